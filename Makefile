@@ -1,0 +1,32 @@
+# `run` and `demo` share one virtual environment; the checks have another, with the tools in it.
+PYTHON ?= python3
+RUN := .venv/run
+DEV := .venv/dev
+
+.PHONY: run demo test lint clean
+
+# Flags go in ARGS: make run ARGS="--upstream http://127.0.0.1:3001"
+run: $(RUN)/installed
+	@exec $(RUN)/bin/duckbrain-proxy serve $(ARGS)
+
+demo: $(RUN)/installed
+	@$(RUN)/bin/duckbrain-proxy demo
+
+test: lint
+	$(DEV)/bin/pytest -n 4 $(ARGS)
+
+lint: $(DEV)/installed
+	$(DEV)/bin/ruff check .
+	$(DEV)/bin/ruff format --check .
+	$(DEV)/bin/mypy
+	$(DEV)/bin/lint-imports
+
+clean:
+	rm -rf .venv
+
+$(DEV)/installed: EXTRAS := [dev]
+.venv/%/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --editable '.$(EXTRAS)'
+	@touch $@

@@ -1,0 +1,1 @@
+"""A write-ahead proxy for DuckBrain."""
