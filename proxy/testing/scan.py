@@ -1,0 +1,111 @@
+"""One pass over a namespace's files: the part of a read that DuckDB does."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from proxy.testing.chunks import Chunk, Record
+from proxy.testing.columns import Columns
+from proxy.testing.javascript import parse_time
+from proxy.testing.messages import Refusal
+from proxy.testing.shapes import read_as
+from proxy.testing.state import State
+
+VALIDITY = ("valid_from", "valid_until")
+
+
+@dataclass(frozen=True)
+class Scan:
+    chunks: list[Chunk]
+    columns: Columns | None
+    """August's guess. November names its columns, and skips the lines that it can't parse."""
+    now: float
+
+    @classmethod
+    def of(cls, state: State, namespace: str, domain: str = "") -> "Scan":
+        if not state.store.exists(namespace):
+            message = f"Namespace '{namespace}' does not exist"
+            raise Refusal(404, message, "NOT_FOUND") if state.november else Refusal(500, message)
+        try:
+            partitions = state.store.partitions(namespace)
+        except ValueError as corrupt:
+            if not domain:
+                raise Refusal(500, str(corrupt)) from None
+            partitions = []
+        if domain:
+            partitions = [partition for partition in partitions if partition.startswith(f"{domain}/")]
+        chunks = state.store.chunks(namespace, partitions)
+        return cls(chunks, None if state.november else Columns.guess(chunks), state.now())
+
+    def live(self, wanted: Callable[[Record], bool], *, historical: bool = False) -> list[Record]:
+        """The matching records, in the server's order. A failed query is an empty result."""
+        if self.columns and self.columns.blind:
+            return []
+        latest: dict[str, Record] = {}
+        # The filter comes first, so a tombstone under another key doesn't hide its record from it.
+        for chunk in self.chunks:
+            for line in filter(wanted, chunk.records):
+                known = latest.get(line["id"])
+                if known is None or _written(line) >= _written(known):
+                    latest[line["id"]] = line
+        # Ids are random, which makes August's order arbitrary, yet stable.
+        records = [line for _, line in sorted(latest.items()) if line.get("action") != "tombstone"]
+        if self.columns:
+            return records
+        records.sort(key=_written, reverse=True)
+        return records if historical else list(filter(self._is_valid, records))
+
+    def keys(self, prefix: str) -> list[str]:
+        """Distinct keys in order, those of deleted records included. Here a failed query is reported."""
+        if self.columns and self.columns.error:
+            raise Refusal(500, self.columns.error)
+        lines = (line for chunk in self.chunks for line in chunk.records)
+        keys = {line["key"] for line in lines if line.get("action") != "tombstone"}
+        return sorted(filter(like(prefix), keys))
+
+    def served(self, record: Record) -> dict[str, Any]:
+        item = as_item(record)
+        if self.columns is None:
+            return item | {name: record[name] for name in VALIDITY if name in record}
+        item["content"] = read_as(item["content"], self.columns.content)
+        item["attributes"] = self.columns.read_attributes(item["attributes"]) or {}
+        return item
+
+    def _is_valid(self, record: Record) -> bool:
+        start, end = (parse_time(record[name]) if name in record else None for name in VALIDITY)
+        return (start is None or start <= self.now) and (end is None or self.now < end)
+
+
+def as_item(record: Record) -> dict[str, Any]:
+    """A line from the disk in the shape of the HTTP API."""
+    return {
+        "id": record["id"],
+        "key": record["key"],
+        "domain": record.get("domain"),
+        "content": record.get("embedding_text"),
+        "attributes": record.get("attributes") or {},
+        "timestamp": record.get("timestamp"),
+        "author": record.get("author"),
+        "isTombstone": False,
+        "action": record.get("action"),
+    }
+
+
+def like(prefix: str) -> Callable[[str], bool]:
+    """SQL's `LIKE 'prefix%'`. DuckBrain escapes neither `%` nor `_`."""
+    if "%" not in prefix and "_" not in prefix:
+        return lambda key: key.startswith(prefix)
+    first, *others = (re.compile(re.escape(part).replace("_", "."), re.DOTALL) for part in prefix.split("%"))
+
+    def matches(key: str) -> bool:
+        found = first.match(key)
+        for part in others:
+            found = found and part.search(key, found.end())
+        return found is not None
+
+    return matches
+
+
+def _written(record: Record) -> float:
+    return parse_time(record.get("timestamp")) or 0.0

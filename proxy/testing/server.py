@@ -1,0 +1,171 @@
+"""The stand-in on a real socket, with a log of requests and faults to inject."""
+
+import asyncio
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from aiohttp import web
+
+from proxy.testing.access import ApiKeys
+from proxy.testing.brain import Brain
+from proxy.testing.faults import Fault, Plan, Seen, Target
+from proxy.testing.listener import Listener, reset
+from proxy.testing.messages import Request, Response
+
+_KEEP_ALIVE = 5
+
+
+class StandIn(Brain):
+    """A `Brain` that serves HTTP on loopback for the length of an `async with` block."""
+
+    def __init__(
+        self,
+        root: Path,
+        *,
+        generation: str = "august",
+        api_keys: ApiKeys = None,
+        rate_limit: int | None = None,
+        burst: int | None = None,
+        auto_create: bool = True,
+        unix_socket: Path | None = None,
+        ssl_context: ssl.SSLContext | None = None,
+    ) -> None:
+        super().__init__(
+            root,
+            generation=generation,
+            api_keys=api_keys,
+            rate_limit=rate_limit,
+            burst=burst,
+            auto_create=auto_create,
+        )
+        self.requests: list[Seen] = []
+        self._listener = Listener(unix_socket, ssl_context)
+        self._http: web.Server | None = None
+        self._plan = Plan()
+        self._changed = asyncio.Event()
+
+    async def __aenter__(self) -> Self:
+        self.root.mkdir(parents=True, exist_ok=True)
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
+        self._listener.give_up_address()
+
+    @property
+    def url(self) -> str:
+        """`http://127.0.0.1:PORT`, the same with `https`, or `unix:PATH`."""
+        return self._listener.url
+
+    @property
+    def posts(self) -> list[Seen]:
+        return [seen for seen in self.requests if seen.is_post]
+
+    @property
+    def subscribers(self) -> int:
+        """How many event streams are open."""
+        return sum(map(len, self._state.subscribers.values()))
+
+    async def start(self) -> None:
+        """Listen, after a `stop` at the same address as before."""
+        if self._http is None:
+            self._http = web.Server(
+                self._serve,
+                handler_cancellation=True,
+                auto_decompress=False,
+                access_log=None,
+                keepalive_timeout=_KEEP_ALIVE + 1,
+                # Above DuckBrain's own limit, so that it is `Brain` that refuses.
+                max_line_size=2**17,
+                max_field_size=2**17,
+            )
+            await self._listener.open(self._http)
+
+    async def stop(self) -> None:
+        """An outage: drop every connection and refuse new ones. A held request still lands on release."""
+        http, self._http = self._http, None
+        if http is not None:
+            await self._listener.close()
+            for connection in http.connections:
+                reset(connection.transport)
+            await http.shutdown(1)
+            # Aborted transports close their sockets on the next turn of the loop.
+            await asyncio.sleep(0)
+
+    def inject(self, fault: Fault, on: Target = "post", times: int | None = 1) -> Fault:
+        """Arm a fault for the next requests of a kind; with `times=None`, until `clear_faults`."""
+        self._plan.add(fault, on, times)
+        return fault
+
+    def clear_faults(self) -> None:
+        """Disarm all faults. What one already holds waits for its `release`."""
+        self._plan.clear()
+
+    async def until(self, predicate: Callable[[], object]) -> None:
+        """Wait for a condition, checking it whenever a request arrives, lands or ends."""
+        while not predicate():
+            await self._changed.wait()
+
+    def handle(self, request: Request, *, stores: bool = True, filters: bool = True) -> Response:
+        # A late landing comes through here with no connection left to announce it.
+        self._announce()
+        return super().handle(request, stores=stores, filters=filters)
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def _serve(self, incoming: web.BaseRequest) -> web.StreamResponse:
+        try:
+            seen = await self._receive(incoming)
+            response = await self._answer(seen, incoming.remote or "") if self._http else None
+            if response is None:
+                reset(incoming.transport)
+                return web.Response()
+            seen.status = response.status
+            if response.follows is not None:
+                return await self._stream(incoming, response, response.follows)
+            headers = {"Keep-Alive": f"timeout={_KEEP_ALIVE}", **response.headers}
+            return web.Response(status=response.status, body=response.body, headers=headers)
+        finally:
+            self._announce()
+
+    async def _receive(self, incoming: web.BaseRequest) -> Seen:
+        if incoming.headers.get("Expect", "").lower() == "100-continue" and incoming.transport:
+            incoming.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        seen = Seen(
+            method=incoming.method,
+            target=incoming.raw_path,
+            path=incoming.raw_path.partition("?")[0],
+            query=incoming.query,
+            headers=incoming.headers,
+            body=await incoming.content.read(),
+        )
+        self.requests.append(seen)
+        self._announce()
+        return seen
+
+    async def _answer(self, seen: Seen, peer: str) -> Response | None:
+        request = Request(seen.method, seen.target, seen.headers, seen.body, peer)
+        fault = self._plan.take(seen)
+        outcome = fault.strike(self, request) if fault else self.handle(request)
+        return outcome if outcome is None or isinstance(outcome, Response) else await outcome
+
+    async def _stream(self, incoming: web.BaseRequest, first: Response, namespace: str) -> web.StreamResponse:
+        frames: asyncio.Queue[bytes] = asyncio.Queue()
+        frames.put_nowait(first.body)
+        subscribers = self._state.subscribers.setdefault(namespace, [])
+        subscribers.append(frames.put_nowait)
+        stream = web.StreamResponse(status=first.status, headers=first.headers)
+        try:
+            with suppress(ConnectionError):
+                await stream.prepare(incoming)
+                while True:
+                    await stream.write(await frames.get())
+        finally:
+            subscribers.remove(frames.put_nowait)
+        return stream

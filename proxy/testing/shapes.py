@@ -1,0 +1,137 @@
+"""The types that DuckDB guesses for JSON values, and what a value becomes once read as one.
+
+This follows DuckDB as far as callers have been seen to notice. It is not a port: clashing date
+formats, for one, blind a real namespace and are only read as text here.
+"""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache, reduce
+from typing import Any, Literal, TypeAlias
+
+from proxy.testing.javascript import stringify
+
+_MAX_DEPTH = 32
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+_DATE = re.compile(
+    r"(\d{1,4}-(0?[1-9]|1[0-2])-(0?[1-9]|[12]\d|3[01])|\d\d-\d\d-\d{4})"
+    r"(T\d\d:\d\d:\d\dZ?| \d\d:\d\d:\d\d)?|epoch|-?infinity",
+    re.ASCII,
+)
+
+
+@dataclass(frozen=True)
+class ListOf:
+    item: "Shape"
+
+
+@dataclass(frozen=True)
+class Struct:
+    fields: tuple[tuple[str, "Shape"], ...] = ()
+
+
+# "overflow" is an integer that DuckDB takes for a signed 64-bit one and then fails to read as such.
+Scalar: TypeAlias = Literal["null", "bool", "int", "overflow", "float", "text", "date", "uuid", "json"]
+Shape: TypeAlias = Scalar | ListOf | Struct
+
+# Within a family, the later type can hold the earlier.
+_NUMBERS: tuple[Shape, ...] = ("int", "overflow", "float")
+_STRINGS: tuple[Shape, ...] = ("date", "uuid", "text")
+
+
+def shape_of(value: Any, depth: int = 0) -> Shape:
+    match value:
+        case None:
+            return "null"
+        case bool():
+            return "bool"
+        case int() if -(2**63) <= value < 2**64:
+            return "int" if value < 2**63 else "overflow"
+        case int() | float():
+            return "float"
+        case str():
+            return "date" if _DATE.fullmatch(value) else "uuid" if _UUID.fullmatch(value) else "text"
+        case list() if depth < _MAX_DEPTH:
+            return ListOf(merge_all([shape_of(item, depth + 1) for item in value]))
+        case dict() if depth < _MAX_DEPTH:
+            return Struct(tuple((name, shape_of(item, depth + 1)) for name, item in value.items()))
+    return "json"
+
+
+@lru_cache(maxsize=4096)
+def merge(one: Shape, other: Shape) -> Shape:
+    """The type of a column that holds both."""
+    if one == other or other == "null":
+        return one
+    if one == "null":
+        return other
+    if isinstance(one, ListOf) and isinstance(other, ListOf):
+        return ListOf(merge(one.item, other.item))
+    if isinstance(one, Struct) and isinstance(other, Struct):
+        fields = dict(one.fields)
+        for name, shape in other.fields:
+            fields[name] = merge(fields.get(name, "null"), shape)
+        return Struct(tuple(fields.items()))
+    if one in _NUMBERS and other in _NUMBERS:
+        return max(one, other, key=_NUMBERS.index)
+    return "text" if one in _STRINGS and other in _STRINGS else "json"
+
+
+def merge_all(shapes: list[Shape]) -> Shape:
+    nothing: Shape = "null"
+    return reduce(merge, shapes, nothing)
+
+
+def clashing_name(shape: Shape) -> str | None:
+    """A field whose name equals a sibling's but for case. DuckDB can't make a struct of those."""
+    if isinstance(shape, ListOf):
+        return clashing_name(shape.item)
+    if isinstance(shape, Struct):
+        taken = set()
+        for name, inner in shape.fields:
+            folded = name.encode().lower()
+            if folded in taken:
+                return name
+            taken.add(folded)
+            if clash := clashing_name(inner):
+                return clash
+    return None
+
+
+def fits(shape: Shape, column: Shape) -> bool:
+    """Whether values of one shape can be read into a column of another."""
+    if shape == "null" or column in ("null", "json", "text", Struct()):
+        return True
+    if isinstance(column, ListOf):
+        return isinstance(shape, ListOf) and fits(shape.item, column.item)
+    if isinstance(column, Struct):
+        known = dict(column.fields)
+        return isinstance(shape, Struct) and all(
+            name in known and fits(inner, known[name]) for name, inner in shape.fields
+        )
+    if column in _NUMBERS:
+        return shape in _NUMBERS and (shape != "overflow" or column == "float")
+    return shape == column
+
+
+def read_as(value: Any, column: Shape) -> Any:
+    """What an HTTP caller gets for a value that fits the column."""
+    if value is None:
+        return None
+    match column:
+        case ListOf(item):
+            return [read_as(each, item) for each in value]
+        case Struct(fields) if fields:
+            return {name: read_as(value.get(name), shape) for name, shape in fields}
+        case "date":
+            # It becomes a JavaScript Date, which DuckBrain then copies property by property.
+            return {}
+        case "uuid":
+            return value.lower()
+        case "int":
+            return round(value) if abs(value) < 2**53 else str(round(value))
+        case "bool" | "float":
+            return value
+        case "text" if isinstance(value, str):
+            return value
+    return stringify(value).decode()
