@@ -6,7 +6,7 @@ from typing import Any
 
 from proxy.testing.chunks import Chunk
 from proxy.testing.javascript import stringify
-from proxy.testing.shapes import Shape, Struct, clashing_name, fits, merge_all, read_as
+from proxy.testing.shapes import Shape, Struct, clashing_name, fits, merge_all, moments_in, read_as
 
 SAMPLED_FILES = 32
 
@@ -31,9 +31,11 @@ class Columns:
         content = merge_all([chunk.content for chunk in sample])
         attributes = merge_all([chunk.attributes for chunk in sample])
         is_map = _reads_as_map(sample)
-        error = _error(chunks, "null" if is_map else attributes)
-        readable = all(
-            fits(its_content, content) and (is_map or fits(its_attributes, attributes))
+        as_read = _values(attributes) if is_map else attributes
+        error = _error(chunks, as_read)
+        readable = _formats_agree(content, as_read) and all(
+            fits(its_content, content)
+            and fits(_values(its_attributes) if is_map else its_attributes, as_read)
             for its_content, its_attributes in {(chunk.content, chunk.attributes) for chunk in chunks}
         )
         return cls(content, attributes, is_map, error, blind=error is not None or not readable)
@@ -41,8 +43,7 @@ class Columns:
     def read_attributes(self, attributes: Any) -> Any:
         if not self.is_map or not isinstance(attributes, dict):
             return read_as(attributes, self.attributes)
-        fields = self.attributes.fields if isinstance(self.attributes, Struct) else ()
-        if merge_all([shape for _, shape in fields]) not in ("null", "json"):
+        if _values(self.attributes) not in ("null", "json"):
             return attributes
         # A map of mixed values holds them as JSON text, and the strings keep their quotes.
         return {
@@ -59,6 +60,17 @@ def _reads_as_map(sample: list[Chunk]) -> bool:
         return True
     records = sum(len(chunk.records) for chunk in sample)
     return names.total() / len(names) / records <= _MIN_FIELD_FREQUENCY
+
+
+def _values(attributes: Shape) -> Shape:
+    """The one type that all the values of a map share."""
+    return merge_all([shape for _, shape in attributes.fields] if isinstance(attributes, Struct) else [])
+
+
+def _formats_agree(content: Shape, attributes: Shape) -> bool:
+    """DuckDB settles on one date format and one timestamp format for all columns together."""
+    moments = moments_in(content) | moments_in(attributes)
+    return len(moments) == len({moment.kind for moment in moments})
 
 
 def _error(chunks: list[Chunk], attributes: Shape) -> str | None:

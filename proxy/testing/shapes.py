@@ -1,7 +1,6 @@
 """The types that DuckDB guesses for JSON values, and what a value becomes once read as one.
 
-This follows DuckDB as far as callers have been seen to notice. It is not a port: clashing date
-formats, for one, blind a real namespace and are only read as text here.
+This follows DuckDB as far as callers have been seen to notice. It is not a port.
 """
 
 import re
@@ -10,14 +9,10 @@ from functools import lru_cache, reduce
 from typing import Any, Literal, TypeAlias
 
 from proxy.testing.javascript import stringify
+from proxy.testing.moments import Moment, moment_of, read_moment
 
 _MAX_DEPTH = 32
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
-_DATE = re.compile(
-    r"(\d{1,4}-(0?[1-9]|1[0-2])-(0?[1-9]|[12]\d|3[01])|\d\d-\d\d-\d{4})"
-    r"(T\d\d:\d\d:\d\dZ?| \d\d:\d\d:\d\d)?|epoch|-?infinity",
-    re.ASCII,
-)
 
 
 @dataclass(frozen=True)
@@ -31,12 +26,11 @@ class Struct:
 
 
 # "overflow" is an integer that DuckDB takes for a signed 64-bit one and then fails to read as such.
-Scalar: TypeAlias = Literal["null", "bool", "int", "overflow", "float", "text", "date", "uuid", "json"]
-Shape: TypeAlias = Scalar | ListOf | Struct
+Scalar: TypeAlias = Literal["null", "bool", "int", "overflow", "float", "text", "uuid", "json"]
+Shape: TypeAlias = Scalar | Moment | ListOf | Struct
 
-# Within a family, the later type can hold the earlier.
+# Each can hold the ones before it.
 _NUMBERS: tuple[Shape, ...] = ("int", "overflow", "float")
-_STRINGS: tuple[Shape, ...] = ("date", "uuid", "text")
 
 
 def shape_of(value: Any, depth: int = 0) -> Shape:
@@ -50,7 +44,7 @@ def shape_of(value: Any, depth: int = 0) -> Shape:
         case int() | float():
             return "float"
         case str():
-            return "date" if _DATE.fullmatch(value) else "uuid" if _UUID.fullmatch(value) else "text"
+            return moment_of(value) or ("uuid" if _UUID.fullmatch(value) else "text")
         case list() if depth < _MAX_DEPTH:
             return ListOf(merge_all([shape_of(item, depth + 1) for item in value]))
         case dict() if depth < _MAX_DEPTH:
@@ -74,7 +68,11 @@ def merge(one: Shape, other: Shape) -> Shape:
         return Struct(tuple(fields.items()))
     if one in _NUMBERS and other in _NUMBERS:
         return max(one, other, key=_NUMBERS.index)
-    return "text" if one in _STRINGS and other in _STRINGS else "json"
+    return "text" if _is_string(one) and _is_string(other) else "json"
+
+
+def _is_string(shape: Shape) -> bool:
+    return isinstance(shape, Moment) or shape in ("text", "uuid")
 
 
 def merge_all(shapes: list[Shape]) -> Shape:
@@ -96,6 +94,14 @@ def clashing_name(shape: Shape) -> str | None:
             if clash := clashing_name(inner):
                 return clash
     return None
+
+
+def moments_in(shape: Shape) -> set[Moment]:
+    if isinstance(shape, ListOf):
+        return moments_in(shape.item)
+    if isinstance(shape, Struct):
+        return {moment for _, inner in shape.fields for moment in moments_in(inner)}
+    return {shape} if isinstance(shape, Moment) else set()
 
 
 def fits(shape: Shape, column: Shape) -> bool:
@@ -123,9 +129,8 @@ def read_as(value: Any, column: Shape) -> Any:
             return [read_as(each, item) for each in value]
         case Struct(fields) if fields:
             return {name: read_as(value.get(name), shape) for name, shape in fields}
-        case "date":
-            # It becomes a JavaScript Date, which DuckBrain then copies property by property.
-            return {}
+        case Moment():
+            return read_moment(value, column)
         case "uuid":
             return value.lower()
         case "int":
