@@ -1,0 +1,136 @@
+"""Every change that is made to an outbox. `Outbox.write` runs these inside a transaction."""
+
+import json
+from collections.abc import Container
+
+from outbox.entry import Entry, Event, Receipt, Request
+from outbox.errors import Stale
+from outbox.queries import COLUMNS, Queries
+from outbox.states import INITIAL, IllegalMove, Move, State
+
+_INSERT = f"INSERT INTO entries ({COLUMNS}) VALUES ({', '.join('?' * len(Entry._fields))})"
+_ID = Entry._fields.index("id")
+
+
+class Edits(Queries):
+    def record(self, draft: Entry, request: Request) -> Entry:
+        """Add an entry at the back of its key's queue."""
+        if draft.state not in INITIAL:
+            raise IllegalMove(f"an entry cannot be recorded as {draft.state}")
+        entry = draft._replace(position=self._next_position(draft.key))
+        inserted = self._db.execute(_INSERT, (*entry[:_ID], None, *entry[_ID + 1 :]))
+        entry = entry._replace(id=inserted.lastrowid or 0)
+        # The standard library's JSON, since a header's bytes need not be UTF-8 and orjson insists.
+        head = json.dumps([request.target, request.headers])
+        self._db.execute("INSERT INTO requests VALUES (?, ?, ?)", (entry.id, head, request.body))
+        if entry.state is State.UNKNOWN:  # two steps in one commit, and the history shows both
+            self.note(entry._replace(state=State.PENDING), "record", at=entry.created_at)
+            self.note(entry, Move.SEND, at=entry.created_at)
+        else:
+            self.note(entry, "record", at=entry.created_at, cause=entry.cause)
+        return entry
+
+    def move(
+        self,
+        entry: Entry,
+        move: Move,
+        *,
+        at: float,
+        cause: str | None = None,
+        status: int | None = None,
+        memory_id: str | None = None,
+        namespace: str | None = None,
+        due_at: float | None = None,
+    ) -> Entry:
+        """Make a legal move and add it to the history.
+
+        Raises `Stale` if the entry has changed since it was read, or is to be sent out of turn.
+        """
+        moved = entry.after(move, at=at, cause=cause)
+        if move is Move.SEND and not self.is_head(entry):
+            raise Stale
+        moved = moved._replace(
+            memory_id=memory_id or moved.memory_id, namespace=namespace or moved.namespace, due_at=due_at
+        )
+        moved = self._save(entry, moved)
+        self.note(moved, move, at=at, status=status, cause=cause)
+        return moved
+
+    def explain(self, entry: Entry, cause: str, *, at: float, status: int | None = None) -> Entry:
+        """Say why an entry is not getting on, without moving it."""
+        explained = self._save(entry, entry._replace(cause=cause, updated_at=at))
+        self.note(explained, "wait", at=at, status=status, cause=cause)
+        return explained
+
+    def requeue(self, entry: Entry, *, at: float) -> Entry:
+        """Put a pending entry at the back of its key's queue."""
+        # Its earlier sends are forgotten: a record of theirs would stand before the entries it lets pass.
+        behind = entry._replace(position=self._next_position(entry.key), first_sent_at=None, updated_at=at)
+        behind = self._save(entry, behind)
+        self.note(behind, "requeue", at=at)
+        return behind
+
+    def note(
+        self, entry: Entry, action: str, *, at: float, status: int | None = None, cause: str | None = None
+    ) -> None:
+        self._db.execute(
+            "INSERT INTO history (entry_id, at, action, state, status, cause) VALUES (?, ?, ?, ?, ?, ?)",
+            (entry.id, *Event(at, action, entry.state, status, cause)),
+        )
+
+    def keep_receipt(self, entry: Entry, receipt: Receipt) -> None:
+        head = json.dumps([receipt.status, receipt.headers])
+        self._db.execute("REPLACE INTO receipts VALUES (?, ?, ?)", (entry.id, head, receipt.body))
+
+    def keep_landing(self, body_namespace: str, namespace: str) -> None:
+        self._db.execute("REPLACE INTO landings VALUES (?, ?)", (body_namespace, namespace))
+
+    def keep_setting(self, name: str, value: str | float) -> None:
+        self._db.execute("REPLACE INTO settings VALUES (?, ?)", (name, value))
+
+    def touch(self) -> None:
+        """The least change that has to reach the disk."""
+        self._db.execute(
+            "INSERT INTO settings VALUES ('touches', 1) ON CONFLICT DO UPDATE SET value = value + 1"
+        )
+
+    def add_credit(self, entry: Entry, *, at: float) -> int:
+        added = self._db.execute(
+            "INSERT INTO credits (entry_id, fingerprint, at) VALUES (?, ?, ?)",
+            (entry.id, entry.fingerprint, at),
+        )
+        return added.lastrowid or 0
+
+    def drop_credit(self, credit: int) -> None:
+        self._db.execute("DELETE FROM credits WHERE id = ?", (credit,))
+
+    def spend_credit(self, entry: Entry, *, since: float, spare: Container[int]) -> None:
+        """Drop the oldest credit on this entry, or on the one it repeats, that is not in `spare`."""
+        rows = self._rows(
+            "SELECT id FROM credits WHERE entry_id IN (?, ?) AND at > ? ORDER BY id",
+            [entry.id, entry.repeat_of, since],
+        )
+        for (credit,) in rows:
+            if credit not in spare:
+                self.drop_credit(credit)
+                return
+
+    def expire_credits(self, *, before: float) -> None:
+        self._db.execute("DELETE FROM credits WHERE at <= ?", (before,))
+
+    def _next_position(self, key: str) -> int:
+        return int(self._value("SELECT coalesce(max(position), 0) + 1 FROM entries WHERE key = ?", [key]))
+
+    def _save(self, before: Entry, after: Entry) -> Entry:
+        after = after._replace(version=before.version + 1)
+        # Only the columns that differ, since naming an indexed column rewrites its index.
+        changed = {
+            name: new for name, old, new in zip(Entry._fields, before, after, strict=True) if old != new
+        }
+        updated = self._db.execute(
+            f"UPDATE entries SET {' = ?, '.join(changed)} = ? WHERE id = ? AND version = ?",
+            (*changed.values(), before.id, before.version),
+        )
+        if not updated.rowcount:
+            raise Stale
+        return after

@@ -1,0 +1,91 @@
+"""The rows of the outbox, as values. Times are seconds since the epoch."""
+
+from typing import NamedTuple
+
+from outbox.states import FINISHED, OPEN, Move, State, destination
+
+Headers = tuple[tuple[str, str], ...]
+
+
+class Request(NamedTuple):
+    """What goes upstream, less the credential. It never changes once recorded."""
+
+    target: str
+    headers: Headers
+    body: bytes
+
+
+class Receipt(NamedTuple):
+    """The answer that a caller gets once the entry is confirmed."""
+
+    status: int
+    headers: Headers
+    body: bytes
+
+
+class Event(NamedTuple):
+    """One line of an entry's history."""
+
+    at: float
+    action: str
+    state: State
+    status: int | None = None
+    cause: str | None = None
+
+
+class Entry(NamedTuple):
+    """One write. The members are the columns of `entries`, which `schema.sql` explains."""
+
+    state: State
+    namespace: str
+    key: str
+    created_at: float
+    updated_at: float
+    id: int = 0
+    version: int = 0
+    position: int = 0
+    origin: str = "caller"
+    body_namespace: str | None = None
+    fingerprint: bytes = b""
+    credential_id: bytes = b""
+    sealed: bytes | None = None
+    idempotency: bytes | None = None
+    if_absent: bool = False
+    repeat_of: int | None = None
+    memory_id: str | None = None
+    attempts: int = 0
+    first_sent_at: float | None = None
+    due_at: float | None = None
+    parked_from: State | None = None
+    cause: str | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self.state in OPEN
+
+    def after(self, move: Move, *, at: float, cause: str | None = None) -> "Entry":
+        """This entry once `move` is made. Raises `IllegalMove` if the table does not have it."""
+        state = destination(self.state, move, parked_from=self.parked_from)
+        moved = self._replace(
+            state=state,
+            updated_at=at,
+            cause=cause,
+            due_at=None,
+            parked_from=self.state if state is State.PARKED else None,
+            sealed=None if state in FINISHED else self.sealed,
+        )
+        if move is Move.SEND:
+            first = at if self.first_sent_at is None else self.first_sent_at
+            return moved._replace(attempts=self.attempts + 1, first_sent_at=first)
+        if move is Move.TURN_BACK:
+            # A POST that wrote nothing is no attempt, or an outage would use them all up.
+            attempts = max(self.attempts - 1, 0)
+            return moved._replace(attempts=attempts, first_sent_at=self.first_sent_at if attempts else None)
+        if move is Move.MISS:
+            # A write that names no namespace may land in another one when it is sent again.
+            return moved._replace(memory_id=None, namespace=self.namespace if self.names_namespace else "")
+        return moved
+
+    @property
+    def names_namespace(self) -> bool:
+        return self.body_namespace is None

@@ -1,0 +1,160 @@
+-- Format 1 of the outbox. Times are seconds since the epoch.
+
+CREATE TABLE settings (
+    name  TEXT PRIMARY KEY,
+    value ANY NOT NULL
+) STRICT, WITHOUT ROWID;
+
+CREATE TABLE entries (
+    -- AUTOINCREMENT, since callers and logs hold ids and one must never mean two writes.
+    id             INTEGER PRIMARY KEY AUTOINCREMENT,
+    -- Rises with every change, so that a process cannot overwrite what it has not seen.
+    version        INTEGER NOT NULL,
+    state          TEXT NOT NULL CHECK (state IN
+                       ('pending', 'unknown', 'posted', 'confirmed', 'rejected', 'parked', 'discarded')),
+    -- '' while it is not known where a write without a namespace in its query went.
+    namespace      TEXT NOT NULL,
+    -- '' if the body was refused before a key could be read from it.
+    key            TEXT NOT NULL,
+    -- The order among the entries of one key.
+    position       INTEGER NOT NULL,
+    -- Who made the write.
+    origin         TEXT NOT NULL,
+    -- NULL if the query names the namespace; otherwise the body's, or '' if that names none either.
+    body_namespace TEXT,
+    -- A hash of namespace, credential_id, condition and body: equal for a write and its repeats.
+    fingerprint    BLOB NOT NULL,
+    -- An HMAC of the credential; empty without one.
+    credential_id  BLOB NOT NULL,
+    sealed         BLOB,
+    -- A hash of credential_id and the caller's idempotency key.
+    idempotency    BLOB,
+    -- Write only if the key has no live record.
+    if_absent      INTEGER NOT NULL CHECK (if_absent IN (0, 1)),
+    -- Write only if that confirmed entry's record is no longer the key's newest.
+    repeat_of      INTEGER,
+    memory_id      TEXT,
+    -- POSTs that may have stored a record.
+    attempts       INTEGER NOT NULL CHECK (attempts >= 0),
+    created_at     REAL NOT NULL,
+    updated_at     REAL NOT NULL,
+    first_sent_at  REAL,
+    -- No resend before this time.
+    due_at         REAL,
+    parked_from    TEXT CHECK (parked_from IN ('pending', 'unknown', 'posted')),
+    cause          TEXT,
+
+    CONSTRAINT read_back_has_an_id CHECK (
+        state NOT IN ('posted', 'confirmed') OR (memory_id IS NOT NULL AND namespace != '')),
+    CONSTRAINT unposted_has_no_id CHECK (state NOT IN ('pending', 'unknown') OR memory_id IS NULL),
+    CONSTRAINT sent_has_a_time CHECK (state NOT IN ('unknown', 'posted') OR first_sent_at IS NOT NULL),
+    CONSTRAINT parked_can_resume CHECK ((state = 'parked') = (parked_from IS NOT NULL)),
+    CONSTRAINT given_up_has_a_cause CHECK (
+        state NOT IN ('rejected', 'parked', 'discarded') OR cause IS NOT NULL),
+    CONSTRAINT finished_has_no_credential CHECK (
+        state NOT IN ('confirmed', 'rejected', 'discarded') OR sealed IS NULL)
+) STRICT;
+
+CREATE INDEX entries_by_state ON entries (state);
+CREATE INDEX entries_by_key ON entries (key, position);
+CREATE INDEX entries_by_namespace ON entries (namespace);
+CREATE INDEX entries_by_age ON entries (created_at);
+CREATE INDEX entries_by_memory_id ON entries (memory_id) WHERE memory_id IS NOT NULL;
+CREATE INDEX entries_by_idempotency ON entries (idempotency) WHERE idempotency IS NOT NULL;
+CREATE INDEX queues ON entries (key, namespace, position) WHERE state IN ('pending', 'unknown', 'posted');
+
+-- The open entries that no earlier open entry of their key holds up. One whose namespace is not known
+-- could land in any, so it queues with its key's entries in all of them.
+CREATE VIEW heads AS
+SELECT * FROM entries AS e
+WHERE state IN ('pending', 'unknown', 'posted')
+  AND NOT EXISTS (
+      SELECT 1 FROM entries INDEXED BY queues
+      WHERE state IN ('pending', 'unknown', 'posted')
+        AND key = e.key AND namespace IN (e.namespace, '') AND position < e.position)
+  AND (namespace != '' OR NOT EXISTS (
+      SELECT 1 FROM entries INDEXED BY queues
+      WHERE state IN ('pending', 'unknown', 'posted') AND key = e.key AND position < e.position));
+
+CREATE TRIGGER recorded_in_order AFTER INSERT ON entries
+WHEN new.state = 'unknown' AND NOT EXISTS (SELECT 1 FROM heads WHERE id = new.id)
+BEGIN SELECT RAISE(ABORT, 'an earlier entry of this key is open'); END;
+
+CREATE TRIGGER sent_in_order BEFORE UPDATE OF state ON entries
+WHEN old.state = 'pending' AND new.state = 'unknown' AND NOT EXISTS (SELECT 1 FROM heads WHERE id = old.id)
+BEGIN SELECT RAISE(ABORT, 'an earlier entry of this key is open'); END;
+
+CREATE TRIGGER unfinished_entries_stay BEFORE DELETE ON entries
+WHEN old.state NOT IN ('confirmed', 'rejected', 'discarded')
+BEGIN SELECT RAISE(ABORT, 'only a finished entry can be deleted'); END;
+
+-- Bodies stand apart from entries, so that a change of state rewrites a small row.
+CREATE TABLE requests (
+    entry_id INTEGER PRIMARY KEY REFERENCES entries ON DELETE CASCADE,
+    -- JSON: [target, [[header, value], ...]]
+    head     TEXT NOT NULL,
+    body     BLOB NOT NULL
+) STRICT;
+
+CREATE TRIGGER requests_never_change BEFORE UPDATE ON requests
+BEGIN SELECT RAISE(ABORT, 'a recorded request cannot change'); END;
+
+CREATE TABLE receipts (
+    entry_id INTEGER PRIMARY KEY REFERENCES entries ON DELETE CASCADE,
+    -- JSON: [status, [[header, value], ...]]
+    head     TEXT NOT NULL,
+    body     BLOB NOT NULL
+) STRICT;
+
+CREATE TABLE history (
+    id       INTEGER PRIMARY KEY,
+    entry_id INTEGER NOT NULL REFERENCES entries ON DELETE CASCADE,
+    at       REAL NOT NULL,
+    action   TEXT NOT NULL,
+    state    TEXT NOT NULL,
+    status   INTEGER,
+    cause    TEXT
+) STRICT;
+
+CREATE INDEX history_by_entry ON history (entry_id);
+
+-- One row for each request that has not been answered with success. It is written with the request and
+-- deleted after the answer, so a failure, a disconnect and a crash all leave it behind.
+CREATE TABLE credits (
+    id          INTEGER PRIMARY KEY AUTOINCREMENT,
+    entry_id    INTEGER NOT NULL REFERENCES entries ON DELETE CASCADE,
+    fingerprint BLOB NOT NULL,
+    at          REAL NOT NULL
+) STRICT;
+
+CREATE INDEX credits_by_fingerprint ON credits (fingerprint);
+CREATE INDEX credits_by_entry ON credits (entry_id);
+
+-- Where DuckBrain put the last write that had no namespace in its query.
+CREATE TABLE landings (
+    body_namespace TEXT PRIMARY KEY,
+    namespace      TEXT NOT NULL
+) STRICT, WITHOUT ROWID;
+
+-- Kept by triggers, so that a status costs the same at any size.
+CREATE TABLE counts (
+    state   TEXT PRIMARY KEY,
+    entries INTEGER NOT NULL DEFAULT 0 CHECK (entries >= 0),
+    -- When an entry last came into this state.
+    last_at REAL
+) STRICT, WITHOUT ROWID;
+
+INSERT INTO counts (state) VALUES
+    ('pending'), ('unknown'), ('posted'), ('confirmed'), ('rejected'), ('parked'), ('discarded');
+
+CREATE TRIGGER count_recorded AFTER INSERT ON entries
+BEGIN UPDATE counts SET entries = entries + 1, last_at = new.updated_at WHERE state = new.state; END;
+
+CREATE TRIGGER count_moved AFTER UPDATE OF state ON entries WHEN old.state != new.state
+BEGIN
+    UPDATE counts SET entries = entries - 1 WHERE state = old.state;
+    UPDATE counts SET entries = entries + 1, last_at = new.updated_at WHERE state = new.state;
+END;
+
+CREATE TRIGGER count_deleted AFTER DELETE ON entries
+BEGIN UPDATE counts SET entries = entries - 1 WHERE state = old.state; END;

@@ -1,0 +1,119 @@
+"""The outbox as asynchronous code sees it: reads, and writes that are durable when they return.
+
+Coroutines that share a connection share its transaction, so one task does all the writing. Whatever
+queued during a commit makes up the next one: many writers cost one sync, and a lone writer waits for
+no timer.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import aiosqlite
+
+from outbox.database import Change, Database
+from outbox.edits import Edits
+from outbox.errors import explained, unusable
+from outbox.queries import Queries
+from outbox.sealing import Sealer
+
+T = TypeVar("T")
+_Job = tuple[Change, asyncio.Future[Any]]
+
+
+class _Connection(aiosqlite.Connection):
+    """Runs whole functions on aiosqlite's thread. A hop for each statement would cost more than the sync."""
+
+    async def run(self, function: Callable[[], T]) -> T:
+        result: T = await self._execute(function)  # type: ignore[no-untyped-call]
+        return result
+
+
+class Outbox:
+    """Made by `open_outbox`."""
+
+    def __init__(self, path: Path, database: Database, connection: _Connection) -> None:
+        self.path = path
+        self._connection = connection
+        self._database = database
+        self._queue: list[_Job] = []
+        self._writer: asyncio.Task[None] | None = None
+        self._closed = False
+
+    @property
+    def sealer(self) -> Sealer:
+        return self._database.sealer
+
+    async def read(self, query: Callable[[Queries], T]) -> T:
+        """Run `query` between commits. Raises `OutboxError` if the file cannot be read."""
+        self._check_open()
+        with explained(self.path):
+            return await self._connection.run(lambda: query(self._database.edits))
+
+    def write(self, change: Callable[[Edits], T]) -> "asyncio.Future[T]":
+        """Queue `change`, which runs whole or not at all, after those queued before it.
+
+        The future is done once the change is synced to disk, and fails with `OutboxError` if it cannot be.
+        Cancelling it withdraws a change that has not begun.
+        """
+        self._check_open()
+        done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._queue.append((lambda edits: None if done.cancelled() else change(edits), done))
+        if self._writer is None:
+            self._writer = asyncio.create_task(self._write_queued())
+        return done
+
+    async def _write_queued(self) -> None:
+        try:
+            while self._queue:
+                batch, self._queue = self._queue, []
+                await self._commit(batch)
+        finally:
+            self._writer = None
+
+    async def _commit(self, batch: list[_Job]) -> None:
+        try:
+            results = await self._connection.run(lambda: self._database.commit([job[0] for job in batch]))
+        except Exception as error:
+            results = [error] * len(batch)
+        for (_, done), result in zip(batch, results, strict=True):
+            if done.cancelled():
+                continue
+            if isinstance(result, Exception):
+                done.set_exception(result)
+            else:
+                done.set_result(result)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise unusable(self.path, "it is closed")
+
+    async def _close(self) -> None:
+        self._closed = True
+        try:
+            if self._writer:
+                await self._writer
+            await self._connection.run(self._database.close)
+        finally:
+            await self._connection.close()
+
+
+@asynccontextmanager
+async def open_outbox(
+    path: Path, *, secret: bytes | None = None, drive: bool = False, lock_wait: float = 5
+) -> AsyncIterator[Outbox]:
+    """Open an outbox for writing, and make it if there is none.
+
+    Credentials are sealed with `secret`, or else with a key file beside the outbox. With `drive`, hold
+    the driver lock until the end, or raise `DriverBusy`.
+    """
+    database = await asyncio.to_thread(Database, path, secret=secret, drive=drive, lock_wait=lock_wait)
+    connection = _Connection(lambda: database.connection, iter_chunk_size=64)
+    await connection
+    outbox = Outbox(path, database, connection)
+    try:
+        yield outbox
+    finally:
+        await asyncio.shield(outbox._close())
