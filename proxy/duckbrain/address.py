@@ -1,0 +1,49 @@
+"""Where DuckBrain is: an HTTP or HTTPS URL, or a unix socket."""
+
+import os
+import re
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+_FORMS = "give http://HOST:PORT, https://HOST:PORT or unix:PATH"
+_HOST = re.compile(r"([\w.-]+|\[[0-9a-f:.]+\])(:\d+)?", re.ASCII | re.IGNORECASE)
+
+
+class Address(NamedTuple):
+    scheme: str
+    authority: str
+    # Stands before every path, for a DuckBrain that is mounted below a gateway's root.
+    base_path: str = ""
+    socket: str | None = None
+
+    def __str__(self) -> str:
+        return f"unix:{self.socket}" if self.socket else f"{self.scheme}://{self.authority}{self.base_path}"
+
+
+def parse_address(text: str) -> Address:
+    """Raises `ValueError`, whose message never repeats `text`: that may hold a password."""
+    if text.startswith("unix:"):
+        path = text.removeprefix("unix:").removeprefix("//")
+        if not path:
+            raise ValueError("unix: needs the socket's path after it")
+        # DuckBrain checks Host on its socket too.
+        return Address("http", "localhost", socket=os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+    try:
+        url = urlsplit(text.strip())
+        port = url.port
+    except ValueError:
+        raise ValueError(f"its host or port is not valid; {_FORMS}") from None
+    if "@" in url.netloc:
+        raise ValueError("it holds a user name or password; callers send their own credentials")
+    if url.scheme not in ("http", "https") or not is_host(url.netloc) or port == 0:
+        raise ValueError(f"it is not a URL; {_FORMS}")
+    if url.query or url.fragment or not re.fullmatch(r"[!-~]*", url.path):
+        raise ValueError(f"it has a query, a fragment or a path that is not percent-encoded; {_FORMS}")
+    if "/api/memories" in url.path.lower():
+        raise ValueError("give DuckBrain's base URL, without /api/memories")
+    return Address(url.scheme, url.netloc.lower(), url.path.rstrip("/"))
+
+
+def is_host(text: str) -> bool:
+    """Whether `text` can stand in a `Host` header."""
+    return _HOST.fullmatch(text) is not None

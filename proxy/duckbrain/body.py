@@ -1,0 +1,75 @@
+"""Turns a request's bytes into the text that DuckBrain's JSON parser would see."""
+
+import codecs
+import zlib
+from email.message import Message
+
+
+class Refusal(Exception):
+    """A write that must not go upstream, with the answer that its caller gets."""
+
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.key = ""  # filled in if the body got far enough to show one
+
+
+def too_large(limit: int) -> Refusal:
+    return Refusal(413, "PAYLOAD_TOO_LARGE", f"the body is over the limit of {limit} bytes (--max-body)")
+
+
+def _unsupported(message: str) -> Refusal:
+    return Refusal(415, "UNSUPPORTED_MEDIA_TYPE", message)
+
+
+def inflate(body: bytes, content_encoding: str, *, limit: int) -> bytes:
+    """Undo the `Content-Encoding`, never holding more than `limit` bytes of output."""
+    encoding = content_encoding.strip().lower() or "identity"
+    if encoding == "identity":
+        plain = body
+    elif encoding in ("gzip", "deflate"):
+        plain = _decompress(body, encoding, limit)
+    else:
+        raise _unsupported(f"Content-Encoding must be gzip, deflate or identity, not {encoding[:40]!r}")
+    if len(plain) > limit:
+        raise too_large(limit)
+    return plain
+
+
+def _decompress(body: bytes, encoding: str, limit: int) -> bytes:
+    plain = bytearray()
+    while True:
+        stream = zlib.decompressobj(zlib.MAX_WBITS | (16 if encoding == "gzip" else 0))
+        try:
+            plain += stream.decompress(body, limit + 1 - len(plain))
+        except zlib.error:
+            break
+        body = stream.unused_data
+        if len(plain) > limit:
+            raise too_large(limit)
+        if not stream.eof:
+            break
+        # Node reads on through further gzip members, and ignores only padding after the last.
+        if encoding == "deflate" or body[:1] in (b"", b"\0"):
+            return bytes(plain)
+    raise Refusal(400, "INVALID_JSON", f"the body is not valid {encoding} data")
+
+
+def decode(plain: bytes, content_type: str) -> str:
+    header = Message()
+    header["Content-Type"] = content_type
+    if header.get_content_type() != "application/json":
+        raise _unsupported(f"Content-Type must be application/json, not {content_type[:80]!r}")
+    charset = header.get_content_charset("utf-8") or "utf-8"
+    if charset == "utf-8":
+        return plain.decode("utf-8-sig", "replace")
+    if charset in ("utf-16", "utf-32"):
+        # JSON starts with an ASCII character, so without a BOM the first byte shows the order.
+        charset += "be" if plain.startswith((b"\0", codecs.BOM_UTF16_BE)) else "le"
+    if charset not in ("utf-16le", "utf-16be", "utf-32le", "utf-32be"):
+        raise _unsupported(f"the charset must be UTF-8, UTF-16 or UTF-32, not {charset[:40]!r}")
+    try:
+        return plain.decode(charset, "surrogatepass").removeprefix("\ufeff")
+    except UnicodeDecodeError:
+        raise Refusal(400, "INVALID_JSON", f"the body is not valid {charset}") from None

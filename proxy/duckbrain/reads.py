@@ -1,0 +1,172 @@
+"""The reads of one namespace that can be trusted, on both generations.
+
+DuckBrain reports a failed query as "nothing found", so a read that shows a record proves something and
+one that does not proves nothing, until the namespace has been shown to be readable.
+"""
+
+import os
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from typing import NamedTuple
+from urllib.parse import quote, urlencode
+
+from proxy.duckbrain.client import TooLarge
+from proxy.duckbrain.records import Record, parse_record
+from proxy.duckbrain.replies import Reply
+
+# Takes a target and a bound on the reply's bytes.
+Get = Callable[[str, int], Awaitable[Reply]]
+
+_MIB = 2**20
+# August cannot page, so the only way to list everything is to ask for more than there is.
+_EVERYTHING = 10_000_000
+_LOOK_BYTES = 256 * _MIB
+_GLANCE_ROWS = 50_000
+_GLANCE_BYTES = 64 * _MIB
+_LONGEST_PREFIX = 1000  # characters; percent-encoded, that still fits Node's 16 KB of request head
+
+
+class ReadFailed(Exception):
+    """A read gave no usable answer. That is never evidence of absence."""
+
+    def __init__(self, cause: str, reply: Reply | None = None) -> None:
+        super().__init__(cause)
+        self.status = reply.status if reply else None
+        self.retry_after = reply.retry_after if reply else None
+        self.denied = reply is not None and reply.status in (401, 403) and not reply.refuses_host
+
+
+class Unreadable(ReadFailed):
+    """The namespace holds records and serves none."""
+
+
+class Page(NamedTuple):
+    records: list[Record]
+    rows: int
+    has_more: bool
+    reply: Reply
+
+    def reaches_back_to(self, moment: float) -> bool:
+        """Whether it lists the newest first, as November does, and has got past `moment`."""
+        times = [time for record in self.records if (time := record.time)]
+        return len(times) > 1 and times[-1] < moment and times == sorted(times, reverse=True)
+
+
+class Look(NamedTuple):
+    """The live records under exactly one key, from a namespace that was readable or empty."""
+
+    records: list[Record]
+    # DuckBrain's clock less the proxy's. Its `Date` is rounded down, so this errs on the early side.
+    skew: float
+
+
+def common_prefix(keys: Sequence[str]) -> str:
+    """A prefix that lists at least these keys. It may list others, as `%` and `_` are wildcards."""
+    return os.path.commonprefix(list(keys)).partition("\0")[0][:_LONGEST_PREFIX]  # noqa: RUF071
+
+
+class Reads:
+    def __init__(self, get: Get, namespace: str, *, hide: Iterable[str] = ()) -> None:
+        self._get = get
+        self._namespace = namespace
+        self._hide = tuple(hide)
+
+    async def by_id(self, memory_id: str) -> Record | None:
+        reply = await self._ask(f"/api/memories/{quote(memory_id, safe='')}")
+        if reply.status == 404 or reply.lacks_namespace:
+            return None
+        self._require_ok(reply)
+        return parse_record(reply.json)
+
+    async def glance(self, prefix: str) -> tuple[list[Record], bool]:
+        """One bounded listing, and whether a narrower prefix might show records that it left out."""
+        try:
+            page = await self._page(_GLANCE_BYTES, prefix=prefix, limit=_GLANCE_ROWS)
+        except TooLarge:
+            return [], True
+        return page.records, page.has_more and page.rows >= _GLANCE_ROWS
+
+    async def look(self, key: str, *, since: float | None = None) -> Look:
+        """Every record under `key`, or at least those stored after `since` on the proxy's clock.
+
+        Raises `ReadFailed` if the listing cannot be completed, and `Unreadable` if it proves nothing.
+        """
+        found: dict[str, Record] = {}
+        skew, readable = 0.0, False
+        async for page in self.pages(common_prefix([key])):
+            skew = page.reply.date - page.reply.at
+            readable = readable or page.rows > 0 or page.reply.lacks_namespace
+            found.update((record.id, record) for record in page.records if record.key == key)
+            if since and page.has_more and page.reaches_back_to(since + skew):
+                break
+        if not readable:
+            await self.check_readable()
+        return Look(list(found.values()), skew)
+
+    async def pages(self, prefix: str) -> AsyncIterator[Page]:
+        """A listing to its end. Pages may overlap."""
+        offset, expected = 0, set[str]()
+        while True:
+            try:
+                page = await self._page(_LOOK_BYTES, prefix=prefix, limit=_EVERYTHING, offset=offset)
+            except TooLarge:
+                raise ReadFailed(f"a listing is over {_LOOK_BYTES // _MIB} MiB, too large to read") from None
+            ids = {record.id for record in page.records}
+            if (offset and not page.rows) or (page.has_more and (not ids or ids == expected)):
+                raise ReadFailed("DuckBrain's listing is incomplete: it has more records than it will serve")
+            yield page
+            if not page.has_more:
+                return
+            # A delete between two pages moves a row up past the offset, so each page starts early.
+            offset += page.rows - page.rows // 10
+            expected = ids
+
+    async def check_readable(self) -> None:
+        """Raises `Unreadable` unless the namespace serves a record or has none to serve."""
+        page = await self._page(_GLANCE_BYTES, limit=1)
+        if page.rows or page.reply.lacks_namespace:
+            return
+        # This route does report a failed query, and reads the keys even when the rest cannot be parsed.
+        reply = await self._ask("/api/keys/flat", limit=1)
+        if reply.status == 404 or reply.lacks_namespace:
+            return
+        if reply.status == 500:
+            raise Unreadable(self._unreadable(_parse_failure(reply.text("error"))))
+        self._require_ok(reply)
+        keys = reply.member("keys")
+        if not isinstance(keys, list):
+            raise ReadFailed("the upstream's list of keys is not in DuckBrain's shape")
+        if keys:
+            raise Unreadable(self._unreadable("it lists keys but serves no record"))
+
+    def _unreadable(self, detail: str) -> str:
+        return f"namespace {self._namespace!r} is unreadable in DuckBrain: {detail}"
+
+    async def _page(self, max_bytes: int, **query: str | int) -> Page:
+        # `historical`, or November hides records that have expired or are not valid yet.
+        reply = await self._ask("/api/memories", max_bytes, historical="true", **query)
+        if reply.lacks_namespace:
+            return Page([], 0, False, reply)
+        self._require_ok(reply)
+        items, has_more = reply.member("items"), reply.member("hasMore")
+        if not isinstance(items, list) or not isinstance(has_more, bool):
+            raise ReadFailed("the upstream's listing is not in DuckBrain's shape; check --upstream")
+        return Page([record for record in map(parse_record, items) if record], len(items), has_more, reply)
+
+    async def _ask(self, path: str, max_bytes: int = _GLANCE_BYTES, /, **query: str | int) -> Reply:
+        given = {name: value for name, value in query.items() if value}
+        return await self._get(
+            f"{path}?{urlencode({'namespace': self._namespace, **given}, quote_via=quote)}", max_bytes
+        )
+
+    def _require_ok(self, reply: Reply) -> None:
+        if reply.status != 200:
+            raise ReadFailed(f"DuckBrain answered a read with {reply.summary(hide=self._hide)}", reply)
+
+
+def _parse_failure(error: str) -> str:
+    """The file that DuckDB names, without the rest of its message, which can quote a record."""
+    if "Duplicate name" in error:
+        return "two attribute names differ only in case"
+    named = re.search(r'in file "([^"\n]{1,300})"', error)
+    return f"it cannot parse {named[1]}; look there for a torn line" if named else "its query fails"

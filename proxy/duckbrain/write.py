@@ -1,0 +1,179 @@
+"""Reads `POST /api/memories` as DuckBrain does, and guards DuckBrain from the writes that would hurt it.
+
+The guard refuses two kinds. One gets a 500 for ever, which a retrying caller takes for an outage. The
+other gets a 201, and from then on every read of the whole namespace comes back empty.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, NoReturn
+from urllib.parse import parse_qsl
+
+from proxy.duckbrain.body import Refusal, decode, inflate
+
+BODY_LIMIT = 102_400  # DuckBrain's own
+DEFAULT_NAMESPACE = "default"
+MAX_NESTING = 200
+
+_ROUTE = re.compile(r"/api/memories/*", re.IGNORECASE | re.ASCII)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+# The name goes unescaped into a file path, and that into an SQL string which DuckDB takes as a glob.
+_NOT_IN_NAMESPACE = re.compile("[/\\\\'\"*?\\[\x00-\x1f\x7f\ud800-\udfff\ufffd]")
+
+
+class Write(NamedTuple):
+    key: str
+    domain: str
+    content: str
+    # The query's namespace, or "" if it has none.
+    namespace: str
+    # None if the query has a namespace. Otherwise the body's (November obeys it, August does not), or "".
+    body_namespace: str | None
+    # The body once inflated, and then as text.
+    plain: bytes
+    text: str
+
+
+def is_write(method: str, raw_path: str) -> bool:
+    return method == "POST" and _ROUTE.fullmatch(raw_path) is not None
+
+
+def header(headers: Iterable[tuple[str, str]], name: str) -> str:
+    """The first value of a header, or "". `name` is in lower case."""
+    return next((value for each, value in headers if each.lower() == name), "")
+
+
+def query_namespaces(target: str) -> list[str]:
+    pairs = parse_qsl(target.partition("?")[2], keep_blank_values=True)
+    return [value for name, value in pairs if name == "namespace"]
+
+
+def parse_write(
+    target: str, headers: Iterable[tuple[str, str]], body: bytes, *, max_body: int, guard: bool = True
+) -> Write:
+    """Raises `Refusal`. Without `guard`, attributes that blind an August DuckBrain are let through."""
+    plain = inflate(body, header(headers, "content-encoding"), limit=max_body)
+    text = decode(plain, header(headers, "content-type"))
+    fields = _fields(text)
+    try:
+        key, domain, content = (_required_text(fields, name) for name in ("key", "domain", "content"))
+        if not key.startswith("/"):
+            _invalid("key must start with a slash, as in /tick/42")
+        _check_attributes(fields.get("attributes"), guard=guard)
+        namespace, body_namespace = _namespaces(target, fields)
+    except Refusal as refusal:
+        if isinstance(fields.get("key"), str):
+            refusal.key = well_formed(fields["key"])
+        raise
+    return Write(key, domain, content, namespace, body_namespace, plain, text)
+
+
+def well_formed(text: str) -> str:
+    """`text` with any lone surrogate replaced, so that it can be stored and printed."""
+    return _SURROGATE.sub("\ufffd", text)
+
+
+def _invalid(message: str) -> NoReturn:
+    raise Refusal(400, "VALIDATION_ERROR", message)
+
+
+def _not_json(constant: str) -> NoReturn:
+    raise Refusal(400, "INVALID_JSON", f"the body is not valid JSON: {constant} is not a number")
+
+
+def _fields(text: str) -> dict[str, Any]:
+    # Not orjson, which refuses a lone surrogate even in a field that DuckBrain would drop. Numbers are
+    # read as doubles, because JavaScript's are.
+    try:
+        value = json.loads(text or "{}", parse_int=float, parse_constant=_not_json)
+    except json.JSONDecodeError as error:
+        where = f"line {error.lineno}, column {error.colno}"
+        raise Refusal(400, "INVALID_JSON", f"the body is not valid JSON: {error.msg} ({where})") from None
+    except RecursionError:
+        _invalid(f"the body is nested over {MAX_NESTING} levels deep")
+    if not isinstance(value, dict):
+        code = "VALIDATION_ERROR" if isinstance(value, list) else "INVALID_JSON"
+        raise Refusal(400, code, "the body must be a JSON object with key, domain and content")
+    return value
+
+
+def _required_text(fields: dict[str, Any], name: str) -> str:
+    value = fields.get(name)
+    if value is None or value == "":
+        _invalid(f"{name} is missing or empty; a write needs key, domain and content")
+    if not isinstance(value, str):
+        _invalid(f"{name} must be a string")
+    _check_text(value, name)
+    return value
+
+
+def _check_text(text: str, where: str) -> None:
+    if _SURROGATE.search(text):
+        _invalid(f"there is a lone surrogate (half a character) in {where}, which DuckBrain cannot read back")
+
+
+def _check_attributes(attributes: object, *, guard: bool) -> None:
+    if attributes in (None, "", 0):  # with `false`, what JavaScript calls falsy; stored as {}
+        return
+    if not isinstance(attributes, dict):
+        _invalid("attributes must be an object")
+    spellings: dict[tuple[int, bytes], tuple[int, str]] = {}
+    for value in _walk(attributes, spellings if guard else None):
+        if isinstance(value, str):
+            _check_text(value, "attributes")
+        elif guard and isinstance(value, float) and 2.0**63 <= value < 2.0**64:
+            _invalid(
+                "an integer from 2^63 up to 2^64 in attributes would make the namespace unreadable; "
+                "send it as a string"
+            )
+
+
+def _walk(attributes: object, spellings: dict[tuple[int, bytes], tuple[int, str]] | None) -> Iterator[object]:
+    """Every name and scalar. With `spellings`, refuses two names that DuckDB would take for one column.
+
+    The objects of one array share their columns, so a column is known by its parent column and its name.
+    """
+    stack = [(attributes, 0, 1)]
+    while stack:
+        value, column, depth = stack.pop()
+        if not isinstance(value, dict | list):
+            yield value
+        elif depth > MAX_NESTING:
+            _invalid(f"attributes are nested over {MAX_NESTING} levels deep")
+        elif isinstance(value, list):
+            stack.extend((item, column, depth + 1) for item in value)
+        else:
+            for name, item in value.items():
+                yield name
+                stack.append((item, 0 if spellings is None else _column(spellings, column, name), depth + 1))
+
+
+def _column(spellings: dict[tuple[int, bytes], tuple[int, str]], parent: int, name: str) -> int:
+    folded = name.encode().lower()  # DuckDB folds ASCII letters only, as bytes do
+    column, first = spellings.setdefault((parent, folded), (len(spellings) + 1, name))
+    if first != name:
+        _invalid(
+            f"the attribute names {first[:40]!r} and {name[:40]!r} differ only in case, "
+            "which would make the namespace unreadable"
+        )
+    return column
+
+
+def _namespaces(target: str, fields: dict[str, Any]) -> tuple[str, str | None]:
+    in_query = query_namespaces(target)
+    if len(in_query) > 1:
+        _invalid("the query names more than one namespace")
+    if any(in_query):
+        return checked_namespace(in_query[0]), None
+    in_body = fields.get("namespace")
+    return "", checked_namespace(in_body) if in_body and isinstance(in_body, str) else ""
+
+
+def checked_namespace(name: str) -> str:
+    if name in (".", "..") or _NOT_IN_NAMESPACE.search(name) or len(name.encode()) > 255:
+        _invalid(
+            f"the namespace {name[:80]!r} is not a plain folder name: at most 255 bytes of UTF-8, "
+            "without slashes, quotes, control characters or any of * ? ["
+        )
+    return name
