@@ -1,0 +1,1 @@
+"""Takes each entry to its end. Start reading at `courier.py`."""

@@ -1,0 +1,50 @@
+"""A copy of DuckBrain's token bucket for one credential, kept true by its headers. No I/O."""
+
+from dataclasses import dataclass
+
+from proxy.duckbrain.replies import Reply
+
+
+@dataclass
+class Budget:
+    # Requests a minute. None until DuckBrain has said, and then nothing but a 429 holds requests back.
+    limit: float | None = None
+    tokens: float = 0.0
+    counted_at: float = 0.0
+    paused_until: float = 0.0
+    in_flight: int = 0
+
+    def wait(self, now: float) -> float:
+        """How long until a request may go."""
+        self._refill(now)
+        # Just short of a whole token counts, or rounding would set a timer for no time at all.
+        for_token = (1 - self.tokens) * 60 / self.limit if self.limit and self.tokens < 0.999 else 0
+        return max(for_token, self.paused_until - now, 0)
+
+    def take(self) -> None:
+        self.tokens -= 1
+        self.in_flight += 1
+
+    def give_back(self, *, used: bool) -> None:
+        self.tokens += not used
+        self.in_flight -= 1
+
+    def observe(self, reply: Reply, now: float) -> None:
+        """Learn from the reply to a request that is still counted as in flight."""
+        self._refill(now)
+        limit, remaining = reply.number("x-ratelimit-limit"), reply.number("x-ratelimit-remaining")
+        if limit and remaining is not None:
+            others = self.in_flight - 1
+            # Requests in flight may not be in DuckBrain's count yet, and the header drops the fraction.
+            least, most = remaining - others, remaining + 0.99
+            self.tokens = min(max(self.tokens, least), most) if limit == self.limit else least
+            self.limit = limit
+        elif 200 <= reply.status < 300:
+            self.limit = None
+        if reply.status == 429:
+            self.paused_until = max(self.paused_until, now + (reply.retry_after or 1))
+
+    def _refill(self, now: float) -> None:
+        if self.limit:
+            self.tokens = min(self.tokens + (now - self.counted_at) * self.limit / 60, max(self.limit, 1))
+        self.counted_at = now

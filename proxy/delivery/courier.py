@@ -1,0 +1,259 @@
+"""The protocol: record, send, read back, answer.
+
+There are two clocks. A caller is answered by its deadline, whatever has happened by then. The delivery
+is a task of its own, and goes on until the entry is finished or parked.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+from random import Random
+
+import structlog
+
+from outbox.errors import OutboxError, Stale
+from outbox.queries import Queries
+from outbox.sealing import Unsealable
+from outbox.states import Move, State
+from outbox.store import Outbox
+from proxy.delivery import steps
+from proxy.delivery.desk import Desk
+from proxy.delivery.dispatch import Delivery, Dispatcher, lane_of
+from proxy.delivery.holds import Held, Signal, monotonic
+from proxy.delivery.link import Link
+from proxy.delivery.pacing import THROTTLED, Turn, key_of
+from proxy.delivery.policy import Policy
+from proxy.delivery.readback import Denied, Reader, Readers, secrets_in
+from proxy.delivery.submission import Outcome, Submission, created, receipt_of
+from proxy.delivery.trip import OUTBOX_RETRY, Trip
+from proxy.duckbrain.client import NoReply
+from proxy.duckbrain.reads import Look
+from proxy.duckbrain.records import Record
+from proxy.duckbrain.replies import Meaning, Reply, as_id, meaning_of_post
+from proxy.duckbrain.write import DEFAULT_NAMESPACE
+
+log = structlog.get_logger()
+
+_SECRET_LOST = "its credential was sealed with another secret; restore DUCKBRAIN_PROXY_SECRET or the key file"
+_NOWHERE_TO_LOOK = "it names no namespace, and no earlier write shows where DuckBrain puts such writes"
+
+
+class Courier:
+    """Made by `proxy.delivery.driver.drive`. Only the holder of the outbox's driver lock may have one."""
+
+    def __init__(
+        self, outbox: Outbox, link: Link, policy: Policy, *, now: Callable[[], float], random: Random
+    ) -> None:
+        self.link = link
+        self.readers = Readers(link)
+        self.dispatcher = Dispatcher(self._deliver)
+        self.desk = Desk(outbox, link, self.readers, self.dispatcher, policy, now=now)
+        # Fires when a POST has ended or a caller has left, for a stop that waits for them.
+        self.progressed = Signal()
+        self._outbox = outbox
+        self._policy = policy
+        self._now = now
+        self._random = random
+
+    @asynccontextmanager
+    async def submit(self, submission: Submission, *, within: float) -> AsyncIterator[Outcome]:
+        """Record a write, and give its outcome once it has one or `within` seconds are over.
+
+        Answer the caller inside the block: if that raises, the request counts as not answered. Raises
+        `OutboxError` if the write cannot be recorded, and `KeyReused` for another write's idempotency key.
+        """
+        deadline = monotonic() + within
+        admitted = await self.desk.record(submission, deadline=deadline)
+        try:
+            with self.desk.waiting(admitted) as delivery:
+                outcome = await self.desk.outcome(delivery, deadline=deadline)
+                yield outcome
+                if outcome.entry.state is State.CONFIRMED:
+                    self.desk.settle(admitted)
+        finally:
+            self.progressed.fire()
+
+    async def _deliver(self, delivery: Delivery) -> None:
+        """Take steps until the entry is no longer open or has to wait, then wake the next of its key."""
+        trip = Trip(self._outbox, delivery, now=self._now)
+        while True:
+            try:
+                while await trip.goes_on():
+                    try:
+                        await self._step(trip)
+                    except Held as held:
+                        delivery.parcel = None
+                        await trip.explain(held.cause)
+                        await self.link.rest(held.seconds)
+                        if self.dispatcher.step_aside(delivery):
+                            return
+                if entry := delivery.entry:
+                    namespace, key = key_of(entry)
+                    for head in await self._outbox.read(partial(Queries.heads, namespace=namespace, key=key)):
+                        self.dispatcher.start(head.id, lane_of(head))
+                return
+            except Stale:
+                delivery.again = True
+            except OutboxError as error:
+                trip.note_trouble(error)
+                await asyncio.sleep(OUTBOX_RETRY)
+
+    async def _step(self, trip: Trip) -> None:
+        try:
+            if turn := trip.delivery.turn:
+                trip.delivery.turn = None
+                return await self._send(trip, turn)
+            if wait := steps.time_until_due(trip.entry, self._now()):
+                raise Held(trip.entry.cause or "backing off", wait)
+            match steps.next_step(trip.entry, trip.progress):
+                case steps.Step.SEND:
+                    await self._send(
+                        trip, await self.link.send_turn(trip.entry.credential_id, key_of(trip.entry))
+                    )
+                case steps.Step.READ_BACK:
+                    await self._read_back(trip)
+                case steps.Step.LOOK:
+                    await self._look(trip)
+        except Held:
+            # Two misses with a failed read between them are no proof, and the record may be there by now.
+            trip.progress = steps.Progress(answered=trip.progress.answered)
+            raise
+        except Denied as denied:
+            await trip.move(Move.PARK, f"it cannot be read back with its credential: {denied}")
+        except Unsealable:
+            await trip.move(Move.PARK, _SECRET_LOST)
+        except (OutboxError, Stale):
+            raise
+        except Exception as error:
+            # One entry that trips a defect must be seen, and must not stop the others.
+            log.exception("delivery.failed", entry=trip.entry.id)
+            await trip.move(
+                Move.PARK, f"the proxy failed on this entry ({type(error).__name__}); see its log"
+            )
+
+    # Send
+
+    async def _send(self, trip: Trip, turn: Turn) -> None:
+        trip.delivery.sending = True
+        try:
+            with turn:
+                credential, parcel = trip.credential(), await trip.parcel()
+                if trip.entry.state is State.PENDING:
+                    await trip.mark_sent()
+                reply = await self.link.post(turn, parcel.request, credential)
+        except NoReply as error:
+            await (trip.explain(str(error)) if error.sent else trip.move(Move.TURN_BACK, str(error)))
+        else:
+            await self._take_reply(trip, reply)
+        finally:
+            trip.delivery.sending = False
+            self.progressed.fire()
+
+    async def _take_reply(self, trip: Trip, reply: Reply) -> None:
+        delivery, write = trip.delivery, (await trip.parcel()).write
+        meaning = meaning_of_post(reply, body_size=len(write.plain))
+        if meaning is not Meaning.UNWRITTEN:
+            self.link.note_taking_writes(write.namespace)
+        if meaning is Meaning.ACCEPTED:
+            await trip.move(
+                Move.ACCEPT,
+                status=reply.status,
+                memory_id=as_id(reply.member("id")),
+                namespace=write.namespace or reply.text("namespace") or DEFAULT_NAMESPACE,
+                receipt=receipt_of(reply),
+            )
+            return
+
+        said = reply.summary(hide=[*secrets_in(trip.credential()), write.content])
+        if meaning is Meaning.UNWRITTEN:
+            cause = THROTTLED if reply.status == 429 else f"DuckBrain is not taking writes: {said}"
+            if reply.status != 429:
+                self.link.note_busy(write.namespace, cause, reply.retry_after)
+            await trip.move(Move.TURN_BACK, cause, status=reply.status)
+            if reply.is_loop:
+                delivery.ended.set()  # no wait can help
+        elif meaning is Meaning.REFUSED:
+            # `rejected` needs no operator, so it is only for a write whose caller learns of it.
+            delivery.answer = receipt_of(reply) if delivery.callers else None
+            cause = f"DuckBrain refused it: {said}"
+            if delivery.callers:
+                await trip.move(Move.REJECT, cause, status=reply.status)
+            else:
+                await trip.move(Move.TURN_BACK, cause, status=reply.status, then_park=True)
+        else:
+            await trip.explain(
+                f"DuckBrain's reply leaves open whether it stored the write: {said}", reply.status
+            )
+            trip.progress.answered = reply.is_from_duckbrain
+
+    # Read back
+
+    def _reader(self, trip: Trip, namespace: str) -> Reader:
+        return self.readers.get(namespace, trip.entry.credential_id, trip.credential())
+
+    async def _read_back(self, trip: Trip) -> None:
+        reader = self._reader(trip, trip.entry.namespace)
+        if trip.entry.cause:  # it has been held before; a write just posted may be the one to show a mend
+            await reader.check_mended()
+        if record := await reader.read_back(trip.entry):
+            await self._confirm(trip, record)
+        else:
+            trip.progress.unseen = True
+
+    async def _confirm(self, trip: Trip, record: Record) -> None:
+        same = record.has_content((await trip.parcel()).write.content)
+        await trip.move(Move.CONFIRM, None if same else "DuckBrain serves other content than was sent")
+
+    # Look
+
+    async def _look(self, trip: Trip) -> None:
+        entry = trip.entry
+        namespace = entry.namespace or await self._outbox.read(
+            partial(Queries.landing, body_namespace=entry.body_namespace or "")
+        )
+        if not namespace:
+            await trip.move(Move.PARK, _NOWHERE_TO_LOOK)
+            return
+        since = None if entry.if_absent or entry.repeat_of else entry.first_sent_at
+        look = await self._reader(trip, namespace).look(entry.key, since=since)
+
+        write = (await trip.parcel()).write
+        alike = [record.id for record in look.records if record.could_be(write)]
+        owned = await self._outbox.read(partial(Queries.owned, namespace=namespace, memory_ids=alike))
+        record = steps.own_record(entry, write, look, owned=owned)
+        if record and entry.state is State.POSTED:
+            await self._confirm(trip, record)
+        elif record := record or await self._repeated_record(trip, look):
+            await trip.move(
+                Move.ADOPT, memory_id=record.id, namespace=namespace, receipt=created(record, write)
+            )
+        elif entry.state is not State.PENDING:
+            await self._miss(trip)
+        elif entry.if_absent and look.records:
+            await trip.move(Move.REJECT, f"the key already has a record ({look.records[0].id})", status=412)
+        else:
+            trip.progress.cleared = True
+
+    async def _repeated_record(self, trip: Trip, look: Look) -> Record | None:
+        """The record of the confirmed entry that this one repeats, if that is still the key's newest."""
+        if trip.entry.repeat_of is None or trip.entry.state is not State.PENDING:
+            return None
+        earlier = await self._outbox.read(partial(Queries.entry, entry_id=trip.entry.repeat_of))
+        return earlier and steps.newest(look, earlier.memory_id)
+
+    async def _miss(self, trip: Trip) -> None:
+        """One miss proves nothing, since the POST may still be queued inside DuckBrain. Two do."""
+        entry = trip.entry
+        if not trip.progress.missed:
+            answered = trip.progress.answered or entry.state is State.POSTED
+            await trip.explain(entry.cause or "its record was not found; looking again before a resend")
+            await asyncio.sleep(steps.settle_time(answered=answered, settle=self._policy.settle))
+            trip.progress.missed = True
+            return
+        absent = f"the record of attempt {entry.attempts} is not in DuckBrain"
+        if entry.attempts >= self._policy.max_attempts:
+            await trip.move(Move.MISS, f"{absent}, and that was the last (--max-attempts)", then_park=True)
+        else:
+            due_at = self._now() + steps.backoff(entry.attempts, self._random)
+            await trip.move(Move.MISS, f"{absent}; it will be sent again", due_at=due_at)

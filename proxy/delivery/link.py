@@ -1,0 +1,144 @@
+"""The courier's line to DuckBrain: paced requests, and what is known about DuckBrain's health.
+
+*Down* means no connection or no reply. `/health` has no say in that: November calls itself degraded
+while writes work, and August calls itself healthy while it can read nothing.
+"""
+
+import asyncio
+from contextlib import suppress
+
+import structlog
+
+from outbox.entry import Headers, Request
+from proxy.delivery.holds import Backoff, Held, Signal, monotonic
+from proxy.delivery.pacing import Key, Pacer, Turn
+from proxy.duckbrain.client import Client, NoReply, TooLarge
+from proxy.duckbrain.replies import Reply
+
+log = structlog.get_logger()
+
+# Any reply will do, so this is a route that DuckBrain does not have: it costs no scan and writes nothing.
+_PROBE = "/api/_probe"
+_PROBE_TIMEOUT = 3.0
+_LONGEST_PROBE_PAUSE = 2.0
+_LONGEST_REST = 5.0
+
+
+class Link:
+    def __init__(self, client: Client) -> None:
+        self.pacer = Pacer()
+        # Why DuckBrain is down, if it is.
+        self.outage: str | None = None
+        # Whether the upstream has turned out to be this proxy.
+        self.looped = False
+        self._client = client
+        self._down_since = 0.0
+        self._went_down = asyncio.Event()
+        self._recovered = Signal()
+        # Namespaces that turn writes back.
+        self._busy: dict[str, Backoff] = {}
+
+    def down_for(self) -> float:
+        return monotonic() - self._down_since if self.outage else 0.0
+
+    def recovered(self) -> None:
+        """Some trouble is over, so let every resting delivery try again."""
+        self._recovered.fire()
+
+    async def rest(self, seconds: float) -> None:
+        await self._recovered.wait(min(seconds, _LONGEST_REST))
+
+    def send_now(self, credential_id: bytes, namespace: str) -> Turn | None:
+        return None if self.outage or namespace in self._busy else self.pacer.send_now(credential_id)
+
+    async def send_turn(self, credential_id: bytes, key: Key) -> Turn:
+        """Wait for leave to POST. Raises `Held`."""
+        self._check_up()
+        if busy := self._busy.get(key[0]):
+            busy.check()
+        turn = await self.pacer.send_turn(credential_id, key)
+        try:
+            self._check_up()
+            if busy := self._busy.get(key[0]):
+                busy.claim()
+        except Held:
+            turn.release()
+            raise
+        return turn
+
+    async def post(self, turn: Turn, request: Request, credential: Headers) -> Reply:
+        """Raises `NoReply`."""
+        try:
+            return await self._exchange(turn, "POST", request._replace(headers=request.headers + credential))
+        except TooLarge:
+            raise NoReply("the reply to the POST is too large to be DuckBrain's", sent=True) from None
+
+    async def get(self, credential_id: bytes, credential: Headers, target: str, max_bytes: int) -> Reply:
+        """A read, made again for as long as it meets the rate limit. Raises `Held` or `TooLarge`."""
+        while True:
+            self._check_up()
+            turn = await self.pacer.read_turn(credential_id)
+            try:
+                reply = await self._exchange(turn, "GET", Request(target, credential, b""), max_bytes)
+            except NoReply as error:
+                raise Held(str(error), _LONGEST_REST) from None
+            if reply.status != 429:
+                return reply
+
+    def note_busy(self, namespace: str, cause: str, retry_after: float | None) -> None:
+        self._busy.setdefault(namespace, Backoff(cause, longest=30)).prolong(cause, retry_after)
+
+    def note_taking_writes(self, namespace: str) -> None:
+        if self._busy.pop(namespace, None):
+            self.recovered()
+
+    def _check_up(self) -> None:
+        if self.outage:
+            raise Held(self.outage, _LONGEST_REST)
+
+    async def _exchange(
+        self, turn: Turn, method: str, request: Request, max_bytes: int = 16 * 2**20
+    ) -> Reply:
+        with turn:
+            turn.used = True
+            try:
+                reply = await self._client.request(
+                    method, request.target, request.headers, request.body or None, max_bytes=max_bytes
+                )
+            except NoReply as error:
+                self._note_down(str(error))
+                raise
+            turn.observe(reply)
+            self.looped = reply.is_loop
+            self._note_up()
+            return reply
+
+    def _note_down(self, cause: str) -> None:
+        if not self.outage:
+            self._down_since = monotonic()
+            self._went_down.set()
+            log.warning("upstream.down", cause=cause)
+        self.outage = cause
+
+    def _note_up(self) -> None:
+        if self.outage:
+            log.info("upstream.up", after_seconds=round(self.down_for(), 1))
+            self.outage = None
+            self._went_down.clear()
+            self.recovered()
+
+    async def probe_while_down(self) -> None:
+        """Runs for ever. A write is no probe: each one that went unanswered would need a search."""
+        while True:
+            await self._went_down.wait()
+            pause = 0.05
+            while self.outage:
+                await asyncio.sleep(pause)
+                pause = min(pause * 2, _LONGEST_PROBE_PAUSE)
+                try:
+                    with suppress(TooLarge):
+                        await self._client.request("GET", _PROBE, within=_PROBE_TIMEOUT)
+                except NoReply as error:
+                    self.outage = self.outage and str(error)
+                else:
+                    self._note_up()

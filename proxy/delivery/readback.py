@@ -1,0 +1,190 @@
+"""Reads for one namespace and credential, one at a time.
+
+Every read makes DuckBrain parse the whole namespace, so a listing costs about as much as a read by id.
+The entries that queue behind a read therefore share the next one.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import NamedTuple
+
+from outbox.entry import Entry, Headers
+from proxy.delivery.holds import Backoff, Held, monotonic
+from proxy.delivery.link import Link
+from proxy.delivery.pacing import key_of
+from proxy.duckbrain.client import TooLarge
+from proxy.duckbrain.reads import Look, ReadFailed, Reads, Unreadable, common_prefix
+from proxy.duckbrain.records import Record
+from proxy.duckbrain.replies import Reply
+
+# Under the rate limit, a read that no caller waits for lingers until it can serve many entries.
+_LINGER_ENTRIES = 32
+_LINGER_SECONDS = 15.0
+
+
+class Denied(Exception):
+    """DuckBrain does not let this credential read."""
+
+
+class _Ask(NamedTuple):
+    entry: Entry
+    answer: "asyncio.Future[Record | None]"
+
+
+def secrets_in(credential: Headers) -> list[str]:
+    """The parts of a credential that an error message might echo."""
+    return [word for _, value in credential for word in value.split()[-1:]]
+
+
+class Reader:
+    def __init__(self, link: Link, namespace: str, credential_id: bytes, credential: Headers) -> None:
+        self._link = link
+        self._credential_id = credential_id
+        self._get = partial(link.get, credential_id, credential)
+        self._reads = Reads(self._get_alone, namespace, hide=secrets_in(credential))
+        self._in_flight = asyncio.Lock()
+        # Looks queue here first, so that at most one stands before a caller's read-back.
+        self._looking = asyncio.Lock()
+        self._asks: list[_Ask] = []
+        self._task: asyncio.Task[None] | None = None
+        self._trouble: Backoff | None = None
+        self._too_wide: set[str] = set()
+
+    @property
+    def busy(self) -> bool:
+        return self._task is not None or self._looking.locked()
+
+    async def read_back(self, entry: Entry) -> Record | None:
+        """The entry's record, if DuckBrain serves its id under exactly its key. None proves nothing."""
+        ask = _Ask(entry, asyncio.get_running_loop().create_future())
+        self._asks.append(ask)
+        if self._task is None:
+            self._task = asyncio.create_task(self._answer_asks())
+        return await ask.answer
+
+    async def look(self, key: str, *, since: float | None) -> Look:
+        """Raises `Held` unless the look is complete and the namespace readable or empty, or `Denied`."""
+        async with self._proving():
+            return await self._reads.look(key, since=since)
+
+    async def check_mended(self) -> None:
+        """Raises `Held` while reads are known to fail, so that each entry need not find that out."""
+        if self._trouble:
+            async with self._proving():
+                if self._trouble:
+                    await self._reads.check_readable()
+
+    async def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    async def _get_alone(self, target: str, max_bytes: int) -> Reply:
+        async with self._in_flight:
+            return await self._get(target, max_bytes)
+
+    @asynccontextmanager
+    async def _proving(self) -> AsyncIterator[None]:
+        async with self._looking:
+            if self._trouble:
+                self._trouble.claim()
+            try:
+                yield
+            except (ReadFailed, TooLarge) as error:
+                raise self._failure(error) from None
+            self._mended()
+
+    def _failure(self, error: ReadFailed | TooLarge) -> Exception:
+        if isinstance(error, TooLarge):
+            return Held("a reply from DuckBrain is too large to read", 60)
+        if error.denied:
+            return Denied(str(error))
+        if error.status is None and not isinstance(error, Unreadable):
+            return Held(str(error), 60)  # a fault of this one listing, not of the namespace
+        self._trouble = self._trouble or Backoff(str(error), longest=8)
+        self._trouble.prolong(str(error), error.retry_after)
+        return self._trouble.held()
+
+    def _mended(self) -> None:
+        if self._trouble:
+            self._trouble = None
+            self._link.recovered()
+
+    async def _answer_asks(self) -> None:
+        try:
+            while self._asks:
+                await self._linger()
+                batch, self._asks = self._asks, []
+                try:
+                    await self._answer(sorted(batch, key=lambda ask: ask.entry.key))
+                except (ReadFailed, TooLarge):
+                    self._give(batch, [])  # each entry's look will tell why
+                except Exception as error:
+                    for ask in batch:
+                        if not ask.answer.done():
+                            ask.answer.set_exception(error)
+        finally:
+            self._task = None
+
+    async def _linger(self) -> None:
+        pacer, until = self._link.pacer, monotonic() + _LINGER_SECONDS
+        while (  # noqa: ASYNC110
+            pacer.has_throttled_sends(self._credential_id)
+            and len(self._asks) < _LINGER_ENTRIES
+            and monotonic() < until
+            and not any(key_of(ask.entry) in pacer.wanted for ask in self._asks)
+        ):
+            await asyncio.sleep(0.1)
+
+    async def _answer(self, batch: list[_Ask]) -> None:
+        """`batch` is sorted by key, so that each half of it has a narrower prefix than the whole."""
+        if len(batch) == 1:
+            record = await self._reads.by_id(batch[0].entry.memory_id or "")
+            self._give(batch, [record] if record else [])
+            return
+        prefix = common_prefix([ask.entry.key for ask in batch])
+        if prefix not in self._too_wide:
+            records, too_wide = await self._reads.glance(prefix)
+            if not too_wide:
+                self._give(batch, records)
+                return
+            self._too_wide.add(prefix)
+        middle = len(batch) // 2
+        await self._answer(batch[:middle])
+        await self._answer(batch[middle:])
+
+    def _give(self, batch: list[_Ask], records: list[Record]) -> None:
+        served = {(record.id, record.key): record for record in records}
+        for entry, answer in batch:
+            if not answer.done():
+                answer.set_result(served.get((entry.memory_id or "", entry.key)))
+        if records:
+            self._mended()
+
+
+class Readers:
+    """The readers in use. Each holds a credential in the clear, so it is dropped once it falls idle."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._readers: dict[tuple[str, bytes], Reader] = {}
+        self._used: set[tuple[str, bytes]] = set()
+
+    def get(self, namespace: str, credential_id: bytes, credential: Headers) -> Reader:
+        lane = (namespace, credential_id)
+        self._used.add(lane)
+        if lane not in self._readers:
+            self._readers[lane] = Reader(self._link, namespace, credential_id, credential)
+        return self._readers[lane]
+
+    def forget_idle(self) -> None:
+        self._readers = {
+            lane: each for lane, each in self._readers.items() if lane in self._used or each.busy
+        }
+        self._used.clear()
+
+    async def close(self) -> None:
+        for reader in self._readers.values():
+            await reader.close()

@@ -1,0 +1,85 @@
+"""The decisions of a delivery: the next step of an entry, and what a look has shown. No I/O."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+from enum import Enum, auto
+from random import Random
+
+from outbox.entry import Entry
+from outbox.states import State
+from proxy.duckbrain.reads import Look
+from proxy.duckbrain.records import Record
+from proxy.duckbrain.write import Write
+
+LONGEST_BACKOFF = 600.0
+# `Date` has whole seconds, and is stamped a moment before it arrives.
+CLOCK_SLACK = 2.0
+# Once DuckBrain has answered a POST it is done with it, and only its file cache can lag.
+SETTLE_AFTER_REPLY = 1.0
+
+
+class Step(Enum):
+    SEND = auto()
+    READ_BACK = auto()
+    LOOK = auto()
+
+
+@dataclass
+class Progress:
+    """What has been learnt since the entry last moved. It is not stored: forgetting it only costs reads."""
+
+    # DuckBrain itself answered the POST.
+    answered: bool = False
+    # A read-back did not show the record.
+    unseen: bool = False
+    # A look missed, and the time to settle has passed since.
+    missed: bool = False
+    # A look has just found no reason not to send.
+    cleared: bool = False
+
+
+def next_step(entry: Entry, progress: Progress) -> Step:
+    if entry.state is State.PENDING:
+        # A resend looks once more, since its back-off gave the earlier POST more time to land.
+        must_look = entry.if_absent or entry.repeat_of is not None or entry.first_sent_at is not None
+        return Step.LOOK if must_look and not progress.cleared else Step.SEND
+    return Step.READ_BACK if entry.state is State.POSTED and not progress.unseen else Step.LOOK
+
+
+def settle_time(*, answered: bool, settle: float) -> float:
+    """The least time between the two misses that prove a record absent."""
+    return min(settle, SETTLE_AFTER_REPLY) if answered else settle
+
+
+def backoff(attempts: int, random: Random) -> float:
+    """The pause before a resend. The first is short, so that a waiting caller can still be confirmed."""
+    return min(0.25 * 3.0 ** min(attempts - 1, 10), LONGEST_BACKOFF) * random.uniform(0.5, 1)
+
+
+def time_until_due(entry: Entry, now: float) -> float:
+    wait = (entry.due_at or now) - now
+    return wait if 0 < wait <= LONGEST_BACKOFF else 0.0  # any longer, and the clock has been set back
+
+
+def own_record(entry: Entry, write: Write, look: Look, *, owned: Container[str]) -> Record | None:
+    """The record that this entry's POST made: the one with its id, or else one that it may adopt."""
+    if entry.state is State.POSTED:
+        return next((record for record in look.records if record.id == entry.memory_id), None)
+    if entry.first_sent_at is None:
+        return None
+    earliest = entry.first_sent_at + look.skew - CLOCK_SLACK
+    candidates = [
+        record
+        for record in look.records
+        if record.id not in owned and record.could_be(write) and (record.time or 0) >= earliest
+    ]
+    return max(candidates, key=lambda record: record.time or 0, default=None)
+
+
+def newest(look: Look, memory_id: str | None) -> Record | None:
+    """The record with this id, if it is later than every other of its key."""
+    record = next((record for record in look.records if record.id == memory_id), None)
+    if record is None:
+        return None
+    others = (other.time for other in look.records if other is not record)
+    return record if all(other and record.time and other < record.time for other in others) else None

@@ -1,0 +1,83 @@
+"""What is handed to the courier, and what it hands back."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from outbox.entry import Entry, Headers, Receipt, Request
+from outbox.sealing import Sealer
+from outbox.states import State
+from proxy.duckbrain.records import Record
+from proxy.duckbrain.replies import Reply
+from proxy.duckbrain.write import Write, parse_write
+
+
+class Parcel(NamedTuple):
+    """A write as it goes upstream, and as DuckBrain will understand it."""
+
+    request: Request
+    write: Write
+
+    @classmethod
+    def of(cls, request: Request) -> "Parcel":
+        """For a recorded request. It passed the guard once, and a change of settings must not strand it."""
+        return cls(request, parse_write(*request, max_body=2**31, guard=False))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Submission:
+    parcel: Parcel
+    credential: Headers = field(default=(), repr=False)
+    idempotency_key: str | None = None
+    # Write only if the key has no live record.
+    if_absent: bool = False
+    origin: str = "caller"
+
+    def draft(self, sealer: Sealer, *, at: float) -> Entry:
+        """The entry that this would be as a new write."""
+        write = self.parcel.write
+        credential_id = sealer.identify(self.credential)
+        # The inflated body, since gzip stamps the time into each copy.
+        fingerprint = _digest([write.namespace, credential_id.hex(), self.if_absent], write.plain)
+        return Entry(
+            State.PENDING,
+            write.namespace,
+            write.key,
+            created_at=at,
+            updated_at=at,
+            origin=self.origin,
+            body_namespace=write.body_namespace,
+            fingerprint=fingerprint,
+            credential_id=credential_id,
+            sealed=sealer.seal(self.credential, context=fingerprint),
+            idempotency=_digest([self.idempotency_key], credential_id) if self.idempotency_key else None,
+            if_absent=self.if_absent,
+        )
+
+
+def _digest(head: list[object], rest: bytes) -> bytes:
+    return hashlib.sha256(json.dumps(head).encode() + rest).digest()
+
+
+class Outcome(NamedTuple):
+    """Where a write stands when its caller is answered."""
+
+    entry: Entry
+    # DuckBrain's answer, if the entry is confirmed or DuckBrain refused it.
+    answer: Receipt | None = None
+    # The rest is for an entry that is not finished.
+    throttled: bool = False
+    looped: bool = False
+    retry_after: float = 5.0
+
+
+def receipt_of(reply: Reply) -> Receipt:
+    """DuckBrain's answer, less the headers that would be untrue later or are a credential."""
+    kept = tuple(pair for pair in reply.headers if pair[0].lower() not in ("date", "set-cookie"))
+    return Receipt(reply.status, kept, reply.body)
+
+
+def created(record: Record, write: Write) -> Receipt:
+    """The answer for a record whose own 201 never arrived."""
+    return Receipt(201, (("Content-Type", "application/json; charset=utf-8"),), record.as_created(write))
