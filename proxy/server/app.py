@@ -1,0 +1,73 @@
+"""Routes a request: the proxy's own routes, the checks that all others must pass, then intercept or relay."""
+
+from importlib.metadata import version
+
+from aiohttp import web
+
+from outbox.errors import OutboxError
+from outbox.store import Outbox
+from proxy.delivery.driver import Driver
+from proxy.duckbrain.client import Client
+from proxy.duckbrain.write import is_write
+from proxy.server import answers
+from proxy.server.headers import host_name, is_loopback
+from proxy.server.intercept import Intercept
+from proxy.server.passthrough import PassThrough, drop_added_headers
+from proxy.server.settings import Settings
+
+SERVICE = "duckbrain-proxy"
+
+
+class _Routes:
+    def __init__(self, settings: Settings, outbox: Outbox, driver: Driver, streams: Client) -> None:
+        self._outbox = outbox
+        self._driver = driver
+        self._via = streams.via
+        self._allowed_hosts = {host_name(host) for host in settings.allowed_hosts}
+        self._intercept = Intercept(driver.courier, settings.policy)
+        self._pass_through = PassThrough(streams, timeout=settings.policy.upstream_timeout)
+        self._about = {"service": SERVICE, "version": version(SERVICE)}
+
+    async def health(self, _: web.Request) -> web.Response:
+        alive = self._driver.is_alive
+        return answers.json_answer(
+            200 if alive else 503, {**self._about, "status": "ok" if alive else "stopped"}
+        )
+
+    async def ready(self, request: web.Request) -> web.Response:
+        """DuckBrain's health has no part in it: an outage is when callers need the proxy most."""
+        if not self._driver.is_alive:
+            return await self.health(request)
+        try:
+            await self._outbox.write(lambda edits: edits.touch())
+        except OutboxError as error:
+            return answers.outbox_unavailable(str(error))
+        return answers.json_answer(200, {**self._about, "status": "ready"})
+
+    async def any_other(self, request: web.Request) -> web.StreamResponse:
+        if any(self._via in value for value in request.headers.getall("Via", ())):
+            return answers.proxy_loop()
+        # DuckBrain sees the proxy's `Host`, so its defence against DNS rebinding falls to the proxy.
+        name = host_name(request.headers.get("Host", ""))
+        if not (is_loopback(name) or name in self._allowed_hosts):
+            message = f"the Host {name[:100]!r} is not allowed; start the proxy with --allowed-host for it"
+            return answers.error(403, "HOST_NOT_ALLOWED", message)
+
+        # Express routes an absolute target, or one with a fragment, by its path. So must the proxy.
+        raw = request.raw_path if request.raw_path.startswith("/") else request.rel_url.raw_path_qs
+        target = raw.partition("#")[0]
+        path = target.partition("?")[0]
+        if path == "/_proxy" or path.startswith("/_proxy/"):
+            return answers.error(404, "NOT_FOUND", "the proxy has no such route")
+        handler = self._intercept if is_write(request.method, path) else self._pass_through
+        return await handler(request, target)
+
+
+def make_app(settings: Settings, outbox: Outbox, driver: Driver, streams: Client) -> web.Application:
+    routes = _Routes(settings, outbox, driver, streams)
+    app = web.Application()
+    app.router.add_get("/_proxy/health", routes.health)
+    app.router.add_get("/_proxy/ready", routes.ready)
+    app.router.add_route("*", r"/{rest:[\s\S]*}", routes.any_other)
+    app.on_response_prepare.append(drop_added_headers)
+    return app

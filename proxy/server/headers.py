@@ -1,0 +1,50 @@
+"""Which headers cross the proxy, and which `Host` it answers to."""
+
+import ipaddress
+from collections.abc import Iterable
+from contextlib import suppress
+
+from outbox.entry import Headers
+
+_HOP_BY_HOP = frozenset(
+    "connection keep-alive proxy-authenticate proxy-authorization proxy-connection "  # noqa: SIM905
+    "te trailer transfer-encoding upgrade".split()
+)
+_CREDENTIALS = ("Authorization", "X-API-Key")
+# A write's headers are stored in the clear, so only those go along that cannot hold a secret.
+_RECORDED = ("Accept", "Content-Encoding", "Content-Type", "Traceparent", "User-Agent", "Via", "X-Request-Id")
+
+
+def end_to_end(headers: Iterable[tuple[str, str]], *, without: Iterable[str] = ()) -> Headers:
+    """Less the hop-by-hop headers, those that `Connection` names, and the lower-case names in `without`."""
+    pairs = tuple(headers)
+    named = ",".join(value for name, value in pairs if name.lower() == "connection")
+    dropped = _HOP_BY_HOP.union(without, (name.strip().lower() for name in named.split(",")))
+    return tuple(pair for pair in pairs if pair[0].lower() not in dropped)
+
+
+def _only(headers: Iterable[tuple[str, str]], names: Iterable[str]) -> Headers:
+    """In one order and spelling, so that equal credentials have equal HMACs."""
+    pairs = [(name.lower(), value) for name, value in headers]
+    return tuple((name, value) for name in names for each, value in pairs if each == name.lower())
+
+
+def credential_in(headers: Iterable[tuple[str, str]]) -> Headers:
+    return _only(headers, _CREDENTIALS)
+
+
+def recorded_of(headers: Iterable[tuple[str, str]]) -> Headers:
+    return _only(headers, _RECORDED)
+
+
+def host_name(host: str) -> str:
+    """A `Host` value without its port, brackets or letter case."""
+    name, colon, port = host.lower().rpartition(":")
+    bare = name if colon and port.isdigit() and (":" not in name or name.endswith("]")) else host.lower()
+    return bare.removeprefix("[").removesuffix("]")
+
+
+def is_loopback(name: str) -> bool:
+    with suppress(ValueError):
+        return name in ("localhost", "127.0.0.1") or ipaddress.ip_address(name).is_loopback
+    return False

@@ -1,0 +1,78 @@
+"""Every other request: streamed to DuckBrain and back, unchanged, and sent once."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+import aiohttp
+import structlog
+from aiohttp import web
+
+from proxy.duckbrain.client import Client, NoReply
+from proxy.server import answers
+from proxy.server.headers import end_to_end
+
+log = structlog.get_logger()
+
+_ADDED_BY_AIOHTTP = ("Content-Type", "Date", "Server")
+
+
+class Relayed(web.StreamResponse):
+    """An answer that has only the headers that DuckBrain gave it."""
+
+    def __init__(self, upstream: aiohttp.ClientResponse) -> None:
+        super().__init__(
+            status=upstream.status, reason=upstream.reason, headers=end_to_end(upstream.headers.items())
+        )
+        self.absent = [name for name in _ADDED_BY_AIOHTTP if name not in upstream.headers]
+
+
+async def drop_added_headers(_: web.Request, response: web.StreamResponse) -> None:
+    """For `on_response_prepare`, which runs after aiohttp has filled in its defaults."""
+    for name in response.absent if isinstance(response, Relayed) else ("Server",):
+        response.headers.popall(name, None)
+
+
+class PassThrough:
+    def __init__(self, client: Client, *, timeout: float) -> None:
+        self._client = client
+        self._timeout = timeout
+
+    async def __call__(self, request: web.BaseRequest, target: str) -> web.StreamResponse:
+        # The proxy has answered `Expect` itself.
+        headers = end_to_end(request.headers.items(), without=("host", "expect"))
+        response: Relayed | None = None
+        try:
+            # Only the wait for the head is bounded: an upload or an event stream takes as long as it takes.
+            async with asyncio.timeout(self._timeout) as for_head:
+                body = self._upload(request, for_head) if request.body_exists else None
+                async with self._client.stream(request.method, target, headers, body) as upstream:
+                    for_head.reschedule(None)
+                    response = Relayed(upstream)
+                    await _relay(upstream, response, request)
+            return response
+        except (NoReply, TimeoutError) as error:
+            cause = str(error if isinstance(error, NoReply) else self._client.timed_out(self._timeout))
+        log.warning("passthrough.failed", method=request.method, cause=cause)
+        if response is None:
+            return answers.error(502, "UPSTREAM_UNAVAILABLE", cause)
+        if request.transport:  # ending the answer properly would pass half of it off as the whole
+            request.transport.abort()
+        return response
+
+    async def _upload(self, request: web.BaseRequest, for_head: asyncio.Timeout) -> AsyncIterator[bytes]:
+        async for chunk in request.content.iter_any():
+            if for_head.when() is not None and not for_head.expired():
+                for_head.reschedule(asyncio.get_running_loop().time() + self._timeout)
+            yield chunk
+
+
+async def _relay(upstream: aiohttp.ClientResponse, response: Relayed, request: web.BaseRequest) -> None:
+    try:
+        await response.prepare(request)
+        async for chunk in upstream.content.iter_any():
+            await response.write(chunk)
+        await response.write_eof()
+    except ConnectionError:
+        # aiohttp uses one error for both sides, and a caller that has gone is no fault of DuckBrain's.
+        if request.transport and not request.transport.is_closing():
+            raise

@@ -1,0 +1,109 @@
+"""Puts a proxy together, and takes it apart in the order that loses nothing."""
+
+import asyncio
+import errno
+import os
+import signal
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from typing import NamedTuple
+
+import structlog
+from aiohttp import web
+
+from outbox.queries import Queries
+from outbox.states import OPEN, State
+from outbox.store import Outbox, open_outbox
+from proxy.delivery.driver import Driver, drive
+from proxy.duckbrain.client import LONGEST_HEAD, Client
+from proxy.server.app import make_app
+from proxy.server.settings import Endpoint, Settings
+
+log = structlog.get_logger()
+
+
+class CannotServe(Exception):
+    """The proxy cannot start or go on. The message names the cause."""
+
+
+class Proxy(NamedTuple):
+    url: str
+    outbox: Outbox
+    driver: Driver
+
+
+@asynccontextmanager
+async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIterator[Proxy]:
+    """A proxy that serves until the block ends. Raises `CannotServe` or `OutboxError`."""
+    async with AsyncExitStack() as stack:
+        outbox = await stack.enter_async_context(open_outbox(settings.outbox, secret=secret, drive=True))
+        timeout, host = settings.policy.upstream_timeout, settings.upstream_host
+        writes = await stack.enter_async_context(
+            aclosing(Client(settings.upstream, timeout=timeout, host=host))
+        )
+        streams = await stack.enter_async_context(
+            aclosing(Client(settings.upstream, timeout=timeout, host=host, via=writes.via))
+        )
+        driver = await stack.enter_async_context(
+            drive(outbox, writes, settings.policy, rebind=settings.rebind)
+        )
+
+        app = make_app(settings, outbox, driver, streams)
+        # This runs once the port is closed and before handlers are ended, so waiting callers get an answer.
+        app.on_shutdown.append(lambda _: driver.stop(grace=settings.stop_grace))
+        runner = web.AppRunner(
+            app,
+            access_log=None,
+            auto_decompress=False,
+            # A caller that has gone must not count as waiting. Its write goes on in tasks of its own.
+            handler_cancellation=True,
+            max_line_size=LONGEST_HEAD,
+            max_field_size=LONGEST_HEAD,
+            # Only event streams are left by then, and they never end by themselves.
+            shutdown_timeout=0.25,
+        )
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        await _listen(runner, settings.listen)
+        yield Proxy(f"http://{settings.listen._replace(port=runner.addresses[0][1])}", outbox, driver)
+
+
+async def _listen(runner: web.AppRunner, endpoint: Endpoint) -> None:
+    try:
+        await web.TCPSite(runner, endpoint.host, endpoint.port, backlog=1024).start()
+    except (OSError, UnicodeError) as error:
+        number = getattr(error, "errno", None) or 0
+        if number == errno.EADDRINUSE:
+            why = "the port is already in use; stop what holds it, or give --listen another"
+        else:
+            why = os.strerror(number).lower() if number > 0 else "it is not an address of this machine"
+        raise CannotServe(f"cannot listen on {endpoint}: {why}") from None
+
+
+async def serve(settings: Settings, *, secret: bytes | None = None) -> None:
+    """Serve until SIGTERM or SIGINT. Raises `CannotServe` or `OutboxError`."""
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with running(settings, secret=secret) as proxy:
+        counts = await proxy.outbox.read(Queries.counts)
+        log.info(
+            "proxy.listening",
+            url=proxy.url,
+            upstream=str(settings.upstream),
+            outbox=str(settings.outbox),
+            open=sum(counts[state] for state in OPEN),
+            parked=counts[State.PARKED],
+        )
+        death = asyncio.create_task(proxy.driver.died())
+        asked = asyncio.create_task(stop.wait())
+        await asyncio.wait([death, asked], return_when=asyncio.FIRST_COMPLETED)
+        asked.cancel()
+        if not death.cancel():
+            # Without its sweeper the proxy would take writes and never resume them, so let it be restarted.
+            log.critical("sweeper.died", exc_info=death.result())
+            raise CannotServe(
+                "the sweeper has died, so the proxy stops; open entries resume at the next start"
+            )
+        log.info("proxy.stopping")
+    log.info("proxy.stopped")

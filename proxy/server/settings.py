@@ -1,0 +1,30 @@
+"""What a running proxy is told. Light to import, since the command line shows these defaults."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from proxy.delivery.policy import Policy
+from proxy.duckbrain.address import Address
+
+
+class Endpoint(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Settings(NamedTuple):
+    outbox: Path
+    upstream: Address = Address("http", "127.0.0.1:3000")
+    listen: Endpoint = Endpoint("127.0.0.1", 8765)
+    policy: Policy = Policy()
+    # The `Host` that DuckBrain is sent, if not its address's.
+    upstream_host: str | None = None
+    # The names, beside the loopback ones, that callers may use for the proxy.
+    allowed_hosts: tuple[str, ...] = ()
+    # Whether unfinished entries may go to another upstream than they were recorded for.
+    rebind: bool = False
+    # How long a stop waits for POSTs in flight. Well inside the 10 s that container engines allow.
+    stop_grace: float = 5.0
