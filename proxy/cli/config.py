@@ -1,0 +1,124 @@
+"""Settings: a flag, or else `DUCKBRAIN_PROXY_<FLAG>`, or else the TOML file that `--config` names."""
+
+import codecs
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+from click.core import ParameterSource
+
+from proxy.cli.values import PATH
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+ENV_PREFIX = "DUCKBRAIN_PROXY_"
+
+
+class Setting(click.Option):
+    """An option that the environment and the config file can give too."""
+
+    def __init__(self, declarations: list[str], **attributes: Any) -> None:
+        super().__init__(declarations, **attributes)
+        self.envvar = ENV_PREFIX + str(self.name).upper()
+
+    def value_from_envvar(self, ctx: click.Context) -> Any:
+        value = self.resolve_envvar_value(ctx)
+        return value.replace(",", " ").split() if value and self.multiple else super().value_from_envvar(ctx)
+
+    def get_error_hint(self, ctx: click.Context | None) -> str:
+        """Names the place where the bad value stands."""
+        if ctx and ctx.get_parameter_source(str(self.name)) is ParameterSource.ENVIRONMENT:
+            return f"{self.envvar} (--{str(self.name).replace('_', '-')})"
+        return super().get_error_hint(ctx)
+
+
+def setting(*declarations: str, **attributes: Any) -> Callable[[F], F]:
+    return click.option(*declarations, cls=Setting, **{"show_default": True, **attributes})
+
+
+def default_outbox() -> str:
+    state = os.environ.get("XDG_STATE_HOME", "")
+    return f"{state if state.startswith('/') else '~/.local/state'}/duckbrain-proxy/outbox.db"
+
+
+def with_outbox(command: F) -> F:
+    """Adds `--outbox` and `--config`, which every command that touches an outbox has."""
+    command = setting(
+        "--config",
+        type=PATH,
+        is_eager=True,
+        expose_value=False,
+        callback=_load,
+        help="A TOML file of settings.",
+    )(command)
+    return setting(
+        "--outbox",
+        type=PATH,
+        default=default_outbox,
+        show_default="duckbrain-proxy/outbox.db in the XDG state folder",
+        help="The outbox file.",
+    )(command)
+
+
+def _load(ctx: click.Context, _: click.Parameter, path: Path | None) -> None:
+    if path is None:
+        return
+    # One file serves every command, so it may hold the settings of any of them.
+    known = {str(each.name): each for each in _settings(ctx.find_root().command) if each.name != "config"}
+    values: dict[str, object] = {}
+    for written, value in _read(path).items():
+        name = written.replace("-", "_")
+        try:
+            if name not in known:
+                raise ValueError(f"there is no such setting; there are {', '.join(sorted(known))}")
+            if name in values:
+                raise ValueError("it is given twice")
+            values[name] = _checked(known[name], value, folder=path.parent)
+        except (ValueError, click.BadParameter) as error:
+            raise click.UsageError(f"{written!r} in {path}: {error}") from None
+    ctx.default_map = values
+
+
+def _settings(command: click.Command) -> Iterator[Setting]:
+    yield from (each for each in command.params if isinstance(each, Setting))
+    for subcommand in command.commands.values() if isinstance(command, click.Group) else ():
+        yield from _settings(subcommand)
+
+
+def _checked(option: Setting, value: object, *, folder: Path) -> object:
+    if option.is_flag:
+        if not isinstance(value, bool):
+            raise ValueError("it must be true or false, without quotes")
+        return value
+    items = value if isinstance(value, list) and option.multiple else [value]
+    for item in items:
+        if type(item) not in (str, int, float):
+            raise ValueError("it must be a string or a number")
+        option.type.convert(item, None, None)
+    if option.type is PATH:
+        # Relative to the file, so that every command finds the same outbox wherever it is run.
+        return str(folder / Path(str(value)).expanduser())
+    return items if option.multiple else value
+
+
+def _read(path: Path) -> dict[str, Any]:
+    import tomllib
+
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise click.UsageError(f"cannot read the config file {path}: {error.strerror}") from None
+    try:
+        text = data.decode(
+            "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        )
+        return tomllib.loads(re.sub(r"\r\n?", "\n", text))
+    except UnicodeDecodeError:
+        raise click.UsageError(
+            f"the config file {path} is not UTF-8 or UTF-16 text; save it as UTF-8"
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise click.UsageError(f"the config file {path} is not valid TOML: {error}") from None

@@ -1,0 +1,42 @@
+"""`demo`."""
+
+import click
+
+from outbox.errors import OutboxError
+from proxy.cli.output import Failure, as_json_text, json_option, table
+
+
+@click.command()
+@json_option
+def demo(*, as_json: bool) -> None:
+    """Show the proxy at work against a stand-in for DuckBrain.
+
+    It uses a temporary outbox, and exits 1 unless each write ends as exactly one record.
+    """
+    import asyncio
+
+    import structlog
+
+    from proxy.cli.scenes import Result, play
+    from proxy.server.run import CannotServe
+
+    def tell(result: Result) -> None:
+        click.secho(f"\n{result.title}", bold=True)
+        click.echo(table([["caller got", result.answers], ["outbox", result.history]], indent="  "))
+        verdict = "ok" if result.ok else f"FAILED: {result.fault}"
+        click.echo(f"  DuckBrain   POSTs: {result.posts}, records: {result.records}  {verdict}")
+
+    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())  # the scenes tell the story
+    if not as_json:
+        click.echo("The real proxy, on a temporary outbox, in front of a stand-in for DuckBrain.")
+    try:
+        results = asyncio.run(play(None if as_json else tell))
+    except (OutboxError, CannotServe, OSError) as error:
+        raise Failure(f"the demo cannot run: {error}") from None
+    failed = [result for result in results if not result.ok]
+    if as_json:
+        click.echo(as_json_text({"ok": not failed, "scenes": [result._asdict() for result in results]}))
+    if failed:
+        raise Failure(f"{len(failed)} of {len(results)} scenes did not end as exactly one confirmed record")
+    if not as_json:
+        click.echo(f"\nAll {len(results)} writes ended as exactly one record.")

@@ -1,0 +1,169 @@
+"""`outbox list` and `outbox show`."""
+
+import base64
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+import click
+
+from outbox.entry import Entry, Event, Request
+from outbox.queries import Filter
+from outbox.states import OPEN, State
+from proxy.cli import values
+from proxy.cli.config import with_outbox
+from proxy.cli.output import (
+    Failure,
+    age,
+    as_json_text,
+    describe,
+    inspecting,
+    json_option,
+    printable,
+    table,
+    timestamp,
+)
+
+_TABLE_ROWS = 50
+_OTHERS_NAMED = 10
+
+namespace_option = click.option("-n", "--namespace", type=values.TEXT, help="Only this namespace.")
+
+
+@click.group()
+def outbox() -> None:
+    """Inspect the outbox, with or without a running proxy."""
+
+
+@outbox.command("list")
+@click.option(
+    "--state",
+    "states",
+    type=click.Choice(["open", *map(str, State)], case_sensitive=False),
+    multiple=True,
+    help="Only this state; open is pending, unknown and posted. Repeatable.",
+)
+@namespace_option
+@click.option("--prefix", "--key-prefix", type=values.TEXT, help="Only keys that start with this.")
+@click.option("--older-than", type=values.DURATION, help="Only entries recorded longer ago than this.")
+@click.option("--since", "--newer-than", type=values.DURATION, help="Only entries recorded within this time.")
+@click.option(
+    "--limit", type=values.COUNT, help=f"Only the newest so many.  [default: {_TABLE_ROWS}; all in JSON]"
+)
+@click.option("--all", "everything", is_flag=True, help="Every entry that matches.")
+@with_outbox
+@json_option
+def list_entries(
+    *,
+    states: tuple[str, ...],
+    namespace: str | None,
+    prefix: str | None,
+    older_than: float | None,
+    since: float | None,
+    limit: int | None,
+    everything: bool,
+    outbox: Path,
+    as_json: bool,
+) -> None:
+    """List entries, oldest first."""
+    if limit and everything:
+        raise click.UsageError("give --limit or --all, not both")
+    limit = limit or (None if everything or as_json else _TABLE_ROWS)
+    now = time.time()
+    wanted = Filter(
+        [state for name in states for state in (OPEN if name == "open" else [State(name)])],
+        namespace,
+        prefix,
+        created_before=now - older_than if older_than else None,
+        created_after=now - since if since else None,
+    )
+    with inspecting(outbox) as queries:
+        left_out = queries.id_before_newest(wanted, limit) if limit else 0
+        (_print_array if as_json else _print_table)(islice(queries.matching(wanted, after=left_out), limit))
+    if left_out:
+        click.echo(f"Only the newest {limit} are shown; --all shows every match.", err=True)
+
+
+def _print_array(entries: Iterable[Entry]) -> None:
+    opener = "["
+    for entry in entries:
+        click.echo(f"{opener}\n{as_json_text(describe(entry))}", nl=False)
+        opener = ","
+    click.echo("[]" if opener == "[" else "\n]")
+
+
+def _print_table(entries: Iterable[Entry]) -> None:
+    rows = (
+        [
+            str(each.id),
+            each.state,
+            age(each.created_at),
+            each.namespace or "-",
+            each.key or "-",
+            each.cause or "",
+        ]
+        for each in entries
+    )
+    heading = [["ID", "STATE", "AGE", "NAMESPACE", "KEY", "CAUSE"]]
+    while page := list(islice(rows, 1000)):
+        click.echo(table(heading + page))
+        heading = []
+    if heading:
+        click.echo("No entry matches.")
+
+
+@outbox.command()
+@click.argument("name", metavar="ID|MEMORY_ID|KEY", type=values.TEXT)
+@namespace_option
+@with_outbox
+@json_option
+def show(*, name: str, namespace: str | None, outbox: Path, as_json: bool) -> None:
+    """Show an entry with its body and history.
+
+    For a key, that is its latest entry. Exits 1 if there is none.
+    """
+    with inspecting(outbox) as queries, queries.snapshot():
+        found = queries.named(name, namespace=namespace, limit=_OTHERS_NAMED + 1)
+        if not found:
+            where = "" if namespace is None else f" in the namespace {namespace!r}"
+            raise Failure(f"no entry{where} has the id, memory id or key {name!r}")
+        entry, *others = found
+        request, history = queries.request(entry.id), queries.history(entry.id)
+
+    if as_json:
+        details = {
+            "target": request.target,
+            "headers": request.headers,
+            "body": _body_text(request),
+            "body_base64": base64.b64encode(request.body).decode(),
+            "history": [{**event._asdict(), "at": timestamp(event.at)} for event in history],
+            "earlier": [other.id for other in others],
+        }
+        click.echo(as_json_text(describe(entry) | details))
+        return
+    facts = describe(entry) | {"request": f"POST {request.target}"}
+    rows = [[label.replace("_", " "), str(value)] for label, value in facts.items() if value is not None]
+    click.echo(table(rows))
+    click.echo("\nBody\n" + printable(_body_text(request), keep="\n\t"))
+    click.echo("\nHistory\n" + table([_history_row(event) for event in history], indent="  "))
+    if others:
+        named = ", ".join(f"{other.id} ({other.state}, {other.namespace or '-'})" for other in others)
+        click.echo(f"\nEarlier entries: {printable(named)}{', ...' if len(others) == _OTHERS_NAMED else ''}")
+
+
+def _history_row(event: Event) -> list[str]:
+    return [timestamp(event.at) or "", event.action, event.state, str(event.status or ""), event.cause or ""]
+
+
+def _body_text(request: Request) -> str:
+    """The body as DuckBrain would read it, or as near as a refused one allows."""
+    from proxy.duckbrain.body import Refusal, decode, inflate
+    from proxy.duckbrain.write import header, well_formed
+
+    body = request.body
+    with suppress(Refusal):
+        body = inflate(body, header(request.headers, "content-encoding"), limit=16 * 2**20)
+        return well_formed(decode(body, header(request.headers, "content-type")))
+    return body.decode(errors="replace")

@@ -1,0 +1,87 @@
+"""What the commands print. Keys and content come from callers, so nothing reaches a terminal raw."""
+
+import json
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+
+import click
+
+from outbox.entry import Entry
+from outbox.errors import OutboxError
+from outbox.queries import Queries
+from outbox.reader import read_only
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+class Failure(click.ClickException):
+    """Something is wrong."""
+
+    def format_message(self) -> str:
+        return printable(self.message)
+
+
+class CannotTell(Failure):
+    exit_code = 3
+
+
+@contextmanager
+def inspecting(path: Path) -> Iterator[Queries]:
+    try:
+        with read_only(path) as queries:
+            yield queries
+    except OutboxError as error:
+        raise CannotTell(str(error)) from None
+
+
+def printable(text: str, *, keep: str = "") -> str:
+    """`text` with every control or invisible character, other than those in `keep`, as its escape."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
+
+
+def as_json_text(value: object) -> str:
+    return json.dumps(value)  # ASCII only, so this too is safe on a terminal
+
+
+def timestamp(at: float | None) -> str | None:
+    if at is None:
+        return None
+    return datetime.fromtimestamp(at, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def age(at: float) -> str:
+    seconds = max(time.time() - at, 0)
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f}{unit}"
+    return f"{seconds:.0f}s"
+
+
+def table(rows: Sequence[Sequence[str]], *, indent: str = "") -> str:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    # One very long cell pushes its own row out, not all of them.
+    widths = [min(max(map(len, column)), 48) for column in zip(*cells, strict=True)]
+    lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in cells)
+    return "\n".join(indent + line.rstrip() for line in lines)
+
+
+def describe(entry: Entry) -> dict[str, object]:
+    """The members of an entry in JSON output."""
+    return {
+        "id": entry.id,
+        "state": entry.state,
+        "namespace": entry.namespace or None,
+        "key": entry.key or None,
+        "memory_id": entry.memory_id,
+        "attempts": entry.attempts,
+        "cause": entry.cause,
+        "origin": entry.origin,
+        "parked_from": entry.parked_from,
+        "created_at": timestamp(entry.created_at),
+        "updated_at": timestamp(entry.updated_at),
+    }

@@ -1,0 +1,135 @@
+"""The scenes of `demo`. Each is judged by the stand-in's files, not by what the proxy says."""
+
+import asyncio
+import tempfile
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import aiohttp
+
+from outbox.entry import Entry
+from outbox.states import State
+from proxy.delivery.policy import Policy
+from proxy.duckbrain.address import parse_address
+from proxy.server.run import Proxy, running
+from proxy.server.settings import Endpoint, Settings
+from proxy.testing import Fault, StandIn
+
+_NAMESPACE = "h3"
+_POLICY = Policy(deadline=3, settle=1)
+_SCENE_SECONDS = 12
+
+
+class Result(NamedTuple):
+    title: str
+    answers: str
+    history: str
+    posts: int
+    records: int
+    fault: str | None
+
+    @property
+    def ok(self) -> bool:
+        return self.fault is None
+
+
+class Stage:
+    """One tick's narration, and the means to get in its way."""
+
+    def __init__(self, brain: StandIn, proxy: Proxy, session: aiohttp.ClientSession, *, tick: int) -> None:
+        self.brain = brain
+        self.key = f"/tick/{tick}"
+        self.answers: list[str] = []
+        self.fault: str | None = None
+        self._proxy = proxy
+        self._session = session
+        self._memory_id: str | None = None
+
+    async def post(self, *, expect: int) -> None:
+        body = {"key": self.key, "domain": "event", "content": f"The narration of {self.key}."}
+        url = f"{self._proxy.url}/api/memories?namespace={_NAMESPACE}"
+        async with self._session.post(url, json=body) as response:
+            answer = await response.json()
+        self.answers.append(f"{response.status} {answer.get('code', 'Created')}")
+        if response.status != expect:
+            self.fault = f"the caller got {response.status}, not {expect}"
+        elif response.ok:
+            self._memory_id = answer["id"]
+            if self._memory_id not in self._stored_ids():
+                self.fault = "the caller was told of a record that DuckBrain does not have"
+
+    async def entry(self) -> Entry | None:
+        found = await self._proxy.outbox.read(
+            lambda queries: queries.named(self.key, namespace=None, limit=1)
+        )
+        return next(iter(found), None)
+
+    async def until_closed(self) -> None:
+        while (entry := await self.entry()) and entry.is_open:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+
+    async def result(self, title: str, *, posts: int) -> Result:
+        entry, records = await self.entry(), len(self._stored_ids())
+        history = await self._proxy.outbox.read(lambda queries: queries.history(entry.id if entry else 0))
+        steps = " > ".join(event.action for event in history if event.action != "wait")
+        fault = self.fault
+        if records != 1:
+            fault = f"{records} records, not one"
+        elif not entry or entry.state is not State.CONFIRMED:
+            fault = "the entry is not confirmed"
+        return Result(title, ", then ".join(self.answers), steps, posts, records, fault)
+
+    def _stored_ids(self) -> list[str]:
+        return [record["id"] for record in self.brain.records(_NAMESPACE, self.key)]
+
+
+async def _confirmed(stage: Stage) -> None:
+    await stage.post(expect=201)
+
+
+async def _lost_reply(stage: Stage) -> None:
+    stage.brain.inject(Fault.lost_reply(), on="post")
+    await stage.post(expect=201)
+
+
+async def _false_201(stage: Stage) -> None:
+    stage.brain.inject(Fault.false_201(), on="post")
+    await stage.post(expect=201)
+
+
+async def _outage(stage: Stage) -> None:
+    await stage.brain.stop()
+    await stage.post(expect=503)
+    await stage.brain.start()
+    await stage.until_closed()
+    await stage.post(expect=201)
+
+
+SCENES: tuple[tuple[str, Callable[[Stage], Awaitable[None]]], ...] = (
+    ("A confirmed write: recorded, sent, read back, and only then answered", _confirmed),
+    ("A lost reply: the proxy finds the record and adopts it, instead of writing a second", _lost_reply),
+    ("A 201 that stored nothing: the proxy proves the record absent, then sends again", _false_201),
+    ("An outage: the write goes out on recovery, and the caller's retry adds no copy", _outage),
+)
+
+
+async def play(tell: Callable[[Result], None] | None = None) -> list[Result]:
+    results = []
+    with tempfile.TemporaryDirectory(prefix="duckbrain-proxy-demo-") as folder:
+        async with StandIn(Path(folder, "namespaces")) as brain:
+            settings = Settings(
+                Path(folder, "outbox.db"), parse_address(brain.url), Endpoint("127.0.0.1", 0), _POLICY
+            )
+            async with running(settings) as proxy, aiohttp.ClientSession() as session:
+                for tick, (title, scene) in enumerate(SCENES, start=1):
+                    stage, posts_before = Stage(brain, proxy, session, tick=tick), len(brain.posts)
+                    with suppress(TimeoutError):  # the result then says what is amiss
+                        await asyncio.wait_for(scene(stage), _SCENE_SECONDS)
+                    results.append(
+                        await stage.result(f"{tick}. {title}", posts=len(brain.posts) - posts_before)
+                    )
+                    if tell:
+                        tell(results[-1])
+    return results

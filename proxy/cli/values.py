@@ -1,0 +1,100 @@
+"""The kinds of value that a setting takes. Each reads a flag, a variable and a TOML value alike."""
+
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from proxy.duckbrain.address import is_host, parse_address
+from proxy.server.settings import Endpoint
+
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_BYTES = {"": 1, "b": 1} | {
+    letter + ending: base**power
+    for power, letter in enumerate("kmg", start=1)
+    for ending, base in (("", 1024), ("ib", 1024), ("b", 1000))
+}
+
+
+class _Kind(click.ParamType[Any]):
+    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
+        self.name = name
+        self._parse = parse
+
+    def convert(self, value: object, param: click.Parameter | None, ctx: click.Context | None) -> object:
+        try:
+            return self._parse(str(value))
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
+def _quantity(text: str, units: dict[str, Any], forms: str) -> float:
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+) *([a-z]*)", text.strip().lower(), re.ASCII)
+    if not match or match[2] not in units or not math.isfinite(float(match[1])):
+        raise ValueError(f"{text!r} is not {forms}")
+    return float(float(match[1]) * units[match[2]])
+
+
+def _duration(text: str) -> float:
+    seconds = _quantity(text, _SECONDS, "a duration; give seconds, or a number with s, m, h or d")
+    if not 0 < seconds < 1e10:
+        raise ValueError(f"{text!r} is out of range; a duration is more than zero and less than 300 years")
+    return seconds
+
+
+def _size(text: str) -> int:
+    size = int(_quantity(text, _BYTES, "a size; give bytes, or a number with KB, KiB, MB, MiB, GB or GiB"))
+    if size < 1:
+        raise ValueError(f"{text!r} is less than one byte")
+    return size
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"\d{1,9}", text.strip(), re.ASCII) or int(text) < 1:
+        raise ValueError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def _endpoint(text: str) -> Endpoint:
+    host, _, port = text.strip().rpartition(":")
+    if not (
+        is_host(host) and port.isascii() and port.isdigit() and int(port) < 65536 and is_host(text.strip())
+    ):
+        raise ValueError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:8765 or [::1]:8765")
+    return Endpoint(host.strip("[]"), int(port))
+
+
+def _host(text: str) -> str:
+    if not is_host(text):
+        raise ValueError(f"{text!r} is not a host name, such as localhost or proxy.internal")
+    return text
+
+
+def _path(text: str) -> Path:
+    if not text or "\0" in text:
+        raise ValueError(f"{text!r} is not a path")
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise ValueError(f"the home folder in {text!r} is not known") from None
+
+
+def _text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ValueError("it is not valid UTF-8") from None
+    return text
+
+
+ADDRESS = _Kind("url", parse_address)
+COUNT = _Kind("number", _count)
+DURATION = _Kind("duration", _duration)
+ENDPOINT = _Kind("host:port", _endpoint)
+HOST = _Kind("host", _host)
+PATH = _Kind("path", _path)
+SIZE = _Kind("size", _size)
+TEXT = _Kind("text", _text)

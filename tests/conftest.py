@@ -1,0 +1,51 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from proxy.testing import StandIn
+from tests.harness import Rig, new_session
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch, tmp_path):
+    """Keep the developer's own settings and outbox out of every test."""
+    for name in [name for name in os.environ if name.startswith("DUCKBRAIN_PROXY_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "xdg-state"))
+
+
+@pytest.fixture
+def generation():
+    """Parametrise a test on this name to run it on the other generation, or on both."""
+    return "august"
+
+
+@pytest.fixture
+async def brain(tmp_path, generation):
+    async with StandIn(tmp_path / "namespaces", generation=generation) as stand_in:
+        yield stand_in
+
+
+@pytest.fixture
+async def session():
+    async with new_session() as opened:
+        yield opened
+
+
+@pytest.fixture
+async def idle_rig(tmp_path, brain, session):
+    """A proxy that the test starts itself, with its own settings."""
+    rig = Rig(session, tmp_path / "state" / "outbox.db", brain.url)
+    yield rig
+    await rig.stop()
+
+
+@pytest.fixture
+async def rig(idle_rig):
+    return await idle_rig.start()
