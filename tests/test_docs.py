@@ -1,0 +1,83 @@
+"""The manual says what the code does."""
+
+import re
+from pathlib import Path
+
+import click
+import pytest
+
+from outbox.states import INITIAL, MOVES, State
+from proxy.cli import main
+from proxy.cli.serve import serve
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+def source():
+    files = (path for path in (ROOT / "proxy").rglob("*.py") if "testing" not in path.parts)
+    return "".join(path.read_text() for path in files)
+
+
+def commands(group=main, path=()):
+    for name, command in group.commands.items():
+        if isinstance(command, click.Group):
+            yield from commands(command, (*path, name))
+        else:
+            yield " ".join((*path, name)), command
+
+
+def test_the_diagram_is_the_table_of_moves():
+    [diagram] = re.findall(r"```mermaid\nstateDiagram-v2\n(.*?)```", page("how-it-works.md"), re.DOTALL)
+    table = [f"[*] --> {state}" for state in INITIAL] + [f"{a} --> {b}: {move}" for a, move, b in MOVES]
+
+    assert sorted(line.strip() for line in diagram.splitlines()) == sorted(table)
+
+
+def test_every_state_is_explained():
+    rows = re.findall(r"^\| `(\w+)` \|", page("how-it-works.md"), re.MULTILINE)
+
+    assert rows[: len(State)] == list(State)
+
+
+def test_the_settings_page_has_the_flags_of_serve_with_their_defaults():
+    section = page("settings.md").split("\n## ")[0]
+    documented = dict(re.findall(r"^\| `(--[\w-]+)` \| (?:`(.*?)` )?\|", section, re.MULTILINE))
+    actual = {
+        option.opts[0]: str(option.default) if type(option.default) in (str, int) else ""
+        for option in serve.params
+    }
+
+    assert documented == actual
+
+
+@pytest.mark.parametrize(
+    ("name", "command"), list(commands()), ids=lambda each: each if isinstance(each, str) else ""
+)
+def test_every_command_and_flag_is_documented(name, command):
+    manual = "".join(path.read_text() for path in PAGES)
+    options = [each for each in command.params if isinstance(each, click.Option)]
+
+    assert f"`{name}" in page("commands.md")
+    assert [each.opts for each in options if not any(f"`{flag}" in manual for flag in each.opts)] == []
+
+
+def test_every_log_event_is_documented():
+    events = set(re.findall(r'\.(?:info|warning|error|exception|critical)\(\s*"([a-z]+\.[a-z_]+)"', source()))
+
+    assert len(events) > 10
+    assert {event for event in events if f"`{event}`" not in page("commands.md")} == set()
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", path.read_text()):
+        linked = path.parent / target if target else path
+        assert linked.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
