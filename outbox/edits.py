@@ -88,11 +88,9 @@ class Edits(Queries):
     def keep_setting(self, name: str, value: str | float) -> None:
         self._db.execute("REPLACE INTO settings VALUES (?, ?)", (name, value))
 
-    def touch(self) -> None:
-        """The least change that has to reach the disk."""
-        self._db.execute(
-            "INSERT INTO settings VALUES ('touches', 1) ON CONFLICT DO UPDATE SET value = value + 1"
-        )
+    def touch(self, size: int) -> None:
+        """A change that means nothing, but has to bring `size` bytes to the disk."""
+        self._db.execute("REPLACE INTO settings VALUES ('touch', randomblob(?))", (size,))
 
     def add_credit(self, entry: Entry, *, at: float) -> int:
         added = self._db.execute(

@@ -1,6 +1,7 @@
 """What can go wrong with an outbox, in words that an operator can act on."""
 
 import errno
+import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,16 +34,35 @@ def unusable(path: Path, why: str) -> OutboxError:
     return OutboxError(f"cannot use the outbox {path}: {why}")
 
 
+def has_room(path: Path) -> bool:
+    """Whether the outbox's disk has space for a few more pages, as far as it will say."""
+    try:
+        disk = os.statvfs(Path(os.path.realpath(path)).parent)
+    except OSError:
+        return True
+    return not disk.f_blocks or disk.f_bavail * disk.f_frsize >= 128 * 1024
+
+
 @contextmanager
-def explained(path: Path) -> Iterator[None]:
-    """Turn faults of the disk or the file into `OutboxError`. Faults of the program pass unchanged."""
+def sqlite_explained(path: Path) -> Iterator[None]:
+    """Turn what SQLite says of the disk or the file into `OutboxError`. Faults of the program pass."""
     try:
         yield
     except (sqlite3.IntegrityError, sqlite3.ProgrammingError):
         raise
     except sqlite3.DatabaseError as error:
-        primary_code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-        raise unusable(path, _BY_SQLITE_CODE.get(primary_code, str(error))) from error
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code == sqlite3.SQLITE_IOERR and not has_room(path):  # all it says when its index cannot grow
+            code = sqlite3.SQLITE_FULL
+        raise unusable(path, _BY_SQLITE_CODE.get(code, str(error))) from error
+
+
+@contextmanager
+def explained(path: Path) -> Iterator[None]:
+    """The same, and the system's errors too: for a block that touches no files but the outbox's."""
+    try:
+        with sqlite_explained(path):
+            yield
     except OSError as error:
         plain = f"{error.strerror} ({error.filename or path})"
         raise unusable(path, _BY_ERRNO.get(error.errno or 0, plain)) from error

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from outbox.errors import OutboxError, unusable
+from outbox.errors import OutboxError, explained, unusable
 
 
 class DriverBusy(OutboxError):
@@ -82,11 +82,6 @@ def driver_lock(path: Path) -> Iterator[None]:
 
 def has_driver(path: Path) -> bool:
     """Whether some process holds the driver lock. Creates nothing."""
-    try:
-        descriptor = os.open(beside(path, ".driver"), os.O_RDONLY)
-    except FileNotFoundError:
-        return False
-    try:
-        return not _acquire(descriptor, fcntl.LOCK_SH, wait=0)
-    finally:
-        os.close(descriptor)
+    with explained(path), suppress(FileNotFoundError), beside(path, ".driver").open("rb") as file:
+        return not _acquire(file.fileno(), fcntl.LOCK_SH, wait=0)
+    return False

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from outbox import schema
-from outbox.errors import OutboxError, explained, unusable
+from outbox.errors import OutboxError, explained, has_room, sqlite_explained, unusable
 from outbox.locks import beside
 from outbox.queries import Queries
 
@@ -18,27 +18,47 @@ class NoOutbox(OutboxError):
 
 @contextmanager
 def read_only(path: Path) -> Iterator[Queries]:
-    missing = NoOutbox(f"there is no outbox at {path}; `serve` makes one, and --outbox names another")
     with explained(path):
-        if not path.exists():
-            raise missing
-        if not path.is_file():
-            raise unusable(path, "it is not a file; --outbox takes a file's path, such as state/outbox.db")
-        with closing(_connect(path)) as db:
-            if schema.is_blank(db, path):
-                raise missing
-            yield Queries(db)
+        db = _open(path)
+    # The block prints as it reads, and a closed pipe or a full disk there is no fault of the outbox.
+    with sqlite_explained(path), closing(db):
+        yield Queries(db)
 
 
-def has_room(path: Path) -> bool:
-    """Whether the outbox's disk has space for a few more pages."""
-    disk = os.statvfs(beside(path, "").parent)
-    return not disk.f_blocks or disk.f_bavail * disk.f_frsize >= 128 * 1024
-
-
-def _connect(path: Path) -> sqlite3.Connection:
-    # Even a reader makes SQLite create two files beside a WAL database, which a read-only or full disk
-    # refuses. No server can be writing there, so without a WAL the main file can be read as it stands.
+def _open(path: Path) -> sqlite3.Connection:
+    if not path.exists():
+        raise _missing(path)
+    if not path.is_file():
+        raise unusable(path, "it is not a file; --outbox takes a file's path, such as state/outbox.db")
+    # Even a reader makes SQLite create two files beside a WAL database. While the WAL holds nothing, the
+    # main file can be read as it stands. That leaves nothing beside another program's database, and is
+    # the only way on a read-only or full disk, where no server can be writing.
     wal = beside(path, "-wal")
-    frozen = not (os.access(wal.parent, os.W_OK) and has_room(path)) and not wal.exists()
-    return sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro&immutable={frozen:d}", uri=True)
+    if not _size(wal):
+        db = _connect(path, as_it_stands=True)
+        if not (os.access(wal.parent, os.W_OK) and has_room(path)):
+            return db
+        db.close()
+    return _connect(path, as_it_stands=False)
+
+
+def _connect(path: Path, *, as_it_stands: bool) -> sqlite3.Connection:
+    db = sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro&immutable={as_it_stands:d}", uri=True)
+    try:
+        if schema.is_blank(db, path):
+            raise _missing(path)
+    except BaseException:
+        db.close()
+        raise
+    return db
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0
+
+
+def _missing(path: Path) -> NoOutbox:
+    return NoOutbox(f"there is no outbox at {path}; `serve` makes one, and --outbox names another")

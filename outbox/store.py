@@ -21,6 +21,8 @@ from outbox.sealing import Sealer
 
 T = TypeVar("T")
 _Job = tuple[Change, asyncio.Future[Any]]
+# More than the pages that recording an ordinary write changes.
+_ROOM_FOR_A_WRITE = 128 * 1024
 
 
 class _Connection(aiosqlite.Connection):
@@ -41,6 +43,7 @@ class Outbox:
         self._queue: list[_Job] = []
         self._writer: asyncio.Task[None] | None = None
         self._closed = False
+        self._has_failed = False
 
     @property
     def sealer(self) -> Sealer:
@@ -65,6 +68,14 @@ class Outbox:
             self._writer = asyncio.create_task(self._write_queued())
         return done
 
+    async def check_writable(self) -> None:
+        """Raises `OutboxError` unless a commit reaches the disk."""
+        # A commit that fails on a full disk leaves room for a smaller one, which would prove nothing.
+        size = _ROOM_FOR_A_WRITE if self._has_failed else 8
+        await self.write(lambda edits: edits.touch(size))
+        if size == _ROOM_FOR_A_WRITE:
+            self._has_failed = False
+
     async def _write_queued(self) -> None:
         try:
             while self._queue:
@@ -77,6 +88,7 @@ class Outbox:
         try:
             results = await self._connection.run(lambda: self._database.commit([job[0] for job in batch]))
         except Exception as error:
+            self._has_failed = True
             results = [error] * len(batch)
         for (_, done), result in zip(batch, results, strict=True):
             if done.cancelled():

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import click
 
 from outbox.entry import Entry
+from outbox.errors import has_room
 from outbox.locks import has_driver
 from outbox.queries import Queries
-from outbox.reader import has_room
 from outbox.states import OPEN, State
 from proxy.cli.config import with_outbox
 from proxy.cli.output import age, as_json_text, describe, inspecting, json_option, printable, table, timestamp

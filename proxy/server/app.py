@@ -39,7 +39,7 @@ class _Routes:
         if not self._driver.is_alive:
             return await self.health(request)
         try:
-            await self._outbox.write(lambda edits: edits.touch())
+            await self._outbox.check_writable()
         except OutboxError as error:
             return answers.outbox_unavailable(str(error))
         return answers.json_answer(200, {**self._about, "status": "ready"})
