@@ -23,6 +23,12 @@ def end_to_end(headers: Iterable[tuple[str, str]], *, without: Iterable[str] = (
     return tuple(pair for pair in pairs if pair[0].lower() not in dropped)
 
 
+def one_spelling(headers: Headers) -> Headers:
+    """Each name as it was first spelled. Given `Via` and `via`, aiohttp's client sends only the last."""
+    spellings = {"via": "Via"}  # as the client spells the one that it adds
+    return tuple((spellings.setdefault(name.lower(), name), value) for name, value in headers)
+
+
 def _only(headers: Iterable[tuple[str, str]], names: Iterable[str]) -> Headers:
     """In one order and spelling, so that equal credentials have equal HMACs."""
     pairs = [(name.lower(), value) for name, value in headers]

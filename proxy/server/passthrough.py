@@ -9,7 +9,7 @@ from aiohttp import web
 
 from proxy.duckbrain.client import Client, NoReply
 from proxy.server import answers
-from proxy.server.headers import end_to_end
+from proxy.server.headers import end_to_end, one_spelling
 
 log = structlog.get_logger()
 
@@ -39,7 +39,7 @@ class PassThrough:
 
     async def __call__(self, request: web.BaseRequest, target: str) -> web.StreamResponse:
         # The proxy has answered `Expect` itself.
-        headers = end_to_end(request.headers.items(), without=("host", "expect"))
+        headers = one_spelling(end_to_end(request.headers.items(), without=("host", "expect")))
         response: Relayed | None = None
         try:
             # Only the wait for the head is bounded: an upload or an event stream takes as long as it takes.
