@@ -4,15 +4,36 @@ aiohttp and structlog take longer to import than an inspection takes to run, so 
 them import them when they are called.
 """
 
+import io
+import sys
+
 import click
 
 from proxy.cli.demo import demo
 from proxy.cli.entries import outbox
+from proxy.cli.output import CannotTell
 from proxy.cli.serve import serve
 from proxy.cli.status import status
 
 
-@click.group(commands=[serve, demo, status, outbox], context_settings={"help_option_names": ["-h", "--help"]})
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> object:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a key can hold what the locale cannot show
+            sys.stdout.reconfigure(errors="backslashreplace")
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly, as `| head` expects
+        except OSError as error:
+            sys.stdout = None  # or Python tries once more, at exit, to write what is left
+            raise CannotTell(f"{error.filename or 'cannot write the output'}: {error.strerror}") from None
+
+
+@click.group(
+    cls=_Commands,
+    commands=[serve, demo, status, outbox],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="duckbrain-proxy", message="duckbrain-proxy %(version)s")
 def main() -> None:
     """A write-ahead proxy for DuckBrain: a 201 means that the memory was read back.

@@ -125,11 +125,12 @@ def show(*, name: str, namespace: str | None, outbox: Path, as_json: bool) -> No
     For a key, that is its latest entry. Exits 1 if there is none.
     """
     with inspecting(outbox) as queries, queries.snapshot():
-        found = queries.named(name, namespace=namespace, limit=_OTHERS_NAMED + 1)
+        found = queries.named(name, namespace=namespace, limit=_OTHERS_NAMED + 2)
         if not found:
             where = "" if namespace is None else f" in the namespace {namespace!r}"
             raise Failure(f"no entry{where} has the id, memory id or key {name!r}")
-        entry, *others = found
+        entry, *others = found[: _OTHERS_NAMED + 1]
+        has_more = len(found) > _OTHERS_NAMED + 1
         request, history = queries.request(entry.id), queries.history(entry.id)
 
     if as_json:
@@ -140,6 +141,7 @@ def show(*, name: str, namespace: str | None, outbox: Path, as_json: bool) -> No
             "body_base64": base64.b64encode(request.body).decode(),
             "history": [{**event._asdict(), "at": timestamp(event.at)} for event in history],
             "earlier": [other.id for other in others],
+            "has_more_earlier": has_more,
         }
         click.echo(as_json_text(describe(entry) | details))
         return
@@ -150,7 +152,7 @@ def show(*, name: str, namespace: str | None, outbox: Path, as_json: bool) -> No
     click.echo("\nHistory\n" + table([_history_row(event) for event in history], indent="  "))
     if others:
         named = ", ".join(f"{other.id} ({other.state}, {other.namespace or '-'})" for other in others)
-        click.echo(f"\nEarlier entries: {printable(named)}{', ...' if len(others) == _OTHERS_NAMED else ''}")
+        click.echo(f"\nEarlier entries: {printable(named)}{', ...' if has_more else ''}")
 
 
 def _history_row(event: Event) -> list[str]:

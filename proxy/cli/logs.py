@@ -8,21 +8,27 @@ import traceback
 from contextlib import suppress
 
 import structlog
+from aiohttp.http import HttpProcessingError
 from structlog.typing import EventDict, Processor, WrappedLogger
 
 
 class _Stderr:
-    """A log on a full disk or a closed pipe must not fail the write that it is about."""
+    """A log on a full disk, a closed pipe or no file at all must not fail the write that it is about."""
 
     def msg(self, line: str) -> None:
         with suppress(OSError, ValueError):
-            os.write(sys.stderr.fileno(), f"{line}\n".encode(errors="backslashreplace"))
+            if sys.stderr:
+                os.write(sys.stderr.fileno(), f"{line}\n".encode(errors="backslashreplace"))
 
     debug = info = warning = error = critical = exception = msg
 
 
 class _FromLibraries(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        error = record.exc_info and record.exc_info[1]
+        if isinstance(error, HttpProcessingError):
+            structlog.get_logger().warning("request.malformed", error=type(error).__name__)
+            return
         # The template only: aiohttp's arguments can quote a request's headers.
         message = str(record.msg).partition("\n")[0].replace(" from %s", "")
         structlog.get_logger().warning(
@@ -43,7 +49,7 @@ def _without_exception_text(_: WrappedLogger, __: str, event: EventDict) -> Even
 
 def configure_logs() -> None:
     processors: list[Processor] = [structlog.processors.add_log_level, _without_exception_text]
-    if sys.stderr.isatty():
+    if sys.stderr and sys.stderr.isatty():
         processors += [
             structlog.processors.TimeStamper(fmt="%H:%M:%S", utc=False),
             # `repr` escapes the control characters that a key may hold.

@@ -3,7 +3,6 @@
 import asyncio
 import tempfile
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -125,8 +124,10 @@ async def play(tell: Callable[[Result], None] | None = None) -> list[Result]:
             async with running(settings) as proxy, aiohttp.ClientSession() as session:
                 for tick, (title, scene) in enumerate(SCENES, start=1):
                     stage, posts_before = Stage(brain, proxy, session, tick=tick), len(brain.posts)
-                    with suppress(TimeoutError):  # the result then says what is amiss
+                    try:
                         await asyncio.wait_for(scene(stage), _SCENE_SECONDS)
+                    except (TimeoutError, aiohttp.ClientError):
+                        stage.fault = "the caller got no proper answer in time"
                     results.append(
                         await stage.result(f"{tick}. {title}", posts=len(brain.posts) - posts_before)
                     )
