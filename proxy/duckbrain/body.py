@@ -1,8 +1,12 @@
 """Turns a request's bytes into the text that DuckBrain's JSON parser would see."""
 
 import codecs
+import re
 import zlib
-from email.message import Message
+
+_PARAMETER = re.compile(r';([^=;]*)=\s*("[^"]*"|[^;]*)')
+# Each one costs a copy of the rest of the body, during which no other caller is served.
+_MOST_GZIP_MEMBERS = 256
 
 
 class Refusal(Exception):
@@ -39,7 +43,7 @@ def inflate(body: bytes, content_encoding: str, *, limit: int) -> bytes:
 
 def _decompress(body: bytes, encoding: str, limit: int) -> bytes:
     plain = bytearray()
-    while True:
+    for _ in range(_MOST_GZIP_MEMBERS):
         stream = zlib.decompressobj(zlib.MAX_WBITS | (16 if encoding == "gzip" else 0))
         try:
             plain += stream.decompress(body, limit + 1 - len(plain))
@@ -57,11 +61,11 @@ def _decompress(body: bytes, encoding: str, limit: int) -> bytes:
 
 
 def decode(plain: bytes, content_type: str) -> str:
-    header = Message()
-    header["Content-Type"] = content_type
-    if header.get_content_type() != "application/json":
+    lowered = content_type.lower()
+    if lowered.partition(";")[0].strip() != "application/json":
         raise _unsupported(f"Content-Type must be application/json, not {content_type[:80]!r}")
-    charset = header.get_content_charset("utf-8") or "utf-8"
+    charsets = (value for name, value in _PARAMETER.findall(lowered) if name.strip() == "charset")
+    charset = next(charsets, "").strip().strip('"') or "utf-8"
     if charset == "utf-8":
         return plain.decode("utf-8-sig", "replace")
     if charset in ("utf-16", "utf-32"):

@@ -135,7 +135,7 @@ class Reads:
         self._require_ok(reply)
         keys = reply.member("keys")
         if not isinstance(keys, list):
-            raise ReadFailed("the upstream's list of keys is not in DuckBrain's shape")
+            raise ReadFailed("the upstream's list of keys is not in DuckBrain's shape", reply)
         if keys:
             raise Unreadable(self._unreadable("it lists keys but serves no record"))
 
@@ -150,7 +150,7 @@ class Reads:
         self._require_ok(reply)
         items, has_more = reply.member("items"), reply.member("hasMore")
         if not isinstance(items, list) or not isinstance(has_more, bool):
-            raise ReadFailed("the upstream's listing is not in DuckBrain's shape; check --upstream")
+            raise ReadFailed("the upstream's listing is not in DuckBrain's shape; check --upstream", reply)
         return Page([record for record in map(parse_record, items) if record], len(items), has_more, reply)
 
     async def _ask(self, path: str, max_bytes: int = _GLANCE_BYTES, /, **query: str | int) -> Reply:

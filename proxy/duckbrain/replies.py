@@ -16,6 +16,8 @@ import orjson
 from proxy.duckbrain.write import BODY_LIMIT, header, well_formed
 
 _LONGEST_RETRY_AFTER = 600.0
+# Shorter text is hidden only as a whole word, or it would match inside DuckBrain's own words.
+_SHORTEST_UNMISTAKABLE = 8
 _WROTE_NOTHING = ("SERIALIZER_QUEUE_FULL", "SERIALIZER_LOCKED", "SERVER_SHUTTING_DOWN")
 _PERMANENT = ("Invalid input:", "Memory validation failed:")
 
@@ -104,7 +106,10 @@ class Reply:
             return "403, it does not accept the Host header; set --upstream-host localhost"
         said = ": ".join(filter(None, (self.text("code"), self.text("error"))))
         for text in hide:
-            said = re.sub(rf"(?<!\w){re.escape(text)}(?!\w)", "[hidden]", said) if text in said else said
+            if len(text) >= _SHORTEST_UNMISTAKABLE:
+                said = said.replace(text, "[hidden]")
+            else:
+                said = re.sub(rf"(?<!\w){re.escape(text)}(?!\w)", "[hidden]", said)
         first_line = said.partition("\n")[0]
         return f"{self.status} {first_line[:200]}".strip()
 
