@@ -80,12 +80,14 @@ class Courier:
         while True:
             try:
                 while await trip.goes_on():
+                    # Read first, since the trouble can end while its cause is being saved.
+                    recoveries = self.link.recoveries
                     try:
                         await self._step(trip)
                     except Held as held:
                         delivery.parcel = None
                         await trip.explain(held.cause)
-                        await self.link.rest(held.seconds)
+                        await self.link.rest(held.seconds, recoveries=recoveries)
                         if self.dispatcher.step_aside(delivery):
                             return
                 if entry := delivery.entry:
@@ -215,8 +217,7 @@ class Courier:
         if not namespace:
             await trip.move(Move.PARK, _NOWHERE_TO_LOOK)
             return
-        since = None if entry.if_absent or entry.repeat_of else entry.first_sent_at
-        look = await self._reader(trip, namespace).look(entry.key, since=since)
+        look = await self._reader(trip, namespace).look(entry.key, since=steps.look_since(entry))
 
         write = (await trip.parcel()).write
         alike = [record.id for record in look.records if record.could_be(write)]

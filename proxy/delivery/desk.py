@@ -122,7 +122,7 @@ class Desk:
         reader = self._readers.get(earlier.namespace, earlier.credential_id, submission.credential)
         with suppress(Held, Denied, TimeoutError):
             async with asyncio.timeout_at(until):
-                look = await reader.look(earlier.key, since=earlier.created_at - steps.CLOCK_SLACK)
+                look = await reader.look(earlier.key, since=steps.look_since(earlier))
             return Checked(earlier, steps.newest(look, earlier.memory_id) is not None)
         return Checked(earlier, None)
 

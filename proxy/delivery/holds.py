@@ -21,9 +21,11 @@ class Signal:
     """Wakes whoever is waiting at the moment."""
 
     def __init__(self) -> None:
+        self.times_fired = 0
         self._event = asyncio.Event()
 
     def fire(self) -> None:
+        self.times_fired += 1
         self._event.set()
         self._event.clear()
 

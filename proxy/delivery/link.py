@@ -21,7 +21,8 @@ log = structlog.get_logger()
 _PROBE = "/api/_probe"
 _PROBE_TIMEOUT = 3.0
 _LONGEST_PROBE_PAUSE = 2.0
-_LONGEST_REST = 5.0
+# A held delivery comes back this often, to see changes to its entry and to make room for others.
+LONGEST_REST = 5.0
 
 
 class Link:
@@ -45,20 +46,26 @@ class Link:
         """Some trouble is over, so let every resting delivery try again."""
         self._recovered.fire()
 
-    async def rest(self, seconds: float) -> None:
-        await self._recovered.wait(min(seconds, _LONGEST_REST))
+    @property
+    def recoveries(self) -> int:
+        return self._recovered.times_fired
+
+    async def rest(self, seconds: float, *, recoveries: int) -> None:
+        """Wait out a trouble, unless one has ended since `recoveries` was read."""
+        if recoveries == self.recoveries:
+            await self._recovered.wait(min(seconds, LONGEST_REST))
 
     def send_now(self, credential_id: bytes, namespace: str) -> Turn | None:
         return None if self.outage or namespace in self._busy else self.pacer.send_now(credential_id)
 
     async def send_turn(self, credential_id: bytes, key: Key) -> Turn:
         """Wait for leave to POST. Raises `Held`."""
-        self._check_up()
+        self.check_up()
         if busy := self._busy.get(key[0]):
             busy.check()
         turn = await self.pacer.send_turn(credential_id, key)
         try:
-            self._check_up()
+            self.check_up()
             if busy := self._busy.get(key[0]):
                 busy.claim()
         except Held:
@@ -74,14 +81,11 @@ class Link:
             raise NoReply("the reply to the POST is too large to be DuckBrain's", sent=True) from None
 
     async def get(self, credential_id: bytes, credential: Headers, target: str, max_bytes: int) -> Reply:
-        """A read, made again for as long as it meets the rate limit. Raises `Held` or `TooLarge`."""
+        """A read, made again for as long as it meets the rate limit. Raises `Held`, or as `Client`."""
         while True:
-            self._check_up()
+            self.check_up()
             turn = await self.pacer.read_turn(credential_id)
-            try:
-                reply = await self._exchange(turn, "GET", Request(target, credential, b""), max_bytes)
-            except NoReply as error:
-                raise Held(str(error), _LONGEST_REST) from None
+            reply = await self._exchange(turn, "GET", Request(target, credential, b""), max_bytes)
             if reply.status != 429:
                 return reply
 
@@ -92,9 +96,10 @@ class Link:
         if self._busy.pop(namespace, None):
             self.recovered()
 
-    def _check_up(self) -> None:
+    def check_up(self) -> None:
+        """Raises `Held` while DuckBrain is down."""
         if self.outage:
-            raise Held(self.outage, _LONGEST_REST)
+            raise Held(self.outage, LONGEST_REST)
 
     async def _exchange(
         self, turn: Turn, method: str, request: Request, max_bytes: int = 16 * 2**20

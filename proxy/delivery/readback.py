@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from outbox.entry import Entry, Headers
 from proxy.delivery.holds import Backoff, Held, monotonic
-from proxy.delivery.link import Link
+from proxy.delivery.link import LONGEST_REST, Link
 from proxy.delivery.pacing import key_of
-from proxy.duckbrain.client import TooLarge
+from proxy.duckbrain.client import NoReply, TooLarge
 from proxy.duckbrain.reads import Look, ReadFailed, Reads, Unreadable, common_prefix
 from proxy.duckbrain.records import Record
 from proxy.duckbrain.replies import Reply
@@ -88,23 +88,30 @@ class Reader:
     @asynccontextmanager
     async def _proving(self) -> AsyncIterator[None]:
         async with self._looking:
+            self._link.check_up()  # first, or an outage would lengthen the back-off and outlast itself
             if self._trouble:
                 self._trouble.claim()
             try:
                 yield
-            except (ReadFailed, TooLarge) as error:
+            except (ReadFailed, TooLarge, NoReply) as error:
                 raise self._failure(error) from None
             self._mended()
 
-    def _failure(self, error: ReadFailed | TooLarge) -> Exception:
+    def _failure(self, error: ReadFailed | TooLarge | NoReply) -> Exception:
+        if isinstance(error, NoReply):
+            # The probe may be answered while every read is dropped, so it alone cannot set the pace.
+            return self._back_off(str(error), None)
         if isinstance(error, TooLarge):
-            return Held("a reply from DuckBrain is too large to read", 60)
+            return Held("a reply from DuckBrain is too large to read", LONGEST_REST)
         if error.denied:
             return Denied(str(error))
         if error.status is None and not isinstance(error, Unreadable):
-            return Held(str(error), 60)  # a fault of this one listing, not of the namespace
-        self._trouble = self._trouble or Backoff(str(error), longest=8)
-        self._trouble.prolong(str(error), error.retry_after)
+            return Held(str(error), LONGEST_REST)  # a fault of this one listing, not of the namespace
+        return self._back_off(str(error), error.retry_after)
+
+    def _back_off(self, cause: str, retry_after: float | None) -> Held:
+        self._trouble = self._trouble or Backoff(cause, longest=8)
+        self._trouble.prolong(cause, retry_after)
         return self._trouble.held()
 
     def _mended(self) -> None:
@@ -122,9 +129,10 @@ class Reader:
                 except (ReadFailed, TooLarge):
                     self._give(batch, [])  # each entry's look will tell why
                 except Exception as error:
+                    failure = self._failure(error) if isinstance(error, NoReply) else error
                     for ask in batch:
                         if not ask.answer.done():
-                            ask.answer.set_exception(error)
+                            ask.answer.set_exception(failure)
         finally:
             self._task = None
 

@@ -50,6 +50,8 @@ def admit(
         earlier = edits.with_idempotency(draft.idempotency)
         if earlier and earlier.fingerprint != draft.fingerprint:
             raise KeyReused(earlier.id)
+        if earlier and earlier.state is State.PARKED:
+            earlier = _rejoin(edits, earlier, at=at) or earlier
     else:
         earlier = edits.with_credit(draft.fingerprint, since=at - CREDIT_LIFE)
         if earlier and earlier.state is not State.CONFIRMED:
@@ -78,7 +80,8 @@ def _rejoin(edits: Edits, earlier: Entry, *, at: float) -> Entry | None:
     if earlier.state is State.PARKED:
         # Its record may be upstream. A key that can write but not read parks every write so, and taking
         # each retry for a new write would add a copy each time.
-        if earlier.parked_from is not State.PENDING and edits.is_latest(earlier):
+        may_be_upstream = earlier.parked_from is not State.PENDING or earlier.repeat_of is not None
+        if may_be_upstream and edits.is_latest(earlier):
             return edits.move(earlier, Move.RETRY, at=at, cause=earlier.cause)
         return None
     if edits.is_latest(earlier):

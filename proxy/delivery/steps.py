@@ -46,6 +46,13 @@ def next_step(entry: Entry, progress: Progress) -> Step:
     return Step.READ_BACK if entry.state is State.POSTED and not progress.unseen else Step.LOOK
 
 
+def look_since(entry: Entry) -> float | None:
+    """How far back a look for this entry must reach. None if a record of any age can matter."""
+    if entry.if_absent or entry.repeat_of is not None or entry.first_sent_at is None:
+        return None
+    return entry.first_sent_at - CLOCK_SLACK
+
+
 def settle_time(*, answered: bool, settle: float) -> float:
     """The least time between the two misses that prove a record absent."""
     return min(settle, SETTLE_AFTER_REPLY) if answered else settle

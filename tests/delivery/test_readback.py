@@ -1,0 +1,178 @@
+"""What confirms an entry, what never does, and how the reads are shared."""
+
+import asyncio
+
+import pytest
+
+from outbox.states import State
+from proxy.duckbrain import reads as duckbrain_reads
+from proxy.testing import Fault, Grant
+from tests.delivery.helpers import (
+    KEY_ONE,
+    KEY_TWO,
+    both,
+    contents,
+    history,
+    in_state,
+    is_listing,
+    listings,
+    november,
+    reads,
+)
+
+ODD_KEYS = {
+    "NUL": "/a\0b",
+    "wildcards": "/100%/a_b",
+    "long": "/" + "k" * 17_000,
+    "long and wide": "/" + "\N{DUCK}" * 2000,
+    "query": "/a b+c&namespace=x#'\"\\\n",
+    "root": "/",
+}
+
+
+async def behind_one_read(rig, brain, keys):
+    """Post to these keys while an earlier read is held, so that all their entries queue behind it."""
+    read = brain.inject(Fault.hold(), on="read")
+    first = asyncio.create_task(rig.post("/first"))
+    await read.reached.wait()
+    postings = [asyncio.create_task(rig.post(key)) for key in keys]
+    await in_state(rig, State.POSTED, len(keys) + 1)
+    assert len(reads(brain)) == 1
+    read.release()
+    assert {answer.status for answer in await asyncio.gather(first, *postings)} == {201}
+    assert len(brain.posts) == len(keys) + 1
+
+
+@both
+async def test_a_lone_write_is_read_back_by_its_id_with_its_credential(rig, brain):
+    answer = await rig.post(headers=KEY_ONE)
+
+    [read] = reads(brain)
+    assert read.target == f"/api/memories/{answer.json['id']}?namespace=h3"
+    assert read.headers["X-API-Key"] == "key-one"
+
+
+@both
+async def test_the_entries_behind_a_read_share_one_listing_of_their_common_prefix(rig, brain):
+    await behind_one_read(rig, brain, [f"/tick/{number}" for number in range(80)])
+
+    assert [seen.query.get("prefix") for seen in reads(brain)] == [None, "/tick/"]
+
+
+async def test_a_listing_that_is_too_wide_is_split_by_prefix(rig, brain, monkeypatch):
+    monkeypatch.setattr(duckbrain_reads, "_GLANCE_ROWS", 20)
+    for number in range(50):
+        brain.seed("h3", f"/c/{number}", "crowds the listing")
+
+    await behind_one_read(rig, brain, [f"/{family}/{number}" for family in "ab" for number in range(8)])
+
+    assert [seen.query.get("prefix") for seen in reads(brain)] == [None, "/", "/a/", "/b/"]
+
+
+@both
+async def test_odd_keys_confirm_from_a_shared_listing(rig, brain):
+    await behind_one_read(rig, brain, list(ODD_KEYS.values()))
+
+    assert len(reads(brain)) == 2
+
+
+@pytest.mark.parametrize("other", [{"namespace": "h4", "headers": KEY_ONE}, {"headers": KEY_TWO}])
+async def test_a_slow_read_holds_up_no_other_namespace_or_credential(rig, brain, other):
+    read = brain.inject(Fault.hold(), on="read")
+    slow = asyncio.create_task(rig.post("/slow", headers=KEY_ONE))
+    await read.reached.wait()
+
+    assert (await rig.post(**other)).status == 201
+    assert not slow.done()
+    read.release()
+    await slow
+
+
+@both
+@pytest.mark.parametrize("name", ODD_KEYS)
+async def test_an_odd_key_is_found_by_id_and_by_a_look(rig, brain, name):
+    key = ODD_KEYS[name]
+    assert (await rig.post(key, "A")).status == 201
+    brain.inject(Fault.lost_reply())
+    assert (await rig.post(key, "B")).status == 201
+
+    assert contents(brain, key) == ["A", "B"]
+
+
+@november
+async def test_a_record_that_is_not_valid_yet_is_confirmed_by_a_look(rig, brain):
+    assert (await rig.post(valid_from="2999-01-01T00:00:00Z")).status == 201
+
+    assert [seen.status for seen in reads(brain)] == [404, 200]
+    assert len(brain.posts) == 1
+
+
+@both
+async def test_an_id_that_is_served_under_another_key_never_confirms(idle_rig, brain):
+    rig = await idle_rig.start(max_attempts=1)
+    other = brain.seed("h3", "/tick/10", "a narration")
+    brain.inject(Fault.reply(201, {"id": other["id"], "key": "/tick/1"}))
+
+    assert (await rig.post("/tick/1")).status == 503
+    assert await rig.actions() == ["record", "send", "accept", "miss", "park"]
+
+
+@both
+async def test_an_older_record_of_the_key_never_confirms_another_id(rig, brain):
+    brain.seed("h3", "/tick/1", "a narration", timestamp="2020-01-01T00:00:00.000Z")
+    brain.inject(Fault.false_201())
+
+    answer = await rig.post()
+
+    assert (answer.json["id"], len(brain.posts)) == (brain.records("h3")[1]["id"], 2)
+
+
+async def test_content_that_differs_is_confirmed_and_noted(rig, brain):
+    stored = brain.seed("h3", "/tick/1", "something else")
+    brain.inject(Fault.reply(201, {"id": stored["id"]}))
+
+    assert (await rig.post()).status == 201
+    assert "other content" in (await history(rig))[-1].cause
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda: Fault.reply(500, {"error": "Connection lost"}),
+        lambda: Fault.reply(502, body="Bad Gateway"),
+        lambda: Fault.reply(200, body="<html>"),
+        lambda: Fault.reply(403, {"error": "Forbidden: Invalid host"}),
+        Fault.reset,
+    ],
+    ids=["500", "502", "a page", "host", "reset"],
+)
+async def test_a_failed_read_never_leads_to_a_post(rig, brain, fault):
+    brain.inject(fault(), on="read", times=3)
+
+    assert (await rig.post()).status == 201
+    assert await rig.actions() == ["record", "send", "accept", "confirm"]
+
+
+@pytest.mark.parametrize("status", [401, 403])
+async def test_a_read_that_is_denied_parks_the_entry_with_its_id(rig, brain, status):
+    brain.inject(Fault.reply(status, {"error": "no"}), on="read", times=None)
+
+    answer = await rig.post()
+
+    entry = await rig.entry()
+    assert (answer.status, entry.state, entry.parked_from) == (503, State.PARKED, State.POSTED)
+    assert [entry.memory_id] == [each["id"] for each in brain.records("h3")]
+
+
+@november
+async def test_a_parked_entry_does_not_hold_up_its_key(rig, brain):
+    brain.api_keys = {"key-one": Grant(read=False), "key-two": Grant()}
+    look = brain.inject(Fault.hold(), on=is_listing)
+    first = asyncio.create_task(rig.post(content="A", headers=KEY_ONE))
+    await look.reached.wait()
+    second = asyncio.create_task(rig.post(content="B", headers=KEY_TWO))
+    await in_state(rig, State.PENDING)
+    look.release()
+
+    assert [(await first).status, (await second).status] == [503, 201]
+    assert len(listings(brain)) == 1

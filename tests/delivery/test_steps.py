@@ -1,0 +1,67 @@
+"""The decisions of a delivery, at the edges that a test through the proxy cannot hit exactly."""
+
+from datetime import UTC, datetime
+from random import Random
+
+import pytest
+
+from outbox.entry import Entry
+from outbox.states import State
+from proxy.delivery import steps
+from proxy.duckbrain.reads import Look
+from proxy.duckbrain.records import Record
+from proxy.duckbrain.write import Write
+
+SENT = 1_800_000_000.0
+WRITE = Write("/k", "event", "text", "h3", None, b"", "")
+UNKNOWN = Entry(State.UNKNOWN, "h3", "/k", SENT, SENT, first_sent_at=SENT)
+
+
+def record(name, at):
+    timestamp = at and datetime.fromtimestamp(at, UTC).isoformat()
+    return Record(name, "/k", {"domain": "event", "content": "text", "timestamp": timestamp})
+
+
+@pytest.mark.parametrize("skew", [-500, 0, 500])
+@pytest.mark.parametrize(("age", "adopted"), [(1.9, True), (2.1, False)])
+def test_a_record_may_be_two_seconds_older_than_the_first_send(skew, age, adopted):
+    look = Look([record("a", SENT + skew - age)], skew)
+
+    assert bool(steps.own_record(UNKNOWN, WRITE, look, owned=())) is adopted
+
+
+def test_the_latest_record_that_nobody_owns_is_adopted():
+    look = Look([record("a", SENT), record("b", SENT + 1), record("c", SENT + 2), record("d", None)], 0)
+
+    assert steps.own_record(UNKNOWN, WRITE, look, owned={"c"}).id == "b"
+
+
+def test_an_entry_that_was_never_sent_adopts_nothing():
+    entry = UNKNOWN._replace(state=State.PENDING, first_sent_at=None)
+
+    assert steps.own_record(entry, WRITE, Look([record("a", SENT)], 0), owned=()) is None
+
+
+def test_a_look_reaches_back_as_far_as_adoption_does():
+    assert steps.look_since(UNKNOWN) == SENT - 2
+    assert steps.look_since(UNKNOWN._replace(if_absent=True)) is None
+
+
+@pytest.mark.parametrize(("other", "expected"), [(SENT - 1, True), (SENT, False), (None, False)])
+def test_a_record_is_the_newest_only_beyond_doubt(other, expected):
+    assert bool(steps.newest(Look([record("a", SENT), record("b", other)], 0), "a")) is expected
+
+
+def test_the_back_off_grows_with_jitter_up_to_ten_minutes():
+    random = Random(1)
+    pauses = [steps.backoff(attempts, random) for attempts in (1, 2, 3, 4, 12, 12, 10_000)]
+
+    assert pauses[0] <= 0.25
+    assert pauses[:5] == sorted(pauses[:5])
+    assert all(300 <= pause <= 600 for pause in pauses[4:])
+    assert pauses[4] != pauses[5]
+
+
+@pytest.mark.parametrize(("due_in", "wait"), [(-5, 0), (30, 30), (86_400, 0)])
+def test_a_clock_that_is_set_back_strands_no_resend(due_in, wait):
+    assert steps.time_until_due(UNKNOWN._replace(due_at=SENT + due_in), SENT) == wait
