@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import AsyncExitStack
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -13,6 +14,8 @@ from proxy.delivery.policy import Policy
 from proxy.duckbrain.address import parse_address
 from proxy.server.run import running
 from proxy.server.settings import Endpoint, Settings
+
+ROOT = Path(__file__).parent.parent
 
 # A deadline that only a test about deadlines should meet, and a proof of absence that takes no time.
 QUICK = Policy(deadline=20, settle=0.05)

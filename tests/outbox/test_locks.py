@@ -1,0 +1,85 @@
+"""The write lock and the driver lock, against other processes."""
+
+import asyncio
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+from outbox.errors import OutboxError
+from outbox.locks import DriverBusy, has_driver
+from outbox.queries import Queries
+from outbox.states import State
+from outbox.store import open_outbox
+from tests.entries import add
+from tests.harness import ROOT
+
+HOLDER = """
+import pathlib, sys
+from outbox.locks import WriteLock, driver_lock
+path = pathlib.Path(sys.argv[1])
+with {lock}:
+    print("held", flush=True)
+    input()
+"""
+WRITER = """
+import asyncio, pathlib, sys
+from outbox.store import open_outbox
+from tests.entries import add
+async def main():
+    async with open_outbox(pathlib.Path(sys.argv[1])) as outbox:
+        for _ in range(40):
+            await outbox.write(add)
+asyncio.run(main())
+"""
+
+
+@contextmanager
+def held_elsewhere(lock, path):
+    """Ends with `kill -9`, which must free the lock."""
+    command = [sys.executable, "-c", HOLDER.format(lock=lock), path]
+    with subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        try:
+            assert holder.stdout.readline() == b"held\n"
+            yield holder
+        finally:
+            holder.kill()
+
+
+async def test_the_wait_for_the_write_lock_is_bounded(path):
+    async with open_outbox(path, lock_wait=0.05) as outbox:
+        with held_elsewhere("WriteLock(path, wait=5).held()", path):
+            with pytest.raises(OutboxError, match="held its write lock"):
+                await outbox.write(add)
+            assert await outbox.read(Queries.oldest) is None
+
+        assert (await outbox.write(add)).id == 1
+
+
+async def test_there_is_one_driver_under_any_name_and_others_may_still_write(outbox, path, tmp_path):
+    link = tmp_path / "link.db"
+    link.symlink_to(path)
+    assert not has_driver(path)
+
+    with held_elsewhere("driver_lock(path)", path) as holder:
+        assert has_driver(link)
+        with pytest.raises(DriverBusy, match=f"in use by process {holder.pid};"):
+            async with open_outbox(link, drive=True):
+                pass
+        assert (await outbox.write(add)).id == 1
+
+    assert not has_driver(path)
+    async with open_outbox(path, drive=True):
+        assert has_driver(path)
+
+
+async def test_processes_that_make_and_fill_one_outbox_at_once_lose_nothing(path):
+    writers = [
+        await asyncio.create_subprocess_exec(sys.executable, "-c", WRITER, path, cwd=ROOT) for _ in range(3)
+    ]
+    assert [await writer.wait() for writer in writers] == [0, 0, 0]
+
+    async with open_outbox(path) as outbox:
+        assert (await outbox.read(Queries.counts))[State.PENDING] == 120
+        assert (await outbox.write(add)).position == 121
