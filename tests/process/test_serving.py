@@ -1,0 +1,144 @@
+"""A real `serve` process: signals, crashes, callers that leave, and TLS."""
+
+import asyncio
+import os
+import shutil
+import signal
+import ssl
+import subprocess
+
+import aiohttp
+import pytest
+import trustme
+
+from outbox.locks import beside
+from proxy.testing import Fault, StandIn
+from tests import wire
+
+KEY = {"X-API-Key": "key-one"}
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+async def test_a_signal_lets_the_post_in_flight_finish_and_exits_0(served, brain, number):
+    await served.start()
+    post = brain.inject(Fault.hold())
+    posting = asyncio.create_task(served.post())
+    await post.reached.wait()
+
+    served.process.send_signal(number)
+    await served.logged("proxy.stopping")
+    post.release()
+
+    assert (await posting).status == 201
+    await served.logged("proxy.stopped")
+    assert await served.process.wait() == 0
+    assert not beside(served.outbox, "-wal").exists()
+
+
+@pytest.mark.parametrize("landed", [True, False])
+async def test_kill_9_with_a_post_in_flight_ends_as_one_record(served, brain, landed):
+    brain.api_keys = ["key-one"]
+    secret = {"DUCKBRAIN_PROXY_SECRET": "a passphrase"}
+    await served.start(env=secret)
+    post = brain.inject(Fault.hold(store_first=landed))
+    posting = asyncio.create_task(served.post(headers=KEY))
+    await post.reached.wait()
+
+    assert await served.stop(signal.SIGKILL) == -signal.SIGKILL
+    with pytest.raises(aiohttp.ClientError):
+        await posting
+    await served.start(env=secret)
+    confirmed = await served.logged("write.confirmed")
+    repeat = await served.post(headers=KEY)
+
+    assert [record["id"] for record in brain.records("h3")] == [confirmed["memory_id"]] == [repeat.json["id"]]
+    assert len(brain.posts) == (1 if landed else 2)
+    assert not beside(served.outbox, ".key").exists()
+
+
+async def test_a_caller_that_hung_up_can_repeat_once_without_a_copy(served, brain):
+    await served.start()
+    post = brain.inject(Fault.hold())
+    async with wire.connected(served.url, wire.write_request()):
+        await post.reached.wait()
+    await served.request("GET", "/_proxy/ready")  # by its answer the proxy has seen the caller leave
+    post.release()
+    await served.logged("write.confirmed")
+
+    answers = [await wire.exchange(served.url, wire.write_request()) for _ in range(2)]
+
+    assert [(each.status, *each.values("outbox-id")) for each in answers] == [(201, "1"), (201, "2")]
+    assert len(brain.records("h3")) == 2
+
+
+async def test_writes_land_whose_callers_were_gone_before_the_proxy_read_a_byte(served, brain):
+    await served.start()
+    served.process.send_signal(signal.SIGSTOP)
+    for tick in range(10):
+        async with wire.connected(served.url, wire.write_request(key=f"/{tick}", content="x" * 3**tick)):
+            pass
+    served.process.send_signal(signal.SIGCONT)
+
+    for _ in range(10):
+        await served.logged("write.confirmed")
+    assert len(brain.records("h3")) == 10
+
+
+async def test_a_dying_sweeper_ends_the_process_with_status_1(served):
+    program = "import proxy.delivery.sweeper as s; s.Sweeper._sweep = None; import proxy.__main__"
+    await served.start(program=("-c", program))
+
+    assert (await served.logged("sweeper.died"))["error"] == "TypeError"
+    _, said = await served.process.communicate()
+    assert served.process.returncode == 1
+    assert said.startswith(b"Error: the sweeper has died")
+
+
+@pytest.fixture
+def strace(tmp_path):
+    if not shutil.which("strace"):
+        pytest.skip("strace is not installed")
+    command = ["strace", "-f", "-qq", "-y", "-s", "5000", "-o", tmp_path / "trace"]
+    if subprocess.run([*command, "true"], capture_output=True).returncode:
+        pytest.skip("strace is not permitted here")
+    return [*command, "-e", "trace=pwrite64,fsync,fdatasync,sendto,sendmsg"]
+
+
+async def test_a_write_is_synced_before_a_byte_of_it_is_sent(served, strace, tmp_path):
+    await served.start(under=strace)
+    assert (await served.post(content="traced-content")).status == 201
+    await served.stop()
+
+    calls = (tmp_path / "trace").read_text().splitlines()
+    written = next(n for n, call in enumerate(calls) if "-wal>" in call and "traced-content" in call)
+    sent = next(n for n, call in enumerate(calls) if "POST /api/memories" in call and " send" in call)
+    between = calls[written:sent]
+    assert any("sync(" in call and "-wal>" in call for call in between)
+    assert any("sync" in call and call.endswith("= 0") for call in between)
+
+
+@pytest.fixture
+async def secure(tmp_path):
+    """A DuckBrain behind TLS, with its authority's certificate in `ca.pem`."""
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    async with StandIn(tmp_path / "secure", ssl_context=context) as stand_in:
+        yield stand_in
+
+
+async def test_an_https_upstream_is_sent_nothing_until_its_authority_is_trusted(served, secure, tmp_path):
+    served.upstream = secure.url
+    await served.start("--deadline", "0.1")
+    passed = await served.request("GET", "/health")
+    assert (passed.status, (await served.post(headers=KEY)).status) == (502, 503)
+    assert "certificate is not trusted" in passed.json["error"]
+    assert "certificate is not trusted" in (await served.logged("upstream.down"))["cause"]
+    await served.stop()
+    assert secure.requests == []
+
+    await served.start(env={"SSL_CERT_FILE": os.fspath(tmp_path / "ca.pem")})
+
+    await served.logged("write.confirmed")
+    assert len(secure.records("h3")) == 1
+    assert (await served.request("GET", "/health")).status == 200
