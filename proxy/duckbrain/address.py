@@ -47,3 +47,11 @@ def parse_address(text: str) -> Address:
 def is_host(text: str) -> bool:
     """Whether `text` can stand in a `Host` header."""
     return _HOST.fullmatch(text) is not None
+
+
+def is_same_server(one: str, other: str) -> bool:
+    """For two addresses as `Address` prints them. DuckBrain answers to both of its loopback names."""
+    return (
+        len({re.sub(r"^(https?://)localhost(?=[:/]|$)", r"\g<1>127.0.0.1", each) for each in (one, other)})
+        == 1
+    )

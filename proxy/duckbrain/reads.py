@@ -11,6 +11,7 @@ from typing import NamedTuple
 from urllib.parse import quote, urlencode
 
 from proxy.duckbrain.client import TooLarge
+from proxy.duckbrain.listing import USUAL_LIMITS, parse_listing
 from proxy.duckbrain.records import Record, parse_record
 from proxy.duckbrain.replies import Reply
 
@@ -23,6 +24,7 @@ _EVERYTHING = 10_000_000
 _LOOK_BYTES = 256 * _MIB
 _GLANCE_ROWS = 50_000
 _GLANCE_BYTES = 64 * _MIB
+_NO_ROUTE = (404, 405, 501)
 _LONGEST_PREFIX = 1000  # characters; percent-encoded, that still fits Node's 16 KB of request head
 
 
@@ -43,7 +45,8 @@ class Unreadable(ReadFailed):
 class Page(NamedTuple):
     records: list[Record]
     rows: int
-    has_more: bool
+    # None if the upstream does not say, which DuckBrain always does.
+    has_more: bool | None
     reply: Reply
 
     def reaches_back_to(self, moment: float) -> bool:
@@ -73,7 +76,7 @@ class Reads:
 
     async def by_id(self, memory_id: str) -> Record | None:
         reply = await self._ask(f"/api/memories/{quote(memory_id, safe='')}")
-        if reply.status == 404 or reply.lacks_namespace:
+        if reply.status in _NO_ROUTE or reply.lacks_namespace:
             return None
         self._require_ok(reply)
         return parse_record(reply.json)
@@ -84,7 +87,7 @@ class Reads:
             page = await self._page(_GLANCE_BYTES, prefix=prefix, limit=_GLANCE_ROWS)
         except TooLarge:
             return [], True
-        return page.records, page.has_more and page.rows >= _GLANCE_ROWS
+        return page.records, bool(page.has_more) and page.rows >= _GLANCE_ROWS
 
     async def look(self, key: str, *, since: float | None = None) -> Look:
         """Every record under `key`, or at least those stored after `since` on the proxy's clock.
@@ -105,39 +108,50 @@ class Reads:
 
     async def pages(self, prefix: str) -> AsyncIterator[Page]:
         """A listing to its end. Pages may overlap."""
-        offset, expected = 0, set[str]()
+        offset, expected, last = 0, set[str](), None
         while True:
             try:
                 page = await self._page(_LOOK_BYTES, prefix=prefix, limit=_EVERYTHING, offset=offset)
             except TooLarge:
                 raise ReadFailed(f"a listing is over {_LOOK_BYTES // _MIB} MiB, too large to read") from None
             ids = {record.id for record in page.records}
+            if last and page.has_more is None and ids <= expected:
+                # A server that does not say where its listing ends has been asked for more, and had none.
+                if last.has_more or last.rows in USUAL_LIMITS:
+                    raise ReadFailed(f"the listing is incomplete, or may be: it stops after {last.rows} rows")
+                return
             if (offset and not page.rows) or (page.has_more and (not ids or ids == expected)):
                 raise ReadFailed("DuckBrain's listing is incomplete: it has more records than it will serve")
             yield page
-            if not page.has_more:
+            if page.has_more is False or not page.rows:
                 return
             # A delete between two pages moves a row up past the offset, so each page starts early.
             offset += page.rows - page.rows // 10
-            expected = ids
+            expected, last = ids, page
 
     async def check_readable(self) -> None:
         """Raises `Unreadable` unless the namespace serves a record or has none to serve."""
         page = await self._page(_GLANCE_BYTES, limit=1)
-        if page.rows or page.reply.lacks_namespace:
-            return
+        if not (page.rows or page.reply.lacks_namespace) and await self.keys(limit=1):
+            raise Unreadable(self._unreadable("it lists keys but serves no record"))
+
+    async def keys(self, *, limit: int = _EVERYTHING) -> list[str]:
+        """Keys, those of deleted records included. None from a server without the route."""
         # This route does report a failed query, and reads the keys even when the rest cannot be parsed.
-        reply = await self._ask("/api/keys/flat", limit=1)
-        if reply.status == 404 or reply.lacks_namespace:
-            return
+        reply = await self._ask("/api/keys/flat", limit=limit)
+        if reply.status in _NO_ROUTE or reply.lacks_namespace:
+            return []
         if reply.status == 500:
             raise Unreadable(self._unreadable(_parse_failure(reply.text("error"))))
         self._require_ok(reply)
         keys = reply.member("keys")
         if not isinstance(keys, list):
+            if parse_listing(reply.json, offset=0):  # it answers every path with its listing
+                return []
             raise ReadFailed("the upstream's list of keys is not in DuckBrain's shape", reply)
-        if keys:
-            raise Unreadable(self._unreadable("it lists keys but serves no record"))
+        if limit == _EVERYTHING and reply.member("hasMore"):
+            raise ReadFailed("DuckBrain's list of keys is incomplete")
+        return [str(key) for key in keys]
 
     def _unreadable(self, detail: str) -> str:
         return f"namespace {self._namespace!r} is unreadable in DuckBrain: {detail}"
@@ -148,9 +162,10 @@ class Reads:
         if reply.lacks_namespace:
             return Page([], 0, False, reply)
         self._require_ok(reply)
-        items, has_more = reply.member("items"), reply.member("hasMore")
-        if not isinstance(items, list) or not isinstance(has_more, bool):
-            raise ReadFailed("the upstream's listing is not in DuckBrain's shape; check --upstream", reply)
+        listing = parse_listing(reply.json, offset=int(query.get("offset", 0)))
+        if listing is None:
+            raise ReadFailed("the upstream's listing is not in DuckBrain's shape; check its address", reply)
+        items, has_more = listing
         return Page([record for record in map(parse_record, items) if record], len(items), has_more, reply)
 
     async def _ask(self, path: str, max_bytes: int = _GLANCE_BYTES, /, **query: str | int) -> Reply:

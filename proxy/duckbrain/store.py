@@ -1,0 +1,123 @@
+"""Reads a namespace from DuckBrain's own files, which can hold more than it serves. Blocking code."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from proxy.duckbrain.jsonl import Flaw, Row, as_utf8, objects
+from proxy.duckbrain.records import Record
+from proxy.duckbrain.replies import as_id
+
+_NOT_MEMORIES = ("_audit", "tables")
+_PROGRESS_EVERY = 500
+
+
+class StoreError(Exception):
+    """The store cannot be read in full. The message names the cause."""
+
+
+@dataclass
+class Stored:
+    """What the files hold. Paths are relative to `folder`."""
+
+    folder: Path
+    # By key. A line without an id has "" for one, and `fields` has only `content` and `timestamp`.
+    live: dict[str, list[Record]] = field(default_factory=dict)
+    # The key of each id that is tombstoned.
+    deleted: dict[str, str] = field(default_factory=dict)
+    torn: list[tuple[str, Flaw]] = field(default_factory=list)
+    # Compaction moves records into these, where neither DuckBrain nor this reader sees them.
+    parquet: list[str] = field(default_factory=list)
+
+
+def namespace_folder(root: Path, namespace: str) -> Path:
+    """`root` is the folder that holds `namespaces/`, or that folder itself under any name."""
+    is_the_folder = root.name == "namespaces" or (root / namespace / "manifest.json").is_file()
+    if is_the_folder and not (root / "namespaces").is_dir():
+        return root / namespace
+    return root / "namespaces" / namespace
+
+
+def read_store(
+    root: Path, namespace: str, *, progress: Callable[[str], None] = lambda _: None
+) -> Stored | None:
+    """None if the store has no such namespace. Raises `StoreError`."""
+    try:
+        folder = namespace_folder(root, namespace)
+        return _read(folder, progress) if folder.is_dir() else None
+    except OSError as error:
+        raise StoreError(f"cannot read the store at {error.filename or root}: {error.strerror}") from None
+
+
+def _read(folder: Path, progress: Callable[[str], None]) -> Stored:
+    stored = Stored(folder)
+    # Consolidation can leave a line in two files, so one id is one record.
+    latest: dict[str, Record] = {}
+    tombstones: dict[str, Record] = {}
+    without_id: list[Record] = []
+    for count, name in enumerate(_files(str(folder), "", {os.path.realpath(folder)})):
+        if not count % _PROGRESS_EVERY:
+            progress(f"reading the store: {count:,} files")
+        if name.endswith(".parquet"):
+            stored.parquet.append(name)
+            continue
+        flaws: list[Flaw] = []
+        for record, is_tombstone in _lines(f"{folder}/{name}", flaws):
+            lines = tombstones if is_tombstone else latest
+            if not record.id and not is_tombstone:
+                without_id.append(record)
+            elif (name_of := record.id or record.key) not in lines or _is_later(record, lines[name_of]):
+                lines[name_of] = record
+        stored.torn += ((name, flaw) for flaw in flaws)
+
+    stored.deleted = {name: tombstone.key for name, tombstone in tombstones.items()}
+    for record in (*latest.values(), *without_id):
+        name = record.id or record.key
+        if name in tombstones and not _is_later(record, tombstones[name]):
+            stored.deleted[name] = record.key  # a tombstone's own key can be `/unknown`
+        else:
+            stored.live.setdefault(record.key, []).append(record)
+            stored.deleted.pop(name, None)
+    return stored
+
+
+def _is_later(record: Record, other: Record) -> bool:
+    time, other_time = record.time, other.time
+    return time is not None and other_time is not None and time > other_time
+
+
+def _files(root: str, below: str, visited: set[str]) -> Iterator[str]:
+    """Plain strings, since a `Path` for each of tens of thousands of files costs more than reading them."""
+    with os.scandir(f"{root}/{below}") as found:
+        entries = sorted(found, key=lambda entry: entry.name)
+    for entry in entries:
+        name = below + entry.name
+        if entry.name.startswith(".") or name in _NOT_MEMORIES:
+            continue
+        if entry.is_dir():
+            if (real := os.path.realpath(entry.path)) not in visited:
+                visited.add(real)
+                yield from _files(root, f"{name}/", visited)
+        elif name.endswith((".jsonl", ".parquet")) and not name.endswith(".tmp.jsonl") and entry.is_file():
+            yield name
+
+
+def _lines(path: str, flaws: list[Flaw]) -> Iterator[tuple[Record, bool]]:
+    """Each record, and whether it is a tombstone."""
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        data = as_utf8(file.readall())
+    for line, _, row in objects(data, flaws, is_row=_is_row):
+        payload = row.get("payload")
+        fields = row | payload if isinstance(payload, dict) and "key" not in row else row
+        key = fields.get("key")
+        if not isinstance(key, str):
+            flaws.append(Flaw(line, "has no key"))
+            continue
+        content = fields.get("embedding_text") or fields.get("content")
+        kept = {"content": content, "timestamp": fields.get("timestamp")}
+        yield Record(as_id(fields.get("id")) or "", key, kept), fields.get("action") == "tombstone"
+
+
+def _is_row(row: Row) -> bool:
+    return "payload" in row or ("key" in row and "embedding_text" in row)
