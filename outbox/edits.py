@@ -62,6 +62,10 @@ class Edits(Queries):
         self.note(explained, "wait", at=at, status=status, cause=cause)
         return explained
 
+    def allow(self, entry: Entry, *, attempts: int) -> Entry:
+        """Bound the entry to this many attempts beyond those that it has made."""
+        return self._save(entry, entry._replace(max_attempts=entry.attempts + attempts))
+
     def requeue(self, entry: Entry, *, at: float) -> Entry:
         """Put a pending entry at the back of its key's queue."""
         # Its earlier sends are forgotten: a record of theirs would stand before the entries it lets pass.

@@ -54,6 +54,7 @@ class Entry(NamedTuple):
     repeat_of: int | None = None
     memory_id: str | None = None
     attempts: int = 0
+    max_attempts: int | None = None
     first_sent_at: float | None = None
     due_at: float | None = None
     parked_from: State | None = None

@@ -36,6 +36,8 @@ CREATE TABLE entries (
     memory_id      TEXT,
     -- POSTs that may have stored a record.
     attempts       INTEGER NOT NULL CHECK (attempts >= 0),
+    -- The attempts that park this entry, if its writer has set a bound of its own.
+    max_attempts   INTEGER,
     created_at     REAL NOT NULL,
     updated_at     REAL NOT NULL,
     first_sent_at  REAL,

@@ -25,7 +25,7 @@ from proxy.delivery.link import Link
 from proxy.delivery.pacing import THROTTLED, Turn, key_of
 from proxy.delivery.policy import Policy
 from proxy.delivery.readback import Denied, Reader, Readers, secrets_in
-from proxy.delivery.submission import Outcome, Submission, created, receipt_of
+from proxy.delivery.submission import KEY_TAKEN, Outcome, Submission, created, receipt_of
 from proxy.delivery.trip import OUTBOX_RETRY, Trip
 from proxy.duckbrain.client import NoReply
 from proxy.duckbrain.reads import Look
@@ -232,7 +232,7 @@ class Courier:
         elif entry.state is not State.PENDING:
             await self._miss(trip)
         elif entry.if_absent and look.records:
-            await trip.move(Move.REJECT, f"the key already has a record ({look.records[0].id})", status=412)
+            await trip.move(Move.REJECT, f"{KEY_TAKEN} ({look.records[0].id})", status=412)
         else:
             trip.progress.cleared = True
 
@@ -253,8 +253,9 @@ class Courier:
             trip.progress.missed = True
             return
         absent = f"the record of attempt {entry.attempts} is not in DuckBrain"
-        if entry.attempts >= self._policy.max_attempts:
-            await trip.move(Move.MISS, f"{absent}, and that was the last (--max-attempts)", then_park=True)
+        if entry.attempts >= (entry.max_attempts or self._policy.max_attempts):
+            flag = "--retries" if entry.max_attempts else "--max-attempts"
+            await trip.move(Move.MISS, f"{absent}, and that was the last ({flag})", then_park=True)
         else:
             due_at = self._now() + steps.backoff(entry.attempts, self._random)
             await trip.move(Move.MISS, f"{absent}; it will be sent again", due_at=due_at)

@@ -18,6 +18,7 @@ from proxy.delivery.holds import monotonic
 from proxy.delivery.link import Link
 from proxy.delivery.policy import Policy
 from proxy.delivery.sweeper import Sweeper
+from proxy.duckbrain.address import is_same_server
 from proxy.duckbrain.client import Client
 
 log = structlog.get_logger()
@@ -70,7 +71,7 @@ def _bind(edits: Edits, *, upstream: str, rebind: bool) -> None:
     """Another DuckBrain would show every sent entry as absent, and get the callers' credentials too."""
     former, counts = edits.setting("upstream"), edits.counts()
     unfinished = sum(counts[state] for state in (*OPEN, State.PARKED))
-    if former not in (None, upstream) and unfinished and not rebind:
+    if former and not is_same_server(former, upstream) and unfinished and not rebind:
         raise WrongUpstream(
             f"the outbox has unfinished entries ({unfinished}) for {former}; start with that --upstream, "
             f"or add --rebind to deliver them to {upstream}"

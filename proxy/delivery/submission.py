@@ -12,6 +12,9 @@ from proxy.duckbrain.records import Record
 from proxy.duckbrain.replies import Reply
 from proxy.duckbrain.write import Write, parse_write
 
+# How the cause begins of a write that was to be made only if its key was free.
+KEY_TAKEN = "the key already has a record"
+
 
 class Parcel(NamedTuple):
     """A write as it goes upstream, and as DuckBrain will understand it."""
@@ -33,6 +36,8 @@ class Submission:
     # Write only if the key has no live record.
     if_absent: bool = False
     origin: str = "caller"
+    # In place of the policy's.
+    max_attempts: int | None = None
 
     def draft(self, sealer: Sealer, *, at: float) -> Entry:
         """The entry that this would be as a new write."""
@@ -53,6 +58,7 @@ class Submission:
             sealed=sealer.seal(self.credential, context=fingerprint),
             idempotency=_digest([self.idempotency_key], credential_id) if self.idempotency_key else None,
             if_absent=self.if_absent,
+            max_attempts=self.max_attempts,
         )
 
 

@@ -1,6 +1,7 @@
 """`POST /api/memories`: guard the write, hand it to the courier, and answer with what became of it."""
 
 import asyncio
+import re
 from contextlib import suppress
 
 import structlog
@@ -22,6 +23,7 @@ from proxy.server.headers import credential_in, recorded_of
 log = structlog.get_logger()
 
 _LARGEST_KEPT = 2**20
+_ORIGINS = ("backfill", "record")
 _NO_NAMESPACE = "no namespace in the query, so DuckBrain chooses one; add ?namespace=NAME"
 
 
@@ -49,6 +51,8 @@ class Intercept:
             credential=credential_in(request.headers.items()),
             idempotency_key=request.headers.get("Idempotency-Key"),
             if_absent=request.headers.get("If-None-Match", "").strip() == "*",
+            origin=origin if (origin := request.headers.get("Outbox-Origin")) in _ORIGINS else "caller",
+            max_attempts=self._max_attempts(request.headers.get("Outbox-Max-Attempts", "")),
         )
         try:
             return await self._submit(request, submission, deadline)
@@ -63,6 +67,11 @@ class Intercept:
             return answers.outbox_unavailable(
                 f"the write could not be recorded, so it was not forwarded: {error}"
             )
+
+    def _max_attempts(self, asked: str) -> int | None:
+        """A caller may ask for fewer attempts than the proxy makes, never for more."""
+        is_number = re.fullmatch(r"[1-9][0-9]{0,8}", asked)
+        return int(asked) if is_number and int(asked) < self._policy.max_attempts else None
 
     async def _submit(
         self, request: web.BaseRequest, submission: Submission, deadline: float

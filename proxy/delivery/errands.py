@@ -1,0 +1,79 @@
+"""A write that a command wants made if its key is free, and how it goes through the outbox."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+from urllib.parse import quote
+
+from outbox.entry import Entry, Headers, Request
+from outbox.states import State
+from proxy.delivery.handover import Handover
+from proxy.delivery.policy import Policy
+from proxy.delivery.submission import KEY_TAKEN, Parcel, Submission
+from proxy.duckbrain.body import Refusal
+from proxy.duckbrain.write import parse_write
+
+
+class Errand(NamedTuple):
+    namespace: str
+    body: bytes
+    origin: str
+
+    @property
+    def request(self) -> Request:
+        target = f"/api/memories?namespace={quote(self.namespace, safe='')}"
+        return Request(target, (("Content-Type", "application/json"),), self.body)
+
+
+class Result(NamedTuple):
+    """With neither member, the key had a record and nothing was written."""
+
+    memory_id: str | None = None
+    error: str | None = None
+
+    @classmethod
+    def of(cls, entry: Entry) -> "Result":
+        if entry.state is State.CONFIRMED:
+            return cls(entry.memory_id)
+        if entry.state is State.REJECTED and (entry.cause or "").startswith(KEY_TAKEN):
+            return cls()
+        cause = f": {entry.cause}" if entry.cause else ""
+        fate = "is not confirmed yet, and stays in the outbox" if entry.is_open else f"is {entry.state}"
+        return cls(error=f"entry {entry.id} {fate}{cause}")
+
+
+class Writer(Protocol):
+    """Both raise `OutboxError` if the outbox cannot be used."""
+
+    async def write(self, errand: Errand) -> Result: ...
+
+    async def resume(self, entry: Entry) -> Result:
+        """See an earlier errand's open or parked entry through."""
+        ...
+
+
+@dataclass(frozen=True)
+class ThroughOutbox:
+    """Writes through an outbox on this machine."""
+
+    handover: Handover
+    policy: Policy
+    attempts: int
+    wait: float
+    credential: Headers = field(default=(), repr=False)
+
+    async def write(self, errand: Errand) -> Result:
+        try:
+            write = parse_write(*errand.request, max_body=self.policy.max_body, guard=self.policy.guard)
+        except Refusal as refusal:
+            return Result(error=f"it cannot be sent: {refusal}")
+        submission = Submission(
+            parcel=Parcel(errand.request, write),
+            credential=self.credential,
+            if_absent=True,
+            origin=errand.origin,
+            max_attempts=self.attempts,
+        )
+        return Result.of(await self.handover.deliver(submission, within=self.wait))
+
+    async def resume(self, entry: Entry) -> Result:
+        return Result.of(await self.handover.resume(entry, attempts=self.attempts, within=self.wait))
