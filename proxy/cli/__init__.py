@@ -12,6 +12,8 @@ import click
 from proxy.cli.demo import demo
 from proxy.cli.entries import outbox
 from proxy.cli.output import CannotTell
+from proxy.cli.reconcile import check, reconcile
+from proxy.cli.record import record
 from proxy.cli.serve import serve
 from proxy.cli.status import status
 
@@ -31,7 +33,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[serve, demo, status, outbox],
+    commands=[serve, demo, status, outbox, reconcile, check, record],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="duckbrain-proxy", message="duckbrain-proxy %(version)s")

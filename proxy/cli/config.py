@@ -10,19 +10,36 @@ from typing import Any, TypeVar
 import click
 from click.core import ParameterSource
 
-from proxy.cli.values import PATH
+from proxy.cli.values import NAMESPACE, PATH
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 ENV_PREFIX = "DUCKBRAIN_PROXY_"
+# Where the context's `meta` keeps the config file's `[[project]]` tables.
+PROJECTS = "duckbrain-proxy.projects"
 
 
 class Setting(click.Option):
-    """An option that the environment and the config file can give too."""
+    """An option that the environment and the config file can give too.
 
-    def __init__(self, declarations: list[str], **attributes: Any) -> None:
+    `also` is a second variable for it. With `per_project`, a `[[project]]` table can give it.
+    """
+
+    def __init__(
+        self,
+        declarations: list[str],
+        *,
+        also: str | None = None,
+        per_project: bool = False,
+        **attributes: Any,
+    ) -> None:
         super().__init__(declarations, **attributes)
         self.envvar = ENV_PREFIX + str(self.name).upper()
+        self.per_project = per_project
+        self._also = also
+
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        return super().resolve_envvar_value(ctx) or os.environ.get(self._also or "") or None
 
     def value_from_envvar(self, ctx: click.Context) -> Any:
         value = self.resolve_envvar_value(ctx)
@@ -31,7 +48,8 @@ class Setting(click.Option):
     def get_error_hint(self, ctx: click.Context | None) -> str:
         """Names the place where the bad value stands."""
         if ctx and ctx.get_parameter_source(str(self.name)) is ParameterSource.ENVIRONMENT:
-            return f"{self.envvar} (--{str(self.name).replace('_', '-')})"
+            variable = self.envvar if os.environ.get(str(self.envvar)) else self._also
+            return f"{variable} (--{str(self.name).replace('_', '-')})"
         return super().get_error_hint(ctx)
 
 
@@ -68,8 +86,16 @@ def _load(ctx: click.Context, _: click.Parameter, path: Path | None) -> None:
         return
     # One file serves every command, so it may hold the settings of any of them.
     known = {str(each.name): each for each in _settings(ctx.find_root().command) if each.name != "config"}
+    document = _read(path)
+    ctx.meta[PROJECTS] = _projects(document.pop("project", []), known, path)
+    ctx.default_map = _values(document, known, path)
+
+
+def _values(
+    table: dict[str, Any], known: dict[str, Setting], path: Path, where: str = ""
+) -> dict[str, object]:
     values: dict[str, object] = {}
-    for written, value in _read(path).items():
+    for written, value in table.items():
         name = written.replace("-", "_")
         try:
             if name not in known:
@@ -78,8 +104,30 @@ def _load(ctx: click.Context, _: click.Parameter, path: Path | None) -> None:
                 raise ValueError("it is given twice")
             values[name] = _checked(known[name], value, folder=path.parent)
         except (ValueError, click.BadParameter) as error:
-            raise click.UsageError(f"{written!r} in {path}: {error}") from None
-    ctx.default_map = values
+            raise click.UsageError(f"{written!r} in {where}{path}: {error}") from None
+    return values
+
+
+def _projects(tables: object, known: dict[str, Setting], path: Path) -> dict[str, dict[str, Any]]:
+    """The settings of each `[[project]]`, converted, by namespace."""
+    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+        raise click.UsageError(
+            f"'project' in {path}: start each project with [[project]], in double brackets"
+        )
+    allowed = {name: option for name, option in known.items() if option.per_project}
+    allowed["namespace"] = Setting(["--namespace"], type=NAMESPACE)
+    projects: dict[str, dict[str, Any]] = {}
+    for number, table in enumerate(tables, start=1):
+        where = f"[[project]] {number} of "
+        values = {
+            name: allowed[name].type_cast_value(click.get_current_context(), value)
+            for name, value in _values(table, allowed, path, where).items()
+        }
+        namespace = values.pop("namespace", None)
+        if namespace is None or namespace in projects:
+            raise click.UsageError(f"{where}{path} needs a namespace, and one that no other project has")
+        projects[namespace] = values
+    return projects
 
 
 def _settings(command: click.Command) -> Iterator[Setting]:

@@ -1,6 +1,5 @@
 """`serve`."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -8,14 +7,14 @@ import click
 
 from outbox.errors import OutboxError
 from proxy.cli import values
-from proxy.cli.config import ENV_PREFIX, setting, with_outbox
+from proxy.cli.access import outbox_secret, with_delivery
+from proxy.cli.config import setting, with_outbox
 from proxy.cli.output import Failure
 from proxy.delivery.policy import Policy
 from proxy.duckbrain.address import Address
 from proxy.server.settings import Endpoint, Settings
 
 _DEFAULTS = Settings(Path())
-_POLICY = _DEFAULTS.policy
 
 
 @click.command()
@@ -26,27 +25,7 @@ _POLICY = _DEFAULTS.policy
     "--listen", type=values.ENDPOINT, default=str(_DEFAULTS.listen), help="Where callers reach the proxy."
 )
 @with_outbox
-@setting(
-    "--deadline", type=values.DURATION, default=f"{_POLICY.deadline:g}s", help="How long a caller waits."
-)
-@setting(
-    "--upstream-timeout",
-    type=values.DURATION,
-    default=f"{_POLICY.upstream_timeout:g}s",
-    help="How long the proxy waits for a reply from DuckBrain.",
-)
-@setting(
-    "--settle",
-    type=values.DURATION,
-    default=f"{_POLICY.settle:g}s",
-    help="How long a POST without a reply is given to land before it counts as absent.",
-)
-@setting(
-    "--max-attempts", type=values.COUNT, default=_POLICY.max_attempts, help="Lost POSTs that park an entry."
-)
-@setting("--max-body", type=values.SIZE, default=_POLICY.max_body, help="The largest body, once inflated.")
-@setting("--no-guard", is_flag=True, help="Let attributes through that make an August namespace unreadable.")
-@setting("--upstream-host", type=values.HOST, help="The Host header for DuckBrain, if not its URL's.")
+@with_delivery
 @setting(
     "--allowed-host", type=values.HOST, multiple=True, help="A Host to accept beside loopback. Repeatable."
 )
@@ -80,10 +59,8 @@ def serve(
         allowed_hosts=allowed_host,
         rebind=rebind,
     )
-    # Never a flag, which other users could read in the list of processes.
-    secret = os.fsencode(os.environ.get(f"{ENV_PREFIX}SECRET", "")).strip() or None
     configure_logs()
     try:
-        asyncio.run(run.serve(settings, secret=secret))
+        asyncio.run(run.serve(settings, secret=outbox_secret()))
     except (OutboxError, run.CannotServe) as error:
         raise Failure(str(error)) from None

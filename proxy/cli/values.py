@@ -9,6 +9,9 @@ from typing import Any
 import click
 
 from proxy.duckbrain.address import is_host, parse_address
+from proxy.duckbrain.body import Refusal
+from proxy.duckbrain.write import checked_namespace
+from proxy.reconcile.keys import parse_accepted, parse_template, parse_ticks
 from proxy.server.settings import Endpoint
 
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -90,11 +93,25 @@ def _text(text: str) -> str:
     return text
 
 
+def _namespace(text: str) -> str:
+    if not text or text != text.strip():
+        raise ValueError(f"{text!r} is empty, or has a space at one end")
+    try:
+        return checked_namespace(_text(text))
+    except Refusal as refusal:
+        raise ValueError(str(refusal)) from None
+
+
+ACCEPTED = _Kind("template[@from-to]", parse_accepted)
 ADDRESS = _Kind("url", parse_address)
 COUNT = _Kind("number", _count)
 DURATION = _Kind("duration", _duration)
 ENDPOINT = _Kind("host:port", _endpoint)
 HOST = _Kind("host", _host)
+LIMIT = _Kind("number", lambda text: 0 if text.strip() == "0" else _count(text))
+NAMESPACE = _Kind("name", _namespace)
 PATH = _Kind("path", _path)
 SIZE = _Kind("size", _size)
+TEMPLATE = _Kind("template", parse_template)
 TEXT = _Kind("text", _text)
+TICKS = _Kind("ticks", parse_ticks)

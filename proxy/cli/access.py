@@ -1,0 +1,147 @@
+"""The options of the commands that talk to DuckBrain themselves: where it is, the key, and how to deliver."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import click
+
+from outbox.entry import Headers
+from proxy.cli import values
+from proxy.cli.config import ENV_PREFIX, F, setting, with_outbox
+from proxy.delivery.policy import Policy
+from proxy.duckbrain.address import Address
+from proxy.server.settings import Settings
+
+_DEFAULTS = Settings(Path())
+_POLICY = _DEFAULTS.policy
+_LONGEST_KEY = 8192
+
+
+class Access(NamedTuple):
+    api: Address
+    outbox: Path
+    policy: Policy = _POLICY
+    upstream_host: str | None = None
+    retries: int = 3
+    wait: float = 60.0
+
+
+def all_of(decorators: Iterable[Callable[[Any], Any]]) -> Callable[[F], F]:
+    """One decorator that adds these options, in this order."""
+    listed = list(decorators)
+
+    def decorate(command: F) -> F:
+        for decorator in reversed(listed):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+def with_api(command: F) -> F:
+    """Adds `--api` and `--api-key-file`. Give the latter to `operator_credential`."""
+    command = setting(
+        "--api-key-file",
+        type=values.PATH,
+        per_project=True,
+        help="A file that holds the API key. Without it, DUCKBRAIN_API_KEY does.",
+    )(command)
+    return setting(
+        "--api",
+        type=values.ADDRESS,
+        also="DUCKBRAIN_API",
+        default=str(_DEFAULTS.upstream),
+        help="The URL of DuckBrain or of the proxy, or unix:PATH.",
+    )(command)
+
+
+def with_delivery(command: F) -> F:
+    """Adds the flags that say how entries are delivered."""
+    options = [
+        setting(
+            "--deadline",
+            type=values.DURATION,
+            default=f"{_POLICY.deadline:g}s",
+            help="How long a caller waits.",
+        ),
+        setting(
+            "--upstream-timeout",
+            type=values.DURATION,
+            default=f"{_POLICY.upstream_timeout:g}s",
+            help="How long the proxy waits for a reply from DuckBrain.",
+        ),
+        setting(
+            "--settle",
+            type=values.DURATION,
+            default=f"{_POLICY.settle:g}s",
+            help="How long a POST without a reply is given to land before it counts as absent.",
+        ),
+        setting(
+            "--max-attempts",
+            type=values.COUNT,
+            default=_POLICY.max_attempts,
+            help="Lost POSTs that park an entry.",
+        ),
+        setting(
+            "--max-body", type=values.SIZE, default=_POLICY.max_body, help="The largest body, once inflated."
+        ),
+        setting(
+            "--no-guard",
+            is_flag=True,
+            help="Let attributes through that make an August namespace unreadable.",
+        ),
+        setting("--upstream-host", type=values.HOST, help="The Host header for DuckBrain, if not its URL's."),
+    ]
+    return all_of(options)(command)
+
+
+def with_access(command: F) -> F:
+    """Adds every option that `access_from` takes."""
+    return all_of(
+        [
+            with_api,
+            with_outbox,
+            setting("--retries", type=values.COUNT, default=3, help="The most POSTs for one write."),
+            setting("--wait", type=values.DURATION, default="60s", help="How long a write is waited for."),
+            with_delivery,
+        ]
+    )(command)
+
+
+def access_from(options: dict[str, Any]) -> Access:
+    policy = {name: options[name] for name in Policy._fields if name in options}
+    return Access(
+        options["api"],
+        options["outbox"],
+        Policy(guard=not options["no_guard"], **policy),
+        options["upstream_host"],
+        min(options["retries"], options["max_attempts"]),
+        options["wait"],
+    )
+
+
+def operator_credential(key_file: Path | None) -> Headers:
+    """The key in `key_file`, or else in DUCKBRAIN_API_KEY, as a header. No message repeats it."""
+    from proxy.duckbrain.jsonl import as_utf8
+
+    if key_file is None:
+        key, where = os.environ.get("DUCKBRAIN_API_KEY", "").strip(), "DUCKBRAIN_API_KEY"
+        if not key:
+            return ()
+    else:
+        where = f"the key file {key_file}"
+        try:
+            with key_file.open("rb") as file:
+                key = as_utf8(file.read(4 * _LONGEST_KEY)).decode(errors="replace").strip()
+        except OSError as error:
+            raise click.UsageError(f"cannot read {where}: {error.strerror}") from None
+    if not (0 < len(key) <= _LONGEST_KEY and key.isascii() and key.isprintable()):
+        raise click.UsageError(f"{where} must hold the API key alone: one line of ASCII")
+    return (("X-API-Key", key),)
+
+
+def outbox_secret() -> bytes | None:
+    """Never a flag, which other users could read in the list of processes."""
+    return os.fsencode(os.environ.get(f"{ENV_PREFIX}SECRET", "")).strip() or None

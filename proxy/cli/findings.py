@@ -1,0 +1,133 @@
+"""A reconcile report for a terminal. Long lists are cut short here, and whole in the JSON."""
+
+import math
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+
+import click
+
+from proxy.cli.output import printable, table
+from proxy.reconcile.report import Report, spans
+from proxy.reconcile.run import counted
+
+_MOST_ROWS = 20
+_STRIP_WIDTH = 50
+_STRIP_LINES = 8
+_VERDICTS = {"VERIFIED": "green", "FAILED": "red", "UNVERIFIED": "yellow"}
+# The most pressing first: a mark that stands for several ticks shows the first that any of them has.
+_MARKS = {
+    "missing": ("X", "red"),
+    "misfiled": ("M", "red"),
+    "queued": ("Q", "yellow"),
+    "duplicated": ("2", "yellow"),
+    "store_only": ("S", "yellow"),
+    "backfilled": ("+", "cyan"),
+    "deleted": ("D", "magenta"),
+    "in_flight": (">", "blue"),
+    "orphan": ("o", "blue"),
+    "never_ran": (".", None),
+    "present": ("#", "green"),
+}
+_MADE_FROM = {"event": "from its event", "ledger": "rebuilt", "stub": "a stub"}
+
+
+def _style(text: str, colour: str | None = None, *, bold: bool = False) -> str:
+    text = printable(text)
+    return text if os.environ.get("NO_COLOR") else click.style(text, fg=colour, bold=bold or None)
+
+
+def render(report: Report, *, next_command: str | None = None) -> str:
+    verdict = report["verdict"]
+    headline = printable(f"{report['namespace']}: {report['reason']}")
+    lines = [f"{_style(verdict, _VERDICTS[verdict], bold=True)}  {headline}"]
+    if report["refused"]:
+        lines.append(_style(f"Nothing was written: {report['refused']}", "red"))
+    if report["ticks"]:
+        lines += [*_sources(report), "", *_strip(report), *_sections(report)]
+    if next_command:
+        lines += ["", _style("Next", bold=True), f"  {printable(next_command)}"]
+    return "\n".join(lines) + "\n"
+
+
+def _sources(report: Report) -> Iterator[str]:
+    ledger = report["ledger"]
+    rows = f"{counted(ledger['rows'], 'row')}, ticks {ledger['first_tick']}-{ledger['last_tick']}"
+    if lines := ledger["lines_without_tick"]:
+        rows += f"; {len(lines):,} without a tick (line {spans(dict.fromkeys(lines))})"
+    stored = f", {report['store_count']:,} in the store" if report["store_count"] else ""
+    stored += ", before the backfills" if report["backfilled"] else ""
+    yield ""
+    yield table([["ledger", rows], ["records", f"{report['http_count']:,} served{stored}"]], indent="  ")
+
+
+def _strip(report: Report) -> Iterator[str]:
+    filled = {each["tick"] for each in report["backfilled"]}
+    numbers = [each["tick"] for each in report["ticks"]]
+    statuses = ["backfilled" if each["tick"] in filled else each["status"] for each in report["ticks"]]
+    share = math.ceil(len(numbers) / (_STRIP_WIDTH * _STRIP_LINES))
+    marks = [
+        _style(*_MARKS[min(set(statuses[at : at + share]), key=list(_MARKS).index)])
+        for at in range(0, len(numbers), share)
+    ]
+    yield _style("Ticks" if share == 1 else f"Ticks, {share:,} to a mark", bold=True)
+    for at in range(0, len(marks), _STRIP_WIDTH):
+        tens = ("".join(marks[each : each + 10]) for each in range(at, at + _STRIP_WIDTH, 10))
+        yield f"  {numbers[at * share]:>{len(str(numbers[-1]))}}  {' '.join(tens).rstrip()}"
+    yield ""
+    for status, mark in _MARKS.items():
+        if ticks := [number for number, each in zip(numbers, statuses, strict=True) if each == status]:
+            yield f"  {_style(*mark)} {status:<10} {len(ticks):>{len(f'{len(numbers):,}')},}  {spans(ticks)}"
+
+
+def _sections(report: Report) -> Iterator[str]:
+    families = [
+        [each["family"], f"{each['count']:,}", _range(each), "" if each["accepted"] else "does not count"]
+        for each in report["key_families"]
+    ]
+    yield from _section("Key families", families)
+    if not (report["backfilled"] or report["failed"]):
+        yield from _planned(report["planned"])
+    for title, member, columns in (
+        ("Backfilled", "backfilled", ("key", "id")),
+        ("Failed", "failed", ("key", "error")),
+        ("Records under wrong keys, left as they are", "wrong_key_records_preserved", ("key",)),
+    ):
+        yield from _section(
+            title, [[str(each[name]) for name in ("tick", *columns)] for each in report[member]]
+        )
+    claims = [
+        [str(each["tick"]), f"line {each['line']}", each["field"], each["claimed"]]
+        for each in report["false_claims"]
+    ]
+    yield from _section("Claimed in the ledger, but not in DuckBrain", claims)
+    yield from _section("Warnings", [[warning] for warning in report["warnings"]])
+
+
+def _range(family: Report) -> str:
+    return f"tick {family['first']}" if family["count"] == 1 else f"ticks {family['first']}-{family['last']}"
+
+
+def _planned(planned: Sequence[Report]) -> Iterator[str]:
+    if planned:
+        yield from ("", _style(f"Would write {counted(len(planned), 'record')}", bold=True))
+    width = max(shutil.get_terminal_size().columns - 8, 40)
+    for each in planned[:_MOST_ROWS]:
+        made_from, preview = each["made_from"], each["preview"]
+        if made_from == "ledger":  # its first line says only that
+            preview = preview.partition("\n")[2]
+        yield printable(
+            f"  {each['tick']}  {each['key']}  ({_MADE_FROM.get(made_from, f'copied from {made_from}')})"
+        )
+        yield f"      {printable(' '.join(preview.split()))[:width]}"
+    yield from _rest(len(planned))
+
+
+def _section(title: str, rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    if rows:
+        yield from ("", _style(title, bold=True), table(rows[:_MOST_ROWS], indent="  "), *_rest(len(rows)))
+
+
+def _rest(count: int) -> Iterator[str]:
+    if count > _MOST_ROWS:
+        yield f"  and {count - _MOST_ROWS:,} more; --json lists all"

@@ -1,0 +1,143 @@
+"""`reconcile` and `check`."""
+
+import shlex
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from proxy.cli import values
+from proxy.cli.access import access_from, all_of, with_access
+from proxy.cli.config import F, setting
+from proxy.cli.output import as_json_text, json_option, printable
+from proxy.cli.projects import chosen_projects, with_keys, with_ledger
+from proxy.reconcile.project import Filling
+
+if TYPE_CHECKING:
+    from proxy.reconcile.run import Run
+
+_ARGUMENTS = "duckbrain-proxy.arguments"
+_EXIT = {"VERIFIED": 0, "FAILED": 1, "UNVERIFIED": 3}
+
+
+class _Command(click.Command):
+    """Keeps its arguments as they were typed, to suggest the next command."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta[_ARGUMENTS] = list(args)
+        return super().parse_args(ctx, args)
+
+
+def _with_options(command: F) -> F:
+    options = [
+        with_keys,
+        with_ledger,
+        setting("--strict", is_flag=True, help="Fail on a duplicated or store-only tick too."),
+        setting("--max-writes", type=values.LIMIT, help="Refuse a plan with more writes than this."),
+        click.option(
+            "--create-namespace", is_flag=True, help="Backfill a namespace that does not exist yet."
+        ),
+        click.option("--fill-idle", is_flag=True, help="Write a marked stub for each tick that never ran."),
+        click.option("--all-attributes", is_flag=True, help="Send attributes that may blind the namespace."),
+        json_option,
+        with_access,
+    ]
+    return all_of(options)(command)
+
+
+@click.command(cls=_Command)
+@click.option("--apply", is_flag=True, help="Fill the gaps.")
+@_with_options
+@click.pass_context
+def reconcile(ctx: click.Context, /, *, apply: bool, **_: Any) -> None:
+    """Find the ticks of a ledger that DuckBrain has no narration of, and with --apply fill them.
+
+    Exit status: 1 if a backfill failed, 2 if the plan was refused, 3 if there is no verdict.
+    """
+    runs = _run(ctx, apply=apply)
+    _report(ctx, runs)
+    if any(run.failed for run in runs):
+        ctx.exit(1)
+    ctx.exit(2 if any(run.refused for run in runs) else 3 if any(run.no_verdict for run in runs) else 0)
+
+
+@click.command(cls=_Command)
+@_with_options
+@click.pass_context
+def check(ctx: click.Context, /, **_: Any) -> None:
+    """Say whether every tick of a ledger has its narration in DuckBrain. It writes nothing.
+
+    Exit status: 0 VERIFIED, 1 FAILED, 3 UNVERIFIED.
+    """
+    verdict = _report(ctx, _run(ctx, apply=False))
+    click.secho(f"VERDICT: {verdict}", bold=True, err=_wants_json(ctx))
+    ctx.exit(_EXIT[verdict])
+
+
+def _run(ctx: click.Context, *, apply: bool) -> list["Run"]:
+    projects, access = chosen_projects(ctx), access_from(ctx.params)
+    filling = Filling(**{name: ctx.params[name] for name in Filling._fields})
+
+    import asyncio
+
+    from proxy.cli.progress import progress_line
+    from proxy.cli.session import connect, silence_logs
+    from proxy.reconcile.evidence import NoVerdict
+    from proxy.reconcile.run import Run
+
+    runs: list[Run] = []
+
+    async def each_project() -> None:
+        for project, credential in projects:
+            try:
+                with progress_line(project.namespace) as progress:
+                    async with connect(access, credential) as session:
+                        runs.append(await session.reconcile(project, filling, apply=apply, progress=progress))
+            except NoVerdict as error:
+                runs.append(Run(project, no_verdict=str(error)))
+
+    silence_logs()
+    asyncio.run(each_project())
+    return runs
+
+
+def _wants_json(ctx: click.Context) -> bool:
+    return bool(ctx.params["as_json"]) or not sys.stdout.isatty()
+
+
+def _report(ctx: click.Context, runs: list["Run"]) -> str:
+    """Prints the runs, and gives the worst of their verdicts."""
+    from proxy.cli.findings import render
+    from proxy.reconcile.report import make_report
+    from proxy.reconcile.run import Verdict
+
+    reports = [make_report(run, strict=ctx.params["strict"]) for run in runs]
+    verdict: str = max((report["verdict"] for report in reports), key=list(Verdict).index)
+    if not _wants_json(ctx):
+        for run, report in zip(runs, reports, strict=True):
+            click.echo(render(report, next_command=_next_command(ctx, run)))
+        return verdict
+    is_fleet = ctx.params["namespace"] is None
+    click.echo(as_json_text({"verdict": verdict, "projects": reports} if is_fleet else reports[0]))
+    for run in runs:
+        if cause := run.no_verdict or run.refused:
+            click.echo(printable(f"{run.project.namespace}: nothing was written: {cause}"), err=True)
+    return verdict
+
+
+def _next_command(ctx: click.Context, run: "Run") -> str | None:
+    arguments = [each for each in ctx.meta[_ARGUMENTS] if each != "--apply"]
+    if ctx.params["namespace"] is None:
+        arguments += ["-n", run.project.namespace]
+    writes, most = len(run.plan.backfills), ctx.params["max_writes"]
+    if run.written and not run.failed:
+        return shlex.join(
+            ["duckbrain-proxy", "check", *(each for each in arguments if each != "--create-namespace")]
+        )
+    if run.census is None or not (writes or run.plan.resumed):
+        return None
+    if not run.census.evidence.served.exists and not ctx.params["create_namespace"]:
+        arguments.append("--create-namespace")
+    if most is not None and writes > most:
+        arguments += ["--max-writes", str(writes)]
+    return shlex.join(["duckbrain-proxy", "reconcile", *arguments, "--apply"])

@@ -1,0 +1,123 @@
+"""What one row of a ledger says. No I/O."""
+
+import base64
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from proxy.duckbrain.jsonl import Row, loads
+
+_TYPED = ("event_type", "tick_number", "event", "action")
+_ONLY_IN_A_ROW = ("event_type", "tick_number", "detail", "timestamp", "ts", "kind", "board", "board_id")
+_KEY_FIELDS = ("key", "chain_key", "narration_key")
+_CLAIMED_KEYS = ("key", "tick_key", "key_written", "canonical_key")
+_CLAIMED_IDS = ("id", "write_id", "tick_write_id", "post_id")
+# November refuses these as content.
+_PLACEHOLDERS = ("", "null", "undefined", "n/a")
+_MOST_WRAPPINGS = 4
+
+_DIGITS = re.compile(r"\s*(\d{1,100})\s*", re.ASCII)
+_BASE64 = re.compile(r"(?:ey|ew|In)[A-Za-z0-9+/_\s-]{6,}={0,2}\s*")
+# A claim may go on in prose, and may give only the start of an id.
+_CLAIMED_KEY = re.compile(r"\s*(/[^\s,;()]+)")
+_CLAIMED_ID = re.compile(r"\s*([0-9a-f]{8}(?:-[0-9a-f]{4}){0,3}(?:-[0-9a-f]{12})?)\b", re.IGNORECASE)
+
+
+class Claim(NamedTuple):
+    """A ledger's word that a write landed. It gives a key or an id."""
+
+    tick: int
+    line: int
+    field: str
+    value: str
+    is_id: bool
+
+
+def is_row(row: Row) -> bool:
+    return any(name in row for name in _ONLY_IN_A_ROW)
+
+
+def detail_of(row: Row) -> Any:
+    """The detail without its layers of JSON and base64: an object, text, or whatever else it holds."""
+    detail = row.get("detail")
+    for _ in range(_MOST_WRAPPINGS):
+        if not isinstance(detail, str) or (inner := _unwrapped(detail)) is None:
+            break
+        detail = inner
+    return detail
+
+
+def _unwrapped(text: str) -> Any:
+    with suppress(ValueError):
+        if text.lstrip().startswith(("{", '"')):
+            return loads(text)
+        if _BASE64.fullmatch(text):
+            return loads(base64.urlsafe_b64decode(f"{text}==").decode())
+    return None
+
+
+def as_tick(value: object) -> int | None:
+    """Tick 0 marks bootstrap rows, and a run id is no tick."""
+    if isinstance(value, str):
+        value = (digits := _DIGITS.fullmatch(value)) and int(digits[1])
+    elif isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return value if type(value) is int and value > 0 else None
+
+
+def tick_of(row: Row) -> int | None:
+    tick = as_tick(row.get("tick_number")) or as_tick(row.get("tick"))
+    if tick is None and isinstance(detail := detail_of(row), dict):
+        return as_tick(detail.get("tick")) or as_tick(detail.get("tick_number"))
+    return tick
+
+
+def is_board_event(row: Row) -> bool:
+    """Every row of h3's shape is one. The older shape, with only `tick`, has to say that it is."""
+    if "tick" not in row or any(name in row for name in _TYPED):
+        return True
+    kinds = (row.get(name) for name in ("kind", "type", "category"))
+    return any(isinstance(kind, str) and "board" in kind.lower() for kind in kinds) or any(
+        row.get(name) is not None for name in ("board", "board_id", "card")
+    )
+
+
+def may_name_a_record(row: Row, raw: bytes) -> bool:
+    """False only if the row has no named key and no claim, which spares parsing most details."""
+    if b'key"' in raw or b"key\\" in raw or b"duckbrain" in raw:
+        return True
+    detail = row.get("detail")
+    return type(detail) is str and detail.startswith(("ey", "ew", "In"))
+
+
+def levels_of(row: Row) -> tuple[Row, ...]:
+    """The places where an event's fields may stand, the nearer first."""
+    detail = detail_of(row)
+    return (detail, row) if isinstance(detail, dict) else (row,)
+
+
+def named_keys(levels: tuple[Row, ...], tick: int) -> list[str]:
+    """The keys that the event gives as its tick's own."""
+    values = (level.get(name) for level in levels for name in _KEY_FIELDS)
+    return [key for key in values if isinstance(key, str) and key[:1] == "/" and str(tick) in key.split("/")]
+
+
+def claims(levels: tuple[Row, ...], tick: int, line: int) -> Iterator[Claim]:
+    """Only dedicated fields count: prose often names a key to say that it is absent."""
+    for level in levels:
+        fields = [("duckbrain_tick_key", False), ("duckbrain_post_id", True)]
+        found = [(name, level[name], is_id) for name, is_id in fields if name in level]
+        if isinstance(inner := level.get("duckbrain"), dict):
+            found += [
+                (f"duckbrain.{name}", value, name in _CLAIMED_IDS)
+                for name, value in inner.items()
+                if name in _CLAIMED_KEYS or name in _CLAIMED_IDS
+            ]
+        for name, value, is_id in found:
+            if isinstance(value, str) and (said := (_CLAIMED_ID if is_id else _CLAIMED_KEY).match(value)):
+                yield Claim(tick, line, name, said[1], is_id)
+
+
+def is_narration(content: object) -> bool:
+    return isinstance(content, str) and content.strip().lower() not in _PLACEHOLDERS

@@ -1,0 +1,89 @@
+"""One project from end to end: evidence, census, plan and, if there is a writer, backfills."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from outbox.entry import Entry
+from proxy.delivery.errands import Writer
+from proxy.duckbrain.reads import Reads
+from proxy.reconcile.backfill import Written, fill, refusal
+from proxy.reconcile.census import GAPS, Census, Status, take_census
+from proxy.reconcile.evidence import NoVerdict, Progress, gather
+from proxy.reconcile.plan import Plan, make_plan
+from proxy.reconcile.project import Filling, Project
+
+
+class Verdict(StrEnum):
+    """From best to worst."""
+
+    VERIFIED = "VERIFIED"
+    UNVERIFIED = "UNVERIFIED"
+    FAILED = "FAILED"
+
+
+@dataclass
+class Run:
+    project: Project
+    # None if there is no verdict.
+    census: Census | None = None
+    no_verdict: str | None = None
+    plan: Plan = field(default_factory=lambda: Plan([], {}))
+    # Why the plan was not carried out, though that was asked for.
+    refused: str | None = None
+    written: list[Written] = field(default_factory=list)
+
+    @property
+    def failed(self) -> list[Written]:
+        return [each for each in self.written if each.error]
+
+    def verdict(self, *, strict: bool = False) -> tuple[Verdict, str]:
+        """How things stand after any writes, and why."""
+        census = self.census
+        if census is None:
+            return Verdict.UNVERIFIED, self.no_verdict or ""
+        filled = {each.tick for each in self.written if not each.error}
+
+        def left(*statuses: Status) -> int:
+            return sum(tick.number not in filled for tick in census.having(*statuses))
+
+        if gaps := left(*GAPS):
+            return Verdict.FAILED, f"{counted(gaps, 'gap')} in {counted(len(census.ticks), 'tick')}"
+        if strict and (flawed := left(Status.DUPLICATED, Status.STORE_ONLY)):
+            return Verdict.FAILED, f"{counted(flawed, 'tick')} duplicated or only in the store (--strict)"
+        if queued := left(Status.QUEUED):
+            return Verdict.UNVERIFIED, f"{counted(queued, 'tick')} still in the outbox"
+        if self.failed:
+            return Verdict.UNVERIFIED, f"{counted(len(self.failed), 'backfill')} not confirmed"
+        if lines := len(census.evidence.ledger.unreadable):
+            return (
+                Verdict.UNVERIFIED,
+                f"{counted(lines, 'ledger line')} could not be read, and may hide a tick",
+            )
+        return Verdict.VERIFIED, f"no gap in {counted(len(census.ticks), 'tick')}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+async def reconcile(
+    project: Project,
+    reads: Reads,
+    unfinished: Callable[[], list[Entry]],
+    *,
+    filling: Filling,
+    writer: Writer | None = None,
+    progress: Progress = lambda _: None,
+) -> Run:
+    """A dry run, unless it is given a `writer`."""
+    try:
+        census = take_census(project, await gather(project, reads, unfinished, progress=progress))
+        run = Run(project, census, plan=make_plan(census, filling))
+    except NoVerdict as error:
+        return Run(project, no_verdict=str(error))
+    if writer:
+        run.refused = refusal(census, run.plan, filling)
+        if not run.refused:
+            run.written = await fill(project.namespace, run.plan, writer, reads, progress=progress)
+    return run
