@@ -4,15 +4,18 @@ import os
 import sqlite3
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
+from functools import cached_property
 from pathlib import Path
+from typing import TypeVar, cast
 
 from outbox import schema
 from outbox.edits import Edits
 from outbox.errors import OutboxError, explained, unusable
-from outbox.locks import WriteLock, driver_lock
+from outbox.locks import WriteLock, driver_lock, has_driver
 from outbox.reader import NoOutbox, read_only
 from outbox.sealing import Sealer, file_secret
 
+T = TypeVar("T")
 Change = Callable[[Edits], object]
 
 
@@ -28,9 +31,13 @@ def _prepare(path: Path) -> None:
 
 
 class Database:
-    def __init__(self, path: Path, *, secret: bytes | None, drive: bool, lock_wait: float) -> None:
+    def __init__(
+        self, path: Path, *, secret: bytes | None = None, drive: bool = False, lock_wait: float = 5
+    ) -> None:
         _prepare(path)
         self._path = path
+        self._secret = secret
+        self._drives = drive
         with explained(path), ExitStack() as opened:
             if drive:
                 opened.enter_context(driver_lock(path))
@@ -43,13 +50,34 @@ class Database:
             self.edits = Edits(self.connection)
             with self._lock.held():
                 self._configure()
-                secret = secret or file_secret(path)
-            self.sealer = Sealer(secret, salt=self.edits.setting("salt"))
             self._file = path.stat()
             self.close = opened.pop_all().close
 
+    @cached_property
+    def sealer(self) -> Sealer:
+        """Made on demand, since most commands seal nothing and so need no secret."""
+        with explained(self._path), self._lock.held():
+            source = "environment" if self._secret else "file"
+            served_source = self.edits.setting("secret_source")
+            if not self._drives and (source, served_source) == ("file", "environment"):
+                raise unusable(
+                    self._path, "its proxy takes its secret from DUCKBRAIN_PROXY_SECRET; set that too"
+                )
+            sealer = Sealer(self._secret or file_secret(self._path), salt=self.edits.setting("salt"))
+            secret_id, served_id = sealer.identify((("secret", ""),)), self.edits.setting("secret_id")
+            if self._drives and (source, secret_id) != (served_source, served_id):
+                self.edits.keep_setting("secret_source", source)
+                self.edits.keep_setting("secret_id", secret_id)
+        # What this process sealed, the driver would have to park.
+        if not self._drives and served_id not in (None, secret_id) and has_driver(self._path):
+            raise unusable(self._path, "its running proxy has another secret; check DUCKBRAIN_PROXY_SECRET")
+        return sealer
+
     def _configure(self) -> None:
         db = self.connection
+        is_blank = schema.is_blank(db, self._path)
+        if is_blank:  # it can be chosen only before the first page is written
+            db.execute("PRAGMA auto_vacuum = INCREMENTAL")
         if db.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
             raise unusable(self._path, "its file system cannot hold a SQLite WAL; use a local disk")
         db.execute("PRAGMA synchronous = FULL")
@@ -58,7 +86,7 @@ class Database:
         db.execute("PRAGMA secure_delete = FAST")  # an erased credential is overwritten, not just unlinked
         db.execute("PRAGMA temp_store = MEMORY")
         db.execute("PRAGMA journal_size_limit = 16777216")
-        if schema.is_blank(db, self._path):
+        if is_blank:
             schema.create(db)
 
     def commit(self, changes: Sequence[Change]) -> list[object]:
@@ -73,6 +101,12 @@ class Database:
                 if self.connection.in_transaction:
                     self.connection.execute("ROLLBACK")
         return results
+
+    def commit_one(self, change: Callable[[Edits], T]) -> T:
+        [result] = self.commit([change])
+        if isinstance(result, Exception):
+            raise result
+        return cast(T, result)
 
     def _apply(self, change: Change) -> object:
         """A change that fails is undone alone. A disk that fails takes the whole batch with it."""

@@ -1,7 +1,7 @@
 """Every change that is made to an outbox. `Outbox.write` runs these inside a transaction."""
 
 import json
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 from outbox.entry import Entry, Event, Receipt, Request
 from outbox.errors import Stale
@@ -17,7 +17,7 @@ class Edits(Queries):
         """Add an entry at the back of its key's queue."""
         if draft.state not in INITIAL:
             raise IllegalMove(f"an entry cannot be recorded as {draft.state}")
-        entry = draft._replace(position=self._next_position(draft.key))
+        entry = draft._replace(position=self._next_position(), size=request.size)
         inserted = self._db.execute(_INSERT, (*entry[:_ID], None, *entry[_ID + 1 :]))
         entry = entry._replace(id=inserted.lastrowid or 0)
         # The standard library's JSON, since a header's bytes need not be UTF-8 and orjson insists.
@@ -69,10 +69,32 @@ class Edits(Queries):
     def requeue(self, entry: Entry, *, at: float) -> Entry:
         """Put a pending entry at the back of its key's queue."""
         # Its earlier sends are forgotten: a record of theirs would stand before the entries it lets pass.
-        behind = entry._replace(position=self._next_position(entry.key), first_sent_at=None, updated_at=at)
+        behind = entry._replace(position=self._next_position(), first_sent_at=None, updated_at=at)
         behind = self._save(entry, behind)
         self.note(behind, "requeue", at=at)
         return behind
+
+    def revise(self, entry: Entry, revised: Entry) -> Entry:
+        """Save a change that is no move. The entry's credits follow its fingerprint."""
+        if (revised.state, revised.position) != (entry.state, entry.position):
+            raise IllegalMove("a revision cannot move an entry")
+        if revised.fingerprint != entry.fingerprint:
+            self._db.execute(
+                "UPDATE credits SET fingerprint = ? WHERE entry_id = ?", (revised.fingerprint, entry.id)
+            )
+        return self._save(entry, revised)
+
+    def delete(self, entry_ids: Iterable[int]) -> None:
+        """Remove finished entries with all that belongs to them, and give the room back to the disk."""
+        self._db.executemany("DELETE FROM entries WHERE id = ?", ((each,) for each in entry_ids))
+        for _ in range(self._value("PRAGMA freelist_count")):
+            self._db.execute("PRAGMA incremental_vacuum(1)").close()  # Python takes only its first step
+
+    def set_paused(self, paused: bool) -> bool:
+        """Gives whether that was a change."""
+        was_paused = self.is_paused()
+        self.keep_setting("paused", paused)
+        return was_paused != paused
 
     def note(
         self, entry: Entry, action: str, *, at: float, status: int | None = None, cause: str | None = None
@@ -89,7 +111,7 @@ class Edits(Queries):
     def keep_landing(self, body_namespace: str, namespace: str) -> None:
         self._db.execute("REPLACE INTO landings VALUES (?, ?)", (body_namespace, namespace))
 
-    def keep_setting(self, name: str, value: str | float) -> None:
+    def keep_setting(self, name: str, value: str | float | bytes) -> None:
         self._db.execute("REPLACE INTO settings VALUES (?, ?)", (name, value))
 
     def touch(self, size: int) -> None:
@@ -120,8 +142,13 @@ class Edits(Queries):
     def expire_credits(self, *, before: float) -> None:
         self._db.execute("DELETE FROM credits WHERE at <= ?", (before,))
 
-    def _next_position(self, key: str) -> int:
-        return int(self._value("SELECT coalesce(max(position), 0) + 1 FROM entries WHERE key = ?", [key]))
+    def _next_position(self) -> int:
+        return int(
+            self._value(
+                """INSERT INTO settings VALUES ('position', 1)
+                ON CONFLICT DO UPDATE SET value = value + 1 RETURNING value"""
+            )
+        )
 
     def _save(self, before: Entry, after: Entry) -> Entry:
         after = after._replace(version=before.version + 1)

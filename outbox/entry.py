@@ -14,6 +14,11 @@ class Request(NamedTuple):
     headers: Headers
     body: bytes
 
+    @property
+    def size(self) -> int:
+        """About what its entry takes in the outbox, with a kilobyte for its row, indexes and history."""
+        return len(self.target) + sum(len(value) for _, value in self.headers) + len(self.body) + 1024
+
 
 class Receipt(NamedTuple):
     """The answer that a caller gets once the entry is confirmed."""
@@ -45,6 +50,7 @@ class Entry(NamedTuple):
     version: int = 0
     position: int = 0
     origin: str = "caller"
+    size: int = 0
     body_namespace: str | None = None
     fingerprint: bytes = b""
     credential_id: bytes = b""
@@ -64,6 +70,10 @@ class Entry(NamedTuple):
     def is_open(self) -> bool:
         return self.state in OPEN
 
+    @property
+    def may_be_upstream(self) -> bool:
+        return (self.parked_from or self.state) in (State.UNKNOWN, State.POSTED)
+
     def after(self, move: Move, *, at: float, cause: str | None = None) -> "Entry":
         """This entry once `move` is made. Raises `IllegalMove` if the table does not have it."""
         state = destination(self.state, move, parked_from=self.parked_from)
@@ -82,7 +92,9 @@ class Entry(NamedTuple):
             # A POST that wrote nothing is no attempt, or an outage would use them all up.
             attempts = max(self.attempts - 1, 0)
             return moved._replace(attempts=attempts, first_sent_at=self.first_sent_at if attempts else None)
-        if move is Move.MISS:
+        if move is Move.FORCE:
+            moved = moved._replace(attempts=0, first_sent_at=None, if_absent=False, repeat_of=None)
+        if move in (Move.MISS, Move.FORCE):
             # A write that names no namespace may land in another one when it is sent again.
             return moved._replace(memory_id=None, namespace=self.namespace if self.names_namespace else "")
         return moved

@@ -1,9 +1,11 @@
 """Every question that is asked of an outbox. Each fetches its rows whole, so no cursor stays open."""
 
 import json
+import math
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from outbox.entry import Entry, Event, Headers, Receipt, Request
@@ -13,6 +15,7 @@ COLUMNS = ", ".join(Entry._fields)
 # Spelled as in the index `queues`, or SQLite will not use that.
 _IS_OPEN = "state IN ('pending', 'unknown', 'posted')"
 _SHARES_QUEUE = "key = :key AND (namespace IN (:namespace, '') OR :namespace = '')"
+_FINISHED = "('confirmed', 'rejected', 'discarded')"
 _PAGE = 500
 
 
@@ -134,6 +137,17 @@ class Queries:
             {"key": entry.key, "namespace": entry.namespace, "position": entry.position},
         )
 
+    def is_overtaken(self, entry: Entry) -> bool:
+        """Whether a later entry of its key is, or may be, upstream already."""
+        return bool(
+            self._value(
+                f"""SELECT 1 FROM entries INDEXED BY entries_by_key
+                WHERE {_SHARES_QUEUE} AND position > :position
+                AND coalesce(parked_from, state) IN ('unknown', 'posted', 'confirmed') LIMIT 1""",
+                {"key": entry.key, "namespace": entry.namespace, "position": entry.position},
+            )
+        )
+
     def drivable(self, state: State, *, after: int, limit: int) -> list[tuple[int, str, bytes]]:
         """Id, namespace and credential id of the entries in `state` that need not wait for another."""
         source = "heads" if state is State.PENDING else "entries"
@@ -165,7 +179,67 @@ class Queries:
         """Where the last write went that named this namespace in its body and none in its query, if any."""
         return self._value("SELECT namespace FROM landings WHERE body_namespace = ?", [body_namespace]) or ""
 
+    # Room
+
+    def unfinished_bytes(self) -> int:
+        return int(self._value(f"SELECT sum(bytes) FROM counts WHERE state NOT IN {_FINISHED}"))
+
+    def is_accepted(self, credential_id: bytes) -> bool:
+        return bool(self._value("SELECT 1 FROM accepted WHERE credential_id = ?", [credential_id]))
+
+    def strangers_bytes(self) -> tuple[int, int]:
+        """What the credentials that DuckBrain has never accepted hold: unfinished, and finished."""
+        sums = dict(self._rows("SELECT finished, sum(bytes) FROM strangers GROUP BY finished"))
+        return sums.get(0, 0), sums.get(1, 0)
+
+    def bytes_in_use(self) -> int:
+        """The pages that hold something, less the one that each table and index has when empty."""
+        return int(
+            self._value(
+                """SELECT (page_count - freelist_count - roots) * page_size
+                FROM pragma_page_count, pragma_freelist_count, pragma_page_size,
+                    (SELECT count(nullif(rootpage, 0)) AS roots FROM sqlite_schema)"""
+            )
+        )
+
+    def prunable(self, limit: int, *, finished_before: float = math.inf) -> list[tuple[int, int]]:
+        """Id and size of the oldest finished entries.
+
+        A key's last confirmed entry stays while an earlier one is unfinished: it is what keeps a retry of
+        that one from replacing the newer value.
+        """
+        same_key = "SELECT 1 FROM entries INDEXED BY entries_by_key WHERE key = e.key"
+        return self._rows(
+            f"""SELECT id, size FROM entries AS e INDEXED BY entries_by_age
+            WHERE created_at < :before AND updated_at < :before AND state IN {_FINISHED} AND (
+                state != 'confirmed'
+                OR NOT EXISTS ({same_key} AND namespace IN (e.namespace, '') AND position < e.position
+                    AND state NOT IN {_FINISHED})
+                OR EXISTS ({same_key} AND namespace = e.namespace AND position > e.position
+                    AND state = 'confirmed'))
+            ORDER BY created_at LIMIT :limit""",
+            {"before": finished_before, "limit": limit},
+        )
+
+    def prunable_of_strangers(self, limit: int) -> list[tuple[int, int]]:
+        return self._rows(
+            """SELECT id, size FROM entries INDEXED BY entries_by_state
+            WHERE state IN ('rejected', 'discarded') AND credential_id NOT IN accepted LIMIT ?""",
+            [limit],
+        )
+
     # The whole outbox
+
+    def is_paused(self) -> bool:
+        return bool(self.setting("paused"))
+
+    def integrity_faults(self) -> list[str]:
+        """What SQLite's own check finds wrong. It reads the whole file."""
+        return [fault for (fault,) in self._rows("PRAGMA integrity_check(5)") if fault != "ok"]
+
+    def copy_to(self, path: Path) -> None:
+        """Write one moment of the outbox into an empty file."""
+        self._db.execute("VACUUM INTO ?", (f"{path.absolute().as_uri()}?immutable=0",))
 
     def setting(self, name: str) -> Any:
         return self._value("SELECT value FROM settings WHERE name = ?", [name])

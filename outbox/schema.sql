@@ -16,10 +16,12 @@ CREATE TABLE entries (
     namespace      TEXT NOT NULL,
     -- '' if the body was refused before a key could be read from it.
     key            TEXT NOT NULL,
-    -- The order among the entries of one key.
+    -- Its place in the order of all writes. Unlike the id, it changes when the entry goes to the back.
     position       INTEGER NOT NULL,
     -- Who made the write.
     origin         TEXT NOT NULL,
+    -- The bytes that it counts for against the outbox's bound.
+    size           INTEGER NOT NULL,
     -- NULL if the query names the namespace; otherwise the body's, or '' if that names none either.
     body_namespace TEXT,
     -- A hash of namespace, credential_id, condition and body: equal for a write and its repeats.
@@ -142,6 +144,7 @@ CREATE TABLE landings (
 CREATE TABLE counts (
     state   TEXT PRIMARY KEY,
     entries INTEGER NOT NULL DEFAULT 0 CHECK (entries >= 0),
+    bytes   INTEGER NOT NULL DEFAULT 0,
     -- When an entry last came into this state.
     last_at REAL
 ) STRICT, WITHOUT ROWID;
@@ -149,14 +152,49 @@ CREATE TABLE counts (
 INSERT INTO counts (state) VALUES
     ('pending'), ('unknown'), ('posted'), ('confirmed'), ('rejected'), ('parked'), ('discarded');
 
-CREATE TRIGGER count_recorded AFTER INSERT ON entries
-BEGIN UPDATE counts SET entries = entries + 1, last_at = new.updated_at WHERE state = new.state; END;
+-- The credentials that DuckBrain has accepted at some time. Any other is a *stranger*.
+CREATE TABLE accepted (credential_id BLOB PRIMARY KEY) STRICT, WITHOUT ROWID;
 
-CREATE TRIGGER count_moved AFTER UPDATE OF state ON entries WHEN old.state != new.state
+-- The bytes that each stranger's entries take, kept by triggers.
+CREATE TABLE strangers (
+    credential_id BLOB NOT NULL,
+    finished      INTEGER NOT NULL,
+    bytes         INTEGER NOT NULL,
+    PRIMARY KEY (credential_id, finished)
+) STRICT, WITHOUT ROWID;
+
+-- Not a table: inserting into it adds an entry to the counts (sign 1) or takes it out (sign -1).
+CREATE VIEW tally (sign, state, size, credential_id, at) AS SELECT NULL, NULL, NULL, NULL, NULL WHERE 0;
+
+CREATE TRIGGER tallied INSTEAD OF INSERT ON tally
 BEGIN
-    UPDATE counts SET entries = entries - 1 WHERE state = old.state;
-    UPDATE counts SET entries = entries + 1, last_at = new.updated_at WHERE state = new.state;
+    UPDATE counts
+    SET entries = entries + new.sign, bytes = bytes + new.sign * new.size, last_at = coalesce(new.at, last_at)
+    WHERE state = new.state;
+    INSERT INTO strangers
+    SELECT new.credential_id, new.state IN ('confirmed', 'rejected', 'discarded'), new.sign * new.size
+    WHERE new.credential_id NOT IN accepted
+    ON CONFLICT DO UPDATE SET bytes = bytes + excluded.bytes;
+    DELETE FROM strangers WHERE credential_id = new.credential_id AND bytes = 0;
+END;
+
+CREATE TRIGGER count_recorded AFTER INSERT ON entries
+BEGIN INSERT INTO tally VALUES (1, new.state, new.size, new.credential_id, new.updated_at); END;
+
+CREATE TRIGGER count_moved AFTER UPDATE OF state, credential_id ON entries
+BEGIN
+    INSERT INTO tally VALUES
+        (-1, old.state, old.size, old.credential_id, NULL),
+        (1, new.state, new.size, new.credential_id, iif(old.state = new.state, NULL, new.updated_at));
 END;
 
 CREATE TRIGGER count_deleted AFTER DELETE ON entries
-BEGIN UPDATE counts SET entries = entries - 1 WHERE state = old.state; END;
+BEGIN INSERT INTO tally VALUES (-1, old.state, old.size, old.credential_id, NULL); END;
+
+CREATE TRIGGER credential_accepted AFTER UPDATE OF state ON entries
+WHEN old.state IN ('pending', 'unknown') AND new.state IN ('posted', 'confirmed')
+    AND new.credential_id NOT IN accepted
+BEGIN
+    INSERT INTO accepted VALUES (new.credential_id);
+    DELETE FROM strangers WHERE credential_id = new.credential_id;
+END;

@@ -67,7 +67,12 @@ def _write_durably(path: Path, content: bytes) -> None:
         draft.write(content)
         os.fsync(draft.fileno())
         os.link(draft.name, path)
-    folder = os.open(path.parent, os.O_RDONLY)
+    sync_folder(path.parent)
+
+
+def sync_folder(path: Path) -> None:
+    """Make the names in a folder durable."""
+    folder = os.open(path, os.O_RDONLY)
     try:
         os.fsync(folder)
     finally:

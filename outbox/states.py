@@ -4,7 +4,7 @@ A state says what is *known* about DuckBrain, not what the proxy is busy with. D
 record for a second POST, so the one dangerous move is `send`, and it starts only from `pending`: known
 not to be upstream. An entry becomes `unknown` on disk before its POST goes out, so a crash at any point
 leaves a state that is still true. The only ways back to `pending` are a reply that rules out a write
-(`turn_back`), a proof of absence (`miss`) and an operator's decision.
+(`turn_back`), a proof of absence (`miss`) and an operator's decision (`force`).
 """
 
 from enum import StrEnum
@@ -37,6 +37,7 @@ class Move(StrEnum):
     REJECT = "reject"
     PARK = "park"
     RETRY = "retry"
+    FORCE = "force"
     DISCARD = "discard"
 
 
@@ -54,6 +55,7 @@ MOVES: tuple[tuple[State, Move, State], ...] = (
     *((state, Move.PARK, State.PARKED) for state in OPEN),
     *((State.PARKED, Move.RETRY, state) for state in OPEN),
     (State.REJECTED, Move.RETRY, State.PENDING),
+    *((state, Move.FORCE, State.PENDING) for state in (*OPEN, State.PARKED, State.REJECTED)),
     *((state, Move.DISCARD, State.DISCARDED) for state in (*OPEN, State.PARKED)),
 )
 
@@ -64,11 +66,8 @@ class IllegalMove(Exception):
 
 def destination(state: State, move: Move, *, parked_from: State | None = None) -> State:
     """Where `move` leads from `state`. A parked entry can only go back to the state it was parked from."""
+    only = parked_from if move is Move.RETRY else None
     for source, name, target in MOVES:
-        if (
-            source is state
-            and name is move
-            and (target is parked_from or not parked_from or target not in OPEN)
-        ):
+        if source is state and name is move and only in (None, target):
             return target
     raise IllegalMove(f"an entry that is {state} cannot {move}")

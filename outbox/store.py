@@ -126,6 +126,7 @@ async def open_outbox(
     await connection
     outbox = Outbox(path, database, connection)
     try:
+        await connection.run(lambda: database.sealer)  # now, so that a bad secret is told at the start
         yield outbox
     finally:
         await asyncio.shield(outbox._close())

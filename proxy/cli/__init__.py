@@ -10,12 +10,19 @@ import sys
 import click
 
 from proxy.cli.demo import demo
-from proxy.cli.entries import outbox
+from proxy.cli.entries import export, list_entries, show
+from proxy.cli.mend import discard, retry
 from proxy.cli.output import CannotTell
 from proxy.cli.reconcile import check, reconcile
 from proxy.cli.record import record
 from proxy.cli.serve import serve
 from proxy.cli.status import status
+from proxy.cli.upkeep import backup, pause, prune, resume
+
+
+@click.group(commands=[list_entries, show, export, retry, discard, pause, resume, prune, backup])
+def outbox() -> None:
+    """Inspect and mend the outbox, with or without a running proxy."""
 
 
 class _Commands(click.Group):

@@ -1,7 +1,6 @@
 """The options of the commands that talk to DuckBrain themselves: where it is, the key, and how to deliver."""
 
 import os
-from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import click
 
 from outbox.entry import Headers
 from proxy.cli import values
-from proxy.cli.config import ENV_PREFIX, F, setting, with_outbox
+from proxy.cli.config import ENV_PREFIX, F, all_of, setting, with_outbox
 from proxy.delivery.policy import Policy
 from proxy.duckbrain.address import Address
 from proxy.server.settings import Settings
@@ -28,18 +27,6 @@ class Access(NamedTuple):
     wait: float = 60.0
 
 
-def all_of(decorators: Iterable[Callable[[Any], Any]]) -> Callable[[F], F]:
-    """One decorator that adds these options, in this order."""
-    listed = list(decorators)
-
-    def decorate(command: F) -> F:
-        for decorator in reversed(listed):
-            command = decorator(command)
-        return command
-
-    return decorate
-
-
 def with_api(command: F) -> F:
     """Adds `--api` and `--api-key-file`. Give the latter to `operator_credential`."""
     command = setting(
@@ -55,6 +42,21 @@ def with_api(command: F) -> F:
         default=str(_DEFAULTS.upstream),
         help="The URL of DuckBrain or of the proxy, or unix:PATH.",
     )(command)
+
+
+def with_guard(command: F) -> F:
+    """Adds the flags that say which writes are refused."""
+    options = [
+        setting(
+            "--max-body", type=values.SIZE, default=_POLICY.max_body, help="The largest body, once inflated."
+        ),
+        setting(
+            "--no-guard",
+            is_flag=True,
+            help="Let attributes through that make an August namespace unreadable.",
+        ),
+    ]
+    return all_of(options)(command)
 
 
 def with_delivery(command: F) -> F:
@@ -84,14 +86,7 @@ def with_delivery(command: F) -> F:
             default=_POLICY.max_attempts,
             help="Lost POSTs that park an entry.",
         ),
-        setting(
-            "--max-body", type=values.SIZE, default=_POLICY.max_body, help="The largest body, once inflated."
-        ),
-        setting(
-            "--no-guard",
-            is_flag=True,
-            help="Let attributes through that make an August namespace unreadable.",
-        ),
+        with_guard,
         setting("--upstream-host", type=values.HOST, help="The Host header for DuckBrain, if not its URL's."),
     ]
     return all_of(options)(command)

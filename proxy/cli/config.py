@@ -3,7 +3,7 @@
 import codecs
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -55,6 +55,18 @@ class Setting(click.Option):
 
 def setting(*declarations: str, **attributes: Any) -> Callable[[F], F]:
     return click.option(*declarations, cls=Setting, **{"show_default": True, **attributes})
+
+
+def all_of(decorators: Iterable[Callable[[Any], Any]]) -> Callable[[F], F]:
+    """One decorator that adds these options, in this order."""
+    listed = list(decorators)
+
+    def decorate(command: F) -> F:
+        for decorator in reversed(listed):
+            command = decorator(command)
+        return command
+
+    return decorate
 
 
 def default_outbox() -> str:

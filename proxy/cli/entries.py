@@ -1,7 +1,6 @@
-"""`outbox list` and `outbox show`."""
+"""`outbox list`, `show` and `export`."""
 
 import base64
-import time
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
@@ -11,7 +10,6 @@ import click
 
 from outbox.entry import Entry, Event, Request
 from outbox.queries import Filter
-from outbox.states import OPEN, State
 from proxy.cli import values
 from proxy.cli.config import with_outbox
 from proxy.cli.output import (
@@ -25,60 +23,25 @@ from proxy.cli.output import (
     table,
     timestamp,
 )
+from proxy.cli.selection import namespace_option, with_filter
 
 _TABLE_ROWS = 50
 _OTHERS_NAMED = 10
 
-namespace_option = click.option("-n", "--namespace", type=values.TEXT, help="Only this namespace.")
 
-
-@click.group()
-def outbox() -> None:
-    """Inspect the outbox, with or without a running proxy."""
-
-
-@outbox.command("list")
-@click.option(
-    "--state",
-    "states",
-    type=click.Choice(["open", *map(str, State)], case_sensitive=False),
-    multiple=True,
-    help="Only this state; open is pending, unknown and posted. Repeatable.",
-)
-@namespace_option
-@click.option("--prefix", "--key-prefix", type=values.TEXT, help="Only keys that start with this.")
-@click.option("--older-than", type=values.DURATION, help="Only entries recorded longer ago than this.")
-@click.option("--since", "--newer-than", type=values.DURATION, help="Only entries recorded within this time.")
+@click.command("list")
 @click.option(
     "--limit", type=values.COUNT, help=f"Only the newest so many.  [default: {_TABLE_ROWS}; all in JSON]"
 )
 @click.option("--all", "everything", is_flag=True, help="Every entry that matches.")
 @with_outbox
 @json_option
-def list_entries(
-    *,
-    states: tuple[str, ...],
-    namespace: str | None,
-    prefix: str | None,
-    older_than: float | None,
-    since: float | None,
-    limit: int | None,
-    everything: bool,
-    outbox: Path,
-    as_json: bool,
-) -> None:
+@with_filter
+def list_entries(*, wanted: Filter, limit: int | None, everything: bool, outbox: Path, as_json: bool) -> None:
     """List entries, oldest first."""
     if limit and everything:
         raise click.UsageError("give --limit or --all, not both")
     limit = limit or (None if everything or as_json else _TABLE_ROWS)
-    now = time.time()
-    wanted = Filter(
-        [state for name in states for state in (OPEN if name == "open" else [State(name)])],
-        namespace,
-        prefix,
-        created_before=now - older_than if older_than else None,
-        created_after=now - since if since else None,
-    )
     with inspecting(outbox) as queries:
         left_out = queries.id_before_newest(wanted, limit) if limit else 0
         (_print_array if as_json else _print_table)(islice(queries.matching(wanted, after=left_out), limit))
@@ -114,7 +77,7 @@ def _print_table(entries: Iterable[Entry]) -> None:
         click.echo("No entry matches.")
 
 
-@outbox.command()
+@click.command()
 @click.argument("name", metavar="ID|MEMORY_ID|KEY", type=values.TEXT)
 @namespace_option
 @with_outbox
@@ -134,16 +97,8 @@ def show(*, name: str, namespace: str | None, outbox: Path, as_json: bool) -> No
         request, history = queries.request(entry.id), queries.history(entry.id)
 
     if as_json:
-        details = {
-            "target": request.target,
-            "headers": request.headers,
-            "body": _body_text(request),
-            "body_base64": base64.b64encode(request.body).decode(),
-            "history": [{**event._asdict(), "at": timestamp(event.at)} for event in history],
-            "earlier": [other.id for other in others],
-            "has_more_earlier": has_more,
-        }
-        click.echo(as_json_text(describe(entry) | details))
+        earlier = {"earlier": [other.id for other in others], "has_more_earlier": has_more}
+        click.echo(as_json_text(_in_full(entry, request, history) | earlier))
         return
     facts = describe(entry) | {"request": f"POST {request.target}"}
     rows = [[label.replace("_", " "), str(value)] for label, value in facts.items() if value is not None]
@@ -153,6 +108,31 @@ def show(*, name: str, namespace: str | None, outbox: Path, as_json: bool) -> No
     if others:
         named = ", ".join(f"{other.id} ({other.state}, {other.namespace or '-'})" for other in others)
         click.echo(f"\nEarlier entries: {printable(named)}{', ...' if has_more else ''}")
+
+
+@click.command()
+@with_outbox
+@click.option("--json", is_flag=True, expose_value=False, help="Changes nothing: the output is always JSON.")
+@with_filter
+def export(*, wanted: Filter, outbox: Path) -> None:
+    """Print entries as JSON Lines, with bodies and history and without credentials."""
+    with inspecting(outbox) as queries:
+        for listed in queries.matching(wanted):
+            with queries.snapshot():
+                entry = queries.entry(listed.id)  # it may have been pruned while the output was blocked
+                line = entry and _in_full(entry, queries.request(entry.id), queries.history(entry.id))
+            if line:
+                click.echo(as_json_text(line))
+
+
+def _in_full(entry: Entry, request: Request, history: list[Event]) -> dict[str, object]:
+    return describe(entry) | {
+        "target": request.target,
+        "headers": request.headers,
+        "body": _body_text(request),
+        "body_base64": base64.b64encode(request.body).decode(),
+        "history": [{**event._asdict(), "at": timestamp(event.at)} for event in history],
+    }
 
 
 def _history_row(event: Event) -> list[str]:

@@ -3,16 +3,20 @@
 import json
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from outbox.entry import Entry
-from outbox.errors import OutboxError
+from outbox.errors import OutboxError, sqlite_explained
 from outbox.queries import Queries
 from outbox.reader import read_only
+
+if TYPE_CHECKING:
+    from outbox.database import Database
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -35,6 +39,24 @@ def inspecting(path: Path) -> Iterator[Queries]:
             yield queries
     except OutboxError as error:
         raise CannotTell(str(error)) from None
+
+
+@contextmanager
+def editing(path: Path, *, secret: bytes | None = None) -> Iterator["Database"]:
+    """The outbox, open for writing beside any running server. It is not made if there is none."""
+    from outbox.database import Database
+
+    with inspecting(path):
+        pass
+    try:
+        with sqlite_explained(path), closing(Database(path, secret=secret)) as database:
+            yield database
+    except OutboxError as error:
+        raise Failure(str(error)) from None
+
+
+def count_of(entries: int) -> str:
+    return "1 entry" if entries == 1 else f"{entries} entries"
 
 
 def printable(text: str, *, keep: str = "") -> str:

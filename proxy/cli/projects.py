@@ -8,8 +8,8 @@ from click.core import ParameterSource
 
 from outbox.entry import Headers
 from proxy.cli import values
-from proxy.cli.access import all_of, operator_credential
-from proxy.cli.config import PROJECTS, F, setting
+from proxy.cli.access import operator_credential
+from proxy.cli.config import PROJECTS, F, all_of, setting
 from proxy.reconcile.project import BOARD, Project
 
 _USUAL_EVENTS = "~/h3/events.jsonl"

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from proxy.cli import values
-from proxy.cli.access import access_from, all_of, with_access
-from proxy.cli.config import F, setting
+from proxy.cli.access import access_from, with_access
+from proxy.cli.config import F, all_of, setting
 from proxy.cli.output import as_json_text, json_option, printable
 from proxy.cli.projects import chosen_projects, with_keys, with_ledger
 from proxy.reconcile.project import Filling

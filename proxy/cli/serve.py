@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from outbox.bounds import Bounds
 from outbox.errors import OutboxError
 from proxy.cli import values
 from proxy.cli.access import outbox_secret, with_delivery
@@ -27,6 +28,18 @@ _DEFAULTS = Settings(Path())
 @with_outbox
 @with_delivery
 @setting(
+    "--retention",
+    type=values.DURATION,
+    default=f"{_DEFAULTS.bounds.retention / 86400:g}d",
+    help="How long finished entries are kept.",
+)
+@setting(
+    "--max-size",
+    type=values.SIZE,
+    default=f"{_DEFAULTS.bounds.max_size / 2**30:g}GiB",
+    help="The size of the outbox at which finished entries are pruned, and at last writes are refused.",
+)
+@setting(
     "--allowed-host", type=values.HOST, multiple=True, help="A Host to accept beside loopback. Repeatable."
 )
 @setting("--rebind", is_flag=True, help="Deliver unfinished entries to this upstream, though it has changed.")
@@ -35,6 +48,8 @@ def serve(
     upstream: Address,
     listen: Endpoint,
     outbox: Path,
+    retention: float,
+    max_size: int,
     no_guard: bool,
     upstream_host: str | None,
     allowed_host: tuple[str, ...],
@@ -55,6 +70,7 @@ def serve(
         upstream=upstream,
         listen=listen,
         policy=Policy(guard=not no_guard, **policy),
+        bounds=Bounds(retention, max_size),
         upstream_host=upstream_host,
         allowed_hosts=allowed_host,
         rebind=rebind,

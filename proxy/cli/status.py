@@ -1,18 +1,30 @@
 """`status`: whether all is well and, if not, why and what to do."""
 
+import re
 import time
 from pathlib import Path
 from typing import NamedTuple
 
 import click
 
+from outbox.bounds import is_nearly_full
 from outbox.entry import Entry
 from outbox.errors import has_room
 from outbox.locks import has_driver
 from outbox.queries import Queries
 from outbox.states import OPEN, State
 from proxy.cli.config import with_outbox
-from proxy.cli.output import age, as_json_text, describe, inspecting, json_option, printable, table, timestamp
+from proxy.cli.output import (
+    age,
+    as_json_text,
+    count_of,
+    describe,
+    inspecting,
+    json_option,
+    printable,
+    table,
+    timestamp,
+)
 
 _OVERDUE = 60.0
 # The first that a cause contains. Causes are the proxy's own words.
@@ -33,11 +45,13 @@ class Problem(NamedTuple):
 
 
 def _entries(count: int) -> str:
-    return "1 entry is" if count == 1 else f"{count} entries are"
+    return f"{count_of(count)} {'is' if count == 1 else 'are'}"
 
 
-def _overdue(oldest: Entry, *, count: int, running: bool) -> Problem:
+def _overdue(oldest: Entry, *, count: int, running: bool, paused: bool) -> Problem:
     what = f"{_entries(count)} open, the oldest for {age(oldest.created_at)}"
+    if paused:
+        return Problem(what, "delivery is paused", "`duckbrain-proxy outbox resume` lets them go.")
     if not running:
         return Problem(what, "the proxy is not running", "Start `duckbrain-proxy serve`, which resumes them.")
     cause = oldest.cause or f"entry {oldest.id} is {oldest.state}, and waits for DuckBrain or for its turn"
@@ -45,11 +59,20 @@ def _overdue(oldest: Entry, *, count: int, running: bool) -> Problem:
     return Problem(what, cause, next((advice for sign, advice in _ADVICE if sign in cause), fallback))
 
 
+def _advice_for_parked(entry: Entry) -> str:
+    cause, retry = entry.cause or "", "duckbrain-proxy outbox retry"
+    if re.search(r"\b40[13]\b|another secret", cause):
+        return f"Give it a key that can write and read: `{retry} --state parked --api-key-file FILE`."
+    if "would replace it" in cause:
+        return f"`duckbrain-proxy outbox discard {entry.id} --reason TEXT`, or `{retry} {entry.id} --force`."
+    return f"Mend the cause and run `{retry} {entry.id}`, or give it up with `outbox discard`."
+
+
 def _parked(oldest: Entry, *, count: int) -> Problem:
     return Problem(
         f"{_entries(count)} parked",
         f"entry {oldest.id}: {oldest.cause}",
-        f"`duckbrain-proxy outbox show {oldest.id}` has the body. Mend the cause, then post it again.",
+        _advice_for_parked(oldest),
     )
 
 
@@ -57,8 +80,18 @@ def _problems(queries: Queries, *, running: bool) -> list[Problem]:
     counts, oldest, parked = queries.counts(), queries.oldest(), queries.oldest([State.PARKED])
     problems = [_parked(parked, count=counts[State.PARKED])] if parked else []
     if oldest and time.time() - oldest.created_at > _OVERDUE:
-        problems.insert(0, _overdue(oldest, count=sum(counts[state] for state in OPEN), running=running))
+        count = sum(counts[state] for state in OPEN)
+        problems.insert(0, _overdue(oldest, count=count, running=running, paused=queries.is_paused()))
     return problems
+
+
+def _warnings(queries: Queries, outbox: Path) -> list[str]:
+    findings = {
+        "the outbox's disk is full, so new writes are refused": not has_room(outbox),
+        "open and parked entries fill --max-size, so new writes are refused": is_nearly_full(queries),
+        "delivery is paused, so callers get 503 until `duckbrain-proxy outbox resume`": queries.is_paused(),
+    }
+    return [warning for warning, holds in findings.items() if holds]
 
 
 @click.command()
@@ -75,12 +108,13 @@ def status(ctx: click.Context, *, outbox: Path, as_json: bool) -> None:
         problems = _problems(queries, running=running)
         counts, oldest, upstream = queries.counts(), queries.oldest(), queries.setting("upstream")
         confirmed_at = queries.last_time(State.CONFIRMED)
-        warnings = [] if has_room(outbox) else ["the outbox's disk is full, so new writes are refused"]
+        warnings, paused = _warnings(queries, outbox), queries.is_paused()
 
     if as_json:
         report = {
             "ok": not problems,
             "running": running,
+            "paused": paused,
             "outbox": str(outbox),
             "upstream": upstream,
             "counts": counts,

@@ -61,6 +61,14 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _entry_id(text: str) -> int:
+    if not re.fullmatch(r"\d{1,18}", text, re.ASCII):
+        raise ValueError(
+            f"{text!r} is not an entry id; `outbox list` shows them, and --prefix chooses by key"
+        )
+    return int(text)
+
+
 def _endpoint(text: str) -> Endpoint:
     host, _, port = text.strip().rpartition(":")
     if not (
@@ -106,6 +114,7 @@ ACCEPTED = _Kind("template[@from-to]", parse_accepted)
 ADDRESS = _Kind("url", parse_address)
 COUNT = _Kind("number", _count)
 DURATION = _Kind("duration", _duration)
+ENTRY_ID = _Kind("id", _entry_id)
 ENDPOINT = _Kind("host:port", _endpoint)
 HOST = _Kind("host", _host)
 LIMIT = _Kind("number", lambda text: 0 if text.strip() == "0" else _count(text))

@@ -21,11 +21,13 @@ from proxy.delivery import steps
 from proxy.delivery.desk import Desk
 from proxy.delivery.dispatch import Delivery, Dispatcher, lane_of
 from proxy.delivery.holds import Held, Signal, monotonic
+from proxy.delivery.janitor import Janitor
 from proxy.delivery.link import Link
+from proxy.delivery.metrics import Metrics
 from proxy.delivery.pacing import THROTTLED, Turn, key_of
 from proxy.delivery.policy import Policy
 from proxy.delivery.readback import Denied, Reader, Readers, secrets_in
-from proxy.delivery.submission import KEY_TAKEN, Outcome, Submission, created, receipt_of
+from proxy.delivery.submission import KEY_TAKEN, OVERTAKEN, Outcome, Submission, created, receipt_of
 from proxy.delivery.trip import OUTBOX_RETRY, Trip
 from proxy.duckbrain.client import NoReply
 from proxy.duckbrain.reads import Look
@@ -48,7 +50,11 @@ class Courier:
         self.link = link
         self.readers = Readers(link)
         self.dispatcher = Dispatcher(self._deliver)
-        self.desk = Desk(outbox, link, self.readers, self.dispatcher, policy, now=now)
+        self.metrics = Metrics()
+        self.janitor = Janitor(outbox, now=now)
+        self.desk = Desk(
+            outbox, link, self.readers, self.dispatcher, policy, self.metrics, self.janitor, now=now
+        )
         # Fires when a POST has ended or a caller has left, for a stop that waits for them.
         self.progressed = Signal()
         self._outbox = outbox
@@ -76,7 +82,7 @@ class Courier:
 
     async def _deliver(self, delivery: Delivery) -> None:
         """Take steps until the entry is no longer open or has to wait, then wake the next of its key."""
-        trip = Trip(self._outbox, delivery, now=self._now)
+        trip = Trip(self._outbox, delivery, self.metrics, now=self._now)
         while True:
             try:
                 while await trip.goes_on():
@@ -143,7 +149,7 @@ class Courier:
                 credential, parcel = trip.credential(), await trip.parcel()
                 if trip.entry.state is State.PENDING:
                     await trip.mark_sent()
-                reply = await self.link.post(turn, parcel.request, credential)
+                reply = await self.link.post(turn, key_of(trip.entry), parcel.request, credential)
         except NoReply as error:
             await (trip.explain(str(error)) if error.sent else trip.move(Move.TURN_BACK, str(error)))
         else:
@@ -253,7 +259,9 @@ class Courier:
             trip.progress.missed = True
             return
         absent = f"the record of attempt {entry.attempts} is not in DuckBrain"
-        if entry.attempts >= (entry.max_attempts or self._policy.max_attempts):
+        if await self._outbox.read(partial(Queries.is_overtaken, entry=entry)):  # while it was parked
+            await trip.move(Move.MISS, f"{absent}, but {OVERTAKEN}", then_park=True)
+        elif entry.attempts >= (entry.max_attempts or self._policy.max_attempts):
             flag = "--retries" if entry.max_attempts else "--max-attempts"
             await trip.move(Move.MISS, f"{absent}, and that was the last ({flag})", then_park=True)
         else:

@@ -8,20 +8,22 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from outbox.edits import Edits
-from outbox.entry import Entry, Request
+from outbox.entry import Entry, Headers, Request
 from outbox.errors import OutboxError, unusable
 from outbox.states import State
 from outbox.store import Outbox
 from proxy.delivery import steps
 from proxy.delivery.dispatch import Delivery, Dispatcher, lane_of
-from proxy.delivery.holds import Held, monotonic
+from proxy.delivery.holds import PAUSED, Held, monotonic
+from proxy.delivery.janitor import Janitor
 from proxy.delivery.link import Link
+from proxy.delivery.metrics import Metrics
 from proxy.delivery.pacing import THROTTLED, Key, key_of
 from proxy.delivery.policy import Policy
 from proxy.delivery.readback import Denied, Readers
 from proxy.delivery.repeats import CREDIT_LIFE, Admitted, Checked, Doubt, admit
 from proxy.delivery.submission import Outcome, Submission
-from proxy.delivery.trip import log_outcome
+from proxy.delivery.trip import tell_outcome
 
 # However short the deadline, one sync must fit.
 _LEAST_TIME_TO_RECORD = 1.0
@@ -35,6 +37,8 @@ class Desk:
         readers: Readers,
         dispatcher: Dispatcher,
         policy: Policy,
+        metrics: Metrics,
+        janitor: Janitor,
         *,
         now: Callable[[], float],
     ) -> None:
@@ -43,6 +47,8 @@ class Desk:
         self._readers = readers
         self._dispatcher = dispatcher
         self._policy = policy
+        self._metrics = metrics
+        self._janitor = janitor
         self._now = now
         # The credits of callers that are still waiting, which no repeat may spend.
         self._held_credits: set[int] = set()
@@ -56,14 +62,18 @@ class Desk:
         self._see_through(recording)
         return await asyncio.shield(recording)
 
-    async def keep_refused(self, request: Request, *, namespace: str, key: str, cause: str) -> Entry:
+    async def keep_refused(
+        self, request: Request, credential: Headers, *, namespace: str, key: str, cause: str
+    ) -> Entry:
         """Keep the body of a write that will not be sent, since callers drop what fails."""
         at = self._now()
         draft = Entry(State.REJECTED, namespace, key, created_at=at, updated_at=at, cause=cause)
+        draft = draft._replace(credential_id=self._outbox.sealer.identify(credential))
+        self._janitor.note_growth(request.size)
         recording = self._outbox.write(partial(Edits.record, draft=draft, request=request))
         self._see_through(recording)
         entry = await asyncio.shield(recording)
-        log_outcome(entry)
+        tell_outcome(self._metrics, entry)
         return entry
 
     async def finish(self) -> None:
@@ -107,6 +117,8 @@ class Desk:
                 )
             )
             if isinstance(result, Admitted) and result.entry.is_open:
+                self._link.set_paused(result.paused)
+                self._janitor.note_growth(result.entry.size)
                 delivery = self._dispatcher.get(result.entry.id, lane_of(result.entry))
                 # If the sweeper has got to it first, it is looked for like any other `unknown` entry.
                 if result.entry.state is State.UNKNOWN and not result.is_repeat and delivery.entry is None:
@@ -151,7 +163,8 @@ class Desk:
 
     async def outcome(self, delivery: Delivery, *, deadline: float) -> Outcome:
         """Wait for the entry to end, but not past the deadline, nor at all in an outage that outlasts it."""
-        hopeless = self._link.down_for() > self._policy.deadline or self._link.looped
+        link = self._link
+        hopeless = link.down_for() > self._policy.deadline or link.looped or link.paused
         if not hopeless and not self._dispatcher.stopped:
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(deadline):
@@ -164,11 +177,12 @@ class Desk:
         if not entry.is_open:
             return Outcome(entry, delivery.answer if entry.state is State.CONFIRMED else None)
 
-        throttle = 0.0 if self._link.outage else self._link.pacer.throttle(entry.credential_id)
-        cause = delivery.trouble or self._link.outage or (THROTTLED if throttle else entry.cause)
+        standstill = PAUSED if link.paused else link.outage
+        throttle = 0.0 if standstill else link.pacer.throttle(entry.credential_id)
+        cause = delivery.trouble or standstill or (THROTTLED if throttle else entry.cause)
         entry = entry._replace(cause=cause or _plain_wait(entry, delivery))
-        log_outcome(entry, "unconfirmed", state=entry.state.value)
-        outcome = Outcome(entry, throttled=bool(throttle), looped=self._link.looped)
+        tell_outcome(self._metrics, entry, "unconfirmed", state=entry.state.value)
+        outcome = Outcome(entry, throttled=bool(throttle), looped=link.looped)
         return outcome._replace(retry_after=throttle) if throttle else outcome
 
     def settle(self, admitted: Admitted) -> None:

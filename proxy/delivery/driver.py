@@ -1,4 +1,4 @@
-"""Starts and stops the one process-wide driver of an outbox: its courier, sweeper and probe."""
+"""Starts and stops the one process-wide driver of an outbox: its courier, sweeper, janitor and probe."""
 
 import asyncio
 import time
@@ -35,6 +35,7 @@ class Driver:
         self.courier = courier
         self._tasks = [
             asyncio.create_task(sweeper.run()),
+            asyncio.create_task(courier.janitor.run()),
             asyncio.create_task(courier.link.probe_while_down()),
         ]
 

@@ -3,6 +3,8 @@
 import asyncio
 from contextlib import suppress
 
+PAUSED = "delivery is paused; `duckbrain-proxy outbox resume` ends that"
+
 
 class Held(Exception):
     """The step cannot be taken now. Nothing is known about the record that was not known before."""

@@ -6,11 +6,12 @@ while writes work, and August calls itself healthy while it can read nothing.
 
 import asyncio
 from contextlib import suppress
+from weakref import WeakValueDictionary
 
 import structlog
 
 from outbox.entry import Headers, Request
-from proxy.delivery.holds import Backoff, Held, Signal, monotonic
+from proxy.delivery.holds import PAUSED, Backoff, Held, Signal, monotonic
 from proxy.delivery.pacing import Key, Pacer, Turn
 from proxy.duckbrain.client import Client, NoReply, TooLarge
 from proxy.duckbrain.replies import Reply
@@ -32,12 +33,20 @@ class Link:
         self.outage: str | None = None
         # Whether the upstream has turned out to be this proxy.
         self.looped = False
+        self.paused = False
         self._client = client
         self._down_since = 0.0
         self._went_down = asyncio.Event()
         self._recovered = Signal()
+        self._posting: WeakValueDictionary[Key, asyncio.Lock] = WeakValueDictionary()
         # Namespaces that turn writes back.
         self._busy: dict[str, Backoff] = {}
+
+    def set_paused(self, paused: bool) -> None:
+        """A pause stops reads too: DuckBrain's files may be half moved, and a miss would then be false."""
+        was_paused, self.paused = self.paused, paused
+        if was_paused and not paused:
+            self.recovered()
 
     def down_for(self) -> float:
         return monotonic() - self._down_since if self.outage else 0.0
@@ -73,10 +82,13 @@ class Link:
             raise
         return turn
 
-    async def post(self, turn: Turn, request: Request, credential: Headers) -> Reply:
+    async def post(self, turn: Turn, key: Key, request: Request, credential: Headers) -> Reply:
         """Raises `NoReply`."""
+        request = request._replace(headers=request.headers + credential)
         try:
-            return await self._exchange(turn, "POST", request._replace(headers=request.headers + credential))
+            # Discarding an entry frees its key, but not the POST that is in flight for it.
+            async with self._posting.setdefault(key, asyncio.Lock()):
+                return await self._exchange(turn, "POST", request)
         except TooLarge:
             raise NoReply("the reply to the POST is too large to be DuckBrain's", sent=True) from None
 
@@ -97,7 +109,9 @@ class Link:
             self.recovered()
 
     def check_up(self) -> None:
-        """Raises `Held` while DuckBrain is down."""
+        """Raises `Held` while DuckBrain is down or delivery is paused."""
+        if self.paused:
+            raise Held(PAUSED, LONGEST_REST)
         if self.outage:
             raise Held(self.outage, LONGEST_REST)
 

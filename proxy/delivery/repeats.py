@@ -6,6 +6,7 @@ two apart is a *credit*: the trace of an identical request that was never answer
 
 from typing import NamedTuple
 
+from outbox.bounds import check_room
 from outbox.edits import Edits
 from outbox.entry import Entry, Receipt, Request
 from outbox.states import Move, State
@@ -26,6 +27,7 @@ class Admitted(NamedTuple):
     credit: int
     is_repeat: bool
     receipt: Receipt | None = None
+    paused: bool = False
 
 
 class Doubt(NamedTuple):
@@ -44,8 +46,11 @@ class Checked(NamedTuple):
 def admit(
     edits: Edits, draft: Entry, request: Request, *, may_send: bool, checked: Checked | None = None
 ) -> Admitted | Doubt:
-    """With `may_send`, the caller can POST at once, so a free key's entry is recorded as sent."""
-    at = draft.created_at
+    """With `may_send`, the caller can POST at once, so a free key's entry is recorded as sent.
+
+    Raises `KeyReused`, and `Full` if a new entry is needed and there is no room.
+    """
+    at, paused = draft.created_at, edits.is_paused()
     if draft.idempotency:
         earlier = edits.with_idempotency(draft.idempotency)
         if earlier and earlier.fingerprint != draft.fingerprint:
@@ -67,12 +72,13 @@ def admit(
 
     if earlier:
         edits.note(earlier, "repeat", at=at)
-        return Admitted(earlier, edits.add_credit(earlier, at=at), True, edits.receipt(earlier.id))
+        return Admitted(earlier, edits.add_credit(earlier, at=at), True, edits.receipt(earlier.id), paused)
+    check_room(edits, request.size, draft.credential_id)
     looks_first = draft.if_absent or draft.repeat_of
-    if may_send and not looks_first and not edits.has_open(draft.namespace, draft.key):
+    if may_send and not (paused or looks_first) and not edits.has_open(draft.namespace, draft.key):
         draft = draft.after(Move.SEND, at=at)
     entry = edits.record(draft, request)
-    return Admitted(entry, edits.add_credit(entry, at=at), is_repeat=entry.repeat_of is not None)
+    return Admitted(entry, edits.add_credit(entry, at=at), entry.repeat_of is not None, paused=paused)
 
 
 def _rejoin(edits: Edits, earlier: Entry, *, at: float) -> Entry | None:
@@ -80,7 +86,7 @@ def _rejoin(edits: Edits, earlier: Entry, *, at: float) -> Entry | None:
     if earlier.state is State.PARKED:
         # Its record may be upstream. A key that can write but not read parks every write so, and taking
         # each retry for a new write would add a copy each time.
-        may_be_upstream = earlier.parked_from is not State.PENDING or earlier.repeat_of is not None
+        may_be_upstream = earlier.may_be_upstream or earlier.repeat_of is not None
         if may_be_upstream and edits.is_latest(earlier):
             return edits.move(earlier, Move.RETRY, at=at, cause=earlier.cause)
         return None

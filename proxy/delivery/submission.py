@@ -14,6 +14,7 @@ from proxy.duckbrain.write import Write, parse_write
 
 # How the cause begins of a write that was to be made only if its key was free.
 KEY_TAKEN = "the key already has a record"
+OVERTAKEN = "a later write to its key has gone out, and this one would replace it"
 
 
 class Parcel(NamedTuple):
@@ -39,10 +40,11 @@ class Submission:
     # In place of the policy's.
     max_attempts: int | None = None
 
-    def draft(self, sealer: Sealer, *, at: float) -> Entry:
-        """The entry that this would be as a new write."""
+    def draft(self, sealer: Sealer | None, *, at: float) -> Entry:
+        """The entry that this would be as a new write. Only a credential needs `sealer`."""
+        assert sealer or not self.credential
         write = self.parcel.write
-        credential_id = sealer.identify(self.credential)
+        credential_id = sealer.identify(self.credential) if sealer else b""
         # The inflated body, since gzip stamps the time into each copy.
         fingerprint = _digest([write.namespace, credential_id.hex(), self.if_absent], write.plain)
         return Entry(
@@ -55,7 +57,7 @@ class Submission:
             body_namespace=write.body_namespace,
             fingerprint=fingerprint,
             credential_id=credential_id,
-            sealed=sealer.seal(self.credential, context=fingerprint),
+            sealed=sealer.seal(self.credential, context=fingerprint) if sealer else None,
             idempotency=_digest([self.idempotency_key], credential_id) if self.idempotency_key else None,
             if_absent=self.if_absent,
             max_attempts=self.max_attempts,

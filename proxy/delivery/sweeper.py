@@ -34,7 +34,10 @@ class Sweeper:
         seen, next_round, failing = None, 0.0, False
         while True:
             try:
-                version = await self._outbox.read(Queries.outside_version)
+                version, paused = await self._outbox.read(
+                    lambda each: (each.outside_version(), each.is_paused())
+                )
+                self._courier.link.set_paused(paused)
                 is_round = monotonic() >= next_round
                 if seen not in (None, version):
                     self._courier.dispatcher.refresh()

@@ -13,6 +13,9 @@ from outbox.queries import Queries
 from outbox.states import Move, State
 from outbox.store import Outbox
 from proxy.delivery.dispatch import Delivery
+from proxy.delivery.holds import PAUSED, Held
+from proxy.delivery.link import LONGEST_REST
+from proxy.delivery.metrics import Metrics
 from proxy.delivery.steps import Progress
 from proxy.delivery.submission import Parcel
 
@@ -21,8 +24,9 @@ log = structlog.get_logger()
 OUTBOX_RETRY = 0.5
 
 
-def log_outcome(entry: Entry, outcome: str | None = None, **more: object) -> None:
-    """The one line for a write's outcome. It has no content and no credential."""
+def tell_outcome(metrics: Metrics, entry: Entry, outcome: str | None = None, **more: object) -> None:
+    """Count a write's outcome, and log its one line. That has no content and no credential."""
+    metrics.writes.labels(outcome or entry.state).inc()
     level = {State.CONFIRMED: log.info, State.PARKED: log.error}.get(entry.state, log.warning)
     known = {"memory_id": entry.memory_id, "attempts": entry.attempts, "cause": entry.cause}
     level(
@@ -38,10 +42,13 @@ def log_outcome(entry: Entry, outcome: str | None = None, **more: object) -> Non
 class Trip:
     entry: Entry
 
-    def __init__(self, outbox: Outbox, delivery: Delivery, *, now: Callable[[], float]) -> None:
+    def __init__(
+        self, outbox: Outbox, delivery: Delivery, metrics: Metrics, *, now: Callable[[], float]
+    ) -> None:
         self.delivery = delivery
         self.progress = Progress()
         self._outbox = outbox
+        self._metrics = metrics
         self._now = now
         self._may_go = False
         self._version = 0
@@ -80,7 +87,14 @@ class Trip:
 
     async def mark_sent(self) -> None:
         """Unlike other moves it is not tried again, since its turn is worth more to another entry."""
-        self._see(await self._outbox.write(lambda edits: edits.move(self.entry, Move.SEND, at=self._now())))
+
+        def change(edits: Edits) -> Entry:
+            if edits.is_paused():  # asked here, so that no POST starts once `pause` has returned
+                raise Held(PAUSED, LONGEST_REST)
+            return edits.move(self.entry, Move.SEND, at=self._now())
+
+        self._see(await self._outbox.write(change))
+        self._metrics.moved(Move.SEND, self.entry)
         self.progress = Progress()
 
     async def move(
@@ -130,8 +144,9 @@ class Trip:
             raise
         self.progress = Progress()
         self._see(entry)
+        self._metrics.moved(move, entry)
         if not entry.is_open:
-            log_outcome(entry, seconds=round(entry.updated_at - entry.created_at, 3))
+            tell_outcome(self._metrics, entry, seconds=round(entry.updated_at - entry.created_at, 3))
 
     async def explain(self, cause: str, status: int | None = None) -> None:
         if cause != self.entry.cause:
@@ -139,7 +154,11 @@ class Trip:
             self._see(await self._outbox.write(change))
 
     def _note_late(self, edits: Edits, *, memory_id: str, status: int | None) -> Entry:
-        entry = edits.entry(self.entry.id) or self.entry
+        entry = edits.entry(self.entry.id)
+        if entry is None:  # discarded and pruned
+            return self.entry
+        if entry.state is State.DISCARDED:  # so that no other entry adopts the record, and `show` finds it
+            entry = edits.revise(entry, entry._replace(memory_id=memory_id))
         edits.note(
             entry, "late_reply", at=self._now(), status=status, cause=f"DuckBrain gave the id {memory_id}"
         )

@@ -1,12 +1,16 @@
 """Routes a request: the proxy's own routes, the checks that all others must pass, then intercept or relay."""
 
+import time
+from functools import partial
 from importlib.metadata import version
 
 from aiohttp import web
 
+from outbox.bounds import Full, is_nearly_full
 from outbox.errors import OutboxError
 from outbox.store import Outbox
 from proxy.delivery.driver import Driver
+from proxy.delivery.metrics import CONTENT_TYPE
 from proxy.duckbrain.client import Client
 from proxy.duckbrain.write import is_write
 from proxy.server import answers
@@ -40,9 +44,21 @@ class _Routes:
             return await self.health(request)
         try:
             await self._outbox.check_writable()
+            if await self._outbox.read(is_nearly_full):
+                raise Full("the outbox is full of open and parked entries")
         except OutboxError as error:
             return answers.outbox_unavailable(str(error))
         return answers.json_answer(200, {**self._about, "status": "ready"})
+
+    async def _metrics(self) -> web.Response:
+        courier = self._driver.courier
+        try:
+            await self._outbox.read(
+                partial(courier.metrics.measure, upstream_up=not courier.link.outage, now=time.time())
+            )
+        except OutboxError as error:
+            return answers.outbox_unavailable(str(error))
+        return web.Response(body=courier.metrics.exposition(), headers={"Content-Type": CONTENT_TYPE})
 
     async def any_other(self, request: web.Request) -> web.StreamResponse:
         if any(self._via in value for value in request.headers.getall("Via", ())):
@@ -57,6 +73,8 @@ class _Routes:
         raw = request.raw_path if request.raw_path.startswith("/") else request.rel_url.raw_path_qs
         target = raw.partition("#")[0]
         path = target.partition("?")[0]
+        if path == "/_proxy/metrics" and request.method in ("GET", "HEAD"):
+            return await self._metrics()
         if path == "/_proxy" or path.startswith("/_proxy/"):
             return answers.error(404, "NOT_FOUND", "the proxy has no such route")
         handler = self._intercept if is_write(request.method, path) else self._pass_through

@@ -37,7 +37,7 @@ class Intercept:
         try:
             body = await self._read_body(request, deadline)
         except Refusal as refusal:
-            response = await self._refuse(refusal, None, deadline)
+            response = await self._refuse(request, refusal, None, deadline)
             response.force_close()  # the rest of the body is not worth reading
             return response
 
@@ -45,7 +45,7 @@ class Intercept:
         try:
             write = parse_write(*recorded, max_body=self._policy.max_body, guard=self._policy.guard)
         except Refusal as refusal:
-            return await self._refuse(refusal, recorded, deadline)
+            return await self._refuse(request, refusal, recorded, deadline)
         submission = Submission(
             parcel=Parcel(recorded, write),
             credential=credential_in(request.headers.items()),
@@ -59,8 +59,9 @@ class Intercept:
         except KeyReused as error:
             refused = Refusal(422, "IDEMPOTENCY_KEY_REUSED", str(error))
             refused.key = write.key
-            return await self._refuse(refused, recorded, deadline)
+            return await self._refuse(request, refused, recorded, deadline)
         except OutboxError as error:
+            self._courier.metrics.writes.labels("unrecorded").inc()
             log.error(
                 "write.unrecorded", namespace=write.namespace or None, key=write.key[:200], cause=str(error)
             )
@@ -102,7 +103,9 @@ class Intercept:
             raise Refusal(400, "INVALID_JSON", "the body is cut short or wrongly framed") from None
         return bytes(body)
 
-    async def _refuse(self, refusal: Refusal, recorded: Request | None, deadline: float) -> web.Response:
+    async def _refuse(
+        self, request: web.BaseRequest, refusal: Refusal, recorded: Request | None, deadline: float
+    ) -> web.Response:
         message, entry = well_formed(str(refusal)), None
         if recorded and len(recorded.body) <= _LARGEST_KEPT:
             namespace = well_formed(next(iter(query_namespaces(recorded.target)), ""))
@@ -110,8 +113,13 @@ class Intercept:
             with suppress(OutboxError, TimeoutError):  # the refusal stands, whether or not the body is kept
                 async with asyncio.timeout_at(deadline):
                     entry = await self._courier.desk.keep_refused(
-                        recorded, namespace=namespace, key=refusal.key, cause=cause
+                        recorded,
+                        credential_in(request.headers.items()),
+                        namespace=namespace,
+                        key=refusal.key,
+                        cause=cause,
                     )
         if entry is None:
+            self._courier.metrics.writes.labels("rejected").inc()
             log.warning("write.rejected", entry=None, cause=f"{message}; the body is not kept")
         return answers.error(refusal.status, refusal.code, message, entry=entry)

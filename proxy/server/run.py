@@ -6,20 +6,29 @@ import os
 import signal
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from functools import partial
 from typing import NamedTuple
 
 import structlog
 from aiohttp import web
 
+from outbox.bounds import remember
 from outbox.queries import Queries
 from outbox.states import OPEN, State
 from outbox.store import Outbox, open_outbox
 from proxy.delivery.driver import Driver, drive
+from proxy.delivery.holds import PAUSED
 from proxy.duckbrain.client import LONGEST_HEAD, Client
 from proxy.server.app import make_app
+from proxy.server.headers import is_loopback
 from proxy.server.settings import Endpoint, Settings
 
 log = structlog.get_logger()
+
+_EXPOSED = (
+    "listening beyond loopback: whoever can reach this port can reach DuckBrain, which is open to them "
+    "unless it has authentication of its own; in a container, publish the port on 127.0.0.1 only"
+)
 
 
 class CannotServe(Exception):
@@ -30,6 +39,8 @@ class Proxy(NamedTuple):
     url: str
     outbox: Outbox
     driver: Driver
+    # Whether it listens beyond loopback.
+    exposed: bool
 
 
 @asynccontextmanager
@@ -37,6 +48,7 @@ async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIt
     """A proxy that serves until the block ends. Raises `CannotServe` or `OutboxError`."""
     async with AsyncExitStack() as stack:
         outbox = await stack.enter_async_context(open_outbox(settings.outbox, secret=secret, drive=True))
+        await outbox.write(partial(remember, bounds=settings.bounds))
         timeout, host = settings.policy.upstream_timeout, settings.upstream_host
         writes = await stack.enter_async_context(
             aclosing(Client(settings.upstream, timeout=timeout, host=host))
@@ -65,7 +77,10 @@ async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIt
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         await _listen(runner, settings.listen)
-        yield Proxy(f"http://{settings.listen._replace(port=runner.addresses[0][1])}", outbox, driver)
+        exposed = not all(is_loopback(address[0]) for address in runner.addresses)
+        yield Proxy(
+            f"http://{settings.listen._replace(port=runner.addresses[0][1])}", outbox, driver, exposed
+        )
 
 
 async def _listen(runner: web.AppRunner, endpoint: Endpoint) -> None:
@@ -95,6 +110,10 @@ async def serve(settings: Settings, *, secret: bytes | None = None) -> None:
             open=sum(counts[state] for state in OPEN),
             parked=counts[State.PARKED],
         )
+        if proxy.exposed:
+            log.warning("proxy.exposed", advice=_EXPOSED)
+        if await proxy.outbox.read(Queries.is_paused):
+            log.warning("proxy.paused", advice=PAUSED)
         death = asyncio.create_task(proxy.driver.died())
         asked = asyncio.create_task(stop.wait())
         await asyncio.wait([death, asked], return_when=asyncio.FIRST_COMPLETED)

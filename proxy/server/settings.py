@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from outbox.bounds import Bounds
 from proxy.delivery.policy import Policy
 from proxy.duckbrain.address import Address
 
@@ -20,6 +21,7 @@ class Settings(NamedTuple):
     upstream: Address = Address("http", "127.0.0.1:3000")
     listen: Endpoint = Endpoint("127.0.0.1", 8765)
     policy: Policy = Policy()
+    bounds: Bounds = Bounds()
     # The `Host` that DuckBrain is sent, if not its address's.
     upstream_host: str | None = None
     # The names, beside the loopback ones, that callers may use for the proxy.

@@ -1,0 +1,171 @@
+"""`outbox retry` and `outbox discard`."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import click
+
+from outbox.entry import Entry
+from outbox.locks import has_driver
+from outbox.queries import Filter
+from outbox.states import OPEN, State
+from proxy.cli import values
+from proxy.cli.access import operator_credential, outbox_secret, with_guard
+from proxy.cli.config import all_of, with_outbox
+from proxy.cli.output import as_json_text, count_of, describe, editing, json_option, printable, table
+from proxy.cli.selection import with_filter
+
+if TYPE_CHECKING:
+    from outbox.database import Database
+    from outbox.edits import Edits
+
+# Entries to a transaction, so that live writes never wait long for the lock.
+_BATCH = 200
+_ROWS_SHOWN = 20
+
+_choosing = all_of(
+    [
+        click.argument("ids", metavar="[ID]...", nargs=-1, type=values.ENTRY_ID),
+        click.option("--all", "everything", is_flag=True, help="Every entry that it can apply to."),
+        with_outbox,
+        json_option,
+    ]
+)
+
+
+class Done(NamedTuple):
+    changed: list[Entry]
+    # Entry ids, each with the reason why it was left.
+    left: list[tuple[int, str]]
+
+
+@click.command()
+@click.option(
+    "--force", is_flag=True, help="Send without proof of absence, or over a later write to the key."
+)
+# Not a setting: a key that is there for other commands must not replace callers' credentials.
+@click.option("--api-key-file", type=values.PATH, help="Give the entries this key in place of their own.")
+@with_guard
+@_choosing
+@with_filter
+def retry(
+    *,
+    ids: tuple[int, ...],
+    wanted: Filter,
+    everything: bool,
+    force: bool,
+    api_key_file: Path | None,
+    max_body: int,
+    no_guard: bool,
+    outbox: Path,
+    as_json: bool,
+) -> None:
+    """Put entries back on their way.
+
+    A parked entry resumes where it was, so one that may be in DuckBrain is looked for before any resend.
+    Filters take parked and open entries, and rejected ones too with --api-key-file or --state rejected.
+    Exits 1 if an entry had to be left.
+    """
+    from proxy.delivery import mending
+
+    _check_choice(ids, wanted, everything)
+    credential = operator_credential(api_key_file) if api_key_file else ()
+    states = wanted.states or (*OPEN, State.PARKED, *([State.REJECTED] if credential else []))
+    with editing(outbox, secret=outbox_secret()) as database:
+        how = mending.Retry(
+            force, credential, database.sealer if credential else None, max_body, not no_guard
+        )
+        done = _apply(database, ids, wanted._replace(states=states), partial(mending.retry, how=how))
+        if database.edits.is_paused():
+            next_up = "Delivery is paused; `duckbrain-proxy outbox resume` lets them go."
+        elif has_driver(outbox):
+            next_up = "The running proxy takes them from here; `duckbrain-proxy status` shows how it goes."
+        else:
+            next_up = "No proxy is running; `duckbrain-proxy serve` will deliver them."
+    _report(done, "retried", next_up, as_json=as_json)
+
+
+@click.command()
+@click.option("--reason", type=values.TEXT, required=True, help="Why; kept in each entry's history.")
+@_choosing
+@with_filter
+def discard(
+    *, ids: tuple[int, ...], wanted: Filter, everything: bool, reason: str, outbox: Path, as_json: bool
+) -> None:
+    """Give up open or parked entries.
+
+    Their bodies are kept until they are pruned, and nothing is removed from DuckBrain. Exits 1 if an
+    entry had to be left.
+    """
+    from proxy.delivery import mending
+
+    _check_choice(ids, wanted, everything)
+    if not reason.strip():
+        raise click.BadParameter("say why, for whoever reads the history", param_hint="--reason")
+    states = wanted.states or (*OPEN, State.PARKED)
+    with editing(outbox) as database:
+        done = _apply(database, ids, wanted._replace(states=states), partial(mending.discard, reason=reason))
+    _report(done, "discarded", "`duckbrain-proxy outbox show ID` still has each body.", as_json=as_json)
+
+
+def _check_choice(ids: Sequence[int], wanted: Filter, everything: bool) -> None:
+    # An empty prefix, as from an unset shell variable, would match everything.
+    is_filtered = wanted._replace(key_prefix=wanted.key_prefix or None) != Filter()
+    if ids and (is_filtered or everything):
+        raise click.UsageError("give entry ids or filters, not both")
+    if not (ids or is_filtered or everything):
+        raise click.UsageError("say which entries: their ids, a filter such as --state parked, or --all")
+
+
+def _apply(database: "Database", ids: Sequence[int], wanted: Filter, decide: Callable[..., Entry]) -> Done:
+    from proxy.delivery.mending import Declined
+
+    def change(entry_id: int, edits: "Edits") -> Entry:
+        # Read again inside the transaction, since the driver may have moved it on.
+        entry = edits.entry(entry_id)
+        if entry is None:
+            raise Declined("there is no such entry")
+        if not ids and entry.state not in wanted.states:
+            raise Declined(f"it has become {entry.state} meanwhile")
+        return decide(edits, entry, at=time.time())
+
+    done = Done([], [])
+    chosen: Iterator[int] = iter(sorted(set(ids)) or [entry.id for entry in database.edits.matching(wanted)])
+    while batch := list(islice(chosen, _BATCH)):
+        results = database.commit([partial(change, entry_id) for entry_id in batch])
+        for entry_id, result in zip(batch, results, strict=True):
+            if isinstance(result, Entry):
+                done.changed.append(result)
+            elif isinstance(result, Declined):
+                done.left.append((entry_id, str(result)))
+            elif isinstance(result, Exception):
+                raise result
+    return done
+
+
+def _report(done: Done, verb: str, next_up: str, *, as_json: bool) -> None:
+    if as_json:
+        left = [{"id": entry_id, "why": why} for entry_id, why in done.left]
+        click.echo(as_json_text({verb: [describe(entry) for entry in done.changed], "left": left}))
+    elif not (done.changed or done.left):
+        click.echo("No entry matches.")
+    else:
+        click.echo(f"{verb.capitalize()} {count_of(len(done.changed))}{':' if done.changed else '.'}")
+        if done.changed:
+            shown = done.changed[:_ROWS_SHOWN]
+            rows = [[str(e.id), e.state, e.namespace or "-", e.key, e.cause or ""] for e in shown]
+            click.echo(table(rows, indent="  ") + _and_more(len(done.changed)))
+            click.echo(next_up)
+        if done.left:
+            lines = (f"  {entry_id}: {printable(why)}" for entry_id, why in done.left[:_ROWS_SHOWN])
+            click.echo("\n".join([f"Left {count_of(len(done.left))}:", *lines]) + _and_more(len(done.left)))
+    if done.left:
+        click.get_current_context().exit(1)
+
+
+def _and_more(count: int) -> str:
+    return f"\n  and {count - _ROWS_SHOWN} more; --json lists them all" if count > _ROWS_SHOWN else ""

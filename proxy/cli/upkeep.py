@@ -1,0 +1,95 @@
+"""`outbox pause`, `resume`, `prune` and `backup`: the commands for the outbox as a whole."""
+
+import time
+from pathlib import Path
+
+import click
+
+from outbox import bounds
+from outbox.errors import OutboxError
+from outbox.locks import beside
+from outbox.reader import NoOutbox
+from outbox.states import OPEN
+from proxy.cli import values
+from proxy.cli.config import setting, with_outbox
+from proxy.cli.output import CannotTell, Failure, as_json_text, count_of, editing, json_option, printable
+
+
+def _set_paused(outbox: Path, paused: bool, *, as_json: bool) -> None:
+    with editing(outbox) as database:
+        changed = database.commit_one(lambda edits: edits.set_paused(paused))
+        counts = database.edits.counts()
+    waiting = sum(counts[state] for state in OPEN)
+    if as_json:
+        click.echo(as_json_text({"paused": paused, "changed": changed, "open": waiting}))
+    elif paused:
+        click.echo(
+            f"{'Paused' if changed else 'Already paused'}, with {count_of(waiting)} open. Writes are "
+            "recorded and answered with 503 until `duckbrain-proxy outbox resume`."
+        )
+    else:
+        click.echo(f"{'Resumed' if changed else 'It was not paused'}, with {count_of(waiting)} to deliver.")
+
+
+@click.command()
+@with_outbox
+@json_option
+def pause(*, outbox: Path, as_json: bool) -> None:
+    """Stop delivering, also across restarts.
+
+    Writes are still recorded, and callers get 503 at once. POSTs already in flight are not recalled.
+    """
+    _set_paused(outbox, True, as_json=as_json)
+
+
+@click.command()
+@with_outbox
+@json_option
+def resume(*, outbox: Path, as_json: bool) -> None:
+    """Deliver again after a pause."""
+    _set_paused(outbox, False, as_json=as_json)
+
+
+@click.command()
+@setting(
+    "--retention", type=values.DURATION, help="Keep finished entries this long.  [default: as serve had it]"
+)
+@setting("--max-size", type=values.SIZE, help="Prune down to this size.  [default: as serve had it]")
+@with_outbox
+@json_option
+def prune(*, retention: float | None, max_size: int | None, outbox: Path, as_json: bool) -> None:
+    """Remove finished entries that are past the bounds, now.
+
+    Open and parked entries are never removed.
+    """
+    with editing(outbox) as database:
+        served = bounds.remembered(database.edits)
+        wanted = bounds.Bounds(retention or served.retention, max_size or served.max_size)
+        pruned = 0
+        while some := database.commit_one(lambda edits: bounds.prune_some(edits, wanted, now=time.time())):
+            pruned += some
+        kept, size = sum(database.edits.counts().values()), database.edits.bytes_in_use()
+    if as_json:
+        click.echo(as_json_text({"pruned": pruned, "kept": kept, "bytes": size}))
+    else:
+        click.echo(f"Pruned {count_of(pruned)}, and kept {kept} in {size / 2**20:.1f} MiB.")
+
+
+@click.command()
+@click.argument("file", type=values.PATH)
+@with_outbox
+@json_option
+def backup(*, file: Path, outbox: Path, as_json: bool) -> None:
+    """Copy the outbox to the new file FILE, consistently, while it may be in use."""
+    from outbox.backup import back_up
+
+    try:
+        counts = back_up(outbox, file)
+    except OutboxError as error:
+        raise (CannotTell if isinstance(error, NoOutbox) else Failure)(str(error)) from None
+    if as_json:
+        click.echo(as_json_text({"file": str(file), "counts": counts}))
+        return
+    click.echo(printable(f"Copied {count_of(sum(counts.values()))} to {file}."))
+    secret = f"DUCKBRAIN_PROXY_SECRET or {beside(outbox, '.key')}"
+    click.echo(printable(f"The secret that opens their credentials is not in it: keep {secret} too."))

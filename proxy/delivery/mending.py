@@ -1,0 +1,83 @@
+"""An operator's two decisions about an entry: try it again, or give it up.
+
+Each runs inside one transaction and talks to nobody. The driver notices the change, now or at its start.
+"""
+
+from typing import NamedTuple
+
+from outbox.edits import Edits
+from outbox.entry import Entry, Headers
+from outbox.sealing import Sealer
+from outbox.states import FINISHED, Move, State
+from proxy.delivery.submission import OVERTAKEN, Parcel, Submission
+from proxy.duckbrain.body import Refusal
+from proxy.duckbrain.write import BODY_LIMIT, parse_write
+
+
+class Declined(Exception):
+    """The entry is left as it is. The message says why."""
+
+
+class Retry(NamedTuple):
+    # Send without a proof of absence, and although a later write to the key has landed.
+    force: bool = False
+    # A credential in place of the entry's own, and what seals it.
+    credential: Headers = ()
+    sealer: Sealer | None = None
+    # A rejected write meets the guard again.
+    max_body: int = BODY_LIMIT
+    guard: bool = True
+
+
+def retry(edits: Edits, entry: Entry, how: Retry, *, at: float) -> Entry:
+    """Put an entry back on its way, with fresh attempts. Without `force` it is never resent blind."""
+    if entry.state in (State.CONFIRMED, State.DISCARDED):
+        raise Declined(f"it is {entry.state}")
+    if entry.state is State.REJECTED and entry.credential_id and not how.credential:
+        raise Declined("its credential was erased when it was rejected; give --api-key-file")
+    draft = _draft(edits, entry, how, at=at) if entry.state is State.REJECTED or how.credential else None
+    if draft and entry.state is State.REJECTED:  # the guard may have stopped short of reading these
+        named = entry._replace(key=draft.key, namespace=draft.namespace, body_namespace=draft.body_namespace)
+        entry = edits.revise(entry, named._replace(first_sent_at=None))
+    # One that may be upstream is only looked for. Should it prove absent, the courier asks this again.
+    if not (entry.may_be_upstream or how.force) and edits.is_overtaken(entry):
+        raise Declined(f"{OVERTAKEN}; add --force if it should")
+
+    cause = "with another credential" if how.credential else None
+    if how.force:
+        # To the back, where it is the key's latest write and waits for those in flight.
+        moved = edits.requeue(edits.move(entry, Move.FORCE, at=at, cause=cause), at=at)
+    elif entry.is_open:
+        moved = entry
+        edits.note(entry, Move.RETRY, at=at, cause=cause)
+    else:
+        moved = edits.move(entry, Move.RETRY, at=at, cause=cause)
+
+    fresh = moved._replace(cause=None, due_at=None, attempts=int(moved.may_be_upstream), updated_at=at)
+    if draft:  # as if the request had come with this credential, so that repeats which do come with it join
+        fresh = fresh._replace(
+            fingerprint=draft.fingerprint, credential_id=draft.credential_id, sealed=draft.sealed
+        )
+    return edits.revise(moved, fresh)
+
+
+def _draft(edits: Edits, entry: Entry, how: Retry, *, at: float) -> Entry:
+    request = edits.request(entry.id)
+    try:
+        if entry.state is State.REJECTED:
+            parcel = Parcel(request, parse_write(*request, max_body=how.max_body, guard=how.guard))
+        else:
+            parcel = Parcel.of(request)
+    except Refusal as refusal:
+        raise Declined(f"the guard still refuses it: {refusal}") from None
+    submission = Submission(parcel=parcel, credential=how.credential, if_absent=entry.if_absent)
+    return submission.draft(how.sealer, at=at)
+
+
+def discard(edits: Edits, entry: Entry, reason: str, *, at: float) -> Entry:
+    """Give an entry up. Its body is kept, and nothing is removed upstream."""
+    if entry.state in FINISHED:
+        raise Declined(f"it is {entry.state}")
+    if entry.may_be_upstream:
+        reason += " (it had been sent, so its record may be in DuckBrain)"
+    return edits.move(entry, Move.DISCARD, at=at, cause=reason)
