@@ -1,0 +1,74 @@
+# Choose one layout; docs/deployment.md explains both.
+#
+#   docker compose --profile host up -d --build                         DuckBrain on the host's loopback
+#   DUCKBRAIN_IMAGE=... docker compose --profile sibling up -d --build  DuckBrain as a service here
+
+name: duckbrain-proxy
+
+x-proxy: &proxy
+  build:
+    context: ..
+    dockerfile: docker/Dockerfile
+  # The same in both layouts, so `docker exec` is too, and so that they can't run together.
+  container_name: duckbrain-proxy
+  volumes:
+    - outbox:/var/lib/duckbrain-proxy
+  restart: unless-stopped
+  # As process 1 the proxy would miss a SIGTERM that came while it was still starting.
+  init: true
+  # The proxy gives POSTs in flight 5 s, and then closes its outbox.
+  stop_grace_period: 20s
+  read_only: true
+  tmpfs: [/tmp]
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  logging:
+    driver: local
+
+services:
+  proxy-on-host:
+    <<: *proxy
+    profiles: [host]
+    # The host's loopback can't be reached from a bridge network, not through host.docker.internal either.
+    network_mode: host
+    environment:
+      DUCKBRAIN_PROXY_LISTEN: 127.0.0.1:${PROXY_PORT:-8765}
+      DUCKBRAIN_PROXY_UPSTREAM: http://127.0.0.1:${DUCKBRAIN_PORT:-3000}
+
+  proxy:
+    <<: *proxy
+    profiles: [sibling]
+    # For the order of stopping. The proxy doesn't wait for DuckBrain's health: it records writes meanwhile.
+    depends_on: [duckbrain]
+    networks: [default, upstream]
+    ports:
+      - 127.0.0.1:${PROXY_PORT:-8765}:8765
+    environment:
+      # A published port arrives on the container's own interface, not on its loopback.
+      DUCKBRAIN_PROXY_LISTEN: 0.0.0.0:8765
+      DUCKBRAIN_PROXY_UPSTREAM: http://duckbrain:3000
+      # A name that DuckBrain accepts whether or not it checks Host.
+      DUCKBRAIN_PROXY_UPSTREAM_HOST: localhost
+      # The names by which other containers call the proxy.
+      DUCKBRAIN_PROXY_ALLOWED_HOST: proxy,duckbrain-proxy
+
+  duckbrain:
+    profiles: [sibling]
+    # Your own image of DuckBrain. Not marked as required, which would bind the host layout too.
+    image: ${DUCKBRAIN_IMAGE:-}
+    command: [http, --port=3000, --bind-all]
+    # No published port and a network of its own, so that callers don't go round the proxy.
+    networks: [upstream]
+    environment:
+      # Otherwise the records go to its working directory, and are lost with the container.
+      DUCKBRAIN_NAMESPACES_PATH: /data/namespaces
+    volumes:
+      - duckbrain:/data
+    restart: unless-stopped
+
+networks:
+  upstream:
+
+volumes:
+  outbox:
+  duckbrain:

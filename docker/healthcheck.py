@@ -1,0 +1,63 @@
+"""The image's health check: exits 0 if the proxy in this container takes writes, and otherwise 1.
+
+The address is read from the kernel, since a flag, a variable or a config file may have set it. With host
+networking, a guess could also be answered by some other proxy.
+"""
+
+import http.client
+import os
+import struct
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from ipaddress import ip_address
+from pathlib import Path
+
+_LISTEN = "0A"
+_TIMEOUT = 8
+
+
+def servers() -> Iterator[Path]:
+    """The folders in /proc of this user's `duckbrain-proxy serve`. Under an init, that is not process 1."""
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            words = (process / "cmdline").read_bytes().split(b"\0")
+            is_server = b"serve" in words and any(word.endswith(b"duckbrain-proxy") for word in words)
+            if is_server and process.stat().st_uid == os.geteuid():
+                yield process
+
+
+def addresses(process: Path) -> Iterator[tuple[str, int]]:
+    """Where a process's listening sockets can be reached."""
+    held = set()
+    for descriptor in process.glob("fd/*"):
+        with suppress(OSError):
+            held.add(str(descriptor.readlink()))
+    for table, loopback in (("net/tcp", "127.0.0.1"), ("net/tcp6", "::1")):
+        with suppress(OSError):
+            for row in map(str.split, (process / table).read_text().splitlines()[1:]):
+                if row[3] == _LISTEN and f"socket:[{row[9]}]" in held:
+                    digits, port = row[1].split(":")
+                    # The kernel prints an address as 32-bit words in the machine's byte order.
+                    words = struct.iter_unpack(">I", bytes.fromhex(digits))
+                    host = ip_address(b"".join(struct.pack("=I", word) for (word,) in words))
+                    yield loopback if host.is_unspecified else str(host), int(port, 16)
+
+
+def fault(processes: Iterable[Path]) -> str | None:
+    """Why the proxy takes no writes, if it doesn't."""
+    address = next((each for process in processes for each in addresses(process)), None)
+    if address is None:
+        return "the proxy is not listening"
+    try:
+        with closing(http.client.HTTPConnection(*address, timeout=_TIMEOUT)) as connection:
+            connection.request("GET", "/_proxy/ready")
+            reply = connection.getresponse()
+            body = reply.read(1000).decode(errors="replace")
+    except (OSError, http.client.HTTPException) as error:
+        return f"the proxy gave no answer on port {address[1]}: {error}"
+    return None if reply.status == 200 else f"the proxy answered {reply.status}: {body}"
+
+
+if __name__ == "__main__":
+    sys.exit(fault(servers()))
