@@ -3,7 +3,7 @@ PYTHON ?= python3
 RUN := .venv/run
 DEV := .venv/dev
 
-.PHONY: run demo test lint clean
+.PHONY: run demo test test-image lint clean
 
 # Flags go in ARGS: make run ARGS="--upstream http://127.0.0.1:3001"
 run: $(RUN)/installed
@@ -15,10 +15,15 @@ demo: $(RUN)/installed
 test: lint
 	$(DEV)/bin/pytest -n 4 $(ARGS)
 
+# Apart from `test`: it needs root, buildah, mmdebstrap and the network.
+test-image: $(RUN)/installed
+	$(RUN)/bin/python -m docker.check_image $(ARGS)
+
 lint: $(DEV)/installed
 	$(DEV)/bin/ruff check .
 	$(DEV)/bin/ruff format --check .
 	$(DEV)/bin/mypy
+	$(DEV)/bin/mypy -p docker
 	$(DEV)/bin/lint-imports
 
 clean:
