@@ -1,0 +1,114 @@
+"""The deployment files agree with the program that they start."""
+
+import json
+import re
+import shlex
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from proxy.cli import main
+from proxy.cli.serve import serve
+from proxy.cli.status import status
+from proxy.server.headers import is_loopback
+from proxy.server.settings import Settings
+
+ROOT = Path(__file__).parents[2]
+DOCKERFILE = (ROOT / "docker/Dockerfile").read_text()
+UNIT = (ROOT / "docker/duckbrain-proxy.service").read_text()
+MANUAL = (ROOT / "docs/deployment.md").read_text()
+COMPOSE = re.sub(r"\$\{\w+:-(.*?)\}", r"\1", (ROOT / "docker/compose.yaml").read_text())
+
+
+def one(pattern, text):
+    [found] = re.findall(pattern, text, re.MULTILINE)
+    return found
+
+
+def service(name):
+    return one(rf"^  {name}:\n((?:    .*\n)+)", COMPOSE)
+
+
+@pytest.fixture
+def settings_of(monkeypatch):
+    """What a command makes of the variables of the image and of a service."""
+
+    def parse(command, name):
+        for variable, value in re.findall(r"(DUCKBRAIN_PROXY_\w+)(?:=|: )(\S+)", DOCKERFILE + service(name)):
+            monkeypatch.setenv(variable, value)
+        return command.make_context(command.name, []).params
+
+    return parse
+
+
+def test_every_variable_that_is_named_is_one_that_serve_reads():
+    named = set(re.findall(r"DUCKBRAIN_PROXY_[A-Z_]+", DOCKERFILE + COMPOSE + UNIT + MANUAL))
+
+    assert len(named) > 3
+    assert named - {option.envvar for option in serve.params} <= {"DUCKBRAIN_PROXY_SECRET"}
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        json.loads(one(r"^ENTRYPOINT (.*)", DOCKERFILE)) + json.loads(one(r"^CMD (.*)", DOCKERFILE)),
+        shlex.split(one(r"^ExecStart=(.*)", UNIT)),
+    ],
+    ids=["image", "unit"],
+)
+def test_serve_is_started_directly_and_with_flags_that_it_has(words):
+    program, command, *flags = words
+
+    assert Path(program).name in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
+    assert main.commands[command].make_context(command, flags).command is serve
+
+
+@pytest.mark.parametrize("name", ["proxy", "proxy-on-host"])
+def test_serve_and_status_share_an_outbox_on_the_volume(settings_of, name):
+    outbox = settings_of(serve, name)["outbox"]
+
+    assert settings_of(status, name)["outbox"] == outbox
+    assert str(outbox.parent) == one(r"^VOLUME (.*)", DOCKERFILE) == one(r"- outbox:(.*)", COMPOSE)
+
+
+def test_on_the_hosts_network_the_proxy_listens_on_loopback(settings_of):
+    assert one(r"network_mode: (.*)", COMPOSE) == one(r"network_mode: (.*)", service("proxy-on-host"))
+    assert is_loopback(settings_of(serve, "proxy-on-host")["listen"].host)
+
+
+def test_the_only_published_port_is_the_proxys_and_on_loopback(settings_of):
+    listen = settings_of(serve, "proxy")["listen"]
+    [published] = one(r"^ *ports:(.*\n(?: +- .*\n)*)", COMPOSE).replace("- ", "").split()
+
+    assert listen.host == "0.0.0.0"
+    assert re.fullmatch(rf"127\.0\.0\.1:\d+:{listen.port}", published)
+
+
+def test_siblings_accept_the_names_that_they_are_called_by(settings_of):
+    settings = settings_of(serve, "proxy")
+    name, port = settings["upstream"].authority.split(":")
+
+    assert {f"--port={port}", "--bind-all"} <= set(one(r"command: \[(.*)\]", service(name)).split(", "))
+    assert {"proxy", one(r"container_name: (.*)", COMPOSE)} <= set(settings["allowed_host"])
+
+
+@pytest.mark.parametrize(
+    "seconds",
+    [one(r"stop_grace_period: (\d+)s", COMPOSE), one(r"^TimeoutStopSec=(\d+)s", UNIT)],
+    ids=["compose", "unit"],
+)
+def test_a_stop_is_given_well_over_the_time_that_it_takes(seconds):
+    assert int(seconds) >= 2 * Settings(Path()).stop_grace
+
+
+def test_the_build_is_given_all_that_the_package_is_made_from():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    needed = {
+        project["project"]["readme"],
+        *project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"],
+    }
+    copies = re.findall(r"^COPY (?!--from)(.*) \S+$", DOCKERFILE, re.MULTILINE)
+    let_in = re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
+
+    assert needed <= set(" ".join(copies).split()) <= set(let_in)
