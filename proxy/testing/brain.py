@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from proxy.testing import access, admin, body, reads, writes
+from proxy.testing import access, admin, body, mcp, reads, writes
 from proxy.testing.chunks import Record
 from proxy.testing.javascript import iso_time
-from proxy.testing.messages import MEMORIES, Refusal, Request, Response, internal_error
+from proxy.testing.messages import MCP, MEMORIES, Refusal, Request, Response, internal_error
 from proxy.testing.state import GIT_AUTHOR, Call, State, partition_of
 from proxy.testing.store import Store
 
@@ -41,6 +41,8 @@ _ROUTES: list[tuple[str, re.Pattern[str], Route]] = [
         ("POST", r"/api/namespaces/switch/?", admin.switch_namespace),
         ("GET", r"/api/events/([^/]+)/?", admin.subscribe),
         ("POST", r"/api/events/([^/]+)/broadcast/?", admin.broadcast),
+        ("POST", MCP.pattern, mcp.post),
+        ("GET", MCP.pattern, mcp.get),
         ("GET", r"/health/?", admin.health),
     )
 ]
@@ -100,7 +102,7 @@ class Brain:
 
     @property
     def default_namespace(self) -> str:
-        """Where November sends a request that names none. August always takes `default`."""
+        """The active one, for a request that names none. August's REST routes take `default` instead."""
         return self._state.default_namespace
 
     @default_namespace.setter
@@ -115,6 +117,10 @@ class Brain:
     @healthy.setter
     def healthy(self, healthy: bool) -> None:
         self._state.healthy = healthy
+
+    def stream_mcp_replies(self) -> None:
+        """Answer MCP with event streams, which the protocol allows and neither generation does."""
+        self._state.streams_mcp = True
 
     def records(self, namespace: str, key: str | None = None) -> list[Record]:
         """Live records on disk, in write order, whether or not HTTP can read them.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from proxy.testing.brain import Brain
-from proxy.testing.messages import MEMORIES, Request, Response
+from proxy.testing.messages import MCP, MEMORIES, Request, Response
 
 
 @dataclass(kw_only=True, eq=False)
@@ -29,12 +29,17 @@ class Seen:
         return self.method == "POST" and MEMORIES.fullmatch(self.path) is not None
 
     @property
+    def is_remember(self) -> bool:
+        """Whether it is an MCP request that names `remember` in plain UTF-8."""
+        return self.method == "POST" and MCP.fullmatch(self.path) is not None and b'"remember"' in self.body
+
+    @property
     def is_read(self) -> bool:
         """Whether it is a GET of memories or keys."""
         return self.method == "GET" and self.path.lower().startswith(("/api/memories", "/api/keys"))
 
 
-Target: TypeAlias = Literal["post", "read", "any"] | Callable[[Seen], bool]
+Target: TypeAlias = Literal["post", "remember", "read", "any"] | Callable[[Seen], bool]
 
 # None resets the connection.
 Outcome: TypeAlias = Response | Awaitable[Response] | None
@@ -42,6 +47,7 @@ Effect: TypeAlias = Callable[["Fault", Brain, Request], Outcome]
 
 _TARGETS: dict[str, Callable[[Seen], bool]] = {
     "post": lambda seen: seen.is_post,
+    "remember": lambda seen: seen.is_remember,
     "read": lambda seen: seen.is_read,
     "any": lambda _: True,
 }

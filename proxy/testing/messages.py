@@ -12,6 +12,7 @@ from proxy.testing.javascript import stringify
 
 # Express ignores case, and forgives one trailing slash at the mount point and another at the route.
 MEMORIES = re.compile(r"/api/memories/{0,2}", re.IGNORECASE)
+MCP = re.compile(r"/mcp/?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)

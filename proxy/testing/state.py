@@ -24,6 +24,7 @@ class State:
     clock_skew: float = 0.0
     default_namespace: str = "default"
     healthy: bool = True
+    streams_mcp: bool = False
     registered: list[str] = field(default_factory=list)
     """Namespaces made by their own route. One made by a write is not among them."""
     subscribers: dict[str, list[Callable[[bytes], None]]] = field(default_factory=dict)

@@ -31,25 +31,25 @@ def create(call: Call) -> Response:
 
 
 def _create_august(call: Call, namespace: str, fields: dict[str, Any]) -> Response:
-    record = _august_record(call, fields)
-    _store(call, namespace, record)
+    record = august_record(call, fields)
+    store(call, namespace, record)
     # The reply echoes the request and reads the clock a second time.
     return Response.of(201, as_item(record) | {"timestamp": call.state.timestamp()})
 
 
 def _create_november(call: Call, namespace: str, fields: dict[str, Any]) -> Response:
-    validity = _validity(fields)
+    validity = validity_in(fields)
     record = _november_record(call, fields) | validity
     reply = as_item(record) | {"namespace": namespace} | validity
     if not call.state.store.exists(namespace):
         reply["namespace_autocreated"] = True
-    _store(call, namespace, record)
+    store(call, namespace, record)
     response = Response.of(201, reply)
     response.headers |= {"X-Durability": "buffered", "X-Durability-Configured": "buffered"}
     return response
 
 
-def _august_record(call: Call, fields: dict[str, Any]) -> Record:
+def august_record(call: Call, fields: dict[str, Any]) -> Record:
     key, content = fields["key"], fields["content"]
     attributes = fields["attributes"] if truthy(fields.get("attributes")) else {}
     for value, expected, name in (
@@ -66,7 +66,7 @@ def _august_record(call: Call, fields: dict[str, Any]) -> Record:
 
 def _november_record(call: Call, fields: dict[str, Any]) -> Record:
     key, content, attributes = fields["key"], fields["content"], fields.get("attributes")
-    if not isinstance(content, str) or content.strip().lower() in _PLACEHOLDERS:
+    if not isinstance(content, str) or is_blank(content):
         raise _invalid("content must be text, and neither blank nor a placeholder")
     if not isinstance(key, str):
         raise internal_error()
@@ -76,11 +76,15 @@ def _november_record(call: Call, fields: dict[str, Any]) -> Record:
     return call.state.new_record(key, fields["domain"], content, attributes, call.author)
 
 
+def is_blank(content: str) -> bool:
+    return content.strip().lower() in _PLACEHOLDERS
+
+
 def _own(attributes: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in attributes.items() if name != "__proto__"}
 
 
-def _validity(fields: dict[str, Any]) -> dict[str, Any]:
+def validity_in(fields: dict[str, Any]) -> dict[str, Any]:
     given = {name: fields.get(name, fields.get(alias)) for name, alias in _VALIDITY_ALIASES.items()}
     validity = {name: value for name, value in given.items() if value is not None}
     for value in validity.values():
@@ -89,7 +93,7 @@ def _validity(fields: dict[str, Any]) -> dict[str, Any]:
     return validity
 
 
-def _store(call: Call, namespace: str, record: Record) -> None:
+def store(call: Call, namespace: str, record: Record) -> None:
     state = call.state
     if not state.auto_create and not state.store.exists(namespace):
         raise Refusal(404, f"Namespace '{namespace}' does not exist", "NAMESPACE_NOT_FOUND")
@@ -112,9 +116,9 @@ def update(call: Call) -> Response:
         "content": fields.get("content") or old["content"],
         "attributes": old["attributes"] | added,
     }
-    record = (_november_record if call.state.november else _august_record)(call, changed)
+    record = (_november_record if call.state.november else august_record)(call, changed)
     _bury(call, namespace, old, "Updated via API")
-    _store(call, namespace, record)
+    store(call, namespace, record)
     return Response.of(200, as_item(record) | {"action": "update"})
 
 

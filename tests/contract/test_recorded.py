@@ -1,6 +1,7 @@
 """The August stand-in against exchanges recorded from the real server."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,11 @@ def comparable(body, exchange):
     body = {name: "varies" if name in ("timestamp", "author") else value for name, value in body.items()}
     if exchange.get("error_text_varies"):
         body["error"] = "varies"
+    if "result" in body:
+        [content] = body["result"]["content"]
+        output = json.loads(content["text"])
+        output |= {"id": len(output["id"]), "partition": re.sub(r"\d", "0", output["partition"])}
+        body["result"] = body["result"] | {"content": [content | {"text": comparable(output, {})}]}
     if "items" in body:
         items = sorted((comparable(item, {}) for item in body["items"]), key=lambda item: item["id"])
         body["items"] = len(items) if exchange.get("items_arbitrary_subset") else items
@@ -35,9 +41,7 @@ def comparable(body, exchange):
 async def test_the_august_stand_in_answers_as_the_real_server_did(tmp_path):
     if not RECORDING.exists():
         pytest.skip(f"the recording is kept outside the repository, and {RECORDING} is absent")
-    exchanges = [
-        each for each in json.loads(RECORDING.read_text())["exchanges"] if each["request"]["path"] != "/mcp"
-    ]
+    exchanges = json.loads(RECORDING.read_text())["exchanges"]
     assert exchanges
     captured, our_ids = {}, {}
 

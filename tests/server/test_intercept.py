@@ -35,7 +35,7 @@ async def test_every_other_request_is_passed_through_unrecorded(rig, brain):
     )
     others = [("POST", target) for target in near_misses.split()] + [
         ("PUT", "/api/memories"),
-        ("POST", "/mcp"),
+        ("POST", "/mcp//"),
     ]
     for method, target in others:
         answer = await rig.request(method, target, json=narration())
