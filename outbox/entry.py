@@ -65,6 +65,7 @@ class Entry(NamedTuple):
     due_at: float | None = None
     parked_from: State | None = None
     cause: str | None = None
+    active_namespace: str | None = None
 
     @property
     def is_open(self) -> bool:

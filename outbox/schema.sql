@@ -12,7 +12,7 @@ CREATE TABLE entries (
     version        INTEGER NOT NULL,
     state          TEXT NOT NULL CHECK (state IN
                        ('pending', 'unknown', 'posted', 'confirmed', 'rejected', 'parked', 'discarded')),
-    -- '' while it is not known where a write without a namespace in its query went.
+    -- '' while it is not known where a write that names no namespace went.
     namespace      TEXT NOT NULL,
     -- '' if the body was refused before a key could be read from it.
     key            TEXT NOT NULL,
@@ -22,7 +22,7 @@ CREATE TABLE entries (
     origin         TEXT NOT NULL,
     -- The bytes that it counts for against the outbox's bound.
     size           INTEGER NOT NULL,
-    -- NULL if the query names the namespace; otherwise the body's, or '' if that names none either.
+    -- NULL if the query, or an MCP call, names the namespace; otherwise the body's, or '' if that names none either.
     body_namespace TEXT,
     -- A hash of namespace, credential_id, condition and body: equal for a write and its repeats.
     fingerprint    BLOB NOT NULL,
@@ -47,6 +47,9 @@ CREATE TABLE entries (
     due_at         REAL,
     parked_from    TEXT CHECK (parked_from IN ('pending', 'unknown', 'posted')),
     cause          TEXT,
+    -- For a write that goes to the active namespace: which that was just before its latest send, or '' if
+    -- DuckBrain would not say. NULL for any other write.
+    active_namespace TEXT,
 
     CONSTRAINT read_back_has_an_id CHECK (
         state NOT IN ('posted', 'confirmed') OR (memory_id IS NOT NULL AND namespace != '')),
@@ -134,7 +137,7 @@ CREATE TABLE credits (
 CREATE INDEX credits_by_fingerprint ON credits (fingerprint);
 CREATE INDEX credits_by_entry ON credits (entry_id);
 
--- Where DuckBrain put the last write that had no namespace in its query.
+-- Where DuckBrain put the last REST write that had no namespace in its query.
 CREATE TABLE landings (
     body_namespace TEXT PRIMARY KEY,
     namespace      TEXT NOT NULL
@@ -198,3 +201,12 @@ BEGIN
     INSERT INTO accepted VALUES (new.credential_id);
     DELETE FROM strangers WHERE credential_id = new.credential_id;
 END;
+
+-- What the watch last found of each project, as JSON; `watched.py` has the shapes. The columns are in order
+-- of size, so that reading the first does not walk through the last.
+CREATE TABLE projects (
+    namespace TEXT PRIMARY KEY,
+    watched   TEXT NOT NULL,
+    strip     TEXT NOT NULL DEFAULT '[]',
+    lasting   TEXT NOT NULL DEFAULT '[]'
+) STRICT;

@@ -26,19 +26,19 @@ from proxy.delivery.link import Link
 from proxy.delivery.metrics import Metrics
 from proxy.delivery.pacing import THROTTLED, Turn, key_of
 from proxy.delivery.policy import Policy
-from proxy.delivery.readback import Denied, Reader, Readers, secrets_in
-from proxy.delivery.submission import KEY_TAKEN, OVERTAKEN, Outcome, Submission, created, receipt_of
+from proxy.delivery.readback import Denied, Readers, secrets_in
+from proxy.delivery.search import Nowhere, Search
+from proxy.delivery.submission import KEY_TAKEN, OVERTAKEN, Outcome, Submission, receipt_of
 from proxy.delivery.trip import OUTBOX_RETRY, Trip
 from proxy.duckbrain.client import NoReply
 from proxy.duckbrain.reads import Look
 from proxy.duckbrain.records import Record
-from proxy.duckbrain.replies import Meaning, Reply, as_id, meaning_of_post
+from proxy.duckbrain.replies import Meaning, Reply
 from proxy.duckbrain.write import DEFAULT_NAMESPACE
 
 log = structlog.get_logger()
 
 _SECRET_LOST = "its credential was sealed with another secret; restore DUCKBRAIN_PROXY_SECRET or the key file"
-_NOWHERE_TO_LOOK = "it names no namespace, and no earlier write shows where DuckBrain puts such writes"
 
 
 class Courier:
@@ -57,6 +57,7 @@ class Courier:
         )
         # Fires when a POST has ended or a caller has left, for a stop that waits for them.
         self.progressed = Signal()
+        self._search = Search(outbox, self.readers)
         self._outbox = outbox
         self._policy = policy
         self._now = now
@@ -116,9 +117,9 @@ class Courier:
                 raise Held(trip.entry.cause or "backing off", wait)
             match steps.next_step(trip.entry, trip.progress):
                 case steps.Step.SEND:
-                    await self._send(
-                        trip, await self.link.send_turn(trip.entry.credential_id, key_of(trip.entry))
-                    )
+                    active = await self._active_namespace(trip)
+                    turn = await self.link.send_turn(trip.entry.credential_id, key_of(trip.entry))
+                    await self._send(trip, turn, active)
                 case steps.Step.READ_BACK:
                     await self._read_back(trip)
                 case steps.Step.LOOK:
@@ -129,6 +130,8 @@ class Courier:
             raise
         except Denied as denied:
             await trip.move(Move.PARK, f"it cannot be read back with its credential: {denied}")
+        except Nowhere as nowhere:
+            await trip.move(Move.PARK, str(nowhere))
         except Unsealable:
             await trip.move(Move.PARK, _SECRET_LOST)
         except (OutboxError, Stale):
@@ -142,13 +145,20 @@ class Courier:
 
     # Send
 
-    async def _send(self, trip: Trip, turn: Turn) -> None:
+    async def _active_namespace(self, trip: Trip) -> str | None:
+        """Asked before the send, since the reply may not say and it may be another one by then."""
+        if not (await trip.parcel()).write.follows_active:
+            return None
+        known = await self.readers.namespaces(trip.entry.credential_id, trip.credential())
+        return known.active if known else ""
+
+    async def _send(self, trip: Trip, turn: Turn, active_namespace: str | None = None) -> None:
         trip.delivery.sending = True
         try:
             with turn:
                 credential, parcel = trip.credential(), await trip.parcel()
                 if trip.entry.state is State.PENDING:
-                    await trip.mark_sent()
+                    await trip.mark_sent(active_namespace)
                 reply = await self.link.post(turn, key_of(trip.entry), parcel.request, credential)
         except NoReply as error:
             await (trip.explain(str(error)) if error.sent else trip.move(Move.TURN_BACK, str(error)))
@@ -159,17 +169,18 @@ class Courier:
             self.progressed.fire()
 
     async def _take_reply(self, trip: Trip, reply: Reply) -> None:
-        delivery, write = trip.delivery, (await trip.parcel()).write
-        meaning = meaning_of_post(reply, body_size=len(write.plain))
+        delivery, parcel = trip.delivery, await trip.parcel()
+        write = parcel.write
+        meaning, answer, reply, memory_id, named = parcel.dialect.rule_on(reply, write)
         if meaning is not Meaning.UNWRITTEN:
             self.link.note_taking_writes(write.namespace)
         if meaning is Meaning.ACCEPTED:
             await trip.move(
                 Move.ACCEPT,
                 status=reply.status,
-                memory_id=as_id(reply.member("id")),
-                namespace=write.namespace or reply.text("namespace") or DEFAULT_NAMESPACE,
-                receipt=receipt_of(reply),
+                memory_id=memory_id,
+                namespace=write.namespace or named or trip.entry.active_namespace or DEFAULT_NAMESPACE,
+                receipt=receipt_of(answer),
             )
             return
 
@@ -183,7 +194,7 @@ class Courier:
                 delivery.ended.set()  # no wait can help
         elif meaning is Meaning.REFUSED:
             # `rejected` needs no operator, so it is only for a write whose caller learns of it.
-            delivery.answer = receipt_of(reply) if delivery.callers else None
+            delivery.refusal = receipt_of(answer) if delivery.callers else None
             cause = f"DuckBrain refused it: {said}"
             if delivery.callers:
                 await trip.move(Move.REJECT, cause, status=reply.status)
@@ -197,11 +208,8 @@ class Courier:
 
     # Read back
 
-    def _reader(self, trip: Trip, namespace: str) -> Reader:
-        return self.readers.get(namespace, trip.entry.credential_id, trip.credential())
-
     async def _read_back(self, trip: Trip) -> None:
-        reader = self._reader(trip, trip.entry.namespace)
+        reader = self.readers.get(trip.entry.namespace, trip.entry.credential_id, trip.credential())
         if trip.entry.cause:  # it has been held before; a write just posted may be the one to show a mend
             await reader.check_mended()
         if record := await reader.read_back(trip.entry):
@@ -209,32 +217,22 @@ class Courier:
         else:
             trip.progress.unseen = True
 
-    async def _confirm(self, trip: Trip, record: Record) -> None:
+    async def _confirm(self, trip: Trip, record: Record, namespace: str | None = None) -> None:
         same = record.has_content((await trip.parcel()).write.content)
-        await trip.move(Move.CONFIRM, None if same else "DuckBrain serves other content than was sent")
+        cause = None if same else "DuckBrain serves other content than was sent"
+        await trip.move(Move.CONFIRM, cause, namespace=namespace)
 
     # Look
 
     async def _look(self, trip: Trip) -> None:
         entry = trip.entry
-        namespace = entry.namespace or await self._outbox.read(
-            partial(Queries.landing, body_namespace=entry.body_namespace or "")
-        )
-        if not namespace:
-            await trip.move(Move.PARK, _NOWHERE_TO_LOOK)
-            return
-        look = await self._reader(trip, namespace).look(entry.key, since=steps.look_since(entry))
-
-        write = (await trip.parcel()).write
-        alike = [record.id for record in look.records if record.could_be(write)]
-        owned = await self._outbox.read(partial(Queries.owned, namespace=namespace, memory_ids=alike))
-        record = steps.own_record(entry, write, look, owned=owned)
+        namespace, look, record = await self._search(trip)
         if record and entry.state is State.POSTED:
-            await self._confirm(trip, record)
+            await self._confirm(trip, record, namespace)
         elif record := record or await self._repeated_record(trip, look):
-            await trip.move(
-                Move.ADOPT, memory_id=record.id, namespace=namespace, receipt=created(record, write)
-            )
+            parcel = await trip.parcel()
+            receipt = receipt_of(parcel.dialect.adopted(record, parcel.write, namespace))
+            await trip.move(Move.ADOPT, memory_id=record.id, namespace=namespace, receipt=receipt)
         elif entry.state is not State.PENDING:
             await self._miss(trip)
         elif entry.if_absent and look.records:

@@ -1,6 +1,7 @@
 """The courier's dealings with callers: it records their writes, has them wait, and settles their credits."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -105,7 +106,8 @@ class Desk:
 
     async def _admit(self, submission: Submission, checked: Checked | None) -> Admitted | Doubt:
         draft = submission.draft(self._outbox.sealer, at=self._now())
-        turn = self._link.send_now(draft.credential_id, draft.namespace)
+        asks_first = submission.parcel.write.follows_active
+        turn = None if asks_first else self._link.send_now(draft.credential_id, draft.namespace)
         try:
             result = await self._outbox.write(
                 partial(
@@ -134,6 +136,10 @@ class Desk:
         reader = self._readers.get(earlier.namespace, earlier.credential_id, submission.credential)
         with suppress(Held, Denied, TimeoutError):
             async with asyncio.timeout_at(until):
+                if submission.parcel.write.follows_active:
+                    known = await self._readers.namespaces(earlier.credential_id, submission.credential)
+                    if known and known.active != earlier.namespace:
+                        return Checked(earlier, False)  # the same words now ask for another write
                 look = await reader.look(earlier.key, since=steps.look_since(earlier))
             return Checked(earlier, steps.newest(look, earlier.memory_id) is not None)
         return Checked(earlier, None)
@@ -141,7 +147,9 @@ class Desk:
     @contextmanager
     def waiting(self, admitted: Admitted) -> Iterator[Delivery]:
         """Count a caller as waiting on its entry."""
-        entry, wanted = admitted.entry, self._link.pacer.wanted
+        entry = admitted.entry
+        # A backfill is late already, so whoever waits on it does not move it ahead of the backlog.
+        wanted = Counter[Key]() if entry.origin == "backfill" else self._link.pacer.wanted
         delivery = self._dispatcher.get(entry.id, lane_of(entry))
         if entry.state is State.CONFIRMED:
             delivery.answer = admitted.receipt
@@ -171,9 +179,9 @@ class Desk:
                     await delivery.ended.wait()
         entry = delivery.entry
         assert entry is not None
-        if delivery.answer and delivery.answer.status >= 400:
+        if delivery.refusal and entry.state is not State.CONFIRMED:
             # The deadline can fall while a refusal is being saved, and `rejected` means that it was told.
-            return Outcome(entry._replace(state=State.REJECTED), delivery.answer)
+            return Outcome(entry._replace(state=State.REJECTED), delivery.refusal)
         if not entry.is_open:
             return Outcome(entry, delivery.answer if entry.state is State.CONFIRMED else None)
 

@@ -38,7 +38,9 @@ class Delivery:
     callers: int = 0
     # Set when there is nothing more for callers to wait for.
     ended: asyncio.Event = field(default_factory=asyncio.Event)
+    # DuckBrain's answer to a write that is confirmed, and to one that it refused while a caller waited.
     answer: Receipt | None = None
+    refusal: Receipt | None = None
     # Why the entry cannot be saved, while it cannot.
     trouble: str | None = None
     task: asyncio.Task[None] | None = None

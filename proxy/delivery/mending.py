@@ -11,7 +11,7 @@ from outbox.sealing import Sealer
 from outbox.states import FINISHED, Move, State
 from proxy.delivery.submission import OVERTAKEN, Parcel, Submission
 from proxy.duckbrain.body import Refusal
-from proxy.duckbrain.write import BODY_LIMIT, parse_write
+from proxy.duckbrain.write import BODY_LIMIT
 
 
 class Declined(Exception):
@@ -65,7 +65,7 @@ def _draft(edits: Edits, entry: Entry, how: Retry, *, at: float) -> Entry:
     request = edits.request(entry.id)
     try:
         if entry.state is State.REJECTED:
-            parcel = Parcel(request, parse_write(*request, max_body=how.max_body, guard=how.guard))
+            parcel = Parcel.guarded(request, max_body=how.max_body, guard=how.guard)
         else:
             parcel = Parcel.of(request)
     except Refusal as refusal:

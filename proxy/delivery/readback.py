@@ -5,6 +5,7 @@ The entries that queue behind a read therefore share the next one.
 """
 
 import asyncio
+import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
@@ -15,7 +16,7 @@ from proxy.delivery.holds import Backoff, Held, monotonic
 from proxy.delivery.link import LONGEST_REST, Link
 from proxy.delivery.pacing import key_of
 from proxy.duckbrain.client import NoReply, TooLarge
-from proxy.duckbrain.reads import Look, ReadFailed, Reads, Unreadable, common_prefix
+from proxy.duckbrain.reads import Look, Namespaces, ReadFailed, Reads, Unreadable, common_prefix
 from proxy.duckbrain.records import Record
 from proxy.duckbrain.replies import Reply
 
@@ -39,10 +40,12 @@ def secrets_in(credential: Headers) -> list[str]:
 
 
 class Reader:
-    def __init__(self, link: Link, namespace: str, credential_id: bytes, credential: Headers) -> None:
+    def __init__(
+        self, link: Link, namespace: str, credential_id: bytes, credential: Headers, *, aside: bool
+    ) -> None:
         self._link = link
         self._credential_id = credential_id
-        self._get = partial(link.get, credential_id, credential)
+        self._get = partial(link.get_aside if aside else link.get, credential_id, credential)
         self._reads = Reads(self._get_alone, namespace, hide=secrets_in(credential))
         self._in_flight = asyncio.Lock()
         # Looks queue here first, so that at most one stands before a caller's read-back.
@@ -51,6 +54,8 @@ class Reader:
         self._task: asyncio.Task[None] | None = None
         self._trouble: Backoff | None = None
         self._too_wide: set[str] = set()
+        self._namespaces: Namespaces | None = None
+        self._namespaces_asked_at = -math.inf
 
     @property
     def busy(self) -> bool:
@@ -68,6 +73,16 @@ class Reader:
         """Raises `Held` unless the look is complete and the namespace readable or empty, or `Denied`."""
         async with self._proving():
             return await self._reads.look(key, since=since)
+
+    async def namespaces(self) -> Namespaces | None:
+        """From a read begun after this call, which the calls that queue together share. Raises `Held`."""
+        called_at = monotonic()
+        async with self._proving():
+            if self._namespaces_asked_at <= called_at:
+                now = monotonic()
+                self._namespaces = await self._reads.namespaces()
+                self._namespaces_asked_at = now
+            return self._namespaces
 
     async def check_mended(self) -> None:
         """Raises `Held` while reads are known to fail, so that each entry need not find that out."""
@@ -177,15 +192,21 @@ class Readers:
 
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._readers: dict[tuple[str, bytes], Reader] = {}
-        self._used: set[tuple[str, bytes]] = set()
+        self._readers: dict[tuple[str, bytes, bool], Reader] = {}
+        self._used: set[tuple[str, bytes, bool]] = set()
 
-    def get(self, namespace: str, credential_id: bytes, credential: Headers) -> Reader:
-        lane = (namespace, credential_id)
+    def get(
+        self, namespace: str, credential_id: bytes, credential: Headers, *, aside: bool = False
+    ) -> Reader:
+        """Reads aside have a reader of their own, or a caller's read-back would queue behind them."""
+        lane = (namespace, credential_id, aside)
         self._used.add(lane)
         if lane not in self._readers:
-            self._readers[lane] = Reader(self._link, namespace, credential_id, credential)
+            self._readers[lane] = Reader(self._link, namespace, credential_id, credential, aside=aside)
         return self._readers[lane]
+
+    async def namespaces(self, credential_id: bytes, credential: Headers) -> Namespaces | None:
+        return await self.get("", credential_id, credential).namespaces()
 
     def forget_idle(self) -> None:
         self._readers = {

@@ -7,7 +7,7 @@ from random import Random
 
 from outbox.entry import Entry
 from outbox.states import State
-from proxy.duckbrain.reads import Look
+from proxy.duckbrain.reads import Look, Namespaces
 from proxy.duckbrain.records import Record
 from proxy.duckbrain.write import Write
 
@@ -51,6 +51,14 @@ def look_since(entry: Entry) -> float | None:
     if entry.if_absent or entry.repeat_of is not None or entry.first_sent_at is None:
         return None
     return entry.first_sent_at - CLOCK_SLACK
+
+
+def places(entry: Entry, known: Namespaces | None) -> list[str]:
+    """Where to look for a write that goes to the active namespace, the likeliest first."""
+    now = [known.active, *known.listed] if known else []
+    if entry.first_sent_at is None:
+        return now[:1]
+    return list(dict.fromkeys(filter(None, [entry.namespace, entry.active_namespace, *now])))
 
 
 def settle_time(*, answered: bool, settle: float) -> float:

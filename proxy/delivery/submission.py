@@ -8,9 +8,9 @@ from typing import NamedTuple
 from outbox.entry import Entry, Headers, Receipt, Request
 from outbox.sealing import Sealer
 from outbox.states import State
-from proxy.duckbrain.records import Record
+from proxy.duckbrain.dialects import Dialect, dialect_of
 from proxy.duckbrain.replies import Reply
-from proxy.duckbrain.write import Write, parse_write
+from proxy.duckbrain.write import Write
 
 # How the cause begins of a write that was to be made only if its key was free.
 KEY_TAKEN = "the key already has a record"
@@ -26,7 +26,16 @@ class Parcel(NamedTuple):
     @classmethod
     def of(cls, request: Request) -> "Parcel":
         """For a recorded request. It passed the guard once, and a change of settings must not strand it."""
-        return cls(request, parse_write(*request, max_body=2**31, guard=False))
+        return cls.guarded(request, max_body=2**31, guard=False)
+
+    @classmethod
+    def guarded(cls, request: Request, *, max_body: int, guard: bool) -> "Parcel":
+        """Raises `Refusal`."""
+        return cls(request, dialect_of(request.target).parse(*request, max_body=max_body, guard=guard))
+
+    @property
+    def dialect(self) -> Dialect:
+        return dialect_of(self.request.target)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +55,8 @@ class Submission:
         write = self.parcel.write
         credential_id = sealer.identify(self.credential) if sealer else b""
         # The inflated body, since gzip stamps the time into each copy.
-        fingerprint = _digest([write.namespace, credential_id.hex(), self.if_absent], write.plain)
+        same = write.identity or write.plain
+        fingerprint = _digest([write.namespace, credential_id.hex(), self.if_absent], same)
         return Entry(
             State.PENDING,
             write.namespace,
@@ -84,8 +94,3 @@ def receipt_of(reply: Reply) -> Receipt:
     """DuckBrain's answer, less the headers that would be untrue later or are a credential."""
     kept = tuple(pair for pair in reply.headers if pair[0].lower() not in ("date", "set-cookie"))
     return Receipt(reply.status, kept, reply.body)
-
-
-def created(record: Record, write: Write) -> Receipt:
-    """The answer for a record whose own 201 never arrived."""
-    return Receipt(201, (("Content-Type", "application/json; charset=utf-8"),), record.as_created(write))

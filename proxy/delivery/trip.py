@@ -85,13 +85,16 @@ class Trip:
             self.delivery.parcel = Parcel.of(request)
         return self.delivery.parcel
 
-    async def mark_sent(self) -> None:
+    async def mark_sent(self, active_namespace: str | None) -> None:
         """Unlike other moves it is not tried again, since its turn is worth more to another entry."""
 
         def change(edits: Edits) -> Entry:
             if edits.is_paused():  # asked here, so that no POST starts once `pause` has returned
                 raise Held(PAUSED, LONGEST_REST)
-            return edits.move(self.entry, Move.SEND, at=self._now())
+            entry = self.entry
+            if active_namespace != entry.active_namespace:
+                entry = edits.revise(entry, entry._replace(active_namespace=active_namespace))
+            return edits.move(entry, Move.SEND, at=self._now())
 
         self._see(await self._outbox.write(change))
         self._metrics.moved(Move.SEND, self.entry)
@@ -130,7 +133,8 @@ class Trip:
                 entry = edits.move(entry, Move.PARK, at=entry.updated_at, cause=cause)
             if receipt:
                 edits.keep_receipt(entry, receipt)
-            if move is Move.ACCEPT and entry.body_namespace is not None:
+            # Where the active namespace took a write says nothing of where DuckBrain's default is.
+            if move is Move.ACCEPT and entry.body_namespace is not None and entry.active_namespace is None:
                 edits.keep_landing(entry.body_namespace, entry.namespace)
             if entry.state is State.CONFIRMED:
                 self.delivery.answer = receipt or edits.receipt(entry.id)

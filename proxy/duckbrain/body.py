@@ -17,6 +17,7 @@ class Refusal(Exception):
         self.status = status
         self.code = code
         self.key = ""  # filled in if the body got far enough to show one
+        self.namespace: str | None = None  # likewise, unless it is for the query to name
 
 
 def too_large(limit: int) -> Refusal:
@@ -60,9 +61,13 @@ def _decompress(body: bytes, encoding: str, limit: int) -> bytes:
     raise Refusal(400, "INVALID_JSON", f"the body is not valid {encoding} data")
 
 
+def is_json(content_type: str) -> bool:
+    return content_type.lower().partition(";")[0].strip() == "application/json"
+
+
 def decode(plain: bytes, content_type: str) -> str:
     lowered = content_type.lower()
-    if lowered.partition(";")[0].strip() != "application/json":
+    if not is_json(content_type):
         raise _unsupported(f"Content-Type must be application/json, not {content_type[:80]!r}")
     charsets = (value for name, value in _PARAMETER.findall(lowered) if name.strip() == "charset")
     charset = next(charsets, "").strip().strip('"') or "utf-8"

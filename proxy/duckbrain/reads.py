@@ -14,6 +14,7 @@ from proxy.duckbrain.client import TooLarge
 from proxy.duckbrain.listing import USUAL_LIMITS, parse_listing
 from proxy.duckbrain.records import Record, parse_record
 from proxy.duckbrain.replies import Reply
+from proxy.duckbrain.write import well_formed
 
 # Takes a target and a bound on the reply's bytes.
 Get = Callable[[str, int], Awaitable[Reply]]
@@ -61,6 +62,12 @@ class Look(NamedTuple):
     records: list[Record]
     # DuckBrain's clock less the proxy's. Its `Date` is rounded down, so this errs on the early side.
     skew: float
+
+
+class Namespaces(NamedTuple):
+    active: str
+    # Those that can be switched to. One that was made by a write is not among them.
+    listed: list[str]
 
 
 def common_prefix(keys: Sequence[str]) -> str:
@@ -152,6 +159,18 @@ class Reads:
         if limit == _EVERYTHING and reply.member("hasMore"):
             raise ReadFailed("DuckBrain's list of keys is incomplete")
         return [str(key) for key in keys]
+
+    async def namespaces(self) -> Namespaces | None:
+        """None if the upstream has no such route, or does not serve it to this credential."""
+        reply = await self._get("/api/namespaces", _GLANCE_BYTES)
+        if reply.status in (*_NO_ROUTE, 401, 403) and not reply.refuses_host:
+            return None
+        self._require_ok(reply)
+        active, items = reply.text("currentNamespace"), reply.member("namespaces")
+        if not active or not isinstance(items, list):
+            return None
+        names = (item.get("name") if isinstance(item, dict) else item for item in items)
+        return Namespaces(active, [well_formed(name) for name in names if name and isinstance(name, str)])
 
     def _unreadable(self, detail: str) -> str:
         return f"namespace {self._namespace!r} is unreadable in DuckBrain: {detail}"

@@ -9,17 +9,17 @@ from datetime import UTC
 from email.utils import parsedate_to_datetime
 from enum import Enum, auto
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
-from proxy.duckbrain.write import BODY_LIMIT, header, well_formed
+from proxy.duckbrain.write import BODY_LIMIT, Write, header, well_formed
 
 _LONGEST_RETRY_AFTER = 600.0
 # Shorter text is hidden only as a whole word, or it would match inside DuckBrain's own words.
 _SHORTEST_UNMISTAKABLE = 8
-_WROTE_NOTHING = ("SERIALIZER_QUEUE_FULL", "SERIALIZER_LOCKED", "SERVER_SHUTTING_DOWN")
-_PERMANENT = ("Invalid input:", "Memory validation failed:")
+WROTE_NOTHING = ("SERIALIZER_QUEUE_FULL", "SERIALIZER_LOCKED", "SERVER_SHUTTING_DOWN")
+PERMANENT = ("Invalid input:", "Memory validation failed:")
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Reply:
         if self.refuses_host:
             return "403, it does not accept the Host header; set --upstream-host localhost"
         said = ": ".join(filter(None, (self.text("code"), self.text("error"))))
-        for text in hide:
+        for text in filter(None, hide):
             if len(text) >= _SHORTEST_UNMISTAKABLE:
                 said = said.replace(text, "[hidden]")
             else:
@@ -123,19 +123,39 @@ class Meaning(Enum):
     UNKNOWN = auto()
 
 
+class Ruling(NamedTuple):
+    """The reply to a write, in terms that hold for REST and MCP alike."""
+
+    meaning: Meaning
+    # What the caller is given, if the write is refused or once it is confirmed.
+    answer: Reply
+    # The reply in REST's shape, for causes and back-off.
+    said: Reply
+    memory_id: str | None = None
+    # Where it went, if the reply says.
+    namespace: str = ""
+
+
 def as_id(value: object) -> str | None:
     return well_formed(str(value)) if type(value) in (str, int) and value != "" else None
+
+
+def ruling_on_post(reply: Reply, write: Write) -> Ruling:
+    meaning = meaning_of_post(reply, body_size=len(write.plain))
+    if meaning is not Meaning.ACCEPTED:
+        return Ruling(meaning, reply, reply)
+    return Ruling(meaning, reply, reply, as_id(reply.member("id")), reply.text("namespace"))
 
 
 def meaning_of_post(reply: Reply, *, body_size: int) -> Meaning:
     status, code = reply.status, reply.text("code")
     if 200 <= status < 300:
         return Meaning.ACCEPTED if as_id(reply.member("id")) else Meaning.UNKNOWN
-    if status == 429 or (status == 503 and code in _WROTE_NOTHING) or reply.refuses_host or reply.is_loop:
+    if status == 429 or (status == 503 and code in WROTE_NOTHING) or reply.refuses_host or reply.is_loop:
         return Meaning.UNWRITTEN
     if 400 <= status < 500:
         return Meaning.REFUSED
-    if status == 500 and not code and reply.text("error").startswith(_PERMANENT):
+    if status == 500 and not code and reply.text("error").startswith(PERMANENT):
         return Meaning.REFUSED
     # The generic 500 is also what a fault after the append gives, so only the size can tell the two apart.
     if status == 500 and reply.text("error") == "Internal server error" and body_size > BODY_LIMIT:

@@ -26,13 +26,17 @@ class Write(NamedTuple):
     key: str
     domain: str
     content: str
-    # The query's namespace, or "" if it has none.
+    # The namespace that both generations obey (REST's query, MCP's argument), or "" if there is none.
     namespace: str
-    # None if the query has a namespace. Otherwise the body's (November obeys it, August does not), or "".
+    # None if there is one. Otherwise a REST body's (November obeys it, August does not), or "".
     body_namespace: str | None
     # The body once inflated, and then as text.
     plain: bytes
     text: str
+    # What a repeat has in common with it, if that is not all of `plain`.
+    identity: bytes | None = None
+    # Whether it goes to whichever namespace is active when it arrives.
+    follows_active: bool = False
 
 
 def is_write(method: str, raw_path: str) -> bool:
@@ -57,10 +61,7 @@ def parse_write(
     text = decode(plain, header(headers, "content-type"))
     fields = _fields(text)
     try:
-        key, domain, content = (_required_text(fields, name) for name in ("key", "domain", "content"))
-        if not key.startswith("/"):
-            _invalid("key must start with a slash, as in /tick/42")
-        _check_attributes(fields.get("attributes"), guard=guard)
+        key, domain, content = checked_fields(fields, "content", guard=guard)
         namespace, body_namespace = _namespaces(target, fields)
     except Refusal as refusal:
         if isinstance(fields.get("key"), str):
@@ -69,12 +70,26 @@ def parse_write(
     return Write(key, domain, content, namespace, body_namespace, plain, text)
 
 
+def checked_fields(
+    fields: dict[str, Any], content_name: str, *, may_be_empty: bool = False, guard: bool
+) -> tuple[str, str, str]:
+    """Key, domain and content, once they and the attributes have passed the guard."""
+    needs = f"a write needs key, domain and {content_name}"
+    key, domain = (_required_text(fields, name, needs) for name in ("key", "domain"))
+    is_empty = may_be_empty and fields.get(content_name) == ""
+    content = "" if is_empty else _required_text(fields, content_name, needs)
+    if not key.startswith("/"):
+        invalid("key must start with a slash, as in /tick/42")
+    _check_attributes(fields.get("attributes"), guard=guard)
+    return key, domain, content
+
+
 def well_formed(text: str) -> str:
     """`text` with any lone surrogate replaced, so that it can be stored and printed."""
     return _SURROGATE.sub("\ufffd", text)
 
 
-def _invalid(message: str) -> NoReturn:
+def invalid(message: str) -> NoReturn:
     raise Refusal(400, "VALIDATION_ERROR", message)
 
 
@@ -82,48 +97,52 @@ def _not_json(constant: str) -> NoReturn:
     raise Refusal(400, "INVALID_JSON", f"the body is not valid JSON: {constant} is not a number")
 
 
-def _fields(text: str) -> dict[str, Any]:
+def load_json(text: str) -> Any:
     # Not orjson, which refuses a lone surrogate even in a field that DuckBrain would drop. Numbers are
     # read as doubles, because JavaScript's are.
     try:
-        value = json.loads(text or "{}", parse_int=float, parse_constant=_not_json)
+        return json.loads(text or "{}", parse_int=float, parse_constant=_not_json)
     except json.JSONDecodeError as error:
         where = f"line {error.lineno}, column {error.colno}"
         raise Refusal(400, "INVALID_JSON", f"the body is not valid JSON: {error.msg} ({where})") from None
     except RecursionError:
-        _invalid(f"the body is nested over {MAX_NESTING} levels deep")
+        invalid(f"the body is nested over {MAX_NESTING} levels deep")
+
+
+def _fields(text: str) -> dict[str, Any]:
+    value = load_json(text)
     if not isinstance(value, dict):
         code = "VALIDATION_ERROR" if isinstance(value, list) else "INVALID_JSON"
         raise Refusal(400, code, "the body must be a JSON object with key, domain and content")
     return value
 
 
-def _required_text(fields: dict[str, Any], name: str) -> str:
+def _required_text(fields: dict[str, Any], name: str, needs: str) -> str:
     value = fields.get(name)
     if value is None or value == "":
-        _invalid(f"{name} is missing or empty; a write needs key, domain and content")
+        invalid(f"{name} is missing or empty; {needs}")
     if not isinstance(value, str):
-        _invalid(f"{name} must be a string")
+        invalid(f"{name} must be a string")
     _check_text(value, name)
     return value
 
 
 def _check_text(text: str, where: str) -> None:
     if _SURROGATE.search(text):
-        _invalid(f"there is a lone surrogate (half a character) in {where}, which DuckBrain cannot read back")
+        invalid(f"there is a lone surrogate (half a character) in {where}, which DuckBrain cannot read back")
 
 
 def _check_attributes(attributes: object, *, guard: bool) -> None:
     if attributes in (None, "", 0):  # with `false`, what JavaScript calls falsy; stored as {}
         return
     if not isinstance(attributes, dict):
-        _invalid("attributes must be an object")
+        invalid("attributes must be an object")
     spellings: dict[tuple[int, bytes], tuple[int, str]] = {}
     for value in _walk(attributes, spellings if guard else None):
         if isinstance(value, str):
             _check_text(value, "attributes")
         elif guard and isinstance(value, float) and 2.0**63 <= value < 2.0**64:
-            _invalid(
+            invalid(
                 "an integer from 2^63 up to 2^64 in attributes would make the namespace unreadable; "
                 "send it as a string"
             )
@@ -140,7 +159,7 @@ def _walk(attributes: object, spellings: dict[tuple[int, bytes], tuple[int, str]
         if not isinstance(value, dict | list):
             yield value
         elif depth > MAX_NESTING:
-            _invalid(f"attributes are nested over {MAX_NESTING} levels deep")
+            invalid(f"attributes are nested over {MAX_NESTING} levels deep")
         elif isinstance(value, list):
             stack.extend((item, column, depth + 1) for item in value)
         else:
@@ -153,7 +172,7 @@ def _column(spellings: dict[tuple[int, bytes], tuple[int, str]], parent: int, na
     folded = name.encode().lower()  # DuckDB folds ASCII letters only, as bytes do
     column, first = spellings.setdefault((parent, folded), (len(spellings) + 1, name))
     if first != name:
-        _invalid(
+        invalid(
             f"the attribute names {first[:40]!r} and {name[:40]!r} differ only in case, "
             "which would make the namespace unreadable"
         )
@@ -163,7 +182,7 @@ def _column(spellings: dict[tuple[int, bytes], tuple[int, str]], parent: int, na
 def _namespaces(target: str, fields: dict[str, Any]) -> tuple[str, str | None]:
     in_query = query_namespaces(target)
     if len(in_query) > 1:
-        _invalid("the query names more than one namespace")
+        invalid("the query names more than one namespace")
     if any(in_query):
         return checked_namespace(in_query[0]), None
     in_body = fields.get("namespace")
@@ -172,7 +191,7 @@ def _namespaces(target: str, fields: dict[str, Any]) -> tuple[str, str | None]:
 
 def checked_namespace(name: str) -> str:
     if name in (".", "..") or _NOT_IN_NAMESPACE.search(name) or len(name.encode()) > 255:
-        _invalid(
+        invalid(
             f"the namespace {name[:80]!r} is not a plain folder name: at most 255 bytes of UTF-8, "
             "without slashes, quotes, control characters or any of * ? ["
         )

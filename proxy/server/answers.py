@@ -16,11 +16,19 @@ def json_answer(status: int, body: Mapping[str, object]) -> web.Response:
     return web.Response(status=status, text=json.dumps(body), content_type="application/json")
 
 
+class OwnError(web.Response):
+    """Made by the proxy, not by DuckBrain."""
+
+    def __init__(self, status: int, fields: Mapping[str, object]) -> None:
+        super().__init__(status=status, text=json.dumps(fields), content_type="application/json")
+        self.fields = fields
+
+
 def error(
     status: int, code: str, message: str, *, entry: Entry | None = None, retry_after: float | None = None
-) -> web.Response:
+) -> OwnError:
     about = {"id": None, "state": None, "cause": message}
-    response = json_answer(
+    response = OwnError(
         status,
         {
             "error": message,

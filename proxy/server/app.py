@@ -12,24 +12,34 @@ from outbox.store import Outbox
 from proxy.delivery.driver import Driver
 from proxy.delivery.metrics import CONTENT_TYPE
 from proxy.duckbrain.client import Client
+from proxy.duckbrain.rpc import is_mcp
 from proxy.duckbrain.write import is_write
 from proxy.server import answers
 from proxy.server.headers import host_name, is_loopback
 from proxy.server.intercept import Intercept
+from proxy.server.mcp import Mcp
+from proxy.server.page.gate import Gate
+from proxy.server.page.routes import Page
 from proxy.server.passthrough import PassThrough, drop_added_headers
 from proxy.server.settings import Settings
+from proxy.watch.watcher import Watchers
 
 SERVICE = "duckbrain-proxy"
 
 
 class _Routes:
-    def __init__(self, settings: Settings, outbox: Outbox, driver: Driver, streams: Client) -> None:
+    def __init__(
+        self, settings: Settings, outbox: Outbox, driver: Driver, streams: Client, watchers: Watchers
+    ) -> None:
         self._outbox = outbox
         self._driver = driver
         self._via = streams.via
         self._allowed_hosts = {host_name(host) for host in settings.allowed_hosts}
-        self._intercept = Intercept(driver.courier, settings.policy)
+        self._intercept = Intercept(driver.courier, settings.policy, watchers)
         self._pass_through = PassThrough(streams, timeout=settings.policy.upstream_timeout)
+        self._gate = Gate(settings.admin_token)
+        self._page = Page(outbox, self._gate)
+        self._mcp = Mcp(self._intercept, self._pass_through, streams, settings.policy)
         self._about = {"service": SERVICE, "version": version(SERVICE)}
 
     async def health(self, _: web.Request) -> web.Response:
@@ -76,13 +86,21 @@ class _Routes:
         if path == "/_proxy/metrics" and request.method in ("GET", "HEAD"):
             return await self._metrics()
         if path == "/_proxy" or path.startswith("/_proxy/"):
-            return answers.error(404, "NOT_FOUND", "the proxy has no such route")
+            page = await self._page(request, path)
+            return answers.error(404, "NOT_FOUND", "the proxy has no such route") if page is None else page
+        if self._gate.sees_token_in(request):
+            message = "this request carries the proxy's admin token, which is never sent on to DuckBrain"
+            return answers.error(400, "ADMIN_TOKEN_MISDIRECTED", message)
+        if is_mcp(request.method, path):
+            return await self._mcp(request, target)
         handler = self._intercept if is_write(request.method, path) else self._pass_through
         return await handler(request, target)
 
 
-def make_app(settings: Settings, outbox: Outbox, driver: Driver, streams: Client) -> web.Application:
-    routes = _Routes(settings, outbox, driver, streams)
+def make_app(
+    settings: Settings, outbox: Outbox, driver: Driver, streams: Client, watchers: Watchers
+) -> web.Application:
+    routes = _Routes(settings, outbox, driver, streams, watchers)
     app = web.Application()
     app.router.add_get("/_proxy/health", routes.health)
     app.router.add_get("/_proxy/ready", routes.ready)

@@ -12,7 +12,16 @@ _HOP_BY_HOP = frozenset(
 )
 _CREDENTIALS = ("Authorization", "X-API-Key")
 # A write's headers are stored in the clear, so only those go along that cannot hold a secret.
-_RECORDED = ("Accept", "Content-Encoding", "Content-Type", "Traceparent", "User-Agent", "Via", "X-Request-Id")
+_RECORDED = (
+    "Accept",
+    "Content-Encoding",
+    "Content-Type",
+    "MCP-Protocol-Version",
+    "Traceparent",
+    "User-Agent",
+    "Via",
+    "X-Request-Id",
+)
 
 
 def end_to_end(headers: Iterable[tuple[str, str]], *, without: Iterable[str] = ()) -> Headers:

@@ -1,8 +1,8 @@
-"""`POST /api/memories`: guard the write, hand it to the courier, and answer with what became of it."""
+"""A write, by REST or by MCP: guard it, hand it to the courier, and answer with what became of it."""
 
 import asyncio
 import re
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 
 import structlog
 from aiohttp import web
@@ -16,50 +16,89 @@ from proxy.delivery.policy import Policy
 from proxy.delivery.repeats import KeyReused
 from proxy.delivery.submission import Parcel, Submission
 from proxy.duckbrain.body import Refusal, too_large
-from proxy.duckbrain.write import parse_write, query_namespaces, well_formed
+from proxy.duckbrain.write import query_namespaces, well_formed
 from proxy.server import answers
 from proxy.server.headers import credential_in, recorded_of
+from proxy.watch.watcher import Watchers
 
 log = structlog.get_logger()
 
 _LARGEST_KEPT = 2**20
 _ORIGINS = ("backfill", "record")
-_NO_NAMESPACE = "no namespace in the query, so DuckBrain chooses one; add ?namespace=NAME"
+# Even past the deadline, which a batch shares, a refused body gets the time for one sync.
+_LEAST_TIME_TO_KEEP = 1.0
+
+
+async def send(request: web.BaseRequest, response: web.Response) -> None:
+    await response.prepare(request)
+    await response.write_eof()
 
 
 class Intercept:
-    def __init__(self, courier: Courier, policy: Policy) -> None:
+    def __init__(self, courier: Courier, policy: Policy, watchers: Watchers) -> None:
         self._courier = courier
+        self._watchers = watchers
         self._policy = policy
+        # The most bytes of a body that are held. Compressing can lengthen one a little, and the limit is
+        # on what it inflates to.
+        self.most = max(_LARGEST_KEPT, policy.max_body + policy.max_body // 100)
 
     async def __call__(self, request: web.BaseRequest, target: str) -> web.StreamResponse:
+        """`POST /api/memories`."""
         deadline = monotonic() + self._policy.deadline
         try:
-            body = await self._read_body(request, deadline)
+            body = await self.read_body(request, deadline)
+            if len(body) > self.most:
+                raise too_large(self._policy.max_body)
         except Refusal as refusal:
-            response = await self._refuse(request, refusal, None, deadline)
-            response.force_close()  # the rest of the body is not worth reading
-            return response
+            refused = await self.refuse(request, refusal, None, deadline)
+            refused.force_close()  # the rest of the body is not worth reading
+            return refused
 
         recorded = Request(target, recorded_of(request.headers.items()), body)
+        with suppress(ConnectionError):  # the caller has gone, so its credit stays
+            async with AsyncExitStack() as until_answered:
+                response = await self.take(request, recorded, deadline, until_answered)
+                await send(request, response)
+        return response
+
+    async def take(
+        self,
+        request: web.BaseRequest,
+        recorded: Request,
+        deadline: float,
+        until_answered: AsyncExitStack,
+        *,
+        part: int | None = None,
+    ) -> web.Response:
+        """A write's answer, to be sent before `until_answered` ends. `part` is its place in a batch."""
         try:
-            write = parse_write(*recorded, max_body=self._policy.max_body, guard=self._policy.guard)
+            parcel = Parcel.guarded(recorded, max_body=self._policy.max_body, guard=self._policy.guard)
         except Refusal as refusal:
-            return await self._refuse(request, refusal, recorded, deadline)
+            return await self.refuse(request, refusal, recorded, deadline)
+        write, idempotency_key = parcel.write, request.headers.get("Idempotency-Key")
+        wrong_key = await self._watchers.check_key(write)
+        if wrong_key and wrong_key.is_refused:
+            refused = Refusal(400, "WRONG_KEY", wrong_key.advice)
+            refused.key, refused.namespace = write.key, write.namespace
+            return await self.refuse(request, refused, recorded, deadline)
+        if idempotency_key and part is not None:
+            idempotency_key += f"\n{part}"
         submission = Submission(
-            parcel=Parcel(recorded, write),
+            parcel=parcel,
             credential=credential_in(request.headers.items()),
-            idempotency_key=request.headers.get("Idempotency-Key"),
+            idempotency_key=idempotency_key,
             if_absent=request.headers.get("If-None-Match", "").strip() == "*",
             origin=origin if (origin := request.headers.get("Outbox-Origin")) in _ORIGINS else "caller",
             max_attempts=self._max_attempts(request.headers.get("Outbox-Max-Attempts", "")),
         )
         try:
-            return await self._submit(request, submission, deadline)
+            submitting = self._courier.submit(submission, within=deadline - monotonic())
+            outcome = await until_answered.enter_async_context(submitting)
         except KeyReused as error:
             refused = Refusal(422, "IDEMPOTENCY_KEY_REUSED", str(error))
-            refused.key = write.key
-            return await self._refuse(request, refused, recorded, deadline)
+            refused.key, refused.namespace = write.key, write.namespace
+            return await self.refuse(request, refused, recorded, deadline)
         except OutboxError as error:
             self._courier.metrics.writes.labels("unrecorded").inc()
             log.error(
@@ -68,50 +107,45 @@ class Intercept:
             return answers.outbox_unavailable(
                 f"the write could not be recorded, so it was not forwarded: {error}"
             )
+        response = answers.about_write(outcome)
+        if wrong_key:
+            response.headers["Outbox-Warning"] = wrong_key.advice
+        if not write.namespace:
+            log.warning("namespace.missing", entry=outcome.entry.id, advice=parcel.dialect.advice)
+            response.headers["Outbox-Warning"] = parcel.dialect.advice
+        return response
 
     def _max_attempts(self, asked: str) -> int | None:
         """A caller may ask for fewer attempts than the proxy makes, never for more."""
         is_number = re.fullmatch(r"[1-9][0-9]{0,8}", asked)
         return int(asked) if is_number and int(asked) < self._policy.max_attempts else None
 
-    async def _submit(
-        self, request: web.BaseRequest, submission: Submission, deadline: float
-    ) -> web.Response:
-        with suppress(ConnectionError):  # the caller has gone, so its credit stays
-            async with self._courier.submit(submission, within=deadline - monotonic()) as outcome:
-                response = answers.about_write(outcome)
-                if not submission.parcel.write.namespace:
-                    log.warning("namespace.missing", entry=outcome.entry.id, advice=_NO_NAMESPACE)
-                    response.headers["Outbox-Warning"] = _NO_NAMESPACE
-                await response.prepare(request)
-                await response.write_eof()
-        return response
-
-    async def _read_body(self, request: web.BaseRequest, deadline: float) -> bytes:
-        # Compressing can lengthen a body a little, and the limit is on what it inflates to.
-        most = max(_LARGEST_KEPT, self._policy.max_body + self._policy.max_body // 100)
+    async def read_body(self, request: web.BaseRequest, deadline: float) -> bytes:
+        """The whole body, or its beginning if that is longer than `most`. Raises `Refusal`."""
         body = bytearray()
         try:
             async with asyncio.timeout_at(deadline):
                 async for chunk in request.content.iter_any():
                     body += chunk
-                    if len(body) > most:
-                        raise too_large(self._policy.max_body)
+                    if len(body) > self.most:
+                        break
         except TimeoutError:
             raise Refusal(408, "REQUEST_TIMEOUT", "the body did not arrive within the deadline") from None
         except (web.RequestPayloadError, HttpProcessingError):
             raise Refusal(400, "INVALID_JSON", "the body is cut short or wrongly framed") from None
         return bytes(body)
 
-    async def _refuse(
+    async def refuse(
         self, request: web.BaseRequest, refusal: Refusal, recorded: Request | None, deadline: float
-    ) -> web.Response:
+    ) -> answers.OwnError:
         message, entry = well_formed(str(refusal)), None
         if recorded and len(recorded.body) <= _LARGEST_KEPT:
-            namespace = well_formed(next(iter(query_namespaces(recorded.target)), ""))
+            namespace = refusal.namespace
+            if namespace is None:
+                namespace = well_formed(next(iter(query_namespaces(recorded.target)), ""))
             cause = f"the proxy refused it: {refusal.status} {refusal.code}: {message}"
             with suppress(OutboxError, TimeoutError):  # the refusal stands, whether or not the body is kept
-                async with asyncio.timeout_at(deadline):
+                async with asyncio.timeout_at(max(deadline, monotonic() + _LEAST_TIME_TO_KEEP)):
                     entry = await self._courier.desk.keep_refused(
                         recorded,
                         credential_in(request.headers.items()),

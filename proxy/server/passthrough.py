@@ -37,14 +37,15 @@ class PassThrough:
         self._client = client
         self._timeout = timeout
 
-    async def __call__(self, request: web.BaseRequest, target: str) -> web.StreamResponse:
+    async def __call__(self, request: web.BaseRequest, target: str, begun: bytes = b"") -> web.StreamResponse:
+        """`begun` is what has been read of the body already."""
         # The proxy has answered `Expect` itself.
         headers = one_spelling(end_to_end(request.headers.items(), without=("host", "expect")))
         response: Relayed | None = None
         try:
             # Only the wait for the head is bounded: an upload or an event stream takes as long as it takes.
             async with asyncio.timeout(self._timeout) as for_head:
-                body = self._upload(request, for_head) if request.body_exists else None
+                body = self._upload(request, begun, for_head) if request.body_exists else None
                 async with self._client.stream(request.method, target, headers, body) as upstream:
                     for_head.reschedule(None)
                     response = Relayed(upstream)
@@ -59,7 +60,11 @@ class PassThrough:
             request.transport.abort()
         return response
 
-    async def _upload(self, request: web.BaseRequest, for_head: asyncio.Timeout) -> AsyncIterator[bytes]:
+    async def _upload(
+        self, request: web.BaseRequest, begun: bytes, for_head: asyncio.Timeout
+    ) -> AsyncIterator[bytes]:
+        if begun:
+            yield begun
         async for chunk in request.content.iter_any():
             if for_head.when() is not None and not for_head.expired():
                 for_head.reschedule(asyncio.get_running_loop().time() + self._timeout)

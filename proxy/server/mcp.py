@@ -1,0 +1,160 @@
+"""`POST /mcp`: a call of `remember` is a write like any other, and every other message passes through."""
+
+from contextlib import AsyncExitStack, suppress
+from typing import Any
+
+import structlog
+from aiohttp import web
+
+from outbox.entry import Request
+from proxy.delivery.holds import monotonic
+from proxy.delivery.policy import Policy
+from proxy.duckbrain import remember, rpc
+from proxy.duckbrain.body import Refusal, is_json
+from proxy.duckbrain.client import Client, NoReply, TooLarge
+from proxy.server import answers
+from proxy.server.headers import end_to_end, one_spelling, recorded_of
+from proxy.server.intercept import Intercept, send
+from proxy.server.passthrough import PassThrough
+
+log = structlog.get_logger()
+
+_LONGEST_BATCH = 100  # DuckBrain's own limit
+_INVALID_REQUEST = -32600
+_SERVER_ERROR = -32000
+_JSON = ("Content-Type", "application/json")
+# These describe a body, so they do not hold for a part of it or for one that replaces it.
+_OF_THE_BODY = ("content-encoding", "content-length", "content-type")
+
+
+class Mcp:
+    def __init__(
+        self, intercept: Intercept, pass_through: PassThrough, client: Client, policy: Policy
+    ) -> None:
+        self._intercept = intercept
+        self._pass_through = pass_through
+        self._client = client
+        self._policy = policy
+
+    async def __call__(self, request: web.BaseRequest, target: str) -> web.StreamResponse:
+        if not is_json(request.headers.get("Content-Type", "")):
+            return await self._pass_through(request, target)  # for DuckBrain to refuse
+        deadline = monotonic() + self._policy.deadline
+        try:
+            body = await self._intercept.read_body(request, deadline)
+        except Refusal as refusal:
+            response = _protocol_error(answers.error(refusal.status, refusal.code, str(refusal)))
+            response.force_close()
+            return response
+
+        recorded = Request(target, recorded_of(request.headers.items()), body)
+        try:
+            envelope = rpc.open_envelope(recorded.headers, body, limit=self._intercept.most)
+            has_write = any(message.calls(remember.TOOL) for message in envelope.messages)
+            if has_write:
+                _check_batch(envelope.messages)
+        except Refusal as refusal:
+            # DuckBrain reads some encodings that the proxy does not, so such a body could hide a write.
+            # One that is too large to be read here is far over DuckBrain's limit, and cannot.
+            if refusal.status != 413:
+                return _protocol_error(await self._intercept.refuse(request, refusal, recorded, deadline))
+            has_write = False
+        if not has_write:
+            return await self._pass_through(request, target, body)
+
+        with suppress(ConnectionError):  # the caller has gone, so its credits stay
+            async with AsyncExitStack() as until_answered:
+                if envelope.is_batch:
+                    response = await self._batch(request, recorded, envelope, deadline, until_answered)
+                else:
+                    taken = await self._intercept.take(request, recorded, deadline, until_answered)
+                    response = _answer(envelope.messages[0], taken)
+                await send(request, response)
+        return response
+
+    async def _batch(
+        self,
+        request: web.BaseRequest,
+        whole: Request,
+        envelope: rpc.Envelope,
+        deadline: float,
+        until_answered: AsyncExitStack,
+    ) -> web.Response:
+        """Each message goes alone, as a resend must not repeat the others, and in order, as in DuckBrain."""
+        headers = (*end_to_end(whole.headers, without=_OF_THE_BODY), _JSON)
+        parts = []
+        for index, message in enumerate(envelope.messages):
+            alone = Request(whole.target, headers, message.text.encode(errors="backslashreplace"))
+            if message.calls(remember.TOOL):
+                taken = await self._intercept.take(request, alone, deadline, until_answered, part=index)
+                parts.append(_answer(message, taken))
+            else:
+                parts.append(await self._forward(request, alone))
+        return _together(envelope.messages, parts)
+
+    async def _forward(self, request: web.BaseRequest, alone: Request) -> web.Response:
+        dropped = ("host", "expect", "accept-encoding", *_OF_THE_BODY)
+        headers = (*one_spelling(end_to_end(request.headers.items(), without=dropped)), _JSON)
+        try:
+            reply = await self._client.request("POST", alone.target, headers, alone.body)
+        except (NoReply, TooLarge) as error:
+            cause = str(error) or "DuckBrain's answer is too large for a batch; send the message alone"
+            log.warning("passthrough.failed", method="POST", cause=cause)
+            return answers.error(502, "UPSTREAM_UNAVAILABLE", cause)
+        kept = end_to_end(reply.headers, without=("content-length",))
+        return web.Response(status=reply.status, headers=kept, body=reply.body)
+
+
+def _check_batch(messages: list[rpc.Message]) -> None:
+    """DuckBrain refuses these whole. Taken apart, an array within the array would be a batch of its own."""
+    if len(messages) > _LONGEST_BATCH or not all(message.fields for message in messages):
+        rule = f"a batch must hold only JSON-RPC messages, and at most {_LONGEST_BATCH}"
+        raise Refusal(400, "VALIDATION_ERROR", rule)
+
+
+def _answer(call: rpc.Message, taken: web.Response) -> web.Response:
+    """What the intercept says of a write, in MCP's shape and with this caller's id."""
+    if isinstance(taken, answers.OwnError):
+        if not call.has_id:
+            return _protocol_error(taken)
+        response = rpc.tool_result({"success": False, **taken.fields}, is_error=True)
+    elif taken.status == 200:
+        [response] = _responses(taken)
+    else:
+        return taken  # DuckBrain refused the request itself: its credential, its headers, its envelope
+    return _instead_of(taken, 200, response | {"id": call.id})
+
+
+def _protocol_error(taken: answers.OwnError) -> web.Response:
+    """For a request that has no call to answer."""
+    error = {"code": _INVALID_REQUEST, "message": taken.fields["error"], "data": taken.fields}
+    return _instead_of(taken, taken.status, {"jsonrpc": "2.0", "error": error, "id": None})
+
+
+def _together(messages: list[rpc.Message], parts: list[web.Response]) -> web.Response:
+    if all(part.status >= 400 for part in parts):
+        return parts[0]  # a wrong credential, say, which a client knows by the status
+    responses = []
+    for message, part in zip(messages, parts, strict=True):
+        if found := _responses(part):
+            responses.append(found[0] | {"id": message.id})
+        elif part.status != 202:
+            said = _body(part).decode(errors="replace")[:500]
+            error = {"code": _SERVER_ERROR, "message": f"HTTP {part.status}: {said}"}
+            responses.append({"jsonrpc": "2.0", "error": error, "id": message.id})
+    # DuckBrain, too, gives a lone response bare.
+    body = rpc.as_body(responses[0] if len(responses) == 1 else responses)
+    return web.Response(headers=(_JSON,), body=body)
+
+
+def _body(response: web.Response) -> bytes:
+    return response.body if isinstance(response.body, bytes) else b""
+
+
+def _responses(response: web.Response) -> list[dict[str, Any]]:
+    return rpc.responses_in(response.headers.items(), _body(response))
+
+
+def _instead_of(taken: web.Response, status: int, body: object) -> web.Response:
+    headers = (*end_to_end(taken.headers.items(), without=_OF_THE_BODY), _JSON)
+    return web.Response(status=status, headers=headers, body=rpc.as_body(body))

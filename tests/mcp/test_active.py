@@ -1,0 +1,156 @@
+"""A call without a namespace goes to the active one, which can change at any moment."""
+
+import asyncio
+
+import pytest
+
+from outbox.states import State
+from proxy.testing import Fault
+from tests.delivery.helpers import begin_outage, both, callers, eventually, held_for, in_state
+from tests.mcp.calls import everywhere, failed, output, remember, send, sends, stored
+
+CALL = remember(namespace=None)
+
+
+def asks(seen):
+    return seen.method == "GET" and seen.path == "/api/namespaces"
+
+
+async def register(rig, *names):
+    for name in names:
+        assert (await rig.request("POST", "/api/namespaces", json={"name": name})).status == 201
+
+
+def switching(brain, fault, *, during, after):
+    """`fault`, with one namespace active while DuckBrain handles the call and another from then on."""
+
+    def effect(_, brain, request):
+        brain.default_namespace = during
+        outcome = fault.strike(brain, request) if fault else brain.handle(request)
+        brain.default_namespace = after
+        return outcome
+
+    brain.inject(Fault(effect), on="remember")
+
+
+@both
+async def test_it_is_read_back_in_the_active_namespace(rig, brain):
+    brain.default_namespace = "a"
+
+    answer = await send(rig, CALL)
+
+    assert stored(answer) == brain.records("a")[0]["id"]
+    assert ((await rig.entry()).namespace, b"namespace" in sends(brain)[0].body) == ("a", False)
+    assert "active" in answer.headers["Outbox-Warning"]
+    assert len(brain.requests) == 3
+
+
+@both
+@pytest.mark.parametrize("fault", [lambda: None, Fault.lost_reply])
+@pytest.mark.parametrize(("during", "after"), [("unlisted", "b"), ("b", "b"), ("b", "unlisted"), ("b", "c")])
+async def test_no_switch_around_the_send_makes_a_second_record(rig, brain, fault, during, after):
+    await register(rig, "b", "c")
+    brain.default_namespace = "unlisted"
+    switching(brain, fault(), during=during, after=after)
+
+    stored(await send(rig, CALL))
+
+    assert (everywhere(brain), (await rig.entry()).namespace) == ({during: ["a memory"]}, during)
+
+
+async def test_the_namespace_of_the_send_is_remembered_across_a_restart(idle_rig, brain):
+    rig = await idle_rig.start(deadline=0.2)
+    brain.default_namespace = "unlisted"
+    held = brain.inject(Fault.hold(store_first=True), on="remember")
+    failed(await send(rig, CALL))
+    await held.reached.wait()
+    await rig.stop()
+    brain.default_namespace = "other"
+
+    [entry] = await (await rig.start()).drained()
+
+    assert (entry.state, everywhere(brain)) == (State.CONFIRMED, {"unlisted": ["a memory"]})
+
+
+async def test_a_resend_goes_where_duckbrain_then_puts_it_and_is_confirmed_there(rig, brain):
+    switching(brain, Fault.reset(), during="default", after="b")
+
+    stored(await send(rig, CALL))
+
+    assert (everywhere(brain), (await rig.entry()).namespace) == ({"b": ["a memory"]}, "b")
+
+
+async def test_an_unreadable_namespace_that_could_hold_it_prevents_a_resend(rig, brain):
+    await register(rig, "b")
+    brain.seed("b", "/old", "old")
+    brain.tear("b")
+    switching(brain, Fault.lost_reply(), during="b", after="default")
+    calling = asyncio.create_task(send(rig, CALL))
+    await held_for(rig, "'b' is unreadable")
+
+    brain.mend("b")
+
+    assert output((await calling).json)["namespace"] == "b"
+    assert (everywhere(brain), len(sends(brain))) == ({"b": ["old", "a memory"]}, 1)
+
+
+async def test_an_unreadable_namespace_does_not_hide_the_record_in_the_next(rig, brain):
+    await register(rig, "b")
+    brain.seed("default", "/old", "old")
+    brain.tear("default")
+    switching(brain, Fault.lost_reply(), during="b", after="default")
+
+    assert stored(await send(rig, CALL)) == brain.records("b")[0]["id"]
+
+
+@pytest.mark.parametrize("status", [403, 404])
+async def test_it_is_parked_and_not_resent_if_duckbrain_will_not_say_which_is_active(rig, brain, status):
+    brain.inject(Fault.reply(status, {"error": "no"}), on=asks, times=None)
+    brain.default_namespace = "a"
+
+    said = failed(await send(rig, CALL))
+
+    assert (said["outbox"]["state"], everywhere(brain)) == ("parked", {"a": ["a memory"]})
+    assert "which one is active" in said["error"]
+
+
+async def test_rest_does_not_look_where_mcp_landed(rig, brain):
+    brain.default_namespace = "a"
+    await rig.post("/rest", "one", namespace=None)
+    stored(await send(rig, CALL))
+    brain.inject(Fault.lost_reply())
+
+    await rig.post("/rest", "two", namespace=None)
+
+    assert everywhere(brain) == {"a": ["a memory"], "default": ["one", "two"]}
+
+
+async def test_the_same_call_under_another_active_namespace_is_another_write(idle_rig, brain):
+    rig = await idle_rig.start(deadline=0.2)
+    await begin_outage(rig, brain)
+    failed(await send(rig, CALL))
+    await brain.start()
+    await rig.start(deadline=20)
+    await in_state(rig, State.CONFIRMED)
+    brain.default_namespace = "b"
+
+    assert stored(await send(rig, CALL)) == brain.records("b")[0]["id"]
+
+
+async def test_a_condition_is_judged_in_the_active_namespace_alone(rig, brain):
+    await register(rig, "b")
+    brain.seed("b", "/k", "elsewhere")
+
+    stored(await send(rig, CALL, headers={"If-None-Match": "*"}))
+
+    assert failed(await send(rig, CALL, headers={"If-None-Match": "*"}))["code"] == "PRECONDITION_FAILED"
+
+
+async def test_calls_that_queue_together_share_the_question(rig, brain):
+    held = brain.inject(Fault.hold(), on=asks)
+    calls = [asyncio.create_task(send(rig, remember(f"/{n}", namespace=None))) for n in range(20)]
+    await eventually(lambda: callers(rig) == len(calls))
+    held.release()
+
+    assert len({stored(await call) for call in calls}) == len(calls)
+    assert sum(map(asks, brain.requests)) < len(calls) / 2
