@@ -1,12 +1,13 @@
 """Every change that is made to an outbox. `Outbox.write` runs these inside a transaction."""
 
 import json
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 
 from outbox.entry import Entry, Event, Receipt, Request
 from outbox.errors import Stale
 from outbox.queries import COLUMNS, Queries
 from outbox.states import INITIAL, IllegalMove, Move, State
+from outbox.watched import Cell, Lasting, Watched
 
 _INSERT = f"INSERT INTO entries ({COLUMNS}) VALUES ({', '.join('?' * len(Entry._fields))})"
 _ID = Entry._fields.index("id")
@@ -113,6 +114,20 @@ class Edits(Queries):
 
     def keep_setting(self, name: str, value: str | float | bytes) -> None:
         self._db.execute("REPLACE INTO settings VALUES (?, ?)", (name, value))
+
+    def keep_watched(self, watched: Watched) -> None:
+        self._db.execute(
+            """INSERT INTO projects (namespace, watched) VALUES (?, ?)
+            ON CONFLICT DO UPDATE SET watched = excluded.watched""",
+            (watched.namespace, watched.to_json()),
+        )
+
+    def keep_census(self, watched: Watched, strip: Sequence[Cell], lasting: Sequence[Lasting]) -> None:
+        row = (watched.namespace, watched.to_json(), json.dumps(strip), json.dumps(lasting))
+        self._db.execute("REPLACE INTO projects VALUES (?, ?, ?, ?)", row)
+
+    def forget_watched(self, namespace: str) -> None:
+        self._db.execute("DELETE FROM projects WHERE namespace = ?", (namespace,))
 
     def touch(self, size: int) -> None:
         """A change that means nothing, but has to bring `size` bytes to the disk."""

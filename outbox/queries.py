@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from outbox.entry import Entry, Event, Headers, Receipt, Request
 from outbox.states import OPEN, State
+from outbox.watched import Cell, Lasting, Watched
 
 COLUMNS = ", ".join(Entry._fields)
 # Spelled as in the index `queues`, or SQLite will not use that.
@@ -99,10 +100,9 @@ class Queries:
             return Receipt(status, _headers(headers), body)
         return None
 
-    def history(self, entry_id: int) -> list[Event]:
-        rows = self._rows(
-            "SELECT at, action, state, status, cause FROM history WHERE entry_id = ? ORDER BY id", [entry_id]
-        )
+    def history(self, entry_id: int, *, last: int = -1) -> list[Event]:
+        sql = "SELECT at, action, state, status, cause FROM history WHERE entry_id = ?"
+        rows = reversed(self._rows(f"{sql} ORDER BY id DESC LIMIT ?", [entry_id, last]))
         return [Event(at, action, State(state), status, cause) for at, action, state, status, cause in rows]
 
     # The queue of a key
@@ -228,6 +228,26 @@ class Queries:
             [limit],
         )
 
+    # Watched projects
+
+    def watched(self) -> list[Watched]:
+        rows = self._rows("SELECT watched FROM projects ORDER BY namespace")
+        return [Watched.from_json(text) for (text,) in rows]
+
+    def has_written(self, namespace: str, keys: Iterable[str], *, since: float) -> bool:
+        """Whether a write to one of these keys is unfinished, or was confirmed after `since`."""
+        sql = f"""SELECT 1 FROM entries INDEXED BY entries_by_key WHERE key = ? AND namespace IN (?, '')
+            AND (state NOT IN {_FINISHED} OR (state = 'confirmed' AND updated_at >= ?)) LIMIT 1"""
+        return any(self._value(sql, [key, namespace, since]) for key in keys)
+
+    def strip(self, namespace: str) -> list[Cell]:
+        text = self._value("SELECT strip FROM projects WHERE namespace = ?", [namespace])
+        return [Cell(*each) for each in json.loads(text or "[]")]
+
+    def lasting(self, namespace: str) -> list[Lasting]:
+        text = self._value("SELECT lasting FROM projects WHERE namespace = ?", [namespace])
+        return [Lasting(*each) for each in json.loads(text or "[]")]
+
     # The whole outbox
 
     def is_paused(self) -> bool:
@@ -269,6 +289,11 @@ class Queries:
         ):
             yield from page
             after = page[-1].id
+
+    def some(self, state: State, limit: int, *, newest: bool = False) -> list[Entry]:
+        """The oldest or the newest entries of one state, at a cost that does not grow with the outbox."""
+        order = "DESC" if newest else "ASC"
+        return self._entries(f"entries WHERE state = ? ORDER BY id {order} LIMIT ?", [state, limit])
 
     def id_before_newest(self, wanted: Filter, count: int) -> int:
         """The id of the match that precedes the newest `count`, or 0 if there are no more than those."""

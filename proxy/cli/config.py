@@ -97,7 +97,8 @@ def _load(ctx: click.Context, _: click.Parameter, path: Path | None) -> None:
     if path is None:
         return
     # One file serves every command, so it may hold the settings of any of them.
-    known = {str(each.name): each for each in _settings(ctx.find_root().command) if each.name != "config"}
+    settings = sorted(_settings(ctx.find_root().command), key=lambda each: each.per_project)
+    known = {str(each.name): each for each in settings if each.name != "config"}
     document = _read(path)
     ctx.meta[PROJECTS] = _projects(document.pop("project", []), known, path)
     ctx.default_map = _values(document, known, path)

@@ -2,7 +2,6 @@
 
 import base64
 from collections.abc import Iterable
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -24,6 +23,7 @@ from proxy.cli.output import (
     timestamp,
 )
 from proxy.cli.selection import namespace_option, with_filter
+from proxy.health.words import body_text
 
 _TABLE_ROWS = 50
 _OTHERS_NAMED = 10
@@ -103,7 +103,7 @@ def show(*, name: str, namespace: str | None, outbox: Path, as_json: bool) -> No
     facts = describe(entry) | {"request": f"POST {request.target}"}
     rows = [[label.replace("_", " "), str(value)] for label, value in facts.items() if value is not None]
     click.echo(table(rows))
-    click.echo("\nBody\n" + printable(_body_text(request), keep="\n\t"))
+    click.echo("\nBody\n" + printable(body_text(request), keep="\n\t"))
     click.echo("\nHistory\n" + table([_history_row(event) for event in history], indent="  "))
     if others:
         named = ", ".join(f"{other.id} ({other.state}, {other.namespace or '-'})" for other in others)
@@ -129,7 +129,7 @@ def _in_full(entry: Entry, request: Request, history: list[Event]) -> dict[str, 
     return describe(entry) | {
         "target": request.target,
         "headers": request.headers,
-        "body": _body_text(request),
+        "body": body_text(request),
         "body_base64": base64.b64encode(request.body).decode(),
         "history": [{**event._asdict(), "at": timestamp(event.at)} for event in history],
     }
@@ -137,15 +137,3 @@ def _in_full(entry: Entry, request: Request, history: list[Event]) -> dict[str, 
 
 def _history_row(event: Event) -> list[str]:
     return [timestamp(event.at) or "", event.action, event.state, str(event.status or ""), event.cause or ""]
-
-
-def _body_text(request: Request) -> str:
-    """The body as DuckBrain would read it, or as near as a refused one allows."""
-    from proxy.duckbrain.body import Refusal, decode, inflate
-    from proxy.duckbrain.write import header, well_formed
-
-    body = request.body
-    with suppress(Refusal):
-        body = inflate(body, header(request.headers, "content-encoding"), limit=16 * 2**20)
-        return well_formed(decode(body, header(request.headers, "content-type")))
-    return body.decode(errors="replace")

@@ -1,10 +1,8 @@
 """What the commands print. Keys and content come from callers, so nothing reaches a terminal raw."""
 
 import json
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +12,10 @@ from outbox.entry import Entry
 from outbox.errors import OutboxError, sqlite_explained
 from outbox.queries import Queries
 from outbox.reader import read_only
+from proxy.health.words import age as age
+from proxy.health.words import count_of as count_of
+from proxy.health.words import printable as printable
+from proxy.health.words import timestamp as timestamp
 
 if TYPE_CHECKING:
     from outbox.database import Database
@@ -55,33 +57,8 @@ def editing(path: Path, *, secret: bytes | None = None) -> Iterator["Database"]:
         raise Failure(str(error)) from None
 
 
-def count_of(entries: int) -> str:
-    return "1 entry" if entries == 1 else f"{entries} entries"
-
-
-def printable(text: str, *, keep: str = "") -> str:
-    """`text` with every control or invisible character, other than those in `keep`, as its escape."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
-
-
 def as_json_text(value: object) -> str:
     return json.dumps(value)  # ASCII only, so this too is safe on a terminal
-
-
-def timestamp(at: float | None) -> str | None:
-    if at is None:
-        return None
-    return datetime.fromtimestamp(at, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-
-
-def age(at: float) -> str:
-    seconds = max(time.time() - at, 0)
-    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds // length:.0f}{unit}"
-    return f"{seconds:.0f}s"
 
 
 def table(rows: Sequence[Sequence[str]], *, indent: str = "") -> str:

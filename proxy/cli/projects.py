@@ -87,11 +87,12 @@ def chosen_projects(ctx: click.Context) -> list[tuple[Project, Headers]]:
     # For the same reason a table outranks the environment, where H3_EVENTS may be set for another project.
     settings = {name: ctx.params | tables.get(name, {}) | flags for name in namespaces}
     return [
-        (_project(name, each), operator_credential(each["api_key_file"])) for name, each in settings.items()
+        (project_from(name, each), operator_credential(each["api_key_file"]))
+        for name, each in settings.items()
     ]
 
 
-def _project(namespace: str, settings: dict[str, Any]) -> Project:
+def project_from(namespace: str, settings: dict[str, Any]) -> Project:
     return Project(
         namespace,
         events=settings.get("events") or _if_there(_USUAL_EVENTS),

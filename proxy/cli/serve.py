@@ -11,6 +11,7 @@ from proxy.cli import values
 from proxy.cli.access import outbox_secret, with_delivery
 from proxy.cli.config import setting, with_outbox
 from proxy.cli.output import Failure
+from proxy.cli.watches import chosen_watches, with_watch
 from proxy.delivery.policy import Policy
 from proxy.duckbrain.address import Address
 from proxy.server.settings import Endpoint, Settings
@@ -43,7 +44,17 @@ _DEFAULTS = Settings(Path())
     "--allowed-host", type=values.HOST, multiple=True, help="A Host to accept beside loopback. Repeatable."
 )
 @setting("--rebind", is_flag=True, help="Deliver unfinished entries to this upstream, though it has changed.")
+@setting(
+    "--admin-token",
+    type=values.TOKEN,
+    show_default=False,
+    help="Opens the page, with content, to whoever has it. Other users can read a flag: prefer the variable.",
+)
+@with_watch
+@click.pass_context
 def serve(
+    ctx: click.Context,
+    /,
     *,
     upstream: Address,
     listen: Endpoint,
@@ -54,7 +65,8 @@ def serve(
     upstream_host: str | None,
     allowed_host: tuple[str, ...],
     rebind: bool,
-    **policy: Any,
+    admin_token: str | None,
+    **options: Any,
 ) -> None:
     """Run the proxy in front of a DuckBrain.
 
@@ -65,6 +77,7 @@ def serve(
     from proxy.cli.logs import configure_logs
     from proxy.server import run
 
+    policy = {name: options[name] for name in Policy._fields if name in options}
     settings = Settings(
         outbox,
         upstream=upstream,
@@ -74,6 +87,8 @@ def serve(
         upstream_host=upstream_host,
         allowed_hosts=allowed_host,
         rebind=rebind,
+        watches=chosen_watches(ctx),
+        admin_token=admin_token,
     )
     configure_logs()
     try:

@@ -1,97 +1,16 @@
-"""`status`: whether all is well and, if not, why and what to do."""
+"""`status`."""
 
-import re
-import time
 from pathlib import Path
-from typing import NamedTuple
 
 import click
 
-from outbox.bounds import is_nearly_full
-from outbox.entry import Entry
-from outbox.errors import has_room
 from outbox.locks import has_driver
-from outbox.queries import Queries
-from outbox.states import OPEN, State
+from outbox.states import State
+from outbox.watched import Watched
 from proxy.cli.config import with_outbox
-from proxy.cli.output import (
-    age,
-    as_json_text,
-    count_of,
-    describe,
-    inspecting,
-    json_option,
-    printable,
-    table,
-    timestamp,
-)
-
-_OVERDUE = 60.0
-# The first that a cause contains. Causes are the proxy's own words.
-_ADVICE = (
-    ("certificate", "Name DuckBrain's certificate authority in SSL_CERT_FILE, and restart the proxy."),
-    ("cannot be reached", "Start DuckBrain, or correct --upstream. The entries then go out by themselves."),
-    ("dropped the connection", "Check that DuckBrain is up. The entries then go out by themselves."),
-    ("gave no reply", "Check that DuckBrain is not stuck. The entries then go out by themselves."),
-    ("rate limit", "Wait, or raise DuckBrain's --rate-limit."),
-    ("is unreadable", "Mend the namespace's files in DuckBrain. The entries then confirm by themselves."),
-)
-
-
-class Problem(NamedTuple):
-    what: str
-    cause: str
-    advice: str
-
-
-def _entries(count: int) -> str:
-    return f"{count_of(count)} {'is' if count == 1 else 'are'}"
-
-
-def _overdue(oldest: Entry, *, count: int, running: bool, paused: bool) -> Problem:
-    what = f"{_entries(count)} open, the oldest for {age(oldest.created_at)}"
-    if paused:
-        return Problem(what, "delivery is paused", "`duckbrain-proxy outbox resume` lets them go.")
-    if not running:
-        return Problem(what, "the proxy is not running", "Start `duckbrain-proxy serve`, which resumes them.")
-    cause = oldest.cause or f"entry {oldest.id} is {oldest.state}, and waits for DuckBrain or for its turn"
-    fallback = f"The proxy keeps trying. See `duckbrain-proxy outbox show {oldest.id}`."
-    return Problem(what, cause, next((advice for sign, advice in _ADVICE if sign in cause), fallback))
-
-
-def _advice_for_parked(entry: Entry) -> str:
-    cause, retry = entry.cause or "", "duckbrain-proxy outbox retry"
-    if re.search(r"\b40[13]\b|another secret", cause):
-        return f"Give it a key that can write and read: `{retry} --state parked --api-key-file FILE`."
-    if "would replace it" in cause:
-        return f"`duckbrain-proxy outbox discard {entry.id} --reason TEXT`, or `{retry} {entry.id} --force`."
-    return f"Mend the cause and run `{retry} {entry.id}`, or give it up with `outbox discard`."
-
-
-def _parked(oldest: Entry, *, count: int) -> Problem:
-    return Problem(
-        f"{_entries(count)} parked",
-        f"entry {oldest.id}: {oldest.cause}",
-        _advice_for_parked(oldest),
-    )
-
-
-def _problems(queries: Queries, *, running: bool) -> list[Problem]:
-    counts, oldest, parked = queries.counts(), queries.oldest(), queries.oldest([State.PARKED])
-    problems = [_parked(parked, count=counts[State.PARKED])] if parked else []
-    if oldest and time.time() - oldest.created_at > _OVERDUE:
-        count = sum(counts[state] for state in OPEN)
-        problems.insert(0, _overdue(oldest, count=count, running=running, paused=queries.is_paused()))
-    return problems
-
-
-def _warnings(queries: Queries, outbox: Path) -> list[str]:
-    findings = {
-        "the outbox's disk is full, so new writes are refused": not has_room(outbox),
-        "open and parked entries fill --max-size, so new writes are refused": is_nearly_full(queries),
-        "delivery is paused, so callers get 503 until `duckbrain-proxy outbox resume`": queries.is_paused(),
-    }
-    return [warning for warning, holds in findings.items() if holds]
+from proxy.cli.output import as_json_text, describe, inspecting, json_option, table
+from proxy.health.diagnosis import diagnose
+from proxy.health.words import age, printable, timestamp
 
 
 @click.command()
@@ -101,14 +20,15 @@ def _warnings(queries: Queries, outbox: Path) -> list[str]:
 def status(ctx: click.Context, *, outbox: Path, as_json: bool) -> None:
     """Say whether all is well.
 
-    Exits 1 if an entry is parked or has been open for over a minute, and 3 if the outbox cannot be read.
+    Exits 1 if an entry is parked or has been open for over a minute, or a watched project has a gap that
+    has outlasted its grace. Exits 3 if the outbox cannot be read.
     """
     with inspecting(outbox) as queries, queries.snapshot():
         running = has_driver(outbox)
-        problems = _problems(queries, running=running)
+        problems, warnings, calm, projects = diagnose(queries, outbox, running=running)
         counts, oldest, upstream = queries.counts(), queries.oldest(), queries.setting("upstream")
         confirmed_at = queries.last_time(State.CONFIRMED)
-        warnings, paused = _warnings(queries, outbox), queries.is_paused()
+        paused = queries.is_paused()
 
     if as_json:
         report = {
@@ -122,20 +42,17 @@ def status(ctx: click.Context, *, outbox: Path, as_json: bool) -> None:
             "last_confirmed_at": timestamp(confirmed_at),
             "problems": [problem._asdict() for problem in problems],
             "warnings": warnings,
+            "projects": list(map(_describe, projects)),
         }
         click.echo(as_json_text(report))
     else:
         for problem in problems:
-            click.echo(f"NOT OK: {problem.what}.\n  Why: {printable(problem.cause)}\n  Do:  {problem.advice}")
+            what, cause, advice = map(printable, problem)
+            click.echo(f"NOT OK: {what}.\n  Why: {cause}\n  Do:  {advice}")
         if not problems:
-            still_open = sum(counts[state] for state in OPEN)
-            click.echo(
-                f"OK: {_entries(still_open)} open, none for long."
-                if oldest
-                else "OK: nothing is open or parked."
-            )
+            click.echo(f"OK: {calm}.")
         for warning in warnings:
-            click.echo(f"Warning: {warning}.")
+            click.echo(f"Warning: {printable(warning)}.")
         rows = [
             ["Proxy", f"{'running' if running else 'not running'}, upstream {upstream or 'not set'}"],
             ["Outbox", str(outbox)],
@@ -147,5 +64,32 @@ def status(ctx: click.Context, *, outbox: Path, as_json: bool) -> None:
             rows.append(
                 ["Oldest open", f"entry {oldest.id}, {oldest.state} for {age(oldest.created_at)}{why}"]
             )
+        rows += [[f"Watch {each.namespace}", _standing(each)] for each in projects]
         click.echo(table(rows))
     ctx.exit(1 if problems else 0)
+
+
+def _standing(project: Watched) -> str:
+    when = f", {age(project.census_at)} ago" if project.census_at else ""
+    census = f"{project.reason}{when}"
+    if project.no_verdict:
+        return f"no verdict; the last census found {census}" if project.census_at else "no verdict"
+    return f"{census}; {project.overdue:,} overdue" if project.gaps else census
+
+
+def _describe(project: Watched) -> dict[str, object]:
+    return {
+        "namespace": project.namespace,
+        "verdict": "UNVERIFIED" if project.no_verdict else project.verdict,
+        "reason": project.no_verdict or project.reason,
+        "round_at": timestamp(project.round_at),
+        "census_at": timestamp(project.census_at),
+        "statuses": dict(project.statuses),
+        "gaps": project.gaps,
+        "overdue": project.overdue,
+        "first_gaps": [
+            {"tick": tick, "status": status, "key": key, "since": timestamp(since), "overdue": is_overdue}
+            for tick, status, key, since, is_overdue in project.first_gaps
+        ],
+        "not_filled": project.not_filled,
+    }

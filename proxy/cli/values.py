@@ -101,6 +101,12 @@ def _text(text: str) -> str:
     return text
 
 
+def _token(text: str) -> str:
+    if not re.fullmatch(r"[!-~]{1,1024}", text):
+        raise ValueError("it must be 1 to 1024 characters of ASCII, without spaces")
+    return text
+
+
 def _namespace(text: str) -> str:
     if not text or text != text.strip():
         raise ValueError(f"{text!r} is empty, or has a space at one end")
@@ -124,3 +130,4 @@ SIZE = _Kind("size", _size)
 TEMPLATE = _Kind("template", parse_template)
 TEXT = _Kind("text", _text)
 TICKS = _Kind("ticks", parse_ticks)
+TOKEN = _Kind("token", _token)

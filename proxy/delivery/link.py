@@ -101,6 +101,20 @@ class Link:
             if reply.status != 429:
                 return reply
 
+    async def get_aside(
+        self, credential_id: bytes, credential: Headers, target: str, max_bytes: int
+    ) -> Reply:
+        """Like `get`, but after the callers. Nor does its failure make an outage that they would wait out."""
+        while True:
+            self.check_up()
+            with await self.pacer.aside_turn(credential_id) as turn:
+                self.check_up()
+                turn.used = True
+                reply = await self._client.request("GET", target, credential, max_bytes=max_bytes)
+                turn.observe(reply)
+            if reply.status != 429:
+                return reply
+
     def note_busy(self, namespace: str, cause: str, retry_after: float | None) -> None:
         self._busy.setdefault(namespace, Backoff(cause, longest=30)).prolong(cause, retry_after)
 

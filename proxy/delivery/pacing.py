@@ -1,7 +1,8 @@
 """Decides whose request goes next, within the rate limit and the bound on POSTs in flight.
 
 When the limit binds, reads go first, since they finish what is already sent. Then come the keys that
-callers wait on. The backlog still gets one request in four, or steady traffic would starve it.
+callers wait on. The backlog still gets one request in four, or steady traffic would starve it. A read
+*aside* finishes nothing and has no caller: a census, or a backfill's first look. It is part of the backlog.
 """
 
 import asyncio
@@ -18,6 +19,8 @@ MAX_POSTS_IN_FLIGHT = 32
 _BACKLOG_SHARE = 4
 # A send that has waited this long comes back to have its cause recorded, and may step aside.
 _PATIENCE = 30.0
+# Four requests' time at DuckBrain's default rate.
+_COURTESY = 2.4
 THROTTLED = "waiting for DuckBrain's rate limit"
 
 Key = tuple[str, str]
@@ -66,6 +69,7 @@ class _Queue:
     budget: Budget
     reads: _Tickets = field(default_factory=OrderedDict)
     sends: _Tickets = field(default_factory=OrderedDict)
+    asides: _Tickets = field(default_factory=OrderedDict)
     since_backlog: int = 0
 
 
@@ -98,6 +102,16 @@ class Pacer:
     async def read_turn(self, credential_id: bytes) -> Turn:
         return await self._wait(credential_id, None)
 
+    async def aside_turn(self, credential_id: bytes) -> Turn:
+        # August has one bucket for all credentials, so callers may be waiting for it in another queue.
+        until = monotonic() + _COURTESY
+        while self._has_throttled_callers(beside=credential_id) and monotonic() < until:  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
+        return await self._wait(credential_id, None, aside=True)
+
+    def _has_throttled_callers(self, *, beside: bytes) -> bool:
+        return bool(self.wanted) and any(self.throttle(each) for each in self._queues if each != beside)
+
     def throttle(self, credential_id: bytes) -> float:
         """How long the rate limit keeps this credential's next request waiting."""
         budget = self._budgets.get(credential_id)
@@ -124,9 +138,9 @@ class Pacer:
     def _has_slot(self) -> bool:
         return self._sending and self.posts_in_flight < MAX_POSTS_IN_FLIGHT
 
-    async def _wait(self, credential_id: bytes, key: Key | None) -> Turn:
+    async def _wait(self, credential_id: bytes, key: Key | None, *, aside: bool = False) -> Turn:
         queue = self._queues.setdefault(credential_id, _Queue(self._budget(credential_id)))
-        tickets = queue.sends if key else queue.reads
+        tickets = queue.sends if key else queue.asides if aside else queue.reads
         ticket: asyncio.Future[Turn] = asyncio.get_running_loop().create_future()
         tickets[ticket] = key
         self.dispatch()
@@ -148,7 +162,7 @@ class Pacer:
             while not (wait := queue.budget.wait(now)) and self._grant(queue):
                 # To the back, so that credentials take turns at the slots.
                 self._queues[credential_id] = self._queues.pop(credential_id)
-            if not (queue.reads or queue.sends):
+            if not (queue.reads or queue.sends or queue.asides):
                 del self._queues[credential_id]
             elif wait:
                 waits.append(wait)
@@ -156,8 +170,8 @@ class Pacer:
 
     def _grant(self, queue: _Queue) -> bool:
         sends = queue.sends.items() if self._has_slot() else ()
-        read = next(iter(queue.reads), None)
-        backlog = next((ticket for ticket, key in sends if key not in self.wanted), None)
+        read, aside = next(iter(queue.reads), None), next(iter(queue.asides), None)
+        backlog = aside or next((ticket for ticket, key in sends if key not in self.wanted), None)
         if backlog and queue.since_backlog >= _BACKLOG_SHARE - 1:
             ticket: asyncio.Future[Turn] | None = backlog
         else:
@@ -165,8 +179,8 @@ class Pacer:
             ticket = read or (next(wanted, None) if self.wanted else None) or backlog
         if ticket is None:
             return False
-        del (queue.reads if ticket is read else queue.sends)[ticket]
+        del (queue.reads if ticket is read else queue.asides if ticket is aside else queue.sends)[ticket]
         if not ticket.cancelled():
             queue.since_backlog = 0 if ticket is backlog else queue.since_backlog + 1
-            ticket.set_result(Turn(self, queue.budget, is_post=ticket is not read))
+            ticket.set_result(Turn(self, queue.budget, is_post=ticket not in (read, aside)))
         return True

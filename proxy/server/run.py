@@ -22,6 +22,7 @@ from proxy.duckbrain.client import LONGEST_HEAD, Client
 from proxy.server.app import make_app
 from proxy.server.headers import is_loopback
 from proxy.server.settings import Endpoint, Settings
+from proxy.watch.watcher import Watchers, make_watchers
 
 log = structlog.get_logger()
 
@@ -41,6 +42,7 @@ class Proxy(NamedTuple):
     driver: Driver
     # Whether it listens beyond loopback.
     exposed: bool
+    watchers: Watchers
 
 
 @asynccontextmanager
@@ -59,8 +61,10 @@ async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIt
         driver = await stack.enter_async_context(
             drive(outbox, writes, settings.policy, rebind=settings.rebind)
         )
+        watchers = await make_watchers(settings.watches, outbox, driver.courier, settings.policy)
 
-        app = make_app(settings, outbox, driver, streams)
+        app = make_app(settings, outbox, driver, streams, watchers)
+        app.on_shutdown.append(lambda _: watchers.stop())
         # This runs once the port is closed and before handlers are ended, so waiting callers get an answer.
         app.on_shutdown.append(lambda _: driver.stop(grace=settings.stop_grace))
         runner = web.AppRunner(
@@ -78,9 +82,9 @@ async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIt
         stack.push_async_callback(runner.cleanup)
         await _listen(runner, settings.listen)
         exposed = not all(is_loopback(address[0]) for address in runner.addresses)
-        yield Proxy(
-            f"http://{settings.listen._replace(port=runner.addresses[0][1])}", outbox, driver, exposed
-        )
+        url = f"http://{settings.listen._replace(port=runner.addresses[0][1])}"
+        watchers.start()
+        yield Proxy(url, outbox, driver, exposed, watchers)
 
 
 async def _listen(runner: web.AppRunner, endpoint: Endpoint) -> None:
@@ -109,6 +113,7 @@ async def serve(settings: Settings, *, secret: bytes | None = None) -> None:
             outbox=str(settings.outbox),
             open=sum(counts[state] for state in OPEN),
             parked=counts[State.PARKED],
+            watched=len(settings.watches),
         )
         if proxy.exposed:
             log.warning("proxy.exposed", advice=_EXPOSED)

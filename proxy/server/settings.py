@@ -6,6 +6,7 @@ from typing import NamedTuple
 from outbox.bounds import Bounds
 from proxy.delivery.policy import Policy
 from proxy.duckbrain.address import Address
+from proxy.watch.settings import Watch
 
 
 class Endpoint(NamedTuple):
@@ -30,3 +31,6 @@ class Settings(NamedTuple):
     rebind: bool = False
     # How long a stop waits for POSTs in flight. Well inside the 10 s that container engines allow.
     stop_grace: float = 5.0
+    watches: tuple[Watch, ...] = ()
+    # With one, the page asks for it and shows content. Without, it is for loopback and shows none.
+    admin_token: str | None = None

@@ -1,6 +1,5 @@
 """`status`."""
 
-import importlib
 import json
 import time
 
@@ -9,6 +8,7 @@ import pytest
 from outbox.locks import driver_lock
 from outbox.states import State
 from proxy.duckbrain.address import parse_address
+from proxy.health import diagnosis
 from tests import wire
 from tests.entries import add
 
@@ -82,7 +82,7 @@ def test_overdue_and_parked_entries_are_both_reported(run, edits):
 
 
 def test_a_full_disk_is_warned_of(run, edits, monkeypatch):
-    monkeypatch.setattr(importlib.import_module("proxy.cli.status"), "has_room", lambda _: False)
+    monkeypatch.setattr(diagnosis, "has_room", lambda _: False)
     assert "disk is full" in run("status").stdout
 
 
@@ -100,7 +100,7 @@ def test_a_full_disk_is_warned_of(run, edits, monkeypatch):
 async def test_the_advice_fits_the_causes_that_a_proxy_records(
     run, idle_rig, brain, monkeypatch, reply, advice
 ):
-    monkeypatch.setattr(importlib.import_module("proxy.cli.status"), "_OVERDUE", 0)
+    monkeypatch.setattr(diagnosis, "_OVERDUE", 0)
     await brain.stop()
     async with wire.Scripted() as upstream:
         upstream.replies = [reply]

@@ -16,7 +16,7 @@ def limited(remaining, *, status=200, limit=60):
 
 @pytest.fixture
 def order_of(monkeypatch):
-    """Queues a request for each letter (read, wanted, backlog) and hands out a token at a time."""
+    """Queues a request for each letter (read, wanted, backlog, aside) and hands out a token at a time."""
     now = 0.0
     monkeypatch.setattr(pacing, "monotonic", lambda: now)
 
@@ -29,7 +29,8 @@ def order_of(monkeypatch):
             turn.observe(limited(0))
 
         async def ask(kind):
-            with await (pacer.read_turn(b"") if kind == "r" else pacer.send_turn(b"", ("h3", kind))) as turn:
+            read = {"r": pacer.read_turn, "a": pacer.aside_turn}.get(kind)
+            with await (read(b"") if read else pacer.send_turn(b"", ("h3", kind))) as turn:
                 turn.used = True
                 order.append(kind)
 
@@ -51,6 +52,29 @@ async def test_reads_go_before_wanted_keys_and_those_before_the_backlog(order_of
 
 async def test_the_backlog_gets_one_request_in_four(order_of):
     assert await order_of("bbb" + "w" * 6 + "r" * 4) == "rrrb" + "rwwb" + "wwwb" + "w"
+
+
+async def test_reads_aside_yield_to_callers_and_share_the_backlogs_turn(order_of):
+    assert await order_of("aab" + "w" * 4 + "r" * 3) == "rrra" + "wwwa" + "wb"
+
+
+async def test_a_read_aside_waits_for_a_throttled_caller_with_another_credential(monkeypatch):
+    now = 0.0
+    monkeypatch.setattr(pacing, "monotonic", lambda: now)
+    pacer = Pacer()
+    with await pacer.read_turn(b"caller") as turn:
+        turn.used = True
+        turn.observe(limited(0))
+    pacer.wanted["h3", "/k"] = 1
+    caller = asyncio.create_task(pacer.send_turn(b"caller", ("h3", "/k")))
+    aside = asyncio.create_task(pacer.aside_turn(b"watch"))
+    await asyncio.wait([caller, aside], timeout=0)
+    assert not aside.done()
+
+    now += 1
+    pacer.dispatch()
+    for turn in await asyncio.gather(caller, aside):
+        turn.release()
 
 
 @pytest.mark.parametrize("granted", [False, True])

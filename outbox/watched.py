@@ -1,0 +1,71 @@
+"""What the watch last found of a project, as values. Only `Lasting` grows with the ledger."""
+
+import json
+from typing import NamedTuple, Self
+
+
+class Gap(NamedTuple):
+    tick: int
+    status: str
+    # The key that a backfill would get.
+    key: str
+    since: float
+    is_overdue: bool
+
+
+class Lasting(NamedTuple):
+    """Neighbouring ticks that have been gaps since the same round."""
+
+    first: int
+    last: int
+    since: float
+    # Whether they have outlasted the grace, and so have been logged.
+    is_overdue: bool
+
+
+class Cell(NamedTuple):
+    """One tick of a strip, or several with the worst of their statuses."""
+
+    first: int
+    last: int
+    status: str
+    # How many of them have that status.
+    ticks: int
+
+    @property
+    def is_bundle(self) -> bool:
+        return self.first != self.last
+
+
+class Watched(NamedTuple):
+    namespace: str
+    interval: float
+    grace: float
+    backfill: bool
+    # When the latest round ended, and why it had no verdict, if it had none.
+    round_at: float | None = None
+    no_verdict: str | None = None
+    # The rest is from the last round that had a census, which may be an earlier one.
+    census_at: float | None = None
+    verdict: str = "UNVERIFIED"
+    reason: str = "the first census has not been taken yet"
+    # Each status that occurs, with its number of ticks.
+    statuses: tuple[tuple[str, int], ...] = ()
+    gaps: int = 0
+    overdue: int = 0
+    # The overdue gaps in words, such as `400, 405-409`.
+    overdue_ticks: str = ""
+    first_gaps: tuple[Gap, ...] = ()
+    # Why an overdue gap is still there in spite of `backfill`.
+    not_filled: str | None = None
+
+    def to_json(self) -> str:
+        return json.dumps(self._asdict())
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        watched = cls(**json.loads(text))
+        return watched._replace(
+            statuses=tuple((status, ticks) for status, ticks in watched.statuses),
+            first_gaps=tuple(Gap(*each) for each in watched.first_gaps),
+        )

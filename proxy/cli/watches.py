@@ -1,0 +1,83 @@
+"""What `serve` watches: each `[[project]]`, set up as `check` would set it up."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from proxy.cli import values
+from proxy.cli.access import operator_credential, with_api
+from proxy.cli.config import PROJECTS, F, all_of, setting
+from proxy.cli.projects import project_from, with_keys, with_ledger
+from proxy.reconcile.project import Project
+from proxy.watch.settings import WRONG_KEY, Watch
+
+OPTIONS = ("interval", "grace", "backfill", "max_writes", "wrong_key")
+
+_DEFAULTS = Watch(Project(""))
+
+
+def with_watch(command: F) -> F:
+    options = [
+        setting(
+            "--interval",
+            type=values.DURATION,
+            default=f"{_DEFAULTS.interval / 60:g}m",
+            per_project=True,
+            help="The pause between two rounds of a [[project]]'s watch.",
+        ),
+        setting(
+            "--grace",
+            type=values.DURATION,
+            default=f"{_DEFAULTS.grace / 60:g}m",
+            per_project=True,
+            help="How long a gap lasts before it is overdue.",
+        ),
+        setting("--backfill", is_flag=True, per_project=True, help="Fill overdue gaps."),
+        setting(
+            "--max-writes",
+            type=values.LIMIT,
+            default=_DEFAULTS.max_writes,
+            per_project=True,
+            help="The most backfills in one round.",
+        ),
+        setting(
+            "--wrong-key",
+            type=click.Choice(WRONG_KEY),
+            default=_DEFAULTS.wrong_key,
+            per_project=True,
+            help="What to do about a narration under a key that does not count.",
+        ),
+    ]
+    return all_of(options)(command)
+
+
+@click.command()
+@with_keys
+@with_ledger
+@with_api
+def _census(**_: Any) -> None:
+    """Never run. It reads the variables and top-level settings that `check` has flags for."""
+
+
+def chosen_watches(ctx: click.Context) -> tuple[Watch, ...]:
+    tables: dict[str, dict[str, Any]] = ctx.meta.get(PROJECTS, {})
+    own = {name: ctx.params[name] for name in OPTIONS}
+    flags = {name: own[name] for name in own if ctx.get_parameter_source(name) is ParameterSource.COMMANDLINE}
+    if not tables:
+        if flags:
+            flag = next(iter(flags)).replace("_", "-")
+            raise click.UsageError(f"--{flag} needs a --config file with [[project]] tables")
+        return ()
+    shared = _census.make_context(ctx.info_name, [], ctx.parent, default_map=ctx.default_map).params
+    return tuple(
+        _watch(name, shared | own | table | flags, table.get("events")) for name, table in tables.items()
+    )
+
+
+def _watch(namespace: str, settings: dict[str, Any], events: Path | None) -> Watch:
+    # Only the table can name the ledger. One that was guessed could fill the namespace with foreign ticks.
+    project = project_from(namespace, settings)._replace(events=events)
+    credential = operator_credential(settings["api_key_file"])
+    return Watch(project, credential, **{name: settings[name] for name in OPTIONS})

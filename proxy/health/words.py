@@ -1,0 +1,46 @@
+"""Values as a person reads them."""
+
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from outbox.entry import Request
+from proxy.duckbrain.body import Refusal, decode, inflate
+from proxy.duckbrain.write import header, well_formed
+
+
+def count_of(entries: int) -> str:
+    return "1 entry" if entries == 1 else f"{entries} entries"
+
+
+def printable(text: str, *, keep: str = "") -> str:
+    """`text` with every control or invisible character, other than those in `keep`, as its escape."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
+
+
+def timestamp(at: float | None) -> str | None:
+    if at is None:
+        return None
+    return datetime.fromtimestamp(at, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def age(at: float) -> str:
+    return duration(max(time.time() - at, 0))
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f}{unit}"
+    return f"{seconds:.0f}s"
+
+
+def body_text(request: Request) -> str:
+    """The body as DuckBrain would read it, or as near as a refused one allows."""
+    body = request.body
+    with suppress(Refusal):
+        body = inflate(body, header(request.headers, "content-encoding"), limit=16 * 2**20)
+        return well_formed(decode(body, header(request.headers, "content-type")))
+    return body.decode(errors="replace")

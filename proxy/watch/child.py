@@ -1,0 +1,152 @@
+"""Takes a census in a process of its own.
+
+On a thread, parsing a large ledger or listing would hold Python's lock, and live writes would wait for it.
+A process also gives its memory back, and can be ended at any moment. It talks to nobody but the proxy,
+which makes its reads for it, so that they keep to the rate limit.
+"""
+
+import asyncio
+import os
+import pickle
+import stat
+import sys
+import time
+import traceback
+from asyncio.subprocess import DEVNULL, PIPE
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from proxy.duckbrain.reads import Get, Reads
+from proxy.duckbrain.replies import Reply
+from proxy.reconcile.census import take_census
+from proxy.reconcile.evidence import NoVerdict, gather, or_no_verdict, unfinished_entries
+from proxy.reconcile.ledger import STANDARD_INPUT
+from proxy.reconcile.project import Project
+from proxy.watch.findings import Findings, Order, find
+
+# Equal for a file that has not been touched in between. None for one that is not there.
+Stamp = tuple[int, ...] | None
+
+_HEAD = 8
+_LONGEST_SILENCE = 300.0
+
+
+class Job(NamedTuple):
+    project: Project
+    outbox: Path
+    order: Order
+    # What no message may repeat.
+    hide: list[str]
+
+
+class Taken(NamedTuple):
+    findings: Findings
+    # The ledger's, from before it was read.
+    stamp: Stamp
+
+
+class _Read(NamedTuple):
+    target: str
+    max_bytes: int
+
+
+def stamp_of(path: Path) -> Stamp:
+    with suppress(OSError):
+        file = path.stat()
+        return (file.st_mode, file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns)
+    return None
+
+
+def _framed(message: object) -> bytes:
+    data = pickle.dumps(message)
+    return len(data).to_bytes(_HEAD) + data
+
+
+# In the proxy
+
+
+async def take(job: Job, get: Get) -> Taken:
+    """Raises `NoVerdict`."""
+    try:
+        child = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-c", f"from {__name__} import main; main()"),
+            # The proxy's own code, wherever it was started from.
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            stdin=PIPE,
+            stdout=PIPE,
+            stderr=DEVNULL,
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise NoVerdict(f"the process that takes the census cannot be started: {error.strerror}") from None
+    assert child.stdin is not None
+    assert child.stdout is not None
+    try:
+        message: object = job
+        while True:
+            async with asyncio.timeout(_LONGEST_SILENCE):
+                child.stdin.write(_framed(message))
+                size = int.from_bytes(await child.stdout.readexactly(_HEAD))
+                answer: _Read | Taken | str = pickle.loads(await child.stdout.readexactly(size))
+            if isinstance(answer, str):
+                raise NoVerdict(answer)
+            if isinstance(answer, Taken):
+                return answer
+            with or_no_verdict():
+                reply = await get(*answer)
+            message = Reply(reply.status, reply.headers, reply.body, reply.at)
+    except asyncio.IncompleteReadError:
+        raise NoVerdict("the process that takes the census has died; it may be out of memory") from None
+    except TimeoutError:
+        raise NoVerdict("the census is stuck; check the disks of the ledger and the store") from None
+    finally:
+        with suppress(ProcessLookupError):
+            child.kill()
+        child.stdin.close()
+        await child.communicate()
+
+
+# In the child
+
+
+def _send(message: object) -> None:
+    sys.stdout.buffer.write(_framed(message))
+    sys.stdout.buffer.flush()
+
+
+def _receive() -> object:
+    return pickle.loads(sys.stdin.buffer.read(int.from_bytes(sys.stdin.buffer.read(_HEAD))))
+
+
+async def _get(target: str, max_bytes: int) -> Reply:
+    _send(_Read(target, max_bytes))
+    reply = _receive()
+    assert isinstance(reply, Reply)
+    return reply
+
+
+async def take_here(job: Job, get: Get) -> Taken:
+    project = job.project
+    if project.events is None:
+        raise NoVerdict("its [[project]] has no `events`, the path of its ledger")
+    stamp = stamp_of(project.events)
+    if project.events == STANDARD_INPUT or (stamp and not stat.S_ISREG(stamp[0])):
+        raise NoVerdict(f"the ledger {project.events} is not a plain file, so it cannot be watched")
+    reads = Reads(get, project.namespace, hide=job.hide)
+    evidence = await gather(project, reads, partial(unfinished_entries, job.outbox, project.namespace, None))
+    return Taken(find(take_census(project, evidence), job.order, now=time.time()), stamp)
+
+
+def main() -> None:
+    job = _receive()
+    assert isinstance(job, Job)
+    try:
+        _send(asyncio.run(take_here(job, _get)))
+    except NoVerdict as error:
+        _send(str(error))
+    except Exception as error:  # its type and place only, since its message can quote a record
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        _send(f"the census failed with {type(error).__name__} at {place.filename}:{place.lineno}")
+    sys.stdin.buffer.read()  # the proxy ends this process, and so never signals one that has gone

@@ -1,0 +1,73 @@
+"""Fills one project's overdue gaps, with more caution than an operator who has just read the plan."""
+
+import asyncio
+from functools import partial
+
+import structlog
+
+from outbox.errors import OutboxError
+from outbox.queries import Queries
+from outbox.store import Outbox
+from proxy.delivery.errands import Errand, Result, Writer
+from proxy.watch.child import Taken, stamp_of
+from proxy.watch.findings import Planned
+from proxy.watch.metrics import ProjectMetrics
+from proxy.watch.settings import Watch
+
+log = structlog.get_logger()
+
+
+class Filler:
+    def __init__(self, watch: Watch, outbox: Outbox, writer: Writer, metrics: ProjectMetrics) -> None:
+        self._watch = watch
+        self._outbox = outbox
+        self._writer = writer
+        self._metrics = metrics
+        self._planned_before: set[Planned] = set()
+        # The ticks whose backfill failed, the latest last. They wait, so that one cannot hold up the rest.
+        self.failed: dict[int, None] = {}
+
+    @property
+    def plans(self) -> int:
+        """A round plans the next one's backfills too, or that would have none that were planned twice."""
+        return 2 * self._watch.max_writes if self._watch.backfill else 0
+
+    async def fill(self, taken: Taken, *, started_at: float) -> tuple[int, str | None]:
+        """Gives the number of backfills tried, and why it stopped short if it did."""
+        findings, project = taken.findings, self._watch.project
+        # A ledger can stand still half rewritten, but it is not caught at the same half twice.
+        agreed, self._planned_before = self._planned_before, set(findings.planned)
+        due = [each for each, is_overdue in findings.planned.items() if is_overdue and each in agreed]
+        if due and not findings.namespace_exists:
+            return 0, "the watch does not create a namespace; check its spelling, or use --create-namespace"
+        tried = 0
+        for planned in due[: self._watch.max_writes]:
+            if not project.events or await asyncio.to_thread(stamp_of, project.events) != taken.stamp:
+                return tried, "the ledger changed during the round, so backfills wait for the next"
+            tried += 1
+            if error := await self._write(planned, started_at):
+                return tried, f"the backfill of tick {planned.tick} failed: {error}"
+        return tried, None
+
+    async def _write(self, planned: Planned, started_at: float) -> str | None:
+        project, (tick, key, body) = self._watch.project, planned
+        # The write's own condition covers its key, but the tick may have been narrated under another.
+        keys = project.key_policy().keys(tick)
+        narrated = partial(Queries.has_written, namespace=project.namespace, keys=keys, since=started_at)
+        try:
+            if await self._outbox.read(narrated):
+                return None
+            result = await self._writer.write(Errand(project.namespace, body, "backfill"))
+        except OutboxError as error:
+            result = Result(error=str(error))
+
+        self.failed.pop(tick, None)
+        about = {"namespace": project.namespace, "tick": tick, "key": key[:200]}
+        if result.error:
+            self.failed[tick] = None
+            self._metrics.backfills["failed"].inc()
+            log.error("watch.backfill_failed", **about, cause=result.error)
+        elif result.memory_id:
+            self._metrics.backfills["confirmed"].inc()
+            log.info("watch.backfilled", **about, memory_id=result.memory_id)
+        return result.error
