@@ -1,0 +1,108 @@
+"""What the watch writes, and above all what it does not."""
+
+import asyncio
+
+import pytest
+
+from outbox.states import State
+from proxy.testing import Fault
+from tests.watching import LONG
+
+
+async def in_mid_round(h3, happen):
+    """A round in which `happen` comes after the ledger and DuckBrain have been read, and before any write."""
+    listing = h3.brain.inject(Fault.hold(store_first=True), on=lambda seen: seen.path == "/api/memories")
+    running = asyncio.create_task(h3.rounds())
+    await listing.reached.wait()
+    await asyncio.gather(*filter(asyncio.iscoroutine, [happen()]))
+    listing.release()
+    return await running
+
+
+@pytest.mark.parametrize("generation", ["august", "november"])
+async def test_an_overdue_gap_is_named_and_filled_once(h3, logged):
+    await h3.start(backfill=True)
+    h3.append(3)
+    assert ((await h3.rounds()).gaps, h3.posted) == (1, [])
+    after = await h3.rounds()
+    await h3.rounds()
+
+    [record], [entry] = h3.brain.records("h3", "/tick/3"), await h3.rig.entries()
+    assert "the work of tick 3" in record["embedding_text"]
+    assert (entry.state, entry.origin, entry.if_absent) == (State.CONFIRMED, "backfill", True)
+    assert (after.verdict, after.overdue, len(logged("watch.gap"))) == ("VERIFIED", 0, 1)
+    assert [line["memory_id"] for line in logged("watch.backfilled")] == [record["id"]]
+    assert h3.metric("watch_backfills_total", outcome="confirmed") == 1
+
+
+async def test_a_narration_within_the_grace_is_not_doubled(h3, logged):
+    h3.append(3)
+    await (await h3.start(backfill=True, grace=LONG)).rounds(2)
+    await h3.rig.post("/tick/3")
+
+    assert (await h3.rounds()).verdict == "VERIFIED"
+    assert (h3.posted, logged("watch.gap")) == (["/tick/3"], [])
+
+
+@pytest.mark.parametrize("way", ["past the proxy", "under another accepted key"])
+async def test_a_narration_in_mid_round_is_not_doubled(h3, way):
+    h3.append(3)
+    await (await h3.start(backfill=True)).rounds()
+    if way == "past the proxy":
+        after = await in_mid_round(h3, lambda: h3.brain.seed("h3", "/tick/3", "a narration"))
+    else:
+        after = await in_mid_round(h3, lambda: h3.rig.post("/project/h3/tick/3"))
+
+    assert after.verdict == "VERIFIED"
+    assert [record["embedding_text"] for record in h3.brain.records("h3")[2:]] == ["a narration"]
+
+
+async def test_a_ledger_that_stands_half_rewritten_for_a_round_is_not_copied_from(h3):
+    h3.append(3)
+    half = h3.ledger.read_text()
+    h3.append(3, detail="the second event")
+    whole = h3.ledger.read_text()
+    await (await h3.start(backfill=True)).rounds()
+    h3.ledger.write_text(half)
+    assert ((await h3.rounds()).overdue, h3.posted) == (1, [])
+    h3.ledger.write_text(whole)
+    await h3.rounds(2)
+
+    [record] = h3.brain.records("h3", "/tick/3")
+    assert "the second event" in record["embedding_text"]
+
+
+async def test_no_verdict_means_no_write(h3):
+    h3.append(3)
+    await (await h3.start(backfill=True)).rounds()
+    h3.brain.tear("h3")
+
+    assert "unreadable" in (await h3.rounds()).no_verdict
+    assert await h3.rig.entries() == []
+
+
+async def test_a_namespace_is_not_created(h3):
+    h3.namespace = "misspelt"
+    await h3.start(backfill=True)
+
+    assert "does not create a namespace" in (await h3.rounds(2)).not_filled
+    assert h3.posted == []
+
+
+async def test_a_round_writes_at_most_max_writes_oldest_first(h3):
+    h3.append(3, 4, 5)
+    await h3.start(backfill=True, max_writes=2)
+
+    assert ((await h3.rounds(2)).overdue, h3.posted) == (1, ["/tick/3", "/tick/4"])
+    assert ((await h3.rounds()).overdue, h3.posted[2:]) == (0, ["/tick/5"])
+
+
+async def test_a_backfill_that_fails_ends_the_round_but_does_not_hold_up_the_others(h3):
+    h3.append(3, 4)
+    h3.brain.inject(Fault.reply(400, {"error": "no"}), on=lambda seen: b'"/tick/3"' in seen.body, times=None)
+    await h3.start(backfill=True, max_writes=1)
+
+    assert "the backfill of tick 3 failed" in (await h3.rounds(2)).not_filled
+    await h3.rounds()
+    assert h3.posted == ["/tick/3", "/tick/4"]
+    assert h3.metric("watch_backfills_total", outcome="failed") == 1

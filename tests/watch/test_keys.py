@@ -1,0 +1,140 @@
+"""The key policy at write time."""
+
+import orjson
+import pytest
+
+from outbox.queries import Queries
+from outbox.states import State
+from proxy.reconcile.keys import parse_accepted
+from tests.mcp.calls import failed, remember, send
+
+DRIFTED = "/project/h3/protocol/tick/3"
+
+
+async def test_a_misfiled_key_is_written_with_a_warning_that_names_the_family_in_use(h3, logged):
+    await (await h3.start()).rounds()
+    answer = await h3.rig.post(DRIFTED)
+
+    assert (answer.status, h3.posted) == (201, [DRIFTED])
+    assert answer.headers["Outbox-Warning"] == "this key does not count for tick 3; write it under /tick/3"
+    assert [(line["key"], line["right_key"]) for line in logged("key.misfiled")] == [(DRIFTED, "/tick/3")]
+    assert h3.metric("wrong_keys_total", action="warn") == 1
+
+
+async def test_a_misfiled_key_is_refused_and_its_body_kept(h3):
+    await h3.start(template="/tick/{tick}", wrong_key="refuse")
+    answer = await h3.rig.post("/project/h3/tick/3", "keep me")
+
+    assert (answer.status, answer.json["code"], h3.posted) == (400, "WRONG_KEY", [])
+    assert answer.json["error"].endswith("under /tick/3")
+    entry = await h3.rig.entry(answer.entry_id)
+    assert (entry.state, entry.namespace, entry.key) == (State.REJECTED, "h3", "/project/h3/tick/3")
+    request = await h3.rig.outbox.read(lambda queries: Queries.request(queries, entry.id))
+    assert orjson.loads(request.body)["content"] == "keep me"
+    assert h3.metric("wrong_keys_total", action="refuse") == 1
+
+
+async def test_an_mcp_call_meets_the_same_policy(h3):
+    await h3.start(template="/tick/{tick}", wrong_key="refuse")
+    said = failed(await send(h3.rig, remember("/project/h3/tick/3")))
+
+    assert (said["code"], said["outbox"]["state"]) == ("WRONG_KEY", "rejected")
+    assert said["error"].endswith("under /tick/3")
+
+
+async def test_allow_says_nothing(h3):
+    await h3.start(wrong_key="allow")
+    answer = await h3.rig.post(DRIFTED)
+
+    assert (answer.status, answer.headers.get("Outbox-Warning")) == (201, None)
+
+
+async def test_a_key_is_refused_exactly_if_a_census_calls_its_tick_misfiled(h3):
+    keys = {
+        10: "/tick/10",
+        11: "/project/h3/tick/11",  # accepted for these ticks only
+        12: "/project/h3/tick/12",
+        13: "/project/h3/h3/tick/13",
+        14: "/tick/14/supplement",
+        15: "/project/h3-shim/tick/15",
+        16: "/project/h3/named/tick/16",
+        4: "/project/h3/tick/4",  # before from_tick
+        0: "/project/h3/h3/tick/0",
+        20260820: "/project/h3/protocol/tick/20260820",
+    }
+    project = {"accept": (parse_accepted("{prefix}{tick}@5-11"),), "from_tick": 5}
+    await h3.start(template="/tick/{tick}", wrong_key="refuse", project=project)
+    h3.append(*range(3, 16))
+    h3.append(16, detail={"key": keys[16]})
+
+    refused = [tick for tick, key in keys.items() if (await h3.rig.post(key)).status == 400]
+    for tick in refused:
+        h3.brain.seed("h3", keys[tick], "written past the proxy")
+    await h3.rounds()
+
+    cells = await h3.rig.outbox.read(lambda queries: queries.strip("h3"))
+    assert refused == [cell.first for cell in cells if cell.status == "misfiled"] == [12, 13]
+
+
+async def test_a_key_that_an_old_event_names_is_known_from_the_census(h3):
+    h3.append(3, detail={"key": DRIFTED})
+    h3.append(4, detail="x" * 200_000)
+    await (await h3.start(wrong_key="refuse")).rounds()
+
+    assert (await h3.rig.post(DRIFTED)).status == 201
+
+
+async def test_another_namespace_is_left_alone(h3):
+    await h3.start(wrong_key="refuse")
+
+    assert (await h3.rig.post(DRIFTED, namespace="other")).status == 201
+
+
+async def test_keys_are_checked_without_a_ledger(h3):
+    await h3.start(wrong_key="refuse")
+    h3.ledger.unlink()
+
+    assert (await h3.rig.post(DRIFTED)).status == 400
+
+
+@pytest.mark.parametrize(
+    "middle", ["a\r\nSet-Cookie: x", "\0\x1b[2J", "🦆" * 20_000], ids=["lines", "controls", "long"]
+)
+async def test_the_warning_is_a_plain_header_whatever_the_keys(h3, middle):
+    await h3.start(template="/tické/{tick}")
+    answer = await h3.rig.request(
+        "POST",
+        "/api/memories?namespace=h3",
+        data=orjson.dumps({"key": f"/project/h3/{middle}/tick/3", "domain": "event", "content": "x"}),
+        headers={"Content-Type": "application/json"},
+    )
+
+    assert answer.headers["Outbox-Warning"].endswith(r"write it under /tick\xe9/3")
+    assert "Set-Cookie" not in answer.headers
+
+
+@pytest.mark.parametrize("action", ["warn", "refuse"])
+async def test_a_call_of_remember_meets_the_same_policy(h3, action):
+    await h3.start(template="/tick/{tick}", wrong_key=action)
+    arguments = {
+        "key": DRIFTED,
+        "domain": "event",
+        "embedding_text": "x",
+        "attributes": {},
+        "namespace": "h3",
+    }
+    call = {
+        "jsonrpc": "2.0",
+        "id": 1,
+        "method": "tools/call",
+        "params": {"name": "remember", "arguments": arguments},
+    }
+    accept = {"Accept": "application/json, text/event-stream"}
+    answer = await h3.rig.request("POST", "/mcp", json=call, headers=accept)
+
+    result, is_refused = answer.json["result"], action == "refuse"
+    assert result.get("isError", False) is is_refused
+    assert "under /tick/3" in (
+        result["content"][0]["text"] if is_refused else answer.headers["Outbox-Warning"]
+    )
+    assert len(h3.brain.records("h3", DRIFTED)) == (0 if is_refused else 1)

@@ -1,0 +1,175 @@
+"""What a round finds, tells and keeps."""
+
+import asyncio
+import json
+import os
+
+import pytest
+from click.testing import CliRunner
+
+from outbox.edits import Edits
+from outbox.errors import OutboxError
+from outbox.queries import Queries
+from proxy.cli import main
+from proxy.testing import Fault
+from proxy.watch import child
+from tests.watching import LONG
+
+
+def status(h3, *flags):
+    return CliRunner().invoke(
+        main, ["status", "--outbox", h3.rig.settings.outbox, *flags], catch_exceptions=False
+    )
+
+
+async def test_a_gap_within_its_grace_is_shown_but_is_no_problem(h3, logged):
+    h3.append(3)
+    await h3.start(grace=LONG, backfill=True)
+    watched = await h3.rounds(2)
+
+    assert (watched.gaps, watched.overdue, logged("watch.gap"), h3.posted) == (1, 0, [], [])
+    assert status(h3).exit_code == 0
+    assert "1 gap in 3 ticks" in status(h3).stdout
+
+
+async def test_an_overdue_gap_is_logged_and_counted_once_even_across_a_restart(h3, logged):
+    h3.append(3)
+    await h3.start()
+    await h3.rounds(3)
+    assert (h3.metric("watch_gaps_found_total"), h3.metric("watch_overdue_gaps")) == (1, 1)
+    await h3.start()
+    await h3.rounds()
+
+    assert [(line["tick"], line["status"], line["key"]) for line in logged("watch.gap")] == [
+        (3, "missing", "/tick/3")
+    ]
+    assert (h3.metric("watch_gaps_found_total"), h3.metric("watch_overdue_gaps"), h3.posted) == (0, 1, [])
+
+
+async def test_the_grace_goes_on_across_a_restart_and_status_names_the_gap_with_the_proxy_stopped(h3):
+    h3.append(3)
+    await (await h3.start()).rounds()
+    await (await h3.start()).rounds()
+    await h3.rig.stop()
+
+    text, report = status(h3), json.loads(status(h3, "--json").stdout)
+    assert text.exit_code == 1
+    assert (
+        "NOT OK: h3 has an overdue gap.\n  Why: no narration under an accepted key for tick 3" in text.stdout
+    )
+    [project] = report["projects"]
+    assert (project["verdict"], project["statuses"]) == ("FAILED", {"present": 2, "missing": 1})
+    assert [(gap["tick"], gap["key"], gap["overdue"]) for gap in project["first_gaps"]] == [
+        (3, "/tick/3", True)
+    ]
+
+
+async def test_a_project_that_leaves_the_config_is_forgotten(h3):
+    await (await h3.start()).rounds()
+    await h3.start_with(watches=())
+
+    assert await h3.rig.outbox.read(Queries.watched) == []
+
+
+async def test_no_verdict_is_a_warning_that_is_logged_once_and_keeps_the_last_census(h3, logged):
+    h3.append(3)
+    await h3.start(grace=LONG)
+    first = await h3.rounds()
+    away = h3.ledger.rename(h3.ledger.with_name("away"))
+    await h3.rounds(2)
+
+    said = status(h3)
+    assert (said.exit_code, len(logged("watch.no_verdict")), h3.metric("watch_has_verdict")) == (0, 1, 0)
+    assert "Warning: the watch of h3 has no verdict: cannot read the ledger" in said.stdout
+    assert json.loads(status(h3, "--json").stdout)["projects"][0]["verdict"] == "UNVERIFIED"
+
+    away.rename(h3.ledger)
+    assert (await h3.rounds()).first_gaps == first.first_gaps
+    assert (len(logged("watch.recovered")), h3.metric("watch_has_verdict")) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("events", "cause"), [(None, "has no `events`"), ("pipe", "is not a plain file")], ids=["none", "a pipe"]
+)
+async def test_a_ledger_that_cannot_be_watched_is_named(h3, tmp_path, events, cause):
+    os.mkfifo(tmp_path / "pipe")
+    await h3.start(project={"events": events and tmp_path / events})
+
+    assert cause in (await h3.rounds()).no_verdict
+
+
+@pytest.mark.usefixtures("in_a_child")
+async def test_a_census_reads_with_its_projects_key_and_never_repeats_it(h3):
+    await h3.start(credential=(("X-API-Key", "the-operators-key"),))
+    h3.brain.inject(Fault.reply(403, {"error": "the-operators-key may not read"}), on="read", times=None)
+
+    cause = (await h3.rounds()).no_verdict
+
+    assert {seen.headers["X-API-Key"] for seen in h3.brain.requests} == {"the-operators-key"}
+    assert "may not read" in cause
+    assert "the-operators-key" not in cause
+
+
+@pytest.mark.parametrize(
+    ("target", "name", "value", "cause"),
+    [
+        (child.sys, "executable", "/nowhere/python", "cannot be started"),
+        (child.sys, "executable", "false", "has died"),
+        (child, "_LONGEST_SILENCE", 0, "is stuck"),
+        (child, "take", None, "the round failed (TypeError)"),
+    ],
+    ids=["no process", "a dead process", "a stuck process", "a defect"],
+)
+@pytest.mark.usefixtures("in_a_child")
+async def test_a_round_that_fails_does_not_end_the_watch(h3, monkeypatch, target, name, value, cause):
+    await h3.start()
+    with monkeypatch.context() as broken:
+        broken.setattr(target, name, value)
+        assert cause in (await h3.rounds()).no_verdict
+
+    monkeypatch.setattr(child, "take", child.take_here)
+    assert (await h3.rounds()).verdict == "VERIFIED"
+
+
+async def test_an_outbox_that_takes_no_census_does_not_have_a_gap_logged_twice(h3, logged, monkeypatch):
+    def full(*_, **__):
+        raise OutboxError("the disk is full")
+
+    monkeypatch.setattr(Edits, "keep_census", full)
+    h3.append(3)
+    await (await h3.start()).rounds(3)
+
+    assert (len(logged("watch.gap")), len(logged("watch.unsaved"))) == (1, 3)
+
+
+@pytest.mark.usefixtures("in_a_child")
+async def test_writes_are_confirmed_and_the_proxy_stops_while_a_census_hangs(h3):
+    held = h3.brain.inject(Fault.hold(), on="read")
+    await h3.rig.start(watches=(h3.watch(),))
+    await held.reached.wait()
+
+    assert (await h3.rig.post("/tick/3")).status == 201
+    await h3.rig.stop()
+
+
+@pytest.mark.usefixtures("in_a_child")
+async def test_a_census_that_loses_its_connection_makes_no_outage(h3, logged):
+    h3.brain.inject(Fault.reset(), on="read", times=None)
+    await h3.start()
+
+    assert "dropped the connection" in (await h3.rounds()).no_verdict
+    assert logged("upstream.down") == []
+
+
+async def test_a_write_is_confirmed_while_a_backfill_waits_for_its_look(h3):
+    h3.append(3)
+    await (await h3.start(backfill=True)).rounds()
+    look = h3.brain.inject(Fault.hold(), on=lambda seen: seen.query.get("prefix") == "/tick/3")
+    filling = asyncio.create_task(h3.rounds())
+    await look.reached.wait()
+
+    assert not h3.rig.proxy.driver.courier.link.pacer.wanted
+    assert (await h3.rig.post("/status")).status == 201
+    look.release()
+    await filling
+    assert h3.posted == ["/status", "/tick/3"]

@@ -1,0 +1,24 @@
+"""The strip of ticks."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from proxy.reconcile.census import Status, Tick
+from proxy.server.page.views import LEGEND
+from proxy.watch.findings import strip_of
+
+
+@given(st.integers(1, 700), st.integers(0, 699), st.sampled_from(Status))
+def test_a_strip_is_short_has_every_tick_once_and_hides_none_behind_present_ones(count, place, status):
+    odd = place % count + 1
+    cells = strip_of([Tick(n, status if n == odd else Status.PRESENT, "") for n in range(1, count + 1)])
+
+    assert len(cells) <= 200
+    assert [n for cell in cells for n in range(cell.first, cell.last + 1)] == list(range(1, count + 1))
+    assert [cell.status for cell in cells if cell.first <= odd <= cell.last] == [status]
+    assert [cell.is_bundle for cell in cells] == sorted((cell.is_bundle for cell in cells), reverse=True)
+
+
+def test_every_status_has_a_sign_of_its_own():
+    assert set(LEGEND) == set(Status)
+    assert len({sign for sign, _ in LEGEND.values()}) == len(Status)
