@@ -59,17 +59,25 @@ def check_room(queries: Queries, size: int, credential_id: bytes) -> None:
 
 def is_nearly_full(queries: Queries) -> bool:
     """Whether writes of an ordinary size are being refused, or are about to be."""
-    max_size = remembered(queries).max_size
-    return queries.unfinished_bytes() + min(max_size // 10, 128 * 1024) > max_size
+    return _is_near(queries.unfinished_bytes(), remembered(queries).max_size)
+
+
+def is_nearly_full_for_strangers(queries: Queries) -> bool:
+    """The same, for the credentials that DuckBrain has never accepted."""
+    return _is_near(queries.strangers_bytes()[0], remembered(queries).max_size // _STRANGERS_SHARE)
+
+
+def _is_near(held: int, bound: int) -> bool:
+    return held + min(bound // 10, 128 * 1024) > bound
 
 
 def prune_some(edits: Edits, bounds: Bounds, *, now: float) -> int:
     """Remove one batch of the entries that are past the bounds. Gives their number; call until it is 0."""
-    doomed = [entry_id for entry_id, _ in edits.prunable(_BATCH, finished_before=now - bounds.retention)]
+    doomed = edits.expired(_BATCH, finished_before=now - bounds.retention)
     unfinished, finished = edits.strangers_bytes()
     over_share = unfinished + finished - bounds.max_size // _STRANGERS_SHARE
     if not doomed and finished and over_share > 0:
-        doomed = _enough(edits.prunable_of_strangers(_BATCH), over_share)
+        doomed = _enough(edits.prunable(_BATCH, of_strangers=True), over_share)
     if not doomed and (over_size := edits.bytes_in_use() - bounds.max_size) > 0:
         doomed = _enough(edits.prunable(_BATCH), over_size)
     edits.delete(doomed)

@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import cached_property
@@ -11,7 +12,7 @@ from typing import TypeVar, cast
 from outbox import schema
 from outbox.edits import Edits
 from outbox.errors import OutboxError, explained, unusable
-from outbox.locks import WriteLock, driver_lock, has_driver
+from outbox.locks import POLL, WriteLock, driver_lock, has_driver
 from outbox.reader import NoOutbox, read_only
 from outbox.sealing import Sealer, file_secret
 
@@ -107,6 +108,15 @@ class Database:
         if isinstance(result, Exception):
             raise result
         return cast(T, result)
+
+    def give_way(self) -> None:
+        """Call between the transactions of a long job. The write lock has no queue, and a server polls it."""
+        time.sleep(5 * POLL)
+
+    def shrink(self) -> None:
+        """Pruned pages leave the file only at a checkpoint, and an idle outbox would not come to one."""
+        with explained(self._path), self._lock.held():
+            self.connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     def _apply(self, change: Change) -> object:
         """A change that fails is undone alone. A disk that fails takes the whole batch with it."""

@@ -5,7 +5,8 @@ from collections.abc import Container, Iterable
 
 from outbox.entry import Entry, Event, Receipt, Request
 from outbox.errors import Stale
-from outbox.queries import COLUMNS, Queries
+from outbox.queries import Queries
+from outbox.rows import COLUMNS
 from outbox.states import INITIAL, IllegalMove, Move, State
 
 _INSERT = f"INSERT INTO entries ({COLUMNS}) VALUES ({', '.join('?' * len(Entry._fields))})"
@@ -95,6 +96,13 @@ class Edits(Queries):
         was_paused = self.is_paused()
         self.keep_setting("paused", paused)
         return was_paused != paused
+
+    def forget_cause(self, cause: str) -> None:
+        """Take a cause that is over off the open entries. No move depends on it, so versions stay."""
+        self._db.execute(
+            "UPDATE entries SET cause = NULL WHERE state IN ('pending', 'unknown', 'posted') AND cause = ?",
+            (cause,),
+        )
 
     def note(
         self, entry: Entry, action: str, *, at: float, status: int | None = None, cause: str | None = None

@@ -58,6 +58,7 @@ class Entry(NamedTuple):
     idempotency: bytes | None = None
     if_absent: bool = False
     repeat_of: int | None = None
+    restores: int | None = None
     memory_id: str | None = None
     attempts: int = 0
     max_attempts: int | None = None

@@ -9,6 +9,9 @@ from pathlib import Path
 
 from outbox.errors import OutboxError, explained, unusable
 
+# Seconds between two tries at a lock.
+POLL = 0.001
+
 
 class DriverBusy(OutboxError):
     """Another process is delivering this outbox's entries."""
@@ -31,7 +34,7 @@ def _acquire(descriptor: int, mode: int, *, wait: float) -> bool:
         except BlockingIOError:
             if time.monotonic() >= give_up:
                 return False
-            time.sleep(0.001)
+            time.sleep(POLL)
         else:
             return True
 

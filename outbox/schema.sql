@@ -29,12 +29,14 @@ CREATE TABLE entries (
     -- An HMAC of the credential; empty without one.
     credential_id  BLOB NOT NULL,
     sealed         BLOB,
-    -- A hash of credential_id and the caller's idempotency key.
+    -- A hash of the caller's idempotency key, which holds only together with credential_id.
     idempotency    BLOB,
     -- Write only if the key has no live record.
     if_absent      INTEGER NOT NULL CHECK (if_absent IN (0, 1)),
     -- Write only if that confirmed entry's record is no longer the key's newest.
     repeat_of      INTEGER,
+    -- The confirmed entry whose lost record this one writes again. `if_absent` then means no newer record.
+    restores       INTEGER,
     memory_id      TEXT,
     -- POSTs that may have stored a record.
     attempts       INTEGER NOT NULL CHECK (attempts >= 0),
@@ -60,11 +62,12 @@ CREATE TABLE entries (
 ) STRICT;
 
 CREATE INDEX entries_by_state ON entries (state);
-CREATE INDEX entries_by_key ON entries (key, position);
+CREATE INDEX entries_by_key ON entries (key, position, namespace);
 CREATE INDEX entries_by_namespace ON entries (namespace);
 CREATE INDEX entries_by_age ON entries (created_at);
 CREATE INDEX entries_by_memory_id ON entries (memory_id) WHERE memory_id IS NOT NULL;
 CREATE INDEX entries_by_idempotency ON entries (idempotency) WHERE idempotency IS NOT NULL;
+CREATE INDEX entries_by_restores ON entries (restores) WHERE restores IS NOT NULL;
 CREATE INDEX queues ON entries (key, namespace, position) WHERE state IN ('pending', 'unknown', 'posted');
 
 -- The open entries that no earlier open entry of their key holds up. One whose namespace is not known
@@ -87,6 +90,15 @@ BEGIN SELECT RAISE(ABORT, 'an earlier entry of this key is open'); END;
 CREATE TRIGGER sent_in_order BEFORE UPDATE OF state ON entries
 WHEN old.state = 'pending' AND new.state = 'unknown' AND NOT EXISTS (SELECT 1 FROM heads WHERE id = old.id)
 BEGIN SELECT RAISE(ABORT, 'an earlier entry of this key is open'); END;
+
+-- The most seconds by which an entry is older than one with a lower id, as after the clock was set back.
+-- With it, a listing can turn a span of time into a span of ids.
+CREATE TRIGGER disorder_noted AFTER INSERT ON entries
+WHEN (SELECT max(created_at) FROM entries) > new.created_at
+BEGIN
+    INSERT INTO settings VALUES ('disorder', (SELECT max(created_at) FROM entries) - new.created_at)
+    ON CONFLICT DO UPDATE SET value = excluded.value WHERE excluded.value > value;
+END;
 
 CREATE TRIGGER unfinished_entries_stay BEFORE DELETE ON entries
 WHEN old.state NOT IN ('confirmed', 'rejected', 'discarded')
@@ -133,6 +145,45 @@ CREATE TABLE credits (
 
 CREATE INDEX credits_by_fingerprint ON credits (fingerprint);
 CREATE INDEX credits_by_entry ON credits (entry_id);
+
+-- A request that was passed through to remove one record, or a whole namespace.
+CREATE TABLE removals (
+    id        INTEGER PRIMARY KEY,
+    -- The latest entry that it concerns. It is pruned with the last of them.
+    entry_id  INTEGER NOT NULL REFERENCES entries ON DELETE CASCADE,
+    memory_id TEXT,
+    namespace TEXT CHECK ((namespace IS NULL) != (memory_id IS NULL)),
+    -- Names the request until it has ended, so that a refusal can withdraw it.
+    request   BLOB,
+    how       TEXT NOT NULL,
+    at        REAL NOT NULL,
+    status    INTEGER
+) STRICT;
+
+CREATE INDEX removals_by_entry ON removals (entry_id);
+CREATE INDEX removals_by_target ON removals (memory_id, namespace);
+CREATE INDEX removals_by_request ON removals (request) WHERE request IS NOT NULL;
+
+CREATE VIEW removed (entry_id, at, state, status, how) AS
+SELECT e.id, at, state, status, how FROM entries AS e CROSS JOIN removals AS r ON r.memory_id = e.memory_id
+UNION ALL
+SELECT e.id, at, state, status, how FROM entries AS e CROSS JOIN removals AS r
+    ON r.memory_id IS NULL AND r.namespace = e.namespace
+WHERE e.id <= r.entry_id AND e.memory_id IS NOT NULL AND coalesce(first_sent_at, updated_at) <= at;
+
+CREATE TRIGGER leave_no_orphan BEFORE DELETE ON entries
+BEGIN
+    -- Entries are not always pruned in the order of their ids.
+    UPDATE removals SET entry_id = coalesce(
+        (SELECT max(id) FROM entries WHERE memory_id = removals.memory_id AND id < old.id),
+        (SELECT max(id) FROM entries WHERE namespace = removals.namespace AND id < old.id),
+        entry_id)
+    WHERE entry_id = old.id;
+    -- A record from before this time that no entry owns may have been a pruned one's.
+    INSERT INTO settings
+    SELECT 'pruned_until', old.updated_at WHERE old.memory_id IS NOT NULL OR old.first_sent_at IS NOT NULL
+    ON CONFLICT DO UPDATE SET value = max(value, excluded.value);
+END;
 
 -- Where DuckBrain put the last write that had no namespace in its query.
 CREATE TABLE landings (
@@ -192,7 +243,7 @@ CREATE TRIGGER count_deleted AFTER DELETE ON entries
 BEGIN INSERT INTO tally VALUES (-1, old.state, old.size, old.credential_id, NULL); END;
 
 CREATE TRIGGER credential_accepted AFTER UPDATE OF state ON entries
-WHEN old.state IN ('pending', 'unknown') AND new.state IN ('posted', 'confirmed')
+WHEN (new.state = 'confirmed' OR (old.state = 'unknown' AND new.state = 'posted'))
     AND new.credential_id NOT IN accepted
 BEGIN
     INSERT INTO accepted VALUES (new.credential_id);

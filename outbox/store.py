@@ -76,6 +76,10 @@ class Outbox:
         if size == _ROOM_FOR_A_WRITE:
             self._has_failed = False
 
+    async def shrink(self) -> None:
+        self._check_open()
+        await self._connection.run(self._database.shrink)
+
     async def _write_queued(self) -> None:
         try:
             while self._queue:

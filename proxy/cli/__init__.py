@@ -6,18 +6,21 @@ them import them when they are called.
 
 import io
 import sys
+from typing import Any
 
 import click
 
 from proxy.cli.demo import demo
+from proxy.cli.doctor import doctor
 from proxy.cli.entries import export, list_entries, show
 from proxy.cli.mend import discard, retry
-from proxy.cli.output import CannotTell
+from proxy.cli.output import CannotTell, printable
 from proxy.cli.reconcile import check, reconcile
 from proxy.cli.record import record
 from proxy.cli.serve import serve
 from proxy.cli.status import status
 from proxy.cli.upkeep import backup, pause, prune, resume
+from proxy.cli.verify import verify
 
 
 @click.group(commands=[list_entries, show, export, retry, discard, pause, resume, prune, backup])
@@ -26,21 +29,30 @@ def outbox() -> None:
 
 
 class _Commands(click.Group):
-    def invoke(self, ctx: click.Context) -> object:
+    def main(self, *args: Any, **options: Any) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):  # a key can hold what the locale cannot show
             sys.stdout.reconfigure(errors="backslashreplace")
         try:
-            return super().invoke(ctx)
-        except BrokenPipeError:
-            raise  # click ends quietly, as `| head` expects
+            return super().main(*args, **options)
         except OSError as error:
             sys.stdout = None  # or Python tries once more, at exit, to write what is left
-            raise CannotTell(f"{error.filename or 'cannot write the output'}: {error.strerror}") from None
+            if isinstance(error, BrokenPipeError):  # quietly, as click ends a command, and `| head` expects
+                sys.exit(1)
+            CannotTell(f"{error.filename or 'cannot write the output'}: {error.strerror}").show()
+            sys.exit(CannotTell.exit_code)
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:
+            # It may quote an argument, which a script may have taken from a key.
+            vars(error)["message"] = printable(error.message, keep="\n")
+            raise
 
 
 @click.group(
     cls=_Commands,
-    commands=[serve, demo, status, outbox, reconcile, check, record],
+    commands=[serve, demo, doctor, status, outbox, reconcile, check, record, verify],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="duckbrain-proxy", message="duckbrain-proxy %(version)s")

@@ -43,9 +43,10 @@ def list_entries(*, wanted: Filter, limit: int | None, everything: bool, outbox:
         raise click.UsageError("give --limit or --all, not both")
     limit = limit or (None if everything or as_json else _TABLE_ROWS)
     with inspecting(outbox) as queries:
-        left_out = queries.id_before_newest(wanted, limit) if limit else 0
-        (_print_array if as_json else _print_table)(islice(queries.matching(wanted, after=left_out), limit))
-    if left_out:
+        ids = queries.newest_ids(wanted, limit + 1) if limit else []
+        entries = queries.among(ids[-limit:], wanted) if limit else queries.matching(wanted)
+        (_print_array if as_json else _print_table)(entries)
+    if limit and len(ids) > limit:
         click.echo(f"Only the newest {limit} are shown; --all shows every match.", err=True)
 
 

@@ -1,15 +1,15 @@
 """`outbox retry` and `outbox discard`."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
 from outbox.entry import Entry
+from outbox.errors import OutboxError
 from outbox.locks import has_driver
 from outbox.queries import Filter
 from outbox.states import OPEN, State
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from outbox.edits import Edits
 
 # Entries to a transaction, so that live writes never wait long for the lock.
-_BATCH = 200
+_BATCH = 50
 _ROWS_SHOWN = 20
 
 _choosing = all_of(
@@ -133,10 +133,22 @@ def _apply(database: "Database", ids: Sequence[int], wanted: Filter, decide: Cal
             raise Declined(f"it has become {entry.state} meanwhile")
         return decide(edits, entry, at=time.time())
 
+    named = (database.edits.entry(entry_id) for entry_id in ids)
+    places = {each.id: each.position for each in (named if ids else database.edits.matching(wanted)) if each}
+    # In the order of the writes, not of the ids: --force queues each entry anew, and A, B, A must end at A.
+    chosen = sorted(set(ids) or places, key=lambda entry_id: (places.get(entry_id, 0), entry_id))
     done = Done([], [])
-    chosen: Iterator[int] = iter(sorted(set(ids)) or [entry.id for entry in database.edits.matching(wanted)])
-    while batch := list(islice(chosen, _BATCH)):
-        results = database.commit([partial(change, entry_id) for entry_id in batch])
+    for start in range(0, len(chosen), _BATCH):
+        batch = chosen[start : start + _BATCH]
+        if start:
+            database.give_way()
+        try:
+            results = database.commit([partial(change, entry_id) for entry_id in batch])
+        except OutboxError as error:
+            if not start:
+                raise
+            done.left.extend((entry_id, str(error)) for entry_id in chosen[start:])
+            break
         for entry_id, result in zip(batch, results, strict=True):
             if isinstance(result, Entry):
                 done.changed.append(result)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import click
 
-from outbox.bounds import is_nearly_full
+from outbox.bounds import is_nearly_full, is_nearly_full_for_strangers
 from outbox.entry import Entry
 from outbox.errors import has_room
 from outbox.locks import has_driver
@@ -89,6 +89,8 @@ def _warnings(queries: Queries, outbox: Path) -> list[str]:
     findings = {
         "the outbox's disk is full, so new writes are refused": not has_room(outbox),
         "open and parked entries fill --max-size, so new writes are refused": is_nearly_full(queries),
+        "credentials that DuckBrain has never accepted fill their tenth of --max-size, so their new writes "
+        "are refused": is_nearly_full_for_strangers(queries),
         "delivery is paused, so callers get 503 until `duckbrain-proxy outbox resume`": queries.is_paused(),
     }
     return [warning for warning, holds in findings.items() if holds]

@@ -16,8 +16,10 @@ from proxy.cli.output import CannotTell, Failure, as_json_text, count_of, editin
 
 
 def _set_paused(outbox: Path, paused: bool, *, as_json: bool) -> None:
+    from proxy.delivery.mending import set_paused
+
     with editing(outbox) as database:
-        changed = database.commit_one(lambda edits: edits.set_paused(paused))
+        changed = database.commit_one(lambda edits: set_paused(edits, paused))
         counts = database.edits.counts()
     waiting = sum(counts[state] for state in OPEN)
     if as_json:
@@ -68,6 +70,8 @@ def prune(*, retention: float | None, max_size: int | None, outbox: Path, as_jso
         pruned = 0
         while some := database.commit_one(lambda edits: bounds.prune_some(edits, wanted, now=time.time())):
             pruned += some
+            database.give_way()
+        database.shrink()
         kept, size = sum(database.edits.counts().values()), database.edits.bytes_in_use()
     if as_json:
         click.echo(as_json_text({"pruned": pruned, "kept": kept, "bytes": size}))

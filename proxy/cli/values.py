@@ -34,6 +34,11 @@ class _Kind(click.ParamType[Any]):
             self.fail(str(error), param, ctx)
 
 
+class _FileName(_Kind):
+    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[Any]:
+        return click.Path().shell_complete(ctx, param, incomplete)
+
+
 def _quantity(text: str, units: dict[str, Any], forms: str) -> float:
     match = re.fullmatch(r"(\d+\.?\d*|\.\d+) *([a-z]*)", text.strip().lower(), re.ASCII)
     if not match or match[2] not in units or not math.isfinite(float(match[1])):
@@ -52,6 +57,8 @@ def _size(text: str) -> int:
     size = int(_quantity(text, _BYTES, "a size; give bytes, or a number with KB, KiB, MB, MiB, GB or GiB"))
     if size < 1:
         raise ValueError(f"{text!r} is less than one byte")
+    if size >= 2**63:
+        raise ValueError(f"{text!r} is more than any disk holds")
     return size
 
 
@@ -119,7 +126,7 @@ ENDPOINT = _Kind("host:port", _endpoint)
 HOST = _Kind("host", _host)
 LIMIT = _Kind("number", lambda text: 0 if text.strip() == "0" else _count(text))
 NAMESPACE = _Kind("name", _namespace)
-PATH = _Kind("path", _path)
+PATH = _FileName("path", _path)
 SIZE = _Kind("size", _size)
 TEMPLATE = _Kind("template", parse_template)
 TEXT = _Kind("text", _text)

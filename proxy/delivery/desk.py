@@ -63,12 +63,12 @@ class Desk:
         return await asyncio.shield(recording)
 
     async def keep_refused(
-        self, request: Request, credential: Headers, *, namespace: str, key: str, cause: str
+        self, request: Request, credential: Headers, *, namespace: str, key: str, cause: str, if_absent: bool
     ) -> Entry:
         """Keep the body of a write that will not be sent, since callers drop what fails."""
         at = self._now()
         draft = Entry(State.REJECTED, namespace, key, created_at=at, updated_at=at, cause=cause)
-        draft = draft._replace(credential_id=self._outbox.sealer.identify(credential))
+        draft = draft._replace(credential_id=self._outbox.sealer.identify(credential), if_absent=if_absent)
         self._janitor.note_growth(request.size)
         recording = self._outbox.write(partial(Edits.record, draft=draft, request=request))
         self._see_through(recording)

@@ -9,6 +9,7 @@ from random import Random
 
 import structlog
 
+from outbox.bounds import Bounds, remember
 from outbox.edits import Edits
 from outbox.errors import OutboxError
 from outbox.states import OPEN, State
@@ -77,6 +78,8 @@ def _bind(edits: Edits, *, upstream: str, rebind: bool) -> None:
             f"the outbox has unfinished entries ({unfinished}) for {former}; start with that --upstream, "
             f"or add --rebind to deliver them to {upstream}"
         )
+    if former and not is_same_server(former, upstream):
+        edits.keep_setting("rebound_at", time.time())  # what was confirmed before may not be there
     if former != upstream:
         edits.keep_setting("upstream", upstream)
 
@@ -88,11 +91,14 @@ async def drive(
     policy: Policy,
     *,
     rebind: bool = False,
+    bounds: Bounds | None = None,
     now: Callable[[], float] = time.time,
     random: Random | None = None,
 ) -> AsyncIterator[Driver]:
     """Deliver the entries of `outbox`, which must have been opened with `drive=True`."""
     await outbox.write(partial(_bind, upstream=str(client.address), rebind=rebind))
+    if bounds:  # only now, so that a start that is refused leaves the bounds as they were
+        await outbox.write(partial(remember, bounds=bounds))
     courier = Courier(outbox, Link(client), policy, now=now, random=random or Random())
     driver = Driver(courier, Sweeper(outbox, courier, now=now))
     try:

@@ -42,6 +42,8 @@ class Janitor:
                     lambda edits: prune_some(edits, self._bounds, now=self._now())
                 ):
                     pruned += some
+                if pruned:
+                    await self._outbox.shrink()
             if pruned:
                 log.info("outbox.pruned", entries=pruned)
             with suppress(TimeoutError):

@@ -97,6 +97,9 @@ class Link:
         while True:
             self.check_up()
             turn = await self.pacer.read_turn(credential_id)
+            if self.paused:  # under the rate limit, the turn may have been long in coming
+                turn.release()
+                continue
             reply = await self._exchange(turn, "GET", Request(target, credential, b""), max_bytes)
             if reply.status != 429:
                 return reply

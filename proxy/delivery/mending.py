@@ -1,4 +1,4 @@
-"""An operator's two decisions about an entry: try it again, or give it up.
+"""An operator's decisions: try an entry again, give it up, or pause them all.
 
 Each runs inside one transaction and talks to nobody. The driver notices the change, now or at its start.
 """
@@ -9,6 +9,7 @@ from outbox.edits import Edits
 from outbox.entry import Entry, Headers
 from outbox.sealing import Sealer
 from outbox.states import FINISHED, Move, State
+from proxy.delivery.holds import PAUSED
 from proxy.delivery.submission import OVERTAKEN, Parcel, Submission
 from proxy.duckbrain.body import Refusal
 from proxy.duckbrain.write import BODY_LIMIT, parse_write
@@ -53,12 +54,28 @@ def retry(edits: Edits, entry: Entry, how: Retry, *, at: float) -> Entry:
     else:
         moved = edits.move(entry, Move.RETRY, at=at, cause=cause)
 
-    fresh = moved._replace(cause=None, due_at=None, attempts=int(moved.may_be_upstream), updated_at=at)
+    fresh = moved._replace(due_at=None, attempts=int(moved.may_be_upstream))
+    if entry.due_at or moved is not entry:  # any other cause still holds
+        fresh = fresh._replace(cause=None)
     if draft:  # as if the request had come with this credential, so that repeats which do come with it join
         fresh = fresh._replace(
             fingerprint=draft.fingerprint, credential_id=draft.credential_id, sealed=draft.sealed
         )
-    return edits.revise(moved, fresh)
+    if not how.force and (draft or not entry.is_open):
+        fresh = _link_repeats(edits, fresh)
+    # Saving would make a delivery drop the reply that it is waiting for, so not without need.
+    return moved if fresh == moved else edits.revise(moved, fresh._replace(updated_at=at))
+
+
+def _link_repeats(edits: Edits, entry: Entry) -> Entry:
+    """A caller's repeats could not join a refused entry, so one write may have several. Keep it one record.
+
+    Each is then written only if the record of the one before it is no longer the key's newest.
+    """
+    before, after = edits.twins(entry)
+    if after and after.state is State.PENDING:
+        edits.revise(after, after._replace(repeat_of=entry.id))
+    return entry._replace(repeat_of=before.id) if before and entry.state is State.PENDING else entry
 
 
 def _draft(edits: Edits, entry: Entry, how: Retry, *, at: float) -> Entry:
@@ -81,3 +98,10 @@ def discard(edits: Edits, entry: Entry, reason: str, *, at: float) -> Entry:
     if entry.may_be_upstream:
         reason += " (it had been sent, so its record may be in DuckBrain)"
     return edits.move(entry, Move.DISCARD, at=at, cause=reason)
+
+
+def set_paused(edits: Edits, paused: bool) -> bool:
+    """Gives whether that was a change."""
+    if not paused:
+        edits.forget_cause(PAUSED)
+    return edits.set_paused(paused)

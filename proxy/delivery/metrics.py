@@ -44,7 +44,7 @@ class Metrics:
         return Gauge(f"duckbrain_proxy_{name}", text, labels, registry=self.registry)
 
     def moved(self, move: Move, entry: Entry) -> None:
-        if move is Move.SEND and entry.attempts > 1:
+        if move is Move.SEND and entry.first_sent_at != entry.updated_at:  # `retry` resets the attempts
             self._resends.inc()
         if move is Move.ADOPT:
             self._adoptions.inc()

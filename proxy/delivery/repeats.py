@@ -52,7 +52,7 @@ def admit(
     """
     at, paused = draft.created_at, edits.is_paused()
     if draft.idempotency:
-        earlier = edits.with_idempotency(draft.idempotency)
+        earlier = edits.with_idempotency(draft.idempotency, draft.credential_id)
         if earlier and earlier.fingerprint != draft.fingerprint:
             raise KeyReused(earlier.id)
         if earlier and earlier.state is State.PARKED:

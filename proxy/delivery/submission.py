@@ -58,7 +58,7 @@ class Submission:
             fingerprint=fingerprint,
             credential_id=credential_id,
             sealed=sealer.seal(self.credential, context=fingerprint) if sealer else None,
-            idempotency=_digest([self.idempotency_key], credential_id) if self.idempotency_key else None,
+            idempotency=_digest([self.idempotency_key], b"") if self.idempotency_key else None,
             if_absent=self.if_absent,
             max_attempts=self.max_attempts,
         )

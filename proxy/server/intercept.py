@@ -27,6 +27,10 @@ _ORIGINS = ("backfill", "record")
 _NO_NAMESPACE = "no namespace in the query, so DuckBrain chooses one; add ?namespace=NAME"
 
 
+def _is_conditional(request: web.BaseRequest) -> bool:
+    return request.headers.get("If-None-Match", "").strip() == "*"
+
+
 class Intercept:
     def __init__(self, courier: Courier, policy: Policy) -> None:
         self._courier = courier
@@ -50,7 +54,7 @@ class Intercept:
             parcel=Parcel(recorded, write),
             credential=credential_in(request.headers.items()),
             idempotency_key=request.headers.get("Idempotency-Key"),
-            if_absent=request.headers.get("If-None-Match", "").strip() == "*",
+            if_absent=_is_conditional(request),
             origin=origin if (origin := request.headers.get("Outbox-Origin")) in _ORIGINS else "caller",
             max_attempts=self._max_attempts(request.headers.get("Outbox-Max-Attempts", "")),
         )
@@ -118,6 +122,7 @@ class Intercept:
                         namespace=namespace,
                         key=refusal.key,
                         cause=cause,
+                        if_absent=_is_conditional(request),
                     )
         if entry is None:
             self._courier.metrics.writes.labels("rejected").inc()

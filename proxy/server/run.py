@@ -4,15 +4,13 @@ import asyncio
 import errno
 import os
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import structlog
 from aiohttp import web
 
-from outbox.bounds import remember
 from outbox.queries import Queries
 from outbox.states import OPEN, State
 from outbox.store import Outbox, open_outbox
@@ -48,7 +46,6 @@ async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIt
     """A proxy that serves until the block ends. Raises `CannotServe` or `OutboxError`."""
     async with AsyncExitStack() as stack:
         outbox = await stack.enter_async_context(open_outbox(settings.outbox, secret=secret, drive=True))
-        await outbox.write(partial(remember, bounds=settings.bounds))
         timeout, host = settings.policy.upstream_timeout, settings.upstream_host
         writes = await stack.enter_async_context(
             aclosing(Client(settings.upstream, timeout=timeout, host=host))
@@ -57,7 +54,7 @@ async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIt
             aclosing(Client(settings.upstream, timeout=timeout, host=host, via=writes.via))
         )
         driver = await stack.enter_async_context(
-            drive(outbox, writes, settings.policy, rebind=settings.rebind)
+            drive(outbox, writes, settings.policy, rebind=settings.rebind, bounds=settings.bounds)
         )
 
         app = make_app(settings, outbox, driver, streams)
@@ -77,10 +74,15 @@ async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIt
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         await _listen(runner, settings.listen)
-        exposed = not all(is_loopback(address[0]) for address in runner.addresses)
+        exposed = is_exposed(runner.addresses)
         yield Proxy(
             f"http://{settings.listen._replace(port=runner.addresses[0][1])}", outbox, driver, exposed
         )
+
+
+def is_exposed(addresses: Iterable[Sequence[Any]]) -> bool:
+    """Judged by the bound sockets, since a name in --listen can stand for any address."""
+    return not all(is_loopback(address[0]) for address in addresses)
 
 
 async def _listen(runner: web.AppRunner, endpoint: Endpoint) -> None:

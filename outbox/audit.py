@@ -1,0 +1,97 @@
+"""What becomes of confirmed entries: the removals seen passing through, and the questions of `verify`."""
+
+from outbox.entry import Entry
+from outbox.queries import Queries
+
+_LATER = """entries INDEXED BY entries_by_key
+    WHERE key = :key AND namespace IN (:namespace, '') AND position > :position"""
+
+
+class Audit(Queries):
+    """More statements on the connection of `queries`. Those that change it belong in `Outbox.write`."""
+
+    def __init__(self, queries: Queries) -> None:
+        super().__init__(queries._db)
+
+    # Removals
+
+    def concerns(self, memory_id: str | None, namespace: str | None) -> bool:
+        """Whether some entry has this record, or else is in this namespace."""
+        column = "memory_id" if memory_id else "namespace"
+        return bool(
+            self._value(f"SELECT 1 FROM entries WHERE {column} = ? LIMIT 1", [memory_id or namespace])
+        )
+
+    def begin_removal(
+        self, request: bytes, memory_id: str | None, namespace: str | None, *, how: str, at: float
+    ) -> None:
+        """`request` names the request that is about to ask for it."""
+        column = "memory_id" if memory_id else "namespace"
+        self._db.execute(
+            f"""INSERT INTO removals (entry_id, {column}, request, how, at)
+            SELECT id, {column}, ?, ?, ? FROM entries WHERE {column} = ? ORDER BY id DESC LIMIT 1""",
+            (request, how, at, memory_id or namespace),
+        )
+
+    def withdraw_removals(self, request: bytes) -> None:
+        self._db.execute("DELETE FROM removals WHERE request = ?", (request,))
+
+    def end_removals(self, request: bytes, *, status: int | None, at: float) -> None:
+        """They stand, in place of earlier ones of the same thing, so that repeats take no room."""
+        for removal, memory_id, namespace in self._rows(
+            "SELECT id, memory_id, namespace FROM removals WHERE request = ?", [request]
+        ):
+            self._db.execute(
+                "DELETE FROM removals WHERE memory_id IS ? AND namespace IS ? AND request IS NULL",
+                (memory_id, namespace),
+            )
+            # A namespace's deletion also takes what was sent while it was on its way.
+            self._db.execute(
+                """UPDATE removals SET request = NULL, status = ?, at = max(at, ?), entry_id = coalesce(
+                    (SELECT max(id) FROM entries WHERE namespace = removals.namespace), entry_id)
+                WHERE id = ?""",
+                (status, at, removal),
+            )
+
+    def removal(self, entry: Entry) -> str | None:
+        """How the entry's record was removed through the proxy, if it was."""
+        how: str | None = self._value("SELECT how FROM removed WHERE entry_id = ?", [entry.id])
+        return how
+
+    # Verifying
+
+    def confirmed_namespaces(self, *, since: float) -> list[str]:
+        sql = "SELECT DISTINCT namespace FROM entries WHERE state = 'confirmed' AND updated_at >= ?"
+        return sorted(namespace for (namespace,) in self._rows(sql, [since]))
+
+    def confirmed(self, namespace: str, *, since: float, after: int, limit: int) -> list[Entry]:
+        return self._entries(
+            """entries INDEXED BY entries_by_namespace
+            WHERE namespace = ? AND id > ? AND state = 'confirmed' AND updated_at >= ? ORDER BY id LIMIT ?""",
+            [namespace, after, since, limit],
+        )
+
+    def successor(self, entry: Entry, *, besides: int = 0) -> Entry | None:
+        """A later entry of its key that is, or may yet be, upstream; a confirmed one if there is any."""
+        values = {**entry._asdict(), "besides": besides}
+        return self._first(f"{_LATER} AND state = 'confirmed'", values) or self._first(
+            f"{_LATER} AND state NOT IN ('rejected', 'discarded') AND id != :besides", values
+        )
+
+    def rewrite(self, entry: Entry) -> Entry | None:
+        """The entry that writes this one's lost record again, unless that was given up."""
+        return self._first(
+            "entries WHERE restores = ? AND state NOT IN ('rejected', 'discarded') ORDER BY id DESC",
+            [entry.id],
+        )
+
+    def has_record_in_doubt(self, namespace: str, key: str) -> bool:
+        """Whether an unfinished entry of this key has been sent, so that it may yet own a record."""
+        return bool(
+            self._value(
+                """SELECT 1 FROM entries INDEXED BY entries_by_key
+                WHERE key = ? AND namespace IN (?, '') AND first_sent_at IS NOT NULL
+                AND state NOT IN ('confirmed', 'rejected', 'discarded') LIMIT 1""",
+                [key, namespace],
+            )
+        )

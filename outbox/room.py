@@ -1,0 +1,54 @@
+"""How much room the entries take, and which of them could give theirs up."""
+
+from outbox.rows import Rows
+
+_FINISHED = "('confirmed', 'rejected', 'discarded')"
+_SAME_KEY = "SELECT 1 FROM entries INDEXED BY entries_by_key WHERE key = e.key"
+# A key's last confirmed entry stays while an earlier one could still be retried: it is what keeps that
+# one from replacing the newer value.
+_MAY_GO = f"""(state != 'confirmed'
+    OR NOT EXISTS ({_SAME_KEY} AND namespace IN (e.namespace, '') AND position < e.position
+        AND state NOT IN ('confirmed', 'discarded'))
+    OR EXISTS ({_SAME_KEY} AND namespace = e.namespace AND position > e.position AND state = 'confirmed'))"""
+
+
+class Room(Rows):
+    def unfinished_bytes(self) -> int:
+        return int(self._value(f"SELECT sum(bytes) FROM counts WHERE state NOT IN {_FINISHED}"))
+
+    def is_accepted(self, credential_id: bytes) -> bool:
+        return bool(self._value("SELECT 1 FROM accepted WHERE credential_id = ?", [credential_id]))
+
+    def strangers_bytes(self) -> tuple[int, int]:
+        """What the credentials that DuckBrain has never accepted hold: unfinished, and finished."""
+        sums = dict(self._rows("SELECT finished, sum(bytes) FROM strangers GROUP BY finished"))
+        return sums.get(0, 0), sums.get(1, 0)
+
+    def bytes_in_use(self) -> int:
+        """The pages that hold something, less the one that each table and index has when empty."""
+        return int(
+            self._value(
+                """SELECT (page_count - freelist_count - roots) * page_size
+                FROM pragma_page_count, pragma_freelist_count, pragma_page_size,
+                    (SELECT count(nullif(rootpage, 0)) AS roots FROM sqlite_schema)"""
+            )
+        )
+
+    def expired(self, limit: int, *, finished_before: float) -> list[int]:
+        rows = self._rows(
+            f"""SELECT id FROM entries AS e INDEXED BY entries_by_age
+            WHERE created_at < :before AND updated_at < :before AND state IN {_FINISHED} AND {_MAY_GO}
+            ORDER BY created_at LIMIT :limit""",
+            {"before": finished_before, "limit": limit},
+        )
+        return [entry_id for (entry_id,) in rows]
+
+    def prunable(self, limit: int, *, of_strangers: bool = False) -> list[tuple[int, int]]:
+        """Id and size of the oldest finished entries. By state, so that a backlog is not walked through."""
+        strangers = "state IN ('rejected', 'discarded') AND credential_id NOT IN accepted"
+        return self._rows(
+            f"""SELECT id, size FROM entries AS e INDEXED BY entries_by_state
+            WHERE {strangers if of_strangers else f"state IN {_FINISHED}"} AND {_MAY_GO}
+            ORDER BY id LIMIT ?""",
+            [limit],
+        )

@@ -1,0 +1,55 @@
+"""What all queries share. Each fetches its rows whole, so no cursor stays open."""
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from outbox.entry import Entry
+from outbox.states import State
+
+COLUMNS = ", ".join(Entry._fields)
+Values = Sequence[object] | dict[str, object]
+
+
+def _entry(row: Sequence[Any]) -> Entry:
+    entry = Entry(*row)
+    return entry._replace(
+        state=State(entry.state),
+        parked_from=entry.parked_from and State(entry.parked_from),
+        if_absent=bool(entry.if_absent),
+    )
+
+
+class Rows:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        """Have several queries see one moment. Print nothing inside: an open snapshot lets the WAL grow."""
+        self._db.execute("BEGIN")
+        try:
+            yield
+        finally:
+            self._db.rollback()
+
+    def setting(self, name: str) -> Any:
+        return self._value("SELECT value FROM settings WHERE name = ?", [name])
+
+    def counts(self) -> dict[State, int]:
+        counts = dict(self._rows("SELECT state, entries FROM counts"))
+        return {state: counts[state] for state in State}
+
+    def _rows(self, sql: str, values: Values = ()) -> list[Any]:
+        return self._db.execute(sql, values).fetchall()
+
+    def _value(self, sql: str, values: Values = ()) -> Any:
+        rows = self._rows(sql, values)
+        return rows[0][0] if rows else None
+
+    def _entries(self, rest: str, values: Values = ()) -> list[Entry]:
+        return [_entry(row) for row in self._rows(f"SELECT {COLUMNS} FROM {rest}", values)]
+
+    def _first(self, rest: str, values: Values = ()) -> Entry | None:
+        return next(iter(self._entries(f"{rest} LIMIT 1", values)), None)
