@@ -1,0 +1,117 @@
+"""The checks of where the outbox lies, or will: permissions, free space and file system. Blocking code."""
+
+import os
+import re
+import shlex
+import shutil
+import stat
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from outbox.errors import has_room
+from outbox.locks import beside
+from proxy.doctor.findings import Finding, fault, ok, skipped, warning
+
+MOUNTS = Path("/proc/self/mountinfo")
+_IN_MEMORY = {"tmpfs", "ramfs", "devtmpfs"}
+_ON_THE_NETWORK = {
+    *("nfs", "nfs4", "cifs", "smb3", "smbfs", "9p", "afs", "ceph", "lustre", "vboxsf", "davfs"),
+    *("glusterfs", "sshfs", "s3fs", "rclone", "gcsfuse", "ceph-fuse", "juicefs"),
+}
+_PRIVATE = ("", "-wal", "-shm", ".key")
+_LOCKS = (".lock", ".driver")
+_MOVE = "Stop the proxy, move the outbox's whole folder to a local disk, and set --outbox."
+
+
+def nearest_folder(outbox: Path) -> Path:
+    """The outbox's folder or, if that is yet to be made, the one that it will be made in."""
+    return next(folder for folder in beside(outbox, "").parents if os.path.exists(folder))  # noqa: PTH110
+
+
+def check_permissions(outbox: Path, api_key_files: Iterable[Path]) -> list[Finding]:
+    findings = list(_outbox_permissions(outbox))
+    for path in api_key_files:
+        if (mode := _file_mode(path)) and mode & 0o077:
+            what = f"the API key file {path} is open to other users (mode {mode:03o})"
+            findings.append(warning("permissions", what, _chmod("600", path)))
+    return findings or [ok("permissions", "this user can write the outbox, and no other can read it")]
+
+
+def _outbox_permissions(outbox: Path) -> Iterator[Finding]:
+    folder = nearest_folder(outbox)
+    fix = "Run this as the proxy's user. If you do, give that user the file (chown), on a writable mount."
+    if not os.path.isdir(folder):  # noqa: PTH112
+        yield fault("permissions", f"{folder} is not a folder", "Give --outbox another path.")
+    elif not os.access(folder, os.W_OK | os.X_OK):
+        yield fault("permissions", f"this user cannot write to {folder}", fix)
+    elif folder.stat().st_mode & (stat.S_IWOTH | stat.S_ISVTX) == stat.S_IWOTH:
+        yield warning("permissions", f"any user can replace the files in {folder}", _chmod("o-w", folder))
+    for suffix in (*_PRIVATE, *_LOCKS):
+        path = beside(outbox, suffix)
+        if (mode := _file_mode(path)) is None:
+            continue
+        if not os.access(path, os.R_OK if suffix == ".key" else os.R_OK | os.W_OK):
+            yield fault("permissions", f"this user cannot use {path}", fix)
+        elif mode & 0o077 and suffix in _PRIVATE:
+            what = f"{path} is open to other users (mode {mode:03o})"
+            yield fault("permissions", what, _chmod("600", path))
+
+
+def _file_mode(path: Path) -> int | None:
+    try:
+        mode = path.stat().st_mode
+    except OSError:  # it is not there, or its folder has a finding of its own
+        return None
+    return stat.S_IMODE(mode) if stat.S_ISREG(mode) else None
+
+
+def _chmod(mode: str, path: Path) -> str:
+    return f"Run `chmod {mode} {shlex.quote(str(path))}`."
+
+
+def check_space(outbox: Path, *, may_grow_by: int) -> Finding:
+    folder = nearest_folder(outbox)
+    try:
+        disk = shutil.disk_usage(folder)
+    except OSError as error:
+        return skipped("space", f"{folder}: {error.strerror}")
+    free = f"{disk.free / 2**20:,.0f} MiB are free"
+    if not disk.total:
+        return skipped("space", "the file system does not tell its size")
+    if not has_room(folder / outbox.name):
+        fix = "Free some space, but delete none of the outbox's files. The proxy then carries on."
+        return fault("space", f"the disk of {folder} is full, so new writes are refused", fix)
+    if disk.free < may_grow_by:
+        what = f"{free}, and the outbox may grow by {may_grow_by / 2**20:,.0f} MiB"
+        return warning("space", what, "Free some space, or lower --max-size.")
+    return ok("space", free)
+
+
+def check_file_system(outbox: Path) -> Finding:
+    try:
+        kind = _file_system(nearest_folder(outbox), os.fsdecode(MOUNTS.read_bytes()))
+    except OSError:
+        kind = None
+    if kind is None:
+        return skipped("file-system", f"{MOUNTS} does not tell")
+    if kind in _IN_MEMORY:
+        return fault("file-system", f"{kind} is in memory, so a reboot loses every undelivered write", _MOVE)
+    if kind.removeprefix("fuse.") in _ON_THE_NETWORK:
+        return fault("file-system", f"{kind} is a network file system, where SQLite's WAL is unsafe", _MOVE)
+    if kind == "overlay":
+        what = "overlay is a container's own layer, which is removed with the container"
+        return warning("file-system", what, "Keep the outbox on a volume.")
+    if kind.startswith("fuse") or kind == "virtiofs":
+        return warning("file-system", f"{kind} may not honour syncs and locks", _MOVE)
+    return ok("file-system", kind)
+
+
+def _file_system(folder: Path, mounts: str) -> str | None:
+    """The last mount that covers `folder` wins, unless an earlier one lies deeper."""
+    deepest, kind = 0, None
+    for line in mounts.split("\n"):
+        if mount := re.match(r"(?:\S+ ){4}(\S+) .*? - (\S+)", line, re.ASCII):
+            point = Path(re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), mount[1]))
+            if folder.is_relative_to(point) and len(point.parts) >= deepest:
+                deepest, kind = len(point.parts), mount[2]
+    return kind
