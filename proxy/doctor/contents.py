@@ -94,7 +94,8 @@ def _hindrances(queries: Queries, outbox: Path) -> Iterator[Finding]:
     if queries.setting("secret_source") == "file" and not os.path.exists(key_file):  # noqa: PTH110
         what = f"the key file {key_file} is gone, so the next start parks the entries that have a credential"
         level = fault if _unfinished(queries) else warning
-        yield level("delivery", what, "Restore it, or after that start run `outbox retry --api-key-file`.")
+        fix = "Restore it, or after that start run `outbox retry --state parked --api-key-file FILE`."
+        yield level("delivery", what, fix)
     if queries.is_paused():
         yield warning("delivery", "it is paused, so callers get 503", "Run `duckbrain-proxy outbox resume`.")
     if parked := queries.counts()[State.PARKED]:

@@ -11,10 +11,11 @@ from proxy.reconcile.ledger import LedgerError, read_ledger
 from proxy.reconcile.project import Project
 
 _LINES_SHOWN = 10
+_DELETE = "Delete that line. It may have held a confirmed write, so run `duckbrain-proxy verify` afterwards."
 _REBUILD = f'Write {MANIFEST} anew, with every DOMAIN/YYYY-MM folder in "partitions", before the next write.'
 _FIXES: dict[Harm | Misfit, str] = {
-    Harm.TORN: "Delete that line.",
-    Harm.ZEROS: "Delete that line. Records may have stood there, so run `duckbrain-proxy verify` afterwards.",
+    Harm.TORN: _DELETE,
+    Harm.ZEROS: _DELETE,
     Harm.GLUED: "Remove the line's start, up to that byte, and keep the record.",
     Harm.FUSED: "Put a newline after that byte.",
     Harm.SURROGATE: r"Replace the unpaired escape (\ud800 to \udfff) with \ufffd.",
@@ -31,7 +32,7 @@ _FIXES: dict[Harm | Misfit, str] = {
 }
 _MANIFEST_HARMS = {Harm.NO_MANIFEST, Harm.BAD_MANIFEST, Harm.UNLISTED}
 _HARMLESS = {Harm.NO_NEWLINE, Harm.PARQUET}
-_MEND = "Run `duckbrain-proxy outbox pause`, copy the files aside, mend what `store` names, then resume."
+_MEND = "Run `duckbrain-proxy outbox pause`, stop DuckBrain, copy the files aside, mend what `store` names."
 _WRONG_STORE = "Give --store the folder that holds this DuckBrain's namespaces/."
 _WRONG_FOLDER = "Start DuckBrain in the folder that holds its namespaces/, or correct --store."
 
