@@ -17,7 +17,7 @@ from outbox.queries import Queries
 from outbox.sealing import Unsealable
 from outbox.states import Move, State
 from outbox.store import Outbox
-from proxy.delivery import steps
+from proxy.delivery import steps, verify_condition
 from proxy.delivery.desk import Desk
 from proxy.delivery.dispatch import Delivery, Dispatcher, lane_of
 from proxy.delivery.holds import Held, Signal, monotonic
@@ -129,6 +129,8 @@ class Courier:
             raise
         except Denied as denied:
             await trip.move(Move.PARK, f"it cannot be read back with its credential: {denied}")
+        except verify_condition.Obsolete as reason:
+            await trip.move(Move.REJECT, str(reason), status=412)
         except Unsealable:
             await trip.move(Move.PARK, _SECRET_LOST)
         except (OutboxError, Stale):
@@ -237,6 +239,10 @@ class Courier:
             )
         elif entry.state is not State.PENDING:
             await self._miss(trip)
+        elif verify_condition.is_conditional(entry):
+            check = partial(verify_condition.check, lost_id=entry.restores, rewrite_id=entry.id)
+            await self._outbox.read(partial(check, live=look.records))
+            trip.progress.cleared = True
         elif entry.if_absent and look.records:
             await trip.move(Move.REJECT, f"{KEY_TAKEN} ({look.records[0].id})", status=412)
         else:

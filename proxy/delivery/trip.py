@@ -12,6 +12,7 @@ from outbox.errors import OutboxError, Stale
 from outbox.queries import Queries
 from outbox.states import Move, State
 from outbox.store import Outbox
+from proxy.delivery import verify_condition
 from proxy.delivery.dispatch import Delivery
 from proxy.delivery.holds import PAUSED, Held
 from proxy.delivery.link import LONGEST_REST
@@ -91,6 +92,8 @@ class Trip:
         def change(edits: Edits) -> Entry:
             if edits.is_paused():  # asked here, so that no POST starts once `pause` has returned
                 raise Held(PAUSED, LONGEST_REST)
+            if verify_condition.is_conditional(self.entry):
+                verify_condition.check(edits, self.entry.restores, rewrite_id=self.entry.id)
             return edits.move(self.entry, Move.SEND, at=self._now())
 
         self._see(await self._outbox.write(change))

@@ -11,6 +11,7 @@ from outbox.errors import OutboxError
 from outbox.store import Outbox
 from proxy.delivery.driver import Driver
 from proxy.delivery.metrics import CONTENT_TYPE
+from proxy.delivery.verify import outbox_identity
 from proxy.duckbrain.client import Client
 from proxy.duckbrain.write import is_write
 from proxy.server import answers
@@ -18,6 +19,7 @@ from proxy.server.headers import host_name, is_loopback
 from proxy.server.intercept import Intercept
 from proxy.server.passthrough import PassThrough, drop_added_headers
 from proxy.server.settings import Settings
+from proxy.server.watch import Watcher
 
 SERVICE = "duckbrain-proxy"
 
@@ -29,7 +31,8 @@ class _Routes:
         self._via = streams.via
         self._allowed_hosts = {host_name(host) for host in settings.allowed_hosts}
         self._intercept = Intercept(driver.courier, settings.policy)
-        self._pass_through = PassThrough(streams, timeout=settings.policy.upstream_timeout)
+        watcher = Watcher(outbox, driver.courier.metrics, settings.policy)
+        self._pass_through = PassThrough(streams, watcher, timeout=settings.policy.upstream_timeout)
         self._about = {"service": SERVICE, "version": version(SERVICE)}
 
     async def health(self, _: web.Request) -> web.Response:
@@ -60,6 +63,12 @@ class _Routes:
             return answers.outbox_unavailable(str(error))
         return web.Response(body=courier.metrics.exposition(), headers={"Content-Type": CONTENT_TYPE})
 
+    async def _identity(self) -> web.Response:
+        try:
+            return answers.json_answer(200, {"id": await self._outbox.read(outbox_identity)})
+        except OutboxError as error:
+            return answers.outbox_unavailable(str(error))
+
     async def any_other(self, request: web.Request) -> web.StreamResponse:
         if any(self._via in value for value in request.headers.getall("Via", ())):
             return answers.proxy_loop()
@@ -75,6 +84,8 @@ class _Routes:
         path = target.partition("?")[0]
         if path == "/_proxy/metrics" and request.method in ("GET", "HEAD"):
             return await self._metrics()
+        if path == "/_proxy/outbox" and request.method in ("GET", "HEAD"):
+            return await self._identity()
         if path == "/_proxy" or path.startswith("/_proxy/"):
             return answers.error(404, "NOT_FOUND", "the proxy has no such route")
         handler = self._intercept if is_write(request.method, path) else self._pass_through

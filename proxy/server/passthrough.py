@@ -7,9 +7,11 @@ import aiohttp
 import structlog
 from aiohttp import web
 
+from outbox.errors import OutboxError
 from proxy.duckbrain.client import Client, NoReply
 from proxy.server import answers
 from proxy.server.headers import end_to_end, one_spelling
+from proxy.server.watch import Watch, Watcher
 
 log = structlog.get_logger()
 
@@ -33,24 +35,43 @@ async def drop_added_headers(_: web.Request, response: web.StreamResponse) -> No
 
 
 class PassThrough:
-    def __init__(self, client: Client, *, timeout: float) -> None:
+    def __init__(self, client: Client, watcher: Watcher, *, timeout: float) -> None:
         self._client = client
+        self._watcher = watcher
         self._timeout = timeout
 
     async def __call__(self, request: web.BaseRequest, target: str) -> web.StreamResponse:
+        watch = Watch(self._watcher, request, target)
+        try:
+            await watch.see_head()
+            return await self._forward(request, target, watch)
+        except OutboxError as error:
+            await watch.end(was_sent=False)
+            log.error("removal.unrecorded", method=request.method, cause=str(error))
+            return answers.outbox_unavailable(
+                f"the removal could not be recorded, so it was not forwarded: {error}"
+            )
+        finally:
+            await watch.end()
+
+    async def _forward(self, request: web.BaseRequest, target: str, watch: Watch) -> web.StreamResponse:
         # The proxy has answered `Expect` itself.
         headers = one_spelling(end_to_end(request.headers.items(), without=("host", "expect")))
         response: Relayed | None = None
         try:
             # Only the wait for the head is bounded: an upload or an event stream takes as long as it takes.
             async with asyncio.timeout(self._timeout) as for_head:
-                body = self._upload(request, for_head) if request.body_exists else None
+                body = self._upload(request, for_head, watch) if request.body_exists else None
                 async with self._client.stream(request.method, target, headers, body) as upstream:
                     for_head.reschedule(None)
+                    await watch.end(status=upstream.status)
                     response = Relayed(upstream)
                     await _relay(upstream, response, request)
             return response
         except (NoReply, TimeoutError) as error:
+            if watch.failure and response is None:
+                raise watch.failure from None
+            await watch.end(was_sent=not isinstance(error, NoReply) or error.sent)
             cause = str(error if isinstance(error, NoReply) else self._client.timed_out(self._timeout))
         log.warning("passthrough.failed", method=request.method, cause=cause)
         if response is None:
@@ -59,11 +80,15 @@ class PassThrough:
             request.transport.abort()
         return response
 
-    async def _upload(self, request: web.BaseRequest, for_head: asyncio.Timeout) -> AsyncIterator[bytes]:
+    async def _upload(
+        self, request: web.BaseRequest, for_head: asyncio.Timeout, watch: Watch
+    ) -> AsyncIterator[bytes]:
         async for chunk in request.content.iter_any():
             if for_head.when() is not None and not for_head.expired():
                 for_head.reschedule(asyncio.get_running_loop().time() + self._timeout)
+            await watch.see_chunk(chunk)
             yield chunk
+        await watch.see_chunk(b"")
 
 
 async def _relay(upstream: aiohttp.ClientResponse, response: Relayed, request: web.BaseRequest) -> None:
