@@ -5,7 +5,8 @@ from collections.abc import Container, Iterable, Sequence
 
 from outbox.entry import Entry, Event, Receipt, Request
 from outbox.errors import Stale
-from outbox.queries import COLUMNS, Queries
+from outbox.queries import Queries
+from outbox.rows import COLUMNS
 from outbox.states import INITIAL, IllegalMove, Move, State
 from outbox.watched import Cell, Lasting, Watched
 
@@ -42,6 +43,7 @@ class Edits(Queries):
         memory_id: str | None = None,
         namespace: str | None = None,
         due_at: float | None = None,
+        stored_at: float | None = None,
     ) -> Entry:
         """Make a legal move and add it to the history.
 
@@ -51,7 +53,10 @@ class Edits(Queries):
         if move is Move.SEND and not self.is_head(entry):
             raise Stale
         moved = moved._replace(
-            memory_id=memory_id or moved.memory_id, namespace=namespace or moved.namespace, due_at=due_at
+            memory_id=memory_id or moved.memory_id,
+            namespace=namespace or moved.namespace,
+            due_at=due_at,
+            stored_at=stored_at,
         )
         moved = self._save(entry, moved)
         self.note(moved, move, at=at, status=status, cause=cause)
@@ -96,6 +101,13 @@ class Edits(Queries):
         was_paused = self.is_paused()
         self.keep_setting("paused", paused)
         return was_paused != paused
+
+    def forget_cause(self, cause: str) -> None:
+        """Take a cause that is over off the open entries. No move depends on it, so versions stay."""
+        self._db.execute(
+            "UPDATE entries SET cause = NULL WHERE state IN ('pending', 'unknown', 'posted') AND cause = ?",
+            (cause,),
+        )
 
     def note(
         self, entry: Entry, action: str, *, at: float, status: int | None = None, cause: str | None = None

@@ -58,6 +58,7 @@ class Entry(NamedTuple):
     idempotency: bytes | None = None
     if_absent: bool = False
     repeat_of: int | None = None
+    restores: int | None = None
     memory_id: str | None = None
     attempts: int = 0
     max_attempts: int | None = None
@@ -66,6 +67,7 @@ class Entry(NamedTuple):
     parked_from: State | None = None
     cause: str | None = None
     active_namespace: str | None = None
+    stored_at: float | None = None
 
     @property
     def is_open(self) -> bool:

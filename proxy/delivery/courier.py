@@ -17,7 +17,7 @@ from outbox.queries import Queries
 from outbox.sealing import Unsealable
 from outbox.states import Move, State
 from outbox.store import Outbox
-from proxy.delivery import steps
+from proxy.delivery import steps, verify_condition
 from proxy.delivery.desk import Desk
 from proxy.delivery.dispatch import Delivery, Dispatcher, lane_of
 from proxy.delivery.holds import Held, Signal, monotonic
@@ -132,6 +132,8 @@ class Courier:
             await trip.move(Move.PARK, f"it cannot be read back with its credential: {denied}")
         except Nowhere as nowhere:
             await trip.move(Move.PARK, str(nowhere))
+        except verify_condition.Obsolete as reason:
+            await trip.move(Move.REJECT, str(reason), status=412)
         except Unsealable:
             await trip.move(Move.PARK, _SECRET_LOST)
         except (OutboxError, Stale):
@@ -220,7 +222,7 @@ class Courier:
     async def _confirm(self, trip: Trip, record: Record, namespace: str | None = None) -> None:
         same = record.has_content((await trip.parcel()).write.content)
         cause = None if same else "DuckBrain serves other content than was sent"
-        await trip.move(Move.CONFIRM, cause, namespace=namespace)
+        await trip.move(Move.CONFIRM, cause, namespace=namespace, stored_at=record.time)
 
     # Look
 
@@ -232,9 +234,15 @@ class Courier:
         elif record := record or await self._repeated_record(trip, look):
             parcel = await trip.parcel()
             receipt = receipt_of(parcel.dialect.adopted(record, parcel.write, namespace))
-            await trip.move(Move.ADOPT, memory_id=record.id, namespace=namespace, receipt=receipt)
+            await trip.move(
+                Move.ADOPT, memory_id=record.id, namespace=namespace, stored_at=record.time, receipt=receipt
+            )
         elif entry.state is not State.PENDING:
             await self._miss(trip)
+        elif verify_condition.is_conditional(entry):
+            check = partial(verify_condition.check, lost_id=entry.restores, rewrite_id=entry.id)
+            await self._outbox.read(partial(check, live=look.records))
+            trip.progress.cleared = True
         elif entry.if_absent and look.records:
             await trip.move(Move.REJECT, f"{KEY_TAKEN} ({look.records[0].id})", status=412)
         else:

@@ -37,6 +37,9 @@ class Parcel(NamedTuple):
     def dialect(self) -> Dialect:
         return dialect_of(self.request.target)
 
+    def addressed_to(self, namespace: str) -> Request:
+        return Request(*self.dialect.addressed(self.request, self.write, namespace))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Submission:
@@ -68,7 +71,7 @@ class Submission:
             fingerprint=fingerprint,
             credential_id=credential_id,
             sealed=sealer.seal(self.credential, context=fingerprint) if sealer else None,
-            idempotency=_digest([self.idempotency_key], credential_id) if self.idempotency_key else None,
+            idempotency=_digest([self.idempotency_key], b"") if self.idempotency_key else None,
             if_absent=self.if_absent,
             max_attempts=self.max_attempts,
         )

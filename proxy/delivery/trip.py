@@ -12,6 +12,7 @@ from outbox.errors import OutboxError, Stale
 from outbox.queries import Queries
 from outbox.states import Move, State
 from outbox.store import Outbox
+from proxy.delivery import verify_condition
 from proxy.delivery.dispatch import Delivery
 from proxy.delivery.holds import PAUSED, Held
 from proxy.delivery.link import LONGEST_REST
@@ -91,6 +92,8 @@ class Trip:
         def change(edits: Edits) -> Entry:
             if edits.is_paused():  # asked here, so that no POST starts once `pause` has returned
                 raise Held(PAUSED, LONGEST_REST)
+            if verify_condition.is_conditional(self.entry):
+                verify_condition.check(edits, self.entry.restores, rewrite_id=self.entry.id)
             entry = self.entry
             if active_namespace != entry.active_namespace:
                 entry = edits.revise(entry, entry._replace(active_namespace=active_namespace))
@@ -109,6 +112,7 @@ class Trip:
         memory_id: str | None = None,
         namespace: str | None = None,
         due_at: float | None = None,
+        stored_at: float | None = None,
         receipt: Receipt | None = None,
         then_park: bool = False,
     ) -> None:
@@ -128,6 +132,7 @@ class Trip:
                 memory_id=memory_id,
                 namespace=namespace,
                 due_at=due_at,
+                stored_at=stored_at,
             )
             if then_park:
                 entry = edits.move(entry, Move.PARK, at=entry.updated_at, cause=cause)

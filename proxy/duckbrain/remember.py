@@ -1,6 +1,7 @@
 """MCP's `remember` tool as a write: what a call asks for, and what its reply means. No I/O."""
 
 import json
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,15 @@ from proxy.duckbrain import rpc
 from proxy.duckbrain.body import Refusal
 from proxy.duckbrain.records import Record
 from proxy.duckbrain.replies import PERMANENT, WROTE_NOTHING, Meaning, Reply, Ruling, as_id, ruling_on_post
-from proxy.duckbrain.write import Write, checked_fields, checked_namespace, header, invalid, well_formed
+from proxy.duckbrain.write import (
+    Sending,
+    Write,
+    checked_fields,
+    checked_namespace,
+    header,
+    invalid,
+    well_formed,
+)
 
 TOOL = "remember"
 
@@ -79,6 +88,23 @@ def _identity(message: rpc.Message, accept: str) -> bytes:
         return json.dumps(same, sort_keys=True).encode()
     except RecursionError:
         invalid("the body is nested too deep")
+
+
+def addressed_call(sending: Sending, write: Write, namespace: str) -> Sending:
+    """Only the body can name a namespace, so a call that names none has to be written out anew."""
+    if write.namespace:
+        return sending
+    call = json.loads(write.text, parse_int=_as_stored, parse_float=_as_stored)
+    call["params"]["arguments"]["namespace"] = namespace
+    return sending[0], (("Accept", ", ".join(_ANSWER_TYPES)), _JSON), rpc.as_body(call)
+
+
+def _as_stored(literal: str) -> int | float | None:
+    """JavaScript's numbers are doubles, and it stores an infinite one as null."""
+    number = float(literal)
+    if number.is_integer() and abs(number) < 2**53:
+        return int(number)
+    return number if math.isfinite(number) else None
 
 
 def ruling_on_remember(reply: Reply, write: Write) -> Ruling:

@@ -21,6 +21,9 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 # The name goes unescaped into a file path, and that into an SQL string which DuckDB takes as a glob.
 _NOT_IN_NAMESPACE = re.compile("[/\\\\'\"*?\\[\x00-\x1f\x7f\ud800-\udfff\ufffd]")
 
+# A request: its target, headers and body.
+Sending = tuple[str, tuple[tuple[str, str], ...], bytes]
+
 
 class Write(NamedTuple):
     key: str

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from outbox.bounds import is_nearly_full
+from outbox.bounds import is_nearly_full, is_nearly_full_for_strangers
 from outbox.entry import Entry
 from outbox.errors import has_room
 from outbox.queries import Queries
@@ -117,6 +117,8 @@ def _warnings(queries: Queries, outbox: Path) -> list[str]:
     findings = {
         "the outbox's disk is full, so new writes are refused": not has_room(outbox),
         "open and parked entries fill --max-size, so new writes are refused": is_nearly_full(queries),
+        "credentials that DuckBrain has never accepted fill their tenth of --max-size, so their new writes "
+        "are refused": is_nearly_full_for_strangers(queries),
         "delivery is paused, so callers get 503 until `duckbrain-proxy outbox resume`": queries.is_paused(),
     }
     return [warning for warning, holds in findings.items() if holds]

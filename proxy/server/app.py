@@ -11,6 +11,7 @@ from outbox.errors import OutboxError
 from outbox.store import Outbox
 from proxy.delivery.driver import Driver
 from proxy.delivery.metrics import CONTENT_TYPE
+from proxy.delivery.verify import outbox_identity
 from proxy.duckbrain.client import Client
 from proxy.duckbrain.rpc import is_mcp
 from proxy.duckbrain.write import is_write
@@ -22,6 +23,7 @@ from proxy.server.page.gate import Gate
 from proxy.server.page.routes import Page
 from proxy.server.passthrough import PassThrough, drop_added_headers
 from proxy.server.settings import Settings
+from proxy.server.watch import Watcher
 from proxy.watch.watcher import Watchers
 
 SERVICE = "duckbrain-proxy"
@@ -36,10 +38,11 @@ class _Routes:
         self._via = streams.via
         self._allowed_hosts = {host_name(host) for host in settings.allowed_hosts}
         self._intercept = Intercept(driver.courier, settings.policy, watchers)
-        self._pass_through = PassThrough(streams, timeout=settings.policy.upstream_timeout)
+        watcher = Watcher(outbox, driver.courier.metrics, settings.policy)
+        self._pass_through = PassThrough(streams, watcher, timeout=settings.policy.upstream_timeout)
         self._gate = Gate(settings.admin_token)
         self._page = Page(outbox, self._gate)
-        self._mcp = Mcp(self._intercept, self._pass_through, streams, settings.policy)
+        self._mcp = Mcp(self._intercept, self._pass_through, settings.policy)
         self._about = {"service": SERVICE, "version": version(SERVICE)}
 
     async def health(self, _: web.Request) -> web.Response:
@@ -70,6 +73,12 @@ class _Routes:
             return answers.outbox_unavailable(str(error))
         return web.Response(body=courier.metrics.exposition(), headers={"Content-Type": CONTENT_TYPE})
 
+    async def _identity(self) -> web.Response:
+        try:
+            return answers.json_answer(200, {"id": await self._outbox.read(outbox_identity)})
+        except OutboxError as error:
+            return answers.outbox_unavailable(str(error))
+
     async def any_other(self, request: web.Request) -> web.StreamResponse:
         if any(self._via in value for value in request.headers.getall("Via", ())):
             return answers.proxy_loop()
@@ -85,6 +94,8 @@ class _Routes:
         path = target.partition("?")[0]
         if path == "/_proxy/metrics" and request.method in ("GET", "HEAD"):
             return await self._metrics()
+        if path == "/_proxy/outbox" and request.method in ("GET", "HEAD"):
+            return await self._identity()
         if path == "/_proxy" or path.startswith("/_proxy/"):
             page = await self._page(request, path)
             return answers.error(404, "NOT_FOUND", "the proxy has no such route") if page is None else page

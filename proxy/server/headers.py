@@ -10,6 +10,9 @@ _HOP_BY_HOP = frozenset(
     "connection keep-alive proxy-authenticate proxy-authorization proxy-connection "  # noqa: SIM905
     "te trailer transfer-encoding upgrade".split()
 )
+JSON_TYPE = ("Content-Type", "application/json")
+# These describe a body, so they do not hold for a part of it or for one that replaces it.
+OF_THE_BODY = ("content-encoding", "content-length", "content-type")
 _CREDENTIALS = ("Authorization", "X-API-Key")
 # A write's headers are stored in the clear, so only those go along that cannot hold a secret.
 _RECORDED = (

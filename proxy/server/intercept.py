@@ -34,6 +34,10 @@ async def send(request: web.BaseRequest, response: web.Response) -> None:
     await response.write_eof()
 
 
+def _is_conditional(request: web.BaseRequest) -> bool:
+    return request.headers.get("If-None-Match", "").strip() == "*"
+
+
 class Intercept:
     def __init__(self, courier: Courier, policy: Policy, watchers: Watchers) -> None:
         self._courier = courier
@@ -88,7 +92,7 @@ class Intercept:
             parcel=parcel,
             credential=credential_in(request.headers.items()),
             idempotency_key=idempotency_key,
-            if_absent=request.headers.get("If-None-Match", "").strip() == "*",
+            if_absent=_is_conditional(request),
             origin=origin if (origin := request.headers.get("Outbox-Origin")) in _ORIGINS else "caller",
             max_attempts=self._max_attempts(request.headers.get("Outbox-Max-Attempts", "")),
         )
@@ -152,6 +156,7 @@ class Intercept:
                         namespace=namespace,
                         key=refusal.key,
                         cause=cause,
+                        if_absent=_is_conditional(request),
                     )
         if entry is None:
             self._courier.metrics.writes.labels("rejected").inc()

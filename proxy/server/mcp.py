@@ -3,37 +3,27 @@
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 
-import structlog
 from aiohttp import web
 
 from outbox.entry import Request
 from proxy.delivery.holds import monotonic
 from proxy.delivery.policy import Policy
-from proxy.duckbrain import remember, rpc
+from proxy.duckbrain import bypass, remember, rpc
 from proxy.duckbrain.body import Refusal, is_json
-from proxy.duckbrain.client import Client, NoReply, TooLarge
 from proxy.server import answers
-from proxy.server.headers import end_to_end, one_spelling, recorded_of
+from proxy.server.headers import JSON_TYPE, OF_THE_BODY, end_to_end, recorded_of
 from proxy.server.intercept import Intercept, send
 from proxy.server.passthrough import PassThrough
-
-log = structlog.get_logger()
 
 _LONGEST_BATCH = 100  # DuckBrain's own limit
 _INVALID_REQUEST = -32600
 _SERVER_ERROR = -32000
-_JSON = ("Content-Type", "application/json")
-# These describe a body, so they do not hold for a part of it or for one that replaces it.
-_OF_THE_BODY = ("content-encoding", "content-length", "content-type")
 
 
 class Mcp:
-    def __init__(
-        self, intercept: Intercept, pass_through: PassThrough, client: Client, policy: Policy
-    ) -> None:
+    def __init__(self, intercept: Intercept, pass_through: PassThrough, policy: Policy) -> None:
         self._intercept = intercept
         self._pass_through = pass_through
-        self._client = client
         self._policy = policy
 
     async def __call__(self, request: web.BaseRequest, target: str) -> web.StreamResponse:
@@ -58,9 +48,9 @@ class Mcp:
             # One that is too large to be read here is far over DuckBrain's limit, and cannot.
             if refusal.status != 413:
                 return _protocol_error(await self._intercept.refuse(request, refusal, recorded, deadline))
-            has_write = False
-        if not has_write:
             return await self._pass_through(request, target, body)
+        if not has_write:
+            return await self._pass_through(request, target, body, bypass.in_mcp(envelope.messages))
 
         with suppress(ConnectionError):  # the caller has gone, so its credits stay
             async with AsyncExitStack() as until_answered:
@@ -81,7 +71,7 @@ class Mcp:
         until_answered: AsyncExitStack,
     ) -> web.Response:
         """Each message goes alone, as a resend must not repeat the others, and in order, as in DuckBrain."""
-        headers = (*end_to_end(whole.headers, without=_OF_THE_BODY), _JSON)
+        headers = (*end_to_end(whole.headers, without=OF_THE_BODY), JSON_TYPE)
         parts = []
         for index, message in enumerate(envelope.messages):
             alone = Request(whole.target, headers, message.text.encode(errors="backslashreplace"))
@@ -89,20 +79,9 @@ class Mcp:
                 taken = await self._intercept.take(request, alone, deadline, until_answered, part=index)
                 parts.append(_answer(message, taken))
             else:
-                parts.append(await self._forward(request, alone))
+                changes = bypass.in_mcp([message])
+                parts.append(await self._pass_through.part(request, alone.target, alone.body, changes))
         return _together(envelope.messages, parts)
-
-    async def _forward(self, request: web.BaseRequest, alone: Request) -> web.Response:
-        dropped = ("host", "expect", "accept-encoding", *_OF_THE_BODY)
-        headers = (*one_spelling(end_to_end(request.headers.items(), without=dropped)), _JSON)
-        try:
-            reply = await self._client.request("POST", alone.target, headers, alone.body)
-        except (NoReply, TooLarge) as error:
-            cause = str(error) or "DuckBrain's answer is too large for a batch; send the message alone"
-            log.warning("passthrough.failed", method="POST", cause=cause)
-            return answers.error(502, "UPSTREAM_UNAVAILABLE", cause)
-        kept = end_to_end(reply.headers, without=("content-length",))
-        return web.Response(status=reply.status, headers=kept, body=reply.body)
 
 
 def _check_batch(messages: list[rpc.Message]) -> None:
@@ -144,7 +123,7 @@ def _together(messages: list[rpc.Message], parts: list[web.Response]) -> web.Res
             responses.append({"jsonrpc": "2.0", "error": error, "id": message.id})
     # DuckBrain, too, gives a lone response bare.
     body = rpc.as_body(responses[0] if len(responses) == 1 else responses)
-    return web.Response(headers=(_JSON,), body=body)
+    return web.Response(headers=(JSON_TYPE,), body=body)
 
 
 def _body(response: web.Response) -> bytes:
@@ -156,5 +135,5 @@ def _responses(response: web.Response) -> list[dict[str, Any]]:
 
 
 def _instead_of(taken: web.Response, status: int, body: object) -> web.Response:
-    headers = (*end_to_end(taken.headers.items(), without=_OF_THE_BODY), _JSON)
+    headers = (*end_to_end(taken.headers.items(), without=OF_THE_BODY), JSON_TYPE)
     return web.Response(status=status, headers=headers, body=rpc.as_body(body))

@@ -1,0 +1,48 @@
+"""The requests that change DuckBrain's records without an entry. No I/O."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from proxy.duckbrain.rpc import Message
+from proxy.duckbrain.write import well_formed
+
+ROUTES = ("mcp", "put", "delete")
+
+# Express ignores letter case and a trailing slash.
+_ONE = re.compile(r"/api/(memories|namespaces)/+([^/]+)/*", re.IGNORECASE | re.ASCII)
+
+
+class Bypass(NamedTuple):
+    """One such change. It removes the record `memory_id`, or all of `namespace`, or nothing."""
+
+    route: str
+    how: str
+    memory_id: str | None = None
+    namespace: str | None = None
+
+
+def in_head(method: str, raw_path: str) -> list[Bypass]:
+    match = _ONE.fullmatch(raw_path)
+    if match is None or method not in ("PUT", "DELETE"):
+        return []
+    name = _name(unquote(match[2]))
+    if match[1].lower() == "memories":
+        return [Bypass(method.lower(), f"a {method}", memory_id=name)]
+    return [Bypass("delete", "a DELETE of its namespace", namespace=name)] if method == "DELETE" else []
+
+
+def in_mcp(messages: Iterable[Message]) -> list[Bypass]:
+    found = []
+    for message in messages:
+        match message.arguments:
+            case {"id": str(memory_id)} if message.calls("forget"):
+                found.append(Bypass("mcp", "an MCP forget", memory_id=_name(memory_id)))
+            case {"name": str(name), "confirm": True} if message.calls("delete_namespace"):
+                found.append(Bypass("mcp", "an MCP delete_namespace", namespace=_name(name)))
+    return found
+
+
+def _name(text: str) -> str | None:
+    return well_formed(text) or None

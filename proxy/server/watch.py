@@ -1,0 +1,88 @@
+"""Watches what passes through, for the changes that the outbox does not protect.
+
+All are counted. One that removes an entry's record is also recorded, before DuckBrain can act on it, or
+`verify` could take the removal for a loss and undo it.
+"""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from outbox.audit import Audit
+from outbox.edits import Edits
+from outbox.errors import OutboxError, unusable
+from outbox.store import Outbox
+from proxy.delivery.metrics import Metrics
+from proxy.delivery.policy import Policy
+from proxy.duckbrain import bypass
+from proxy.duckbrain.bypass import Bypass
+
+_LEAST_PATIENCE = 1.0
+
+
+class Watcher:
+    def __init__(self, outbox: Outbox, metrics: Metrics, policy: Policy) -> None:
+        self.outbox = outbox
+        self.patience = max(policy.deadline, _LEAST_PATIENCE)
+        self.unprotected = metrics.counter(
+            "unprotected_writes", "Writes that passed through without an entry.", route=bypass.ROUTES
+        )
+
+
+class Watch:
+    """One request, or one message of a batch."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        # Names this request's removals in the outbox, while it has any.
+        self._token: bytes | None = None
+
+    async def see(self, changes: Sequence[Bypass]) -> None:
+        """Call it before the request goes on. Raises `OutboxError` if it must not."""
+        if removals := {each for each in changes if each.memory_id or each.namespace}:
+            await self._record(removals)
+        for change in changes:
+            self._watcher.unprotected.labels(change.route).inc()
+
+    async def end(self, *, status: int | None = None, was_sent: bool = True) -> None:
+        """Only the first call counts. Should this not reach the disk, the removals stand: the safe side."""
+        is_refused = not was_sent or 400 <= (status or 0) < 500
+        token, self._token = self._token, None
+        if token is None:
+            return
+
+        def change(edits: Edits) -> None:
+            if is_refused:
+                Audit(edits).withdraw_removals(token)
+            else:
+                Audit(edits).end_removals(token, status=status, at=time.time())
+
+        with suppress(OutboxError):
+            done = self._watcher.outbox.write(change)
+            done.add_done_callback(asyncio.Future.exception)
+            await asyncio.wait([done], timeout=self._watcher.patience)
+
+    async def _record(self, removals: set[Bypass]) -> None:
+        outbox, token = self._watcher.outbox, secrets.token_bytes(16)
+
+        def change(edits: Edits) -> None:
+            for each in removals:
+                Audit(edits).begin_removal(
+                    token, each.memory_id, each.namespace, how=each.how, at=time.time()
+                )
+
+        try:
+            async with asyncio.timeout(self._watcher.patience):
+                # Asked first, so that removing what no entry wrote costs no sync and works on a full disk.
+                matters = await outbox.read(
+                    lambda queries: any(
+                        Audit(queries).concerns(each.memory_id, each.namespace) for each in removals
+                    )
+                )
+                if matters:
+                    self._token = token
+                    await outbox.write(change)
+        except TimeoutError:
+            raise unusable(outbox.path, "it did not take the removal in time; the disk is stalling") from None
