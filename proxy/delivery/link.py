@@ -6,7 +6,6 @@ while writes work, and August calls itself healthy while it can read nothing.
 
 import asyncio
 from contextlib import suppress
-from weakref import WeakValueDictionary
 
 import structlog
 
@@ -26,6 +25,11 @@ _LONGEST_PROBE_PAUSE = 2.0
 LONGEST_REST = 5.0
 
 
+def _may_collide(one: Key, other: Key) -> bool:
+    """A write that names no namespace could land in any."""
+    return one[1] == other[1] and (one[0] == other[0] or "" in (one[0], other[0]))
+
+
 class Link:
     def __init__(self, client: Client) -> None:
         self.pacer = Pacer()
@@ -38,7 +42,8 @@ class Link:
         self._down_since = 0.0
         self._went_down = asyncio.Event()
         self._recovered = Signal()
-        self._posting: WeakValueDictionary[Key, asyncio.Lock] = WeakValueDictionary()
+        # The POSTs under way, each by the event of its end.
+        self._posting: dict[asyncio.Event, Key] = {}
         # Namespaces that turn writes back.
         self._busy: dict[str, Backoff] = {}
 
@@ -85,12 +90,20 @@ class Link:
     async def post(self, turn: Turn, key: Key, request: Request, credential: Headers) -> Reply:
         """Raises `NoReply`."""
         request = request._replace(headers=request.headers + credential)
+        # Discarding an entry frees its key, but not from the POST that is in flight for it.
+        earlier = [ended for ended, other in self._posting.items() if _may_collide(key, other)]
+        self._posting[own_end := asyncio.Event()] = key
         try:
-            # Discarding an entry frees its key, but not the POST that is in flight for it.
-            async with self._posting.setdefault(key, asyncio.Lock()):
-                return await self._exchange(turn, "POST", request)
+            for ended in earlier:
+                await ended.wait()
+            if earlier and self.paused:
+                raise NoReply(PAUSED, sent=False)
+            return await self._exchange(turn, "POST", request)
         except TooLarge:
             raise NoReply("the reply to the POST is too large to be DuckBrain's", sent=True) from None
+        finally:
+            del self._posting[own_end]
+            own_end.set()
 
     async def get(self, credential_id: bytes, credential: Headers, target: str, max_bytes: int) -> Reply:
         """A read, made again for as long as it meets the rate limit. Raises `Held`, or as `Client`."""
