@@ -1,6 +1,13 @@
 """What the proxy counts. No label holds anything that a caller chose."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    disable_created_metrics,
+    generate_latest,
+)
 
 from outbox import bounds
 from outbox.entry import Entry
@@ -15,6 +22,7 @@ _BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800,
 
 class Metrics:
     def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]  # a second series for each counter
         self.registry = CollectorRegistry()
         self.writes = self.counter("writes", "Writes, by outcome.", outcome=_OUTCOMES)
         self._resends = self.counter("resends", "POSTs made after an earlier one was proved lost.")
