@@ -3,7 +3,7 @@ PYTHON ?= python3
 RUN := .venv/run
 DEV := .venv/dev
 
-.PHONY: run demo test lint clean
+.PHONY: run demo test lint bench-reconcile clean
 
 # Flags go in ARGS: make run ARGS="--upstream http://127.0.0.1:3001"
 run: $(RUN)/installed
@@ -20,6 +20,9 @@ lint: $(DEV)/installed
 	$(DEV)/bin/ruff format --check .
 	$(DEV)/bin/mypy
 	$(DEV)/bin/lint-imports
+
+bench-reconcile: $(RUN)/installed
+	$(RUN)/bin/python benchmarks/reconcile.py $(ARGS)
 
 clean:
 	rm -rf .venv

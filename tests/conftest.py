@@ -11,11 +11,13 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+_SETTINGS = ("DUCKBRAIN_PROXY_", "DUCKBRAIN_API", "DUCKBRAIN_STORE", "H3_EVENTS")
+
 
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch, tmp_path):
     """Keep the developer's own settings and outbox out of every test."""
-    for name in [name for name in os.environ if name.startswith("DUCKBRAIN_PROXY_")]:
+    for name in [name for name in os.environ if name.startswith(_SETTINGS)]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "xdg-state"))
 

@@ -1,7 +1,10 @@
 """`reconcile` and `check`."""
 
+import gc
 import shlex
 import sys
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
     from proxy.reconcile.run import Run
 
 _ARGUMENTS = "duckbrain-proxy.arguments"
+_OBJECTS_PER_COLLECTION = 2_000_000
 _EXIT = {"VERIFIED": 0, "FAILED": 1, "UNVERIFIED": 3}
 
 
@@ -97,6 +101,9 @@ def _run(ctx: click.Context, *, apply: bool) -> list["Run"]:
                 runs.append(Run(project, no_verdict=str(error)))
 
     silence_logs()
+    # A census makes millions of objects and frees few, so collecting at the usual pace costs a third of it.
+    ctx.call_on_close(partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     asyncio.run(each_project())
     return runs
 
@@ -118,11 +125,20 @@ def _report(ctx: click.Context, runs: list["Run"]) -> str:
             click.echo(render(report, next_command=_next_command(ctx, run)))
         return verdict
     is_fleet = ctx.params["namespace"] is None
-    click.echo(as_json_text({"verdict": verdict, "projects": reports} if is_fleet else reports[0]))
+    click.echo(_as_json({"verdict": verdict, "projects": reports} if is_fleet else reports[0]))
     for run in runs:
         if cause := run.no_verdict or run.refused:
             click.echo(printable(f"{run.project.namespace}: nothing was written: {cause}"), err=True)
     return verdict
+
+
+def _as_json(report: object) -> str:
+    """orjson is ten times as fast on a long report, but cannot escape what a terminal must not get."""
+    import orjson
+
+    with suppress(TypeError, UnicodeDecodeError):
+        return orjson.dumps(report).decode("ascii")
+    return as_json_text(report)
 
 
 def _next_command(ctx: click.Context, run: "Run") -> str | None:

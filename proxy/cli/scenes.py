@@ -1,6 +1,7 @@
 """The scenes of `demo`. Each is judged by the stand-in's files, not by what the proxy says."""
 
 import asyncio
+import json
 import tempfile
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -10,8 +11,12 @@ import aiohttp
 
 from outbox.entry import Entry
 from outbox.states import State
+from proxy.cli.access import Access
+from proxy.cli.session import connect
 from proxy.delivery.policy import Policy
 from proxy.duckbrain.address import parse_address
+from proxy.reconcile.project import Filling, Project
+from proxy.reconcile.report import make_report
 from proxy.server.run import Proxy, running
 from proxy.server.settings import Endpoint, Settings
 from proxy.testing import Fault, StandIn
@@ -39,6 +44,7 @@ class Stage:
 
     def __init__(self, brain: StandIn, proxy: Proxy, session: aiohttp.ClientSession, *, tick: int) -> None:
         self.brain = brain
+        self.tick = tick
         self.key = f"/tick/{tick}"
         self.answers: list[str] = []
         self.fault: str | None = None
@@ -58,6 +64,21 @@ class Stage:
             self._memory_id = answer["id"]
             if self._memory_id not in self._stored_ids():
                 self.fault = "the caller was told of a record that DuckBrain does not have"
+
+    async def reconcile(self, *, expect: list[int]) -> None:
+        """`reconcile --apply`, with a ledger that has every tick up to this one."""
+        ledger = self._proxy.outbox.path.with_name("events.jsonl")
+        rows = (
+            {"event_type": "audit", "detail": "All is well.", "tick_number": n + 1} for n in range(self.tick)
+        )
+        ledger.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+        async with connect(Access(parse_address(self._proxy.url), self._proxy.outbox.path), ()) as session:
+            report = make_report(await session.reconcile(Project(_NAMESPACE, ledger), Filling(), apply=True))
+        gaps = [gap["tick"] for gap in report["gaps"]]
+        filled = ", ".join(each["key"] for each in report["backfilled"]) or "nothing"
+        self.answers.append(f"{report['verdict']} with {filled} backfilled")
+        if gaps != expect or report["verdict"] != "VERIFIED":
+            self.fault = f"reconcile found the gaps {gaps}, not {expect}, or left one: {report['reason']}"
 
     async def entry(self) -> Entry | None:
         found = await self._proxy.outbox.read(
@@ -106,11 +127,17 @@ async def _outage(stage: Stage) -> None:
     await stage.post(expect=201)
 
 
+async def _never_posted(stage: Stage) -> None:
+    await stage.reconcile(expect=[stage.tick])
+    await stage.reconcile(expect=[])
+
+
 SCENES: tuple[tuple[str, Callable[[Stage], Awaitable[None]]], ...] = (
     ("A confirmed write: recorded, sent, read back, and only then answered", _confirmed),
     ("A lost reply: the proxy finds the record and adopts it, instead of writing a second", _lost_reply),
     ("A 201 that stored nothing: the proxy proves the record absent, then sends again", _false_201),
     ("An outage: the write goes out on recovery, and the caller's retry adds no copy", _outage),
+    ("A POST never made: reconcile finds the ledger's one gap and fills it, once", _never_posted),
 )
 
 

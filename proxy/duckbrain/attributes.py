@@ -31,11 +31,15 @@ class Columns:
         self._is_november = inventory.is_november
         self._records = inventory.count + len(inventory.deleted)
         self._in_use: set[tuple[_Path, str]] = set()
-        if not self._is_november:
-            for records in inventory.live.values():
-                for record in records:
-                    self._in_use.update(_columns(record.fields.get("attributes"), ()))
-        self._spellings = {_folded(path): path for path, _ in self._in_use}
+        served = (
+            [] if self._is_november else [each for records in inventory.live.values() for each in records]
+        )
+        self._served = [found for each in served if isinstance(found := each.fields.get("attributes"), dict)]
+        self._spellings: dict[_Path, _Path] = {
+            _folded((name,)): (name,) for name in set().union(*self._served)
+        }
+        # By name, the served values that have not been looked into yet.
+        self._unseen: dict[str, Iterator[list[object]]] = {}
 
     def admit(self, attributes: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
         """For one more record: the attributes that it may have, and why each of the others is left out."""
@@ -44,14 +48,24 @@ class Columns:
             self._spellings.clear()  # it has no columns, but the guard still judges each write alone
         for name, value in attributes.items():
             columns = set(_columns(value, (name,)))
+            self._look_for(name, columns)
             if risk := self._risk(columns):
                 left_out[name] = risk
             else:
                 kept[name] = value
-                self._in_use |= columns
-                self._spellings.update((_folded(path), path) for path, _ in columns)
+                self._note(columns)
         self._records += 1
         return kept, left_out
+
+    def _look_for(self, name: str, columns: set[tuple[_Path, str]]) -> None:
+        """Reads no further than it must: a name in use is nearly always in the first few records."""
+        values = self._unseen.setdefault(name, ([each[name]] for each in self._served if name in each))
+        while not columns <= self._in_use and (found := next(values, None)):
+            self._note(set(_columns(found[0], (name,))))
+
+    def _note(self, columns: set[tuple[_Path, str]]) -> None:
+        self._spellings.update((_folded(path), path) for path, _ in columns - self._in_use)
+        self._in_use |= columns
 
     def _risk(self, columns: set[tuple[_Path, str]]) -> str | None:
         paths, kinds = {path for path, _ in columns}, {kind for _, kind in columns}

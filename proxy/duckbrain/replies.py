@@ -13,6 +13,7 @@ from typing import Any
 
 import orjson
 
+from proxy.duckbrain.pieces import loads_in_pieces
 from proxy.duckbrain.write import BODY_LIMIT, header, well_formed
 
 _LONGEST_RETRY_AFTER = 600.0
@@ -34,7 +35,7 @@ class Reply:
     def json(self) -> Any:
         """The parsed body, or None."""
         try:
-            return orjson.loads(self.body)
+            return loads_in_pieces(self.body)
         except orjson.JSONDecodeError:
             pass
         try:  # orjson refuses a whole listing over one lone surrogate
@@ -124,6 +125,8 @@ class Meaning(Enum):
 
 
 def as_id(value: object) -> str | None:
+    if type(value) is str and value.isascii():  # the usual case, met for each row of a listing
+        return value or None
     return well_formed(str(value)) if type(value) in (str, int) and value != "" else None
 
 

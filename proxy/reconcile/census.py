@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 from typing import NamedTuple
 
 from proxy.reconcile.events import Claim
@@ -52,7 +53,14 @@ class Census:
     deleted: dict[int, str]
 
     def having(self, *statuses: Status) -> list[Tick]:
-        return [tick for tick in self.ticks if tick.status in statuses]
+        return sorted(tick for status in statuses for tick in self._by_status[status])
+
+    @cached_property
+    def _by_status(self) -> dict[Status, list[Tick]]:
+        by_status: dict[Status, list[Tick]] = {status: [] for status in Status}
+        for tick in self.ticks:
+            by_status[tick.status].append(tick)
+        return by_status
 
     def misfiled_keys(self, tick: int) -> list[str]:
         return [key for key in self.wrong_keys.get(tick, ()) if self.filings[key].fit is Fit.MISFILED]
@@ -93,11 +101,12 @@ class _Judge:
         self._stored = evidence.stored.live if evidence.stored else {}
         self._named = _named_filings(self._ledger, self._policy)
 
-        self.filings = dict(self._file(self._served | self._stored))
+        self.filings = dict(self._file(self._served | self._stored if self._stored else self._served))
         self.live: dict[int, list[str]] = {}
         self.wrong_keys: dict[int, list[str]] = {}
+        accepted = Fit.ACCEPTED
         for key, (number, _, fit) in self.filings.items():
-            (self.live if fit is Fit.ACCEPTED else self.wrong_keys).setdefault(number, []).append(key)
+            (self.live if fit is accepted else self.wrong_keys).setdefault(number, []).append(key)
         for keys in self.wrong_keys.values():
             keys.sort()
         self._queued = self._accepted(entry.key for entry in evidence.unfinished)
@@ -135,14 +144,14 @@ class _Judge:
         return Tick(number, status, named[0] if named else self._policy.key_to_write(number, self._highest))
 
     def _narrated(self, number: int, keys: list[str]) -> Tick:
-        status, found = Status.STORE_ONLY, keys[0]
+        found = None
         for key in keys:
             served = len(self._served.get(key, ()))
             if served > 1 or len(self._stored.get(key, ())) > 1:
                 return Tick(number, Status.DUPLICATED, key)
-            if served and (status is Status.STORE_ONLY or key < found):
-                status, found = Status.PRESENT, key
-        return Tick(number, status, found)
+            if served and (found is None or key < found):
+                found = key
+        return Tick(number, Status.PRESENT, found) if found else Tick(number, Status.STORE_ONLY, keys[0])
 
 
 def _named_filings(ledger: Ledger, policy: KeyPolicy) -> dict[str, Filing]:
@@ -167,14 +176,13 @@ def false_claims(census: Census) -> list[Claim]:
     tombstones = stored.deleted if stored else {}
     gone = {*evidence.served.deleted, *tombstones.values(), *(entry.key for entry in evidence.unfinished)}
     ids = [record.id for each in live for records in each.values() for record in records] + [*tombstones]
-    lengths = {len(claim.value) for claim in claims if claim.is_id}
-    starts = {record_id[:length].lower() for length in lengths for record_id in ids}
+    unmet = {claim.value.lower() for claim in claims if claim.is_id}
+    for length in set(map(len, unmet)):
+        unmet.difference_update(record_id[:length].lower() for record_id in ids)
 
     def is_false(claim: Claim) -> bool:
         if claim.is_id:  # without the store, the id of a deleted record is nowhere to be seen
-            return claim.value.lower() not in starts and (
-                stored is not None or claim.tick not in census.deleted
-            )
+            return claim.value.lower() in unmet and (stored is not None or claim.tick not in census.deleted)
         return claim.value not in gone and not any(claim.value in each for each in live)
 
     return list(filter(is_false, claims))

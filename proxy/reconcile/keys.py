@@ -154,7 +154,8 @@ def _pattern(family: Family) -> str:
 def highest_narrated(filings: Iterable[Filing], *, up_to: int) -> dict[Family, int]:
     """`up_to` keeps a date or the like, in a tick's place, from deciding the family."""
     highest: dict[Family, int] = {}
+    accepted = Fit.ACCEPTED
     for tick, family, fit in filings:
-        if fit is Fit.ACCEPTED and highest.get(family, 0) < tick <= up_to:
+        if fit is accepted and highest.get(family, 0) < tick <= up_to:
             highest[family] = tick
     return highest

@@ -101,7 +101,7 @@ def parse_ledger(data: bytes) -> Ledger:
     """Raises `LedgerError`, whose message completes "the ledger …"."""
     ledger = Ledger()
     ticks = ledger.ticks
-    first_lines: dict[int, int] = {}
+    first_lines: list[int] = []  # in the order of `ticks`
     for line, raw, row in objects(as_utf8(data), ledger.unreadable, is_row=events.is_row):
         ledger.rows += 1
         tick = row.get("tick_number")
@@ -111,10 +111,11 @@ def parse_ledger(data: bytes) -> Ledger:
             if tick is None:
                 ledger.without_tick.append(line)
                 continue
-        if tick not in ticks:
-            ticks[tick], first_lines[tick] = [], line
+        if (board := ticks.get(tick)) is None:
+            board = ticks[tick] = []
+            first_lines.append(line)
         if is_usual or events.is_board_event(row):
-            ticks[tick].append(raw)
+            board.append(raw)
             if events.may_name_a_record(row, raw):
                 levels = events.levels_of(row)
                 if named := events.named_keys(levels, tick):
@@ -135,7 +136,7 @@ def _why_no_tick(ledger: Ledger) -> str:
     return "it is empty"
 
 
-def _find_runs(ledger: Ledger, first_lines: dict[int, int]) -> None:
+def _find_runs(ledger: Ledger, first_lines: list[int]) -> None:
     runs: list[list[int]] = []
     previous = -LONGEST_JUMP
     for tick in sorted(ledger.ticks):
@@ -144,6 +145,7 @@ def _find_runs(ledger: Ledger, first_lines: dict[int, int]) -> None:
         runs[-1].append(tick)
         previous = tick
     longest = max(runs, key=len)
+    lines = dict(zip(ledger.ticks, first_lines, strict=True)) if len(runs) > 1 or previous >= 2**53 else {}
     for run in runs:
         if run[-1] < 2**53 and (run is longest or len(run) >= _SHORTEST_RUN):
             ledger.runs.append(range(run[0], run[-1] + 1))
@@ -155,7 +157,7 @@ def _find_runs(ledger: Ledger, first_lines: dict[int, int]) -> None:
                 if tick < 2**53
                 else "has an absurd tick"
             )
-            ledger.unreadable.append(Flaw(first_lines[tick], cause))
+            ledger.unreadable.append(Flaw(lines[tick], cause))
     ledger.unreadable.sort()
     if not ledger.runs:
         raise LedgerError(f"yields no tick: {_why_no_tick(ledger)}")

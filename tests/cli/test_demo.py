@@ -14,8 +14,8 @@ def test_the_demo_ends_each_scene_as_one_record_and_leaves_nothing_behind(run, t
     result = run("demo")
 
     assert result.exit_code == 0, result.output
-    assert result.stdout.count("records: 1  ok") == 4
-    for step in ("adopt", "miss", "503 WRITE_UNCONFIRMED, then 201"):
+    assert result.stdout.count("records: 1  ok") == 5
+    for step in ("adopt", "miss", "503 WRITE_UNCONFIRMED, then 201", "VERIFIED with /tick/5 backfilled"):
         assert step in result.stdout
     assert list(tmp_path.iterdir()) == []
 
