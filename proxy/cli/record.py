@@ -41,7 +41,9 @@ def record(ctx: click.Context, /, *, tick: int, content_file: Path | None, **opt
     async def run() -> Narrated:
         async with connect(access, credential) as session:
             reads = session.api.reads(project.namespace)
-            return await narrate(tick, content, project.key_policy(), reads, session.writer)
+            return await narrate(
+                tick, content, project.key_policy(), reads, session.writer, earlier=session.earlier
+            )
 
     silence_logs()
     try:

@@ -6,9 +6,10 @@ from functools import partial
 
 import structlog
 
-from outbox.entry import Headers
+from outbox.entry import Entry, Headers
+from outbox.reader import read_only
 from proxy.cli.access import Access, outbox_secret
-from proxy.delivery.errands import ThroughOutbox, Writer
+from proxy.delivery.errands import Errand, ThroughOutbox, Writer
 from proxy.delivery.handover import Handover
 from proxy.delivery.remote import Api, ThroughProxy
 from proxy.duckbrain.client import Client
@@ -32,15 +33,27 @@ class Session:
         local = ThroughOutbox(self._handover, access.policy, access.retries, access.wait, self.api.credential)
         return ThroughProxy(self.api, local) if self._is_proxy else local
 
+    def unfinished(self, namespace: str) -> list[Entry]:
+        # The proxy's outbox is bound to the DuckBrain behind it, whose address is not known here.
+        upstream = None if self._is_proxy else self._access.api
+        return unfinished_entries(self._access.outbox, namespace, upstream)
+
+    def earlier(self, errand: Errand) -> Entry | None:
+        """The unfinished entry of the same errand, if there is one."""
+        for entry in self.unfinished(errand.namespace):
+            if entry.origin == errand.origin:
+                with read_only(self._access.outbox) as queries:
+                    if queries.request(entry.id).body == errand.body:
+                        return entry
+        return None
+
     async def reconcile(
         self, project: Project, filling: Filling, *, apply: bool, progress: Progress = lambda _: None
     ) -> Run:
-        # The proxy's outbox is bound to the DuckBrain behind it, whose address is not known here.
-        upstream = None if self._is_proxy else self._access.api
         return await reconcile(
             project,
             self.api.reads(project.namespace),
-            partial(unfinished_entries, self._access.outbox, project.namespace, upstream),
+            partial(self.unfinished, project.namespace),
             filling=filling,
             writer=self.writer if apply else None,
             progress=progress,

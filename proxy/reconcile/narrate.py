@@ -1,7 +1,9 @@
 """Writes one tick's narration, under the key that a census will look for."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+from outbox.entry import Entry
 from proxy.delivery.errands import Errand, Writer
 from proxy.duckbrain.reads import Reads, common_prefix
 from proxy.duckbrain.records import Record
@@ -21,8 +23,19 @@ class Narrated(NamedTuple):
     is_new: bool
 
 
-async def narrate(tick: int, content: str, policy: KeyPolicy, reads: Reads, writer: Writer) -> Narrated:
-    """Raises `NotRecorded`, `OutboxError`, or `NoVerdict` if DuckBrain cannot tell what it has."""
+async def narrate(
+    tick: int,
+    content: str,
+    policy: KeyPolicy,
+    reads: Reads,
+    writer: Writer,
+    *,
+    earlier: Callable[[Errand], Entry | None] = lambda _: None,
+) -> Narrated:
+    """Raises `NotRecorded`, `OutboxError`, or `NoVerdict` if DuckBrain cannot tell what it has.
+
+    `earlier` gives the unfinished entry of an earlier try at the same write, if there is one.
+    """
     keys = policy.keys(tick)
     try:
         with or_no_verdict():
@@ -37,7 +50,10 @@ async def narrate(tick: int, content: str, policy: KeyPolicy, reads: Reads, writ
 
     filings = filter(None, (policy.locate(record.key) for record in records))
     key = policy.key_to_write(tick, highest_narrated(filings, up_to=tick + LONGEST_JUMP))
-    result = await writer.write(Errand(policy.namespace, body_of(key, content, {}), "record"))
+    errand = Errand(policy.namespace, body_of(key, content, {}), "record")
+    with or_no_verdict():
+        entry = earlier(errand)
+    result = await (writer.resume(entry) if entry else writer.write(errand))
     if result.error:
         raise NotRecorded(f"{key} is not confirmed: {result.error}")
     # A confirmation covers id and key. The content is compared here, whoever wrote it.
