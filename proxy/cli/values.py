@@ -1,6 +1,7 @@
 """The kinds of value that a setting takes. Each reads a flag, a variable and a TOML value alike."""
 
 import math
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -80,7 +81,10 @@ def _path(text: str) -> Path:
     if not text or "\0" in text:
         raise ValueError(f"{text!r} is not a path")
     try:
+        os.fsencode(text)
         return Path(text).expanduser()
+    except UnicodeEncodeError:
+        raise ValueError(f"this locale cannot spell the path {text!r}; set LC_ALL=C.UTF-8") from None
     except RuntimeError:
         raise ValueError(f"the home folder in {text!r} is not known") from None
 

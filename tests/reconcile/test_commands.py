@@ -194,3 +194,12 @@ async def test_a_long_ledger_gives_a_short_report_that_still_shows_a_lone_gap(op
 
     assert len(lines) < 30
     assert "".join(lines).count("X") == 2  # in the strip and in its legend
+
+
+async def test_a_path_that_the_locale_cannot_spell_gets_a_message(operator, tmp_path):
+    (tmp_path / "fleet.toml").write_text('[[project]]\nnamespace = "h3"\nstore = "café"', "utf-8")
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+
+    process = await operator.spawn("check", "--config", tmp_path / "fleet.toml", env=ascii_only)
+
+    assert b"this locale cannot spell" in (await process.communicate())[1]
