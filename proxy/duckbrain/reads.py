@@ -164,7 +164,9 @@ class Reads:
         self._require_ok(reply)
         listing = parse_listing(reply.json, offset=int(query.get("offset", 0)))
         if listing is None:
-            raise ReadFailed("the upstream's listing is not in DuckBrain's shape; check its address", reply)
+            raise ReadFailed(
+                "the upstream's listing is not in DuckBrain's shape; check --upstream or --api", reply
+            )
         items, has_more = listing
         return Page([record for record in map(parse_record, items) if record], len(items), has_more, reply)
 
