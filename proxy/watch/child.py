@@ -77,7 +77,7 @@ async def take(job: Job, get: Get) -> Taken:
             stdin=PIPE,
             stdout=PIPE,
             stderr=DEVNULL,
-            start_new_session=True,
+            process_group=0,  # Ctrl-C is for the proxy, which then ends this
         )
     except OSError as error:
         raise NoVerdict(f"the process that takes the census cannot be started: {error.strerror}") from None
@@ -140,6 +140,8 @@ async def take_here(job: Job, get: Get) -> Taken:
 
 
 def main() -> None:
+    with suppress(OSError):
+        os.nice(10)  # on a busy machine, live writes get the processor first
     job = _receive()
     assert isinstance(job, Job)
     try:
