@@ -67,7 +67,7 @@ async def test_a_proxy_whose_outbox_takes_no_writes_is_alive_but_not_ready(rig):
 
 
 async def test_nothing_under_the_proxys_prefix_is_passed_through(rig, brain):
-    for method, target in (("GET", "/_proxy/nothing"), ("GET", "/_proxy"), ("POST", "/_proxy/health")):
+    for method, target in (("GET", "/_proxy/nothing"), ("POST", "/_proxy"), ("POST", "/_proxy/health")):
         answer = await rig.request(method, target)
         assert (answer.status, answer.json["code"]) == (404, "NOT_FOUND")
     assert brain.requests == []
