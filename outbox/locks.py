@@ -1,9 +1,10 @@
-"""The two file locks beside an outbox. The kernel frees both when their process dies."""
+"""The file locks beside an outbox. The kernel frees each when its process dies."""
 
 import fcntl
 import os
 import time
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -76,6 +77,26 @@ def driver_lock(path: Path) -> Iterator[None]:
         with suppress(OSError):  # the pid only improves the message above
             os.pwrite(descriptor, b"%-20d" % os.getpid(), 0)
         yield
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def named_lock(path: Path, name: str) -> Iterator[Callable[[], bool]]:
+    """Gives a function that tries for the lock of `name`. A process may use one such lock at a time."""
+    file = beside(path, ".ticks")
+    file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor = _open(file)
+
+    def take() -> bool:
+        try:  # one byte for each name, so that one empty file serves them all
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, zlib.crc32(name.encode()))
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    try:
+        yield take
     finally:
         os.close(descriptor)
 

@@ -1,5 +1,6 @@
 """A command's dealings with `--api` and the outbox. Slow to import, so commands do that when they run."""
 
+import os
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
@@ -15,6 +16,7 @@ from proxy.delivery.remote import Api, ThroughProxy
 from proxy.duckbrain.client import Client
 from proxy.reconcile.evidence import Progress, or_no_verdict, unfinished_entries
 from proxy.reconcile.project import Filling, Project
+from proxy.reconcile.rivals import UnlessNarrated
 from proxy.reconcile.run import Run, reconcile
 
 
@@ -31,7 +33,9 @@ class Session:
     def writer(self) -> Writer:
         access = self._access
         local = ThroughOutbox(self._handover, access.policy, access.retries, access.wait, self.api.credential)
-        return ThroughProxy(self.api, local) if self._is_proxy else local
+        writer = ThroughProxy(self.api, local) if self._is_proxy else local
+        outbox = None if self._is_proxy and not os.path.exists(access.outbox) else access.outbox  # noqa: PTH110
+        return UnlessNarrated(writer, self.api.reads, self.unfinished, outbox, access.wait)
 
     def unfinished(self, namespace: str) -> list[Entry]:
         # The proxy's outbox is bound to the DuckBrain behind it, whose address is not known here.

@@ -17,6 +17,9 @@ class Errand(NamedTuple):
     namespace: str
     body: bytes
     origin: str
+    # The tick that it narrates, and that tick's other accepted keys.
+    tick: int = 0
+    rivals: frozenset[str] = frozenset()
 
     @property
     def request(self) -> Request:
@@ -25,7 +28,7 @@ class Errand(NamedTuple):
 
 
 class Result(NamedTuple):
-    """With neither member, the key had a record and nothing was written."""
+    """With neither member, the key or a rival had a record, and nothing was written."""
 
     memory_id: str | None = None
     error: str | None = None

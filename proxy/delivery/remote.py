@@ -12,7 +12,7 @@ from proxy.delivery.link import Link
 from proxy.delivery.pacing import THROTTLED
 from proxy.delivery.readback import secrets_in
 from proxy.duckbrain.client import Client, NoReply, TooLarge
-from proxy.duckbrain.reads import Reads
+from proxy.duckbrain.reads import ReadFailed, Reads
 from proxy.duckbrain.replies import Reply, as_id
 from proxy.duckbrain.write import header
 
@@ -89,4 +89,16 @@ class ThroughProxy:
         return Result(error=f"not confirmed within {self.local.wait:g} s (--wait): {said}")
 
     async def resume(self, entry: Entry) -> Result:
-        return await self.local.resume(entry)
+        result = await self.local.resume(entry)
+        if result.error:
+            return result
+        # Nothing shows that the outbox at hand is this proxy's. It may have delivered to another DuckBrain.
+        try:
+            look = await self.api.reads(entry.namespace).look(entry.key)
+        except (Held, ReadFailed) as error:
+            return Result(error=f"entry {entry.id} has finished, but could not be read back: {error}")
+        if any(result.memory_id in (None, record.id) for record in look.records):
+            return result
+        return Result(
+            error=f"entry {entry.id} has finished, but --api does not serve it; is --outbox that proxy's?"
+        )

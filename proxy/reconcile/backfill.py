@@ -43,10 +43,9 @@ async def fill(
 ) -> list[Written]:
     """What became of each write of the plan."""
     steps = [(tick, entry.key, partial(writer.resume, entry)) for tick, entry in plan.resumed.items()]
-    steps += [
-        (each.tick, each.key, partial(writer.write, Errand(namespace, each.body, "backfill")))
-        for each in plan.backfills
-    ]
+    for each in plan.backfills:
+        errand = Errand(namespace, each.body, "backfill", each.tick, each.rivals)
+        steps.append((each.tick, each.key, partial(writer.write, errand)))
     written: list[Written] = []
     trouble = None
     for tick, key, step in sorted(steps, key=lambda step: step[0]):

@@ -50,15 +50,20 @@ async def narrate(
 
     filings = filter(None, (policy.locate(record.key) for record in records))
     key = policy.key_to_write(tick, highest_narrated(filings, up_to=tick + LONGEST_JUMP))
-    errand = Errand(policy.namespace, body_of(key, content, {}), "record")
-    with or_no_verdict():
-        entry = earlier(errand)
-    result = await (writer.resume(entry) if entry else writer.write(errand))
+    errands = {
+        each: Errand(policy.namespace, body_of(each, content, {}), "record", tick, frozenset(keys) - {each})
+        for each in keys
+    }
+    with or_no_verdict():  # the earlier try may have chosen another family
+        entry = next(filter(None, map(earlier, errands.values())), None)
+    key = entry.key if entry else key
+    result = await (writer.resume(entry) if entry else writer.write(errands[key]))
     if result.error:
         raise NotRecorded(f"{key} is not confirmed: {result.error}")
     # A confirmation covers id and key. The content is compared here, whoever wrote it.
     with or_no_verdict():
-        record = _holding(content, (await reads.look(key)).records)
+        looks = [await reads.look(each) for each in ([key] if result.memory_id else keys)]
+    record = _holding(content, [record for look in looks for record in look.records])
     return Narrated(record, is_new=record.id == result.memory_id)
 
 

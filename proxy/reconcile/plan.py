@@ -24,6 +24,8 @@ class Backfill(NamedTuple):
     attributes: dict[str, Any]
     # The attributes that are not sent, each with the reason.
     left_out: dict[str, str]
+    # The tick's other accepted keys.
+    rivals: frozenset[str] = frozenset()
 
     @property
     def body(self) -> bytes:
@@ -56,7 +58,14 @@ def make_plan(census: Census, filling: Filling) -> Plan:
         return Plan([], resumed)
     require_full_sight(census.evidence)
     columns = None if filling.all_attributes else Columns(census.evidence.served)
-    return Plan([_backfill(tick, census, columns, filling.max_body) for tick in ticks], resumed)
+    policy, named = census.project.key_policy(), census.evidence.ledger.named_keys
+    backfills = [
+        _backfill(tick, census, columns, filling.max_body)._replace(
+            rivals=frozenset((*policy.keys(tick.number), *named.get(tick.number, ()))) - {tick.key}
+        )
+        for tick in ticks
+    ]
+    return Plan(backfills, resumed)
 
 
 def _is_wanted(tick: Tick, census: Census, filling: Filling) -> bool:

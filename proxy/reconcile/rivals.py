@@ -1,0 +1,78 @@
+"""Keeps a tick from being narrated twice, under two of its accepted keys.
+
+The courier checks only the key that it writes. A narration can land under another one after the census,
+and two runs can choose different families if a higher tick is narrated between their censuses.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from outbox.entry import Entry
+from outbox.errors import unusable
+from outbox.locks import named_lock
+from proxy.delivery.errands import Errand, Result, Writer
+from proxy.delivery.holds import monotonic
+from proxy.duckbrain.reads import Reads, common_prefix
+from proxy.reconcile.evidence import NoVerdict, or_no_verdict
+
+_POLL = 0.02
+
+
+@dataclass(frozen=True)
+class UnlessNarrated:
+    """A `Writer` that first looks for the errand's rivals, and takes turns with other commands to do so."""
+
+    writer: Writer
+    # Both take a namespace.
+    reads: Callable[[str], Reads]
+    unfinished: Callable[[str], list[Entry]]
+    # The outbox that the commands share, if one is at hand.
+    outbox: Path | None
+    wait: float
+
+    async def write(self, errand: Errand) -> Result:
+        if not errand.rivals:
+            return await self.writer.write(errand)
+        async with self._turn(errand):
+            # The outbox first, since a narration moves from there to DuckBrain.
+            for entry in await asyncio.to_thread(self.unfinished, errand.namespace):
+                if entry.key in errand.rivals:
+                    return Result(error=f"entry {entry.id} already has this tick, under {entry.key}")
+            try:
+                with or_no_verdict():
+                    if await self._is_served(errand):
+                        return Result()
+            except NoVerdict as error:
+                return Result(error=f"the tick's other keys could not be checked: {error}")
+            return await self.writer.write(errand)
+
+    async def resume(self, entry: Entry) -> Result:
+        return await self.writer.resume(entry)
+
+    async def _is_served(self, errand: Errand) -> bool:
+        """A namespace that wrongly lists nothing is caught by the courier's own look."""
+        asked: tuple[str, ...] = ()
+        for prefix in sorted(common_prefix([key]) for key in errand.rivals):
+            if not prefix.startswith(asked):
+                asked += (prefix,)
+                async for page in self.reads(errand.namespace).pages(prefix):
+                    if any(record.key in errand.rivals for record in page.records):
+                        return True
+        return False
+
+    @asynccontextmanager
+    async def _turn(self, errand: Errand) -> AsyncIterator[None]:
+        with ExitStack() as stack:
+            # A caller of the proxy may have no right to its outbox. Any other learns of that when it writes.
+            with suppress(OSError):
+                if self.outbox:
+                    take = stack.enter_context(named_lock(self.outbox, f"{errand.namespace}/{errand.tick}"))
+                    give_up = monotonic() + self.wait
+                    while not take():
+                        if monotonic() >= give_up:
+                            raise unusable(self.outbox, f"another command is still at tick {errand.tick}")
+                        await asyncio.sleep(_POLL)
+            yield

@@ -1,0 +1,126 @@
+"""A tick is narrated once, whichever of its accepted keys each writer chooses."""
+
+import asyncio
+import json
+from contextlib import aclosing, asynccontextmanager
+
+from outbox.store import open_outbox
+from proxy.delivery.driver import drive
+from proxy.delivery.policy import Policy
+from proxy.duckbrain.address import parse_address
+from proxy.duckbrain.client import Client
+from proxy.testing import Fault, StandIn
+from tests.reconcile.helpers import copies, entries, event, narrate, ticks_of
+
+PREFIXED = "/project/h3/tick/{}"
+
+
+@asynccontextmanager
+async def serving(brain, path):
+    async with (
+        open_outbox(path, drive=True) as outbox,
+        aclosing(Client(parse_address(brain.url), timeout=30)) as client,
+        drive(outbox, client, Policy()),
+    ):
+        yield
+
+
+def listing_of(key):
+    return lambda seen: seen.query.get("prefix") == key
+
+
+async def test_a_narration_that_lands_under_another_key_after_the_census_is_left_alone(
+    operator, brain, route
+):
+    operator.ledger(1, 2, 3, event(4, {"key": "/own/4"}), 5)
+    narrate(brain, 1)
+    held = brain.inject(Fault.hold(), on="post")
+    applying = asyncio.create_task(operator.apply())
+    await held.reached.wait()
+    brain.seed("h3", "/project/h3/tick/3/chain", "late")
+    narrate(brain, 4)
+    narrate(brain, 50, family=PREFIXED)
+    held.release()
+
+    report = await applying
+
+    assert (ticks_of(report, "backfilled"), report["verdict"], len(brain.posts)) == ([2, 5], "VERIFIED", 2)
+
+
+async def test_concurrent_runs_that_choose_different_families_write_a_tick_once(operator, brain):
+    operator.ledger(1, 2)
+    narrate(brain, 1)
+    held = brain.inject(Fault.hold(), on=listing_of(PREFIXED.format(2)))
+    first = await operator.spawn("reconcile", "--apply")
+    await held.reached.wait()  # it has seen that the outbox is empty, and has recorded nothing
+    narrate(brain, 3, family=PREFIXED)
+
+    second = await operator.apply("--wait", "0.5", status=1)
+    held.release()
+    await first.communicate()
+
+    [failed] = second["failed"]
+    assert (failed["key"], "another command is still at tick 2" in failed["error"]) == (
+        PREFIXED.format(2),
+        True,
+    )
+    assert (first.returncode, [json.loads(seen.body)["key"] for seen in brain.posts]) == (0, ["/tick/2"])
+
+
+async def test_record_does_not_double_an_unfinished_backfill_under_another_key(operator, brain, route):
+    operator.ledger(1, 2)
+    narrate(brain, 1)
+    brain.inject(Fault.false_201(), on="post")
+    await operator.apply("--retries", "1", status=1)
+    narrate(brain, 3, family=PREFIXED)
+
+    assert "entry 1 already has this tick" in await operator.run("record", "2", input="text", status=1)
+    assert len(brain.posts) == 1
+
+
+async def test_a_rerun_of_record_finishes_its_entry_though_the_family_has_changed(operator, brain):
+    narrate(brain, 1)
+    brain.inject(Fault.false_201(), on="post")
+    await operator.run("record", "2", "--retries", "1", input="text", status=1)
+    narrate(brain, 3, family=PREFIXED)
+
+    assert (await operator.run("record", "2", input="text"))["key"] == "/tick/2"
+    assert [entry.state for entry in entries(operator.outbox)] == ["confirmed"]
+
+
+async def test_record_accepts_its_content_from_a_writer_that_got_to_another_key_first(operator, brain):
+    narrate(brain, 1)
+    held = brain.inject(Fault.hold(), on=listing_of(PREFIXED.format(2)))
+    recording = asyncio.create_task(operator.run("record", "2", input="narration 2"))
+    await held.reached.wait()
+    narrate(brain, 2, family=PREFIXED)
+    held.release()
+
+    receipt = await recording
+
+    assert (receipt["key"], receipt["written"], brain.posts) == (PREFIXED.format(2), False, [])
+
+
+async def test_a_tick_whose_other_keys_cannot_be_read_is_not_written(operator, brain):
+    operator.ledger(1, 2)
+    narrate(brain, 1)
+    brain.inject(Fault.reply(500, {"error": "no"}), on=listing_of(PREFIXED.format(2)))
+
+    report = await operator.apply(status=1)
+
+    assert ("could not be checked" in report["failed"][0]["error"], brain.posts) == (True, [])
+
+
+async def test_an_entry_that_lands_in_another_duckbrain_is_no_backfill(operator, brain, rig, tmp_path):
+    operator.ledger(1, 2)
+    narrate(brain, 1)
+    foreign = tmp_path / "foreign.db"
+    async with StandIn(tmp_path / "other") as other:
+        narrate(other, 1)
+        other.inject(Fault.false_201(), on="post")
+        await operator.apply("--api", other.url, "--outbox", foreign, "--retries", "1", status=1)
+        async with serving(other, foreign):
+            report = await operator.apply("--api", rig.url, "--outbox", foreign, status=1)
+
+    assert (report["verdict"], report["backfilled"], copies(brain)) == ("UNVERIFIED", [], {"/tick/1": 1})
+    assert "is --outbox that proxy's?" in report["failed"][0]["error"]
