@@ -17,7 +17,8 @@ from proxy.delivery.repeats import CREDIT_LIFE
 
 log = structlog.get_logger()
 
-_POLL = 0.5
+# A command that writes beside the server waits this long for each of its entries to be noticed.
+_POLL = 0.1
 # A delivery hands over to the next of its key, so the full round only catches what a fault has stranded.
 _ROUND = 30.0
 _PAGE = 1000
