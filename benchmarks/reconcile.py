@@ -120,7 +120,9 @@ def measure_here(what: str, folder: Path, url: str) -> None:
 
 def measure(what: str, folder: Path, url: str, size: int) -> Cost:
     command = [sys.executable, __file__, "--measure", what, str(folder), url]
-    done = subprocess.run(command, capture_output=True, check=True)
+    done = subprocess.run(command, capture_output=True, check=False)
+    if done.returncode:
+        sys.exit(f"the {what} failed:\n{done.stderr.decode()}")
     if what == "dry run":
         report = orjson.loads(done.stdout)
         gaps = [gap["tick"] for gap in report["gaps"]]

@@ -50,6 +50,15 @@ def render(report: Report, *, next_command: str | None = None) -> str:
     return "\n".join(lines) + "\n"
 
 
+def in_a_line(report: Report) -> str:
+    """What is wrong, for a log."""
+    parts, filled = [report["reason"]], {each["tick"] for each in report["backfilled"]}
+    if gaps := [each["tick"] for each in report["gaps"] if each["tick"] not in filled]:
+        parts.append(f"no narration of tick {spans(gaps)}")
+    parts += [f"tick {each['tick']} failed: {each['error']}" for each in report["failed"][:1]]
+    return printable(f"{report['namespace']}: {'; '.join(parts)}")
+
+
 def _sources(report: Report) -> Iterator[str]:
     ledger = report["ledger"]
     rows = f"{counted(ledger['rows'], 'row')}, ticks {ledger['first_tick']}-{ledger['last_tick']}"

@@ -114,7 +114,7 @@ def _wants_json(ctx: click.Context) -> bool:
 
 def _report(ctx: click.Context, runs: list["Run"]) -> str:
     """Prints the runs, and gives the worst of their verdicts."""
-    from proxy.cli.findings import render
+    from proxy.cli.findings import in_a_line, render
     from proxy.reconcile.report import make_report
     from proxy.reconcile.run import Verdict
 
@@ -126,9 +126,15 @@ def _report(ctx: click.Context, runs: list["Run"]) -> str:
         return verdict
     is_fleet = ctx.params["namespace"] is None
     click.echo(_as_json({"verdict": verdict, "projects": reports} if is_fleet else reports[0]))
-    for run in runs:
-        if cause := run.no_verdict or run.refused:
-            click.echo(printable(f"{run.project.namespace}: nothing was written: {cause}"), err=True)
+    # A CI log shows both streams, and nobody finds the cause of a failure in a line of JSON.
+    for run, report in zip(runs, reports, strict=True):
+        if run.refused or (run.no_verdict and ctx.params.get("apply")):
+            click.echo(
+                printable(f"{report['namespace']}: nothing was written: {run.refused or run.no_verdict}"),
+                err=True,
+            )
+        elif run.no_verdict or run.failed or (ctx.command is check and report["verdict"] != "VERIFIED"):
+            click.echo(in_a_line(report), err=True)
     return verdict
 
 

@@ -43,5 +43,5 @@ async def take_inventory(reads: Reads, *, progress: Callable[[str], None] = lamb
     for record in records.values():
         inventory.live.setdefault(record.key, []).append(record)
     inventory.count = len(records)
-    inventory.deleted = set(keys).difference(inventory.live)
+    inventory.deleted = {key for key in keys if key not in inventory.live}
     return inventory

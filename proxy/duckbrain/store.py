@@ -109,7 +109,7 @@ def _lines(path: str, flaws: list[Flaw]) -> Iterator[tuple[Record, bool]]:
         data = as_utf8(file.readall())
     for line, _, row in objects(data, flaws, is_row=_is_row):
         payload = row.get("payload")
-        fields = row | payload if isinstance(payload, dict) and "key" not in row else row
+        fields = payload | _given(row) if isinstance(payload, dict) else row
         key = fields.get("key")
         if not isinstance(key, str):
             flaws.append(Flaw(line, "has no key"))
@@ -117,6 +117,10 @@ def _lines(path: str, flaws: list[Flaw]) -> Iterator[tuple[Record, bool]]:
         content = fields.get("embedding_text") or fields.get("content")
         kept = {"content": content, "timestamp": fields.get("timestamp")}
         yield Record(as_id(fields.get("id")) or "", key, kept), fields.get("action") == "tombstone"
+
+
+def _given(row: Row) -> Row:
+    return {name: value for name, value in row.items() if value is not None}
 
 
 def _is_row(row: Row) -> bool:

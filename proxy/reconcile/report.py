@@ -161,5 +161,7 @@ def _ledger_warnings(census: Census) -> Iterator[str]:
     if ledger.header and ledger.header.namespace not in (None, project.namespace):
         yield f"the ledger's header names another namespace, {ledger.header.namespace!r}"
     first, last = ledger.runs[0][0], ledger.runs[-1][-1]
+    if ledger.header and not ledger.header.ticks_total and census.having(Status.IN_FLIGHT):
+        yield f"no ticks_total could be read from the ledger's header, so tick {last} counts as in flight"
     if any(span[0] < first or span[-1] > last for span in project.ticks):
         yield f"--ticks reaches beyond the ledger's ticks, {first}-{last}; only those are judged"

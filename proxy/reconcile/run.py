@@ -60,6 +60,8 @@ class Run:
                 Verdict.UNVERIFIED,
                 f"{counted(lines, 'ledger line')} could not be read, and may hide a tick",
             )
+        if not any(census.evidence.ledger.ticks.values()):
+            return Verdict.UNVERIFIED, "no row of the ledger is a board event, so no tick could be checked"
         return Verdict.VERIFIED, f"no gap in {counted(len(census.ticks), 'tick')}"
 
 

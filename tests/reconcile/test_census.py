@@ -182,3 +182,33 @@ async def test_a_backfill_does_not_blind_a_namespace_of_many_files(operator, bra
     assert any("'source' (2)" in warning for warning in report["warnings"]) == ("source" not in sent)
     await operator.run("check")
     assert [each["attributes_left_out"] for each in forced["planned"]] == [[], []]
+
+
+async def test_a_ledger_without_any_board_event_verifies_nothing(operator, brain):
+    operator.ledger({"tick": 1, "type": "audit"}, {"tick": 2, "type": "audit"})
+
+    report = await operator.run("check", status=3)
+
+    assert (report["never_ran"], "no tick could be checked" in report["reason"]) == ([1, 2], True)
+
+
+async def test_a_header_that_cannot_be_read_does_not_excuse_the_last_tick_silently(operator, brain):
+    operator.ledger(1, 2)
+    narrate(brain, 1)
+    operator.events.with_name("board.jsonl").write_text('{"namespace": "h3", "ticks_total": 9, "goal": "to')
+
+    [warning] = (await operator.run("check"))["warnings"]
+
+    assert "no ticks_total could be read" in warning
+
+
+async def test_a_misfiled_line_with_only_its_text_under_payload_is_copied(operator, brain, tmp_path):
+    operator.ledger(1, 2)
+    narrate(brain, 1)
+    line = {"key": "/project/h3/h3/tick/2", "payload": {"embedding_text": "the real one"}}
+    (folder := tmp_path / "store/namespaces/h3").mkdir(parents=True)
+    (folder / "old.jsonl").write_text(json.dumps(line))
+
+    await operator.apply("--store", tmp_path / "store")
+
+    assert [record["embedding_text"] for record in brain.records("h3", "/tick/2")] == ["the real one"]

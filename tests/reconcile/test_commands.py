@@ -73,7 +73,7 @@ async def test_a_ledger_can_be_piped_in(operator):
 
     assert (ticks_of(json.loads(printed), "gaps"), said, process.returncode) == (
         [1, 2],
-        b"VERDICT: FAILED\n",
+        b"h3: 2 gaps in 2 ticks; no narration of tick 1-2\nVERDICT: FAILED\n",
         1,
     )
 
