@@ -3,7 +3,7 @@ PYTHON ?= python3
 RUN := .venv/run
 DEV := .venv/dev
 
-.PHONY: run demo test test-image lint clean
+.PHONY: run demo test test-image lint bench-inspection clean
 
 # Flags go in ARGS: make run ARGS="--upstream http://127.0.0.1:3001"
 run: $(RUN)/installed
@@ -25,6 +25,9 @@ lint: $(DEV)/installed
 	$(DEV)/bin/mypy
 	$(DEV)/bin/mypy -p docker
 	$(DEV)/bin/lint-imports
+
+bench-inspection: $(RUN)/installed
+	$(RUN)/bin/python benchmarks/inspection.py $(ARGS)
 
 clean:
 	rm -rf .venv

@@ -1,7 +1,7 @@
 """Finds entries by a filter or a name, at a cost that follows the answer and not the size of the outbox.
 
 SQLite cannot know whether a namespace or a prefix is rare or nearly everything, and the best index for
-one is the worst for the other. So the index is chosen here, by counting.
+one is the worst for the other. So the index is chosen here, from a sample.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,8 +16,10 @@ _PAGE = 500
 _ROUND = 20_000
 # So many of the newest entries are simply tried, which settles any filter that they often match.
 _GLANCE = 2000
+_SAMPLE = 200
 # A range, not LIKE: `%` and `_` are ordinary characters in a key. No UTF-8 byte is 0xff.
 _HAS_PREFIX = "key >= ? AND key < ? || x'ff'"
+_BY_ID, _BY_KEY = "NOT INDEXED", "INDEXED BY entries_by_key"
 
 
 class Filter(NamedTuple):
@@ -55,9 +57,17 @@ class Listing(Rows):
     def newest_ids(self, wanted: Filter, count: int) -> list[int]:
         """The ids of the newest `count` matches, oldest first."""
         span = self._span(wanted)
-        ids = self._ids(wanted, span[-_GLANCE:], "NOT INDEXED", "DESC", count)
-        if len(ids) < count and (rest := span[:-_GLANCE]):
-            ids += self._ids(wanted, rest, self._narrowest(wanted, rest), "DESC", count - len(ids))
+        ids = self._ids(wanted, span[-_GLANCE:], _BY_ID, "DESC", count)
+        if len(ids) < count and (span := span[:-_GLANCE]):
+            index = self._narrowest(wanted, span)
+            if index == _BY_KEY:  # sorting all of a prefix is slow, and its entries often lie together
+                where, values = Filter(namespace=wanted.namespace, key_prefix=wanted.key_prefix).as_sql()
+                last = self._value(f"SELECT max(id) FROM entries {index} WHERE {where}", values) or 0
+                span = range(span.start, min(span.stop, last + 1))
+                ids += self._ids(wanted, span[-_GLANCE:], _BY_ID, "DESC", count - len(ids))
+                span = span[:-_GLANCE]
+            if len(ids) < count and span:
+                ids += self._ids(wanted, span, index, "DESC", count - len(ids))
         return ids[::-1]
 
     def among(self, ids: Sequence[int], wanted: Filter) -> Iterator[Entry]:
@@ -100,31 +110,28 @@ class Listing(Rows):
 
     def _narrowest(self, wanted: Filter, span: range) -> str:
         """The index through which the fewest entries must be tried, as a clause."""
-        sizes = {"NOT INDEXED": len(span)}
+        sizes: dict[str, float] = {_BY_ID: len(span)}
         if wanted.states:
             counts = self.counts()
             sizes["INDEXED BY entries_by_state"] = sum(counts[state] for state in set(wanted.states))
-        choices: dict[str, tuple[str, Sequence[object]]] = {}
-        if wanted.key_prefix:
-            choices["INDEXED BY entries_by_key"] = (_HAS_PREFIX, [wanted.key_prefix] * 2)
         if wanted.namespace is not None:
-            within = (wanted.namespace, span.start, span.stop)
-            choices["INDEXED BY entries_by_namespace"] = ("namespace = ? AND id >= ? AND id < ?", within)
-        # Counting costs too, so each index is counted only as far as is needed to find the least.
-        bound = _GLANCE
-        while choices:
-            for index, (where, values) in list(choices.items()):
-                most = min(bound, *sizes.values())
-                count = self._value(
-                    f"SELECT count(*) FROM (SELECT 1 FROM entries {index} WHERE {where} LIMIT ?)",
-                    [*values, most],
-                )
-                if count < most:
-                    sizes[index] = count
-            if min(sizes.values()) <= bound:
-                break
-            bound *= 8
+            sizes["INDEXED BY entries_by_namespace"] = self._estimate(
+                Filter(namespace=wanted.namespace), span
+            )
+        if wanted.key_prefix:  # this index cannot be entered at an id
+            sizes[_BY_KEY] = self._estimate(Filter(key_prefix=wanted.key_prefix), self._span(Filter()))
         return min(sizes, key=sizes.__getitem__)
+
+    def _estimate(self, wanted: Filter, span: range) -> float:
+        """About how many entries match. Counting them could cost more than the listing itself."""
+        # Steps of the golden ratio spread evenly, and fall in with no rhythm of the writers'.
+        ids = {span.start + int(step * 0.6180339887 % 1 * len(span)) for step in range(_SAMPLE)}
+        where, values = wanted.as_sql()
+        found: int = self._value(
+            f"SELECT count(*) FROM entries {_BY_ID} WHERE id IN ({', '.join('?' * len(ids))}) AND {where}",
+            [*ids, *values],
+        )
+        return found / len(ids) * len(span)
 
     def _ids(self, wanted: Filter, span: range, index: str, order: str, limit: int) -> list[int]:
         where, values = wanted.as_sql()

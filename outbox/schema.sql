@@ -62,8 +62,9 @@ CREATE TABLE entries (
 ) STRICT;
 
 CREATE INDEX entries_by_state ON entries (state);
+-- These two hold each other's column, so that a filter on both need not read the entries.
+CREATE INDEX entries_by_namespace ON entries (namespace, id, key);
 CREATE INDEX entries_by_key ON entries (key, position, namespace);
-CREATE INDEX entries_by_namespace ON entries (namespace);
 CREATE INDEX entries_by_age ON entries (created_at);
 CREATE INDEX entries_by_memory_id ON entries (memory_id) WHERE memory_id IS NOT NULL;
 CREATE INDEX entries_by_idempotency ON entries (idempotency) WHERE idempotency IS NOT NULL;
