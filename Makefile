@@ -3,7 +3,7 @@ PYTHON ?= python3
 RUN := .venv/run
 DEV := .venv/dev
 
-.PHONY: run demo test test-image lint bench-reconcile clean
+.PHONY: run demo test test-image lint bench-reconcile bench-inspection clean
 
 # Flags go in ARGS: make run ARGS="--upstream http://127.0.0.1:3001"
 run: $(RUN)/installed
@@ -28,6 +28,9 @@ lint: $(DEV)/installed
 
 bench-reconcile: $(RUN)/installed
 	$(RUN)/bin/python benchmarks/reconcile.py $(ARGS)
+
+bench-inspection: $(RUN)/installed
+	$(RUN)/bin/python benchmarks/inspection.py $(ARGS)
 
 clean:
 	rm -rf .venv
