@@ -36,8 +36,11 @@ class Budget:
         if limit and remaining is not None:
             others = self.in_flight - 1
             # Requests in flight may not be in DuckBrain's count yet, and the header drops the fraction.
-            least, most = remaining - others, remaining + 0.99
-            self.tokens = min(max(self.tokens, least), most) if limit == self.limit else least
+            least = remaining - others
+            # A count that has proved too high keeps no fraction. With one, a resend could meet a 429 for
+            # ever, after its look had spent the last whole token.
+            counted = self.tokens if self.tokens < remaining + 1 else remaining
+            self.tokens = max(counted, least) if limit == self.limit else least
             self.limit = limit
         elif 200 <= reply.status < 300:
             self.limit = None

@@ -115,6 +115,14 @@ def test_a_budget_follows_what_other_clients_of_the_bucket_have_spent():
     assert budget.wait(0) > 0
 
 
+def test_a_budget_that_counted_too_high_waits_for_a_whole_token():
+    budget = Budget(limit=60, tokens=5)
+    budget.take()
+    budget.observe(limited(0), now=0)
+
+    assert budget.wait(0) == 1
+
+
 def test_a_429_without_retry_after_pauses_for_a_second():
     budget = Budget()
     spend(budget, Reply(429, (), b""))
