@@ -60,9 +60,13 @@ def admit(
     else:
         earlier = edits.with_credit(draft.fingerprint, since=at - CREDIT_LIFE)
         if earlier and earlier.state is not State.CONFIRMED:
-            earlier = _rejoin(edits, earlier, at=at)
+            repeated, earlier = earlier, _rejoin(edits, earlier, at=at)
+            if not earlier and repeated.may_be_upstream:
+                draft = draft._replace(repeat_of=repeated.id)
         elif earlier and edits.has_open(earlier.namespace, earlier.key):
-            earlier = None  # a later value is on its way, and A, B, A must end at A
+            # A later value is on its way, and A, B, A must end at A. But B may never land, so it asks in
+            # its turn.
+            draft, earlier = draft._replace(repeat_of=earlier.id), None
         elif earlier and checked is None:
             return Doubt(earlier)
         elif earlier and checked != Checked(earlier, True):

@@ -166,6 +166,20 @@ async def test_a_repeat_of_a_confirmed_entry_is_a_new_write_while_a_later_one_is
     assert contents(brain) == ["A", "B", "A"]
 
 
+@pytest.mark.parametrize("is_confirmed", [False, True])
+async def test_a_repeat_adds_no_copy_if_the_write_between_never_lands(rig, brain, is_confirmed):
+    if is_confirmed:
+        await abandon_in_outage(rig, brain, "/status", "A")
+    post = brain.inject(Fault.hold())
+    if not is_confirmed:
+        await abandon(rig, "/status", "A")
+    await abandon(rig, "/status", "B", domain="no such domain")
+    retry = await waiting_caller(rig, "/status", "A")
+    post.release()
+
+    assert [(await retry).json["id"]] == [record["id"] for record in brain.records("h3")]
+
+
 @pytest.mark.parametrize(("meanwhile", "expected"), [("", "A"), ("B", "ABA")])
 async def test_a_repeat_that_cannot_be_checked_is_decided_in_its_turn(rig, brain, meanwhile, expected):
     await abandon_in_outage(rig, brain, "/status", "A")
