@@ -86,7 +86,8 @@ class Entry(NamedTuple):
             sealed=None if state in FINISHED else self.sealed,
         )
         if move is Move.SEND:
-            first = at if self.first_sent_at is None else self.first_sent_at
+            # The earlier of the two, or after a clock is set back every resend's record would look too old.
+            first = at if self.first_sent_at is None else min(self.first_sent_at, at)
             return moved._replace(attempts=self.attempts + 1, first_sent_at=first)
         if move is Move.TURN_BACK:
             # A POST that wrote nothing is no attempt, or an outage would use them all up.

@@ -226,9 +226,11 @@ class Courier:
         look = await self._reader(trip, namespace).look(entry.key, since=steps.look_since(entry))
 
         write = (await trip.parcel()).write
-        alike = [record.id for record in look.records if record.could_be(write)]
-        owned = await self._outbox.read(partial(Queries.owned, namespace=namespace, memory_ids=alike))
-        record = steps.own_record(entry, write, look, owned=owned)
+        recent = [record.id for record in steps.since_send(entry, look)]
+        owned, overtaken = await self._outbox.read(
+            lambda queries: (queries.owned(namespace, recent), queries.is_overtaken(entry))
+        )
+        record = steps.own_record(entry, write, look, owned=owned, overtaken=overtaken)
         if record and entry.state is State.POSTED:
             await self._confirm(trip, record)
         elif record := record or await self._repeated_record(trip, look):

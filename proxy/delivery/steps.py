@@ -68,17 +68,27 @@ def time_until_due(entry: Entry, now: float) -> float:
     return wait if 0 < wait <= LONGEST_BACKOFF else 0.0  # any longer, and the clock has been set back
 
 
-def own_record(entry: Entry, write: Write, look: Look, *, owned: Container[str]) -> Record | None:
+def since_send(entry: Entry, look: Look) -> list[Record]:
+    """The records that are not older than the entry's first send, as far as the two clocks can tell."""
+    if entry.first_sent_at is None:
+        return []
+    earliest = entry.first_sent_at + look.skew - CLOCK_SLACK
+    return [record for record in look.records if (record.time or 0) >= earliest]
+
+
+def own_record(
+    entry: Entry, write: Write, look: Look, *, owned: Container[str], overtaken: bool
+) -> Record | None:
     """The record that this entry's POST made: the one with its id, or else one that it may adopt."""
     if entry.state is State.POSTED:
         return next((record for record in look.records if record.id == entry.memory_id), None)
-    if entry.first_sent_at is None:
-        return None
-    earliest = entry.first_sent_at + look.skew - CLOCK_SLACK
+    recent = since_send(entry, look)
+    # The slack can reach back past an earlier entry's record. Adopting from there would end A, B, A at B.
+    floor = 0 if overtaken else max((each.time or 0 for each in recent if each.id in owned), default=0)
     candidates = [
         record
-        for record in look.records
-        if record.id not in owned and record.could_be(write) and (record.time or 0) >= earliest
+        for record in recent
+        if record.id not in owned and record.could_be(write) and (record.time or 0) >= floor
     ]
     return max(candidates, key=lambda record: record.time or 0, default=None)
 

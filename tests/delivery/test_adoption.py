@@ -4,8 +4,10 @@ import time
 
 import pytest
 
+from outbox.states import Move
 from proxy.testing import Fault
 from tests.delivery.helpers import SENT_TWICE, both, contents
+from tests.entries import draft
 
 
 @both
@@ -84,3 +86,19 @@ async def test_content_that_august_serves_changed_is_adopted(rig, brain, content
     [served] = (await rig.request("GET", "/api/memories?namespace=h3")).json["items"]
     assert served["content"] != content
     assert (answer.json["id"], answer.json["content"]) == (served["id"], content)
+
+
+@both
+async def test_a_stray_record_from_before_an_earlier_entrys_is_not_adopted(rig, brain):
+    brain.seed("h3", "/status", "A")
+    await rig.post("/status", "B")
+    brain.inject(Fault.reset())
+
+    assert (await rig.post("/status", "A")).status == 201
+    assert contents(brain) == ["A", "B", "A"]
+
+
+def test_a_resend_after_the_clock_was_set_back_may_adopt_from_its_own_time():
+    lost = draft().after(Move.SEND, at=5000).after(Move.MISS, at=1400)
+
+    assert lost.after(Move.SEND, at=1401).first_sent_at == 1401

@@ -27,19 +27,19 @@ def record(name, at):
 def test_a_record_may_be_two_seconds_older_than_the_first_send(skew, age, adopted):
     look = Look([record("a", SENT + skew - age)], skew)
 
-    assert bool(steps.own_record(UNKNOWN, WRITE, look, owned=())) is adopted
+    assert bool(steps.own_record(UNKNOWN, WRITE, look, owned=(), overtaken=False)) is adopted
 
 
 def test_the_latest_record_that_nobody_owns_is_adopted():
     look = Look([record("a", SENT), record("b", SENT + 1), record("c", SENT + 2), record("d", None)], 0)
 
-    assert steps.own_record(UNKNOWN, WRITE, look, owned={"c"}).id == "b"
+    assert steps.own_record(UNKNOWN, WRITE, look, owned={"c"}, overtaken=True).id == "b"
 
 
 def test_an_entry_that_was_never_sent_adopts_nothing():
     entry = UNKNOWN._replace(state=State.PENDING, first_sent_at=None)
 
-    assert steps.own_record(entry, WRITE, Look([record("a", SENT)], 0), owned=()) is None
+    assert steps.own_record(entry, WRITE, Look([record("a", SENT)], 0), owned=(), overtaken=False) is None
 
 
 def test_a_look_reaches_back_as_far_as_adoption_does():
