@@ -4,7 +4,9 @@ import codecs
 import re
 import zlib
 
-_PARAMETER = re.compile(r';([^=;]*)=\s*("[^"]*"|[^;]*)')
+_PARAMETER = re.compile(r';([^=;]*)=[ \t]*("(?:[^"\\]|\\.)*+"|[^;]*)')
+# HTTP's white space. Python's takes in more, such as a no-break space, which DuckBrain does not strip.
+_SPACE = " \t"
 # Each one costs a copy of the rest of the body, during which no other caller is served.
 _MOST_GZIP_MEMBERS = 256
 
@@ -29,7 +31,7 @@ def _unsupported(message: str) -> Refusal:
 
 def inflate(body: bytes, content_encoding: str, *, limit: int) -> bytes:
     """Undo the `Content-Encoding`, never holding more than `limit` bytes of output."""
-    encoding = content_encoding.strip().lower() or "identity"
+    encoding = content_encoding.strip(_SPACE).lower() or "identity"
     if encoding == "identity":
         plain = body
     elif encoding in ("gzip", "deflate"):
@@ -62,10 +64,13 @@ def _decompress(body: bytes, encoding: str, limit: int) -> bytes:
 
 def decode(plain: bytes, content_type: str) -> str:
     lowered = content_type.lower()
-    if lowered.partition(";")[0].strip() != "application/json":
+    if lowered.partition(";")[0].strip(_SPACE) != "application/json":
         raise _unsupported(f"Content-Type must be application/json, not {content_type[:80]!r}")
-    charsets = (value for name, value in _PARAMETER.findall(lowered) if name.strip() == "charset")
-    charset = next(charsets, "").strip().strip('"') or "utf-8"
+    charsets = (value for name, value in _PARAMETER.findall(lowered) if name.strip(_SPACE) == "charset")
+    charset = next(charsets, "").strip(_SPACE)
+    if charset.startswith('"'):
+        charset = re.sub(r"\\(.)", r"\1", charset)
+    charset = charset.strip('"') or "utf-8"
     if charset == "utf-8":
         return plain.decode("utf-8-sig", "replace")
     if charset in ("utf-16", "utf-32"):

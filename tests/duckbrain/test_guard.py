@@ -159,6 +159,26 @@ def test_without_the_guard_a_lone_surrogate_is_still_refused():
         parse(body(attributes={"a": "\ud83d"}), guard=False)
 
 
+@pytest.mark.parametrize(
+    ("parameters", "codec"),
+    [
+        ('charset="utf-16"junk', "utf-16"),
+        (r'charset="utf\-8"', "utf-8"),
+        (r'a="x\";charset=utf-16;"', "utf-8"),
+    ],
+)
+def test_a_quoted_parameter_is_read_as_duckbrain_reads_it(parameters, codec):
+    assert parse(body().decode().encode(codec), content_type=f"{JSON}; {parameters}").key == "/k"
+
+
+@pytest.mark.parametrize("head", [{"content_type": f"{JSON}\xa0"}, {"encoding": "identity\x85"}])
+def test_only_the_white_space_of_http_is_ignored_in_a_header(head):
+    with pytest.raises(Refusal) as refused:
+        parse(**head)
+
+    assert (refused.value.status, refused.value.code) == UNSUPPORTED
+
+
 def test_gzip_members_are_joined_and_padding_ignored():
     assert parse(gzip.compress(body()[:9]) + gzip.compress(body()[9:]) + b"\0\0", encoding="gzip").key == "/k"
 
