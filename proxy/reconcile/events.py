@@ -21,6 +21,7 @@ _DIGITS = re.compile(r"\s*(\d{1,100})\s*", re.ASCII)
 _BASE64 = re.compile(r"(?:ey|ew|In)[A-Za-z0-9+/_\s-]{6,}={0,2}\s*")
 # The end of `key` or the middle of `duckbrain`. Starting with one literal byte makes the search quick.
 _NAMES_A_RECORD = re.compile(rb'k(?:ey["\\]|brain)')
+_ESCAPED_LETTER = re.compile(rb"u00[67]")
 # A claim may go on in prose, and may give only the start of an id.
 _CLAIMED_KEY = re.compile(r"\s*(/[^\s,;()]+)")
 _CLAIMED_ID = re.compile(r"\s*([0-9a-f]{8}(?:-[0-9a-f]{4}){0,3}(?:-[0-9a-f]{12})?)\b", re.IGNORECASE)
@@ -87,10 +88,11 @@ def is_board_event(row: Row) -> bool:
 
 def may_name_a_record(row: Row, raw: bytes) -> bool:
     """False only if the row has no named key and no claim, which spares parsing most details."""
-    if _NAMES_A_RECORD.search(raw):
+    if _NAMES_A_RECORD.search(raw) or _ESCAPED_LETTER.search(raw):
         return True
     detail = row.get("detail")
-    return type(detail) is str and detail.startswith(("ey", "ew", "In"))
+    # Base64 hides the names, also from inside a JSON string.
+    return type(detail) is str and detail.lstrip().startswith(("ey", "ew", "In", '"'))
 
 
 def levels_of(row: Row) -> tuple[Row, ...]:

@@ -106,11 +106,11 @@ class KeyPolicy:
             self.accepted.setdefault(family(each), []).append(each.ticks)
 
         self._families = list(dict.fromkeys([*self.accepted, *map(family, defaults)]))
-        self._known = re.compile(
-            "|".join(
-                f"{re.escape(each.head)}{_pattern(each)}{re.escape(each.tail)}" for each in self._families
-            )
-        )
+        self._patterns = {
+            each: re.compile(f"{re.escape(each.head)}{_pattern(each)}{re.escape(each.tail)}")
+            for each in self._families
+        }
+        self._known = re.compile("|".join(each.pattern for each in self._patterns.values()))
         self._drift = f"/project/{namespace}/"
         heads = "|".join(dict.fromkeys(re.escape(each.head) for each in self._families))
         self._below = re.compile(
@@ -131,7 +131,13 @@ class KeyPolicy:
         """The tick that a key belongs to and how well, or None if it is no tick's key of this project."""
         if (match := self._known.fullmatch(key)) and (group := match.lastindex):
             family, tick = self._families[group - 1], int(match[group])
-            return Filing(tick, family, Fit.ACCEPTED if self.accepts(family, tick) else Fit.MISFILED)
+            if self.accepts(family, tick):
+                return Filing(tick, family, Fit.ACCEPTED)
+            # Families can share a key, as {tick} and {tick:03d} do from 100 on.
+            for other, pattern in self._patterns.items():
+                if (again := pattern.fullmatch(key)) and self.accepts(other, int(again[1])):
+                    return Filing(int(again[1]), other, Fit.ACCEPTED)
+            return Filing(tick, family, Fit.MISFILED)
         if match := self._below.fullmatch(key):
             head, number, tail = match.groups("")
             has_drifted = head.startswith(self._drift) and head.endswith("/tick/") and not tail

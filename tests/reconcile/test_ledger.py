@@ -86,6 +86,19 @@ def test_a_named_key_is_found_in_any_encoding(detail):
     assert parse({"tick_number": 5, "detail": detail}).named_keys == {5: ["/a/5"]}
 
 
+WRAPPINGS = [json.dumps, lambda text: base64.b64encode(text.encode()).decode()]
+
+
+@given(st.sampled_from(["key", r"\u006bey"]), st.lists(st.sampled_from(WRAPPINGS), max_size=3))
+def test_a_named_key_is_found_under_any_wrapping_that_its_tick_is(name, wrappings):
+    detail = f'{{"tick": 5, "{name}": "/a/5"}}'
+    for wrap in wrappings:
+        detail = wrap(detail)
+    ledger = parse(event(1), {"action": "audit", "detail": detail})
+
+    assert ledger.named_keys == {tick: ["/a/5"] for tick in ledger.ticks if tick == 5}
+
+
 @pytest.mark.parametrize("torn", LINES)
 @pytest.mark.parametrize("glue", ["", "\n"])
 def test_a_line_torn_anywhere_hides_no_other_row_and_invents_none(torn, glue):
