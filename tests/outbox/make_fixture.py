@@ -1,0 +1,96 @@
+"""`python -m tests.outbox.make_fixture` writes the outbox of today's format that later releases must open.
+
+Never run it over the fixture of a format that has been released. Raise `FORMAT`, and it writes a new one.
+"""
+
+import hashlib
+import json
+import shutil
+from contextlib import closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from outbox import schema
+from outbox.database import Database
+from outbox.entry import Receipt, Request
+from outbox.queries import Filter
+from outbox.states import Move
+from proxy.delivery.repeats import admit
+from proxy.delivery.submission import Parcel, Submission
+from proxy.testing import Brain
+from tests.harness import narration
+
+FOLDER = Path(__file__).with_name("formats")
+SECRET, API_KEY = b"the secret of a test", "the-key-of-a-test"
+
+_AT = 1_786_000_000.0
+_SENT, _POSTED = (Move.SEND,), (Move.SEND, Move.ACCEPT)
+# Key, content, moves, and whether DuckBrain has the record.
+_ENTRIES = (
+    ("/confirmed", "naïve 🦆", (*_POSTED, Move.CONFIRM), True),
+    ("/posted", "to be read back", _POSTED, True),
+    ("/unknown/landed", "to be adopted", _SENT, True),
+    ("/unknown/lost", "A", _SENT, False),
+    ("/unknown/lost", "B", (), False),
+    ("/pending", "to be sent", (), False),
+    ("/parked", "to be retried", (*_POSTED, Move.PARK), True),
+    ("/rejected", "refused", (*_SENT, Move.REJECT), False),
+    ("/discarded", "given up", (Move.DISCARD,), False),
+)
+
+
+def schema_digest():
+    return hashlib.sha256(Path(schema.__file__).with_name("schema.sql").read_bytes()).hexdigest()
+
+
+def contents(queries):
+    """What an outbox holds, in plain values that no release may read differently."""
+    return [
+        {
+            **{
+                name: getattr(entry, name)
+                for name in ("id", "state", "namespace", "key", "memory_id", "cause")
+            },
+            "body": queries.request(entry.id).body.decode(),
+            "history": " ".join(event.action for event in queries.history(entry.id)),
+            "answer": (receipt := queries.receipt(entry.id)) and receipt.body.decode(),
+        }
+        for entry in queries.matching(Filter())
+    ]
+
+
+def _add(database, brain, key, content, moves, has_landed):
+    body = json.dumps(narration(key, content)).encode()
+    request = Request("/api/memories?namespace=h3", (("Content-Type", "application/json"),), body)
+    submission = Submission(
+        parcel=Parcel.of(request), credential=(("X-API-Key", API_KEY),), idempotency_key=f"{key} {content}"
+    )
+    edits = database.edits
+    entry = admit(edits, submission.draft(database.sealer, at=_AT), request, may_send=False).entry
+    memory_id = brain.seed("h3", key, content)["id"] if has_landed else None
+    for move in moves:
+        cause = "a cause" if move in (Move.PARK, Move.REJECT, Move.DISCARD) else None
+        entry = edits.move(
+            entry, move, at=_AT, cause=cause, memory_id=memory_id if move is Move.ACCEPT else None
+        )
+        if move is Move.ACCEPT:
+            edits.keep_receipt(entry, Receipt(201, (), json.dumps({"id": memory_id}).encode()))
+
+
+def main():
+    with TemporaryDirectory() as folder:
+        path, brain = Path(folder, "outbox.db"), Brain(Path(folder, "namespaces"), clock=lambda: _AT)
+        with closing(Database(path, secret=SECRET, drive=True)) as database:
+            database.edits.keep_setting("upstream", "http://127.0.0.1:3000")
+            for each in _ENTRIES:
+                _add(database, brain, *each)
+            entries = contents(database.edits)
+        files = (file for file in sorted(brain.root.rglob("*")) if file.is_file())
+        upstream = {str(file.relative_to(brain.root)): file.read_text() for file in files}
+        about = {"schema": schema_digest(), "entries": entries, "upstream": upstream}
+        shutil.copyfile(path, FOLDER / f"{schema.FORMAT}.sqlite")
+        (FOLDER / f"{schema.FORMAT}.json").write_text(json.dumps(about, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
