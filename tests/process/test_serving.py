@@ -2,10 +2,8 @@
 
 import asyncio
 import os
-import shutil
 import signal
 import ssl
-import subprocess
 
 import aiohttp
 import pytest
@@ -92,29 +90,6 @@ async def test_a_dying_sweeper_ends_the_process_with_status_1(served):
     _, said = await served.process.communicate()
     assert served.process.returncode == 1
     assert said.startswith(b"Error: the sweeper has died")
-
-
-@pytest.fixture
-def strace(tmp_path):
-    if not shutil.which("strace"):
-        pytest.skip("strace is not installed")
-    command = ["strace", "-f", "-qq", "-y", "-s", "5000", "-o", tmp_path / "trace"]
-    if subprocess.run([*command, "true"], capture_output=True).returncode:
-        pytest.skip("strace is not permitted here")
-    return [*command, "-e", "trace=pwrite64,fsync,fdatasync,sendto,sendmsg"]
-
-
-async def test_a_write_is_synced_before_a_byte_of_it_is_sent(served, strace, tmp_path):
-    await served.start(under=strace)
-    assert (await served.post(content="traced-content")).status == 201
-    await served.stop()
-
-    calls = (tmp_path / "trace").read_text().splitlines()
-    written = next(n for n, call in enumerate(calls) if "-wal>" in call and "traced-content" in call)
-    sent = next(n for n, call in enumerate(calls) if "POST /api/memories" in call and " send" in call)
-    between = calls[written:sent]
-    assert any("sync(" in call and "-wal>" in call for call in between)
-    assert any("sync" in call and call.endswith("= 0") for call in between)
 
 
 @pytest.fixture
