@@ -2,8 +2,9 @@
 PYTHON ?= python3
 RUN := .venv/run
 DEV := .venv/dev
+FUZZ := .venv/fuzz
 
-.PHONY: run demo test test-image lint bench-reconcile clean
+.PHONY: run demo test soak fuzz test-image lint bench-reconcile clean
 
 # Flags go in ARGS: make run ARGS="--upstream http://127.0.0.1:3001"
 run: $(RUN)/installed
@@ -14,6 +15,14 @@ demo: $(RUN)/installed
 
 test: lint
 	$(DEV)/bin/pytest -n 4 $(ARGS)
+
+soak: $(DEV)/installed
+	$(DEV)/bin/python -W error -m tests.proof.soak $(ARGS)
+
+# Three minutes each. The corpus, and any input that breaks a check, stay in $(FUZZ)/work.
+fuzz: $(FUZZ)/installed
+	$(FUZZ)/bin/python -m tests.fuzz guard $(FUZZ)/work -max_total_time=180 $(ARGS)
+	$(FUZZ)/bin/python -m tests.fuzz ledger $(FUZZ)/work -max_total_time=180 $(ARGS)
 
 # Apart from `test`: it needs root, buildah, mmdebstrap and the network.
 test-image: $(RUN)/installed
@@ -33,6 +42,7 @@ clean:
 	rm -rf .venv
 
 $(DEV)/installed: EXTRAS := [dev]
+$(FUZZ)/installed: EXTRAS := [fuzz]
 .venv/%/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(@D)

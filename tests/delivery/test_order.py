@@ -1,6 +1,8 @@
 """Order per key, and writes whose query names no namespace."""
 
 import asyncio
+import time
+from functools import partial
 
 import pytest
 
@@ -10,11 +12,16 @@ from tests.delivery.helpers import (
     SENT_TWICE,
     abandon,
     both,
+    callers,
     contents,
+    eventually,
     november,
     reads,
     waiting_caller,
 )
+from tests.harness import QUICK
+from tests.proof.checker import check
+from tests.proof.history import History, Write
 
 
 @pytest.mark.parametrize("step", ["post", "read"])
@@ -44,13 +51,19 @@ async def test_a_key_keeps_its_order_through_every_kind_of_fault(rig, brain):
         Fault.reply(500, {"error": "EIO"}, store=True),
     ):
         brain.inject(fault)
-    postings = [await waiting_caller(rig, "/status", content) for content in "ABCDE"]
+    history = History(time.monotonic, settle=QUICK.settle).watch(brain)
+    postings = []
+    for content in "ABCDE":
+        postings.append(asyncio.create_task(history.call(rig, Write("/status", content))))
+        await eventually(lambda: callers(rig) == len(postings))
     first.release()
 
-    answers = await asyncio.gather(*postings)
+    calls = await asyncio.gather(*postings)
 
     assert contents(brain) == list("ABCDE")
-    assert [each.json["id"] for each in answers] == [each["id"] for each in brain.records("h3")]
+    assert [call.memory_id for call in calls] == [each["id"] for each in brain.records("h3")]
+    await rig.outbox.read(partial(history.close, brain))
+    assert check(history) == ([], {})
 
 
 @pytest.mark.parametrize(("first", "second"), [(None, "default"), ("default", None)])

@@ -1,0 +1,99 @@
+"""Kills a real `serve` again and again, under callers that retry until they succeed."""
+
+import asyncio
+import itertools
+import shutil
+import signal
+import time
+from collections import Counter
+from random import Random
+
+from outbox.locks import beside
+from outbox.reader import read_only
+from outbox.states import OPEN, State
+from proxy.testing import Fault, StandIn
+from tests.harness import QUICK, new_session
+from tests.process.conftest import Served
+from tests.proof.checker import Violation, check
+from tests.proof.history import History, Write
+
+_WRITERS = 8
+_KEY = "key-one"
+# The stand-in, like DuckBrain, slows as a namespace grows.
+_KILLS_A_NAMESPACE = 5
+
+
+async def kill_under_load(folder, *, kills, generation, seed=0):
+    """Gives the violations, and a tally as the simulation does."""
+    async with (
+        StandIn(folder / "namespaces", generation=generation, api_keys=[_KEY]) as brain,
+        new_session() as session,
+    ):
+        served = Served(session, folder / "outbox.db", brain.url)
+        load = _Load(served, brain, Random(seed))
+        try:
+            async with asyncio.TaskGroup() as writers:
+                for number in range(_WRITERS):
+                    writers.create_task(load.write(number))
+                for _ in range(kills):
+                    await load.live_and_kill()
+                load.is_over = True
+                await load.start()
+            await served.stop()
+        finally:
+            if served.process.returncode is None:
+                await served.stop(signal.SIGKILL)
+
+        with read_only(served.outbox) as queries:
+            load.history.close(brain, queries)
+            damage = [Violation("damaged", fault) for fault in queries.integrity_faults()]
+            if Counter(queries.counts()) != Counter(row.entry.state for row in load.history.rows.values()):
+                damage.append(Violation("damaged", "the counts do not match the entries"))
+    verdict = check(load.history)
+    # Every caller has kept on until its success, and no POST can have been lost twelve times.
+    unconfirmed = [row.entry for row in load.history.rows.values() if row.entry.state is not State.CONFIRMED]
+    damage += [Violation("stuck", f"entry {entry.id} is {entry.state}") for entry in unconfirmed]
+    return verdict.violations + damage, load.tally + load.history.tally(verdict)
+
+
+class _Load:
+    def __init__(self, served, brain, random):
+        self.history = History(time.monotonic, settle=QUICK.settle).watch(brain)
+        self.tally = Counter()
+        self.is_over = False
+        self._served, self._brain, self._random = served, brain, random
+        self._up = asyncio.Event()
+
+    async def start(self):
+        await self._served.start()
+        self._up.set()
+
+    async def live_and_kill(self):
+        brain, random = self._brain, self._random
+        brain.inject(random.choice([Fault.reset, Fault.lost_reply, Fault.false_201])())
+        enough = len(brain.requests) + random.randint(1, 60)
+        await self.start()
+        await brain.until(lambda: len(brain.requests) >= enough)
+        await asyncio.sleep(random.uniform(0, 0.005))  # so that the kill is not tied to a request
+        self._up.clear()
+        assert await self._served.stop(signal.SIGKILL) == -signal.SIGKILL
+        self.tally["totals", "kills"] += 1
+        # On a copy, since opening the outbox itself would recover it before `serve` has to.
+        copy = self._served.outbox.with_name("copy.db")
+        for suffix in ("", "-wal"):
+            shutil.copyfile(beside(self._served.outbox, suffix), beside(copy, suffix))
+        with read_only(copy) as queries:
+            counts = queries.counts()
+        self.tally.update({("open at a kill", state.value): counts[state] for state in OPEN})
+
+    async def write(self, writer):
+        for number in itertools.count():
+            if self.is_over:
+                return
+            key, content = f"/tick/{writer}/{number}", f"{writer}/{number} " * self._random.randint(1, 300)
+            if self._random.random() < 0.2:
+                key, content = f"/status/{writer % 2}", self._random.choice(["A", "B", content])
+            namespace = f"h{self.tally['totals', 'kills'] // _KILLS_A_NAMESPACE}"
+            write = Write(key, content, namespace, headers={"X-API-Key": _KEY})
+            while await self._up.wait() and not (await self.history.call(self._served, write)).succeeded:
+                pass

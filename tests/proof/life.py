@@ -1,0 +1,127 @@
+"""One life of a simulated proxy: the real store, courier and sweeper, from their start to a power cut."""
+
+import asyncio
+import contextvars
+from contextlib import suppress
+
+import async_solipsism
+
+from outbox.entry import Request
+from outbox.errors import OutboxError
+from proxy.delivery.driver import drive
+from proxy.delivery.submission import Parcel, Submission
+from proxy.server import answers
+from proxy.server.headers import credential_in, recorded_of
+from tests.proof.disk import Disk, Worker
+from tests.proof.network import Line
+from tests.proof.weather import OF_A_STEP
+
+_LIFE = contextvars.ContextVar("life", default=None)
+
+
+class Loop(async_solipsism.EventLoop):
+    """Its clock leaps to the next timer, and it knows which life each task belongs to."""
+
+    def call_at(self, when, *args, **options):
+        # A real clock moves on during even the shortest wait.
+        return super().call_at(max(when, self.time() + 2e-6), *args, **options)
+
+    def create_task(self, coroutine, *, context=None, **options):
+        task = super().create_task(coroutine, context=context, **options)
+        if life := context.get(_LIFE) if context else _LIFE.get():
+            life.adopt(task)
+        return task
+
+
+class Life:
+    def __init__(self, world):
+        self.driver = None
+        self.is_over = False
+        self.disk = Disk(world.path, world.weather)
+        self._world = world
+        self._over = asyncio.Event()
+        self._tasks = {}
+        self._context = contextvars.copy_context()
+        self._context.run(_LIFE.set, self)
+
+    async def live(self):
+        """Serve until `end`. From then on nothing reaches the disk, the network or a caller."""
+        self._spawn(self._serve())
+        try:
+            await self._over.wait()
+        finally:
+            self.end()
+            while self._tasks:
+                for task in self._tasks:
+                    task.cancel()
+                await asyncio.sleep(0)
+            self.disk.cut_power()
+
+    def end(self):
+        self.is_over = True
+        self._over.set()
+
+    async def stop(self):
+        """As on SIGTERM."""
+        driver, self.driver = self.driver, None
+        await asyncio.wait([self._spawn(driver.stop(grace=5))])
+        await asyncio.sleep(0.25)
+        self.end()
+
+    def survives_step(self):
+        if not self.is_over and self._world.weather.draw(OF_A_STEP):
+            self.end()
+        return not self.is_over
+
+    def step(self):
+        self.survives_step()
+        self.check()
+
+    def check(self):
+        if self.is_over:
+            raise asyncio.CancelledError
+
+    def take(self, call):
+        """The task that handles a request, which a hang-up cancels. None if the port is shut."""
+        return (
+            self._spawn(self._handle(self.driver.courier, call)) if self.driver and not self.is_over else None
+        )
+
+    def adopt(self, task):
+        def ended(_):
+            del self._tasks[task]
+            error = None if task.cancelled() else task.exception()
+            if error and not isinstance(error, OutboxError):
+                self._world.defects.append(f"a task raised {error!r}")
+
+        self._tasks[task] = None
+        task.add_done_callback(ended)
+
+    def _spawn(self, coroutine):
+        return asyncio.get_running_loop().create_task(coroutine, context=self._context.copy())
+
+    async def _serve(self):
+        world, weather = self._world, self._world.weather
+        outbox = Worker(self.disk, self, weather, sync_time=world.sync_time).outbox
+        line = Line(
+            world.upstream, self, weather, world.history, timeout=world.policy.upstream_timeout, now=world.now
+        )
+        try:
+            async with drive(outbox, line, world.policy, now=world.now, random=weather) as self.driver:
+                await self._over.wait()
+        finally:  # also if a commit fails at the start, which ends a real `serve` too
+            self.end()
+
+    async def _handle(self, courier, call):
+        headers = call.headers
+        submission = Submission(
+            parcel=Parcel.of(Request(call.write.target, recorded_of(headers.items()), call.write.body)),
+            credential=credential_in(headers.items()),
+            idempotency_key=headers.get("Idempotency-Key"),
+            if_absent="If-None-Match" in headers,
+        )
+        with suppress(OutboxError):
+            async with courier.submit(submission, within=self._world.policy.deadline) as outcome:
+                self.step()
+                response = answers.about_write(outcome)
+                self._world.history.answer(call, response.status, response.headers, response.body)

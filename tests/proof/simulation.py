@@ -1,0 +1,72 @@
+"""Seeded runs of the real store, courier and sweeper on a virtual clock. A seed decides all of its run."""
+
+import os
+from collections import Counter
+from contextlib import closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from structlog.testing import capture_logs
+
+from outbox.states import Move
+from proxy.testing.brain import GENERATIONS
+from tests.proof.checker import LIMITS, Violation, check
+from tests.proof.life import Loop
+from tests.proof.weather import FAULTS
+from tests.proof.world import World
+
+_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+
+
+class Run(NamedTuple):
+    seed: int
+    violations: list[Violation]
+    # What occurred, by heading and name.
+    tally: Counter[tuple[str, str]]
+    story: list[str]
+
+    def __str__(self):
+        found = "".join(f"\n  {kind}: {detail}" for kind, detail in self.violations) or " no violation"
+        return f"seed {self.seed}:{found}\n  to replay it: python -m tests.proof.replay {self.seed}"
+
+
+def simulate(seed):
+    async def run(folder):
+        world = World(seed, folder)
+        await world.run()
+        return world
+
+    try:
+        with TemporaryDirectory(dir=_MEMORY) as folder, capture_logs() as log, closing(Loop()) as loop:
+            world = loop.run_until_complete(run(Path(folder)))
+    except BaseException as error:
+        error.add_note(f"in seed {seed}")
+        raise
+    verdict = check(world.history)
+    defects = world.defects + [str(line) for line in log if line["event"] == "delivery.failed"]
+    tally = world.history.tally(verdict)
+    tally["runs", world.upstream.brain.generation] = 1
+    tally.update({("faults", fault): count for fault, count in world.weather.struck.items()})
+    violations = verdict.violations + [Violation("defect", each) for each in defects]
+    return Run(seed, violations, tally, world.story())
+
+
+def simulate_all(seeds):
+    """Gives a report of each run that failed, and the tally of all."""
+    failures, tally = [], Counter()
+    for run in map(simulate, seeds):
+        failures += [str(run)] if run.violations else []
+        tally.update(run.tally)
+    return failures, tally
+
+
+def never_occurred(tally):
+    """A run proves nothing about what did not happen in it."""
+    expected = {
+        "runs": GENERATIONS,
+        "faults": FAULTS,
+        "moves": (*Move, "repeat", "requeue"),
+        "copies": LIMITS,
+    }
+    return [name for heading, names in expected.items() for name in names if not tally[heading, name]]

@@ -1,0 +1,60 @@
+"""`make soak`: many simulated runs, and many kills of a real process, on every core."""
+
+import argparse
+import asyncio
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from itertools import groupby
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from proxy.testing.brain import GENERATIONS
+from tests.proof.kills import kill_under_load
+from tests.proof.simulation import never_occurred, simulate_all
+
+_BLOCK = 100
+
+
+def _kill(generation, kills):
+    with TemporaryDirectory() as folder:
+        violations, tally = asyncio.run(kill_under_load(Path(folder), kills=kills, generation=generation))
+    return [f"killing on {generation}: {kind}: {detail}" for kind, detail in violations], tally
+
+
+def _report(title, jobs):
+    """Print what these jobs found, and give the number of their failures and their tally."""
+    failures, tally = 0, Counter()
+    for job in jobs:
+        found, counted = job.result()
+        failures += len(found)
+        tally.update(counted)
+        print(*(f"{each}\n" for each in found), sep="", end="", flush=True)
+    print(f"{title}: {failures} failed")
+    for heading, lines in groupby(sorted(tally.items()), lambda line: line[0][0]):
+        print(f"  {heading}", *(f"{count:12,} {name}" for (_, name), count in lines), sep="\n", flush=True)
+    return failures, tally
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=10_000)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--kills", type=int, default=200)
+    options, start = parser.parse_args(), time.monotonic()
+    seeds = range(options.first, options.first + options.seeds)
+    shares = zip(GENERATIONS, (options.kills // 2, options.kills - options.kills // 2), strict=True)
+
+    with ProcessPoolExecutor() as pool:
+        killing = [pool.submit(_kill, generation, kills) for generation, kills in shares if kills]
+        running = [pool.submit(simulate_all, seeds[at : at + _BLOCK]) for at in range(0, len(seeds), _BLOCK)]
+        of_kills, _ = _report(f"{options.kills:,} kills", killing)
+        of_seeds, tally = _report(f"{len(seeds):,} seeds", running)
+    missing = never_occurred(tally) if seeds else []
+    print(f"never occurred: {', '.join(missing) or 'nothing'}; {time.monotonic() - start:.0f} s")
+    return bool(of_kills or of_seeds or missing)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
