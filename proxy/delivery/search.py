@@ -71,6 +71,10 @@ class Search:
         reader = self._readers.get(namespace, entry.credential_id, trip.credential(), aside=aside)
         look = await reader.look(entry.key, since=steps.look_since(entry))
         write = (await trip.parcel()).write
-        alike = [record.id for record in look.records if record.could_be(write)]
-        owned = await self._outbox.read(partial(Queries.owned, namespace=namespace, memory_ids=alike))
-        return Finding(namespace, look, steps.own_record(entry, write, look, owned=owned))
+        recent = [record.id for record in steps.since_send(entry, look)]
+        owned, overtaken = await self._outbox.read(
+            lambda queries: (queries.owned(namespace, recent), queries.is_overtaken(entry))
+        )
+        return Finding(
+            namespace, look, steps.own_record(entry, write, look, owned=owned, overtaken=overtaken)
+        )
