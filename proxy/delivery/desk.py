@@ -141,7 +141,8 @@ class Desk:
                     if known and known.active != earlier.namespace:
                         return Checked(earlier, False)  # the same words now ask for another write
                 look = await reader.look(earlier.key, since=steps.look_since(earlier))
-            return Checked(earlier, steps.newest(look, earlier.memory_id) is not None)
+            if look.records:  # one empty listing is too little to write a confirmed record again
+                return Checked(earlier, steps.newest(look, earlier.memory_id) is not None)
         return Checked(earlier, None)
 
     @contextmanager

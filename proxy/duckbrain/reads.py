@@ -101,6 +101,16 @@ class Reads:
 
         Raises `ReadFailed` if the listing cannot be completed, and `Unreadable` if it proves nothing.
         """
+        look, readable = await self._list_key(key, since)
+        if not readable:
+            await self.check_readable()
+            # It may have been mended just between the two. A sent entry's proof has a second look for that.
+            if since is None:
+                look, _ = await self._list_key(key, since)
+        return look
+
+    async def _list_key(self, key: str, since: float | None) -> tuple[Look, bool]:
+        """Also gives whether the listing itself shows that the query worked."""
         found: dict[str, Record] = {}
         skew, readable = 0.0, False
         async for page in self.pages(common_prefix([key])):
@@ -109,9 +119,7 @@ class Reads:
             found.update((record.id, record) for record in page.records if record.key == key)
             if since and page.has_more and page.reaches_back_to(since + skew):
                 break
-        if not readable:
-            await self.check_readable()
-        return Look(list(found.values()), skew)
+        return Look(list(found.values()), skew), readable
 
     async def pages(self, prefix: str) -> AsyncIterator[Page]:
         """A listing to its end. Pages may overlap."""

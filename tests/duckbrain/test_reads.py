@@ -35,7 +35,13 @@ def scripted(*replies):
     ],
 )
 async def test_a_readable_or_empty_namespace_gives_a_miss(replies):
-    assert (await scripted(*replies).look("/k")).records == []
+    assert (await scripted(*replies).look("/k", since=1)).records == []
+
+
+async def test_a_namespace_mended_in_the_middle_of_a_look_gives_no_false_miss():
+    blind, mended = page(), page([1])
+
+    assert [record.id for record in (await scripted(blind, mended, mended).look("/k")).records] == ["1"]
 
 
 @pytest.mark.parametrize(
