@@ -11,6 +11,7 @@ import structlog
 
 from outbox.entry import Headers, Request
 from proxy.delivery.holds import PAUSED, Backoff, Held, Signal, monotonic
+from proxy.delivery.metrics import Metrics
 from proxy.delivery.pacing import Key, Pacer, Turn
 from proxy.duckbrain.client import Client, NoReply, TooLarge
 from proxy.duckbrain.replies import Reply
@@ -33,6 +34,7 @@ def _may_collide(one: Key, other: Key) -> bool:
 class Link:
     def __init__(self, client: Client) -> None:
         self.pacer = Pacer()
+        self.metrics = Metrics()
         # Why DuckBrain is down, if it is.
         self.outage: str | None = None
         # Whether the upstream has turned out to be this proxy.
@@ -126,6 +128,7 @@ class Link:
             with await self.pacer.aside_turn(credential_id) as turn:
                 self.check_up()
                 turn.used = True
+                self.metrics.requests.labels("GET").inc()
                 reply = await self._client.request("GET", target, credential, max_bytes=max_bytes)
                 turn.observe(reply)
             if reply.status != 429:
@@ -150,6 +153,7 @@ class Link:
     ) -> Reply:
         with turn:
             turn.used = True
+            self.metrics.requests.labels(method).inc()
             try:
                 reply = await self._client.request(
                     method, request.target, request.headers, request.body or None, max_bytes=max_bytes

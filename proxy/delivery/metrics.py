@@ -25,6 +25,7 @@ class Metrics:
         disable_created_metrics()  # type: ignore[no-untyped-call]  # a second series for each counter
         self.registry = CollectorRegistry()
         self.writes = self.counter("writes", "Writes, by outcome.", outcome=_OUTCOMES)
+        self.requests = self.counter("upstream_requests", "The proxy's own requests.", method=("GET", "POST"))
         self._resends = self.counter("resends", "POSTs made after an earlier one was proved lost.")
         self._adoptions = self.counter("adoptions", "Entries confirmed without the reply to their POST.")
         self._confirmation = Histogram(

@@ -1,0 +1,216 @@
+"""The cases. Each gives its findings: medians of rounds in which the proxy and its baseline alternate."""
+
+import shutil
+import subprocess
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from benchmarks.speed import load
+from benchmarks.speed.processes import Process, peer, proxy, wait_for
+from outbox.database import Database
+from outbox.edits import Edits
+from outbox.entry import Request
+from proxy.delivery.submission import Parcel, Submission
+from proxy.testing import Brain
+
+_OPEN = ("pending", "unknown", "posted")
+_NARRATION = 300
+
+
+class Finding(NamedTuple):
+    what: str
+    measured: str
+    target: str
+    is_met: bool
+
+
+@dataclass
+class Bench:
+    scratch: Path
+    rounds: int
+    # A DuckBrain, the folder of its namespaces, and a shell command that restarts it.
+    duckbrain: str
+    store: Path
+    restart: str | None
+
+    def outbox(self) -> Path:
+        return self.scratch / f"{uuid.uuid4().hex}.db"
+
+    def medians(self, *measures: Callable[[], tuple[float, ...]]) -> list[tuple[float, ...]]:
+        rounds = [[measure() for measure in measures] for _ in range(self.rounds)]
+        return [tuple(map(median, zip(*each, strict=True))) for each in zip(*rounds, strict=True)]
+
+    @contextmanager
+    def namespace(self, records: int) -> Iterator[str]:
+        """A new namespace of so many records, on a DuckBrain that has just started and read it once."""
+        template, name = self.scratch / "templates" / str(records), f"bench-{uuid.uuid4().hex[:8]}"
+        if not template.exists():
+            brain = Brain(template.parent)
+            for number in range(records):
+                brain.seed(template.name, f"/tick/{number}", "all gates pass".ljust(_NARRATION, "."))
+        shutil.copytree(template, self.store / name)
+        try:
+            if self.restart:
+                subprocess.run(self.restart, shell=True, check=True)
+                wait_for(f"{self.duckbrain}/health")
+            warm_up = load.write_and_check(name, size=_NARRATION)
+            load.run(self.duckbrain, lambda caller, n: warm_up(caller, 400_000 + n), callers=1, jobs=2)
+            yield name
+        finally:
+            shutil.rmtree(self.store / name, ignore_errors=True)
+
+
+def _ratio(what: str, ours: float, theirs: float, *, at_least: float) -> Finding:
+    measured = f"{ours:,.1f}/s against {theirs:,.1f}/s: {ours / theirs:.2f} times"
+    return Finding(what, measured, f"{at_least:g} times", ours / theirs >= at_least)
+
+
+def _by_hand(bench: Bench, records: int, callers: int, jobs: int) -> tuple[float, ...]:
+    with bench.namespace(records) as name:
+        done = load.run(
+            bench.duckbrain, load.write_and_check(name, size=_NARRATION), callers=callers, jobs=jobs
+        )
+    return done.per_second, median(done.latencies)
+
+
+def _by_proxy(bench: Bench, records: int, callers: int, jobs: int) -> tuple[float, ...]:
+    with bench.namespace(records) as name, proxy(bench.duckbrain, bench.outbox(), "--deadline=60") as ours:
+        done = load.run(ours.url, load.write(name, size=_NARRATION), callers=callers, jobs=jobs)
+        return done.per_second, median(done.latencies), ours.metric("upstream_requests_total") / jobs
+
+
+def large(bench: Bench) -> list[Finding]:
+    # Fewer writes by hand, which would take minutes a round. Either way the namespace grows by under 3%.
+    theirs, ours = bench.medians(
+        partial(_by_hand, bench, 10_000, 16, 32), partial(_by_proxy, bench, 10_000, 16, 256)
+    )
+    return [
+        _ratio("10,000 records, 16 writers", ours[0], theirs[0], at_least=8),
+        Finding("  upstream requests a write", f"{ours[2]:.2f}", "at most 1.15", ours[2] <= 1.15),
+    ]
+
+
+def small(bench: Bench) -> list[Finding]:
+    theirs, ours = bench.medians(*(partial(way, bench, 1000, 16, 160) for way in (_by_hand, _by_proxy)))
+    return [_ratio("1,000 records, 16 writers", ours[0], theirs[0], at_least=1.7)]
+
+
+def single(bench: Bench) -> list[Finding]:
+    theirs, ours = bench.medians(*(partial(way, bench, 100, 1, 200) for way in (_by_hand, _by_proxy)))
+    more = (ours[1] - theirs[1]) * 1000
+    measured = f"{ours[1] * 1000:.1f} ms against {theirs[1] * 1000:.1f} ms: {more:+.1f} ms"
+    return [Finding("100 records, one writer", measured, "at most +4 ms", more <= 4)]
+
+
+def _against_minimal(bench: Bench, what: str, job: load.Job, *, jobs: int, at_least: float) -> list[Finding]:
+    def measure(is_ours: bool) -> tuple[float, ...]:
+        with (
+            peer("instant") as upstream,
+            proxy(upstream.url, bench.outbox()) if is_ours else peer("minimal", upstream.url) as middle,
+        ):
+            load.run(middle.url, lambda caller, n: job(caller, jobs + n), callers=64, jobs=500)  # to warm up
+            return (load.run(middle.url, job, callers=64, jobs=jobs).per_second,)
+
+    theirs, ours = bench.medians(partial(measure, False), partial(measure, True))
+    return [_ratio(what, ours[0], theirs[0], at_least=at_least)]
+
+
+def instant(bench: Bench) -> list[Finding]:
+    job = load.write("bench", size=2048)
+    return _against_minimal(bench, "instant upstream, 64 writers, 2 KB", job, jobs=8000, at_least=0.8)
+
+
+def passthrough(bench: Bench) -> list[Finding]:
+    def job(caller: load.Connection, _: int) -> load.Answer:
+        return caller.ask("GET", "/health")
+
+    return _against_minimal(bench, "pass-through GET, 64 clients", job, jobs=20_000, at_least=0.85)
+
+
+def _with_backlog(bench: Bench, entries: int) -> Path:
+    def record(edits: Edits) -> None:
+        for number in range(entries):
+            headers = (("Content-Type", "application/json"),)
+            request = Request(
+                "/api/memories?namespace=bench", headers, load.body_of(f"/b/{number}", _NARRATION)
+            )
+            edits.record(Submission(parcel=Parcel.of(request)).draft(None, at=time.time()), request)
+
+    database = Database(path := bench.outbox())
+    database.commit_one(record)
+    database.close()
+    return path
+
+
+def _drain(ours: Process, entries: int, meanwhile: Callable[[], object] = lambda: None) -> None:
+    give_up = time.monotonic() + 900
+    while ours.metric("entries", *_OPEN) and time.monotonic() < give_up:
+        meanwhile()
+        time.sleep(0.25)
+    if ours.metric("entries", "confirmed") < entries:
+        raise RuntimeError("the backlog did not drain")
+
+
+def throttled(bench: Bench) -> list[Finding]:
+    entries, per_minute, burst = 8000, 12_000, 100
+
+    def measure() -> tuple[float, ...]:
+        outbox, live = _with_backlog(bench, entries), list[float]()
+        with (
+            peer("stand_in", outbox.with_suffix(".store"), per_minute, burst) as upstream,
+            proxy(upstream.url, outbox) as ours,
+        ):
+
+            def live_write() -> None:  # it raises unless it is confirmed within the deadline
+                job = load.write("bench", size=_NARRATION, prefix=f"/live/{len(live)}/")
+                live.extend(load.run(ours.url, job, callers=1, jobs=1).latencies)
+
+            started = time.monotonic()
+            _drain(ours, entries, live_write)
+            allowed = burst + (time.monotonic() - started) * per_minute / 60
+        return (entries + len(live)) / allowed, max(live)
+
+    [(share, slowest)] = bench.medians(measure)
+    return [
+        Finding(
+            f"draining 8,000 at {per_minute:,} a minute",
+            f"{share:.0%} of the limit on POSTs",
+            "90%",
+            share >= 0.9,
+        ),
+        Finding("  the slowest live write meanwhile", f"{slowest:.2f} s", "the deadline, 8 s", slowest < 8),
+    ]
+
+
+def backlog(bench: Bench) -> list[Finding]:
+    def measure(entries: int) -> tuple[float, ...]:
+        outbox = _with_backlog(bench, entries)
+        with peer("instant") as upstream, proxy(upstream.url, outbox) as ours:
+            at_start = ours.cpu_seconds
+            _drain(ours, entries)
+            return (ours.cpu_seconds - at_start) / entries * 1000, ours.peak_megabytes, ours.start_seconds
+
+    few, many = bench.medians(partial(measure, 10_000), partial(measure, 100_000))
+    cost = f"{many[0]:.2f} ms of CPU an entry against {few[0]:.2f}: {many[0] / few[0]:.2f} times"
+    return [
+        Finding("a backlog of 100,000 against 10,000", cost, "at most 1.25", many[0] <= 1.25 * few[0]),
+        Finding("  peak memory", f"{many[1]:.0f} MB against {few[1]:.0f}", "under 150 MB", many[1] < 150),
+        Finding(
+            "  ready after",
+            f"{many[2]:.2f} s against {few[2]:.2f}",
+            "at most 1.25 times",
+            many[2] <= 1.25 * few[2],
+        ),
+    ]
+
+
+# The first three depend on what a read costs DuckBrain, so their targets are for a real one.
+NEED_DUCKBRAIN = (large, small, single)
+CASES = {case.__name__: case for case in (*NEED_DUCKBRAIN, instant, passthrough, throttled, backlog)}
