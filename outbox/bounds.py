@@ -39,14 +39,14 @@ def remembered(queries: Queries) -> Bounds:
 
 def check_room(queries: Queries, size: int, credential_id: bytes) -> None:
     """Raises `Full` unless a new entry fits beside those that cannot be pruned."""
-    max_size = remembered(queries).max_size
-    held = queries.unfinished_bytes()
+    max_size, held, is_accepted = queries.room_for(credential_id)
+    max_size = max_size or Bounds().max_size
     if held + size > max_size:
         raise Full(
             f"the outbox is full: open and parked entries take {held} of its {max_size} bytes; "
             "let them drain, discard some, or raise --max-size"
         )
-    if queries.is_accepted(credential_id):
+    if is_accepted:
         return
     held, _ = queries.strangers_bytes()
     # One write always fits, or a credential could never come to be accepted.

@@ -94,14 +94,16 @@ class Database:
         """Apply all the changes with one sync. Gives each one's result, or the exception that it raised."""
         with explained(self._path), self._lock.held():
             self._check_in_place()
-            self.connection.execute("BEGIN IMMEDIATE")
-            try:
-                results = [self._apply(change) for change in changes]
-                self.connection.execute("COMMIT")
-            finally:
-                if self.connection.in_transaction:
-                    self.connection.execute("ROLLBACK")
-        return results
+            failed: dict[int, Exception] = {}
+            while True:
+                self.connection.execute("BEGIN IMMEDIATE")
+                try:
+                    if (results := self._apply(changes, failed)) is not None:
+                        self.connection.execute("COMMIT")
+                        return results
+                finally:
+                    if self.connection.in_transaction:
+                        self.connection.execute("ROLLBACK")
 
     def commit_one(self, change: Callable[[Edits], T]) -> T:
         [result] = self.commit([change])
@@ -118,18 +120,25 @@ class Database:
         with explained(self._path), self._lock.held():
             self.connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
-    def _apply(self, change: Change) -> object:
-        """A change that fails is undone alone. A disk that fails takes the whole batch with it."""
-        self.connection.execute("SAVEPOINT change")
-        try:
-            result = change(self.edits)
-        except Exception as error:
-            if type(error) in (sqlite3.OperationalError, sqlite3.DatabaseError):
-                raise
-            self.connection.execute("ROLLBACK TO change")
-            result = error
-        self.connection.execute("RELEASE change")
-        return result
+    def _apply(self, changes: Sequence[Change], failed: dict[int, Exception]) -> list[object] | None:
+        """A change that fails is undone alone. A disk that fails takes the whole batch with it.
+
+        A savepoint for each change would copy every page that it touches. So when one fails half done,
+        which is rare, it goes into `failed` and this gives None: roll back, and apply the others again.
+        """
+        results: list[object] = []
+        for index, change in enumerate(changes):
+            rows_changed = self.connection.total_changes
+            try:
+                results.append(failed[index] if index in failed else change(self.edits))
+            except Exception as error:
+                if type(error) in (sqlite3.OperationalError, sqlite3.DatabaseError):
+                    raise
+                if self.connection.total_changes != rows_changed:
+                    failed[index] = error
+                    return None
+                results.append(error)
+        return results
 
     def _check_in_place(self) -> None:
         """SQLite would go on committing to a deleted file, and a restart would find nothing of it."""

@@ -3,6 +3,7 @@
 from outbox.rows import Rows
 
 _FINISHED = "('confirmed', 'rejected', 'discarded')"
+_UNFINISHED_BYTES = f"SELECT sum(bytes) FROM counts WHERE state NOT IN {_FINISHED}"
 _SAME_KEY = "SELECT 1 FROM entries INDEXED BY entries_by_key WHERE key = e.key"
 # A key's last confirmed entry stays while an earlier one could still be retried: it is what keeps that
 # one from replacing the newer value.
@@ -14,10 +15,16 @@ _MAY_GO = f"""(state != 'confirmed'
 
 class Room(Rows):
     def unfinished_bytes(self) -> int:
-        return int(self._value(f"SELECT sum(bytes) FROM counts WHERE state NOT IN {_FINISHED}"))
+        return int(self._value(_UNFINISHED_BYTES))
 
-    def is_accepted(self, credential_id: bytes) -> bool:
-        return bool(self._value("SELECT 1 FROM accepted WHERE credential_id = ?", [credential_id]))
+    def room_for(self, credential_id: bytes) -> tuple[int | None, int, bool]:
+        """The bound if one is set, the unfinished bytes, and whether the credential was ever accepted."""
+        [(max_size, held, is_accepted)] = self._rows(
+            f"""SELECT (SELECT value FROM settings WHERE name = 'max_size'), ({_UNFINISHED_BYTES}),
+            ? IN accepted""",
+            [credential_id],
+        )
+        return max_size, held, bool(is_accepted)
 
     def strangers_bytes(self) -> tuple[int, int]:
         """What the credentials that DuckBrain has never accepted hold: unfinished, and finished."""

@@ -23,6 +23,7 @@ T = TypeVar("T")
 _Job = tuple[Change, asyncio.Future[Any]]
 # More than the pages that recording an ordinary write changes.
 _ROOM_FOR_A_WRITE = 128 * 1024
+_LAZY = 0.02
 
 
 class _Connection(aiosqlite.Connection):
@@ -55,18 +56,25 @@ class Outbox:
         with explained(self.path):
             return await self._connection.run(lambda: query(self._database.edits))
 
-    def write(self, change: Callable[[Edits], T]) -> "asyncio.Future[T]":
+    def write(self, change: Callable[[Edits], T], *, lazily: bool = False) -> "asyncio.Future[T]":
         """Queue `change`, which runs whole or not at all, after those queued before it.
 
         The future is done once the change is synced to disk, and fails with `OutboxError` if it cannot be.
-        Cancelling it withdraws a change that has not begun.
+        Cancelling it withdraws a change that has not begun. `change` may be rolled back and run again.
+        With `lazily` it waits a moment for the next commit, so as not to stand in that one's way.
         """
         self._check_open()
         done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._queue.append((lambda edits: None if done.cancelled() else change(edits), done))
-        if self._writer is None:
-            self._writer = asyncio.create_task(self._write_queued())
+        if not lazily:
+            self._start_writing()
+        elif len(self._queue) == 1:
+            asyncio.get_running_loop().call_later(_LAZY, self._start_writing)
         return done
+
+    def _start_writing(self) -> None:
+        if self._queue and self._writer is None:
+            self._writer = asyncio.create_task(self._write_queued())
 
     async def check_writable(self) -> None:
         """Raises `OutboxError` unless a commit reaches the disk."""
@@ -109,6 +117,7 @@ class Outbox:
     async def _close(self) -> None:
         self._closed = True
         try:
+            self._start_writing()
             if self._writer:
                 await self._writer
             await self._connection.run(self._database.close)

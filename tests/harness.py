@@ -75,8 +75,8 @@ class Rig(Caller):
         self.url = self.proxy.url
         write = self.outbox.write
 
-        def write_and_tell(change):
-            done = write(change)
+        def write_and_tell(change, **options):
+            done = write(change, **options)
             done.add_done_callback(lambda _: self._tell())
             return done
 

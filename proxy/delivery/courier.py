@@ -23,7 +23,6 @@ from proxy.delivery.dispatch import Delivery, Dispatcher, lane_of
 from proxy.delivery.holds import Held, Signal, monotonic
 from proxy.delivery.janitor import Janitor
 from proxy.delivery.link import Link
-from proxy.delivery.metrics import Metrics
 from proxy.delivery.pacing import THROTTLED, Turn, key_of
 from proxy.delivery.policy import Policy
 from proxy.delivery.readback import Denied, Readers, secrets_in
@@ -50,7 +49,7 @@ class Courier:
         self.link = link
         self.readers = Readers(link)
         self.dispatcher = Dispatcher(self._deliver)
-        self.metrics = Metrics()
+        self.metrics = link.metrics
         self.janitor = Janitor(outbox, now=now)
         self.desk = Desk(
             outbox, link, self.readers, self.dispatcher, policy, self.metrics, self.janitor, now=now
@@ -97,10 +96,8 @@ class Courier:
                         await self.link.rest(held.seconds, recoveries=recoveries)
                         if self.dispatcher.step_aside(delivery):
                             return
-                if entry := delivery.entry:
-                    namespace, key = key_of(entry)
-                    for head in await self._outbox.read(partial(Queries.heads, namespace=namespace, key=key)):
-                        self.dispatcher.start(head.id, lane_of(head))
+                for head in await trip.next_in_queue():
+                    self.dispatcher.start(head.id, lane_of(head))
                 return
             except Stale:
                 delivery.again = True
@@ -149,7 +146,7 @@ class Courier:
 
     async def _active_namespace(self, trip: Trip) -> str | None:
         """Asked before the send, since the reply may not say and it may be another one by then."""
-        if not (await trip.parcel()).write.follows_active:
+        if trip.entry.names_namespace or not (await trip.parcel()).write.follows_active:
             return None
         known = await self.readers.namespaces(trip.entry.credential_id, trip.credential())
         return known.active if known else ""

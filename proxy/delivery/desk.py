@@ -123,8 +123,10 @@ class Desk:
                 self._janitor.note_growth(result.entry.size)
                 delivery = self._dispatcher.get(result.entry.id, lane_of(result.entry))
                 # If the sweeper has got to it first, it is looked for like any other `unknown` entry.
-                if result.entry.state is State.UNKNOWN and not result.is_repeat and delivery.entry is None:
-                    delivery.turn, delivery.parcel, turn = turn, submission.parcel, None
+                if result.is_head and not result.is_repeat and delivery.entry is None:
+                    delivery.parcel, delivery.is_fresh = submission.parcel, True
+                    if result.entry.state is State.UNKNOWN:
+                        delivery.turn, turn = turn, None
                 delivery.see(result.entry)
                 self._dispatcher.start(delivery.entry_id, delivery.lane)
             return result
@@ -204,7 +206,7 @@ class Desk:
                 edits.spend_credit(admitted.entry, since=since, spare=spare)
 
         with suppress(OutboxError):
-            self._see_through(self._outbox.write(change))
+            self._see_through(self._outbox.write(change, lazily=True))
 
 
 def _plain_wait(entry: Entry, delivery: Delivery) -> str:

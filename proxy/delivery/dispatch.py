@@ -29,6 +29,8 @@ class Delivery:
     lane: Lane
     # The entry as last seen.
     entry: Entry | None = None
+    # It has just been recorded at the head of its queue, so its task need not read it back.
+    is_fresh: bool = False
     # Set for an entry that was recorded as sent, until its POST is made.
     turn: Turn | None = None
     # Kept between steps, and dropped for a long wait.

@@ -12,7 +12,7 @@ from functools import partial
 from typing import NamedTuple
 
 from outbox.entry import Entry, Headers
-from proxy.delivery.holds import Backoff, Held, monotonic
+from proxy.delivery.holds import Backoff, Held, Signal, monotonic
 from proxy.delivery.link import LONGEST_REST, Link
 from proxy.delivery.pacing import key_of
 from proxy.duckbrain.client import NoReply, TooLarge
@@ -23,6 +23,10 @@ from proxy.duckbrain.replies import Reply
 # Under the rate limit, a read that no caller waits for lingers until it can serve many entries.
 _LINGER_ENTRIES = 32
 _LINGER_SECONDS = 15.0
+# After a read, the next waits this share of its time for more entries.
+_PAUSE_SHARE = 0.25
+_SHORTEST_PAUSE = 0.002
+_LONGEST_PAUSE = 0.25
 
 
 class Denied(Exception):
@@ -51,6 +55,7 @@ class Reader:
         # Looks queue here first, so that at most one stands before a caller's read-back.
         self._looking = asyncio.Lock()
         self._asks: list[_Ask] = []
+        self._asked = Signal()
         self._task: asyncio.Task[None] | None = None
         self._trouble: Backoff | None = None
         self._too_wide: set[str] = set()
@@ -65,6 +70,7 @@ class Reader:
         """The entry's record, if DuckBrain serves its id under exactly its key. None proves nothing."""
         ask = _Ask(entry, asyncio.get_running_loop().create_future())
         self._asks.append(ask)
+        self._asked.fire()
         if self._task is None:
             self._task = asyncio.create_task(self._answer_asks())
         return await ask.answer
@@ -138,7 +144,7 @@ class Reader:
         try:
             while self._asks:
                 await self._linger()
-                batch, self._asks = self._asks, []
+                batch, self._asks, started = self._asks, [], monotonic()
                 try:
                     await self._answer(sorted(batch, key=lambda ask: ask.entry.key))
                 except (ReadFailed, TooLarge):
@@ -148,8 +154,17 @@ class Reader:
                     for ask in batch:
                         if not ask.answer.done():
                             ask.answer.set_exception(failure)
+                if self._asks:
+                    # The callers just answered are about to write again. Without a pause they and those
+                    # now waiting would take turns for ever, each half paying for a read of its own.
+                    await self._gather(len(self._asks) + len(batch), (monotonic() - started) * _PAUSE_SHARE)
         finally:
             self._task = None
+
+    async def _gather(self, asks: int, seconds: float) -> None:
+        until = monotonic() + min(seconds, _LONGEST_PAUSE)
+        while len(self._asks) < asks and (left := until - monotonic()) > _SHORTEST_PAUSE:
+            await self._asked.wait(left)
 
     async def _linger(self) -> None:
         pacer, until = self._link.pacer, monotonic() + _LINGER_SECONDS

@@ -28,6 +28,8 @@ class Admitted(NamedTuple):
     is_repeat: bool
     receipt: Receipt | None = None
     paused: bool = False
+    # It is a new entry, and no other holds it up.
+    is_head: bool = False
 
 
 class Doubt(NamedTuple):
@@ -79,10 +81,11 @@ def admit(
         return Admitted(earlier, edits.add_credit(earlier, at=at), True, edits.receipt(earlier.id), paused)
     check_room(edits, request.size, draft.credential_id)
     looks_first = draft.if_absent or draft.repeat_of
-    if may_send and not (paused or looks_first) and not edits.has_open(draft.namespace, draft.key):
+    is_head = not edits.has_open(draft.namespace, draft.key)
+    if may_send and is_head and not (paused or looks_first):
         draft = draft.after(Move.SEND, at=at)
     entry = edits.record(draft, request)
-    return Admitted(entry, edits.add_credit(entry, at=at), entry.repeat_of is not None, paused=paused)
+    return Admitted(entry, edits.add_credit(entry, at=at), entry.repeat_of is not None, None, paused, is_head)
 
 
 def _rejoin(edits: Edits, earlier: Entry, *, at: float) -> Entry | None:

@@ -17,6 +17,7 @@ from proxy.delivery.dispatch import Delivery
 from proxy.delivery.holds import PAUSED, Held
 from proxy.delivery.link import LONGEST_REST
 from proxy.delivery.metrics import Metrics
+from proxy.delivery.pacing import key_of
 from proxy.delivery.steps import Progress
 from proxy.delivery.submission import Parcel
 
@@ -53,12 +54,14 @@ class Trip:
         self._now = now
         self._may_go = False
         self._version = 0
+        self._next: list[Entry] | None = None
 
     async def goes_on(self) -> bool:
         """Whether there is a step to take. A pending entry has none until its turn comes."""
         delivery = self.delivery
-        if delivery.turn and delivery.entry:
-            self.entry, self._may_go = delivery.entry, True
+        if delivery.is_fresh and delivery.entry:
+            delivery.is_fresh, self._may_go = False, True
+            self._see(delivery.entry)
         elif delivery.again or not self._may_go:
             delivery.again = self._may_go = False
             entry, is_head = await self._outbox.read(self._load)
@@ -75,6 +78,12 @@ class Trip:
         if entry and entry.state is State.CONFIRMED:
             self.delivery.answer = queries.receipt(entry.id)
         return entry, entry is not None and queries.is_head(entry)
+
+    async def next_in_queue(self) -> list[Entry]:
+        """The entries of its key whose turn it is, now that this one has ended or has to wait."""
+        if self._next is None and (entry := self.delivery.entry):
+            return await self._outbox.read(lambda queries: queries.heads(*key_of(entry)))
+        return self._next or []
 
     def credential(self) -> Headers:
         """Raises `Unsealable`."""
@@ -143,11 +152,13 @@ class Trip:
                 edits.keep_landing(entry.body_namespace, entry.namespace)
             if entry.state is State.CONFIRMED:
                 self.delivery.answer = receipt or edits.receipt(entry.id)
+                self._next = edits.heads(*key_of(entry))  # asked here, to spare the usual case a read
             return entry
 
         try:
             entry = await self._insist(change)
         except Stale:
+            self._next = None
             if memory_id:  # an operator got in between, and the history must still show what DuckBrain did
                 await self._insist(partial(self._note_late, memory_id=memory_id, status=status))
             raise
