@@ -101,7 +101,7 @@ async def test_entries_share_the_back_off_from_an_upstream_that_is_not_duckbrain
     brain.inject(Fault.reply(200, body="<html>"), on="any", times=None)
     postings = [asyncio.create_task(rig.post(f"/tick/{number}")) for number in range(20)]
 
-    await rig.until(lambda entries: sum("check its address" in (each.cause or "") for each in entries) == 20)
+    await rig.until(lambda entries: sum("DuckBrain's shape" in (each.cause or "") for each in entries) == 20)
 
     assert len(reads(brain)) < 10
     await rig.stop()

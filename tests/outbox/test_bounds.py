@@ -84,14 +84,18 @@ def test_a_strangers_first_write_fits_and_acceptance_frees_its_share(edits):
     check_room(edits, LARGE.size, b"another")
 
 
+def is_accepted(edits, credential_id):
+    return edits.room_for(credential_id)[-1]
+
+
 def test_a_replaced_credential_is_accepted_by_reading_back(edits):
     entry = add(edits, State.POSTED, credential_id=b"old")
     entry = edits.revise(entry, entry._replace(credential_id=b"new"))
-    assert not edits.is_accepted(b"new")
+    assert not is_accepted(edits, b"new")
 
     make_move(edits, entry, Move.CONFIRM)
 
-    assert edits.is_accepted(b"new")
+    assert is_accepted(edits, b"new")
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -115,7 +119,7 @@ def test_the_sums_equal_a_recount_whatever_is_done(edits, seed):
                 make_move(edits, entry, random.choice(moves))
 
         entries = list(edits.matching(Filter()))
-        strangers = [each for each in entries if not edits.is_accepted(each.credential_id)]
+        strangers = [each for each in entries if not is_accepted(edits, each.credential_id)]
         assert +Counter(edits.counts()) == Counter(each.state for each in entries)
         assert edits.unfinished_bytes() == sum(each.size for each in entries if each.state not in FINISHED)
         assert edits.strangers_bytes() == tuple(
