@@ -94,6 +94,14 @@ class Reads:
 
         Raises `ReadFailed` if the listing cannot be completed, and `Unreadable` if it proves nothing.
         """
+        look, readable = await self._list_key(key, since)
+        if not readable and await self.check_readable():
+            # It may have been mended only just now, and then the empty listing was a failed query.
+            look, _ = await self._list_key(key, since)
+        return look
+
+    async def _list_key(self, key: str, since: float | None) -> tuple[Look, bool]:
+        """With whether the listing itself has shown that the query did not fail."""
         found: dict[str, Record] = {}
         skew, readable = 0.0, False
         async for page in self.pages(common_prefix([key])):
@@ -102,9 +110,7 @@ class Reads:
             found.update((record.id, record) for record in page.records if record.key == key)
             if since and page.has_more and page.reaches_back_to(since + skew):
                 break
-        if not readable:
-            await self.check_readable()
-        return Look(list(found.values()), skew)
+        return Look(list(found.values()), skew), readable
 
     async def pages(self, prefix: str) -> AsyncIterator[Page]:
         """A listing to its end. Pages may overlap."""
@@ -129,11 +135,12 @@ class Reads:
             offset += page.rows - page.rows // 10
             expected, last = ids, page
 
-    async def check_readable(self) -> None:
-        """Raises `Unreadable` unless the namespace serves a record or has none to serve."""
+    async def check_readable(self) -> bool:
+        """Whether the namespace serves a record. Raises `Unreadable` unless it does, or has none to serve."""
         page = await self._page(_GLANCE_BYTES, limit=1)
         if not (page.rows or page.reply.lacks_namespace) and await self.keys(limit=1):
             raise Unreadable(self._unreadable("it lists keys but serves no record"))
+        return page.rows > 0
 
     async def keys(self, *, limit: int = _EVERYTHING) -> list[str]:
         """Keys, those of deleted records included. None from a server without the route."""

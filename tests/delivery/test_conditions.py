@@ -90,6 +90,18 @@ async def test_if_none_match_looks_when_its_turn_comes(rig, brain):
     assert contents(brain) == ["first"]
 
 
+async def test_if_none_match_sees_a_record_though_the_namespace_is_mended_during_its_look(rig, brain):
+    brain.seed("h3", "/tick/1", "taken")
+    brain.tear("h3")
+    look = brain.inject(Fault.hold(store_first=True), on="read")
+    posting = asyncio.create_task(rig.post(headers={"If-None-Match": "*"}))
+    await look.reached.wait()
+    brain.mend("h3")
+    look.release()
+
+    assert ((await posting).status, brain.posts) == (412, [])
+
+
 async def test_if_none_match_takes_its_own_record_for_a_success(rig, brain):
     brain.inject(Fault.lost_reply())
 

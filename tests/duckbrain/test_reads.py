@@ -29,7 +29,7 @@ def scripted(*replies):
     [
         [(500, {"error": "Namespace 'h3' does not exist"})],
         [(404, {"error": "Namespace 'h3' does not exist", "code": "NOT_FOUND"})],
-        [page(), page([1])],
+        [page(), page([1]), page()],
         [page(), page(), (200, {"keys": []})],
         [page(), page(), (404, {"code": "ROUTE_NOT_FOUND"})],
     ],
