@@ -29,13 +29,13 @@ def scripted(*replies):
     [
         [(500, {"error": "Namespace 'h3' does not exist"})],
         [(404, {"error": "Namespace 'h3' does not exist", "code": "NOT_FOUND"})],
-        [page(), page([1])],
+        [page(), page([1]), page()],
         [page(), page(), (200, {"keys": []})],
         [page(), page(), (404, {"code": "ROUTE_NOT_FOUND"})],
     ],
 )
 async def test_a_readable_or_empty_namespace_gives_a_miss(replies):
-    assert (await scripted(*replies).look("/k", since=1)).records == []
+    assert (await scripted(*replies).look("/k")).records == []
 
 
 async def test_a_namespace_mended_in_the_middle_of_a_look_gives_no_false_miss():
