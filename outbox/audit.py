@@ -1,5 +1,7 @@
 """What becomes of confirmed entries: the removals seen passing through, and the questions of `verify`."""
 
+from collections.abc import Iterable
+
 from outbox.entry import Entry
 from outbox.queries import Queries
 
@@ -70,6 +72,11 @@ class Audit(Queries):
             WHERE namespace = ? AND id > ? AND state = 'confirmed' AND updated_at >= ? ORDER BY id LIMIT ?""",
             [namespace, after, since, limit],
         )
+
+    def was_confirmed(self, namespace: str, keys: Iterable[str], *, before: float) -> bool:
+        sql = """SELECT 1 FROM entries INDEXED BY entries_by_key
+            WHERE key = ? AND namespace = ? AND state = 'confirmed' AND updated_at < ? LIMIT 1"""
+        return any(self._value(sql, [key, namespace, before]) for key in keys)
 
     def successor(self, entry: Entry, *, besides: int = 0) -> Entry | None:
         """A later entry of its key that is, or may yet be, upstream; a confirmed one if there is any."""

@@ -89,6 +89,8 @@ def _gaps(project: Watched) -> Problem:
     what = f"{project.namespace} has {f'{project.overdue:,} overdue gaps' if several else 'an overdue gap'}"
     cause = f"no narration under an accepted key for tick{'s' * several} {project.overdue_ticks}"
     fill = f"duckbrain-proxy reconcile --config FILE -n {shlex.quote(project.namespace)} --apply"
+    if "`verify" in (project.not_filled or ""):  # a backfill would supersede what that can restore
+        return Problem(what, f"{cause}; {project.not_filled}", "Run `duckbrain-proxy verify --apply` first.")
     if project.not_filled:
         return Problem(what, f"{cause}; {project.not_filled}", f"Mend the cause, or run `{fill}`.")
     if project.backfill:

@@ -36,14 +36,14 @@ class UnlessNarrated:
     async def write(self, errand: Errand) -> Result:
         if not errand.rivals:
             return await self.writer.write(errand)
-        async with self._turn(errand):
+        async with turn_at_tick(errand, self.outbox, wait=self.wait):
             # The outbox first, since a narration moves from there to DuckBrain.
             for entry in await asyncio.to_thread(self.unfinished, errand.namespace):
                 if entry.key in errand.rivals:
                     return Result(error=f"entry {entry.id} already has this tick, under {entry.key}")
             try:
                 with or_no_verdict():
-                    if await self._is_served(errand):
+                    if await has_served_rival(errand, self.reads(errand.namespace)):
                         return Result()
             except NoVerdict as error:
                 return Result(error=f"the tick's other keys could not be checked: {error}")
@@ -52,27 +52,30 @@ class UnlessNarrated:
     async def resume(self, entry: Entry) -> Result:
         return await self.writer.resume(entry)
 
-    async def _is_served(self, errand: Errand) -> bool:
-        """A namespace that wrongly lists nothing is caught by the courier's own look."""
-        asked: tuple[str, ...] = ()
-        for prefix in sorted(common_prefix([key]) for key in errand.rivals):
-            if not prefix.startswith(asked):
-                asked += (prefix,)
-                async for page in self.reads(errand.namespace).pages(prefix):
-                    if any(record.key in errand.rivals for record in page.records):
-                        return True
-        return False
 
-    @asynccontextmanager
-    async def _turn(self, errand: Errand) -> AsyncIterator[None]:
-        with ExitStack() as stack:
-            # A caller of the proxy may have no right to its outbox. Any other learns of that when it writes.
-            with suppress(OSError):
-                if self.outbox:
-                    take = stack.enter_context(named_lock(self.outbox, f"{errand.namespace}/{errand.tick}"))
-                    give_up = monotonic() + self.wait
-                    while not take():
-                        if monotonic() >= give_up:
-                            raise unusable(self.outbox, f"another command is still at tick {errand.tick}")
-                        await asyncio.sleep(_POLL)
-            yield
+async def has_served_rival(errand: Errand, reads: Reads) -> bool:
+    """A namespace that wrongly lists nothing is caught by the courier's own look."""
+    asked: tuple[str, ...] = ()
+    for prefix in sorted(common_prefix([key]) for key in errand.rivals):
+        if not prefix.startswith(asked):
+            asked += (prefix,)
+            async for page in reads.pages(prefix):
+                if any(record.key in errand.rivals for record in page.records):
+                    return True
+    return False
+
+
+@asynccontextmanager
+async def turn_at_tick(errand: Errand, outbox: Path | None, *, wait: float) -> AsyncIterator[None]:
+    """Keeps out the other processes that share `outbox`. A process may have one turn at a time."""
+    with ExitStack() as stack:
+        # A caller of the proxy may have no right to its outbox. Any other learns of that when it writes.
+        with suppress(OSError):
+            if outbox:
+                take = stack.enter_context(named_lock(outbox, f"{errand.namespace}/{errand.tick}"))
+                give_up = monotonic() + wait
+                while not take():
+                    if monotonic() >= give_up:
+                        raise unusable(outbox, f"another command is still at tick {errand.tick}")
+                    await asyncio.sleep(_POLL)
+        yield

@@ -18,9 +18,11 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from outbox.audit import Audit
+from outbox.reader import read_only
 from proxy.duckbrain.reads import Get, Reads
 from proxy.duckbrain.replies import Reply
-from proxy.reconcile.census import take_census
+from proxy.reconcile.census import GAPS, Census, take_census
 from proxy.reconcile.evidence import NoVerdict, gather, or_no_verdict, unfinished_entries
 from proxy.reconcile.ledger import STANDARD_INPUT
 from proxy.reconcile.project import Project
@@ -67,13 +69,18 @@ def _framed(message: object) -> bytes:
 # In the proxy
 
 
+def _environment() -> dict[str, str]:
+    """The proxy's own code, wherever it was started from, and none of its settings, since some are secret."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("DUCKBRAIN_")}
+    return kept | {"PYTHONPATH": os.pathsep.join(sys.path)}
+
+
 async def take(job: Job, get: Get) -> Taken:
     """Raises `NoVerdict`."""
     try:
         child = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-c", f"from {__name__} import main; main()"),
-            # The proxy's own code, wherever it was started from.
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            env=_environment(),
             stdin=PIPE,
             stdout=PIPE,
             stderr=DEVNULL,
@@ -136,7 +143,21 @@ async def take_here(job: Job, get: Get) -> Taken:
         raise NoVerdict(f"the ledger {project.events} is not a plain file, so it cannot be watched")
     reads = Reads(get, project.namespace, hide=job.hide)
     evidence = await gather(project, reads, partial(unfinished_entries, job.outbox, project.namespace, None))
-    return Taken(find(take_census(project, evidence), job.order, now=time.time()), stamp)
+    census = take_census(project, evidence)
+    vanished = _vanished(census, job) if job.order.plans else ()
+    return Taken(find(census, job.order, vanished, now=time.time()), stamp)
+
+
+def _vanished(census: Census, job: Job) -> set[int]:
+    """The gaps whose narration the outbox had confirmed, and so was lost or removed.
+
+    A backfill would undo the removal, or supersede the lost narration, which `verify` could then not restore.
+    """
+    policy, named = job.project.key_policy(), census.evidence.ledger.named_keys
+    with or_no_verdict(), read_only(job.outbox) as queries:
+        was_confirmed = partial(Audit(queries).was_confirmed, policy.namespace, before=job.order.started_at)
+        gaps = (tick.number for tick in census.having(*GAPS))
+        return {tick for tick in gaps if was_confirmed((*policy.keys(tick), *named.get(tick, ())))}
 
 
 def main() -> None:

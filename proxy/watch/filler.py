@@ -1,14 +1,18 @@
 """Fills one project's overdue gaps, with more caution than an operator who has just read the plan."""
 
 import asyncio
+from contextlib import AsyncExitStack
 from functools import partial
 
 import structlog
 
-from outbox.errors import OutboxError
 from outbox.queries import Queries
 from outbox.store import Outbox
 from proxy.delivery.errands import Errand, Result, Writer
+from proxy.duckbrain.reads import Reads
+from proxy.duckbrain.write import well_formed
+from proxy.reconcile.evidence import NoVerdict, or_no_verdict
+from proxy.reconcile.rivals import has_served_rival, turn_at_tick
 from proxy.watch.child import Taken, stamp_of
 from proxy.watch.findings import Planned
 from proxy.watch.metrics import ProjectMetrics
@@ -16,12 +20,25 @@ from proxy.watch.settings import Watch
 
 log = structlog.get_logger()
 
+WAIT_FOR_BACKFILL = 60.0
+
 
 class Filler:
-    def __init__(self, watch: Watch, outbox: Outbox, writer: Writer, metrics: ProjectMetrics) -> None:
+    def __init__(
+        self,
+        watch: Watch,
+        outbox: Outbox,
+        writer: Writer,
+        reads: Reads,
+        metrics: ProjectMetrics,
+        turns: asyncio.Lock,
+    ) -> None:
+        """All projects share `turns`, since a process may have only one turn at a tick."""
         self._watch = watch
         self._outbox = outbox
         self._writer = writer
+        self._reads = reads
+        self._turns = turns
         self._metrics = metrics
         self._planned_before: set[Planned] = set()
         # The ticks whose backfill failed, the latest last. They wait, so that one cannot hold up the rest.
@@ -47,19 +64,21 @@ class Filler:
             tried += 1
             if error := await self._write(planned, started_at):
                 return tried, f"the backfill of tick {planned.tick} failed: {error}"
+        if findings.vanished:
+            return tried, (
+                f"the outbox has confirmed narrations that DuckBrain no longer has ({findings.vanished}), "
+                "so the watch leaves them; `verify --apply` restores those that were not removed on purpose"
+            )
         return tried, None
 
     async def _write(self, planned: Planned, started_at: float) -> str | None:
-        project, (tick, key, body) = self._watch.project, planned
-        # The write's own condition covers its key, but the tick may have been narrated under another.
-        keys = project.key_policy().keys(tick)
-        narrated = partial(Queries.has_written, namespace=project.namespace, keys=keys, since=started_at)
+        project, (tick, key, body, rivals) = self._watch.project, planned
+        errand = Errand(project.namespace, body, "backfill", tick, rivals)
         try:
-            if await self._outbox.read(narrated):
-                return None
-            result = await self._writer.write(Errand(project.namespace, body, "backfill"))
-        except OutboxError as error:
-            result = Result(error=str(error))
+            with or_no_verdict():
+                result = await self._unless_narrated(errand, key, started_at)
+        except NoVerdict as error:
+            result = Result(error=well_formed(str(error)))
 
         self.failed.pop(tick, None)
         about = {"namespace": project.namespace, "tick": tick, "key": key[:200]}
@@ -71,3 +90,18 @@ class Filler:
             self._metrics.backfills["confirmed"].inc()
             log.info("watch.backfilled", **about, memory_id=result.memory_id)
         return result.error
+
+    async def _unless_narrated(self, errand: Errand, key: str, started_at: float) -> Result:
+        """The write's own condition covers its key, but the tick may have been narrated under another."""
+        async with AsyncExitStack() as stack:
+            if errand.rivals:
+                await stack.enter_async_context(self._turns)
+                await stack.enter_async_context(
+                    turn_at_tick(errand, self._outbox.path, wait=WAIT_FOR_BACKFILL)
+                )
+                if await has_served_rival(errand, self._reads):
+                    return Result()
+            # Asked last, since it also sees what has left the outbox in the meantime.
+            keys = (key, *errand.rivals)
+            narrated = partial(Queries.has_written, namespace=errand.namespace, keys=keys, since=started_at)
+            return Result() if await self._outbox.read(narrated) else await self._writer.write(errand)

@@ -1,7 +1,7 @@
 """Boils a census down to what the proxy keeps of it and acts on. No I/O."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -41,6 +41,8 @@ class Planned(NamedTuple):
     tick: int
     key: str
     body: bytes
+    # The tick's other accepted keys.
+    rivals: frozenset[str]
 
 
 class LedgerKeys(NamedTuple):
@@ -65,13 +67,15 @@ class Findings(NamedTuple):
     newly_overdue_count: int
     # Each planned backfill, and whether its gap is overdue.
     planned: dict[Planned, bool]
+    # In words, the overdue gaps that are not planned since the outbox has their narration.
+    vanished: str
     namespace_exists: bool
     ledger_keys: LedgerKeys
     highest: dict[Family, int]
 
 
-def find(census: Census, order: Order, *, now: float) -> Findings:
-    """Raises `NoVerdict` if the evidence is not enough to plan on."""
+def find(census: Census, order: Order, vanished: Container[int], *, now: float) -> Findings:
+    """`vanished` has the gaps that were once narrated. Raises `NoVerdict` if it cannot plan."""
     before = {tick: each for each in order.lasting for tick in range(each.first, each.last + 1)}
     gaps = [_aged(tick, before.get(tick.number), order, now) for tick in census.having(*GAPS)]
     overdue = [gap for gap in gaps if gap.is_overdue]
@@ -97,7 +101,8 @@ def find(census: Census, order: Order, *, now: float) -> Findings:
         _lasting(gaps),
         newly[:_GAPS_LOGGED],
         len(newly),
-        _planned(census, gaps, order),
+        _planned(census, [gap for gap in gaps if gap.tick not in vanished], order),
+        spans(gap.tick for gap in overdue if gap.tick in vanished),
         census.evidence.served.exists,
         keys,
         highest_narrated(census.filings.values(), up_to=keys.highest_tick or 0),
@@ -129,7 +134,7 @@ def _planned(census: Census, gaps: list[Gap], order: Order) -> dict[Planned, boo
     narrowed = replace(census, ticks=[Tick(gap.tick, Status(gap.status), gap.key) for gap in chosen])
     backfills = {each.tick: each for each in make_plan(narrowed, order.filling).backfills}
     return {
-        Planned(gap.tick, each.key, each.body): gap.is_overdue
+        Planned(gap.tick, each.key, each.body, each.rivals): gap.is_overdue
         for gap in chosen
         if (each := backfills.get(gap.tick))
     }

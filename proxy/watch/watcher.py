@@ -16,11 +16,12 @@ from proxy.delivery.errands import ThroughOutbox
 from proxy.delivery.handover import Handover
 from proxy.delivery.policy import Policy
 from proxy.delivery.readback import secrets_in
+from proxy.duckbrain.reads import Reads
 from proxy.duckbrain.write import Write, well_formed
 from proxy.reconcile.evidence import NoVerdict
 from proxy.reconcile.project import Filling
 from proxy.watch import child
-from proxy.watch.filler import Filler
+from proxy.watch.filler import WAIT_FOR_BACKFILL, Filler
 from proxy.watch.findings import Findings, Order
 from proxy.watch.keycheck import KeyCheck, WrongKey
 from proxy.watch.metrics import ProjectMetrics, WatchMetrics
@@ -29,7 +30,6 @@ from proxy.watch.settings import Watch
 log = structlog.get_logger()
 
 _CENSUSES_AT_ONCE = 2
-_WAIT_FOR_BACKFILL = 60.0
 
 
 class Watcher:
@@ -44,6 +44,7 @@ class Watcher:
         policy: Policy,
         metrics: ProjectMetrics,
         slots: asyncio.Semaphore,
+        turns: asyncio.Lock,
     ) -> None:
         self.check_key = KeyCheck(watch, metrics)
         self._watch = watch
@@ -56,8 +57,9 @@ class Watcher:
             courier.link.get_aside, outbox.sealer.identify(watch.credential), watch.credential
         )
         handover = Handover.within_driver(outbox, courier, policy)
-        writer = ThroughOutbox(handover, policy, policy.max_attempts, _WAIT_FOR_BACKFILL, watch.credential)
-        self._filler = Filler(watch, outbox, writer, metrics)
+        writer = ThroughOutbox(handover, policy, policy.max_attempts, WAIT_FOR_BACKFILL, watch.credential)
+        reads = Reads(self._get, watch.project.namespace, hide=secrets_in(watch.credential))
+        self._filler = Filler(watch, outbox, writer, reads, metrics, turns)
         self._in_round = asyncio.Lock()
         self._told: str | None = None
         metrics.show(self._watched)
@@ -171,8 +173,9 @@ async def make_watchers(
 ) -> Watchers:
     """Raises `OutboxError`."""
     metrics, slots, watchers = WatchMetrics(courier.metrics), asyncio.Semaphore(_CENSUSES_AT_ONCE), {}
+    turns = asyncio.Lock()
     for watch, kept in zip(watches, await outbox.write(partial(_take_up, watches=watches)), strict=True):
         namespace = watch.project.namespace
         own = ProjectMetrics(metrics, namespace)
-        watchers[namespace] = Watcher(watch, kept, outbox, courier, policy, own, slots)
+        watchers[namespace] = Watcher(watch, kept, outbox, courier, policy, own, slots, turns)
     return Watchers(watchers)

@@ -1,11 +1,15 @@
 """What the watch writes, and above all what it does not."""
 
 import asyncio
+from functools import partial
 
 import pytest
 
 from outbox.states import State
+from proxy.delivery.mending import set_paused
+from proxy.health.diagnosis import diagnose
 from proxy.testing import Fault
+from tests.verify.helpers import lose
 from tests.watching import LONG
 
 
@@ -44,14 +48,15 @@ async def test_a_narration_within_the_grace_is_not_doubled(h3, logged):
     assert (h3.posted, logged("watch.gap")) == (["/tick/3"], [])
 
 
-@pytest.mark.parametrize("way", ["past the proxy", "under another accepted key"])
-async def test_a_narration_in_mid_round_is_not_doubled(h3, way):
+@pytest.mark.parametrize("key", ["/tick/3", "/project/h3/tick/3"])
+@pytest.mark.parametrize("way", ["past the proxy", "through the proxy"])
+async def test_a_narration_in_mid_round_is_not_doubled(h3, way, key):
     h3.append(3)
     await (await h3.start(backfill=True)).rounds()
     if way == "past the proxy":
-        after = await in_mid_round(h3, lambda: h3.brain.seed("h3", "/tick/3", "a narration"))
+        after = await in_mid_round(h3, lambda: h3.brain.seed("h3", key, "a narration"))
     else:
-        after = await in_mid_round(h3, lambda: h3.rig.post("/project/h3/tick/3"))
+        after = await in_mid_round(h3, lambda: h3.rig.post(key))
 
     assert after.verdict == "VERIFIED"
     assert [record["embedding_text"] for record in h3.brain.records("h3")[2:]] == ["a narration"]
@@ -106,3 +111,30 @@ async def test_a_backfill_that_fails_ends_the_round_but_does_not_hold_up_the_oth
     await h3.rounds()
     assert h3.posted == ["/tick/3", "/tick/4"]
     assert h3.metric("watch_backfills_total", outcome="failed") == 1
+
+
+@pytest.mark.parametrize("key", ["/tick/3", "/project/h3/tick/3"])
+async def test_a_lost_narration_is_left_to_verify_and_holds_up_no_other_gap(h3, key):
+    h3.append(3, 4)
+    await h3.start(backfill=True, max_writes=1)
+    lose(h3.brain, (await h3.rig.post(key)).json["id"])
+    after = await h3.rounds(2)
+
+    assert (h3.posted, after.overdue_ticks) == ([key, "/tick/4"], "3")
+    assert "no longer has (3), so the watch leaves them; `verify --apply`" in after.not_filled
+    diagnosis = await h3.rig.proxy.outbox.read(partial(diagnose, outbox=h3.rig.settings.outbox, running=True))
+    assert "verify --apply" in diagnosis.problems[0].advice
+
+
+async def test_a_round_that_meets_a_pause_records_nothing(h3):
+    h3.append(3)
+    await (await h3.start(backfill=True)).rounds()
+
+    async def pause():
+        await h3.rig.proxy.outbox.write(lambda edits: set_paused(edits, True))
+        h3.rig.proxy.driver.courier.link.set_paused(True)
+
+    after = await in_mid_round(h3, pause)
+
+    assert "paused" in (after.no_verdict or after.not_filled)
+    assert await h3.rig.entries() == []

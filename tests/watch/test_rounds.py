@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+from unittest.mock import Mock
 
 import pytest
 from click.testing import CliRunner
@@ -108,6 +109,18 @@ async def test_a_census_reads_with_its_projects_key_and_never_repeats_it(h3):
     assert {seen.headers["X-API-Key"] for seen in h3.brain.requests} == {"the-operators-key"}
     assert "may not read" in cause
     assert "the-operators-key" not in cause
+
+
+@pytest.mark.usefixtures("in_a_child")
+async def test_a_census_inherits_none_of_the_proxys_secrets(h3, monkeypatch):
+    for name in ("DUCKBRAIN_PROXY_SECRET", "DUCKBRAIN_PROXY_ADMIN_TOKEN", "DUCKBRAIN_API_KEY"):
+        monkeypatch.setenv(name, "a-secret-of-the-proxy")
+    monkeypatch.setattr(
+        asyncio, "create_subprocess_exec", start := Mock(wraps=asyncio.create_subprocess_exec)
+    )
+
+    assert (await (await h3.start()).rounds()).verdict == "VERIFIED"
+    assert "a-secret-of-the-proxy" not in start.call_args.kwargs["env"].values()
 
 
 @pytest.mark.parametrize(
