@@ -13,7 +13,7 @@ from outbox.errors import OutboxError, explained, unusable
 from outbox.locks import has_driver
 from proxy.cli import values
 from proxy.cli.access import Access, access_from, operator_credential, outbox_secret, with_access
-from proxy.cli.config import setting
+from proxy.cli.config import PROJECTS, setting
 from proxy.cli.output import as_json_text, count_of, inspecting, json_option, printable, table, timestamp
 from proxy.cli.selection import namespace_option
 from proxy.duckbrain.address import is_same_server, parse_address
@@ -31,6 +31,8 @@ _SECTIONS = {
     "written_off": "Written off",
     "deleted": "Deleted or replaced on purpose",
 }
+# With those that are served, these add up to the entries checked.
+_FATES = [name for name in _SECTIONS if name != "extra"]
 # Of the sections that need nothing from the operator, and grow with every run.
 _SETTLED_ROWS = 20
 _Unverified = list[dict[str, str | None]]
@@ -64,6 +66,9 @@ def verify(ctx: click.Context, /, *, since: float | None, store: Path | None, **
     from proxy.delivery.verify import Scope, Survey
 
     scope, survey = Scope(time.time() - since if since else 0, store, options["force"]), Survey()
+    # A project's own store has the tombstones that keep a deleted record from being written again.
+    is_flag = ctx.get_parameter_source("store") is ParameterSource.COMMANDLINE
+    tables = {} if is_flag else ctx.meta.get(PROJECTS, {})
     unverified: _Unverified = []
     with inspecting(access.outbox) as queries:
         audit, upstream = Audit(queries), queries.setting("upstream")
@@ -72,9 +77,10 @@ def verify(ctx: click.Context, /, *, since: float | None, store: Path | None, **
         known = audit.confirmed_namespaces(since=scope.since)
         if namespaces := [each for each in known if options["namespace"] in (None, each)]:
             silence_logs()
-            unverified = asyncio.run(
-                _run(audit, access, credential, namespaces, scope, survey, apply=options["apply"])
-            )
+            scopes = {
+                name: scope._replace(store=tables.get(name, {}).get("store", store)) for name in namespaces
+            }
+            unverified = asyncio.run(_run(audit, access, credential, scopes, survey, apply=options["apply"]))
     report = _report(survey, unverified)
     click.echo(as_json_text(report) if options["as_json"] else _render(report, applied=options["apply"]))
     ctx.exit(_EXIT[report["verdict"]])
@@ -89,8 +95,7 @@ async def _run(
     audit: Audit,
     access: Access,
     credential: Headers,
-    namespaces: list[str],
-    scope: "Scope",
+    scopes: dict[str, "Scope"],
     survey: "Survey",
     *,
     apply: bool,
@@ -108,7 +113,7 @@ async def _run(
         with progress_line("verify") as progress, or_no_verdict():
             async with connect(access, credential) as session:
                 await _check_upstream(audit, access, session, apply=apply)
-                for namespace in namespaces:
+                for namespace, scope in scopes.items():
                     verifier = Verifier(audit, session.api.reads(namespace), namespace, scope, progress)
                     found = len(survey.findings)
                     try:
@@ -192,7 +197,9 @@ def _render(report: dict[str, Any], *, applied: bool) -> str:
         where = f" for {each['namespace']}" if each["namespace"] else ""
         lines.append(printable(f"No verdict{where}: {each['cause']}"))
     if report["checked"]:
-        lines.append(f"Checked {count_of(report['checked'])}: {report['served']} served as confirmed.")
+        fates = [f"{len(report[fate])} {fate.replace('_', ' ')}" for fate in _FATES if report[fate]]
+        sums = ", ".join([f"{report['served']} served as confirmed", *fates])
+        lines.append(f"Checked {count_of(report['checked'])}: {sums}.")
     elif not report["unverified"]:
         lines.append("No confirmed entry matches.")
     remedies = [row["remedy"] for row in report["lost"]]

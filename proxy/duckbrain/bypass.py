@@ -27,10 +27,12 @@ def in_head(method: str, raw_path: str) -> list[Bypass]:
     match = _ONE.fullmatch(raw_path)
     if match is None or method not in ("PUT", "DELETE"):
         return []
-    name = _name(unquote(match[2]))
+    name = unquote(match[2])
     if match[1].lower() == "memories":
-        return [Bypass(method.lower(), f"a {method}", memory_id=name)]
-    return [Bypass("delete", "a DELETE of its namespace", namespace=name)] if method == "DELETE" else []
+        return [Bypass(method.lower(), f"a {method}", memory_id=_id(name))]
+    return (
+        [Bypass("delete", "a DELETE of its namespace", namespace=_name(name))] if method == "DELETE" else []
+    )
 
 
 def in_mcp(messages: Iterable[Message]) -> list[Bypass]:
@@ -38,10 +40,15 @@ def in_mcp(messages: Iterable[Message]) -> list[Bypass]:
     for message in messages:
         match message.arguments:
             case {"id": str(memory_id)} if message.calls("forget"):
-                found.append(Bypass("mcp", "an MCP forget", memory_id=_name(memory_id)))
+                found.append(Bypass("mcp", "an MCP forget", memory_id=_id(memory_id)))
             case {"name": str(name), "confirm": True} if message.calls("delete_namespace"):
                 found.append(Bypass("mcp", "an MCP delete_namespace", namespace=_name(name)))
     return found
+
+
+def _id(text: str) -> str | None:
+    """DuckDB compares ids as UUIDs, so one in capitals removes the record too."""
+    return _name(text.lower())
 
 
 def _name(text: str) -> str | None:

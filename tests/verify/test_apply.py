@@ -280,3 +280,17 @@ async def test_a_namespace_that_was_emptied_on_purpose_passes(rig, brain, verify
     await delete(behind(rig, brain), second)
 
     assert [(await verify(*each))["exit"] for each in ((), ("--store", brain.root))] == [3, 0]
+
+
+async def test_a_projects_own_store_keeps_a_deleted_record_deleted(rig, brain, verify, tmp_path):
+    await delete(behind(rig, brain), (await write(rig, "/k", "/k"))[1])
+    (config := tmp_path / "fleet.toml").write_text(f'[[project]]\nnamespace = "h3"\nstore = "{brain.root}"')
+
+    assert (keys(await verify("--apply", "--config", config), "deleted"), len(brain.posts)) == (["/k"], 2)
+
+
+async def test_the_sum_accounts_for_a_restored_entry(rig, brain, verify):
+    await lose_one(rig, brain)
+    await verify("--apply")
+
+    assert "Checked 3 entries: 2 served as confirmed, 1 restored." in (await verify(as_json=False))["text"]

@@ -12,7 +12,7 @@ from outbox.errors import OutboxError
 from proxy.testing import Fault
 from tests.delivery.helpers import KEY_ONE, begin_outage, contents, history
 from tests.mcp.calls import remember, send
-from tests.verify.helpers import call, delete, is_delete, is_mcp, keys, write
+from tests.verify.helpers import call, delete, is_delete, is_mcp, keys, lose, write
 
 JSON = {"Content-Type": "application/json"}
 
@@ -178,3 +178,14 @@ async def test_removals_take_one_row_each_and_go_with_the_last_entry_that_they_c
     assert await removed(rig) == [200, 200]
     await rig.outbox.write(lambda edits: edits.delete([1]))
     assert await rows(rig) == 0
+
+
+async def test_a_removal_counts_with_its_id_in_capitals(rig, brain, verify):
+    *_, gone = await write(rig, "/k", "/k")
+    brain.inject(Fault.reply(200, {}), on=is_delete)
+    await delete(rig, gone.upper())
+    lose(brain, gone)
+
+    report = await verify("--apply")
+
+    assert (report["exit"], keys(report, "deleted"), len(brain.posts)) == (0, ["/k"], 2)
