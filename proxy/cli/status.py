@@ -49,10 +49,10 @@ def status(ctx: click.Context, *, outbox: Path, as_json: bool) -> None:
         for problem in problems:
             what, cause, advice = map(printable, problem)
             click.echo(f"NOT OK: {what}.\n  Why: {cause}\n  Do:  {advice}")
-        if not problems:
-            click.echo(f"OK: {calm}.")
         for warning in warnings:
             click.echo(f"Warning: {printable(warning)}.")
+        if not problems:
+            click.echo(f"Otherwise, {calm}." if warnings else f"OK: {calm}.")
         rows = [
             ["Proxy", f"{'running' if running else 'not running'}, upstream {upstream or 'not set'}"],
             ["Outbox", str(outbox)],

@@ -81,9 +81,12 @@ def test_overdue_and_parked_entries_are_both_reported(run, edits):
     assert (parked["what"], parked["cause"]) == ("2 entries are parked", "entry 1: DuckBrain refused it")
 
 
-def test_a_full_disk_is_warned_of(run, edits, monkeypatch):
+def test_a_full_disk_is_warned_of_and_not_called_ok(run, edits, monkeypatch):
     monkeypatch.setattr(diagnosis, "has_room", lambda _: False)
-    assert "disk is full" in run("status").stdout
+    result = run("status")
+
+    assert result.stdout.startswith("Warning: the outbox's disk is full")
+    assert (result.exit_code, "OK" in result.stdout) == (0, False)
 
 
 @pytest.mark.parametrize(
