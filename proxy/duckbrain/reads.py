@@ -205,4 +205,8 @@ def _parse_failure(error: str) -> str:
     if "Duplicate name" in error:
         return "two attribute names differ only in case"
     named = re.search(r'in file "([^"\n]{1,300})"', error)
-    return f"it cannot parse {named[1]}; look there for a torn line" if named else "its query fails"
+    if named is None:
+        return "its query fails"
+    is_surrogate = re.match(r", at byte [^:\n]*: [a-z ]*surrogate", error[named.end() :])
+    flaw = "a lone surrogate (half a character)" if is_surrogate else "a torn line"
+    return f"it cannot parse {named[1]}; look there for {flaw}"

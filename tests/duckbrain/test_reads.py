@@ -43,6 +43,8 @@ async def test_a_readable_or_empty_namespace_gives_a_miss(replies):
     [
         ((200, {"keys": ["/k"]}), "lists keys but serves no record$"),
         ((500, {"error": 'Malformed JSON in file "/d/0001.jsonl": private'}), "/d/0001.jsonl; .* torn line$"),
+        ((500, {"error": 'in file "f", at byte 9 in line 2: no low surrogate in string'}), "lone surrogate"),
+        ((500, {"error": 'in file "surrogate", at byte 9 in line 2: unexpected end of data'}), "torn line$"),
         ((500, {"error": 'Duplicate name "private"'}), "differ only in case$"),
         ((500, {"error": "private"}), "its query fails$"),
     ],
