@@ -40,7 +40,6 @@ def doctor(ctx: click.Context, /, *, as_json: bool, **options: Any) -> None:
 
     Exits 1 on a fault.
     """
-    ctx.params |= {"key_template": None, "accept": ()}  # a project has these, and no check needs them
     projects = chosen_projects(ctx)
     tables = [ctx.meta.get(PROJECTS, {}).get(project.namespace, {}) for project, _ in projects]
     key_files: set[Path] = {each["api_key_file"] for each in (options, *tables) if each.get("api_key_file")}

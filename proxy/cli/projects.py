@@ -98,8 +98,8 @@ def project_from(namespace: str, settings: dict[str, Any]) -> Project:
         events=settings.get("events") or _if_there(_USUAL_EVENTS),
         store=settings.get("store") or _if_there(_USUAL_STORE),
         store_is_a_guess=not settings.get("store"),
-        key_template=settings["key_template"],
-        accept=settings["accept"],
+        key_template=settings.get("key_template"),
+        accept=settings.get("accept") or (),
         from_tick=settings.get("from_tick") or 1,
         ticks=settings.get("ticks") or (),
     )
