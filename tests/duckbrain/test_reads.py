@@ -49,6 +49,8 @@ async def test_a_namespace_mended_in_the_middle_of_a_look_gives_no_false_miss():
     [
         ((200, {"keys": ["/k"]}), "lists keys but serves no record$"),
         ((500, {"error": 'Malformed JSON in file "/d/0001.jsonl": private'}), "/d/0001.jsonl; .* torn line$"),
+        ((500, {"error": 'in file "f", at byte 9 in line 2: no low surrogate in string'}), "lone surrogate"),
+        ((500, {"error": 'in file "surrogate", at byte 9 in line 2: unexpected end of data'}), "torn line$"),
         ((500, {"error": 'Duplicate name "private"'}), "differ only in case$"),
         ((500, {"error": "private"}), "its query fails$"),
     ],
