@@ -71,7 +71,7 @@ class _Checker:
             for entry, tag, *_ in self.rows.values()
             if entry.state is State.DISCARDED and entry.attempts
         )
-        self.forced = Counter(self.calls[tag].write.request for _, tag in history.forced)
+        self.forced = Counter(self.calls[tag].write.value for _, tag in history.forced)
         self.calls_for = _grouped(self.calls.values(), lambda call: call.write.value)
         self.posts_to = _grouped(self.posts, lambda post: self.calls[post.tag].write.place)
 
@@ -122,7 +122,10 @@ class _Checker:
         for memory_id, record in self.records.items():
             if memory_id in self.owners or memory_id not in self.post_of:
                 continue
-            if not excuses[_value(record)]:
+            if not excuses[_value(record)] and self.forced[_value(record)]:
+                self.forced[_value(record)] -= 1
+                self.excused[OVERRULED] += 1
+            elif not excuses[_value(record)]:
                 yield "duplicate", f"{self.post_of[memory_id].tag} left a stray copy of {_value(record)}"
             elif limit := excuses[_value(record)].pop(0):
                 self.excused[limit] += 1
@@ -139,9 +142,6 @@ class _Checker:
         of_key = self.posts_to[call.write.place]
         at = of_key.index(post)
         since = max([call.began, *(earlier.sent for earlier in of_key[:at])])
-        again = next((later.sent for later in of_key[at + 1 :] if later.tag == post.tag), math.inf)
-        if any(since <= when <= again for when, tag in history.forced if tag == post.tag):
-            return OVERRULED
         until = of_key[at + 1].sent if of_key[at + 1 :] else math.inf
         return JUMPED if any(since <= when <= until for when in history.jumps) else None
 
@@ -173,7 +173,7 @@ class _Checker:
                     else {
                         REPLAYED: min(earned[request, REPLAYED], retries),
                         UNHEARD: sum(call.succeeded and not call.heard for call in calls),
-                        OVERRULED: min(self.discarded[request], retries) + self.forced[request],
+                        OVERRULED: min(self.discarded[request], retries) + self.forced[write.value],
                     }
                 )
                 if limits := [limit for limit, most in allowed.items() if spent[request, limit] < most]:
