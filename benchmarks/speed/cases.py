@@ -159,7 +159,8 @@ def _drain(ours: Process, entries: int, meanwhile: Callable[[], object] = lambda
 
 
 def throttled(bench: Bench) -> list[Finding]:
-    entries, per_minute, burst = 8000, 12_000, 100
+    # Low enough that the limit binds, and not the processor. The bucket is DuckBrain's default one.
+    entries, per_minute, burst = 8000, 6000, 100
 
     def measure() -> tuple[float, ...]:
         outbox, live = _with_backlog(bench, entries), list[float]()

@@ -37,9 +37,9 @@ class Budget:
             others = self.in_flight - 1
             # Requests in flight may not be in DuckBrain's count yet, and the header drops the fraction.
             least = remaining - others
-            # A count that has proved too high keeps no fraction. With one, a resend could meet a 429 for
-            # ever, after its look had spent the last whole token.
-            counted = self.tokens if self.tokens < remaining + 1 else remaining
+            # A count that has proved too high starts again from the least. If it kept a fraction, a resend
+            # could meet a 429 for ever, after its look had spent the last whole token.
+            counted = self.tokens if self.tokens < remaining + 1 else least
             self.tokens = max(counted, least) if limit == self.limit else least
             self.limit = limit
         elif 200 <= reply.status < 300:

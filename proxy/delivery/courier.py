@@ -25,7 +25,7 @@ from proxy.delivery.janitor import Janitor
 from proxy.delivery.link import Link
 from proxy.delivery.pacing import THROTTLED, Turn, key_of
 from proxy.delivery.policy import Policy
-from proxy.delivery.readback import Denied, Readers, secrets_in
+from proxy.delivery.readback import Denied, Readers, Reading, secrets_in
 from proxy.delivery.search import Nowhere, Search
 from proxy.delivery.submission import KEY_TAKEN, OVERTAKEN, Outcome, Submission, receipt_of
 from proxy.delivery.trip import OUTBOX_RETRY, Trip
@@ -152,7 +152,7 @@ class Courier:
         return known.active if known else ""
 
     async def _send(self, trip: Trip, turn: Turn, active_namespace: str | None = None) -> None:
-        trip.delivery.sending = True
+        trip.delivery.sending, reading = True, None
         try:
             with turn:
                 credential, parcel = trip.credential(), await trip.parcel()
@@ -162,26 +162,31 @@ class Courier:
         except NoReply as error:
             await (trip.explain(str(error)) if error.sent else trip.move(Move.TURN_BACK, str(error)))
         else:
-            await self._take_reply(trip, reply)
+            reading = await self._take_reply(trip, reply)
         finally:
             trip.delivery.sending = False
             self.progressed.fire()
+        if reading:
+            await self._take_reading(trip, reading)
 
-    async def _take_reply(self, trip: Trip, reply: Reply) -> None:
+    async def _take_reply(self, trip: Trip, reply: Reply) -> Reading | None:
+        """Gives the read-back of a write that DuckBrain accepted, which is begun while the id is saved."""
         delivery, parcel = trip.delivery, await trip.parcel()
         write = parcel.write
         meaning, answer, reply, memory_id, named = parcel.dialect.rule_on(reply, write)
         if meaning is not Meaning.UNWRITTEN:
             self.link.note_taking_writes(write.namespace)
         if meaning is Meaning.ACCEPTED:
+            namespace = write.namespace or named or trip.entry.active_namespace or DEFAULT_NAMESPACE
+            reader = self.readers.get(namespace, trip.entry.credential_id, trip.credential())
+            reading = reader.read_back(trip.entry._replace(memory_id=memory_id))
+            # Its failure is of no interest if the move fails.
+            reading.add_done_callback(lambda done: done.cancelled() or done.exception())
+            receipt = receipt_of(answer)
             await trip.move(
-                Move.ACCEPT,
-                status=reply.status,
-                memory_id=memory_id,
-                namespace=write.namespace or named or trip.entry.active_namespace or DEFAULT_NAMESPACE,
-                receipt=receipt_of(answer),
+                Move.ACCEPT, status=reply.status, memory_id=memory_id, namespace=namespace, receipt=receipt
             )
-            return
+            return reading
 
         said = reply.summary(hide=[*secrets_in(trip.credential()), write.content])
         if meaning is Meaning.UNWRITTEN:
@@ -204,6 +209,7 @@ class Courier:
                 f"DuckBrain's reply leaves open whether it stored the write: {said}", reply.status
             )
             trip.progress.answered = reply.is_from_duckbrain
+        return None
 
     # Read back
 
@@ -211,7 +217,10 @@ class Courier:
         reader = self.readers.get(trip.entry.namespace, trip.entry.credential_id, trip.credential())
         if trip.entry.cause:  # it has been held before; a write just posted may be the one to show a mend
             await reader.check_mended()
-        if record := await reader.read_back(trip.entry):
+        await self._take_reading(trip, reader.read_back(trip.entry))
+
+    async def _take_reading(self, trip: Trip, reading: Reading) -> None:
+        if record := await reading:
             await self._confirm(trip, record)
         else:
             trip.progress.unseen = True

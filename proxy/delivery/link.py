@@ -44,8 +44,8 @@ class Link:
         self._down_since = 0.0
         self._went_down = asyncio.Event()
         self._recovered = Signal()
-        # The POSTs under way, each by the event of its end.
-        self._posting: dict[asyncio.Event, Key] = {}
+        # The key and start of each POST under way, by the event of its end.
+        self._posting: dict[asyncio.Event, tuple[Key, float]] = {}
         # Namespaces that turn writes back.
         self._busy: dict[str, Backoff] = {}
 
@@ -93,8 +93,8 @@ class Link:
         """Raises `NoReply`."""
         request = request._replace(headers=request.headers + credential)
         # Discarding an entry frees its key, but not from the POST that is in flight for it.
-        earlier = [ended for ended, other in self._posting.items() if _may_collide(key, other)]
-        self._posting[own_end := asyncio.Event()] = key
+        earlier = [ended for ended, (other, _) in self._posting.items() if _may_collide(key, other)]
+        self._posting[own_end := asyncio.Event()] = (key, monotonic())
         try:
             for ended in earlier:
                 await ended.wait()
@@ -106,6 +106,10 @@ class Link:
         finally:
             del self._posting[own_end]
             own_end.set()
+
+    def is_posting_to(self, namespace: str, *, since: float) -> bool:
+        """Whether a POST to it is under way that began after `since`. An older one may never be answered."""
+        return any(key[0] == namespace and began > since for key, began in self._posting.values())
 
     async def get(self, credential_id: bytes, credential: Headers, target: str, max_bytes: int) -> Reply:
         """A read, made again for as long as it meets the rate limit. Raises `Held`, or as `Client`."""

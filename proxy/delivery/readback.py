@@ -23,19 +23,24 @@ from proxy.duckbrain.replies import Reply
 # Under the rate limit, a read that no caller waits for lingers until it can serve many entries.
 _LINGER_ENTRIES = 32
 _LINGER_SECONDS = 15.0
-# After a read, the next waits this share of its time for more entries.
-_PAUSE_SHARE = 0.25
-_SHORTEST_PAUSE = 0.002
-_LONGEST_PAUSE = 0.25
+# How long a read waits for more entries, in multiples of the last read's time: for callers that were just
+# answered to write again, and for POSTs in flight.
+_FOR_CALLERS = 0.25
+_FOR_POSTS = 10.0
+_SHORTEST_WAIT = 0.002
+_LONGEST_WAIT = 1.0
 
 
 class Denied(Exception):
     """DuckBrain does not let this credential read."""
 
 
+Reading = asyncio.Future[Record | None]
+
+
 class _Ask(NamedTuple):
     entry: Entry
-    answer: "asyncio.Future[Record | None]"
+    answer: Reading
 
 
 def secrets_in(credential: Headers) -> list[str]:
@@ -48,6 +53,7 @@ class Reader:
         self, link: Link, namespace: str, credential_id: bytes, credential: Headers, *, aside: bool
     ) -> None:
         self._link = link
+        self._namespace = namespace
         self._credential_id = credential_id
         self._get = partial(link.get_aside if aside else link.get, credential_id, credential)
         self._reads = Reads(self._get_alone, namespace, hide=secrets_in(credential))
@@ -56,6 +62,7 @@ class Reader:
         self._looking = asyncio.Lock()
         self._asks: list[_Ask] = []
         self._asked = Signal()
+        self._read_seconds = 0.0
         self._task: asyncio.Task[None] | None = None
         self._trouble: Backoff | None = None
         self._too_wide: set[str] = set()
@@ -66,14 +73,14 @@ class Reader:
     def busy(self) -> bool:
         return self._task is not None or self._looking.locked()
 
-    async def read_back(self, entry: Entry) -> Record | None:
+    def read_back(self, entry: Entry) -> Reading:
         """The entry's record, if DuckBrain serves its id under exactly its key. None proves nothing."""
         ask = _Ask(entry, asyncio.get_running_loop().create_future())
         self._asks.append(ask)
         self._asked.fire()
         if self._task is None:
             self._task = asyncio.create_task(self._answer_asks())
-        return await ask.answer
+        return ask.answer
 
     async def look(self, key: str, *, since: float | None) -> Look:
         """Raises `Held` unless the look is complete and the namespace readable or empty, or `Denied`."""
@@ -142,7 +149,9 @@ class Reader:
 
     async def _answer_asks(self) -> None:
         try:
+            expected = 0
             while self._asks:
+                await self._gather(expected)
                 await self._linger()
                 batch, self._asks, started = self._asks, [], monotonic()
                 try:
@@ -154,16 +163,25 @@ class Reader:
                     for ask in batch:
                         if not ask.answer.done():
                             ask.answer.set_exception(failure)
-                if self._asks:
-                    # The callers just answered are about to write again. Without a pause they and those
-                    # now waiting would take turns for ever, each half paying for a read of its own.
-                    await self._gather(len(self._asks) + len(batch), (monotonic() - started) * _PAUSE_SHARE)
+                self._read_seconds, expected = monotonic() - started, len(self._asks) + len(batch)
         finally:
             self._task = None
 
-    async def _gather(self, asks: int, seconds: float) -> None:
-        until = monotonic() + min(seconds, _LONGEST_PAUSE)
-        while len(self._asks) < asks and (left := until - monotonic()) > _SHORTEST_PAUSE:
+    async def _gather(self, expected: int) -> None:
+        """Wait for the entries that are about to ask, which would otherwise need a read of their own.
+
+        DuckBrain takes requests one by one, so a read would wait behind the POSTs in flight anyway. And
+        without a pause for the callers just answered, they and those now waiting would take turns for ever.
+        """
+        started = monotonic()
+        while True:
+            if self._link.is_posting_to(self._namespace, since=started - _LONGEST_WAIT):
+                share = _FOR_POSTS
+            else:
+                share = _FOR_CALLERS if len(self._asks) < expected else 0
+            left = started + min(share * self._read_seconds, _LONGEST_WAIT) - monotonic()
+            if left < _SHORTEST_WAIT:
+                return
             await self._asked.wait(left)
 
     async def _linger(self) -> None:

@@ -19,11 +19,11 @@ from proxy.server import answers
 from proxy.server.headers import host_name, is_loopback
 from proxy.server.intercept import Intercept
 from proxy.server.mcp import Mcp
+from proxy.server.observer import Observer
 from proxy.server.page.gate import Gate
 from proxy.server.page.routes import Page
 from proxy.server.passthrough import PassThrough, drop_added_headers
 from proxy.server.settings import Settings
-from proxy.server.watch import Watcher
 from proxy.watch.watcher import Watchers
 
 SERVICE = "duckbrain-proxy"
@@ -38,8 +38,8 @@ class _Routes:
         self._via = streams.via
         self._allowed_hosts = {host_name(host) for host in settings.allowed_hosts}
         self._intercept = Intercept(driver.courier, settings.policy, watchers)
-        watcher = Watcher(outbox, driver.courier.metrics, settings.policy)
-        self._pass_through = PassThrough(streams, watcher, timeout=settings.policy.upstream_timeout)
+        observer = Observer(outbox, driver.courier.metrics, settings.policy)
+        self._pass_through = PassThrough(streams, observer, timeout=settings.policy.upstream_timeout)
         self._gate = Gate(settings.admin_token)
         self._page = Page(outbox, self._gate)
         self._mcp = Mcp(self._intercept, self._pass_through, settings.policy)

@@ -14,7 +14,7 @@ from proxy.duckbrain.bypass import Bypass, in_head
 from proxy.duckbrain.client import Client, NoReply, TooLarge
 from proxy.server import answers
 from proxy.server.headers import JSON_TYPE, OF_THE_BODY, end_to_end, one_spelling
-from proxy.server.watch import Watch, Watcher
+from proxy.server.observer import Observation, Observer
 
 log = structlog.get_logger()
 
@@ -40,9 +40,9 @@ async def drop_added_headers(_: web.Request, response: web.StreamResponse) -> No
 
 
 class PassThrough:
-    def __init__(self, client: Client, watcher: Watcher, *, timeout: float) -> None:
+    def __init__(self, client: Client, observer: Observer, *, timeout: float) -> None:
         self._client = client
-        self._watcher = watcher
+        self._observer = observer
         self._timeout = timeout
 
     async def __call__(
@@ -50,7 +50,7 @@ class PassThrough:
     ) -> web.StreamResponse:
         """`begun` is what has been read of the body already, and `changes` is what that asks for."""
         changes = changes or in_head(request.method, target.partition("?")[0])
-        return await self._watching(request, changes, partial(self._forward, request, target, begun))
+        return await self._observing(request, changes, partial(self._forward, request, target, begun))
 
     async def part(
         self, request: web.BaseRequest, target: str, body: bytes, changes: Sequence[Bypass]
@@ -59,41 +59,41 @@ class PassThrough:
         dropped = ("host", "expect", "accept-encoding", *OF_THE_BODY)
         headers = (*one_spelling(end_to_end(request.headers.items(), without=dropped)), JSON_TYPE)
 
-        async def forward(watch: Watch) -> web.Response:
+        async def forward(observation: Observation) -> web.Response:
             try:
                 reply = await self._client.request("POST", target, headers, body)
             except (NoReply, TooLarge) as error:
-                await watch.end(was_sent=not isinstance(error, NoReply) or error.sent)
+                await observation.end(was_sent=not isinstance(error, NoReply) or error.sent)
                 cause = str(error) or "DuckBrain's answer is too large for a batch; send the message alone"
                 log.warning("passthrough.failed", method="POST", cause=cause)
                 return answers.error(502, "UPSTREAM_UNAVAILABLE", cause)
-            await watch.end(status=reply.status)
+            await observation.end(status=reply.status)
             kept = end_to_end(reply.headers, without=("content-length",))
             return web.Response(status=reply.status, headers=kept, body=reply.body)
 
-        return await self._watching(request, changes, forward)
+        return await self._observing(request, changes, forward)
 
-    async def _watching(
+    async def _observing(
         self,
         request: web.BaseRequest,
         changes: Sequence[Bypass],
-        forward: Callable[[Watch], Awaitable[_Answer]],
+        forward: Callable[[Observation], Awaitable[_Answer]],
     ) -> _Answer | web.Response:
-        watch = Watch(self._watcher)
+        observation = Observation(self._observer)
         try:
-            await watch.see(changes)
-            return await forward(watch)
+            await observation.see(changes)
+            return await forward(observation)
         except OutboxError as error:
-            await watch.end(was_sent=False)
+            await observation.end(was_sent=False)
             log.error("removal.unrecorded", method=request.method, cause=str(error))
             return answers.outbox_unavailable(
                 f"the removal could not be recorded, so it was not forwarded: {error}"
             )
         finally:
-            await watch.end()
+            await observation.end()
 
     async def _forward(
-        self, request: web.BaseRequest, target: str, begun: bytes, watch: Watch
+        self, request: web.BaseRequest, target: str, begun: bytes, observation: Observation
     ) -> web.StreamResponse:
         # The proxy has answered `Expect` itself.
         headers = one_spelling(end_to_end(request.headers.items(), without=("host", "expect")))
@@ -104,12 +104,12 @@ class PassThrough:
                 body = self._upload(request, begun, for_head) if request.body_exists else None
                 async with self._client.stream(request.method, target, headers, body) as upstream:
                     for_head.reschedule(None)
-                    await watch.end(status=upstream.status)
+                    await observation.end(status=upstream.status)
                     response = Relayed(upstream)
                     await _relay(upstream, response, request)
             return response
         except (NoReply, TimeoutError) as error:
-            await watch.end(was_sent=not isinstance(error, NoReply) or error.sent)
+            await observation.end(was_sent=not isinstance(error, NoReply) or error.sent)
             cause = str(error if isinstance(error, NoReply) else self._client.timed_out(self._timeout))
         log.warning("passthrough.failed", method=request.method, cause=cause)
         if response is None:

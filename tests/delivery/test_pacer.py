@@ -147,6 +147,15 @@ def test_a_budget_that_counted_too_high_waits_for_a_whole_token():
     assert budget.wait(0) == 1
 
 
+def test_a_budget_that_counted_too_high_leaves_the_tokens_to_the_requests_in_flight():
+    budget = Budget(limit=60, tokens=20)
+    for _ in range(4):
+        budget.take()
+    budget.observe(limited(3), now=0)
+
+    assert budget.wait(0) == 1
+
+
 def test_a_429_without_retry_after_pauses_for_a_second():
     budget = Budget()
     spend(budget, Reply(429, (), b""))

@@ -1,10 +1,13 @@
 """What confirms an entry, what never does, and how the reads are shared."""
 
 import asyncio
+from contextlib import closing
 
 import pytest
 
+from outbox.locks import WriteLock
 from outbox.states import State
+from proxy.delivery import readback
 from proxy.duckbrain import reads as duckbrain_reads
 from proxy.testing import Fault, Grant
 from tests.delivery.helpers import (
@@ -12,6 +15,7 @@ from tests.delivery.helpers import (
     KEY_TWO,
     both,
     contents,
+    eventually,
     history,
     in_state,
     is_listing,
@@ -57,6 +61,53 @@ async def test_the_entries_behind_a_read_share_one_listing_of_their_common_prefi
     await behind_one_read(rig, brain, [f"/tick/{number}" for number in range(80)])
 
     assert [seen.query.get("prefix") for seen in reads(brain)] == [None, "/tick/"]
+
+
+async def held_post(rig, brain, monkeypatch):
+    """A write whose POST is in flight, after a read whose time lets the next wait for as long as it may."""
+    monkeypatch.setattr(readback, "_FOR_POSTS", 10**9)
+    await rig.post("/first")
+    post = brain.inject(Fault.hold())
+    posting = asyncio.create_task(rig.post("/tick/1"))
+    await post.reached.wait()
+    return post, posting
+
+
+async def test_a_read_waits_for_the_posts_in_flight(rig, brain, monkeypatch):
+    monkeypatch.setattr(readback, "_LONGEST_WAIT", 60)
+    post, slow = await held_post(rig, brain, monkeypatch)
+    quick = asyncio.create_task(rig.post("/tick/2"))
+    await in_state(rig, State.POSTED)
+    post.release()
+
+    assert {answer.status for answer in await asyncio.gather(slow, quick)} == {201}
+    assert [seen.query.get("prefix") for seen in reads(brain)] == [None, "/tick/"]
+
+
+async def test_a_post_without_a_reply_does_not_keep_another_from_its_read(rig, brain, monkeypatch):
+    monkeypatch.setattr(readback, "_LONGEST_WAIT", 0.05)
+    post, slow = await held_post(rig, brain, monkeypatch)
+
+    assert (await rig.post("/tick/2")).status == 201
+    assert not slow.done()
+    post.release()
+    await slow
+
+
+async def test_the_read_back_does_not_wait_for_the_id_to_be_saved_but_the_answer_does(rig, brain):
+    post, read = brain.inject(Fault.hold()), brain.inject(Fault.hold(), on="read")
+    posting = asyncio.create_task(rig.post())
+    await post.reached.wait()
+
+    with closing(WriteLock(rig.outbox.path, wait=5)) as lock, lock.held():
+        post.release()
+        await read.reached.wait()
+        read.release()
+        await eventually(lambda: reads(brain)[0].status == 200)
+        assert not posting.done()
+
+    assert (await posting).status == 201
+    assert await rig.actions() == ["record", "send", "accept", "confirm"]
 
 
 async def test_a_listing_that_is_too_wide_is_split_by_prefix(rig, brain, monkeypatch):

@@ -1,5 +1,7 @@
 """The simulation notices when a safeguard is taken away."""
 
+import asyncio
+
 import pytest
 
 from outbox.database import Database
@@ -13,8 +15,10 @@ from tests.proof.simulation import simulate
 from tests.proof.weather import Weather
 
 
-async def taken_on_trust(_, entry):
-    return Record(entry.memory_id, entry.key, {})
+def taken_on_trust(_, entry):
+    reading = asyncio.get_running_loop().create_future()
+    reading.set_result(Record(entry.memory_id, entry.key, {}))
+    return reading
 
 
 async def sees_nothing(*_, **__):

@@ -1,4 +1,4 @@
-"""Watches what passes through, for the changes that the outbox does not protect.
+"""Observes what passes through, for the changes that the outbox does not protect.
 
 All are counted. One that removes an entry's record is also recorded, before DuckBrain can act on it, or
 `verify` could take the removal for a loss and undo it.
@@ -22,7 +22,7 @@ from proxy.duckbrain.bypass import Bypass
 _LEAST_PATIENCE = 1.0
 
 
-class Watcher:
+class Observer:
     def __init__(self, outbox: Outbox, metrics: Metrics, policy: Policy) -> None:
         self.outbox = outbox
         self.patience = max(policy.deadline, _LEAST_PATIENCE)
@@ -31,11 +31,11 @@ class Watcher:
         )
 
 
-class Watch:
+class Observation:
     """One request, or one message of a batch."""
 
-    def __init__(self, watcher: Watcher) -> None:
-        self._watcher = watcher
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
         # Names this request's removals in the outbox, while it has any.
         self._token: bytes | None = None
 
@@ -44,7 +44,7 @@ class Watch:
         if removals := {each for each in changes if each.memory_id or each.namespace}:
             await self._record(removals)
         for change in changes:
-            self._watcher.unprotected.labels(change.route).inc()
+            self._observer.unprotected.labels(change.route).inc()
 
     async def end(self, *, status: int | None = None, was_sent: bool = True) -> None:
         """Only the first call counts. Should this not reach the disk, the removals stand: the safe side."""
@@ -60,12 +60,12 @@ class Watch:
                 Audit(edits).end_removals(token, status=status, at=time.time())
 
         with suppress(OutboxError):
-            done = self._watcher.outbox.write(change)
+            done = self._observer.outbox.write(change)
             done.add_done_callback(asyncio.Future.exception)
-            await asyncio.wait([done], timeout=self._watcher.patience)
+            await asyncio.wait([done], timeout=self._observer.patience)
 
     async def _record(self, removals: set[Bypass]) -> None:
-        outbox, token = self._watcher.outbox, secrets.token_bytes(16)
+        outbox, token = self._observer.outbox, secrets.token_bytes(16)
 
         def change(edits: Edits) -> None:
             for each in removals:
@@ -74,7 +74,7 @@ class Watch:
                 )
 
         try:
-            async with asyncio.timeout(self._watcher.patience):
+            async with asyncio.timeout(self._observer.patience):
                 # Asked first, so that removing what no entry wrote costs no sync and works on a full disk.
                 matters = await outbox.read(
                     lambda queries: any(
