@@ -32,7 +32,7 @@ lint: $(DEV)/installed
 	$(DEV)/bin/ruff check .
 	$(DEV)/bin/ruff format --check .
 	$(DEV)/bin/mypy
-	$(DEV)/bin/mypy -p docker
+	$(DEV)/bin/mypy -p docker -p benchmarks
 	$(DEV)/bin/lint-imports
 
 bench: $(RUN)/installed

@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import json
 import os
+import re
 import secrets
 import tempfile
 from pathlib import Path
@@ -24,8 +25,10 @@ class Unsealable(Exception):
 
 class Sealer:
     def __init__(self, secret: bytes, *, salt: bytes) -> None:
-        # A slow derivation, since a secret from the environment may be a passphrase.
-        keys = hashlib.scrypt(secret, salt=salt, n=2**14, r=8, p=1, dklen=64)
+        if re.fullmatch(rb"[0-9a-f]{64}", secret):  # 256 bits, as in a key file: too many to guess
+            keys = hmac.digest(salt, secret, "sha512")
+        else:  # it may be a passphrase, so each guess is made slow
+            keys = hashlib.scrypt(secret, salt=salt, n=2**14, r=8, p=1, dklen=64)
         self._cipher = AESGCM(keys[:32])
         self._mac_key = keys[32:]
 

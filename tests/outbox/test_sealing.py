@@ -97,3 +97,10 @@ async def test_an_erased_credential_is_gone_from_the_files_after_a_stop(path):
 
     files = all_bytes(path)
     assert [entry.id for entry in entries if entry.sealed in files] == [1]
+
+
+@pytest.mark.parametrize(
+    ("secret", "identity"), [(b"a passphrase", "5f3ac9ef3bc1b038"), (b"0f" * 32, "fb4aac77d89d5d6a")]
+)
+def test_both_kinds_of_secret_give_the_keys_that_existing_outboxes_were_sealed_with(secret, identity):
+    assert Sealer(secret, salt=b"salt").identify((("X-API-Key", "k"),)).hex().startswith(identity)
