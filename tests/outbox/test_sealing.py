@@ -7,7 +7,7 @@ import pytest
 
 from outbox.errors import OutboxError
 from outbox.locks import beside
-from outbox.sealing import Unsealable
+from outbox.sealing import Sealer, Unsealable
 from outbox.states import FINISHED, Move, State
 from outbox.store import open_outbox
 from tests.entries import add, make_move
