@@ -20,7 +20,7 @@ from proxy.duckbrain.address import is_same_server, parse_address
 
 if TYPE_CHECKING:
     from proxy.cli.session import Session
-    from proxy.delivery.verify import Scope, Survey
+    from proxy.delivery.verify.survey import Scope, Survey
 
 _EXIT = {"VERIFIED": 0, "FAILED": 1, "UNVERIFIED": 3}
 _SECTIONS = {
@@ -63,7 +63,7 @@ def verify(ctx: click.Context, /, *, since: float | None, store: Path | None, **
     import asyncio
 
     from proxy.cli.session import silence_logs
-    from proxy.delivery.verify import Scope, Survey
+    from proxy.delivery.verify.survey import Scope, Survey
 
     scope, survey = Scope(time.time() - since if since else 0, store, options["force"]), Survey()
     # A project's own store has the tombstones that keep a deleted record from being written again.
@@ -104,8 +104,8 @@ async def _run(
     from outbox.store import open_outbox
     from proxy.cli.progress import progress_line
     from proxy.cli.session import connect
-    from proxy.delivery.verify import Verifier
-    from proxy.delivery.verify_remedy import Remedies
+    from proxy.delivery.verify.remedy import Remedies
+    from proxy.delivery.verify.survey import Verifier
     from proxy.reconcile.evidence import NoVerdict, or_no_verdict
 
     unverified: _Unverified = []
@@ -136,7 +136,7 @@ async def _run(
 
 async def _check_upstream(audit: Audit, access: Access, session: "Session", *, apply: bool) -> None:
     """Another DuckBrain would show every record as lost, and with --apply be given them all."""
-    from proxy.delivery.verify import outbox_identity
+    from proxy.delivery.binding import outbox_identity
 
     upstream, advice = audit.setting("upstream"), "leave --api out, or give --outbox another path"
     if await session.api.is_proxy():

@@ -17,7 +17,7 @@ from outbox.queries import Queries
 from outbox.sealing import Unsealable
 from outbox.states import Move, State
 from outbox.store import Outbox
-from proxy.delivery import steps, verify_condition
+from proxy.delivery import rewrites, steps
 from proxy.delivery.desk import Desk
 from proxy.delivery.dispatch import Delivery, Dispatcher, lane_of
 from proxy.delivery.holds import Held, Signal, monotonic
@@ -129,7 +129,7 @@ class Courier:
             await trip.move(Move.PARK, f"it cannot be read back with its credential: {denied}")
         except Nowhere as nowhere:
             await trip.move(Move.PARK, str(nowhere))
-        except verify_condition.Obsolete as reason:
+        except rewrites.Obsolete as reason:
             await trip.move(Move.REJECT, str(reason), status=412)
         except Unsealable:
             await trip.move(Move.PARK, _SECRET_LOST)
@@ -245,8 +245,8 @@ class Courier:
             )
         elif entry.state is not State.PENDING:
             await self._miss(trip)
-        elif verify_condition.is_conditional(entry):
-            check = partial(verify_condition.check, lost_id=entry.restores, rewrite_id=entry.id)
+        elif rewrites.is_conditional(entry):
+            check = partial(rewrites.check, lost_id=entry.restores, rewrite_id=entry.id)
             await self._outbox.read(partial(check, live=look.records))
             trip.progress.cleared = True
         elif entry.if_absent and look.records:

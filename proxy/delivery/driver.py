@@ -10,23 +10,17 @@ from random import Random
 import structlog
 
 from outbox.bounds import Bounds, remember
-from outbox.edits import Edits
-from outbox.errors import OutboxError
-from outbox.states import OPEN, State
+from outbox.states import State
 from outbox.store import Outbox
+from proxy.delivery.binding import bind_for_serve
 from proxy.delivery.courier import Courier
 from proxy.delivery.holds import monotonic
 from proxy.delivery.link import Link
 from proxy.delivery.policy import Policy
 from proxy.delivery.sweeper import Sweeper
-from proxy.duckbrain.address import is_same_server
 from proxy.duckbrain.client import Client
 
 log = structlog.get_logger()
-
-
-class WrongUpstream(OutboxError):
-    """The outbox has unfinished entries that were meant for another DuckBrain."""
 
 
 class Driver:
@@ -69,21 +63,6 @@ class Driver:
         )
 
 
-def _bind(edits: Edits, *, upstream: str, rebind: bool) -> None:
-    """Another DuckBrain would show every sent entry as absent, and get the callers' credentials too."""
-    former, counts = edits.setting("upstream"), edits.counts()
-    unfinished = sum(counts[state] for state in (*OPEN, State.PARKED))
-    if former and not is_same_server(former, upstream) and unfinished and not rebind:
-        raise WrongUpstream(
-            f"the outbox has unfinished entries ({unfinished}) for {former}; start with that --upstream, "
-            f"or add --rebind to deliver them to {upstream}"
-        )
-    if former and not is_same_server(former, upstream):
-        edits.keep_setting("rebound_at", time.time())  # what was confirmed before may not be there
-    if former != upstream:
-        edits.keep_setting("upstream", upstream)
-
-
 @asynccontextmanager
 async def drive(
     outbox: Outbox,
@@ -96,7 +75,7 @@ async def drive(
     random: Random | None = None,
 ) -> AsyncIterator[Driver]:
     """Deliver the entries of `outbox`, which must have been opened with `drive=True`."""
-    await outbox.write(partial(_bind, upstream=str(client.address), rebind=rebind))
+    await outbox.write(partial(bind_for_serve, upstream=str(client.address), rebind=rebind))
     if bounds:  # only now, so that a start that is refused leaves the bounds as they were
         await outbox.write(partial(remember, bounds=bounds))
     courier = Courier(outbox, Link(client), policy, now=now, random=random or Random())

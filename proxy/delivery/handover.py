@@ -17,14 +17,14 @@ from outbox.locks import DriverBusy, driver_lock, has_driver
 from outbox.queries import Queries
 from outbox.states import Move, State
 from outbox.store import Outbox, open_outbox
+from proxy.delivery.binding import bind_for_command
 from proxy.delivery.courier import Courier
 from proxy.delivery.dispatch import lane_of
-from proxy.delivery.driver import WrongUpstream, drive
+from proxy.delivery.driver import drive
 from proxy.delivery.holds import monotonic
 from proxy.delivery.policy import Policy
 from proxy.delivery.repeats import Admitted, Checked, Doubt, admit
 from proxy.delivery.submission import Submission
-from proxy.duckbrain.address import is_same_server
 from proxy.duckbrain.client import Client
 
 _POLL = 0.05
@@ -102,17 +102,8 @@ class Handover:
             checked = Checked(result.entry, None)  # only the driver may ask DuckBrain
 
     def _bind(self, edits: Edits) -> None:
-        """Unlike `serve`, a command never moves an outbox to another DuckBrain, even an idle one."""
-        if self._client is None:
-            return
-        bound, upstream = edits.setting("upstream"), str(self._client.address)
-        if bound is None:
-            edits.keep_setting("upstream", upstream)
-        elif not is_same_server(bound, upstream):
-            raise WrongUpstream(
-                f"the outbox {self._path} belongs to {bound}, not to {upstream}; "
-                "give that address as --api, or --outbox another path"
-            )
+        if self._client:
+            bind_for_command(edits, upstream=str(self._client.address), outbox=self._path)
 
     async def _follow(self, entry: Entry, within: float) -> Entry:
         deadline, is_dispatched = monotonic() + within, False

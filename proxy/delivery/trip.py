@@ -12,7 +12,7 @@ from outbox.errors import OutboxError, Stale
 from outbox.queries import Queries
 from outbox.states import Move, State
 from outbox.store import Outbox
-from proxy.delivery import verify_condition
+from proxy.delivery import rewrites
 from proxy.delivery.dispatch import Delivery
 from proxy.delivery.holds import PAUSED, Held
 from proxy.delivery.link import LONGEST_REST
@@ -101,8 +101,8 @@ class Trip:
         def change(edits: Edits) -> Entry:
             if edits.is_paused():  # asked here, so that no POST starts once `pause` has returned
                 raise Held(PAUSED, LONGEST_REST)
-            if verify_condition.is_conditional(self.entry):
-                verify_condition.check(edits, self.entry.restores, rewrite_id=self.entry.id)
+            if rewrites.is_conditional(self.entry):
+                rewrites.check(edits, self.entry.restores, rewrite_id=self.entry.id)
             entry = self.entry
             if active_namespace != entry.active_namespace:
                 entry = edits.revise(entry, entry._replace(active_namespace=active_namespace))

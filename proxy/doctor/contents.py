@@ -11,7 +11,7 @@ from outbox.locks import beside, has_driver
 from outbox.queries import Filter, Queries
 from outbox.reader import NoOutbox, read_only
 from outbox.states import OPEN, State
-from proxy.delivery.verify import outbox_identity
+from proxy.delivery.binding import outbox_identity
 from proxy.doctor.findings import Finding, Status, fault, ok, skipped, warning
 from proxy.doctor.upstream import Seen
 from proxy.duckbrain.address import Address, is_same_server

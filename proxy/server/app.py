@@ -9,9 +9,9 @@ from aiohttp import web
 from outbox.bounds import Full, is_nearly_full
 from outbox.errors import OutboxError
 from outbox.store import Outbox
+from proxy.delivery.binding import outbox_identity
 from proxy.delivery.driver import Driver
 from proxy.delivery.metrics import CONTENT_TYPE
-from proxy.delivery.verify import outbox_identity
 from proxy.duckbrain.client import Client
 from proxy.duckbrain.rpc import is_mcp
 from proxy.duckbrain.write import is_write

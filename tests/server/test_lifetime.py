@@ -9,7 +9,7 @@ import pytest
 from outbox.locks import beside
 from outbox.reader import read_only
 from outbox.states import State
-from proxy.delivery.driver import WrongUpstream
+from proxy.delivery.binding import WrongUpstream
 from proxy.duckbrain.address import parse_address
 from proxy.testing import Fault, StandIn
 from tests import wire

@@ -10,7 +10,7 @@ import pytest
 
 from outbox.states import State
 from proxy.delivery.link import Link
-from proxy.delivery.verify_remedy import Remedies
+from proxy.delivery.verify.remedy import Remedies
 from proxy.testing import Fault
 from tests.delivery.helpers import KEY_ONE, both, contents, in_state, plant
 from tests.harness import narration

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from proxy.delivery import verify as verifying
+from proxy.delivery.verify import survey
 from proxy.duckbrain.address import parse_address
 from proxy.testing import Fault, StandIn
 from tests.delivery.helpers import both, contents, is_listing, november, reads, waiting_caller
@@ -63,7 +63,7 @@ async def test_since_and_namespace_narrow_the_run(rig, brain, verify):
 
 @both
 async def test_entries_are_judged_a_batch_at_a_time(rig, brain, verify, monkeypatch):
-    monkeypatch.setattr(verifying, "BATCH", 2)
+    monkeypatch.setattr(survey, "BATCH", 2)
     ids = await write(rig, *(f"/k/{n}" for n in range(5)))
     lose(brain, ids[1], ids[4])
 

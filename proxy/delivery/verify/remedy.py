@@ -17,9 +17,9 @@ from outbox.store import Outbox
 from proxy.delivery import mending
 from proxy.delivery.errands import Writer
 from proxy.delivery.holds import PAUSED
+from proxy.delivery.rewrites import Obsolete, check
 from proxy.delivery.submission import Parcel, Submission
-from proxy.delivery.verify_condition import Obsolete, check
-from proxy.delivery.verify_judgement import Fate, Finding, Remedy
+from proxy.delivery.verify.judgement import Fate, Finding, Remedy
 
 ORIGIN = "verify"
 # Enough to share reads, and few enough to finish within --wait under DuckBrain's usual rate limit.

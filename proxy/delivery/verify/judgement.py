@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from outbox.entry import Entry
 from outbox.states import State
-from proxy.delivery.verify_condition import is_newer
+from proxy.delivery.rewrites import is_newer
 from proxy.duckbrain.records import Record
 
 _MONTH = re.compile(r"([^/]+)/(\d{4}-\d\d)/[^/]+")

@@ -5,7 +5,6 @@ before it was taken. Removals, owners and the store are read after it, so they c
 """
 
 import asyncio
-import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,22 +12,16 @@ from typing import NamedTuple
 
 from outbox.audit import Audit
 from outbox.entry import Entry
-from outbox.queries import Queries
 from outbox.states import Move
-from proxy.delivery import verify_judgement as judgement
 from proxy.delivery.steps import CLOCK_SLACK
 from proxy.delivery.submission import Parcel
-from proxy.delivery.verify_judgement import Case, Finding, Remedy, Seen
+from proxy.delivery.verify import judgement
+from proxy.delivery.verify.judgement import Case, Finding, Remedy, Seen
 from proxy.duckbrain.reads import ReadFailed, Reads, Unreadable, common_prefix
 from proxy.duckbrain.store import Stored, StoreError, namespace_folder, read_store
 
 # Entries held in memory at once.
 BATCH = 50_000
-
-
-def outbox_identity(queries: Queries) -> str:
-    """Equal for one outbox with one upstream, and reveals neither."""
-    return hashlib.sha256(queries.setting("salt") + str(queries.setting("upstream")).encode()).hexdigest()
 
 
 class Scope(NamedTuple):

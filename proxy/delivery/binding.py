@@ -1,0 +1,47 @@
+"""Which DuckBrain an outbox belongs to, and who may change that."""
+
+import hashlib
+import time
+from pathlib import Path
+
+from outbox.edits import Edits
+from outbox.errors import OutboxError
+from outbox.queries import Queries
+from outbox.states import OPEN, State
+from proxy.duckbrain.address import is_same_server
+
+
+class WrongUpstream(OutboxError):
+    """The outbox belongs to another DuckBrain."""
+
+
+def bind_for_serve(edits: Edits, *, upstream: str, rebind: bool) -> None:
+    """Another DuckBrain would show every sent entry as absent, and get the callers' credentials too."""
+    former, counts = edits.setting("upstream"), edits.counts()
+    unfinished = sum(counts[state] for state in (*OPEN, State.PARKED))
+    if former and not is_same_server(former, upstream) and unfinished and not rebind:
+        raise WrongUpstream(
+            f"the outbox has unfinished entries ({unfinished}) for {former}; start with that --upstream, "
+            f"or add --rebind to deliver them to {upstream}"
+        )
+    if former and not is_same_server(former, upstream):
+        edits.keep_setting("rebound_at", time.time())  # what was confirmed before may not be there
+    if former != upstream:
+        edits.keep_setting("upstream", upstream)
+
+
+def bind_for_command(edits: Edits, *, upstream: str, outbox: Path) -> None:
+    """Unlike `serve`, a command never moves an outbox to another DuckBrain, even an idle one."""
+    bound = edits.setting("upstream")
+    if bound is None:
+        edits.keep_setting("upstream", upstream)
+    elif not is_same_server(bound, upstream):
+        raise WrongUpstream(
+            f"the outbox {outbox} belongs to {bound}, not to {upstream}; "
+            "give that address as --api, or --outbox another path"
+        )
+
+
+def outbox_identity(queries: Queries) -> str:
+    """Equal for one outbox with one upstream, and reveals neither."""
+    return hashlib.sha256(queries.setting("salt") + str(queries.setting("upstream")).encode()).hexdigest()

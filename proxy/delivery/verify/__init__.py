@@ -1,0 +1,1 @@
+"""Reads confirmed entries back again: `survey` gathers, `judgement` decides, and `remedy` mends."""
