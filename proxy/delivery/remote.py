@@ -33,7 +33,7 @@ class Api:
         return Reads(self.get, namespace, hide=secrets_in(self.credential))
 
     async def get(self, target: str, max_bytes: int) -> Reply:
-        """Raises `Held` or `TooLarge`."""
+        """Raises `Held`, `NoReply` or `TooLarge`."""
         self._link.outage = None  # nothing probes here, so each read finds out for itself
         try:
             # A little longer than the client's own time-out, which has the better message.
@@ -43,7 +43,7 @@ class Api:
             raise Held(f"a read was still {THROTTLED} after {self._patience:g} s", 0) from None
 
     async def is_proxy(self) -> bool:
-        """Raises `Held`."""
+        """Raises `Held` or `NoReply`."""
         try:
             reply = await self.get("/_proxy/health", _HEALTH_BYTES)
         except TooLarge:
@@ -95,8 +95,9 @@ class ThroughProxy:
         # Nothing shows that the outbox at hand is this proxy's. It may have delivered to another DuckBrain.
         try:
             look = await self.api.reads(entry.namespace).look(entry.key)
-        except (Held, ReadFailed) as error:
-            return Result(error=f"entry {entry.id} has finished, but could not be read back: {error}")
+        except (Held, NoReply, ReadFailed, TooLarge) as error:
+            cause = str(error) or "a reply is too large to read"
+            return Result(error=f"entry {entry.id} has finished, but could not be read back: {cause}")
         if any(result.memory_id in (None, record.id) for record in look.records):
             return result
         return Result(

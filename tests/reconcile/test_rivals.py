@@ -124,3 +124,20 @@ async def test_an_entry_that_lands_in_another_duckbrain_is_no_backfill(operator,
 
     assert (report["verdict"], report["backfilled"], copies(brain)) == ("UNVERIFIED", [], {"/tick/1": 1})
     assert "is --outbox that proxy's?" in report["failed"][0]["error"]
+
+
+async def test_a_resumed_entry_whose_check_gets_no_reply_is_reported(operator, brain, rig, tmp_path):
+    operator.ledger(1, 2)
+    narrate(brain, 1)
+    foreign = tmp_path / "foreign.db"
+    async with StandIn(tmp_path / "other") as other:
+        narrate(other, 1)
+        other.inject(Fault.false_201(), on="post")
+        await operator.apply("--api", other.url, "--outbox", foreign, "--retries", "1", status=1)
+        look = brain.inject(Fault.hold(), on=listing_of("/tick/2"))
+        async with serving(other, foreign):
+            flags = ("--api", rig.url, "--outbox", foreign, "--upstream-timeout", "2")
+            report = await operator.apply(*flags, status=1)
+        look.release()
+
+    assert "has finished, but could not be read back" in report["failed"][0]["error"]
