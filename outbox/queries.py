@@ -5,12 +5,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from outbox.entry import Entry, Event, Headers, Receipt, Request
-from outbox.listing import Filter, Listing
+from outbox.listing import Listing
 from outbox.room import Room
 from outbox.states import OPEN, State
 from outbox.watched import Cell, Lasting, Watched
-
-__all__ = ["Filter", "Queries"]
 
 # Spelled as in the index `queues`, or SQLite will not use that.
 _IS_OPEN = "state IN ('pending', 'unknown', 'posted')"

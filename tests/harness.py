@@ -9,7 +9,7 @@ import aiohttp
 import orjson
 from yarl import URL
 
-from outbox.queries import Filter
+from outbox.listing import Filter
 from proxy.delivery.policy import Policy
 from proxy.duckbrain.address import parse_address
 from proxy.server.run import running

@@ -14,13 +14,14 @@ from proxy.cli.demo import demo
 from proxy.cli.doctor import doctor
 from proxy.cli.entries import export, list_entries, show
 from proxy.cli.mend import discard, retry
-from proxy.cli.output import CannotTell, printable
+from proxy.cli.output import CannotTell
 from proxy.cli.reconcile import check, reconcile
 from proxy.cli.record import record
 from proxy.cli.serve import serve
 from proxy.cli.status import status
 from proxy.cli.upkeep import backup, pause, prune, resume
 from proxy.cli.verify import verify
+from proxy.health.words import printable
 
 
 @click.group(commands=[list_entries, show, export, retry, discard, pause, resume, prune, backup])

@@ -10,9 +10,10 @@ import click
 from proxy.cli import values
 from proxy.cli.access import with_api
 from proxy.cli.config import PROJECTS, setting, with_outbox
-from proxy.cli.output import as_json_text, json_option, printable
+from proxy.cli.output import as_json_text, json_option
 from proxy.cli.projects import chosen_projects
 from proxy.doctor.findings import Finding, Status
+from proxy.health.words import counted, printable
 from proxy.reconcile.project import BOARD
 
 
@@ -75,9 +76,6 @@ def _show(findings: list[Finding]) -> None:
             if finding.fix:
                 click.echo(printable(f"{'Fix:':>22}  {finding.fix}"))
     counts = Counter(finding.status for finding in findings)
-    faults, warnings = (
-        f"{counts[status]} {status}{'' if counts[status] == 1 else 's'}"
-        for status in (Status.FAULT, Status.WARNING)
-    )
+    faults, warnings = counted(counts[Status.FAULT], "fault"), counted(counts[Status.WARNING], "warning")
     verdict = "NOT OK" if counts[Status.FAULT] else "OK"
     click.echo(f"{verdict}: {faults}, {warnings}, {counts[Status.SKIPPED]} skipped.")

@@ -8,22 +8,12 @@ from pathlib import Path
 import click
 
 from outbox.entry import Entry, Event, Request
-from outbox.queries import Filter
+from outbox.listing import Filter
 from proxy.cli import values
 from proxy.cli.config import with_outbox
-from proxy.cli.output import (
-    Failure,
-    age,
-    as_json_text,
-    describe,
-    inspecting,
-    json_option,
-    printable,
-    table,
-    timestamp,
-)
+from proxy.cli.output import Failure, as_json_text, describe, inspecting, json_option, table
 from proxy.cli.selection import namespace_option, with_filter
-from proxy.health.words import body_text
+from proxy.health.words import age, body_text, printable, timestamp
 
 _TABLE_ROWS = 50
 _OTHERS_NAMED = 10

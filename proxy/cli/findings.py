@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from proxy.cli.output import printable, table
+from proxy.cli.output import table
+from proxy.health.words import counted, printable
 from proxy.reconcile.report import Report, spans
-from proxy.reconcile.run import counted
 
 _MOST_ROWS = 20
 _STRIP_WIDTH = 50

@@ -10,14 +10,15 @@ import click
 
 from outbox.entry import Entry
 from outbox.errors import OutboxError
+from outbox.listing import Filter
 from outbox.locks import has_driver
-from outbox.queries import Filter
 from outbox.states import OPEN, State
 from proxy.cli import values
 from proxy.cli.access import operator_credential, outbox_secret, with_guard
 from proxy.cli.config import all_of, with_outbox
-from proxy.cli.output import as_json_text, count_of, describe, editing, json_option, printable, table
+from proxy.cli.output import as_json_text, describe, editing, json_option, table
 from proxy.cli.selection import with_filter
+from proxy.health.words import count_of, printable
 
 if TYPE_CHECKING:
     from outbox.database import Database

@@ -12,10 +12,7 @@ from outbox.entry import Entry
 from outbox.errors import OutboxError, sqlite_explained
 from outbox.queries import Queries
 from outbox.reader import read_only
-from proxy.health.words import age as age
-from proxy.health.words import count_of as count_of
-from proxy.health.words import printable as printable
-from proxy.health.words import timestamp as timestamp
+from proxy.health.words import printable, timestamp
 
 if TYPE_CHECKING:
     from outbox.database import Database

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import click
 
-from proxy.cli.output import printable
+from proxy.health.words import printable
 
 # Seconds between two updates. A log gets few, since there each one stays.
 _ON_A_TERMINAL = 0.25

@@ -12,8 +12,9 @@ import click
 from proxy.cli import values
 from proxy.cli.access import access_from, with_access
 from proxy.cli.config import F, all_of, setting
-from proxy.cli.output import as_json_text, json_option, printable
+from proxy.cli.output import as_json_text, json_option
 from proxy.cli.projects import chosen_projects, with_keys, with_ledger
+from proxy.health.words import printable
 from proxy.reconcile.project import Filling
 
 if TYPE_CHECKING:

@@ -9,8 +9,9 @@ import click
 from outbox.errors import OutboxError
 from proxy.cli import values
 from proxy.cli.access import access_from, with_access
-from proxy.cli.output import CannotTell, Failure, as_json_text, timestamp
+from proxy.cli.output import CannotTell, Failure, as_json_text
 from proxy.cli.projects import chosen_projects, with_keys
+from proxy.health.words import timestamp
 
 
 @click.command()

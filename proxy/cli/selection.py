@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from outbox.queries import Filter
+from outbox.listing import Filter
 from outbox.states import OPEN, State
 from proxy.cli import values
 from proxy.cli.config import all_of

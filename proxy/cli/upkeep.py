@@ -12,7 +12,8 @@ from outbox.reader import NoOutbox
 from outbox.states import OPEN
 from proxy.cli import values
 from proxy.cli.config import setting, with_outbox
-from proxy.cli.output import CannotTell, Failure, as_json_text, count_of, editing, json_option, printable
+from proxy.cli.output import CannotTell, Failure, as_json_text, editing, json_option
+from proxy.health.words import count_of, printable
 
 
 def _set_paused(outbox: Path, paused: bool, *, as_json: bool) -> None:

@@ -14,9 +14,10 @@ from outbox.locks import has_driver
 from proxy.cli import values
 from proxy.cli.access import Access, access_from, operator_credential, outbox_secret, with_access
 from proxy.cli.config import PROJECTS, setting
-from proxy.cli.output import as_json_text, count_of, inspecting, json_option, printable, table, timestamp
+from proxy.cli.output import as_json_text, inspecting, json_option, table
 from proxy.cli.selection import namespace_option
 from proxy.duckbrain.address import is_same_server, parse_address
+from proxy.health.words import count_of, printable, timestamp
 
 if TYPE_CHECKING:
     from proxy.cli.session import Session

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from outbox.bounds import Bounds, is_nearly_full, is_nearly_full_for_strangers, remembered
 from outbox.errors import OutboxError
+from outbox.listing import Filter
 from outbox.locks import beside, has_driver
-from outbox.queries import Filter, Queries
+from outbox.queries import Queries
 from outbox.reader import NoOutbox, read_only
 from outbox.states import OPEN, State
 from proxy.delivery.binding import outbox_identity

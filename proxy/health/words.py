@@ -9,6 +9,10 @@ from proxy.duckbrain.body import Refusal, decode, inflate
 from proxy.duckbrain.write import header, well_formed
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def count_of(entries: int) -> str:
     return "1 entry" if entries == 1 else f"{entries} entries"
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from outbox.entry import Entry
 from outbox.errors import OutboxError
-from outbox.queries import Filter
+from outbox.listing import Filter
 from outbox.reader import NoOutbox, read_only
 from outbox.states import OPEN, State
 from proxy.delivery.holds import Held

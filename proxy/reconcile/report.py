@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
+from proxy.health.words import counted
 from proxy.reconcile.census import GAPS, Census, Status, false_claims
 from proxy.reconcile.keys import Family, Fit
-from proxy.reconcile.run import Run, counted
+from proxy.reconcile.run import Run
 
 Report = dict[str, Any]
 

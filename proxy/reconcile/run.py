@@ -7,6 +7,7 @@ from enum import StrEnum
 from outbox.entry import Entry
 from proxy.delivery.errands import Writer
 from proxy.duckbrain.reads import Reads
+from proxy.health.words import counted
 from proxy.reconcile.backfill import Written, fill, refusal
 from proxy.reconcile.census import GAPS, Census, Status, take_census
 from proxy.reconcile.evidence import NoVerdict, Progress, gather
@@ -63,10 +64,6 @@ class Run:
         if not any(census.evidence.ledger.ticks.values()):
             return Verdict.UNVERIFIED, "no row of the ledger is a board event, so no tick could be checked"
         return Verdict.VERIFIED, f"no gap in {counted(len(census.ticks), 'tick')}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 async def reconcile(

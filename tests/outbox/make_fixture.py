@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from outbox import schema
 from outbox.database import Database
 from outbox.entry import Receipt, Request
-from outbox.queries import Filter
+from outbox.listing import Filter
 from outbox.states import Move
 from proxy.delivery.repeats import admit
 from proxy.delivery.submission import Parcel, Submission

@@ -8,7 +8,7 @@ import pytest
 
 from outbox.bounds import Bounds, Full, check_room, prune_some, remember
 from outbox.errors import Stale
-from outbox.queries import Filter
+from outbox.listing import Filter
 from outbox.states import FINISHED, MOVES, Move, State
 from tests.entries import REQUEST, add, make_move
 

@@ -17,7 +17,7 @@ from outbox.database import Database
 from outbox.edits import Edits
 from outbox.entry import Request
 from outbox.errors import OutboxError, Stale
-from outbox.queries import Filter
+from outbox.listing import Filter
 from outbox.states import FINISHED, MOVES, OPEN, IllegalMove, Move, State
 from tests.entries import REQUEST, draft, make_move
 

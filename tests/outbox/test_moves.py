@@ -8,7 +8,7 @@ from random import Random
 import pytest
 
 from outbox.errors import Stale
-from outbox.queries import Filter
+from outbox.listing import Filter
 from outbox.states import FINISHED, INITIAL, MOVES, OPEN, IllegalMove, Move, State
 from tests.entries import REQUEST, add, draft, make_move
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import aiohttp
 
 from outbox.entry import Entry, Event
-from outbox.queries import Filter
+from outbox.listing import Filter
 from tests.harness import narration
 
 _ID = re.compile(rb'"id":"([^"]+)"')

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 from functools import partial
 
-from outbox.queries import Filter
+from outbox.listing import Filter
 from outbox.states import FINISHED, OPEN, Move, State
 from proxy.delivery import mending
 from proxy.delivery.policy import Policy

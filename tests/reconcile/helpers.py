@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from outbox.queries import Filter
+from outbox.listing import Filter
 from outbox.reader import read_only
 
 both = pytest.mark.parametrize("generation", ["august", "november"])
