@@ -112,8 +112,7 @@ class Listing(Rows):
         """The index through which the fewest entries must be tried, as a clause."""
         sizes: dict[str, float] = {_BY_ID: len(span)}
         if wanted.states:
-            counts = self.counts()
-            sizes["INDEXED BY entries_by_state"] = sum(counts[state] for state in set(wanted.states))
+            sizes["INDEXED BY entries_by_state"] = self.count(wanted.states)
         if wanted.namespace is not None:
             sizes["INDEXED BY entries_by_namespace"] = self._estimate(
                 Filter(namespace=wanted.namespace), span

@@ -41,6 +41,10 @@ class Rows:
         counts = dict(self._rows("SELECT state, entries FROM counts"))
         return {state: counts[state] for state in State}
 
+    def count(self, states: Sequence[State]) -> int:
+        counts = self.counts()
+        return sum(counts[state] for state in set(states))
+
     def _rows(self, sql: str, values: Values = ()) -> list[Any]:
         return self._db.execute(sql, values).fetchall()
 

@@ -21,6 +21,7 @@ class State(StrEnum):
 
 
 OPEN = (State.PENDING, State.UNKNOWN, State.POSTED)
+UNFINISHED = (*OPEN, State.PARKED)
 FINISHED = (State.CONFIRMED, State.REJECTED, State.DISCARDED)
 
 # `unknown` saves a commit when the POST can follow at once; `rejected` keeps a body that was refused.
@@ -55,8 +56,8 @@ MOVES: tuple[tuple[State, Move, State], ...] = (
     *((state, Move.PARK, State.PARKED) for state in OPEN),
     *((State.PARKED, Move.RETRY, state) for state in OPEN),
     (State.REJECTED, Move.RETRY, State.PENDING),
-    *((state, Move.FORCE, State.PENDING) for state in (*OPEN, State.PARKED, State.REJECTED)),
-    *((state, Move.DISCARD, State.DISCARDED) for state in (*OPEN, State.PARKED)),
+    *((state, Move.FORCE, State.PENDING) for state in (*UNFINISHED, State.REJECTED)),
+    *((state, Move.DISCARD, State.DISCARDED) for state in UNFINISHED),
 )
 
 

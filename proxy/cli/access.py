@@ -17,6 +17,10 @@ _DEFAULTS = Settings(Path())
 _POLICY = _DEFAULTS.policy
 _LONGEST_KEY = 8192
 
+upstream_host_option = setting(
+    "--upstream-host", type=values.HOST, help="The Host header for DuckBrain, if not its URL's."
+)
+
 
 class Access(NamedTuple):
     api: Address
@@ -87,7 +91,7 @@ def with_delivery(command: F) -> F:
             help="Lost POSTs that park an entry.",
         ),
         with_guard,
-        setting("--upstream-host", type=values.HOST, help="The Host header for DuckBrain, if not its URL's."),
+        upstream_host_option,
     ]
     return all_of(options)(command)
 
@@ -105,12 +109,17 @@ def with_access(command: F) -> F:
     )(command)
 
 
+def policy_from(options: dict[str, Any]) -> Policy:
+    """From the options that `with_delivery` adds."""
+    named = {name: options[name] for name in Policy._fields if name in options}
+    return Policy(guard=not options["no_guard"], **named)
+
+
 def access_from(options: dict[str, Any]) -> Access:
-    policy = {name: options[name] for name in Policy._fields if name in options}
     return Access(
         options["api"],
         options["outbox"],
-        Policy(guard=not options["no_guard"], **policy),
+        policy_from(options),
         options["upstream_host"],
         min(options["retries"], options["max_attempts"]),
         options["wait"],

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from proxy.cli import values
-from proxy.cli.access import with_api
+from proxy.cli.access import upstream_host_option, with_api
 from proxy.cli.config import PROJECTS, setting, with_outbox
 from proxy.cli.output import as_json_text, json_option
 from proxy.cli.projects import chosen_projects
@@ -29,7 +29,7 @@ from proxy.reconcile.project import BOARD
 )
 @setting("--events", type=values.PATH, also="H3_EVENTS", per_project=True, help="The ledger.")
 @click.option("--repo", type=values.PATH, help=f"A repository with its ledger in {BOARD}.")
-@setting("--upstream-host", type=values.HOST, help="The Host header for DuckBrain, if not its URL's.")
+@upstream_host_option
 @click.option(
     "--timeout", type=values.DURATION, default="20s", show_default=True, help="The wait for each reply."
 )

@@ -12,7 +12,7 @@ from outbox.entry import Entry
 from outbox.errors import OutboxError
 from outbox.listing import Filter
 from outbox.locks import has_driver
-from outbox.states import OPEN, State
+from outbox.states import UNFINISHED, State
 from proxy.cli import values
 from proxy.cli.access import operator_credential, outbox_secret, with_guard
 from proxy.cli.config import all_of, with_outbox
@@ -75,7 +75,7 @@ def retry(
 
     _check_choice(ids, wanted, everything)
     credential = operator_credential(api_key_file) if api_key_file else ()
-    states = wanted.states or (*OPEN, State.PARKED, *([State.REJECTED] if credential else []))
+    states = wanted.states or (*UNFINISHED, *([State.REJECTED] if credential else []))
     with editing(outbox, secret=outbox_secret()) as database:
         how = mending.Retry(
             force, credential, database.sealer if credential else None, max_body, not no_guard
@@ -107,7 +107,7 @@ def discard(
     _check_choice(ids, wanted, everything)
     if not reason.strip():
         raise click.BadParameter("say why, for whoever reads the history", param_hint="--reason")
-    states = wanted.states or (*OPEN, State.PARKED)
+    states = wanted.states or UNFINISHED
     with editing(outbox) as database:
         done = _apply(database, ids, wanted._replace(states=states), partial(mending.discard, reason=reason))
     _report(done, "discarded", "`duckbrain-proxy outbox show ID` still has each body.", as_json=as_json)

@@ -17,6 +17,9 @@ from proxy.health.words import printable, timestamp
 if TYPE_CHECKING:
     from outbox.database import Database
 
+# For each verdict.
+EXIT_STATUS = {"VERIFIED": 0, "FAILED": 1, "UNVERIFIED": 3}
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 

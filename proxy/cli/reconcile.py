@@ -12,7 +12,7 @@ import click
 from proxy.cli import values
 from proxy.cli.access import access_from, with_access
 from proxy.cli.config import F, all_of, setting
-from proxy.cli.output import as_json_text, json_option
+from proxy.cli.output import EXIT_STATUS, as_json_text, json_option
 from proxy.cli.projects import chosen_projects, with_keys, with_ledger
 from proxy.health.words import printable
 from proxy.reconcile.project import Filling
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 _ARGUMENTS = "duckbrain-proxy.arguments"
 _OBJECTS_PER_COLLECTION = 2_000_000
-_EXIT = {"VERIFIED": 0, "FAILED": 1, "UNVERIFIED": 3}
 
 
 class _Command(click.Command):
@@ -76,7 +75,7 @@ def check(ctx: click.Context, /, **_: Any) -> None:
     """
     verdict = _report(ctx, _run(ctx, apply=False))
     click.secho(f"VERDICT: {verdict}", bold=True, err=_wants_json(ctx))
-    ctx.exit(_EXIT[verdict])
+    ctx.exit(EXIT_STATUS[verdict])
 
 
 def _run(ctx: click.Context, *, apply: bool) -> list["Run"]:

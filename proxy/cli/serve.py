@@ -8,11 +8,10 @@ import click
 from outbox.bounds import Bounds
 from outbox.errors import OutboxError
 from proxy.cli import values
-from proxy.cli.access import outbox_secret, with_delivery
+from proxy.cli.access import outbox_secret, policy_from, with_delivery
 from proxy.cli.config import setting, with_outbox
 from proxy.cli.output import Failure
 from proxy.cli.watches import chosen_watches, with_watch
-from proxy.delivery.policy import Policy
 from proxy.duckbrain.address import Address
 from proxy.server.settings import Endpoint, Settings
 
@@ -61,7 +60,6 @@ def serve(
     outbox: Path,
     retention: float,
     max_size: int,
-    no_guard: bool,
     upstream_host: str | None,
     allowed_host: tuple[str, ...],
     rebind: bool,
@@ -77,12 +75,11 @@ def serve(
     from proxy.cli.logs import configure_logs
     from proxy.server import run
 
-    policy = {name: options[name] for name in Policy._fields if name in options}
     settings = Settings(
         outbox,
         upstream=upstream,
         listen=listen,
-        policy=Policy(guard=not no_guard, **policy),
+        policy=policy_from(options),
         bounds=Bounds(retention, max_size),
         upstream_host=upstream_host,
         allowed_hosts=allowed_host,

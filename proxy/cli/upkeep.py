@@ -21,8 +21,7 @@ def _set_paused(outbox: Path, paused: bool, *, as_json: bool) -> None:
 
     with editing(outbox) as database:
         changed = database.commit_one(lambda edits: set_paused(edits, paused))
-        counts = database.edits.counts()
-    waiting = sum(counts[state] for state in OPEN)
+        waiting = database.edits.count(OPEN)
     if as_json:
         click.echo(as_json_text({"paused": paused, "changed": changed, "open": waiting}))
     elif paused:

@@ -14,7 +14,7 @@ from outbox.locks import has_driver
 from proxy.cli import values
 from proxy.cli.access import Access, access_from, operator_credential, outbox_secret, with_access
 from proxy.cli.config import PROJECTS, setting
-from proxy.cli.output import as_json_text, inspecting, json_option, table
+from proxy.cli.output import EXIT_STATUS, as_json_text, inspecting, json_option, table
 from proxy.cli.selection import namespace_option
 from proxy.duckbrain.address import is_same_server, parse_address
 from proxy.health.words import count_of, printable, timestamp
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from proxy.cli.session import Session
     from proxy.delivery.verify.survey import Scope, Survey
 
-_EXIT = {"VERIFIED": 0, "FAILED": 1, "UNVERIFIED": 3}
 _SECTIONS = {
     "lost": "Lost",
     "unclear": "Not served, and perhaps not lost",
@@ -84,7 +83,7 @@ def verify(ctx: click.Context, /, *, since: float | None, store: Path | None, **
             unverified = asyncio.run(_run(audit, access, credential, scopes, survey, apply=options["apply"]))
     report = _report(survey, unverified)
     click.echo(as_json_text(report) if options["as_json"] else _render(report, applied=options["apply"]))
-    ctx.exit(_EXIT[report["verdict"]])
+    ctx.exit(EXIT_STATUS[report["verdict"]])
 
 
 for _option in verify.params:

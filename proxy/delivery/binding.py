@@ -7,7 +7,7 @@ from pathlib import Path
 from outbox.edits import Edits
 from outbox.errors import OutboxError
 from outbox.queries import Queries
-from outbox.states import OPEN, State
+from outbox.states import UNFINISHED
 from proxy.duckbrain.address import is_same_server
 
 
@@ -17,8 +17,7 @@ class WrongUpstream(OutboxError):
 
 def bind_for_serve(edits: Edits, *, upstream: str, rebind: bool) -> None:
     """Another DuckBrain would show every sent entry as absent, and get the callers' credentials too."""
-    former, counts = edits.setting("upstream"), edits.counts()
-    unfinished = sum(counts[state] for state in (*OPEN, State.PARKED))
+    former, unfinished = edits.setting("upstream"), edits.count(UNFINISHED)
     if former and not is_same_server(former, upstream) and unfinished and not rebind:
         raise WrongUpstream(
             f"the outbox has unfinished entries ({unfinished}) for {former}; start with that --upstream, "

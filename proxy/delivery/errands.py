@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
-from urllib.parse import quote
 
 from outbox.entry import Entry, Headers, Request
 from outbox.states import State
@@ -10,7 +9,7 @@ from proxy.delivery.handover import Handover
 from proxy.delivery.policy import Policy
 from proxy.delivery.submission import KEY_TAKEN, Parcel, Submission
 from proxy.duckbrain.body import Refusal
-from proxy.duckbrain.write import parse_write
+from proxy.duckbrain.write import parse_write, write_target
 
 
 class Errand(NamedTuple):
@@ -23,8 +22,7 @@ class Errand(NamedTuple):
 
     @property
     def request(self) -> Request:
-        target = f"/api/memories?namespace={quote(self.namespace, safe='')}"
-        return Request(target, (("Content-Type", "application/json"),), self.body)
+        return Request(write_target(self.namespace), (("Content-Type", "application/json"),), self.body)
 
 
 class Result(NamedTuple):

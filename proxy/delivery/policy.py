@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from proxy.duckbrain.write import BODY_LIMIT
+
 
 class Policy(NamedTuple):
     # How long a caller waits for its answer.
@@ -11,6 +13,6 @@ class Policy(NamedTuple):
     # How long a POST whose outcome is unknown is given to land.
     settle: float = 10.0
     max_attempts: int = 12
-    max_body: int = 102_400
+    max_body: int = BODY_LIMIT
     # Whether to refuse attributes that blind an August DuckBrain.
     guard: bool = True

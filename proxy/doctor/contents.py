@@ -11,7 +11,7 @@ from outbox.listing import Filter
 from outbox.locks import beside, has_driver
 from outbox.queries import Queries
 from outbox.reader import NoOutbox, read_only
-from outbox.states import OPEN, State
+from outbox.states import UNFINISHED, State
 from proxy.delivery.binding import outbox_identity
 from proxy.doctor.findings import Finding, Status, fault, ok, skipped, warning
 from proxy.doctor.upstream import Seen
@@ -55,11 +55,6 @@ def _was_written(queries: Queries, namespace: str) -> bool:
     return any(True for _ in queries.matching(Filter([State.CONFIRMED], namespace)))
 
 
-def _unfinished(queries: Queries) -> int:
-    counts = queries.counts()
-    return sum(counts[state] for state in (*OPEN, State.PARKED))
-
-
 def _upstream(queries: Queries, outbox: Path, api: Address, seen: Seen) -> Finding:
     bound = queries.setting("upstream")
     what = f"the outbox belongs to {bound}" if bound else "the outbox has no upstream yet"
@@ -75,7 +70,7 @@ def _upstream(queries: Queries, outbox: Path, api: Address, seen: Seen) -> Findi
     if seen.is_proxy is None:
         return skipped("upstream", f"it is not known what answers at {api}; {what}")
     fix = f"Correct --api or --outbox. If DuckBrain has moved, run `serve --upstream {api}"
-    if unfinished := _unfinished(queries):
+    if unfinished := queries.count(UNFINISHED):
         return fault("upstream", f"{what}, and has unfinished entries ({unfinished})", f"{fix} --rebind`.")
     return warning("upstream", f"{what}, not to {api}", f"{fix}`.")
 
@@ -94,7 +89,7 @@ def _hindrances(queries: Queries, outbox: Path) -> Iterator[Finding]:
     key_file = beside(outbox, ".key")
     if queries.setting("secret_source") == "file" and not os.path.exists(key_file):  # noqa: PTH110
         what = f"the key file {key_file} is gone, so the next start parks the entries that have a credential"
-        level = fault if _unfinished(queries) else warning
+        level = fault if queries.count(UNFINISHED) else warning
         fix = "Restore it, or after that start run `outbox retry --state parked --api-key-file FILE`."
         yield level("delivery", what, fix)
     if queries.is_paused():

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
-from urllib.parse import quote
 
 from proxy.duckbrain.records import Record
 from proxy.duckbrain.remember import addressed_call, as_remembered, parse_remember, ruling_on_remember
 from proxy.duckbrain.replies import Reply, Ruling, ruling_on_post
 from proxy.duckbrain.rpc import is_mcp
-from proxy.duckbrain.write import Sending, Write, parse_write
+from proxy.duckbrain.write import Sending, Write, parse_write, write_target
 
 
 class Parse(Protocol):
@@ -36,7 +35,7 @@ def _as_created(record: Record, write: Write, _namespace: str) -> Reply:
 def _addressed_post(sending: Sending, _write: Write, namespace: str) -> Sending:
     _, headers, body = sending
     of_the_body = tuple(pair for pair in headers if pair[0].lower().startswith("content-"))
-    return f"/api/memories?namespace={quote(namespace, safe='')}", of_the_body, body
+    return write_target(namespace), of_the_body, body
 
 
 REST = Dialect(

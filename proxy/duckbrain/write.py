@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, quote
 
 from proxy.duckbrain.body import Refusal, decode, inflate
 
@@ -44,6 +44,10 @@ class Write(NamedTuple):
 
 def is_write(method: str, raw_path: str) -> bool:
     return method == "POST" and _ROUTE.fullmatch(raw_path) is not None
+
+
+def write_target(namespace: str) -> str:
+    return f"/api/memories?namespace={quote(namespace, safe='')}"
 
 
 def header(headers: Iterable[tuple[str, str]], name: str) -> str:

@@ -42,8 +42,7 @@ class Diagnosis(NamedTuple):
 
 def diagnose(queries: Queries, outbox: Path, *, running: bool) -> Diagnosis:
     """Its cost does not grow with the outbox or with a ledger."""
-    projects, counts = queries.watched(), queries.counts()
-    still_open = sum(counts[state] for state in OPEN)
+    projects, still_open = queries.watched(), queries.count(OPEN)
     return Diagnosis(
         _problems(queries, running=running) + [_gaps(each) for each in projects if each.overdue],
         _warnings(queries, outbox) + list(filter(None, map(_unsure, projects))),
@@ -102,7 +101,7 @@ def _problems(queries: Queries, *, running: bool) -> list[Problem]:
     counts, oldest, parked = queries.counts(), queries.oldest(), queries.oldest([State.PARKED])
     problems = [_parked(parked, count=counts[State.PARKED])] if parked else []
     if oldest and time.time() - oldest.created_at > _OVERDUE:
-        count = sum(counts[state] for state in OPEN)
+        count = queries.count(OPEN)
         problems.insert(0, _overdue(oldest, count=count, running=running, paused=queries.is_paused()))
     return problems
 

@@ -14,7 +14,7 @@ from outbox.entry import Entry
 from outbox.errors import OutboxError
 from outbox.listing import Filter
 from outbox.reader import NoOutbox, read_only
-from outbox.states import OPEN, State
+from outbox.states import UNFINISHED
 from proxy.delivery.holds import Held
 from proxy.duckbrain.address import Address, is_same_server
 from proxy.duckbrain.client import NoReply, TooLarge
@@ -66,7 +66,7 @@ def unfinished_entries(outbox: Path, namespace: str, upstream: Address | None) -
             bound = queries.setting("upstream")
             if upstream and bound and not is_same_server(bound, str(upstream)):
                 return []
-            return list(queries.matching(Filter((*OPEN, State.PARKED), namespace)))
+            return list(queries.matching(Filter(UNFINISHED, namespace)))
     except NoOutbox:
         return []
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from proxy.duckbrain.write import BODY_LIMIT
 from proxy.reconcile.keys import KeyPolicy, Template
 
 # Where a repository keeps its ledger.
@@ -40,4 +41,4 @@ class Filling(NamedTuple):
     all_attributes: bool = False
     create_namespace: bool = False
     max_writes: int | None = None
-    max_body: int = 102_400
+    max_body: int = BODY_LIMIT
