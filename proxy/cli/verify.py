@@ -8,34 +8,19 @@ import click
 from click.core import ParameterSource
 
 from outbox.audit import Audit
-from outbox.entry import Entry, Headers
+from outbox.entry import Headers
 from outbox.errors import OutboxError, explained, unusable
 from outbox.locks import has_driver
 from proxy.cli import values
 from proxy.cli.access import Access, access_from, operator_credential, outbox_secret, with_access
 from proxy.cli.config import PROJECTS, setting
-from proxy.cli.output import EXIT_STATUS, as_json_text, inspecting, json_option, table
+from proxy.cli.output import EXIT_STATUS, as_json_text, inspecting, json_option
 from proxy.cli.selection import namespace_option
 from proxy.duckbrain.address import is_same_server, parse_address
-from proxy.health.words import count_of, printable, timestamp
 
 if TYPE_CHECKING:
     from proxy.cli.session import Session
     from proxy.delivery.verify.survey import Scope, Survey
-
-_SECTIONS = {
-    "lost": "Lost",
-    "unclear": "Not served, and perhaps not lost",
-    "extra": "Extra copies",
-    "restored": "Restored",
-    "written_off": "Written off",
-    "deleted": "Deleted or replaced on purpose",
-}
-# With those that are served, these add up to the entries checked.
-_FATES = [name for name in _SECTIONS if name != "extra"]
-# Of the sections that need nothing from the operator, and grow with every run.
-_SETTLED_ROWS = 20
-_Unverified = list[dict[str, str | None]]
 
 
 @click.command()
@@ -62,6 +47,7 @@ def verify(ctx: click.Context, /, *, since: float | None, store: Path | None, **
 
     import asyncio
 
+    from proxy.cli.losses import make_report, render
     from proxy.cli.session import silence_logs
     from proxy.delivery.verify.survey import Scope, Survey
 
@@ -69,7 +55,6 @@ def verify(ctx: click.Context, /, *, since: float | None, store: Path | None, **
     # A project's own store has the tombstones that keep a deleted record from being written again.
     is_flag = ctx.get_parameter_source("store") is ParameterSource.COMMANDLINE
     tables = {} if is_flag else ctx.meta.get(PROJECTS, {})
-    unverified: _Unverified = []
     with inspecting(access.outbox) as queries:
         audit, upstream = Audit(queries), queries.setting("upstream")
         if upstream and ctx.get_parameter_source("api") is ParameterSource.DEFAULT:
@@ -80,9 +65,9 @@ def verify(ctx: click.Context, /, *, since: float | None, store: Path | None, **
             scopes = {
                 name: scope._replace(store=tables.get(name, {}).get("store", store)) for name in namespaces
             }
-            unverified = asyncio.run(_run(audit, access, credential, scopes, survey, apply=options["apply"]))
-    report = _report(survey, unverified)
-    click.echo(as_json_text(report) if options["as_json"] else _render(report, applied=options["apply"]))
+            asyncio.run(_run(audit, access, credential, scopes, survey, apply=options["apply"]))
+    report = make_report(survey)
+    click.echo(as_json_text(report) if options["as_json"] else render(report, applied=options["apply"]))
     ctx.exit(EXIT_STATUS[report["verdict"]])
 
 
@@ -99,16 +84,15 @@ async def _run(
     survey: "Survey",
     *,
     apply: bool,
-) -> _Unverified:
-    """Fills `survey`, and gives what could not be verified."""
+) -> None:
+    """Fills `survey`."""
     from outbox.store import open_outbox
     from proxy.cli.progress import progress_line
     from proxy.cli.session import connect
     from proxy.delivery.verify.remedy import Remedies
-    from proxy.delivery.verify.survey import Verifier
+    from proxy.delivery.verify.survey import Unverified, Verifier
     from proxy.reconcile.evidence import NoVerdict, or_no_verdict
 
-    unverified: _Unverified = []
     try:
         with progress_line("verify") as progress, or_no_verdict():
             async with connect(access, credential) as session:
@@ -120,7 +104,7 @@ async def _run(
                         with or_no_verdict():
                             await verifier.add_to(survey)
                     except NoVerdict as error:
-                        unverified.append({"namespace": namespace, "cause": str(error)})
+                        survey.unverified.append(Unverified(namespace, str(error)))
                         # What earlier batches found stands, but nothing is written to such a namespace.
                         survey.findings[found:] = [
                             each._replace(remedy=None) for each in survey.findings[found:]
@@ -130,8 +114,7 @@ async def _run(
                         remedies = Remedies(outbox, session.writer, access.retries, credential)
                         survey.findings = await remedies.apply(survey.findings, progress=progress)
     except NoVerdict as error:
-        unverified.append({"namespace": None, "cause": str(error)})
-    return unverified
+        survey.unverified.append(Unverified(None, str(error)))
 
 
 async def _check_upstream(audit: Audit, access: Access, session: "Session", *, apply: bool) -> None:
@@ -149,63 +132,3 @@ async def _check_upstream(audit: Audit, access: Access, session: "Session", *, a
                 raise unusable(access.outbox, f"it is only a copy of the one that {access.api} serves")
     elif not (upstream and is_same_server(upstream, str(access.api))):
         raise OutboxError(f"the outbox {access.outbox} belongs to {upstream}, not to {access.api}; {advice}")
-
-
-def _describe(entry: Entry) -> dict[str, object]:
-    return {
-        "entry": entry.id,
-        "namespace": entry.namespace,
-        "key": entry.key,
-        "memory_id": entry.memory_id,
-        "confirmed_at": timestamp(entry.updated_at),
-    }
-
-
-def _report(survey: "Survey", unverified: _Unverified) -> dict[str, Any]:
-    found: dict[str, list[dict[str, object]]] = {name: [] for name in _SECTIONS}
-    for each in sorted(survey.findings, key=lambda finding: finding.entry.id):
-        more = {"cause": each.cause, "remedy": each.remedy, "restored_as": each.restored_as}
-        found[each.fate].append(_describe(each.entry) | more)
-    found["extra"] = [_describe(each.entry) | {"copy": each.memory_id} for each in survey.extras.values()]
-    return {
-        "verdict": "FAILED"
-        if found["lost"]
-        else "UNVERIFIED"
-        if unverified or found["unclear"]
-        else "VERIFIED",
-        "checked": survey.checked,
-        "served": survey.checked - len(survey.findings),
-        **found,
-        "unverified": unverified,
-    }
-
-
-def _render(report: dict[str, Any], *, applied: bool) -> str:
-    lines = []
-    for name, title in _SECTIONS.items():
-        rows = report[name]
-        shown = rows if name in ("lost", "unclear", "extra") else rows[-_SETTLED_ROWS:]
-        if rows:
-            part = f"; the last {len(shown)} follow, and --json has all" if len(shown) < len(rows) else ""
-            cells = [
-                [str(row["entry"]), row["namespace"], row["key"], row.get("cause") or f"also {row['copy']}"]
-                for row in shown
-            ]
-            heading = ["ENTRY", "NAMESPACE", "KEY", "CAUSE"]
-            lines += [f"{title} ({len(rows)}{part})", table([heading, *cells], indent="  "), ""]
-    for each in report["unverified"]:
-        where = f" for {each['namespace']}" if each["namespace"] else ""
-        lines.append(printable(f"No verdict{where}: {each['cause']}"))
-    if report["checked"]:
-        fates = [f"{len(report[fate])} {fate.replace('_', ' ')}" for fate in _FATES if report[fate]]
-        sums = ", ".join([f"{report['served']} served as confirmed", *fates])
-        lines.append(f"Checked {count_of(report['checked'])}: {sums}.")
-    elif not report["unverified"]:
-        lines.append("No confirmed entry matches.")
-    remedies = [row["remedy"] for row in report["lost"]]
-    if any(remedies) and not applied:
-        again, off = remedies.count("rewrite"), remedies.count("write_off")
-        lines.append(
-            f"--apply writes {again} again" + (f", and writes off {off} superseded." if off else ".")
-        )
-    return "\n".join([*lines, f"VERDICT: {report['verdict']}"])

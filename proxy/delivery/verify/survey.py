@@ -38,6 +38,12 @@ class Extra(NamedTuple):
     memory_id: str
 
 
+class Unverified(NamedTuple):
+    # None if the cause is not one namespace's.
+    namespace: str | None
+    cause: str
+
+
 @dataclass
 class Survey:
     """What has been found so far. Entries whose record is served are only counted."""
@@ -45,6 +51,7 @@ class Survey:
     checked: int = 0
     findings: list[Finding] = field(default_factory=list)
     extras: dict[str, Extra] = field(default_factory=dict)
+    unverified: list[Unverified] = field(default_factory=list)
 
 
 @dataclass
