@@ -65,11 +65,14 @@ class KeyCheck:
         """An event can name its own key, and is usually appended just before the write."""
         if self._project.events is None:
             return LedgerKeys()
-        if self._reading is None or self._reading.done():  # one thread at most, should the disk hang
-            self._reading = asyncio.create_task(asyncio.to_thread(_read_tail, self._project.events))
-        reading = self._reading
-        await asyncio.wait([reading], timeout=_PATIENCE)
-        return reading.result() if reading.done() else LedgerKeys()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_PATIENCE):
+                if self._reading:  # one that is under way may have begun before the event was appended
+                    await asyncio.wait([self._reading])
+                if self._reading is None or self._reading.done():  # one thread at most, should the disk hang
+                    self._reading = asyncio.create_task(asyncio.to_thread(_read_tail, self._project.events))
+                return await asyncio.shield(self._reading)
+        return LedgerKeys()
 
 
 def _read_tail(path: Path) -> LedgerKeys:

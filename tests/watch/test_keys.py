@@ -1,11 +1,15 @@
 """The key policy at write time."""
 
+import asyncio
+import threading
+
 import orjson
 import pytest
 
 from outbox.queries import Queries
 from outbox.states import State
 from proxy.reconcile.keys import parse_accepted
+from proxy.watch import keycheck
 from tests.mcp.calls import failed, remember, send
 
 DRIFTED = "/project/h3/protocol/tick/3"
@@ -82,6 +86,29 @@ async def test_a_key_that_an_old_event_names_is_known_from_the_census(h3):
     await (await h3.start(wrong_key="refuse")).rounds()
 
     assert (await h3.rig.post(DRIFTED)).status == 201
+
+
+async def test_a_key_is_not_judged_by_a_reading_of_the_ledger_that_began_before_its_event(h3, monkeypatch):
+    read_tail, has_read, may_end = keycheck._read_tail, threading.Event(), threading.Event()
+
+    def slowly(path):
+        keys = read_tail(path)
+        has_read.set()
+        may_end.wait(30)
+        return keys
+
+    monkeypatch.setattr(keycheck, "_read_tail", slowly)
+    monkeypatch.setattr(keycheck, "_PATIENCE", 30)
+    await h3.start(wrong_key="refuse")
+    check_key = h3.rig.proxy.watchers.by_namespace["h3"].check_key
+    earlier = asyncio.create_task(check_key("/project/h3/other/tick/1"))
+    await asyncio.to_thread(has_read.wait, 30)
+
+    h3.append(3, detail={"key": DRIFTED})
+    asyncio.get_running_loop().call_soon(may_end.set)  # once the next check is waiting
+
+    assert await check_key(DRIFTED) is None
+    assert (await earlier).is_refused
 
 
 async def test_another_namespace_is_left_alone(h3):
