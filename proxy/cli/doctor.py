@@ -41,7 +41,7 @@ def doctor(ctx: click.Context, /, *, as_json: bool, **options: Any) -> None:
 
     Exits 1 on a fault.
     """
-    projects = chosen_projects(ctx)
+    projects = chosen_projects(ctx, needs_ledger=False)
     tables = [ctx.meta.get(PROJECTS, {}).get(project.namespace, {}) for project, _ in projects]
     key_files: set[Path] = {each["api_key_file"] for each in (options, *tables) if each.get("api_key_file")}
 

@@ -63,9 +63,7 @@ def with_ledger(command: F) -> F:
     return all_of(options)(command)
 
 
-def chosen_projects(ctx: click.Context) -> list[tuple[Project, Headers]]:
-    """The project that `-n` names, or else all in the config file, each with its credential."""
-    tables: dict[str, dict[str, Any]] = ctx.meta.get(PROJECTS, {})
+def _flags(ctx: click.Context) -> dict[str, Any]:
     flags = {
         name: value
         for name, value in ctx.params.items()
@@ -75,21 +73,35 @@ def chosen_projects(ctx: click.Context) -> list[tuple[Project, Headers]]:
         if "events" in flags:
             raise click.UsageError("give --events or --repo, not both")
         flags["events"] = flags["repo"] / BOARD / "events.jsonl"
+    return flags
+
+
+def settings_of(ctx: click.Context, namespace: str) -> dict[str, Any]:
+    """A project's table outranks the environment, where H3_EVENTS may be set for another project."""
+    table: dict[str, Any] = ctx.meta.get(PROJECTS, {}).get(namespace, {})
+    return ctx.params | table | _flags(ctx)
+
+
+def chosen_projects(ctx: click.Context, *, needs_ledger: bool = True) -> list[tuple[Project, Headers]]:
+    """The project that `-n` names, or else all in the config file, each with its credential."""
+    tables, flags = ctx.meta.get(PROJECTS, {}), _flags(ctx)
     namespaces = [flags["namespace"]] if "namespace" in flags else list(tables)
     if not namespaces:
         raise click.UsageError("give -n NAMESPACE, or a --config file with [[project]] tables")
     # A ledger is one project's. Held against another namespace, it would fill that with foreign narrations.
-    if len(namespaces) > 1:
-        if "events" in flags:
-            raise click.UsageError("--events and --repo are for one project; choose it with -n")
-        if without := [name for name in namespaces if "events" not in tables[name]]:
-            raise click.UsageError(f"the [[project]] {without[0]!r} needs `events`, the path of its ledger")
-    # For the same reason a table outranks the environment, where H3_EVENTS may be set for another project.
-    settings = {name: ctx.params | tables.get(name, {}) | flags for name in namespaces}
-    return [
-        (project_from(name, each), operator_credential(each["api_key_file"]))
-        for name, each in settings.items()
-    ]
+    is_fleet = len(namespaces) > 1
+    if is_fleet and "events" in flags:
+        raise click.UsageError("--events and --repo are for one project; choose it with -n")
+    chosen = []
+    for name in namespaces:
+        settings = settings_of(ctx, name)
+        project = project_from(name, settings)
+        if is_fleet and "events" not in tables[name]:
+            if needs_ledger:
+                raise click.UsageError(f"the [[project]] {name!r} needs `events`, the path of its ledger")
+            project = project._replace(events=None)
+        chosen.append((project, operator_credential(settings["api_key_file"])))
+    return chosen
 
 
 def project_from(namespace: str, settings: dict[str, Any]) -> Project:

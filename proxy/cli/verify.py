@@ -1,7 +1,6 @@
 """`verify`."""
 
 import time
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -13,8 +12,9 @@ from outbox.errors import OutboxError, explained, unusable
 from outbox.locks import has_driver
 from proxy.cli import values
 from proxy.cli.access import Access, access_from, operator_credential, outbox_secret, with_access
-from proxy.cli.config import PROJECTS, setting
+from proxy.cli.config import setting
 from proxy.cli.output import EXIT_STATUS, as_json_text, inspecting, json_option
+from proxy.cli.projects import settings_of
 from proxy.cli.selection import namespace_option
 from proxy.duckbrain.address import is_same_server, parse_address
 
@@ -38,34 +38,38 @@ if TYPE_CHECKING:
 @json_option
 @with_access
 @click.pass_context
-def verify(ctx: click.Context, /, *, since: float | None, store: Path | None, **options: Any) -> None:
+def verify(ctx: click.Context, /, *, since: float | None, **options: Any) -> None:
     """Read confirmed entries back, and report the records that DuckBrain has lost or holds twice.
 
     Exit status: 1 if a record is lost, 3 if the evidence is incomplete.
     """
-    access, credential = access_from(options), operator_credential(options["api_key_file"])
+    access, wanted = access_from(options), options["namespace"]
+    operator_credential(options["api_key_file"])  # a bad key file is told even if nothing matches
 
     import asyncio
 
     from proxy.cli.losses import make_report, render
     from proxy.cli.session import silence_logs
-    from proxy.delivery.verify.survey import Scope, Survey
+    from proxy.delivery.verify.survey import Scope, Survey, Unverified
 
-    scope, survey = Scope(time.time() - since if since else 0, store, options["force"]), Survey()
-    # A project's own store has the tombstones that keep a deleted record from being written again.
-    is_flag = ctx.get_parameter_source("store") is ParameterSource.COMMANDLINE
-    tables = {} if is_flag else ctx.meta.get(PROJECTS, {})
+    after, survey = time.time() - since if since else 0, Survey()
     with inspecting(access.outbox) as queries:
         audit, upstream = Audit(queries), queries.setting("upstream")
         if upstream and ctx.get_parameter_source("api") is ParameterSource.DEFAULT:
             access = access._replace(api=parse_address(upstream))
-        known = audit.confirmed_namespaces(since=scope.since)
-        if namespaces := [each for each in known if options["namespace"] in (None, each)]:
-            silence_logs()
-            scopes = {
-                name: scope._replace(store=tables.get(name, {}).get("store", store)) for name in namespaces
-            }
+        # A project has its own key, and its own store with the tombstones that keep a record deleted.
+        by_credential: dict[Headers, dict[str, Scope]] = {}
+        for name in audit.confirmed_namespaces(since=after):
+            if wanted in (None, name):
+                own = settings_of(ctx, name)
+                scopes = by_credential.setdefault(operator_credential(own["api_key_file"]), {})
+                scopes[name] = Scope(after, own["store"], options["force"])
+        silence_logs()
+        for credential, scopes in by_credential.items():
             asyncio.run(_run(audit, access, credential, scopes, survey, apply=options["apply"]))
+        if wanted and wanted not in audit.confirmed_namespaces(since=0):
+            cause = "the outbox has no confirmed entry of this namespace; check -n and --outbox"
+            survey.unverified.append(Unverified(wanted, cause))
     report = make_report(survey)
     click.echo(as_json_text(report) if options["as_json"] else render(report, applied=options["apply"]))
     ctx.exit(EXIT_STATUS[report["verdict"]])
@@ -85,7 +89,7 @@ async def _run(
     *,
     apply: bool,
 ) -> None:
-    """Fills `survey`."""
+    """Adds to `survey` the namespaces that one credential is for."""
     from outbox.store import open_outbox
     from proxy.cli.progress import progress_line
     from proxy.cli.session import connect
@@ -93,6 +97,7 @@ async def _run(
     from proxy.delivery.verify.survey import Unverified, Verifier
     from proxy.reconcile.evidence import NoVerdict, or_no_verdict
 
+    first = len(survey.findings)
     try:
         with progress_line("verify") as progress, or_no_verdict():
             async with connect(access, credential) as session:
@@ -109,12 +114,15 @@ async def _run(
                         survey.findings[found:] = [
                             each._replace(remedy=None) for each in survey.findings[found:]
                         ]
-                if apply and any(finding.remedy for finding in survey.findings):
+                if apply and any(finding.remedy for finding in survey.findings[first:]):
                     async with open_outbox(access.outbox, secret=outbox_secret()) as outbox:
                         remedies = Remedies(outbox, session.writer, access.retries, credential)
-                        survey.findings = await remedies.apply(survey.findings, progress=progress)
+                        survey.findings[first:] = await remedies.apply(
+                            survey.findings[first:], progress=progress
+                        )
     except NoVerdict as error:
-        survey.unverified.append(Unverified(None, str(error)))
+        if (whole := Unverified(None, str(error))) not in survey.unverified:
+            survey.unverified.append(whole)
 
 
 async def _check_upstream(audit: Audit, access: Access, session: "Session", *, apply: bool) -> None:

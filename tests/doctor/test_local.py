@@ -1,5 +1,6 @@
 """The checks of the outbox, its disk and the ledger."""
 
+import json
 import os
 import shutil
 import sqlite3
@@ -193,3 +194,13 @@ async def test_the_ledger_is_read(doctor, tmp_path, rows, namespace, status, wor
 async def test_a_ledger_that_is_not_there_is_a_fault_and_none_given_is_skipped(doctor, tmp_path):
     assert (await doctor("--events", tmp_path / "none")).says("ledger", "fault", "No such file")
     assert (await doctor())["ledger"]["status"] == "skipped"
+
+
+async def test_a_project_of_a_fleet_needs_no_ledger_and_is_given_no_others(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("H3_EVENTS", str(tmp_path / "of-another-project.jsonl"))
+    config = tmp_path / "fleet.toml"
+    config.write_text('[[project]]\nnamespace = "h3"\n[[project]]\nnamespace = "h4"\n')
+
+    findings = json.loads((await command("--config", config, "--json")).stdout)["findings"]
+
+    assert [each["status"] for each in findings if each["check"] == "ledger"] == ["skipped"] * 2

@@ -11,7 +11,7 @@ import pytest
 from outbox.states import State
 from proxy.delivery.link import Link
 from proxy.delivery.verify.remedy import Remedies
-from proxy.testing import Fault
+from proxy.testing import Fault, Grant
 from tests.delivery.helpers import KEY_ONE, both, contents, in_state, plant
 from tests.harness import narration
 from tests.mcp.calls import everywhere, remember, send, stored
@@ -294,3 +294,29 @@ async def test_the_sum_accounts_for_a_restored_entry(rig, brain, verify):
     await verify("--apply")
 
     assert "Checked 3 entries: 2 served as confirmed, 1 restored." in (await verify(as_json=False))["text"]
+
+
+async def test_each_project_is_read_and_restored_with_its_own_key(rig, brain, verify, tmp_path):
+    brain.api_keys = {"key-h3": Grant(namespaces=("h3",)), "key-h4": Grant(namespaces=("h4",))}
+    tables = ""
+    for name in ("h3", "h4"):
+        await lose_one(rig, brain, namespace=name, headers={"X-API-Key": f"key-{name}"})
+        (tmp_path / name).write_text(f"key-{name}")
+        tables += f'[[project]]\nnamespace = "{name}"\napi_key_file = "{tmp_path / name}"\n'
+    (config := tmp_path / "fleet.toml").write_text(tables)
+
+    report = await verify("--apply", "--config", config)
+
+    assert (report["verdict"], [each["namespace"] for each in report["restored"]]) == (
+        "VERIFIED",
+        ["h3", "h4"],
+    )
+    assert [seen.headers["X-API-Key"] for seen in brain.posts[4:]] == ["key-h3", "key-h4"]
+
+
+async def test_a_mistyped_namespace_is_not_verified(rig, verify):
+    await write(rig, "/k")
+
+    report = await verify("-n", "h33")
+
+    assert (report["exit"], report["unverified"][0]["namespace"]) == (3, "h33")

@@ -58,7 +58,7 @@ async def test_since_and_namespace_narrow_the_run(rig, brain, verify):
 
     runs = [await verify(*each) for each in (("-n", "two"), ("--since", "1h"), ("-n", "h3"), ("-n", "none"))]
 
-    assert [(each["exit"], each["checked"]) for each in runs] == [(0, 1), (0, 2), (1, 2), (0, 0)]
+    assert [(each["exit"], each["checked"]) for each in runs] == [(0, 1), (0, 2), (1, 2), (3, 0)]
 
 
 @both
