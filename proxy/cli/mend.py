@@ -78,7 +78,7 @@ def retry(
     states = wanted.states or (*UNFINISHED, *([State.REJECTED] if credential else []))
     with editing(outbox, secret=outbox_secret()) as database:
         how = mending.Retry(
-            force, credential, database.sealer if credential else None, max_body, not no_guard
+            force, credential, database.sealer if credential else None, max_body, not no_guard, bool(ids)
         )
         done = _apply(database, ids, wanted._replace(states=states), partial(mending.retry, how=how))
         if database.edits.is_paused():

@@ -3,6 +3,7 @@
 Each runs inside one transaction and talks to nobody. The driver notices the change, now or at its start.
 """
 
+import re
 from typing import NamedTuple
 
 from outbox.edits import Edits
@@ -10,9 +11,12 @@ from outbox.entry import Entry, Headers
 from outbox.sealing import Sealer
 from outbox.states import FINISHED, Move, State
 from proxy.delivery.holds import PAUSED
-from proxy.delivery.submission import OVERTAKEN, Parcel, Submission
+from proxy.delivery.submission import OVERTAKEN, REFUSED_HERE, Parcel, Submission
 from proxy.duckbrain.body import Refusal
 from proxy.duckbrain.write import BODY_LIMIT
+
+# Refusals that the guard would not repeat, and that no new key or mended DuckBrain makes wrong.
+_RULED_OUT = re.compile(rf"{REFUSED_HERE}: \d+ (WRONG_KEY|IDEMPOTENCY_KEY_REUSED):")
 
 
 class Declined(Exception):
@@ -28,6 +32,8 @@ class Retry(NamedTuple):
     # A rejected write meets the guard again.
     max_body: int = BODY_LIMIT
     guard: bool = True
+    # The operator named the entry, and did not merely match it with a filter.
+    is_named: bool = True
 
 
 def retry(edits: Edits, entry: Entry, how: Retry, *, at: float) -> Entry:
@@ -36,6 +42,8 @@ def retry(edits: Edits, entry: Entry, how: Retry, *, at: float) -> Entry:
         raise Declined(f"it is {entry.state}")
     if entry.state is State.REJECTED and entry.credential_id and not how.credential:
         raise Declined("its credential was erased when it was rejected; give --api-key-file")
+    if not how.is_named and (ruled := _RULED_OUT.match(entry.cause or "")):
+        raise Declined(f"it was refused as {ruled[1]}; give its id to send it all the same")
     draft = _draft(edits, entry, how, at=at) if entry.state is State.REJECTED or how.credential else None
     if draft and entry.state is State.REJECTED:  # the guard may have stopped short of reading these
         named = entry._replace(key=draft.key, namespace=draft.namespace, body_namespace=draft.body_namespace)

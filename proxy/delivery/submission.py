@@ -14,6 +14,8 @@ from proxy.duckbrain.write import Write
 
 # How the cause begins of a write that was to be made only if its key was free.
 KEY_TAKEN = "the key already has a record"
+# And of a write that the proxy itself refused. The status and the code follow.
+REFUSED_HERE = "the proxy refused it"
 OVERTAKEN = "a later write to its key has gone out, and this one would replace it"
 
 

@@ -14,7 +14,7 @@ from proxy.delivery.courier import Courier
 from proxy.delivery.holds import monotonic
 from proxy.delivery.policy import Policy
 from proxy.delivery.repeats import KeyReused
-from proxy.delivery.submission import Parcel, Submission
+from proxy.delivery.submission import REFUSED_HERE, Parcel, Submission
 from proxy.duckbrain.body import Refusal, too_large
 from proxy.duckbrain.write import query_namespaces, well_formed
 from proxy.server import answers
@@ -147,7 +147,7 @@ class Intercept:
             namespace = refusal.namespace
             if namespace is None:
                 namespace = well_formed(next(iter(query_namespaces(recorded.target)), ""))
-            cause = f"the proxy refused it: {refusal.status} {refusal.code}: {message}"
+            cause = f"{REFUSED_HERE}: {refusal.status} {refusal.code}: {message}"
             with suppress(OutboxError, TimeoutError):  # the refusal stands, whether or not the body is kept
                 async with asyncio.timeout_at(max(deadline, monotonic() + _LEAST_TIME_TO_KEEP)):
                     entry = await self._courier.desk.keep_refused(

@@ -236,3 +236,15 @@ async def test_a_key_is_not_sealed_with_a_secret_that_the_proxy_lacks(
 
     operator.run(*retry, env={"DUCKBRAIN_PROXY_SECRET": served and served.decode()})
     await in_state(rig, State.CONFIRMED)
+
+
+async def test_a_write_refused_for_its_idempotency_key_is_sent_only_by_id(rig, brain, operator):
+    once = {"Idempotency-Key": "once"}
+    assert [(await rig.post(content=each, headers=once)).status for each in "AB"] == [201, 422]
+
+    assert "give its id" in operator.run("outbox retry --state rejected", exits=1).output
+    assert operator.states() == ["confirmed", "rejected"]
+
+    operator.run("outbox retry 2")
+    await in_state(rig, State.CONFIRMED, 2)
+    assert contents(brain) == ["A", "B"]
