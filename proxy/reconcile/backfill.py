@@ -9,6 +9,7 @@ from typing import NamedTuple
 from outbox.errors import OutboxError
 from proxy.delivery.errands import Errand, Result, Writer
 from proxy.duckbrain.reads import Reads, Unreadable
+from proxy.health.words import counted
 from proxy.reconcile.census import Census
 from proxy.reconcile.evidence import NoVerdict, Progress, or_no_verdict
 from proxy.reconcile.plan import Plan
@@ -34,7 +35,7 @@ def refusal(census: Census, plan: Plan, filling: Filling) -> str | None:
             "check its spelling, or add --create-namespace"
         )
     if filling.max_writes is not None and writes > filling.max_writes:
-        return f"the plan has {writes} writes, more than --max-writes {filling.max_writes}"
+        return f"the plan has {counted(writes, 'write')}, more than --max-writes {filling.max_writes}"
     return None
 
 

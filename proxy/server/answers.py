@@ -8,6 +8,7 @@ from aiohttp import web
 
 from outbox.entry import Entry, Headers
 from outbox.states import State
+from proxy.delivery.holds import PAUSED
 from proxy.delivery.submission import Outcome
 from proxy.server.headers import end_to_end
 
@@ -67,7 +68,8 @@ def about_write(outcome: Outcome) -> web.Response:
         return error(412, "PRECONDITION_FAILED", f"not written: {entry.cause}", entry=entry)
     if outcome.looped:
         return proxy_loop(entry)
-    fate = "the proxy goes on delivering it" if entry.is_open else f"it is {entry.state}"
+    onward = "it will wait" if entry.cause == PAUSED else "the proxy goes on delivering it"
+    fate = onward if entry.is_open else f"it is {entry.state}"
     return error(
         429 if outcome.throttled else 503,
         "WRITE_UNCONFIRMED",

@@ -52,6 +52,8 @@ class Filler:
     async def fill(self, taken: Taken, *, started_at: float) -> tuple[int, str | None]:
         """Gives the number of backfills tried, and why it stopped short if it did."""
         findings, project = taken.findings, self._watch.project
+        if self._watch.backfill and not self._watch.max_writes:
+            return 0, "max_writes is 0"
         # A ledger can stand still half rewritten, but it is not caught at the same half twice.
         agreed, self._planned_before = self._planned_before, set(findings.planned)
         due = [each for each, is_overdue in findings.planned.items() if is_overdue and each in agreed]

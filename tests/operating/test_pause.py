@@ -18,6 +18,7 @@ async def test_a_pause_holds_from_the_moment_that_the_command_returns(idle_rig, 
 
     assert (answer.status, answer.json["code"]) == (503, "WRITE_UNCONFIRMED")
     assert "paused" in answer.json["outbox"]["cause"]
+    assert "goes on delivering" not in answer.json["error"]
     assert (await held_for(rig, "paused")).state is State.PENDING
     assert brain.requests == []
 

@@ -102,6 +102,13 @@ async def test_a_round_writes_at_most_max_writes_oldest_first(h3):
     assert ((await h3.rounds()).overdue, h3.posted[2:]) == (0, ["/tick/5"])
 
 
+async def test_a_watch_that_may_write_nothing_says_so(h3):
+    h3.append(3)
+    await h3.start(backfill=True, max_writes=0)
+
+    assert ((await h3.rounds(2)).not_filled, h3.posted) == ("max_writes is 0", [])
+
+
 async def test_a_backfill_that_fails_ends_the_round_but_does_not_hold_up_the_others(h3):
     h3.append(3, 4)
     h3.brain.inject(Fault.reply(400, {"error": "no"}), on=lambda seen: b'"/tick/3"' in seen.body, times=None)
