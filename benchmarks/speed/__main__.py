@@ -44,7 +44,7 @@ def main() -> int:
                     if is_judged
                     else "on the stand-in: no target"
                 )
-                print(f"{what:38}  {measured:52}  {verdict}", flush=True)
+                print(f"{what:38}  {measured:52}  {verdict if target else ''}", flush=True)
                 missed |= bool(is_judged and not is_met)
     return int(missed)
 

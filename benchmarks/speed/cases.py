@@ -27,8 +27,9 @@ _NARRATION = 300
 class Finding(NamedTuple):
     what: str
     measured: str
-    target: str
-    is_met: bool
+    # None for a figure that only explains the one before it.
+    target: str | None = None
+    is_met: bool = True
 
 
 @dataclass
@@ -72,11 +73,12 @@ def _ratio(what: str, ours: float, theirs: float, *, at_least: float) -> Finding
     return Finding(what, measured, f"{at_least:g} times", ours / theirs >= at_least)
 
 
-def _by_hand(bench: Bench, records: int, callers: int, jobs: int) -> tuple[float, ...]:
+def _by_hand(
+    bench: Bench, records: int, callers: int, jobs: int, *, checks: bool = True
+) -> tuple[float, ...]:
     with bench.namespace(records) as name:
-        done = load.run(
-            bench.duckbrain, load.write_and_check(name, size=_NARRATION), callers=callers, jobs=jobs
-        )
+        job = (load.write_and_check if checks else load.write)(name, size=_NARRATION)
+        done = load.run(bench.duckbrain, job, callers=callers, jobs=jobs)
     return done.per_second, median(done.latencies)
 
 
@@ -98,8 +100,14 @@ def large(bench: Bench) -> list[Finding]:
 
 
 def small(bench: Bench) -> list[Finding]:
-    theirs, ours = bench.medians(*(partial(way, bench, 1000, 16, 160) for way in (_by_hand, _by_proxy)))
-    return [_ratio("1,000 records, 16 writers", ours[0], theirs[0], at_least=1.7)]
+    ways = (_by_hand, _by_proxy, partial(_by_hand, checks=False))
+    theirs, ours, unchecked = bench.medians(*(partial(way, bench, 1000, 16, 160) for way in ways))
+    return [
+        _ratio("1,000 records, 16 writers", ours[0], theirs[0], at_least=1.7),
+        Finding(
+            "  POSTs alone, never read back", f"{unchecked[0]:.1f}/s: {unchecked[0] / theirs[0]:.2f} times"
+        ),
+    ]
 
 
 def single(bench: Bench) -> list[Finding]:
@@ -116,10 +124,14 @@ def _against_minimal(bench: Bench, what: str, job: load.Job, *, jobs: int, at_le
             proxy(upstream.url, bench.outbox()) if is_ours else peer("minimal", upstream.url) as middle,
         ):
             load.run(middle.url, lambda caller, n: job(caller, jobs + n), callers=64, jobs=500)  # to warm up
-            return (load.run(middle.url, job, callers=64, jobs=jobs).per_second,)
+            before = middle.cpu_seconds(), middle.cpu_seconds(of_loop=True)
+            done = load.run(middle.url, job, callers=64, jobs=jobs)
+            after = middle.cpu_seconds(), middle.cpu_seconds(of_loop=True)
+            return done.per_second, *((b - a) / jobs * 1000 for a, b in zip(before, after, strict=True))
 
     theirs, ours = bench.medians(partial(measure, False), partial(measure, True))
-    return [_ratio(what, ours[0], theirs[0], at_least=at_least)]
+    cost = f"{ours[1]:.2f} ms ({ours[2]:.2f} on the event loop) against {theirs[1]:.2f}"
+    return [_ratio(what, ours[0], theirs[0], at_least=at_least), Finding("  CPU for each", cost)]
 
 
 def instant(bench: Bench) -> list[Finding]:
@@ -194,9 +206,9 @@ def backlog(bench: Bench) -> list[Finding]:
     def measure(entries: int) -> tuple[float, ...]:
         outbox = _with_backlog(bench, entries)
         with peer("instant") as upstream, proxy(upstream.url, outbox) as ours:
-            at_start = ours.cpu_seconds
+            at_start = ours.cpu_seconds()
             _drain(ours, entries)
-            return (ours.cpu_seconds - at_start) / entries * 1000, ours.peak_megabytes, ours.start_seconds
+            return (ours.cpu_seconds() - at_start) / entries * 1000, ours.peak_megabytes, ours.start_seconds
 
     few, many = bench.medians(partial(measure, 10_000), partial(measure, 100_000))
     cost = f"{many[0]:.2f} ms of CPU an entry against {few[0]:.2f}: {many[0] / few[0]:.2f} times"

@@ -23,9 +23,10 @@ class Process(NamedTuple):
     # From its start until it was ready.
     start_seconds: float
 
-    @property
-    def cpu_seconds(self) -> float:
-        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
+    def cpu_seconds(self, *, of_loop: bool = False) -> float:
+        """Of all its threads, or of the first alone."""
+        task = f"{self.pid}/task/{self.pid}" if of_loop else self.pid
+        fields = Path(f"/proc/{task}/stat").read_text().rpartition(")")[2].split()
         return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
     @property
