@@ -30,9 +30,11 @@ _RECORDED = (
 def end_to_end(headers: Iterable[tuple[str, str]], *, without: Iterable[str] = ()) -> Headers:
     """Less the hop-by-hop headers, those that `Connection` names, and the lower-case names in `without`."""
     pairs = tuple(headers)
-    named = ",".join(value for name, value in pairs if name.lower() == "connection")
-    dropped = _HOP_BY_HOP.union(without, (name.strip().lower() for name in named.split(",")))
-    return tuple(pair for pair in pairs if pair[0].lower() not in dropped)
+    dropped = {*_HOP_BY_HOP, *without}
+    for name, value in pairs:
+        if name.lower() == "connection":
+            dropped.update(map(str.strip, value.lower().split(",")))
+    return tuple([pair for pair in pairs if pair[0].lower() not in dropped])
 
 
 def one_spelling(headers: Headers) -> Headers:

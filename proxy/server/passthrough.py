@@ -33,6 +33,14 @@ class Relayed(web.StreamResponse):
         self.absent = [name for name in _ADDED_BY_AIOHTTP if name not in upstream.headers]
 
 
+class _Whole(Relayed, web.Response):
+    """An answer whose body came with its head. It goes out in one write, where a stream takes two."""
+
+    def __init__(self, upstream: aiohttp.ClientResponse) -> None:
+        super().__init__(upstream)
+        self.body = upstream.content.read_nowait()
+
+
 async def drop_added_headers(_: web.Request, response: web.StreamResponse) -> None:
     """For `on_response_prepare`, which runs after aiohttp has filled in its defaults."""
     for name in response.absent if isinstance(response, Relayed) else ("Server",):
@@ -50,6 +58,8 @@ class PassThrough:
     ) -> web.StreamResponse:
         """`begun` is what has been read of the body already, and `changes` is what that asks for."""
         changes = changes or in_head(request.method, target.partition("?")[0])
+        if not changes:
+            return await self._forward(request, target, begun, Observation(self._observer))
         return await self._observing(request, changes, partial(self._forward, request, target, begun))
 
     async def part(
@@ -105,6 +115,8 @@ class PassThrough:
                 async with self._client.stream(request.method, target, headers, body) as upstream:
                     for_head.reschedule(None)
                     await observation.end(status=upstream.status)
+                    if upstream.content_length and upstream.content.is_eof():
+                        return _Whole(upstream)
                     response = Relayed(upstream)
                     await _relay(upstream, response, request)
             return response

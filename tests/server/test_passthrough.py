@@ -160,6 +160,21 @@ async def test_an_answer_without_a_body_gets_none_and_keeps_the_connection(url, 
         assert await reader.readexactly(len(wire.OK)) == wire.OK
 
 
+async def test_a_body_that_follows_its_head_is_relayed_as_it_comes(url, upstream):
+    head, go_on = b"HTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\n", asyncio.Event()
+
+    async def in_two(reader, writer):
+        writer.write(head + b"ab")
+        await go_on.wait()
+        writer.write(b"cd")
+
+    upstream.replies = [in_two]
+    async with wire.connected(url, wire.request()) as (reader, _):
+        assert await reader.readuntil(b"ab") == head + b"ab"
+        go_on.set()
+        assert await reader.readexactly(2) == b"cd"
+
+
 @pytest.mark.parametrize(
     "half", [CHUNKED + b"2\r\nok\r\n", b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nok"]
 )
