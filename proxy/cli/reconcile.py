@@ -1,10 +1,8 @@
 """`reconcile` and `check`."""
 
-import gc
 import shlex
 import sys
 from contextlib import suppress
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -12,6 +10,7 @@ import click
 from proxy.cli import values
 from proxy.cli.access import access_from, with_access
 from proxy.cli.config import F, all_of, setting
+from proxy.cli.garbage import collect_every
 from proxy.cli.output import EXIT_STATUS, as_json_text, json_option
 from proxy.cli.projects import chosen_projects, with_keys, with_ledger
 from proxy.health.words import printable
@@ -21,7 +20,6 @@ if TYPE_CHECKING:
     from proxy.reconcile.run import Run
 
 _ARGUMENTS = "duckbrain-proxy.arguments"
-_OBJECTS_PER_COLLECTION = 2_000_000
 
 
 class _Command(click.Command):
@@ -102,8 +100,7 @@ def _run(ctx: click.Context, *, apply: bool) -> list["Run"]:
 
     silence_logs()
     # A census makes millions of objects and frees few, so collecting at the usual pace costs a third of it.
-    ctx.call_on_close(partial(gc.set_threshold, *gc.get_threshold()))
-    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    collect_every(2_000_000)
     asyncio.run(each_project())
     return runs
 

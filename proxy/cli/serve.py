@@ -10,6 +10,7 @@ from outbox.errors import OutboxError
 from proxy.cli import values
 from proxy.cli.access import outbox_secret, policy_from, with_delivery
 from proxy.cli.config import setting, with_outbox
+from proxy.cli.garbage import collect_every
 from proxy.cli.output import Failure
 from proxy.cli.watches import chosen_watches, with_watch
 from proxy.duckbrain.address import Address
@@ -88,6 +89,8 @@ def serve(
         admin_token=admin_token,
     )
     configure_logs()
+    # At the usual pace, walking the requests in flight again and again takes a tenth of a busy proxy's time.
+    collect_every(20_000)
     try:
         asyncio.run(run.serve(settings, secret=outbox_secret()))
     except (OutboxError, run.CannotServe) as error:
