@@ -43,8 +43,9 @@ class Diagnosis(NamedTuple):
 def diagnose(queries: Queries, outbox: Path, *, running: bool) -> Diagnosis:
     """Its cost does not grow with the outbox or with a ledger."""
     projects, still_open = queries.watched(), queries.count(OPEN)
+    gaps = [_gaps(each) for each in projects if each.overdue]
     return Diagnosis(
-        _problems(queries, running=running) + [_gaps(each) for each in projects if each.overdue],
+        _problems(queries, still_open=still_open, running=running) + gaps,
         _warnings(queries, outbox) + list(filter(None, map(_unsure, projects))),
         f"{_entries(still_open)} open, none for long" if still_open else "nothing is open or parked",
         projects,
@@ -97,12 +98,11 @@ def _gaps(project: Watched) -> Problem:
     return Problem(what, cause, f"Post what is missing, run `{fill}`, or set `backfill = true`.")
 
 
-def _problems(queries: Queries, *, running: bool) -> list[Problem]:
-    counts, oldest, parked = queries.counts(), queries.oldest(), queries.oldest([State.PARKED])
-    problems = [_parked(parked, count=counts[State.PARKED])] if parked else []
+def _problems(queries: Queries, *, still_open: int, running: bool) -> list[Problem]:
+    oldest, parked = queries.oldest(), queries.oldest([State.PARKED])
+    problems = [_parked(parked, count=queries.count([State.PARKED]))] if parked else []
     if oldest and time.time() - oldest.created_at > _OVERDUE:
-        count = queries.count(OPEN)
-        problems.insert(0, _overdue(oldest, count=count, running=running, paused=queries.is_paused()))
+        problems.insert(0, _overdue(oldest, count=still_open, running=running, paused=queries.is_paused()))
     return problems
 
 
