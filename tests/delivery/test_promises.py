@@ -15,7 +15,9 @@ async def test_success_waits_for_the_read_back(rig, brain):
     read = brain.inject(Fault.hold(), on="read")
     posting = asyncio.create_task(rig.post())
     await read.reached.wait()
-    assert (await rig.entry()).state is State.POSTED
+    # The read-back begins while the id is being saved, so it may get there before the commit.
+    [entry] = await rig.until(lambda entries: entries[0].state is not State.UNKNOWN)
+    assert entry.state is State.POSTED
     assert not posting.done()
 
     read.release()
