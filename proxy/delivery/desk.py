@@ -60,7 +60,7 @@ class Desk:
     async def record(self, submission: Submission, *, deadline: float) -> Admitted:
         """Record the write and start its delivery, even if the caller hangs up meanwhile."""
         recording = asyncio.create_task(self._record(submission, deadline))
-        self._see_through(recording)
+        self.see_through(recording)
         return await asyncio.shield(recording)
 
     async def keep_refused(
@@ -72,7 +72,7 @@ class Desk:
         draft = draft._replace(credential_id=self._outbox.sealer.identify(credential), if_absent=if_absent)
         self._janitor.note_growth(request.size)
         recording = self._outbox.write(partial(Edits.record, draft=draft, request=request))
-        self._see_through(recording)
+        self.see_through(recording)
         entry = await asyncio.shield(recording)
         tell_outcome(self._metrics, entry)
         return entry
@@ -80,7 +80,9 @@ class Desk:
     async def finish(self) -> None:
         await asyncio.gather(*self._chores, return_exceptions=True)
 
-    def _see_through(self, chore: "asyncio.Future[Any]") -> None:
+    def see_through(self, chore: "asyncio.Future[Any]") -> None:
+        """Let `chore` outlive its caller. A stop waits for it."""
+
         def forget(_: object) -> None:
             self._chores.discard(chore)
             if not chore.cancelled():
@@ -205,7 +207,7 @@ class Desk:
                 edits.spend_credit(admitted.entry, since=since, spare=spare)
 
         with suppress(OutboxError):
-            self._see_through(self._outbox.write(change, lazily=True))
+            self.see_through(self._outbox.write(change, lazily=True))
 
 
 def _plain_wait(entry: Entry, delivery: Delivery) -> str:

@@ -16,9 +16,10 @@ from proxy.delivery.policy import Policy
 from proxy.delivery.repeats import KeyReused
 from proxy.delivery.submission import REFUSED_HERE, Parcel, Submission
 from proxy.duckbrain.body import Refusal, too_large
-from proxy.duckbrain.write import query_namespaces, well_formed
+from proxy.duckbrain.write import Write, query_namespaces, well_formed
 from proxy.server import answers
 from proxy.server.headers import credential_in, recorded_of
+from proxy.watch.keycheck import WrongKey
 from proxy.watch.watcher import Watchers
 
 log = structlog.get_logger()
@@ -36,6 +37,12 @@ async def send(request: web.BaseRequest, response: web.Response) -> None:
 
 def _is_conditional(request: web.BaseRequest) -> bool:
     return request.headers.get("If-None-Match", "").strip() == "*"
+
+
+def _refusal_of(write: Write, wrong_key: WrongKey) -> Refusal:
+    refusal = Refusal(400, "WRONG_KEY", wrong_key.advice)
+    refusal.key, refusal.namespace = write.key, write.namespace
+    return refusal
 
 
 class Intercept:
@@ -81,11 +88,6 @@ class Intercept:
         except Refusal as refusal:
             return await self.refuse(request, refusal, recorded, deadline)
         write, idempotency_key = parcel.write, request.headers.get("Idempotency-Key")
-        wrong_key = await self._watchers.check_key(write)
-        if wrong_key and wrong_key.is_refused:
-            refused = Refusal(400, "WRONG_KEY", wrong_key.advice)
-            refused.key, refused.namespace = write.key, write.namespace
-            return await self.refuse(request, refused, recorded, deadline)
         if idempotency_key and part is not None:
             idempotency_key += f"\n{part}"
         submission = Submission(
@@ -96,6 +98,14 @@ class Intercept:
             origin=origin if (origin := request.headers.get("Outbox-Origin")) in _ORIGINS else "caller",
             max_attempts=self._max_attempts(request.headers.get("Outbox-Max-Attempts", "")),
         )
+        try:
+            wrong_key = await self._watchers.check_key(write)
+        except asyncio.CancelledError:
+            unanswered = self._take_unanswered(request, submission, deadline)
+            self._courier.desk.see_through(asyncio.create_task(unanswered))
+            raise
+        if wrong_key and wrong_key.is_refused:
+            return await self.refuse(request, _refusal_of(write, wrong_key), recorded, deadline)
         try:
             submitting = self._courier.submit(submission, within=deadline - monotonic())
             outcome = await until_answered.enter_async_context(submitting)
@@ -118,6 +128,17 @@ class Intercept:
             log.warning("namespace.missing", entry=outcome.entry.id, advice=parcel.dialect.advice)
             response.headers["Outbox-Warning"] = parcel.dialect.advice
         return response
+
+    async def _take_unanswered(
+        self, request: web.BaseRequest, submission: Submission, deadline: float
+    ) -> None:
+        """The caller hung up while the key was being checked. Its write came whole, so it still counts."""
+        parcel = submission.parcel
+        wrong_key = await self._watchers.check_key(parcel.write)
+        if wrong_key and wrong_key.is_refused:
+            await self.refuse(request, _refusal_of(parcel.write, wrong_key), parcel.request, deadline)
+        else:
+            await self._courier.desk.record(submission, deadline=deadline)
 
     def _max_attempts(self, asked: str) -> int | None:
         """A caller may ask for fewer attempts than the proxy makes, never for more."""

@@ -10,6 +10,7 @@ from outbox.queries import Queries
 from outbox.states import State
 from proxy.reconcile.keys import parse_accepted
 from proxy.watch import keycheck
+from tests import wire
 from tests.mcp.calls import failed, remember, send
 
 DRIFTED = "/project/h3/protocol/tick/3"
@@ -109,6 +110,19 @@ async def test_a_key_is_not_judged_by_a_reading_of_the_ledger_that_began_before_
 
     assert await check_key(DRIFTED) is None
     assert (await earlier).is_refused
+
+
+@pytest.mark.parametrize(("action", "state"), [("warn", State.CONFIRMED), ("refuse", State.REJECTED)])
+async def test_a_write_is_kept_if_its_caller_hangs_up_while_its_key_is_checked(h3, action, state):
+    await h3.start(wrong_key=action)
+
+    async with wire.connected(h3.rig.url, wire.write_request(key=DRIFTED)):
+        pass
+
+    await h3.rig.until(lambda entries: [(entry.key, entry.state) for entry in entries] == [(DRIFTED, state)])
+    assert h3.metric("wrong_keys_total", action=action) == 1
+    await h3.rig.post(DRIFTED)  # the caller's retry
+    assert h3.posted == ([DRIFTED] if action == "warn" else [])
 
 
 async def test_another_namespace_is_left_alone(h3):
