@@ -6,8 +6,9 @@ import json
 import pytest
 
 from proxy.testing import Fault
+from tests import wire
 from tests.delivery.helpers import contents
-from tests.mcp.calls import everywhere, output, remember, send, sends, tool_call
+from tests.mcp.calls import HEADERS, everywhere, output, remember, send, sends, tool_call
 
 PING = {"jsonrpc": "2.0", "id": "p", "method": "ping"}
 NOTICE = {"jsonrpc": "2.0", "method": "notifications/initialized"}
@@ -90,6 +91,19 @@ async def test_each_write_of_a_batch_is_its_own_entry_and_the_order_holds(rig, b
     assert output(answer.json[-1])["memories"][0]["id"] == output(answer.json[-2])["id"]
     assert everywhere(brain) == {"b": ["two"], "default": ["one"]}
     assert [entry.state for entry in await rig.entries()] == ["confirmed", "rejected", "confirmed"]
+
+
+async def test_a_batch_ends_where_its_caller_hangs_up_and_a_retry_completes_it(rig, brain):
+    batch = [remember("/a", "a"), remember("/b", "b", call_id=2)]
+    held = brain.inject(Fault.hold(), on="remember")
+    lines = [f"{name}: {value}" for name, value in HEADERS.items()]
+    async with wire.connected(rig.url, wire.request("POST", "/mcp", *lines, body=as_bytes(batch))):
+        await held.reached.wait()
+    held.release()
+
+    assert [entry.key for entry in await rig.drained()] == ["/a"]
+    await send(rig, batch)
+    assert contents(brain) == ["a", "b"]
 
 
 async def test_a_part_of_a_batch_keeps_its_spelling(rig, brain):
