@@ -16,10 +16,9 @@ from proxy.delivery.policy import Policy
 from proxy.delivery.repeats import KeyReused
 from proxy.delivery.submission import REFUSED_HERE, Parcel, Submission
 from proxy.duckbrain.body import Refusal, too_large
-from proxy.duckbrain.write import Write, query_namespaces, well_formed
+from proxy.duckbrain.write import query_namespaces, well_formed
 from proxy.server import answers
 from proxy.server.headers import credential_in, recorded_of
-from proxy.watch.keycheck import WrongKey
 from proxy.watch.watcher import Watchers
 
 log = structlog.get_logger()
@@ -37,12 +36,6 @@ async def send(request: web.BaseRequest, response: web.Response) -> None:
 
 def _is_conditional(request: web.BaseRequest) -> bool:
     return request.headers.get("If-None-Match", "").strip() == "*"
-
-
-def _refusal_of(write: Write, wrong_key: WrongKey) -> Refusal:
-    refusal = Refusal(400, "WRONG_KEY", wrong_key.advice)
-    refusal.key, refusal.namespace = write.key, write.namespace
-    return refusal
 
 
 class Intercept:
@@ -105,14 +98,13 @@ class Intercept:
             self._courier.desk.see_through(asyncio.create_task(unanswered))
             raise
         if wrong_key and wrong_key.is_refused:
-            return await self.refuse(request, _refusal_of(write, wrong_key), recorded, deadline)
+            return await self._refuse_write(request, wrong_key.refusal(), parcel, deadline)
         try:
             submitting = self._courier.submit(submission, within=deadline - monotonic())
             outcome = await until_answered.enter_async_context(submitting)
         except KeyReused as error:
             refused = Refusal(422, "IDEMPOTENCY_KEY_REUSED", str(error))
-            refused.key, refused.namespace = write.key, write.namespace
-            return await self.refuse(request, refused, recorded, deadline)
+            return await self._refuse_write(request, refused, parcel, deadline)
         except OutboxError as error:
             self._courier.metrics.writes.labels("unrecorded").inc()
             log.error(
@@ -136,9 +128,15 @@ class Intercept:
         parcel = submission.parcel
         wrong_key = await self._watchers.check_key(parcel.write)
         if wrong_key and wrong_key.is_refused:
-            await self.refuse(request, _refusal_of(parcel.write, wrong_key), parcel.request, deadline)
+            await self._refuse_write(request, wrong_key.refusal(), parcel, deadline)
         else:
             await self._courier.desk.record(submission, deadline=deadline)
+
+    async def _refuse_write(
+        self, request: web.BaseRequest, refusal: Refusal, parcel: Parcel, deadline: float
+    ) -> answers.OwnError:
+        refusal.key, refusal.namespace = parcel.write.key, parcel.write.namespace
+        return await self.refuse(request, refusal, parcel.request, deadline)
 
     def _max_attempts(self, asked: str) -> int | None:
         """A caller may ask for fewer attempts than the proxy makes, never for more."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import structlog
 
+from proxy.duckbrain.body import Refusal
 from proxy.reconcile.keys import Family, Fit
 from proxy.reconcile.ledger import LedgerError, parse_ledger
 from proxy.watch.findings import Findings, LedgerKeys
@@ -24,6 +25,9 @@ class WrongKey(NamedTuple):
     # Printable ASCII of a bounded length, and so fit for a header.
     advice: str
     is_refused: bool
+
+    def refusal(self) -> Refusal:
+        return Refusal(400, "WRONG_KEY", self.advice)
 
 
 class KeyCheck:
