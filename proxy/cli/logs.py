@@ -1,26 +1,30 @@
 """Logs go to standard error: readable on a terminal, JSON lines anywhere else."""
 
+import atexit
 import json
 import logging
 import os
 import sys
 import traceback
-from contextlib import suppress
+from functools import cache
 
 import structlog
 from aiohttp.http import HttpProcessingError
 from structlog.typing import EventDict, Processor, WrappedLogger
 
+from proxy.server.logsink import LogSink
 
-class _Stderr:
-    """A log on a full disk, a closed pipe or no file at all must not fail the write that it is about."""
 
-    def msg(self, line: str) -> None:
-        with suppress(OSError, ValueError):
-            if sys.stderr:
-                os.write(sys.stderr.fileno(), f"{line}\n".encode(errors="backslashreplace"))
+@cache
+def _sink() -> LogSink:
+    sink = LogSink(on_loss=lambda count: structlog.get_logger().warning("log.dropped", count=count))
+    atexit.register(sink.flush)
+    return sink
 
-    debug = info = warning = error = critical = exception = msg
+
+def flush_logs() -> bool:
+    """Wait a moment for the lines logged so far. If this is false, printing to standard error would hang."""
+    return _sink().flush()
 
 
 class _FromLibraries(logging.Handler):
@@ -62,5 +66,6 @@ def configure_logs() -> None:
             structlog.processors.TimeStamper(fmt="iso"),
             structlog.processors.JSONRenderer(json.dumps),
         ]
-    structlog.configure(processors=processors, logger_factory=_Stderr, cache_logger_on_first_use=True)
+    sink = _sink()
+    structlog.configure(processors=processors, logger_factory=lambda *_: sink, cache_logger_on_first_use=True)
     logging.basicConfig(handlers=[_FromLibraries()], level=logging.WARNING, force=True)

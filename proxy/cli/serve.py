@@ -73,7 +73,7 @@ def serve(
     """
     import asyncio
 
-    from proxy.cli.logs import configure_logs
+    from proxy.cli.logs import configure_logs, flush_logs
     from proxy.server import run
 
     settings = Settings(
@@ -94,4 +94,4 @@ def serve(
     try:
         asyncio.run(run.serve(settings, secret=outbox_secret()))
     except (OutboxError, run.CannotServe) as error:
-        raise Failure(str(error)) from None
+        raise Failure(str(error)) if flush_logs() else SystemExit(1) from None

@@ -5,6 +5,8 @@ import json
 import os
 import re
 
+import pytest
+
 from proxy.testing import Fault
 from tests import wire
 
@@ -77,3 +79,36 @@ async def test_a_log_that_nobody_reads_any_more_fails_no_write(served):
 
     assert (await served.post()).status == 201
     assert await served.stop() == 0
+
+
+async def overflow(served):
+    """Log more than a pipe and the proxy hold together. Gives how many lines that was."""
+    answers = await asyncio.gather(*(served.post(f"{tick}" + "\U0001f986" * 200) for tick in range(200)))
+    assert {answer.status for answer in answers} == {400}
+    return len(answers)
+
+
+def until_loss(lines):
+    """The events before `log.dropped`, and its count."""
+    events = []
+    while (line := json.loads(lines.readline()))["event"] != "log.dropped":
+        events.append(line["event"])
+    return events, line["count"]
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+async def test_a_stuck_log_holds_up_no_write_and_no_stop_and_its_losses_are_counted(served, blocking):
+    log, theirs = os.pipe()
+    os.set_blocking(theirs, blocking)
+    await served.spawn(stderr=theirs)
+    os.close(theirs)
+    with os.fdopen(log) as lines:
+        served.url = json.loads(await asyncio.to_thread(lines.readline))["url"]
+        logged = await overflow(served)
+
+        kept, dropped = await asyncio.to_thread(until_loss, lines)
+        assert kept == ["write.rejected"] * (logged - dropped)
+
+        await overflow(served)
+        assert (await served.post()).status == 201
+        assert await served.stop() == 0
