@@ -16,7 +16,7 @@ from outbox.states import State
 
 def back_up(path: Path, target: Path) -> dict[State, int]:
     """Copy the outbox to the new file `target`, whole or not at all. Gives the copy's counts."""
-    with read_only(path) as queries:
+    with read_only(path, as_written=True) as queries:  # so that it is a way back from an upgrade
         if os.path.lexists(target):
             raise OutboxError(f"{target} exists already; a backup never overwrites a file")
         try:

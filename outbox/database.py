@@ -23,7 +23,7 @@ Change = Callable[[Edits], object]
 def _prepare(path: Path) -> None:
     """Make sure that `path` is an outbox or may become one, before any file is put beside it."""
     with explained(path):
-        with suppress(NoOutbox), read_only(path):
+        with suppress(NoOutbox), read_only(path, as_written=True):
             return
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         # Only if it is missing: closing any descriptor of an open database drops the process's locks on it.
@@ -89,6 +89,11 @@ class Database:
         db.execute("PRAGMA journal_size_limit = 16777216")
         if is_blank:
             schema.create(db)
+        elif schema.format_of(db) < schema.FORMAT:
+            # It would take a PUT's entry for a POST's, and write causes without their codes.
+            if not self._drives and has_driver(self._path):
+                raise unusable(self._path, "an older release is serving it; restart the proxy with this one")
+            schema.upgrade(db)
 
     def commit(self, changes: Sequence[Change]) -> list[object]:
         """Apply all the changes with one sync. Gives each one's result, or the exception that it raised."""
@@ -96,6 +101,7 @@ class Database:
             self._check_in_place()
             failed: dict[int, Exception] = {}
             while True:
+                self.edits.updates = []
                 self.connection.execute("BEGIN IMMEDIATE")
                 try:
                     if (results := self._apply(changes, failed)) is not None:

@@ -1,30 +1,42 @@
 """Every change that is made to an outbox. `Outbox.write` runs these inside a transaction."""
 
 import json
+import sqlite3
 from collections.abc import Container, Iterable, Sequence
 
-from outbox.entry import Entry, Event, Receipt, Request
+from outbox.causes import code_of
+from outbox.entry import Entry, Event, Receipt, Request, Update
 from outbox.errors import Stale
 from outbox.queries import Queries
 from outbox.rows import COLUMNS
 from outbox.states import INITIAL, IllegalMove, Move, State
 from outbox.watched import Cell, Lasting, Watched
 
-_INSERT = f"INSERT INTO entries ({COLUMNS}) VALUES ({', '.join('?' * len(Entry._fields))})"
+_INSERT = f"INSERT INTO entries ({COLUMNS}, cause_code) VALUES ({'?, ' * len(Entry._fields)}?)"
 _ID = Entry._fields.index("id")
+# Of each action, an entry's history keeps the first line and this many of the latest.
+_LINES_KEPT = 15
+_NOTED_ONCE_A_VERSION = ("record", Move.SEND, Move.ACCEPT, Move.CONFIRM)
 
 
 class Edits(Queries):
-    def record(self, draft: Entry, request: Request) -> Entry:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        super().__init__(db)
+        # What the open transaction has done, to be published if it is committed.
+        self.updates: list[Update] = []
+
+    def record(self, draft: Entry, request: Request, original: bytes = b"") -> Entry:
         """Add an entry at the back of its key's queue."""
         if draft.state not in INITIAL:
             raise IllegalMove(f"an entry cannot be recorded as {draft.state}")
-        entry = draft._replace(position=self._next_position(), size=request.size)
-        inserted = self._db.execute(_INSERT, (*entry[:_ID], None, *entry[_ID + 1 :]))
+        entry = draft._replace(position=self._next_position(), size=request.size + len(original))
+        inserted = self._db.execute(_INSERT, (*entry[:_ID], None, *entry[_ID + 1 :], entry.cause_code))
         entry = entry._replace(id=inserted.lastrowid or 0)
         # The standard library's JSON, since a header's bytes need not be UTF-8 and orjson insists.
         head = json.dumps([request.target, request.headers])
         self._db.execute("INSERT INTO requests VALUES (?, ?, ?)", (entry.id, head, request.body))
+        if original:
+            self._db.execute("INSERT INTO originals VALUES (?, ?)", (entry.id, original))
         if entry.state is State.UNKNOWN:  # two steps in one commit, and the history shows both
             self.note(entry._replace(state=State.PENDING), "record", at=entry.created_at)
             self.note(entry, Move.SEND, at=entry.created_at)
@@ -100,12 +112,15 @@ class Edits(Queries):
         """Gives whether that was a change."""
         was_paused = self.is_paused()
         self.keep_setting("paused", paused)
+        if was_paused != paused:
+            self.updates.append(Update("pause" if paused else "resume"))
         return was_paused != paused
 
     def forget_cause(self, cause: str) -> None:
         """Take a cause that is over off the open entries. No move depends on it, so versions stay."""
         self._db.execute(
-            "UPDATE entries SET cause = NULL WHERE state IN ('pending', 'unknown', 'posted') AND cause = ?",
+            """UPDATE entries SET cause = NULL, cause_code = NULL
+            WHERE state IN ('pending', 'unknown', 'posted') AND cause = ?""",
             (cause,),
         )
 
@@ -113,9 +128,19 @@ class Edits(Queries):
         self, entry: Entry, action: str, *, at: float, status: int | None = None, cause: str | None = None
     ) -> None:
         self._db.execute(
-            "INSERT INTO history (entry_id, at, action, state, status, cause) VALUES (?, ?, ?, ?, ?, ?)",
-            (entry.id, *Event(at, action, entry.state, status, cause)),
+            "INSERT INTO history VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)",
+            (entry.id, *Event(at, action, entry.state, status, cause), code_of(cause)),
         )
+        self.updates.append(Update(action, entry))
+        # A caller can retry without end. Each move raises the version, so a plain delivery is spared this.
+        if entry.version > _LINES_KEPT or action not in _NOTED_ONCE_A_VERSION:
+            self._db.execute(
+                """DELETE FROM history WHERE id IN (
+                    SELECT id FROM history WHERE entry_id = :id AND action = :action
+                    AND id > (SELECT min(id) FROM history WHERE entry_id = :id AND action = :action)
+                    ORDER BY id DESC LIMIT -1 OFFSET :kept)""",
+                {"id": entry.id, "action": action, "kept": _LINES_KEPT},
+            )
 
     def keep_receipt(self, entry: Entry, receipt: Receipt) -> None:
         head = json.dumps([receipt.status, receipt.headers])
@@ -153,21 +178,35 @@ class Edits(Queries):
         return added.lastrowid or 0
 
     def drop_credit(self, credit: int) -> None:
-        self._db.execute("DELETE FROM credits WHERE id = ?", (credit,))
+        if not self._db.execute("DELETE FROM credits WHERE id = ? AND times = 1", (credit,)).rowcount:
+            self._db.execute("UPDATE credits SET times = times - 1 WHERE id = ?", (credit,))
+
+    def fold_credit(self, credit: int) -> None:
+        """Add a failed request's credit to its entry's first row, so that retries take no more room."""
+        folded = self._db.execute(
+            """UPDATE credits SET times = credits.times + own.times, at = max(credits.at, own.at)
+            FROM (SELECT * FROM credits WHERE id = ?) AS own
+            WHERE credits.id = (SELECT min(id) FROM credits WHERE entry_id = own.entry_id)
+            AND credits.id != own.id""",
+            (credit,),
+        )
+        if folded.rowcount:
+            self._db.execute("DELETE FROM credits WHERE id = ?", (credit,))
 
     def spend_credit(self, entry: Entry, *, since: float, spare: Container[int]) -> None:
         """Drop the oldest credit on this entry, or on the one it repeats, that is not in `spare`."""
         rows = self._rows(
-            "SELECT id FROM credits WHERE entry_id IN (?, ?) AND at > ? ORDER BY id",
+            "SELECT id, times FROM credits WHERE entry_id IN (?, ?) AND at > ? ORDER BY id",
             [entry.id, entry.repeat_of, since],
         )
-        for (credit,) in rows:
-            if credit not in spare:
+        for credit, times in rows:
+            if times > 1 or credit not in spare:
                 self.drop_credit(credit)
                 return
 
     def expire_credits(self, *, before: float) -> None:
         self._db.execute("DELETE FROM credits WHERE at <= ?", (before,))
+        self._db.execute("DELETE FROM replays WHERE until <= ?", (before,))
 
     def _next_position(self) -> int:
         return int(
@@ -183,6 +222,8 @@ class Edits(Queries):
         changed = {
             name: new for name, old, new in zip(Entry._fields, before, after, strict=True) if old != new
         }
+        if after.cause_code != before.cause_code:
+            changed["cause_code"] = after.cause_code
         updated = self._db.execute(
             f"UPDATE entries SET {' = ?, '.join(changed)} = ? WHERE id = ? AND version = ?",
             (*changed.values(), before.id, before.version),

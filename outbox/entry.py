@@ -1,10 +1,18 @@
 """The rows of the outbox, as values. Times are seconds since the epoch."""
 
+from enum import StrEnum
 from typing import NamedTuple
 
+from outbox.causes import Code, code_of
 from outbox.states import FINISHED, OPEN, Move, State, destination
 
 Headers = tuple[tuple[str, str], ...]
+
+
+class Operation(StrEnum):
+    CREATE = "create"
+    REPLACE = "replace"
+    REMOVE = "remove"
 
 
 class Request(NamedTuple):
@@ -37,6 +45,10 @@ class Event(NamedTuple):
     status: int | None = None
     cause: str | None = None
 
+    @property
+    def cause_code(self) -> Code | None:
+        return code_of(self.cause)
+
 
 class Entry(NamedTuple):
     """One write. The members are the columns of `entries`, which `schema.sql` explains."""
@@ -68,6 +80,19 @@ class Entry(NamedTuple):
     cause: str | None = None
     active_namespace: str | None = None
     stored_at: float | None = None
+    operation: Operation = Operation.CREATE
+    target_id: str | None = None
+    halfway: bool = False
+    sent_date: float | None = None
+
+    @property
+    def cause_code(self) -> Code | None:
+        return code_of(self.cause)
+
+    @property
+    def removes(self) -> bool:
+        """Whether its target is yet to go. Otherwise all that it sends is a new record."""
+        return self.operation is not Operation.CREATE and not self.halfway
 
     @property
     def is_open(self) -> bool:
@@ -106,3 +131,13 @@ class Entry(NamedTuple):
     @property
     def names_namespace(self) -> bool:
         return self.body_namespace is None
+
+
+class Update(NamedTuple):
+    """A change that has been committed: a new line of an entry's history, or `pause` or `resume`."""
+
+    action: str
+    # As that line left it. None for a change to the whole outbox.
+    entry: Entry | None = None
+    # What its writer gave `Outbox.write`, so that a subscriber can tell its own changes.
+    by: str | None = None

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from outbox.causes import Code, stored_cause
 from outbox.entry import Entry, Event, Headers, Receipt, Request
 from outbox.listing import Listing
 from outbox.room import Room
@@ -38,14 +39,23 @@ class Queries(Listing, Room):
             return Receipt(status, _headers(headers), body)
         return None
 
+    def original(self, entry_id: int) -> bytes | None:
+        """The record that the entry replaces or removes, as DuckBrain served it."""
+        record: bytes | None = self._value("SELECT record FROM originals WHERE entry_id = ?", [entry_id])
+        return record
+
     def history(self, entry_id: int, *, last: int = -1) -> list[Event]:
-        sql = "SELECT at, action, state, status, cause FROM history WHERE entry_id = ?"
+        sql = "SELECT at, action, state, status, cause_code, cause FROM history WHERE entry_id = ?"
         rows = self._rows(f"{sql} ORDER BY id DESC LIMIT ?", [entry_id, last])[::-1]
         rows += self._rows(
-            "SELECT at, 'remove', state, status, how || ' passed through' FROM removed WHERE entry_id = ?",
-            [entry_id],
+            """SELECT at, 'remove', state, status, ?,
+            coalesce('by entry ' || remover, how || ' passed through') FROM removed WHERE entry_id = ?""",
+            [Code.REMOVED, entry_id],
         )
-        return [Event(at, action, State(state), status, cause) for at, action, state, status, cause in rows]
+        return [
+            Event(at, action, State(state), status, stored_cause(code, cause))
+            for at, action, state, status, code, cause in rows
+        ]
 
     # The queue of a key
 

@@ -3,7 +3,7 @@
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from outbox import schema
@@ -17,12 +17,26 @@ class NoOutbox(OutboxError):
 
 
 @contextmanager
-def read_only(path: Path) -> Iterator[Queries]:
+def read_only(path: Path, *, as_written: bool = False) -> Iterator[Queries]:
+    """An outbox of an older format is read through a migrated copy, unless it is wanted `as_written`."""
     with explained(path):
         db = _open(path)
+        if not as_written and schema.format_of(db) < schema.FORMAT:
+            db = _migrated_copy(db)
     # The block prints as it reads, and a closed pipe or a full disk there is no fault of the outbox.
     with sqlite_explained(path), closing(db):
         yield Queries(db)
+
+
+def _migrated_copy(db: sqlite3.Connection) -> sqlite3.Connection:
+    copy = sqlite3.connect("", isolation_level=None)  # SQLite's private file, which has no name on the disk
+    with closing(db), ExitStack() as unless_whole:
+        unless_whole.callback(copy.close)
+        db.backup(copy)
+        schema.upgrade(copy)
+        copy.execute("PRAGMA query_only = ON")
+        unless_whole.pop_all()
+    return copy
 
 
 def _open(path: Path) -> sqlite3.Connection:

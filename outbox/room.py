@@ -4,10 +4,15 @@ from outbox.rows import Rows
 
 _FINISHED = "('confirmed', 'rejected', 'discarded')"
 _UNFINISHED_BYTES = f"SELECT sum(bytes) FROM counts WHERE state NOT IN {_FINISHED}"
+_ACCEPTED = "(SELECT credential_id FROM accepted)"
 _SAME_KEY = "SELECT 1 FROM entries INDEXED BY entries_by_key WHERE key = e.key"
 # A key's last confirmed entry stays while an earlier one could still be retried: it is what keeps that
-# one from replacing the newer value.
-_MAY_GO = f"""(state != 'confirmed'
+# one from replacing the newer value. And a removal stays while its record's entry does, or `verify` would
+# take that record for lost.
+_MAY_GO = f"""(target_id IS NULL OR NOT EXISTS (
+    SELECT 1 FROM entries INDEXED BY entries_by_memory_id
+    WHERE memory_id = e.target_id AND operation != 'remove' AND e.state != 'rejected'))
+AND (state != 'confirmed'
     OR NOT EXISTS ({_SAME_KEY} AND namespace IN (e.namespace, '') AND position < e.position
         AND state NOT IN ('confirmed', 'discarded'))
     OR EXISTS ({_SAME_KEY} AND namespace = e.namespace AND position > e.position AND state = 'confirmed'))"""
@@ -21,7 +26,7 @@ class Room(Rows):
         """The bound if one is set, the unfinished bytes, and whether the credential was ever accepted."""
         [(max_size, held, is_accepted)] = self._rows(
             f"""SELECT (SELECT value FROM settings WHERE name = 'max_size'), ({_UNFINISHED_BYTES}),
-            ? IN accepted""",
+            ? IN {_ACCEPTED}""",
             [credential_id],
         )
         return max_size, held, bool(is_accepted)
@@ -52,7 +57,7 @@ class Room(Rows):
 
     def prunable(self, limit: int, *, of_strangers: bool = False) -> list[tuple[int, int]]:
         """Id and size of the oldest finished entries. By state, so that a backlog is not walked through."""
-        strangers = "state IN ('rejected', 'discarded') AND credential_id NOT IN accepted"
+        strangers = f"state IN ('rejected', 'discarded') AND credential_id NOT IN {_ACCEPTED}"
         return self._rows(
             f"""SELECT id, size FROM entries AS e INDEXED BY entries_by_state
             WHERE {strangers if of_strangers else f"state IN {_FINISHED}"} AND {_MAY_GO}

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from outbox.entry import Entry
+from outbox.causes import stored_cause
+from outbox.entry import Entry, Operation
 from outbox.states import State
 
 COLUMNS = ", ".join(Entry._fields)
@@ -13,11 +14,14 @@ Values = Sequence[object] | dict[str, object]
 
 
 def _entry(row: Sequence[Any]) -> Entry:
-    entry = Entry(*row)
+    entry = Entry(*row[:-1])
     return entry._replace(
         state=State(entry.state),
         parked_from=entry.parked_from and State(entry.parked_from),
         if_absent=bool(entry.if_absent),
+        cause=stored_cause(row[-1], entry.cause),
+        operation=Operation(entry.operation),
+        halfway=bool(entry.halfway),
     )
 
 
@@ -53,7 +57,7 @@ class Rows:
         return rows[0][0] if rows else None
 
     def _entries(self, rest: str, values: Values = ()) -> list[Entry]:
-        return [_entry(row) for row in self._rows(f"SELECT {COLUMNS} FROM {rest}", values)]
+        return [_entry(row) for row in self._rows(f"SELECT {COLUMNS}, cause_code FROM {rest}", values)]
 
     def _first(self, rest: str, values: Values = ()) -> Entry | None:
         return next(iter(self._entries(f"{rest} LIMIT 1", values)), None)

@@ -1,4 +1,4 @@
-"""Tells an outbox from any other file, and gives a new one its tables."""
+"""Tells an outbox from any other file, gives a new one its tables, and brings an old one up to date."""
 
 import os
 import sqlite3
@@ -7,7 +7,7 @@ from pathlib import Path
 from outbox.errors import unusable
 
 APPLICATION_ID = int.from_bytes(b"DBPX")
-FORMAT = 1
+FORMAT = 2
 _OLDEST_SQLITE = (3, 37)  # STRICT tables
 
 
@@ -42,3 +42,13 @@ def create(db: sqlite3.Connection) -> None:
         PRAGMA user_version = {FORMAT};
         COMMIT;"""
     )
+
+
+def format_of(db: sqlite3.Connection) -> int:
+    return int(db.execute("PRAGMA user_version").fetchone()[0])
+
+
+def upgrade(db: sqlite3.Connection) -> None:
+    from outbox.migrations import migrate  # seldom needed, and the quick commands import this module
+
+    migrate(db, source=format_of(db), target=FORMAT)

@@ -1,4 +1,4 @@
--- Format 1 of the outbox. Times are seconds since the epoch.
+-- Format 2 of the outbox. Times are seconds since the epoch. `migrations/` must lead to the same.
 
 CREATE TABLE settings (
     name  TEXT PRIMARY KEY,
@@ -54,6 +54,15 @@ CREATE TABLE entries (
     active_namespace TEXT,
     -- The timestamp that its record was read back with, on DuckBrain's clock.
     stored_at      REAL,
+    -- One of `causes.Code`, for as long as there is a cause.
+    cause_code     TEXT,
+    operation      TEXT NOT NULL DEFAULT 'create' CHECK (operation IN ('create', 'replace', 'remove')),
+    -- The record that it replaces or removes. A removal that is done has it as its memory_id too.
+    target_id      TEXT,
+    -- Its PUT removed the old record and wrote no new one, so what it sends from then on is a POST.
+    halfway        INTEGER NOT NULL DEFAULT 0 CHECK (halfway IN (0, 1)),
+    -- first_sent_at on DuckBrain's clock, if that was known then.
+    sent_date      REAL,
 
     CONSTRAINT read_back_has_an_id CHECK (
         state NOT IN ('posted', 'confirmed') OR (memory_id IS NOT NULL AND namespace != '')),
@@ -74,6 +83,7 @@ CREATE INDEX entries_by_age ON entries (created_at);
 CREATE INDEX entries_by_memory_id ON entries (memory_id) WHERE memory_id IS NOT NULL;
 CREATE INDEX entries_by_idempotency ON entries (idempotency) WHERE idempotency IS NOT NULL;
 CREATE INDEX entries_by_restores ON entries (restores) WHERE restores IS NOT NULL;
+CREATE INDEX entries_by_target ON entries (target_id) WHERE target_id IS NOT NULL;
 CREATE INDEX queues ON entries (key, namespace, position) WHERE state IN ('pending', 'unknown', 'posted');
 
 -- The open entries that no earlier open entry of their key holds up. One whose namespace is not known
@@ -121,6 +131,12 @@ CREATE TABLE requests (
 CREATE TRIGGER requests_never_change BEFORE UPDATE ON requests
 BEGIN SELECT RAISE(ABORT, 'a recorded request cannot change'); END;
 
+-- The record that an entry replaces or removes, as the JSON that DuckBrain served before the send.
+CREATE TABLE originals (
+    entry_id INTEGER PRIMARY KEY REFERENCES entries ON DELETE CASCADE,
+    record   BLOB NOT NULL
+) STRICT;
+
 CREATE TABLE receipts (
     entry_id INTEGER PRIMARY KEY REFERENCES entries ON DELETE CASCADE,
     -- JSON: [status, [[header, value], ...]]
@@ -135,22 +151,34 @@ CREATE TABLE history (
     action   TEXT NOT NULL,
     state    TEXT NOT NULL,
     status   INTEGER,
-    cause    TEXT
+    cause    TEXT,
+    cause_code TEXT
 ) STRICT;
 
 CREATE INDEX history_by_entry ON history (entry_id);
 
--- One row for each request that has not been answered with success. It is written with the request and
+-- One credit for each request that has not been answered with success. It is written with the request and
 -- deleted after the answer, so a failure, a disconnect and a crash all leave it behind.
 CREATE TABLE credits (
     id          INTEGER PRIMARY KEY AUTOINCREMENT,
     entry_id    INTEGER NOT NULL REFERENCES entries ON DELETE CASCADE,
     fingerprint BLOB NOT NULL,
-    at          REAL NOT NULL
+    at          REAL NOT NULL,
+    -- The credits that this row stands for. Those of an entry's failed requests are folded into one row.
+    times       INTEGER NOT NULL DEFAULT 1
 ) STRICT;
 
 CREATE INDEX credits_by_fingerprint ON credits (fingerprint);
 CREATE INDEX credits_by_entry ON credits (entry_id);
+
+-- The keys whose failed values a caller has been seen to replay in order, and until when that is assumed.
+CREATE TABLE replays (
+    key           TEXT NOT NULL,
+    namespace     TEXT NOT NULL,
+    credential_id BLOB NOT NULL,
+    until         REAL NOT NULL,
+    PRIMARY KEY (key, namespace, credential_id)
+) STRICT, WITHOUT ROWID;
 
 -- A request that was passed through to remove one record, or a whole namespace.
 CREATE TABLE removals (
@@ -170,12 +198,28 @@ CREATE INDEX removals_by_entry ON removals (entry_id);
 CREATE INDEX removals_by_target ON removals (memory_id, namespace);
 CREATE INDEX removals_by_request ON removals (request) WHERE request IS NOT NULL;
 
-CREATE VIEW removed (entry_id, at, state, status, how) AS
-SELECT e.id, at, state, status, how FROM entries AS e CROSS JOIN removals AS r ON r.memory_id = e.memory_id
+-- The entries that have, or may have, removed their target. A DELETE that showed no effect is among them,
+-- since DuckBrain can hide its tombstone for a time, and a caller's removal must never be undone.
+CREATE VIEW removers AS
+SELECT * FROM entries
+WHERE target_id IS NOT NULL
+    AND (halfway OR (first_sent_at IS NOT NULL AND (state != 'rejected' OR operation = 'remove')));
+
+-- The entries whose record a caller has removed: by a request that passed through, or by the entry `remover`.
+CREATE VIEW removed (entry_id, at, state, status, how, remover) AS
+SELECT e.id, at, state, status, how, NULL
+FROM entries AS e CROSS JOIN removals AS r ON r.memory_id = e.memory_id
+WHERE operation != 'remove'
 UNION ALL
-SELECT e.id, at, state, status, how FROM entries AS e CROSS JOIN removals AS r
-    ON r.memory_id IS NULL AND r.namespace = e.namespace
-WHERE e.id <= r.entry_id AND e.memory_id IS NOT NULL AND coalesce(first_sent_at, updated_at) <= at;
+SELECT e.id, at, state, status, how, NULL
+FROM entries AS e CROSS JOIN removals AS r ON r.memory_id IS NULL AND r.namespace = e.namespace
+WHERE e.id <= r.entry_id AND e.memory_id IS NOT NULL AND coalesce(first_sent_at, updated_at) <= at
+    AND operation != 'remove'
+UNION ALL
+SELECT e.id, r.updated_at, e.state, (SELECT max(status) FROM history WHERE entry_id = r.id),
+    iif(r.operation = 'replace', 'a PUT', 'a DELETE'), r.id
+FROM entries AS e CROSS JOIN removers AS r ON r.target_id = e.memory_id
+WHERE e.operation != 'remove';
 
 CREATE TRIGGER leave_no_orphan BEFORE DELETE ON entries
 BEGIN
@@ -210,7 +254,14 @@ INSERT INTO counts (state) VALUES
     ('pending'), ('unknown'), ('posted'), ('confirmed'), ('rejected'), ('parked'), ('discarded');
 
 -- The credentials that DuckBrain has accepted at some time. Any other is a *stranger*.
-CREATE TABLE accepted (credential_id BLOB PRIMARY KEY) STRICT, WITHOUT ROWID;
+CREATE TABLE accepted (
+    credential_id BLOB PRIMARY KEY,
+    -- What its entries take, and the last of them that was pruned. Triggers keep both.
+    bytes         INTEGER NOT NULL DEFAULT 0,
+    last_pruned   INTEGER
+) STRICT, WITHOUT ROWID;
+
+CREATE INDEX accepted_unused ON accepted (last_pruned) WHERE bytes = 0;
 
 -- The bytes that each stranger's entries take, kept by triggers.
 CREATE TABLE strangers (
@@ -230,7 +281,7 @@ BEGIN
     WHERE state = new.state;
     INSERT INTO strangers
     SELECT new.credential_id, new.state IN ('confirmed', 'rejected', 'discarded'), new.sign * new.size
-    WHERE new.credential_id NOT IN accepted
+    WHERE new.credential_id NOT IN (SELECT credential_id FROM accepted)
     ON CONFLICT DO UPDATE SET bytes = bytes + excluded.bytes;
     DELETE FROM strangers WHERE credential_id = new.credential_id AND bytes = 0;
 END;
@@ -246,14 +297,30 @@ BEGIN
 END;
 
 CREATE TRIGGER count_deleted AFTER DELETE ON entries
-BEGIN INSERT INTO tally VALUES (-1, old.state, old.size, old.credential_id, NULL); END;
+BEGIN
+    INSERT INTO tally VALUES (-1, old.state, old.size, old.credential_id, NULL);
+    UPDATE accepted SET bytes = bytes - old.size, last_pruned = old.id WHERE credential_id = old.credential_id;
+    -- Of the credentials that have no entry left, only the latest are remembered.
+    DELETE FROM accepted WHERE credential_id IN (
+        SELECT credential_id FROM accepted WHERE bytes = 0 ORDER BY last_pruned DESC LIMIT -1 OFFSET 32);
+END;
 
 CREATE TRIGGER credential_accepted AFTER UPDATE OF state ON entries
 WHEN (new.state = 'confirmed' OR (old.state = 'unknown' AND new.state = 'posted'))
-    AND new.credential_id NOT IN accepted
+    AND new.credential_id NOT IN (SELECT credential_id FROM accepted)
 BEGIN
-    INSERT INTO accepted VALUES (new.credential_id);
+    INSERT INTO accepted (credential_id, bytes)
+    SELECT new.credential_id, coalesce(sum(bytes), 0) FROM strangers WHERE credential_id = new.credential_id;
     DELETE FROM strangers WHERE credential_id = new.credential_id;
+END;
+
+CREATE TRIGGER credential_used AFTER INSERT ON entries
+BEGIN UPDATE accepted SET bytes = bytes + new.size WHERE credential_id = new.credential_id; END;
+
+CREATE TRIGGER credential_changed AFTER UPDATE OF credential_id ON entries
+BEGIN
+    UPDATE accepted SET bytes = bytes - old.size WHERE credential_id = old.credential_id;
+    UPDATE accepted SET bytes = bytes + new.size WHERE credential_id = new.credential_id;
 END;
 
 -- What the watch last found of each project, as JSON; `watched.py` has the shapes. The columns are in order

@@ -2,7 +2,7 @@
 
 Coroutines that share a connection share its transaction, so one task does all the writing. Whatever
 queued during a commit makes up the next one: many writers cost one sync, and a lone writer waits for
-no timer.
+no timer. What has been committed is then published to the subscribers in this process.
 """
 
 import asyncio
@@ -15,6 +15,7 @@ import aiosqlite
 
 from outbox.database import Change, Database
 from outbox.edits import Edits
+from outbox.entry import Update
 from outbox.errors import explained, unusable
 from outbox.queries import Queries
 from outbox.sealing import Sealer
@@ -43,6 +44,7 @@ class Outbox:
         self._database = database
         self._queue: list[_Job] = []
         self._writer: asyncio.Task[None] | None = None
+        self._subscribers: list[Callable[[Update], None]] = []
         self._closed = False
         self._has_failed = False
 
@@ -56,7 +58,18 @@ class Outbox:
         with explained(self.path):
             return await self._connection.run(lambda: query(self._database.edits))
 
-    def write(self, change: Callable[[Edits], T], *, lazily: bool = False) -> "asyncio.Future[T]":
+    def subscribe(self, subscriber: Callable[[Update], None]) -> Callable[[], None]:
+        """Tell `subscriber` of each change committed through this object. Gives a function that ends this.
+
+        It is called on the event loop, in the order of the changes and before their writers go on, so it
+        must be quick. Another process's changes show only in `Queries.outside_version`.
+        """
+        self._subscribers.append(subscriber)
+        return lambda: self._subscribers.remove(subscriber)
+
+    def write(
+        self, change: Callable[[Edits], T], *, lazily: bool = False, by: str | None = None
+    ) -> "asyncio.Future[T]":
         """Queue `change`, which runs whole or not at all, after those queued before it.
 
         The future is done once the change is synced to disk, and fails with `OutboxError` if it cannot be.
@@ -65,7 +78,14 @@ class Outbox:
         """
         self._check_open()
         done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._queue.append((lambda edits: None if done.cancelled() else change(edits), done))
+
+        def apply(edits: Edits) -> T | None:
+            first = len(edits.updates)
+            result = None if done.cancelled() else change(edits)
+            edits.updates[first:] = [update._replace(by=by) for update in edits.updates[first:]]
+            return result
+
+        self._queue.append((apply, done))
         if not lazily:
             self._start_writing()
         elif len(self._queue) == 1:
@@ -102,6 +122,10 @@ class Outbox:
         except Exception as error:
             self._has_failed = True
             results = [error] * len(batch)
+        else:
+            for update in self._database.edits.updates:
+                for subscriber in self._subscribers:  # each apart, so that one's fault stops no commit
+                    asyncio.get_running_loop().call_soon(subscriber, update)
         for (_, done), result in zip(batch, results, strict=True):
             if done.cancelled():
                 continue

@@ -122,7 +122,10 @@ def _in_full(entry: Entry, request: Request, history: list[Event]) -> dict[str, 
         "headers": request.headers,
         "body": body_text(request),
         "body_base64": base64.b64encode(request.body).decode(),
-        "history": [{**event._asdict(), "at": timestamp(event.at)} for event in history],
+        "history": [
+            {**event._asdict(), "at": timestamp(event.at), "cause_code": event.cause_code}
+            for event in history
+        ],
     }
 
 

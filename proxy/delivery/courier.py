@@ -12,6 +12,7 @@ from random import Random
 
 import structlog
 
+from outbox.causes import Cause, Code
 from outbox.errors import OutboxError, Stale
 from outbox.queries import Queries
 from outbox.sealing import Unsealable
@@ -22,7 +23,7 @@ from proxy.delivery.desk import Desk
 from proxy.delivery.dispatch import Delivery, Dispatcher, lane_of
 from proxy.delivery.holds import Held, Signal, monotonic
 from proxy.delivery.janitor import Janitor
-from proxy.delivery.link import Link
+from proxy.delivery.link import Link, cause_of
 from proxy.delivery.pacing import THROTTLED, Turn, key_of
 from proxy.delivery.policy import Policy
 from proxy.delivery.readback import Denied, Readers, Reading, secrets_in
@@ -126,20 +127,23 @@ class Courier:
             trip.progress = steps.Progress(answered=trip.progress.answered)
             raise
         except Denied as denied:
-            await trip.move(Move.PARK, f"it cannot be read back with its credential: {denied}")
+            await trip.move(
+                Move.PARK, Cause(Code.READ_DENIED, f"it cannot be read back with its credential: {denied}")
+            )
         except Nowhere as nowhere:
-            await trip.move(Move.PARK, str(nowhere))
+            await trip.move(Move.PARK, Cause(Code.NOWHERE, str(nowhere)))
         except rewrites.Obsolete as reason:
-            await trip.move(Move.REJECT, str(reason), status=412)
+            await trip.move(Move.REJECT, Cause(Code.OBSOLETE, str(reason)), status=412)
         except Unsealable:
-            await trip.move(Move.PARK, _SECRET_LOST)
+            await trip.move(Move.PARK, Cause(Code.SECRET_LOST, _SECRET_LOST))
         except (OutboxError, Stale):
             raise
         except Exception as error:
             # One entry that trips a defect must be seen, and must not stop the others.
             log.exception("delivery.failed", entry=trip.entry.id)
             await trip.move(
-                Move.PARK, f"the proxy failed on this entry ({type(error).__name__}); see its log"
+                Move.PARK,
+                Cause(Code.DEFECT, f"the proxy failed on this entry ({type(error).__name__}); see its log"),
             )
 
     # Send
@@ -160,7 +164,9 @@ class Courier:
                     await trip.mark_sent(active_namespace)
                 reply = await self.link.post(turn, key_of(trip.entry), parcel.request, credential)
         except NoReply as error:
-            await (trip.explain(str(error)) if error.sent else trip.move(Move.TURN_BACK, str(error)))
+            await (
+                trip.explain(cause_of(error)) if error.sent else trip.move(Move.TURN_BACK, cause_of(error))
+            )
         else:
             reading = await self._take_reply(trip, reply)
         finally:
@@ -190,7 +196,11 @@ class Courier:
 
         said = reply.summary(hide=[*secrets_in(trip.credential()), write.content])
         if meaning is Meaning.UNWRITTEN:
-            cause = THROTTLED if reply.status == 429 else f"DuckBrain is not taking writes: {said}"
+            cause = (
+                THROTTLED
+                if reply.status == 429
+                else Cause(Code.BUSY, f"DuckBrain is not taking writes: {said}")
+            )
             if reply.status != 429:
                 self.link.note_busy(write.namespace, cause, reply.retry_after)
             await trip.move(Move.TURN_BACK, cause, status=reply.status)
@@ -199,7 +209,10 @@ class Courier:
         elif meaning is Meaning.REFUSED:
             # `rejected` needs no operator, so it is only for a write whose caller learns of it.
             delivery.refusal = receipt_of(answer) if delivery.callers else None
-            cause = f"DuckBrain refused it: {said}"
+            cause = Cause(
+                Code.CREDENTIAL_REFUSED if reply.status in (401, 403) else Code.REFUSED,
+                f"DuckBrain refused it: {said}",
+            )
             if delivery.callers:
                 await trip.move(Move.REJECT, cause, status=reply.status)
             else:
@@ -250,7 +263,9 @@ class Courier:
             await self._outbox.read(partial(check, live=look.records))
             trip.progress.cleared = True
         elif entry.if_absent and look.records:
-            await trip.move(Move.REJECT, f"{KEY_TAKEN} ({look.records[0].id})", status=412)
+            await trip.move(
+                Move.REJECT, Cause(Code.KEY_TAKEN, f"{KEY_TAKEN} ({look.records[0].id})"), status=412
+            )
         else:
             trip.progress.cleared = True
 
@@ -272,10 +287,14 @@ class Courier:
             return
         absent = f"the record of attempt {entry.attempts} is not in DuckBrain"
         if await self._outbox.read(partial(Queries.is_overtaken, entry=entry)):  # while it was parked
-            await trip.move(Move.MISS, f"{absent}, but {OVERTAKEN}", then_park=True)
+            await trip.move(Move.MISS, Cause(Code.OVERTAKEN, f"{absent}, but {OVERTAKEN}"), then_park=True)
         elif entry.attempts >= (entry.max_attempts or self._policy.max_attempts):
             flag = "--retries" if entry.max_attempts else "--max-attempts"
-            await trip.move(Move.MISS, f"{absent}, and that was the last ({flag})", then_park=True)
+            await trip.move(
+                Move.MISS,
+                Cause(Code.ATTEMPTS_SPENT, f"{absent}, and that was the last ({flag})"),
+                then_park=True,
+            )
         else:
             due_at = self._now() + steps.backoff(entry.attempts, self._random)
             await trip.move(Move.MISS, f"{absent}; it will be sent again", due_at=due_at)

@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from outbox.causes import Code
 from outbox.entry import Entry, Headers, Request
 from outbox.states import State
 from proxy.delivery.handover import Handover
 from proxy.delivery.policy import Policy
-from proxy.delivery.submission import KEY_TAKEN, Parcel, Submission
+from proxy.delivery.submission import Parcel, Submission
 from proxy.duckbrain.body import Refusal
 from proxy.duckbrain.write import parse_write, write_target
 
@@ -35,7 +36,7 @@ class Result(NamedTuple):
     def of(cls, entry: Entry) -> "Result":
         if entry.state is State.CONFIRMED:
             return cls(entry.memory_id)
-        if entry.state is State.REJECTED and (entry.cause or "").startswith(KEY_TAKEN):
+        if entry.state is State.REJECTED and entry.cause_code is Code.KEY_TAKEN:
             return cls()
         cause = f": {entry.cause}" if entry.cause else ""
         fate = "is not confirmed yet, and stays in the outbox" if entry.is_open else f"is {entry.state}"

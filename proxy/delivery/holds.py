@@ -3,7 +3,9 @@
 import asyncio
 from contextlib import suppress
 
-PAUSED = "delivery is paused; `duckbrain-proxy outbox resume` ends that"
+from outbox.causes import Cause, Code
+
+PAUSED = Cause(Code.PAUSED, "delivery is paused; `duckbrain-proxy outbox resume` ends that")
 
 
 class Held(Exception):

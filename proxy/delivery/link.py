@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import structlog
 
+from outbox.causes import Cause, Code
 from outbox.entry import Headers, Request
 from proxy.delivery.holds import PAUSED, Backoff, Held, Signal, monotonic
 from proxy.delivery.metrics import Metrics
@@ -24,6 +25,10 @@ _PROBE_TIMEOUT = 3.0
 _LONGEST_PROBE_PAUSE = 2.0
 # A held delivery comes back this often, to see changes to its entry and to make room for others.
 LONGEST_REST = 5.0
+
+
+def cause_of(error: NoReply) -> Cause:
+    return Cause(Code(error.code), str(error))
 
 
 def _may_collide(one: Key, other: Key) -> bool:
@@ -99,7 +104,7 @@ class Link:
             for ended in earlier:
                 await ended.wait()
             if earlier and self.paused:
-                raise NoReply(PAUSED, sent=False)
+                raise NoReply(PAUSED, sent=False, code=Code.PAUSED)
             return await self._exchange(turn, "POST", request)
         except TooLarge:
             raise NoReply("the reply to the POST is too large to be DuckBrain's", sent=True) from None
@@ -163,7 +168,7 @@ class Link:
                     method, request.target, request.headers, request.body or None, max_bytes=max_bytes
                 )
             except NoReply as error:
-                self._note_down(str(error))
+                self._note_down(cause_of(error))
                 raise
             turn.observe(reply)
             self.looped = reply.is_loop
@@ -196,6 +201,6 @@ class Link:
                     with suppress(TooLarge):
                         await self._client.request("GET", _PROBE, within=_PROBE_TIMEOUT)
                 except NoReply as error:
-                    self.outage = self.outage and str(error)
+                    self.outage = self.outage and cause_of(error)
                 else:
                     self._note_up()

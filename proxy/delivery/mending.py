@@ -3,20 +3,20 @@
 Each runs inside one transaction and talks to nobody. The driver notices the change, now or at its start.
 """
 
-import re
 from typing import NamedTuple
 
+from outbox.causes import Cause, Code
 from outbox.edits import Edits
 from outbox.entry import Entry, Headers
 from outbox.sealing import Sealer
 from outbox.states import FINISHED, Move, State
 from proxy.delivery.holds import PAUSED
-from proxy.delivery.submission import OVERTAKEN, REFUSED_HERE, Parcel, Submission
+from proxy.delivery.submission import OVERTAKEN, Parcel, Submission
 from proxy.duckbrain.body import Refusal
 from proxy.duckbrain.write import BODY_LIMIT
 
 # Refusals that the guard would not repeat, and that no new key or mended DuckBrain makes wrong.
-_RULED_OUT = re.compile(rf"{REFUSED_HERE}: \d+ (WRONG_KEY|IDEMPOTENCY_KEY_REUSED):")
+_RULED_OUT = (Code.WRONG_KEY, Code.IDEMPOTENCY_KEY_REUSED)
 
 
 class Declined(Exception):
@@ -42,8 +42,8 @@ def retry(edits: Edits, entry: Entry, how: Retry, *, at: float) -> Entry:
         raise Declined(f"it is {entry.state}")
     if entry.state is State.REJECTED and entry.credential_id and not how.credential:
         raise Declined("its credential was erased when it was rejected; give --api-key-file")
-    if not how.is_named and (ruled := _RULED_OUT.match(entry.cause or "")):
-        raise Declined(f"it was refused as {ruled[1]}; give its id to send it all the same")
+    if not how.is_named and (ruled := entry.cause_code) in _RULED_OUT:
+        raise Declined(f"it was refused as {ruled.name}; give its id to send it all the same")
     draft = _draft(edits, entry, how, at=at) if entry.state is State.REJECTED or how.credential else None
     if draft and entry.state is State.REJECTED:  # the guard may have stopped short of reading these
         named = entry._replace(key=draft.key, namespace=draft.namespace, body_namespace=draft.body_namespace)
@@ -105,7 +105,7 @@ def discard(edits: Edits, entry: Entry, reason: str, *, at: float) -> Entry:
         raise Declined(f"it is {entry.state}")
     if entry.may_be_upstream:
         reason += " (it had been sent, so its record may be in DuckBrain)"
-    return edits.move(entry, Move.DISCARD, at=at, cause=reason)
+    return edits.move(entry, Move.DISCARD, at=at, cause=Cause(Code.DISCARDED, reason))
 
 
 def set_paused(edits: Edits, paused: bool) -> bool:

@@ -10,6 +10,7 @@ from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 from typing import Self
 
+from outbox.causes import Cause, Code
 from outbox.entry import Entry
 from proxy.delivery.budget import Budget
 from proxy.delivery.holds import Held, monotonic
@@ -21,7 +22,7 @@ _BACKLOG_SHARE = 4
 _PATIENCE = 30.0
 # Four requests' time at DuckBrain's default rate.
 _COURTESY = 2.4
-THROTTLED = "waiting for DuckBrain's rate limit"
+THROTTLED = Cause(Code.THROTTLED, "waiting for DuckBrain's rate limit")
 
 Key = tuple[str, str]
 
@@ -96,7 +97,7 @@ class Pacer:
             async with asyncio.timeout(_PATIENCE):
                 return await self._wait(credential_id, key)
         except TimeoutError:
-            busy = "waiting behind other writes; DuckBrain is slow to answer"
+            busy = Cause(Code.WAITING, "waiting behind other writes; DuckBrain is slow to answer")
             raise Held(THROTTLED if self.throttle(credential_id) else busy, 0) from None
 
     async def read_turn(self, credential_id: bytes) -> Turn:

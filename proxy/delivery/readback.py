@@ -11,9 +11,10 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import NamedTuple
 
+from outbox.causes import Cause, Code
 from outbox.entry import Entry, Headers
 from proxy.delivery.holds import Backoff, Held, Signal, monotonic
-from proxy.delivery.link import LONGEST_REST, Link
+from proxy.delivery.link import LONGEST_REST, Link, cause_of
 from proxy.delivery.pacing import key_of
 from proxy.duckbrain.client import NoReply, TooLarge
 from proxy.duckbrain.reads import Look, Namespaces, ReadFailed, Reads, Unreadable, common_prefix
@@ -128,14 +129,15 @@ class Reader:
     def _failure(self, error: ReadFailed | TooLarge | NoReply) -> Exception:
         if isinstance(error, NoReply):
             # The probe may be answered while every read is dropped, so it alone cannot set the pace.
-            return self._back_off(str(error), None)
+            return self._back_off(cause_of(error), None)
         if isinstance(error, TooLarge):
-            return Held("a reply from DuckBrain is too large to read", LONGEST_REST)
+            return Held(Cause(Code.READ_FAILED, "a reply from DuckBrain is too large to read"), LONGEST_REST)
         if error.denied:
             return Denied(str(error))
+        cause = Cause(Code.UNREADABLE if isinstance(error, Unreadable) else Code.READ_FAILED, str(error))
         if error.status is None and not isinstance(error, Unreadable):
-            return Held(str(error), LONGEST_REST)  # a fault of this one listing, not of the namespace
-        return self._back_off(str(error), error.retry_after)
+            return Held(cause, LONGEST_REST)  # a fault of this one listing, not of the namespace
+        return self._back_off(cause, error.retry_after)
 
     def _back_off(self, cause: str, retry_after: float | None) -> Held:
         self._trouble = self._trouble or Backoff(cause, longest=8)

@@ -24,8 +24,10 @@ LONGEST_HEAD = 32 * 1024  # twice what Node takes, so that the proxy is never th
 class NoReply(Exception):
     """No complete reply came. Unless `sent` is false, DuckBrain may have acted on the request."""
 
-    def __init__(self, cause: str, *, sent: bool) -> None:
+    def __init__(self, cause: str, *, sent: bool, code: str = "no_reply") -> None:
         super().__init__(cause)
+        # One of the outbox's cause codes.
+        self.code = code
         self.sent = sent
 
 
@@ -132,7 +134,9 @@ class Client:
 
     def _no_reply(self, error: aiohttp.ClientError) -> NoReply:
         """In our own words, since aiohttp's can quote headers."""
+        code = "unreachable"
         if isinstance(error, aiohttp.ClientConnectorCertificateError):
+            code = "untrusted"
             why = f"its certificate is not trusted ({getattr(error.certificate_error, 'verify_message', '')})"
         elif isinstance(error, aiohttp.ClientSSLError):
             why = "the TLS handshake failed"
@@ -145,5 +149,5 @@ class Client:
         elif isinstance(error, aiohttp.ClientResponseError):
             return NoReply(f"the server at {self.address} did not answer in HTTP", sent=True)
         else:
-            return NoReply(f"DuckBrain at {self.address} dropped the connection", sent=True)
-        return NoReply(f"DuckBrain at {self.address} cannot be reached: {why}", sent=False)
+            return NoReply(f"DuckBrain at {self.address} dropped the connection", sent=True, code="dropped")
+        return NoReply(f"DuckBrain at {self.address} cannot be reached: {why}", sent=False, code=code)

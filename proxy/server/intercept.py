@@ -8,6 +8,7 @@ import structlog
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from outbox.causes import Cause, Code
 from outbox.entry import Request
 from outbox.errors import OutboxError
 from proxy.delivery.courier import Courier
@@ -24,6 +25,7 @@ from proxy.watch.watcher import Watchers
 log = structlog.get_logger()
 
 _LARGEST_KEPT = 2**20
+_CODES = {"WRONG_KEY": Code.WRONG_KEY, "IDEMPOTENCY_KEY_REUSED": Code.IDEMPOTENCY_KEY_REUSED}
 _ORIGINS = ("backfill", "record")
 # Even past the deadline, which a batch shares, a refused body gets the time for one sync.
 _LEAST_TIME_TO_KEEP = 1.0
@@ -166,7 +168,8 @@ class Intercept:
             namespace = refusal.namespace
             if namespace is None:
                 namespace = well_formed(next(iter(query_namespaces(recorded.target)), ""))
-            cause = f"{REFUSED_HERE}: {refusal.status} {refusal.code}: {message}"
+            code = _CODES.get(refusal.code, Code.GUARD)
+            cause = Cause(code, f"{REFUSED_HERE}: {refusal.status} {refusal.code}: {message}")
             with suppress(OutboxError, TimeoutError):  # the refusal stands, whether or not the body is kept
                 async with asyncio.timeout_at(max(deadline, monotonic() + _LEAST_TIME_TO_KEEP)):
                     entry = await self._courier.desk.keep_refused(

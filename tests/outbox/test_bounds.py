@@ -125,3 +125,26 @@ def test_the_sums_equal_a_recount_whatever_is_done(edits, seed):
         assert edits.strangers_bytes() == tuple(
             sum(each.size for each in strangers if (each.state in FINISHED) == done) for done in (False, True)
         )
+
+
+def test_accepted_credentials_go_with_their_entries_but_for_the_latest(edits):
+    add(edits, State.POSTED, "/open", credential_id=b"in use")
+    for number in range(100):
+        add(edits, State.CONFIRMED, f"/{number}", credential_id=b"%d" % number)
+
+    prune(edits, Bounds(retention=1))
+
+    assert [number for number in range(100) if is_accepted(edits, b"%d" % number)] == list(range(68, 100))
+    assert (is_accepted(edits, b"in use"), edits.strangers_bytes()) == (True, (0, 0))
+
+
+def test_a_history_keeps_the_first_and_the_latest_lines_of_each_action(edits):
+    entry = add(edits, State.POSTED)
+    for at in range(1, 101):
+        edits.note(entry, "repeat", at=at)
+        entry = make_move(edits, make_move(edits, entry, Move.PARK, at=at), Move.RETRY, at=at)
+
+    history = edits.history(entry.id)
+    assert [event.action for event in history[:3]] == ["record", "send", "accept"]
+    for action in ("repeat", "park", "retry"):
+        assert [event.at for event in history if event.action == action] == [1, *range(86, 101)]

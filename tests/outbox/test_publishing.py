@@ -1,0 +1,42 @@
+"""Subscribers hear of what was committed, and of nothing else."""
+
+import asyncio
+
+import pytest
+
+from outbox.causes import Cause, Code
+from outbox.states import State
+from outbox.store import open_outbox
+from tests.entries import add
+
+
+async def test_commits_are_published_in_order_before_their_writers_go_on(path):
+    heard = []
+    async with open_outbox(path) as outbox:
+        unsubscribe = outbox.subscribe(heard.append)
+        await outbox.write(lambda edits: add(edits, State.PARKED, cause=Cause(Code.NOWHERE, "why")), by="me")
+        assert [(each.action, each.entry.cause_code, each.by) for each in heard] == [
+            ("record", None, "me"),
+            ("park", Code.NOWHERE, "me"),
+        ]
+        await outbox.write(lambda edits: edits.set_paused(True))
+        unsubscribe()
+        await outbox.write(add)
+
+    assert [each.action for each in heard[2:]] == ["pause"]
+
+
+async def test_a_change_that_is_rolled_back_is_not_published_and_its_neighbours_only_once(path):
+    def half_done(edits):
+        add(edits, key="/failed")
+        raise KeyError
+
+    heard = []
+    async with open_outbox(path) as outbox:
+        outbox.subscribe(heard.append)
+        first, failed, last = (outbox.write(change) for change in (add, half_done, add))
+        await asyncio.gather(first, last)
+        with pytest.raises(KeyError):
+            await failed
+
+    assert [each.entry.key for each in heard] == ["/tick/1"] * 2
