@@ -16,13 +16,20 @@ class Grant:
     """None means all of them."""
     read: bool = True
     write: bool = True
+    role: str = "writer"
+    """An analyst may not write, whatever the table's grant says."""
 
-    def check(self, namespace: str, *, writing: bool) -> None:
+    def check(self, namespace: str, *, writing: bool, by_tool: bool = False) -> None:
+        """An MCP tool's refusal has a code for each reason. Those of REST share one, or have none."""
         if self.namespaces is not None and namespace not in self.namespaces:
-            raise Refusal(403, f"Forbidden: no access to namespace '{namespace}'")
+            code = "NAMESPACE_SCOPE" if by_tool else None
+            raise Refusal(403, f"Forbidden: no access to namespace '{namespace}'", code)
+        if writing and self.role == "analyst":
+            raise Refusal(403, "Forbidden: this role may not write", "ROLE" if by_tool else "FORBIDDEN")
         if not (self.write if writing else self.read):
             verb = "write" if writing else "read"
-            raise Refusal(403, f"Forbidden: may not {verb} table 'memories'", "FORBIDDEN")
+            code = "TABLE_GRANT" if by_tool and writing else "FORBIDDEN"
+            raise Refusal(403, f"Forbidden: may not {verb} table 'memories'", code)
 
 
 ApiKeys = Iterable[str] | Mapping[str, Grant] | None

@@ -118,6 +118,19 @@ class Brain:
     def healthy(self, healthy: bool) -> None:
         self._state.healthy = healthy
 
+    @property
+    def node_api(self) -> bool:
+        """True alters what is served as DuckDB's newer Node binding does, in place of DuckBrain's own.
+
+        Content loses a leading U+FEFF. On August, attributes are `[]` while no record has any, so
+        that a PUT without attributes fails after its tombstone.
+        """
+        return self._state.node_api
+
+    @node_api.setter
+    def node_api(self, node_api: bool) -> None:
+        self._state.node_api = node_api
+
     def stream_mcp_replies(self) -> None:
         """Answer MCP with event streams, which the protocol allows and neither generation does."""
         self._state.streams_mcp = True
@@ -161,8 +174,14 @@ class Brain:
     def date(self) -> str:
         return formatdate(self._state.now(), usegmt=True)
 
-    def handle(self, request: Request, *, stores: bool = True, filters: bool = True) -> Response:
-        """Answer a request. The flags make a faulty server, one that drops writes or ignores filters."""
+    def handle(
+        self, request: Request, *, stores: bool = True, filters: bool = True, finishes: bool = True
+    ) -> Response:
+        """Answer a request.
+
+        The flags make a faulty server: one that drops writes, ignores filters, or ends a PUT with a
+        500 between its tombstone and its new record.
+        """
         headers = {"Date": self.date()}
         if len(request.target) + sum(len(n) + len(v) for n, v in request.headers.items()) > _MAX_HEAD:
             return Response(431, headers=headers)
@@ -171,7 +190,7 @@ class Brain:
             headers |= self._throttle(request)
             grant = self._authenticate(request)
             headers["Access-Control-Allow-Origin"] = "*"
-            response = self._route(request, grant, stores=stores, filters=filters)
+            response = self._route(request, grant, stores=stores, filters=filters, finishes=finishes)
         except Refusal as refusal:
             response = refusal.response
         except RecursionError:
@@ -194,7 +213,7 @@ class Brain:
         return grant if self._state.november else None
 
     def _route(
-        self, request: Request, grant: access.Grant | None, *, stores: bool, filters: bool
+        self, request: Request, grant: access.Grant | None, *, stores: bool, filters: bool, finishes: bool
     ) -> Response:
         if request.method == "OPTIONS":
             return Response(200)
@@ -210,6 +229,7 @@ class Brain:
                     grant=grant,
                     stores=stores,
                     filters=filters,
+                    finishes=finishes,
                 )
                 return route(call)
         raise Refusal(404, f"Route {request.method} {request.path} not found", "ROUTE_NOT_FOUND")

@@ -31,7 +31,15 @@ class Seen:
     @property
     def is_remember(self) -> bool:
         """Whether it is an MCP request that names `remember` in plain UTF-8."""
-        return self.method == "POST" and MCP.fullmatch(self.path) is not None and b'"remember"' in self.body
+        return self._names(b'"remember"')
+
+    @property
+    def is_forget(self) -> bool:
+        """Likewise for `forget`."""
+        return self._names(b'"forget"')
+
+    def _names(self, tool: bytes) -> bool:
+        return self.method == "POST" and MCP.fullmatch(self.path) is not None and tool in self.body
 
     @property
     def is_read(self) -> bool:
@@ -39,7 +47,9 @@ class Seen:
         return self.method == "GET" and self.path.lower().startswith(("/api/memories", "/api/keys"))
 
 
-Target: TypeAlias = Literal["post", "remember", "read", "any"] | Callable[[Seen], bool]
+Target: TypeAlias = (
+    Literal["post", "put", "delete", "remember", "forget", "read", "any"] | Callable[[Seen], bool]
+)
 
 # None resets the connection.
 Outcome: TypeAlias = Response | Awaitable[Response] | None
@@ -47,7 +57,10 @@ Effect: TypeAlias = Callable[["Fault", Brain, Request], Outcome]
 
 _TARGETS: dict[str, Callable[[Seen], bool]] = {
     "post": lambda seen: seen.is_post,
+    "put": lambda seen: seen.method == "PUT",
+    "delete": lambda seen: seen.method == "DELETE",
     "remember": lambda seen: seen.is_remember,
+    "forget": lambda seen: seen.is_forget,
     "read": lambda seen: seen.is_read,
     "any": lambda _: True,
 }
@@ -81,6 +94,16 @@ class Fault:
     def false_201(cls) -> "Fault":
         """Answer 201 with a fresh id, and store nothing."""
         return cls(lambda _, brain, request: brain.handle(request, stores=False))
+
+    @classmethod
+    def half_put(cls, then: "Fault | None" = None) -> "Fault":
+        """Write a PUT's tombstone and not its new record. Then reset the connection, or do as `then` does."""
+
+        def effect(_: Fault, brain: Brain, request: Request) -> Outcome:
+            brain.handle(request, finishes=False)
+            return then.strike(brain, request) if then else None
+
+        return cls(effect)
 
     @classmethod
     def reply(

@@ -45,6 +45,13 @@ def truthy(value: Any) -> bool:
     return isinstance(value, list | dict) or bool(value)
 
 
+def spread(value: Any) -> dict[str, Any]:
+    """`{...value}`: a list or a string gives its items under their positions, and a scalar nothing."""
+    if isinstance(value, list | str):
+        return {str(position): item for position, item in enumerate(value)}
+    return dict(value) if isinstance(value, dict) else {}
+
+
 def type_name(value: Any) -> str:
     names = {bool: "boolean", int: "number", float: "number", str: "string", list: "array", dict: "object"}
     return names.get(type(value), "null")

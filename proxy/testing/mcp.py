@@ -1,4 +1,4 @@
-"""`POST /mcp`: stateless JSON-RPC, with the tools that write, read and choose a namespace."""
+"""`POST /mcp`: stateless JSON-RPC, with the tools that write, forget, read and choose a namespace."""
 
 import json
 from collections.abc import Callable
@@ -92,7 +92,8 @@ def _call_tool(call: Call, name: str, arguments: Any) -> Object:
         return _text(f"MCP error -32602: Tool {name} not found", is_error=True)
     arguments = arguments if isinstance(arguments, dict) else {}
     tool, required = _TOOLS[name]
-    if fault := _fault_in({"namespace": "", **arguments}, {"namespace": str, **required}):
+    optional = ("namespace", "reason", "domain") if name == "forget" else ("namespace",)
+    if fault := _fault_in(arguments, required, optional):
         said = f"MCP error -32602: Input validation error: Invalid arguments for tool {name}: {fault}"
         return _text(said, is_error=True)
     try:
@@ -105,12 +106,14 @@ def _call_tool(call: Call, name: str, arguments: Any) -> Object:
     return _text(json.dumps(output, indent=2, ensure_ascii=False), is_error=failed)
 
 
-def _fault_in(arguments: Object, types: dict[str, type]) -> str | None:
-    for name, expected in types.items():
+def _fault_in(arguments: Object, required: dict[str, type], optional: tuple[str, ...]) -> str | None:
+    for name, expected in (required | {name: str for name in optional if name in arguments}).items():
         if not isinstance(arguments.get(name), expected):
             return f"Invalid input: received {type_name(arguments.get(name))} at {name}"
-    if "domain" in types and arguments["domain"] not in DOMAINS:
+    if "domain" in required and arguments["domain"] not in DOMAINS:
         return "Invalid option at domain"
+    if "id" in required and not writes.is_uuid(arguments["id"]):
+        return "Invalid UUID at id"
     return None
 
 
@@ -122,10 +125,7 @@ def _namespace(call: Call, *, writing: bool) -> str:
     """Unlike REST, both generations fall back on the active one."""
     namespace: str = call.body.get("namespace") or call.state.default_namespace
     if call.grant:
-        try:
-            call.grant.check(namespace, writing=writing)
-        except Refusal as refusal:
-            raise Refusal(403, str(refusal), "FORBIDDEN") from None
+        call.grant.check(namespace, writing=writing, by_tool=True)
     return namespace
 
 
@@ -143,6 +143,12 @@ def _remember(call: Call) -> Object:
     return output | ({"timestamp": record["timestamp"], "namespace": namespace} if state.november else {})
 
 
+def _forget(call: Call) -> Object:
+    given, namespace = call.body, _namespace(call, writing=True)
+    writes.forget(call, namespace, given["id"], given.get("reason", ""), given.get("domain", ""))
+    return {"success": True, "id": given["id"], "tombstoned": True}
+
+
 def _recall(call: Call) -> Object:
     scan = Scan.of(call.state, _namespace(call, writing=False))
     memories = scan.live(lambda record: record["key"] == call.body["key"])
@@ -155,6 +161,7 @@ def _switch_namespace(call: Call) -> Object:
 
 
 _TOOLS: dict[str, tuple[Callable[[Call], Object], dict[str, type]]] = {
+    "forget": (_forget, {"id": str}),
     "recall": (_recall, {"key": str}),
     "remember": (_remember, {"key": str, "domain": str, "attributes": dict, "embedding_text": str}),
     "switch_namespace": (_switch_namespace, {"name": str}),

@@ -27,7 +27,7 @@ def _august_listing(call: Call) -> dict[str, Any]:
     limit, offset = _number(call, "limit", 50), parse_int(call.request.param("offset")) or 0
     scan = Scan.of(call.state, call.namespace(), _domain(call))
     # The SQL fetches one row more than the limit and knows no offset, which is applied to that page.
-    fetched = scan.live(_prefix_filter(call))[: limit + 1] if 0 <= limit < 2**63 - 1 else []
+    fetched = scan.live(_filter(call))[: limit + 1] if 0 <= limit < 2**63 - 1 else []
     if author := call.request.param("author"):
         fetched = [record for record in fetched if record.get("author") == author]
     more = len(fetched) > limit
@@ -44,7 +44,7 @@ def _november_listing(call: Call) -> dict[str, Any]:
     limit, offset = min(_number(call, "limit", 50), _NOVEMBER_MAX_LIMIT), _number(call, "offset", 0)
 
     scan = Scan.of(call.state, namespace, _domain(call))
-    records = scan.live(_prefix_filter(call), historical=request.param("historical") == "true")
+    records = scan.live(_filter(call), historical=request.param("historical") == "true")
     if author := request.param("author"):
         records = [record for record in records if record.get("author") == author]
     for name in request.params:
@@ -69,17 +69,18 @@ def _page(items: list[dict[str, Any]], total: int, offset: int, limit: int, more
 
 
 def by_id(call: Call) -> Response:
-    return _first(call, lambda record: record["id"] == call.argument)
+    scan = Scan.of(call.state, call.namespace())
+    return _first(call, scan, scan.has_id(call.argument))
 
 
 def by_key(call: Call) -> Response:
     key = call.argument if call.argument.startswith("/") else f"/{call.argument}"
-    # A NUL ends the SQL text early, and the query fails.
-    return _first(call, lambda record: record["key"] == key and "\0" not in key)
-
-
-def _first(call: Call, wanted: Callable[[Record], bool]) -> Response:
     scan = Scan.of(call.state, call.namespace())
+    # A NUL ends the SQL text early, and the query fails.
+    return _first(call, scan, lambda record: record["key"] == key and "\0" not in key)
+
+
+def _first(call: Call, scan: Scan, wanted: Callable[[Record], bool]) -> Response:
     records = scan.live(wanted if call.filters else lambda record: not wanted(record))
     if not records:
         raise not_found(call.argument)
@@ -106,10 +107,12 @@ def flat_keys(call: Call) -> Response:
     )
 
 
-def _prefix_filter(call: Call) -> Callable[[Record], bool]:
+def _filter(call: Call) -> Callable[[Record], bool]:
     prefix = call.request.param("prefix") if call.filters else ""
     if "\0" in prefix:
         return lambda _: False
+    if not prefix and (domain := _domain(call)):
+        return lambda record: record.get("domain") == domain
     matches = like(prefix)
     return lambda record: matches(record["key"])
 

@@ -21,6 +21,7 @@ class Scan:
     columns: Columns | None
     """August's guess. November names its columns, and skips the lines that it can't parse."""
     now: float
+    node_api: bool = False
 
     @classmethod
     def of(cls, state: State, namespace: str, domain: str = "") -> "Scan":
@@ -35,8 +36,20 @@ class Scan:
             partitions = []
         if domain:
             partitions = [partition for partition in partitions if partition.startswith(f"{domain}/")]
+        return cls.of_partitions(state, namespace, partitions)
+
+    @classmethod
+    def of_partitions(cls, state: State, namespace: str, partitions: list[str]) -> "Scan":
         chunks = state.store.chunks(namespace, partitions)
-        return cls(chunks, None if state.november else Columns.guess(chunks), state.now())
+        return cls(chunks, None if state.november else Columns.guess(chunks), state.now(), state.node_api)
+
+    def has_id(self, record_id: str) -> Callable[[Record], bool]:
+        """August reads the column as UUIDs, which have no letter case."""
+        wanted = record_id.lower() if self.columns else record_id
+        return lambda record: record["id"] == wanted
+
+    def by_id(self, record_id: str, *, historical: bool = False) -> Record | None:
+        return next(iter(self.live(self.has_id(record_id), historical=historical)), None)
 
     def live(self, wanted: Callable[[Record], bool], *, historical: bool = False) -> list[Record]:
         """The matching records, in the server's order. A failed query is an empty result."""
@@ -67,9 +80,14 @@ class Scan:
     def served(self, record: Record) -> dict[str, Any]:
         item = as_item(record)
         if self.columns is None:
-            return item | {name: record[name] for name in VALIDITY if name in record}
-        item["content"] = read_as(item["content"], self.columns.content)
-        item["attributes"] = self.columns.read_attributes(item["attributes"]) or {}
+            item |= {name: record[name] for name in VALIDITY if name in record}
+        else:
+            item["content"] = read_as(item["content"], self.columns.content)
+            item["attributes"] = self.columns.read_attributes(item["attributes"]) or {}
+            if self.node_api and not item["attributes"]:
+                item["attributes"] = []
+        if self.node_api and isinstance(item["content"], str):
+            item["content"] = item["content"].removeprefix("\ufeff")
         return item
 
     def _is_valid(self, record: Record) -> bool:

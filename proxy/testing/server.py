@@ -110,10 +110,12 @@ class StandIn(Brain):
         while not predicate():
             await self._changed.wait()
 
-    def handle(self, request: Request, *, stores: bool = True, filters: bool = True) -> Response:
+    def handle(
+        self, request: Request, *, stores: bool = True, filters: bool = True, finishes: bool = True
+    ) -> Response:
         # A late landing comes through here with no connection left to announce it.
         self._announce()
-        return super().handle(request, stores=stores, filters=filters)
+        return super().handle(request, stores=stores, filters=filters, finishes=finishes)
 
     def _announce(self) -> None:
         self._changed.set()

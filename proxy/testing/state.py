@@ -25,6 +25,7 @@ class State:
     default_namespace: str = "default"
     healthy: bool = True
     streams_mcp: bool = False
+    node_api: bool = False
     registered: list[str] = field(default_factory=list)
     """Namespaces made by their own route. One made by a write is not among them."""
     subscribers: dict[str, list[Callable[[bytes], None]]] = field(default_factory=dict)
@@ -75,6 +76,7 @@ class Call:
     """Only on November, and only with authentication on."""
     stores: bool
     filters: bool
+    finishes: bool = True
 
     @property
     def author(self) -> str:

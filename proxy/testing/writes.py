@@ -1,12 +1,12 @@
-"""The routes that write records: POST, PUT and DELETE."""
+"""The routes that write records: POST, PUT and DELETE, and what MCP's tools share with them."""
 
 import re
 from typing import Any
 
 from proxy.testing.chunks import Record
-from proxy.testing.javascript import parse_time, truthy, type_name
+from proxy.testing.javascript import parse_time, spread, truthy, type_name
 from proxy.testing.messages import Refusal, Response, internal_error, invalid_input, not_found
-from proxy.testing.scan import Scan, as_item
+from proxy.testing.scan import VALIDITY, Scan, as_item
 from proxy.testing.state import Call, partition_of
 from proxy.testing.store import DOMAINS
 
@@ -14,6 +14,8 @@ _PLACEHOLDERS = ("", "null", "undefined", "n/a")
 _UTC_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d(:\d\d(\.\d+)?)?Z")
 _VALIDITY_ALIASES = {"valid_from": "validFrom", "valid_until": "validUntil"}
 _KEY_RULE = "Key must be a filesystem-style path starting with / (e.g., /projects/mcp)"
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+_UNKNOWN = {"key": "/unknown", "domain": "raw_note", "author": "system", "content": "", "attributes": {}}
 
 
 def create(call: Call) -> Response:
@@ -66,14 +68,18 @@ def august_record(call: Call, fields: dict[str, Any]) -> Record:
 
 def _november_record(call: Call, fields: dict[str, Any]) -> Record:
     key, content, attributes = fields["key"], fields["content"], fields.get("attributes")
-    if not isinstance(content, str) or is_blank(content):
-        raise _invalid("content must be text, and neither blank nor a placeholder")
+    _check_content(content)
     if not isinstance(key, str):
         raise internal_error()
     if not key.startswith("/"):
         raise _invalid(_KEY_RULE)
     attributes = _own(attributes) if isinstance(attributes, dict) else {}
     return call.state.new_record(key, fields["domain"], content, attributes, call.author)
+
+
+def _check_content(content: Any) -> None:
+    if not isinstance(content, str) or is_blank(content):
+        raise _invalid("content must be text, and neither blank nor a placeholder")
 
 
 def is_blank(content: str) -> bool:
@@ -106,52 +112,72 @@ def store(call: Call, namespace: str, record: Record) -> None:
 
 
 def update(call: Call) -> Response:
+    """Two appends, of which the second can fail alone. Only November checks the content before the first."""
     fields = call.fields()
-    if not truthy(fields.get("content")) and not truthy(fields.get("attributes")):
+    content, added = fields.get("content"), fields.get("attributes")
+    if not truthy(content) and not truthy(added):
         raise _invalid("No update data provided")
     namespace = call.namespace(writing=True)
-    old = _find(call, namespace)
-    added = fields["attributes"] if isinstance(fields.get("attributes"), dict) else {}
+    if call.state.november and truthy(content):
+        _check_content(content)
+    scan = Scan.of(call.state, namespace)
+    if not (found := scan.by_id(call.argument)):
+        raise not_found(call.argument)
+    # As a read gives it, so that August writes its distortions back to the disk.
+    old = scan.served(found)
+    forget(call, namespace, call.argument, "Updated via API")
+    if not call.finishes:
+        raise internal_error()
     changed = old | {
-        "content": fields.get("content") or old["content"],
-        "attributes": old["attributes"] | added,
+        "content": content if truthy(content) else old["content"],
+        "attributes": spread(old["attributes"]) | spread(added) if truthy(added) else old["attributes"],
     }
     record = (_november_record if call.state.november else august_record)(call, changed)
-    _bury(call, namespace, old, "Updated via API")
     store(call, namespace, record)
     return Response.of(200, as_item(record) | {"action": "update"})
 
 
 def delete(call: Call) -> Response:
-    namespace = call.namespace(writing=True)
-    if not call.state.store.exists(namespace):
-        raise not_found(call.argument)
-    _bury(call, namespace, _find(call, namespace), "Deleted via API")
+    in_body = call.body.get("namespace") if isinstance(call.body, dict) else None
+    try:
+        forget(call, call.namespace(writing=True, in_body=in_body), call.argument, "Deleted via API")
+    except Refusal as refusal:
+        if "not found" in str(refusal):
+            raise not_found(call.argument) from None
+        raise
     return Response(204)
 
 
-def _find(call: Call, namespace: str) -> dict[str, Any]:
-    """The record as a read gives it, so that August writes its distortions back to the disk."""
-    scan = Scan.of(call.state, namespace)
-    records = scan.live(lambda record: record["id"] == call.argument)
-    if not records:
-        raise not_found(call.argument)
-    return scan.served(records[0])
-
-
-def _bury(call: Call, namespace: str, item: dict[str, Any], reason: str) -> None:
+def forget(call: Call, namespace: str, record_id: str, reason: str = "", domain: str = "") -> None:
+    """Append a tombstone to this month's folder of the record's domain."""
     state = call.state
-    attributes = item["attributes"] | {"tombstone_reason": reason}
-    tombstone = state.new_record(item["key"], item["domain"], item["content"], attributes, item["author"])
-    tombstone |= {"id": item["id"], "action": "tombstone"}
-    partition = partition_of(tombstone)
-    if not state.november and partition != partition_of(item):
-        # August looks for the original in this month's folder only.
-        tombstone |= {"key": "/unknown", "domain": "raw_note", "author": "system", "embedding_text": ""}
-        tombstone["attributes"] = {"tombstone_reason": reason}
+    if not is_uuid(record_id):
+        raise Refusal(500, "Invalid input: Invalid UUID")
+    if not state.store.exists(namespace):
+        raise Refusal(500, f"Namespace '{namespace}' not found")
+    scan = Scan.of(state, namespace, domain)
+    if not scan.chunks:
+        raise Refusal(500, "No partitions found in namespace")
+    if not (record := scan.by_id(record_id, historical=True)):
+        raise Refusal(500, f"Memory '{record_id}' not found")
+
+    now = state.timestamp_for(record["key"])
+    partition = partition_of(record | {"timestamp": now})
+    # What the tombstone copies is looked for once more, in that folder alone.
+    folder = Scan.of_partitions(state, namespace, [partition])
+    item = folder.served(record) if folder.by_id(record_id, historical=True) else _UNKNOWN
+    tombstone = record | {name: item[name] for name in ("key", "domain", "author")}
+    tombstone |= {"timestamp": now, "action": "tombstone", "embedding_text": item["content"]}
+    tombstone["attributes"] = spread(item["attributes"]) | ({"tombstone_reason": reason} if reason else {})
+    if item is _UNKNOWN:
+        tombstone = {name: value for name, value in tombstone.items() if name not in ("content", *VALIDITY)}
     if call.stores:
-        # Nor does it add that folder to the manifest; the next POST does.
+        # August doesn't add the folder to the manifest; the next POST does.
         state.store.append(namespace, partition, tombstone, listed=state.november)
+
+
+def is_uuid(value: Any) -> bool:
+    return isinstance(value, str) and _UUID.fullmatch(value) is not None
 
 
 def _invalid(message: str) -> Refusal:
