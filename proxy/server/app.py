@@ -16,13 +16,14 @@ from proxy.duckbrain.client import Client
 from proxy.duckbrain.rpc import is_mcp
 from proxy.duckbrain.write import is_write
 from proxy.server import answers
+from proxy.server.connections import follow_answer
 from proxy.server.headers import host_name, is_loopback
 from proxy.server.intercept import Intercept
 from proxy.server.mcp import Mcp
 from proxy.server.observer import Observer
 from proxy.server.page.gate import Gate
 from proxy.server.page.routes import Page
-from proxy.server.passthrough import PassThrough, drop_added_headers
+from proxy.server.passthrough import PassThrough, allow_pages, drop_added_headers
 from proxy.server.settings import Settings
 from proxy.watch.watcher import Watchers
 
@@ -116,5 +117,5 @@ def make_app(
     app.router.add_get("/_proxy/health", routes.health)
     app.router.add_get("/_proxy/ready", routes.ready)
     app.router.add_route("*", r"/{rest:[\s\S]*}", routes.any_other)
-    app.on_response_prepare.append(drop_added_headers)
+    app.on_response_prepare.extend([drop_added_headers, allow_pages, follow_answer])
     return app

@@ -1,6 +1,7 @@
 """Which headers cross the proxy, and which `Host` it answers to."""
 
 import ipaddress
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -13,6 +14,7 @@ _HOP_BY_HOP = frozenset(
 JSON_TYPE = ("Content-Type", "application/json")
 # These describe a body, so they do not hold for a part of it or for one that replaces it.
 OF_THE_BODY = ("content-encoding", "content-length", "content-type")
+_QUOTED = re.compile(r'"((?:[^"\\]|\\["\\])*+)"')
 _CREDENTIALS = ("Authorization", "X-API-Key")
 # A write's headers are stored in the clear, so only those go along that cannot hold a secret.
 _RECORDED = (
@@ -57,10 +59,17 @@ def recorded_of(headers: Iterable[tuple[str, str]]) -> Headers:
     return _only(headers, _RECORDED)
 
 
+def idempotency_key(value: str | None) -> str | None:
+    """The draft standard spells the key as a quoted string, and most callers send it bare."""
+    quoted = _QUOTED.fullmatch(value or "")
+    return re.sub(r"\\(.)", r"\1", quoted[1]) if quoted else value
+
+
 def host_name(host: str) -> str:
     """A `Host` value without its port, brackets or letter case."""
     name, colon, port = host.lower().rpartition(":")
-    bare = name if colon and port.isdigit() and (":" not in name or name.endswith("]")) else host.lower()
+    has_port = colon and (port.isdigit() or not port) and (":" not in name or name.endswith("]"))
+    bare = name if has_port else host.lower()
     return bare.removeprefix("[").removesuffix("]")
 
 

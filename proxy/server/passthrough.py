@@ -12,7 +12,7 @@ from aiohttp import web
 from outbox.errors import OutboxError
 from proxy.duckbrain.bypass import Bypass, in_head
 from proxy.duckbrain.client import Client, NoReply, TooLarge
-from proxy.server import answers
+from proxy.server import answers, cors
 from proxy.server.headers import JSON_TYPE, OF_THE_BODY, end_to_end, one_spelling
 from proxy.server.observer import Observation, Observer
 
@@ -45,6 +45,12 @@ async def drop_added_headers(_: web.Request, response: web.StreamResponse) -> No
     """For `on_response_prepare`, which runs after aiohttp has filled in its defaults."""
     for name in response.absent if isinstance(response, Relayed) else ("Server",):
         response.headers.popall(name, None)
+
+
+async def allow_pages(request: web.Request, response: web.StreamResponse) -> None:
+    """For `on_response_prepare`."""
+    if not isinstance(response, Relayed):
+        response.headers.update(cors.missing_from(response, request))
 
 
 class PassThrough:
@@ -124,6 +130,8 @@ class PassThrough:
             await observation.end(was_sent=not isinstance(error, NoReply) or error.sent)
             cause = str(error if isinstance(error, NoReply) else self._client.timed_out(self._timeout))
         log.warning("passthrough.failed", method=request.method, cause=cause)
+        if response is None and cors.is_preflight(request):
+            return web.Response()  # or a browser would never send the write that the outbox is there to keep
         if response is None:
             return answers.error(502, "UPSTREAM_UNAVAILABLE", cause)
         if request.transport:  # ending the answer properly would pass half of it off as the whole
@@ -133,8 +141,7 @@ class PassThrough:
     async def _upload(
         self, request: web.BaseRequest, begun: bytes, for_head: asyncio.Timeout
     ) -> AsyncIterator[bytes]:
-        if begun:
-            yield begun
+        yield begun  # even if empty, so that the head goes out: DuckBrain may answer without the body
         async for chunk in request.content.iter_any():
             if for_head.when() is not None and not for_head.expired():
                 for_head.reschedule(asyncio.get_running_loop().time() + self._timeout)

@@ -19,6 +19,7 @@ from proxy.delivery.holds import PAUSED
 from proxy.duckbrain.client import LONGEST_HEAD, Client
 from proxy.server.app import make_app
 from proxy.server.headers import is_loopback
+from proxy.server.listener import Listener, raise_file_limit
 from proxy.server.settings import Endpoint, Settings
 from proxy.watch.watcher import Watchers, make_watchers
 
@@ -72,14 +73,17 @@ async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIt
             handler_cancellation=True,
             max_line_size=LONGEST_HEAD,
             max_field_size=LONGEST_HEAD,
+            max_headers=LONGEST_HEAD // 4,
             # Only event streams are left by then, and they never end by themselves.
             shutdown_timeout=0.25,
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
-        await _listen(runner, settings.listen)
-        exposed = is_exposed(runner.addresses)
-        url = f"http://{settings.listen._replace(port=runner.addresses[0][1])}"
+        assert runner.server
+        listener = await stack.enter_async_context(aclosing(Listener(runner.server)))
+        await _listen(listener, settings.listen)
+        exposed = is_exposed(listener.addresses)
+        url = f"http://{settings.listen._replace(port=listener.addresses[0][1])}"
         watchers.start()
         yield Proxy(url, outbox, driver, exposed, watchers)
 
@@ -89,9 +93,9 @@ def is_exposed(addresses: Iterable[Sequence[Any]]) -> bool:
     return not all(is_loopback(address[0]) for address in addresses)
 
 
-async def _listen(runner: web.AppRunner, endpoint: Endpoint) -> None:
+async def _listen(listener: Listener, endpoint: Endpoint) -> None:
     try:
-        await web.TCPSite(runner, endpoint.host, endpoint.port, backlog=1024).start()
+        await listener.listen(endpoint.host, endpoint.port)
     except (OSError, UnicodeError) as error:
         number = getattr(error, "errno", None) or 0
         if number == errno.EADDRINUSE:
@@ -103,6 +107,7 @@ async def _listen(runner: web.AppRunner, endpoint: Endpoint) -> None:
 
 async def serve(settings: Settings, *, secret: bytes | None = None) -> None:
     """Serve until SIGTERM or SIGINT. Raises `CannotServe` or `OutboxError`."""
+    raise_file_limit()
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import ssl
+from contextlib import AsyncExitStack
 
 import aiohttp
 import pytest
@@ -117,3 +118,15 @@ async def test_an_https_upstream_is_sent_nothing_until_its_authority_is_trusted(
     await served.logged("write.confirmed")
     assert len(secure.records("h3")) == 1
     assert (await served.request("GET", "/health")).status == 200
+
+
+async def test_silent_connections_past_the_limit_of_open_files_stop_no_write_and_flood_no_log(served):
+    await served.start(under=["sh", "-c", 'ulimit -n 96 && exec "$@"', "sh"])
+    async with AsyncExitStack() as silent:
+        for _ in range(100):
+            await silent.enter_async_context(wire.connected(served.url))
+
+        assert (await served.post()).status == 201
+
+    assert await served.stop() == 0
+    assert [line["event"] for line in served.log if line["level"] != "info"] == ["connections.crowded"]
