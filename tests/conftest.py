@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from proxy.testing import StandIn
+from tests.clock import skipping_waits
 from tests.harness import Rig, new_session
 
 settings.register_profile(
@@ -12,6 +13,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 _SETTINGS = ("DUCKBRAIN_PROXY_", "DUCKBRAIN_API", "DUCKBRAIN_STORE", "H3_EVENTS")
+_ON_THE_VIRTUAL_CLOCK = ("delivery", "mcp", "operating", "verify")
 
 
 @pytest.fixture(autouse=True)
@@ -20,6 +22,19 @@ def isolated(monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.startswith(_SETTINGS)]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "xdg-state"))
+
+
+@pytest.fixture(autouse=True)
+def _clock_by_folder(request):
+    if request.path.parent.name in _ON_THE_VIRTUAL_CLOCK and not request.node.get_closest_marker("real_time"):
+        request.getfixturevalue("virtual_clock")
+
+
+@pytest.fixture
+def virtual_clock():
+    """Waiting takes next to no real time. Ask for it before the fixtures that start something."""
+    with skipping_waits() as clock:
+        yield clock
 
 
 @pytest.fixture
