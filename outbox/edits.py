@@ -156,11 +156,11 @@ class Edits(Queries):
         self._db.execute(
             """INSERT INTO projects (namespace, watched) VALUES (?, ?)
             ON CONFLICT DO UPDATE SET watched = excluded.watched""",
-            (watched.namespace, watched.to_json()),
+            (watched.name, watched.to_json()),
         )
 
     def keep_census(self, watched: Watched, strip: Sequence[Cell], lasting: Sequence[Lasting]) -> None:
-        row = (watched.namespace, watched.to_json(), json.dumps(strip), json.dumps(lasting))
+        row = (watched.name, watched.to_json(), json.dumps(strip), json.dumps(lasting))
         self._db.execute("REPLACE INTO projects VALUES (?, ?, ?, ?)", row)
 
     def forget_watched(self, namespace: str) -> None:

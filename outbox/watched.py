@@ -1,6 +1,7 @@
 """What the watch last found of a project, as values. Only `Lasting` grows with the ledger."""
 
 import json
+import re
 from typing import NamedTuple, Self
 
 
@@ -58,6 +59,17 @@ class Watched(NamedTuple):
     first_gaps: tuple[Gap, ...] = ()
     # Why an overdue gap is still there in spite of `backfill`.
     not_filled: str | None = None
+    # The project's name, if that is not its namespace.
+    alias: str | None = None
+    # A regular expression for the keys that its narrations have.
+    key_pattern: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.alias or self.namespace
+
+    def narrates_under(self, namespace: str, key: str) -> bool:
+        return namespace == self.namespace and bool(re.fullmatch(self.key_pattern or "(?!)", key, re.DOTALL))
 
     def to_json(self) -> str:
         return json.dumps(self._asdict())

@@ -1,6 +1,6 @@
 """Settings: a flag, or else `DUCKBRAIN_PROXY_<FLAG>`, or else the TOML file that `--config` names."""
 
-import codecs
+import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -10,13 +10,15 @@ from typing import Any, TypeVar
 import click
 from click.core import ParameterSource
 
-from proxy.cli.values import NAMESPACE, PATH
+from proxy.cli.values import NAME, NAMESPACE, PATH
+from proxy.reconcile.project import ledger_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 ENV_PREFIX = "DUCKBRAIN_PROXY_"
-# Where the context's `meta` keeps the config file's `[[project]]` tables.
+# Where the context's `meta` keeps the config file's `[[project]]` tables, by name.
 PROJECTS = "duckbrain-proxy.projects"
+LARGEST_CONFIG = 4 * 2**20
 
 
 class Setting(click.Option):
@@ -122,13 +124,14 @@ def _values(
 
 
 def _projects(tables: object, known: dict[str, Setting], path: Path) -> dict[str, dict[str, Any]]:
-    """The settings of each `[[project]]`, converted, by namespace."""
+    """The settings of each `[[project]]`, converted, by its name."""
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise click.UsageError(
             f"'project' in {path}: start each project with [[project]], in double brackets"
         )
     allowed = {name: option for name, option in known.items() if option.per_project}
-    allowed["namespace"] = Setting(["--namespace"], type=NAMESPACE)
+    for name, kind in (("namespace", NAMESPACE), ("name", NAME), ("repo", PATH)):
+        allowed[name] = Setting([f"--{name}"], type=kind)
     projects: dict[str, dict[str, Any]] = {}
     for number, table in enumerate(tables, start=1):
         where = f"[[project]] {number} of "
@@ -136,10 +139,15 @@ def _projects(tables: object, known: dict[str, Setting], path: Path) -> dict[str
             name: allowed[name].type_cast_value(click.get_current_context(), value)
             for name, value in _values(table, allowed, path, where).items()
         }
-        namespace = values.pop("namespace", None)
-        if namespace is None or namespace in projects:
-            raise click.UsageError(f"{where}{path} needs a namespace, and one that no other project has")
-        projects[namespace] = values
+        if "namespace" not in values:
+            raise click.UsageError(f"{where}{path} needs a namespace")
+        if (name := values.pop("name", values["namespace"])) in projects:
+            raise click.UsageError(f"{where}{path} needs a `name` of its own: another project is {name!r}")
+        if "repo" in values:
+            if "events" in values:
+                raise click.UsageError(f"{where}{path} has `events` and `repo`; give one")
+            values["events"] = ledger_of(values.pop("repo"))
+        projects[name] = values
     return projects
 
 
@@ -169,13 +177,14 @@ def _read(path: Path) -> dict[str, Any]:
     import tomllib
 
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(LARGEST_CONFIG + 1)
     except OSError as error:
         raise click.UsageError(f"cannot read the config file {path}: {error.strerror}") from None
+    if len(data) > LARGEST_CONFIG:
+        raise click.UsageError(f"the config file {path} is over the limit of {LARGEST_CONFIG // 2**20} MiB")
     try:
-        text = data.decode(
-            "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
+        text = data.decode(json.detect_encoding(data))
         return tomllib.loads(re.sub(r"\r\n?", "\n", text))
     except UnicodeDecodeError:
         raise click.UsageError(

@@ -1,5 +1,6 @@
 """Which projects a command is about, from its flags, the environment and the `[[project]]` tables."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,29 @@ from outbox.entry import Headers
 from proxy.cli import values
 from proxy.cli.access import operator_credential
 from proxy.cli.config import PROJECTS, F, all_of, setting
-from proxy.reconcile.project import BOARD, Project
+from proxy.reconcile.owners import KeysShared
+from proxy.reconcile.project import BOARD, Project, as_fleet, ledger_of
+
+Tables = dict[str, dict[str, Any]]
 
 _USUAL_EVENTS = "~/h3/events.jsonl"
 _USUAL_STORE = "~/duckbrain"
+
+
+def _once(_: click.Context, option: click.Parameter, given: tuple[object, ...]) -> object:
+    """click would keep the last value, and the report would then pass for that of both."""
+    if len(given) > 1:
+        raise click.UsageError(f"give {option.opts[0]} once; for several projects, use a --config file")
+    return given[0] if given else None
 
 
 def with_keys(command: F) -> F:
     """Adds the namespace and the key policy."""
     options = [
         click.option("-n", "--namespace", type=values.NAMESPACE, help="The project's namespace."),
+        click.option(
+            "--project", type=values.NAME, multiple=True, callback=_once, help="A [[project]], by its name."
+        ),
         setting(
             "--key-template",
             type=values.TEMPLATE,
@@ -48,7 +62,13 @@ def with_ledger(command: F) -> F:
             show_default=f"{_USUAL_EVENTS}, if it exists",
             help="The ledger, or - for standard input.",
         ),
-        click.option("--repo", type=values.PATH, help=f"A repository with its ledger in {BOARD}."),
+        click.option(
+            "--repo",
+            type=values.PATH,
+            multiple=True,
+            callback=_once,
+            help=f"A repository with its ledger in {BOARD}.",
+        ),
         setting(
             "--store",
             type=values.PATH,
@@ -72,39 +92,69 @@ def _flags(ctx: click.Context) -> dict[str, Any]:
     if "repo" in flags:
         if "events" in flags:
             raise click.UsageError("give --events or --repo, not both")
-        flags["events"] = flags["repo"] / BOARD / "events.jsonl"
+        flags["events"] = ledger_of(flags["repo"])
     return flags
 
 
 def settings_of(ctx: click.Context, namespace: str) -> dict[str, Any]:
-    """A project's table outranks the environment, where H3_EVENTS may be set for another project."""
-    table: dict[str, Any] = ctx.meta.get(PROJECTS, {}).get(namespace, {})
+    """Those of the namespace's first project.
+
+    A project's table outranks the environment, where H3_EVENTS may be set for another project.
+    """
+    tables: Tables = ctx.meta.get(PROJECTS, {})
+    table = next((each for each in tables.values() if each["namespace"] == namespace), {})
     return ctx.params | table | _flags(ctx)
 
 
 def chosen_projects(ctx: click.Context, *, needs_ledger: bool = True) -> list[tuple[Project, Headers]]:
-    """The project that `-n` names, or else all in the config file, each with its credential."""
-    tables, flags = ctx.meta.get(PROJECTS, {}), _flags(ctx)
-    namespaces = [flags["namespace"]] if "namespace" in flags else list(tables)
-    if not namespaces:
-        raise click.UsageError("give -n NAMESPACE, or a --config file with [[project]] tables")
-    # A ledger is one project's. Held against another namespace, it would fill that with foreign narrations.
-    is_fleet = len(namespaces) > 1
+    """What `--project` or `-n` picks, or else all projects in the config file, each with its credential."""
+    tables, flags = dict(ctx.meta.get(PROJECTS, {})), _flags(ctx)
+    if not (names := _chosen_names(tables, flags)):
+        names = [flags["namespace"]]
+        if names[0] in tables:
+            raise click.UsageError(f"{names[0]!r} is a project's name and not its namespace; use --project")
+        tables[names[0]] = {"namespace": names[0]}
+    # A ledger is one project's. Held against another's keys, it would fill them with foreign narrations.
+    is_fleet = len(names) > 1
     if is_fleet and "events" in flags:
-        raise click.UsageError("--events and --repo are for one project; choose it with -n")
+        raise click.UsageError("--events and --repo are for one project; choose it with --project or -n")
+    settings = {name: ctx.params | table for name, table in tables.items()}
+    settings |= {name: settings[name] | flags for name in names}
+    projects = [project_from(each["namespace"], each, name) for name, each in settings.items()]
+    by_name = {project.name: project for project in fleet_from(projects)}
     chosen = []
-    for name in namespaces:
-        settings = settings_of(ctx, name)
-        project = project_from(name, settings)
+    for name in names:
+        project = by_name[name]
         if is_fleet and "events" not in tables[name]:
             if needs_ledger:
-                raise click.UsageError(f"the [[project]] {name!r} needs `events`, the path of its ledger")
+                raise click.UsageError(f"the [[project]] {name!r} needs `events` or `repo`, for its ledger")
             project = project._replace(events=None)
-        chosen.append((project, operator_credential(settings["api_key_file"])))
+        chosen.append((project, operator_credential(settings[name]["api_key_file"])))
     return chosen
 
 
-def project_from(namespace: str, settings: dict[str, Any]) -> Project:
+def _chosen_names(tables: Tables, flags: dict[str, Any]) -> list[str]:
+    """Empty if `-n` gives a namespace that no table has."""
+    name, namespace = flags.get("project"), flags.get("namespace")
+    if name and name not in tables:
+        known = f"there are {', '.join(tables)}" if tables else "give the --config file that has it"
+        raise click.UsageError(f"no [[project]] is named {name!r}; {known}")
+    if not (tables or namespace):
+        raise click.UsageError("give -n NAMESPACE, or a --config file with [[project]] tables")
+    sharing = [each for each, table in tables.items() if namespace in (None, table["namespace"])]
+    if name and name not in sharing:
+        raise click.UsageError(f"the project {name!r} is not in the namespace {namespace!r}")
+    names = [name] if name else sharing
+    if "events" not in flags or not names:
+        return names
+    ledger = os.path.realpath(flags["events"])
+    owners = [each for each, table in tables.items() if os.path.realpath(table.get("events", "")) == ledger]
+    if owners and not set(owners) & set(names):
+        raise click.UsageError(f"the ledger {flags['events']} is that of --project {owners[0]}")
+    return [each for each in names if each in owners] or names
+
+
+def project_from(namespace: str, settings: dict[str, Any], name: str | None = None) -> Project:
     return Project(
         namespace,
         events=settings.get("events") or _if_there(_USUAL_EVENTS),
@@ -114,7 +164,15 @@ def project_from(namespace: str, settings: dict[str, Any]) -> Project:
         accept=settings.get("accept") or (),
         from_tick=settings.get("from_tick") or 1,
         ticks=settings.get("ticks") or (),
+        alias=None if name == namespace else name,
     )
+
+
+def fleet_from(projects: list[Project]) -> list[Project]:
+    try:
+        return as_fleet(projects)
+    except KeysShared as error:
+        raise click.UsageError(str(error)) from None
 
 
 def _if_there(usual: str) -> Path | None:

@@ -109,6 +109,10 @@ def _wants_json(ctx: click.Context) -> bool:
     return bool(ctx.params["as_json"]) or not sys.stdout.isatty()
 
 
+def _is_fleet(ctx: click.Context, runs: list["Run"]) -> bool:
+    return len(runs) > 1 or not (ctx.params["namespace"] or ctx.params["project"])
+
+
 def _report(ctx: click.Context, runs: list["Run"]) -> str:
     """Prints the runs, and gives the worst of their verdicts."""
     from proxy.cli.findings import in_a_line, render
@@ -121,7 +125,7 @@ def _report(ctx: click.Context, runs: list["Run"]) -> str:
         for run, report in zip(runs, reports, strict=True):
             click.echo(render(report, next_command=_next_command(ctx, run)))
         return verdict
-    is_fleet = ctx.params["namespace"] is None
+    is_fleet = _is_fleet(ctx, runs)
     click.echo(_as_json({"verdict": verdict, "projects": reports} if is_fleet else reports[0]))
     # A CI log shows both streams, and nobody finds the cause of a failure in a line of JSON.
     for run, report in zip(runs, reports, strict=True):
@@ -146,8 +150,8 @@ def _as_json(report: object) -> str:
 
 def _next_command(ctx: click.Context, run: "Run") -> str | None:
     arguments = [each for each in ctx.meta[_ARGUMENTS] if each != "--apply"]
-    if ctx.params["namespace"] is None:
-        arguments += ["-n", run.project.namespace]
+    if run.project.owners or not ctx.params["namespace"]:
+        arguments += [] if ctx.params["project"] else ["--project", run.project.name]
     writes, most = len(run.plan.backfills), ctx.params["max_writes"]
     if run.written and not run.failed:
         return shlex.join(

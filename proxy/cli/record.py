@@ -28,9 +28,12 @@ def record(ctx: click.Context, /, *, tick: int, content_file: Path | None, **opt
 
     It exits 0 only when this content is confirmed under the tick's key, so it can be run again.
     """
-    if options["namespace"] is None:
-        raise click.UsageError("give -n NAMESPACE")
-    [(project, credential)], access = chosen_projects(ctx), access_from(options)
+    if not (options["namespace"] or options["project"]):
+        raise click.UsageError("give -n NAMESPACE, or --project NAME")
+    (project, credential), *others = chosen_projects(ctx, needs_ledger=False)
+    if others:
+        raise click.UsageError("several projects share that namespace; choose one with --project")
+    access = access_from(options)
     content = _read_content(content_file, limit=access.policy.max_body)
 
     import asyncio

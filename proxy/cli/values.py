@@ -118,6 +118,12 @@ def _token(text: str) -> str:
     return text
 
 
+def _name(text: str) -> str:
+    if not (0 < len(text) <= 200 and text.isprintable() and text == text.strip()):
+        raise ValueError(f"{text!r} is no name: give 1 to 200 visible characters, without a space at an end")
+    return text
+
+
 def _namespace(text: str) -> str:
     if not text or text != text.strip():
         raise ValueError(f"{text!r} is empty, or has a space at one end")
@@ -135,6 +141,7 @@ ENTRY_ID = _Kind("id", _entry_id)
 ENDPOINT = _Kind("host:port", _endpoint)
 HOST = _Kind("host", _host)
 LIMIT = _Kind("number", lambda text: 0 if text.strip() == "0" else _count(text))
+NAME = _Kind("name", _name)
 NAMESPACE = _Kind("name", _namespace)
 PATH = _FileName("path", _path)
 SIZE = _Kind("size", _size)

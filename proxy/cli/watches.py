@@ -1,6 +1,5 @@
 """What `serve` watches: each `[[project]]`, set up as `check` would set it up."""
 
-from pathlib import Path
 from typing import Any
 
 import click
@@ -9,7 +8,7 @@ from click.core import ParameterSource
 from proxy.cli import values
 from proxy.cli.access import operator_credential, with_api
 from proxy.cli.config import PROJECTS, F, all_of, setting
-from proxy.cli.projects import project_from, with_keys, with_ledger
+from proxy.cli.projects import fleet_from, project_from, with_keys, with_ledger
 from proxy.reconcile.project import Project
 from proxy.watch.settings import WRONG_KEY, Watch
 
@@ -71,13 +70,15 @@ def chosen_watches(ctx: click.Context) -> tuple[Watch, ...]:
             raise click.UsageError(f"--{flag} needs a --config file with [[project]] tables")
         return ()
     shared = _census.make_context(ctx.info_name, [], ctx.parent, default_map=ctx.default_map).params
-    return tuple(
-        _watch(name, shared | own | table | flags, table.get("events")) for name, table in tables.items()
-    )
-
-
-def _watch(namespace: str, settings: dict[str, Any], events: Path | None) -> Watch:
+    settings = {name: shared | own | table | flags for name, table in tables.items()}
     # Only the table can name the ledger. One that was guessed could fill the namespace with foreign ticks.
-    project = project_from(namespace, settings)._replace(events=events)
+    projects = [
+        project_from(table["namespace"], settings[name], name)._replace(events=table.get("events"))
+        for name, table in tables.items()
+    ]
+    return tuple(_watch(project, settings[project.name]) for project in fleet_from(projects))
+
+
+def _watch(project: Project, settings: dict[str, Any]) -> Watch:
     credential = operator_credential(settings["api_key_file"])
     return Watch(project, credential, **{name: settings[name] for name in OPTIONS})

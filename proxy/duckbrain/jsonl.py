@@ -6,6 +6,7 @@ which also finds objects that are fused, pretty-printed, in an array, or glued t
 
 import codecs
 import json
+import math
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -17,15 +18,9 @@ DEEPEST = 1000
 # Each try may walk to the end of the line, so a line of nothing but false starts is given up.
 _TRIES_A_LINE = 16
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_UNMARKED = ((re.compile(rb"([^\0]\0){2}"), "utf-16le"), (re.compile(rb"(\0[^\0]){2}"), "utf-16be"))
 # With the BOM that joining two files leaves in the middle, and the end-of-file mark of DOS.
 _FILLER = re.compile(rb"(?:[ \t,\x1a\x1e]|\xef\xbb\xbf)*+")
+_EMPTY_LINES = re.compile(rb"(?:(?:%s|\[\])\n)*+" % _FILLER.pattern)
 _TOKEN = re.compile(rb'"(?:[^"\\\n]++|\\.)*+"|[{}\[\]"]')
 _VALUE_MAY_FOLLOW = re.compile(rb"[:,\[]\s*+\Z")
 _OPENING = re.compile(rb'\{(?=\s*+")')
@@ -44,15 +39,21 @@ class Flaw(NamedTuple):
     cause: str
 
 
+class TooManyFlaws(Exception):
+    pass
+
+
 class _Broken(Exception):
     pass
 
 
 def as_utf8(data: bytes) -> bytes:
     """A text file's bytes as UTF-8 without a BOM. Bytes in no Unicode encoding stay as they are."""
-    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), None)
-    encoding = encoding or next((name for start, name in _UNMARKED if start.match(data)), None)
-    return data.decode(encoding, "replace").encode() if encoding else data.removeprefix(codecs.BOM_UTF8)
+    encoding = json.detect_encoding(data)
+    # UTF-8 stays undecoded, so that a bad byte costs only its line. So do the zeros that a crash leaves.
+    if encoding.startswith("utf-8") or data.startswith(bytes(4)):
+        return data.removeprefix(codecs.BOM_UTF8)
+    return data.decode(encoding, "replace").encode()
 
 
 def loads(text: bytes | str) -> Any:
@@ -68,11 +69,12 @@ def loads(text: bytes | str) -> Any:
 
 
 def objects(
-    data: bytes, flaws: list[Flaw], *, is_row: Callable[[Row], bool]
+    data: bytes, flaws: list[Flaw], *, is_row: Callable[[Row], bool], most_flaws: float = math.inf
 ) -> Iterator[tuple[int, bytes, Row]]:
     """Each object with its line and its bytes. Lines that hold anything else are added to `flaws`.
 
     After a tear, a whole object may be a member of the torn one or the next row. `is_row` decides.
+    Raises `TooManyFlaws` past `most_flaws`, since a damaged line costs far more than a whole one.
     """
     if b"\r" in data:
         data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
@@ -92,7 +94,11 @@ def objects(
                 at, line = end + 1, line + 1
                 continue
         yield from walker.walk(at, line)
-        at, line = walker.at + 1, walker.line + 1
+        if len(flaws) > most_flaws:
+            raise TooManyFlaws
+        empty = _EMPTY_LINES.match(data, walker.at)
+        at = max(empty.end() if empty else 0, walker.at + 1)
+        line = walker.line + data.count(b"\n", walker.at, at)
     if walker.array_line:
         flaws.append(Flaw(walker.array_line, "opens an array that is never closed"))
 

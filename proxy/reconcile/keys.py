@@ -1,16 +1,19 @@
 """Which keys count as a tick's narration, and which one a backfill gets. No I/O."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
+
+from proxy.reconcile.runids import RUN_ID, is_run_id, run_number
 
 DEFAULT_TEMPLATES = ("{prefix}{tick}/chain", "{prefix}{tick}", "/tick/{tick}")
 
 _ALL_TICKS = range(1, 2**63 - 1)
-_TICK = re.compile(r"\{tick(?::0([1-9])d?)?\}")
+_TICK = re.compile(r"\{(?:tick(?::0([1-9])d?)?|(run))\}")
 _SPAN = re.compile(r"(\d{1,18})?(-)?(\d{1,18})?", re.ASCII)
 _NUMBER = "([0-9]{1,18})"
+_PROJECT = re.compile(r"/projects?/([^/]+)/")
 
 
 class Template(NamedTuple):
@@ -20,6 +23,10 @@ class Template(NamedTuple):
     width: int
     tail: str
     ticks: range = _ALL_TICKS
+    is_run: bool = False
+
+    def family(self, namespace: str) -> "Family":
+        return Family(_expand(self.head, namespace), self.width, _expand(self.tail, namespace), self.is_run)
 
 
 class Family(NamedTuple):
@@ -28,12 +35,22 @@ class Family(NamedTuple):
     head: str
     width: int
     tail: str
+    # Whether the keys have the tick's run id, and not its number.
+    is_run: bool = False
 
-    def key(self, tick: int) -> str:
+    def key(self, tick: int | str) -> str:
         return f"{self.head}{str(tick).zfill(self.width)}{self.tail}"
 
+    @property
+    def pattern(self) -> str:
+        """With one group. Only the spelling that `key` gives: `/tick/007` is not the key of tick 7."""
+        width = self.width
+        tick = f"[0-9]{{{width}}}|[1-9][0-9]{{{width},17}}" if width else "[1-9][0-9]{0,17}"
+        return f"{re.escape(self.head)}({RUN_ID if self.is_run else tick}){re.escape(self.tail)}"
+
     def __str__(self) -> str:
-        return f"{self.head}{{tick{f':0{self.width}d' if self.width else ''}}}{self.tail}"
+        place = "run" if self.is_run else f"tick:0{self.width}d" if self.width else "tick"
+        return f"{self.head}{{{place}}}{self.tail}"
 
 
 class Fit(Enum):
@@ -53,14 +70,14 @@ class Filing(NamedTuple):
 def parse_template(text: str) -> Template:
     """Raises `ValueError`."""
     parts = _TICK.split(text)
-    if len(parts) != 3:
-        raise ValueError(f"{text!r} must have {{tick}} once, as in /tick/{{tick}}")
-    head, width, tail = parts
+    if len(parts) != 4:
+        raise ValueError(f"{text!r} must have {{tick}} or {{run}} once, as in /tick/{{tick}}")
+    head, width, run, tail = parts
     if re.search("[{}]", _expand(head + tail, "")):
-        raise ValueError(f"{text!r} has braces other than {{ns}}, {{prefix}} and {{tick}}")
+        raise ValueError(f"{text!r} has braces other than {{ns}}, {{prefix}}, {{tick}} and {{run}}")
     if not _expand(head, "").startswith("/") or not text.isprintable() or text != text.strip():
         raise ValueError(f"{text!r} is no key: it must start with / or {{prefix}}, and end without a space")
-    return Template(head, int(width or 0), tail)
+    return Template(head, int(width or 0), tail, is_run=bool(run))
 
 
 def parse_accepted(text: str) -> Template:
@@ -74,6 +91,13 @@ def parse_accepted(text: str) -> Template:
 def parse_ticks(text: str) -> tuple[range, ...]:
     """A list such as `400,405-409`. Raises `ValueError`."""
     return tuple(_span(part.replace(" ", "")) for part in text.split(","))
+
+
+def parse_prefix(text: str) -> str:
+    """Raises `ValueError`."""
+    if not text.startswith("/") or not text.isprintable() or text != text.strip() or re.search("[{}]", text):
+        raise ValueError(f"{text!r} is not the start of a key, such as /project/helix/status")
+    return text
 
 
 def _span(text: str) -> range:
@@ -90,32 +114,64 @@ def _expand(text: str, namespace: str) -> str:
     return text.replace("{prefix}", "/project/{ns}/tick/").replace("{ns}", namespace)
 
 
+def project_named(key: str) -> str | None:
+    """The project that a key, or the start of one, has in its path."""
+    return match[1] if (match := _PROJECT.match(key)) else None
+
+
+def accepted_families(
+    namespace: str, template: Template | None, accept: Sequence[Template], *, with_defaults: bool = True
+) -> dict[Family, list[range]]:
+    """Each with the ticks that it counts for."""
+    defaults = map(parse_template, DEFAULT_TEMPLATES if with_defaults else ())
+    accepted: dict[Family, list[range]] = {}
+    for each in (*([template] if template else defaults), *accept):
+        accepted.setdefault(each.family(namespace), []).append(each.ticks)
+    if template and all(family.is_run for family in accepted):
+        # In a ledger that has both kinds, a tick without a run id has its number in that place.
+        accepted[template.family(namespace)._replace(is_run=False)] = [_ALL_TICKS]
+    return accepted
+
+
 class KeyPolicy:
     def __init__(
-        self, namespace: str, template: Template | None = None, accept: Sequence[Template] = ()
+        self,
+        namespace: str,
+        template: Template | None = None,
+        accept: Sequence[Template] = (),
+        *,
+        with_defaults: bool = True,
+        run_ids: Mapping[str, int] | None = None,
+        is_foreign: Callable[[str], bool] | None = None,
     ) -> None:
-        def family(each: Template) -> Family:
-            return Family(_expand(each.head, namespace), each.width, _expand(each.tail, namespace))
+        """`run_ids` has the tick of each run id; without it, any id is taken for a tick of this project.
 
-        defaults = [parse_template(text) for text in DEFAULT_TEMPLATES]
+        `is_foreign` knows the keys of the other projects in the namespace, if there are any.
+        """
         self.namespace = namespace
         # The family that is written, unless that is left to the records.
-        self.fixed = family(template) if template else None
-        self.accepted: dict[Family, list[range]] = {}
-        for each in (*([template] if template else defaults), *accept):
-            self.accepted.setdefault(family(each), []).append(each.ticks)
+        self.fixed = template.family(namespace) if template else None
+        self.accepted = accepted_families(namespace, template, accept, with_defaults=with_defaults)
+        self._run_ids = run_ids
+        self._ids_of: dict[int, list[str]] = {}
+        for run_id, tick in (run_ids or {}).items():
+            self._ids_of.setdefault(tick, []).append(run_id)
+        self._is_foreign = is_foreign
 
-        self._families = list(dict.fromkeys([*self.accepted, *map(family, defaults)]))
-        self._patterns = {
-            each: re.compile(f"{re.escape(each.head)}{_pattern(each)}{re.escape(each.tail)}")
-            for each in self._families
-        }
-        self._known = re.compile("|".join(each.pattern for each in self._patterns.values()))
-        self._drift = f"/project/{namespace}/"
-        heads = "|".join(dict.fromkeys(re.escape(each.head) for each in self._families))
-        self._below = re.compile(
-            f"({heads}|{re.escape(self._drift)}(?:.*?/)?tick/){_NUMBER}(/.*)?", re.DOTALL
+        # The default keys are named after the namespace. To a guest in it they are its host's, not misfiles.
+        defaults = list(accepted_families(namespace, None, ()))
+        home = self.fixed and project_named(self.fixed.head)
+        is_guest = (
+            home != namespace if home else bool(is_foreign and self.accepted.keys().isdisjoint(defaults))
         )
+        is_host = bool(self.accepted) and not is_guest
+        self._families = list(dict.fromkeys([*self.accepted, *(defaults if is_host else ())]))
+        self._patterns = {each: re.compile(each.pattern) for each in self._families}
+        self._known = re.compile("|".join(each.pattern for each in self._families))
+        self._drift = f"/project/{owner}/" if (owner := namespace if is_host else home) else None
+        heads = [re.escape(each.head) for each in self._families if not each.is_run]
+        heads += [f"{re.escape(self._drift)}(?:.*?/)?tick/"] if self._drift else []
+        self._below = re.compile(f"({'|'.join(dict.fromkeys(heads)) or '(?!)'}){_NUMBER}(/.*)?", re.DOTALL)
 
     def accepts(self, family: Family, tick: int) -> bool:
         for span in self.accepted.get(family, ()):  # noqa: SIM110 - twice as fast, and runs for every key
@@ -125,36 +181,52 @@ class KeyPolicy:
 
     def keys(self, tick: int) -> list[str]:
         """The accepted keys of a tick, apart from those that a ledger names."""
-        return [family.key(tick) for family in self.accepted if self.accepts(family, tick)]
+        return [key for family in self.accepted for key in self._keys_in(family, tick)]
+
+    def _keys_in(self, family: Family, tick: int) -> list[str]:
+        if not self.accepts(family, tick):
+            return []
+        if family.is_run:
+            return [family.key(run_id) for run_id in self._ids_of.get(tick, ())]
+        is_its_run_number = any(run_number(run_id) == tick for run_id in self._ids_of.get(tick, ()))
+        return [] if is_its_run_number else [family.key(tick)]
+
+    def is_foreign(self, key: str) -> bool:
+        return bool(self._is_foreign and self._is_foreign(key))
 
     def locate(self, key: str) -> Filing | None:
         """The tick that a key belongs to and how well, or None if it is no tick's key of this project."""
+        if self._is_foreign and self._is_foreign(key):
+            return None
         if (match := self._known.fullmatch(key)) and (group := match.lastindex):
-            family, tick = self._families[group - 1], int(match[group])
-            if self.accepts(family, tick):
+            family = self._families[group - 1]
+            tick = self._tick_of(match[group]) if family.is_run else int(match[group])
+            if tick is not None and self.accepts(family, tick):
                 return Filing(tick, family, Fit.ACCEPTED)
             # Families can share a key, as {tick} and {tick:03d} do from 100 on.
             for other, pattern in self._patterns.items():
-                if (again := pattern.fullmatch(key)) and self.accepts(other, int(again[1])):
-                    return Filing(int(again[1]), other, Fit.ACCEPTED)
-            return Filing(tick, family, Fit.MISFILED)
+                again = (found := pattern.fullmatch(key)) and self._tick_of(found[1])
+                if again and self.accepts(other, again):
+                    return Filing(again, other, Fit.ACCEPTED)
+            return None if tick is None else Filing(tick, family, Fit.MISFILED)
         if match := self._below.fullmatch(key):
             head, number, tail = match.groups("")
-            has_drifted = head.startswith(self._drift) and head.endswith("/tick/") and not tail
+            has_drifted = (
+                self._drift and head.startswith(self._drift) and head.endswith("/tick/") and not tail
+            )
             return Filing(int(number), Family(head, 0, tail), Fit.MISFILED if has_drifted else Fit.WRONG)
         return None
 
+    def _tick_of(self, text: str) -> int | None:
+        if not is_run_id(text):
+            return int(text)
+        return run_number(text) if self._run_ids is None else self._run_ids.get(text)
+
     def key_to_write(self, tick: int, highest: Mapping[Family, int]) -> str:
-        """`highest` has the highest narrated tick of each accepted family."""
-        fitting = (family for family in self.accepted if self.accepts(family, tick))
-        return (self.fixed or max(fitting, key=lambda family: highest.get(family, 0))).key(tick)
-
-
-def _pattern(family: Family) -> str:
-    """Only the spelling that `Family.key` gives: `/tick/007` is not the key of tick 7."""
-    if family.width:
-        return f"([0-9]{{{family.width}}}|[1-9][0-9]{{{family.width},17}})"
-    return "([1-9][0-9]{0,17})"
+        """`highest` has the highest narrated tick of each accepted family. Empty if none fits the tick."""
+        fitting = {family: keys[0] for family in self.accepted if (keys := self._keys_in(family, tick))}
+        best = max(fitting, key=lambda family: (family == self.fixed, highest.get(family, 0)), default=None)
+        return fitting[best] if best else ""
 
 
 def highest_narrated(filings: Iterable[Filing], *, up_to: int) -> dict[Family, int]:

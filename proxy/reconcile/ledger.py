@@ -2,22 +2,26 @@
 
 import os
 import stat
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from proxy.duckbrain.jsonl import Flaw, Row, as_utf8, loads, objects
+from proxy.duckbrain.jsonl import Flaw, Row, TooManyFlaws, as_utf8, loads, objects
 from proxy.reconcile import events
 from proxy.reconcile.events import Claim
 
 STANDARD_INPUT = Path("-")
 LARGEST_LEDGER = 2**30
+# Lines that are unreadable, or hold an object that is no ledger's row.
+MOST_JUNK = 1000
 # Ticks further apart than this do not belong to one run of ticks.
 LONGEST_JUMP = 10_000
 # A run with fewer ticks than this, beside a longer one, is taken for a mistyped number.
 _SHORTEST_RUN = 3
 _MOST_IDLE = 1_000_000
 _READS = 5
+_HEADER_BYTES = 2**20
 
 
 class LedgerError(Exception):
@@ -89,7 +93,11 @@ def _snapshot(path: Path) -> bytes:
 def _read_header(path: Path) -> Header | None:
     if not path.is_file():
         return None
-    first = next(objects(as_utf8(path.read_bytes()), [], is_row=lambda _: False), None)
+    with path.open("rb") as file:
+        rows = objects(as_utf8(file.read(_HEADER_BYTES)), [], is_row=lambda _: False, most_flaws=MOST_JUNK)
+    first = None
+    with suppress(TooManyFlaws):
+        first = next(rows, None)
     row = first[2] if first else {}
     namespace = row.get("namespace")
     return Header(
@@ -100,9 +108,21 @@ def _read_header(path: Path) -> Header | None:
 def parse_ledger(data: bytes) -> Ledger:
     """Raises `LedgerError`, whose message completes "the ledger …"."""
     ledger = Ledger()
-    ticks = ledger.ticks
-    first_lines: list[int] = []  # in the order of `ticks`
-    for line, raw, row in objects(as_utf8(data), ledger.unreadable, is_row=events.is_row):
+    try:
+        first_lines = _sort_rows(ledger, as_utf8(data))
+    except TooManyFlaws:
+        first = "; line {} {}".format(*ledger.unreadable[0]) if ledger.unreadable else ""
+        raise LedgerError(f"has over {MOST_JUNK:,} lines that are no rows of a ledger{first}") from None
+    if not ledger.ticks:
+        raise LedgerError(f"yields no tick: {_why_no_tick(ledger)}")
+    _find_runs(ledger, first_lines)
+    return ledger
+
+
+def _sort_rows(ledger: Ledger, data: bytes) -> list[int]:
+    """Gives the first line of each tick, in the order of `ledger.ticks`."""
+    ticks, first_lines, strays = ledger.ticks, [], 0
+    for line, raw, row in objects(data, ledger.unreadable, is_row=events.is_row, most_flaws=MOST_JUNK):
         ledger.rows += 1
         tick = row.get("tick_number")
         is_usual = type(tick) is int and tick > 0
@@ -110,6 +130,9 @@ def parse_ledger(data: bytes) -> Ledger:
             tick = events.tick_of(row)
             if tick is None:
                 ledger.without_tick.append(line)
+                strays += not (events.is_row(row) or "tick" in row)
+                if strays > MOST_JUNK:
+                    raise TooManyFlaws
                 continue
         if (board := ticks.get(tick)) is None:
             board = ticks[tick] = []
@@ -121,10 +144,7 @@ def parse_ledger(data: bytes) -> Ledger:
                 if named := events.named_keys(levels, tick):
                     ledger.named_keys[tick] = list(dict.fromkeys(ledger.named_keys.get(tick, []) + named))
                 ledger.claims += events.claims(levels, tick, line)
-    if not ticks:
-        raise LedgerError(f"yields no tick: {_why_no_tick(ledger)}")
-    _find_runs(ledger, first_lines)
-    return ledger
+    return first_lines
 
 
 def _why_no_tick(ledger: Ledger) -> str:

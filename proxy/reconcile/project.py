@@ -1,13 +1,20 @@
 """What a run is told about one project. Light to import."""
 
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from proxy.duckbrain.write import BODY_LIMIT
-from proxy.reconcile.keys import KeyPolicy, Template
+from proxy.reconcile.keys import KeyPolicy, Template, accepted_families
+from proxy.reconcile.owners import Owners
 
 # Where a repository keeps its ledger.
 BOARD = Path(".coding-hermes/board")
+
+
+def ledger_of(repo: Path) -> Path:
+    return repo / BOARD / "events.jsonl"
 
 
 class Project(NamedTuple):
@@ -23,15 +30,54 @@ class Project(NamedTuple):
     from_tick: int = 1
     # The ticks to judge, if not all.
     ticks: tuple[range, ...] = ()
+    # Its name, if that is not its namespace.
+    alias: str | None = None
+    # Who has which keys, if other projects share the namespace. `as_fleet` sets it.
+    owners: Owners | None = None
+    # If given, a record below this counts for the tick during which it was written.
+    key_prefix: str | None = None
 
-    def key_policy(self) -> KeyPolicy:
-        return KeyPolicy(self.namespace, self.key_template, self.accept)
+    @property
+    def name(self) -> str:
+        return self.alias or self.namespace
+
+    def key_policy(self, run_ids: Mapping[str, int] | None = None) -> KeyPolicy:
+        return KeyPolicy(
+            self.namespace,
+            self.key_template,
+            self.accept,
+            with_defaults=not self.key_prefix,
+            run_ids=run_ids,
+            is_foreign=partial(self.owners.is_foreign, self.name) if self.owners else None,
+        )
 
     def names(self, tick: int) -> bool:
         return any(tick in span for span in self.ticks)
 
     def covers(self, tick: int) -> bool:
         return tick >= self.from_tick and (not self.ticks or self.names(tick))
+
+
+def as_fleet(projects: Sequence[Project]) -> list[Project]:
+    """The same projects, each aware of those that share its namespace. Raises `KeysShared`."""
+    sharing: dict[str, list[Project]] = {}
+    for project in projects:
+        sharing.setdefault(project.namespace, []).append(project)
+    owners = {namespace: _owners(each) for namespace, each in sharing.items() if len(each) > 1}
+    return [project._replace(owners=owners.get(project.namespace)) for project in projects]
+
+
+def _owners(projects: Sequence[Project]) -> Owners:
+    families = (
+        (each.name, family)
+        for each in projects
+        for family in accepted_families(
+            each.namespace, each.key_template, each.accept, with_defaults=not each.key_prefix
+        )
+    )
+    return Owners(
+        tuple(families), tuple((each.name, each.key_prefix) for each in projects if each.key_prefix)
+    )
 
 
 class Filling(NamedTuple):

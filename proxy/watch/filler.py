@@ -83,7 +83,7 @@ class Filler:
             result = Result(error=well_formed(str(error)))
 
         self.failed.pop(tick, None)
-        about = {"namespace": project.namespace, "tick": tick, "key": key[:200]}
+        about = {**self._watch.about, "tick": tick, "key": key[:200]}
         if result.error:
             self.failed[tick] = None
             self._metrics.backfills["failed"].inc()

@@ -33,6 +33,7 @@ class WrongKey(NamedTuple):
 class KeyCheck:
     def __init__(self, watch: Watch, metrics: ProjectMetrics) -> None:
         self._project = watch.project
+        self._about = watch.about
         self._action = watch.wrong_key
         self._policy = watch.project.key_policy()
         self._metrics = metrics
@@ -57,7 +58,7 @@ class KeyCheck:
         self._metrics.wrong_keys[self._action].inc()
         log.warning(
             "key.misfiled",
-            namespace=self._project.namespace,
+            **self._about,
             key=key[:200],
             right_key=right[:200],
             action=self._action,

@@ -1,4 +1,4 @@
-"""What the watch counts. The only label of a user's choosing is the namespace of a configured project."""
+"""What the watch counts. The only label of a user's choosing is the name of a configured project."""
 
 from prometheus_client import Counter, Gauge
 
@@ -22,6 +22,12 @@ class WatchMetrics:
         self.backfills = counter("watch_backfills", "The watch's backfills, by outcome.", "outcome")
         self.wrong_keys = counter("wrong_keys", "Writes under a misfiled key, by what was done.", "action")
 
+    def forget(self, project: str) -> None:
+        for metric in vars(self).values():
+            for labels in {tuple(each.labels.values()) for each in metric.collect()[0].samples}:
+                if labels[0] == project:
+                    metric.remove(*labels)
+
 
 class ProjectMetrics:
     """Each series starts at 0, so that an alert sees its first increase."""
@@ -33,8 +39,8 @@ class ProjectMetrics:
         self.wrong_keys = {each: metrics.wrong_keys.labels(namespace, each) for each in ("warn", "refuse")}
 
     def show(self, watched: Watched) -> None:
-        metrics, namespace = self._metrics, watched.namespace
-        metrics.gaps.labels(namespace).set(watched.gaps)
-        metrics.overdue.labels(namespace).set(watched.overdue)
-        metrics.has_verdict.labels(namespace).set(bool(watched.census_at and not watched.no_verdict))
-        metrics.census_at.labels(namespace).set(watched.census_at or 0)
+        metrics, project = self._metrics, watched.name
+        metrics.gaps.labels(project).set(watched.gaps)
+        metrics.overdue.labels(project).set(watched.overdue)
+        metrics.has_verdict.labels(project).set(bool(watched.census_at and not watched.no_verdict))
+        metrics.census_at.labels(project).set(watched.census_at or 0)

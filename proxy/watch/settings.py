@@ -18,3 +18,8 @@ class Watch:
     backfill: bool = False
     max_writes: int = 20
     wrong_key: str = "warn"
+
+    @property
+    def about(self) -> dict[str, str]:
+        """What each of its log lines has."""
+        return {"namespace": self.project.namespace, "project": self.project.name}

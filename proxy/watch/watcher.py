@@ -1,8 +1,9 @@
 """The rounds of the watch: take a census, keep it, tell what is new, and fill what is overdue."""
 
 import asyncio
+import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 
 import structlog
@@ -47,7 +48,7 @@ class Watcher:
         turns: asyncio.Lock,
     ) -> None:
         self.check_key = KeyCheck(watch, metrics)
-        self._watch = watch
+        self.watch = watch
         self._watched, self._lasting = kept
         self._outbox = outbox
         self._metrics = metrics
@@ -67,7 +68,7 @@ class Watcher:
     async def run(self) -> None:
         while True:
             await self.round()
-            await asyncio.sleep(self._watch.interval)
+            await asyncio.sleep(self.watch.interval)
 
     async def round(self) -> Watched:
         """Never raises: whatever goes wrong is this round's lack of a verdict."""
@@ -77,7 +78,7 @@ class Watcher:
             except NoVerdict as error:
                 await self._note_no_verdict(well_formed(str(error)))
             except Exception as error:
-                log.exception("watch.failed", namespace=self._watched.namespace)
+                log.exception("watch.failed", **self.watch.about)
                 await self._note_no_verdict(f"the round failed ({type(error).__name__}); see the proxy's log")
             return self._watched
 
@@ -95,7 +96,7 @@ class Watcher:
             order = Order(
                 self._watched, self._lasting, time.time(), self._filling, filler.plans, tuple(filler.failed)
             )
-            job = child.Job(self._watch.project, self._outbox.path, order, secrets_in(self._watch.credential))
+            job = child.Job(self.watch.project, self._outbox.path, order, secrets_in(self.watch.credential))
             taken = await child.take(job, self._get)
         findings = taken.findings
         self._lasting = findings.lasting
@@ -107,20 +108,20 @@ class Watcher:
         return taken
 
     def _tell(self, findings: Findings) -> None:
-        namespace = self._watched.namespace
+        about = self.watch.about
         if self._told:
-            log.info("watch.recovered", namespace=namespace)
+            log.info("watch.recovered", **about)
             self._told = None
         for gap in findings.newly_overdue:
-            log.warning("watch.gap", namespace=namespace, tick=gap.tick, status=gap.status, key=gap.key[:200])
+            log.warning("watch.gap", **about, tick=gap.tick, status=gap.status, key=gap.key[:200])
         if more := findings.newly_overdue_count - len(findings.newly_overdue):
-            log.warning("watch.more_gaps", namespace=namespace, count=more)
+            log.warning("watch.more_gaps", **about, count=more)
         self._metrics.found.inc(findings.newly_overdue_count)
 
     async def _note_no_verdict(self, cause: str) -> None:
         """The gaps of the last census stand, and so does the start of their grace."""
         if cause != self._told:
-            log.warning("watch.no_verdict", namespace=self._watched.namespace, cause=cause)
+            log.warning("watch.no_verdict", **self.watch.about, cause=cause)
             self._told = cause
         await self._keep(self._watched._replace(round_at=time.time(), no_verdict=cause), Edits.keep_watched)
 
@@ -130,41 +131,109 @@ class Watcher:
         try:
             await self._outbox.write(lambda edits: change(edits, watched))
         except OutboxError as error:
-            log.error("watch.unsaved", namespace=watched.namespace, cause=str(error))
+            log.error("watch.unsaved", **self.watch.about, cause=str(error))
 
 
 class Watchers:
-    def __init__(self, by_namespace: dict[str, Watcher]) -> None:
-        self.by_namespace = by_namespace
-        self._tasks: list[asyncio.Task[None]] = []
+    def __init__(self, by_namespace: dict[str, Watcher], maker: "_Maker | None" = None) -> None:
+        self._maker = maker
+        self._tasks: dict[Watcher, asyncio.Task[None]] = {}
+        self._is_started = False
+        self._index(list(by_namespace.values()))
+
+    def _index(self, watchers: list[Watcher]) -> None:
+        self.by_name = {each.watch.project.name: each for each in watchers}
+        self._sharing: dict[str, list[Watcher]] = {}
+        for each in watchers:
+            self._sharing.setdefault(each.watch.project.namespace, []).append(each)
+        # The first project of each.
+        self.by_namespace = {namespace: sharing[0] for namespace, sharing in self._sharing.items()}
 
     def start(self) -> None:
-        self._tasks = [asyncio.create_task(watcher.run()) for watcher in self.by_namespace.values()]
+        self._is_started = True
+        for watcher in self.by_name.values():
+            if watcher not in self._tasks:
+                self._tasks[watcher] = asyncio.create_task(watcher.run())
 
     async def stop(self) -> None:
         """A backfill that is under way stays in the outbox, like any other write."""
-        for task in self._tasks:
+        self._is_started = False
+        await self._end(list(self._tasks))
+
+    async def _end(self, watchers: list[Watcher]) -> None:
+        tasks = [self._tasks.pop(each) for each in watchers if each in self._tasks]
+        for task in tasks:
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def replace(self, watches: Sequence[Watch]) -> None:
+        """Watch these instead. An unchanged project runs on. Raises `OutboxError`, and then all do."""
+        assert self._maker is not None
+        wanted = {watch.project.name: watch for watch in watches}
+        same = {name: each for name, each in self.by_name.items() if each.watch == wanted.get(name)}
+        # First, or a round that ends meanwhile would save a project that has just been forgotten.
+        await self._end([each for name, each in self.by_name.items() if name not in same])
+        try:
+            made = await self._maker.make([each for name, each in wanted.items() if name not in same], same)
+            for name in self.by_name.keys() - wanted.keys():
+                self._maker.metrics.forget(name)
+            self._index([same.get(name) or made[name] for name in wanted])
+        finally:
+            if self._is_started:
+                self.start()
 
     async def check_key(self, write: Write) -> WrongKey | None:
-        watcher = self.by_namespace.get(write.namespace)
-        return await watcher.check_key(write.key) if watcher else None
+        for watcher in self._sharing.get(write.namespace, ()):
+            if wrong := await watcher.check_key(write.key):
+                return wrong
+        return None
 
 
-def _take_up(edits: Edits, watches: Sequence[Watch]) -> list[tuple[Watched, list[Lasting]]]:
+class _Maker:
+    """Has what all watchers share."""
+
+    def __init__(self, outbox: Outbox, courier: Courier, policy: Policy) -> None:
+        self.metrics = WatchMetrics(courier.metrics)
+        self._delivery = outbox, courier, policy
+        self._slots, self._turns = asyncio.Semaphore(_CENSUSES_AT_ONCE), asyncio.Lock()
+
+    async def make(self, watches: Sequence[Watch], running: Container[str] = ()) -> dict[str, Watcher]:
+        outbox, courier, policy = self._delivery
+        earlier = await outbox.write(partial(_take_up, watches=watches, running=running))
+        watchers = {}
+        for watch, kept in zip(watches, earlier, strict=True):
+            name = watch.project.name
+            own = ProjectMetrics(self.metrics, name)
+            watchers[name] = Watcher(watch, kept, outbox, courier, policy, own, self._slots, self._turns)
+        return watchers
+
+
+def _take_up(
+    edits: Edits, watches: Sequence[Watch], running: Container[str]
+) -> list[tuple[Watched, list[Lasting]]]:
     """What an earlier run kept of each project. Any other is forgotten, since nothing would update it."""
-    earlier = {each.namespace: each for each in edits.watched()}
+    homes = {watch.project.name: watch.project.namespace for watch in watches}
+    earlier = {}
+    for each in edits.watched():
+        if each.namespace == homes.get(each.name):
+            earlier[each.name] = each
+        elif each.name not in running:
+            edits.forget_watched(each.name)
     kept = []
     for watch in watches:
-        fresh = Watched(watch.project.namespace, watch.interval, watch.grace, watch.backfill)
-        watched = earlier.pop(fresh.namespace, fresh)._replace(
-            interval=watch.interval, grace=watch.grace, backfill=watch.backfill
+        project = watch.project
+        fresh = Watched(project.namespace, watch.interval, watch.grace, watch.backfill)
+        patterns = [family.pattern for family in project.key_policy().accepted]
+        patterns += [f"{re.escape(project.key_prefix)}.*"] if project.key_prefix else []
+        watched = earlier.get(project.name, fresh)._replace(
+            interval=watch.interval,
+            grace=watch.grace,
+            backfill=watch.backfill,
+            alias=project.alias,
+            key_pattern="|".join(patterns),
         )
         edits.keep_watched(watched)
-        kept.append((watched, edits.lasting(watched.namespace)))
-    for namespace in earlier:
-        edits.forget_watched(namespace)
+        kept.append((watched, edits.lasting(project.name)))
     return kept
 
 
@@ -172,10 +241,5 @@ async def make_watchers(
     watches: Sequence[Watch], outbox: Outbox, courier: Courier, policy: Policy
 ) -> Watchers:
     """Raises `OutboxError`."""
-    metrics, slots, watchers = WatchMetrics(courier.metrics), asyncio.Semaphore(_CENSUSES_AT_ONCE), {}
-    turns = asyncio.Lock()
-    for watch, kept in zip(watches, await outbox.write(partial(_take_up, watches=watches)), strict=True):
-        namespace = watch.project.namespace
-        own = ProjectMetrics(metrics, namespace)
-        watchers[namespace] = Watcher(watch, kept, outbox, courier, policy, own, slots, turns)
-    return Watchers(watchers)
+    maker = _Maker(outbox, courier, policy)
+    return Watchers(await maker.make(watches), maker)

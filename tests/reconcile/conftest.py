@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from proxy.cli import main
 from tests.harness import ROOT
-from tests.reconcile.helpers import event
+from tests.reconcile.helpers import write_ledger
 
 
 class Operator:
@@ -24,12 +24,14 @@ class Operator:
         self.events.parent.mkdir()
 
     def ledger(self, *rows, ticks_total=None):
-        """A row that is a number stands for a usual event of that tick."""
-        lines = (json.dumps(event(row) if isinstance(row, int) else row) + "\n" for row in rows)
-        self.events.write_text("".join(lines))
-        if ticks_total:
-            header = {"namespace": "h3", "ticks_total": ticks_total}
-            self.events.with_name("board.jsonl").write_text(json.dumps(header))
+        write_ledger(self.events, rows, ticks_total and {"namespace": "h3", "ticks_total": ticks_total})
+
+    def fleet(self, text):
+        """Gives a function that runs a command with this config file."""
+        config = self.events.parent.with_name("fleet.toml")
+        config.write_text(text)
+        usual = ("--config", config, "--api", self.api, "--outbox", self.outbox, "--settle", "0.05")
+        return lambda *arguments, **options: self.bare(*arguments, *usual, **options)
 
     def arguments(self, command, *flags):
         ledger = () if command == "record" else ("--events", self.events)

@@ -10,6 +10,7 @@ from aiohttp.test_utils import TestServer
 
 from outbox.listing import Filter
 from outbox.reader import read_only
+from proxy.reconcile.project import ledger_of
 
 both = pytest.mark.parametrize("generation", ["august", "november"])
 
@@ -23,6 +24,18 @@ def event(tick, detail=None, **more):
         "tick_number": tick,
         **more,
     }
+
+
+def write_ledger(path, rows, header=None):
+    """A row that is a number stands for a usual event of that tick."""
+    path.write_text("".join(json.dumps(event(row) if isinstance(row, int) else row) + "\n" for row in rows))
+    if header:
+        path.with_name("board.jsonl").write_text(json.dumps(header))
+
+
+def repo(folder, *rows, **header):
+    ledger_of(folder).parent.mkdir(parents=True)
+    write_ledger(ledger_of(folder), rows, header)
 
 
 def narrate(brain, *ticks, family="/tick/{}"):

@@ -176,3 +176,18 @@ def test_a_ledger_that_is_rewritten_during_the_read_is_read_again(tmp_path, monk
     monkeypatch.setattr(os, "fstat", rewrite_after_the_read)
 
     assert list(read_ledger(path).ticks) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("junk", ["junk", "{", "{}", '{"a": 1}', "[1]"])
+def test_a_file_of_junk_is_refused_with_the_limit(junk):
+    assert list(parse(event(1), *[junk] * 3).ticks) == [1]
+    with pytest.raises(LedgerError, match="has over 1,000 lines that are no rows"):
+        parse(event(1), *[junk] * 1001)
+
+
+def test_empty_lines_are_no_junk_and_are_counted():
+    assert parse(event(1), *["", " ", "[]", ","] * 1000, "oops").unreadable[0].line == 4002
+
+
+def test_the_zeros_of_a_crash_are_not_taken_for_an_encoding():
+    assert list(parse_ledger(bytes(10) + CLEAN.encode()).ticks) == [1, 2, 3]

@@ -1,0 +1,23 @@
+"""Run ids, which newer ledgers have beside tick numbers or in their place: `garden-2026-10-01-09-30-00`."""
+
+import re
+
+# When the run began. The seconds may be left out.
+STAMP = r"[0-9]{4}(?:-[0-9]{2}){4,5}"
+RUN_ID = rf"(?:[\w.-]{{1,200}}?-)?{STAMP}"
+
+_RUN_ID = re.compile(rf"(?:[\w.-]{{1,200}}?-)?({STAMP})")
+
+
+def is_run_id(text: object) -> bool:
+    return isinstance(text, str) and _RUN_ID.fullmatch(text) is not None
+
+
+def run_number(run_id: str) -> int:
+    """The number of a tick that has none: the digits of its run id's time, such as 20261001093000.
+
+    They sort runs by time, and unlike a place in the ledger they outlast its rewriting.
+    """
+    match = _RUN_ID.fullmatch(run_id)
+    assert match is not None
+    return int(match[1].replace("-", "").ljust(14, "0"))
