@@ -1,6 +1,5 @@
 """The one writable connection, and the transaction that a batch of changes shares. Blocking code."""
 
-import os
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from typing import TypeVar, cast
 from outbox import schema
 from outbox.edits import Edits
 from outbox.errors import OutboxError, explained, unusable
+from outbox.integrity import OpenFiles
 from outbox.locks import POLL, WriteLock, driver_lock, has_driver
 from outbox.reader import NoOutbox, read_only
 from outbox.sealing import Sealer, file_secret
@@ -43,7 +43,7 @@ class Database:
             if drive:
                 opened.enter_context(driver_lock(path))
             self._lock = opened.enter_context(closing(WriteLock(path, wait=lock_wait)))
-            # Opened on one thread and then used on aiosqlite's alone.
+            # Opened on one thread and then used on another alone.
             self.connection = sqlite3.connect(
                 path, timeout=lock_wait, isolation_level=None, check_same_thread=False
             )
@@ -51,7 +51,7 @@ class Database:
             self.edits = Edits(self.connection)
             with self._lock.held():
                 self._configure()
-            self._file = path.stat()
+            self._files = opened.enter_context(closing(OpenFiles(path, self.connection, drives=drive)))
             self.close = opened.pop_all().close
 
     @cached_property
@@ -98,7 +98,7 @@ class Database:
     def commit(self, changes: Sequence[Change]) -> list[object]:
         """Apply all the changes with one sync. Gives each one's result, or the exception that it raised."""
         with explained(self._path), self._lock.held():
-            self._check_in_place()
+            self._files.check_in_place()
             failed: dict[int, Exception] = {}
             while True:
                 self.edits.updates = []
@@ -106,6 +106,7 @@ class Database:
                 try:
                     if (results := self._apply(changes, failed)) is not None:
                         self.connection.execute("COMMIT")
+                        self._files.check_committed()
                         return results
                 finally:
                     if self.connection.in_transaction:
@@ -116,6 +117,13 @@ class Database:
         if isinstance(result, Exception):
             raise result
         return cast(T, result)
+
+    def check_in_place(self) -> None:
+        """Raises `Damaged` if a file of the outbox has been removed or replaced."""
+        with explained(self._path):
+            if self._files.displaced():
+                with self._lock.held():
+                    self._files.check_in_place()
 
     def give_way(self) -> None:
         """Call between the transactions of a long job. The write lock has no queue, and a server polls it."""
@@ -145,13 +153,6 @@ class Database:
                     return None
                 results.append(error)
         return results
-
-    def _check_in_place(self) -> None:
-        """SQLite would go on committing to a deleted file, and a restart would find nothing of it."""
-        with suppress(FileNotFoundError):
-            if os.path.samestat(self._file, self._path.stat()):
-                return
-        raise unusable(self._path, "the file was removed or replaced while in use; restart the proxy")
 
     def _disconnect(self) -> None:
         with ExitStack() as stack:

@@ -12,10 +12,22 @@ class OutboxError(Exception):
     """The outbox cannot be read or written. The message names the cause."""
 
 
+class Damaged(OutboxError):
+    """It stays so until an operator acts. `why` is the cause and, after a semicolon, what to do."""
+
+    def __init__(self, path: Path, why: str) -> None:
+        super().__init__(*unusable(path, why).args)
+        self.why = why
+
+
 class Stale(Exception):
     """The entry, or its place in the queue, has changed since it was read."""
 
 
+CORRUPT = (
+    "the file is damaged; let the proxy deliver what it can, stop it, move the outbox's files aside, "
+    "and restore a backup or start afresh"
+)
 _FULL = "the disk is full; free some space"
 _READ_ONLY = "it is read-only; check the mount and the permissions of the file and its folder"
 _BY_SQLITE_CODE = {
@@ -24,7 +36,6 @@ _BY_SQLITE_CODE = {
     sqlite3.SQLITE_CANTOPEN: "it cannot be opened; check the permissions of the file and its folder",
     sqlite3.SQLITE_IOERR: "the disk reported an I/O error; it may be full, read-only or failing",
     sqlite3.SQLITE_NOTADB: "this file is not an outbox; give --outbox another path",
-    sqlite3.SQLITE_CORRUPT: "the file is damaged; move it aside or restore it from a backup",
     sqlite3.SQLITE_BUSY: "another program has it locked",
 }
 _BY_ERRNO = {errno.ENOSPC: _FULL, errno.EDQUOT: _FULL, errno.EROFS: _READ_ONLY}
@@ -52,6 +63,8 @@ def sqlite_explained(path: Path) -> Iterator[None]:
         raise
     except sqlite3.DatabaseError as error:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code == sqlite3.SQLITE_CORRUPT:
+            raise Damaged(path, CORRUPT) from error
         if code == sqlite3.SQLITE_IOERR and not has_room(path):  # all it says when its index cannot grow
             code = sqlite3.SQLITE_FULL
         raise unusable(path, _BY_SQLITE_CODE.get(code, str(error))) from error

@@ -1,7 +1,7 @@
 """The questions that delivery asks of an outbox, in one class with those about listings and room."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from outbox.causes import Code, stored_cause
@@ -178,6 +178,14 @@ class Queries(Listing, Room):
 
     def is_paused(self) -> bool:
         return bool(self.setting("paused"))
+
+    def has_whole_pages(self, *, give_up: Callable[[], bool]) -> bool:
+        """Several times quicker than `integrity_faults`, as it does not compare indexes with their tables."""
+        self._db.set_progress_handler(give_up, 100_000)
+        try:
+            return list(self._rows("PRAGMA quick_check(1)")) == [("ok",)]
+        finally:
+            self._db.set_progress_handler(None, 0)
 
     def integrity_faults(self) -> list[str]:
         """What SQLite's own check finds wrong. It reads the whole file."""

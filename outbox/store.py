@@ -6,17 +6,19 @@ no timer. What has been committed is then published to the subscribers in this p
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
-
-import aiosqlite
 
 from outbox.database import Change, Database
 from outbox.edits import Edits
 from outbox.entry import Update
-from outbox.errors import explained, unusable
+from outbox.errors import Damaged, explained, unusable
+from outbox.integrity import find_damage
 from outbox.queries import Queries
 from outbox.sealing import Sealer
 
@@ -27,20 +29,21 @@ _ROOM_FOR_A_WRITE = 128 * 1024
 _LAZY = 0.02
 
 
-class _Connection(aiosqlite.Connection):
-    """Runs whole functions on aiosqlite's thread. A hop for each statement would cost more than the sync."""
+class _Thread(ThreadPoolExecutor):
+    """The one that uses the connection. A hop for each statement would cost more than the sync."""
 
-    async def run(self, function: Callable[[], T]) -> T:
-        result: T = await self._execute(function)  # type: ignore[no-untyped-call]
-        return result
+    def run(self, function: Callable[[], T]) -> Awaitable[T]:
+        return asyncio.get_running_loop().run_in_executor(self, function)
 
 
 class Outbox:
     """Made by `open_outbox`."""
 
-    def __init__(self, path: Path, database: Database, connection: _Connection) -> None:
+    def __init__(self, path: Path, database: Database, connection: _Thread) -> None:
         self.path = path
-        self._connection = connection
+        # The first that any use of it has met. What is undamaged can still be read and written.
+        self.damage: Damaged | None = None
+        self._thread = connection
         self._database = database
         self._queue: list[_Job] = []
         self._writer: asyncio.Task[None] | None = None
@@ -55,8 +58,39 @@ class Outbox:
     async def read(self, query: Callable[[Queries], T]) -> T:
         """Run `query` between commits. Raises `OutboxError` if the file cannot be read."""
         self._check_open()
-        with explained(self.path):
-            return await self._connection.run(lambda: query(self._database.edits))
+        return await self._run(lambda: query(self._database.edits))
+
+    async def _run(self, function: Callable[[], T]) -> T:
+        try:
+            with explained(self.path):
+                return await self._thread.run(function)
+        except Damaged as error:
+            self.damage = self.damage or error
+            raise
+
+    async def check_intact(self, *, whatever_its_size: bool = False) -> None:
+        """Raises `Damaged` for damage that is known, or that a look finds. Of a large outbox, it is brief."""
+        await self.check_in_place()
+        if not self.damage:
+            cancelled = threading.Event()
+            look = partial(
+                find_damage, self.path, whatever_its_size=whatever_its_size, give_up=cancelled.is_set
+            )
+            looking = asyncio.get_running_loop().run_in_executor(None, look)
+            try:
+                await asyncio.shield(looking)
+            finally:
+                cancelled.set()
+                found = await looking
+            await self.check_in_place()  # a WAL that has just gone looks like damage
+            self.damage = self.damage or found
+        if self.damage:
+            raise Damaged(self.path, self.damage.why)
+
+    async def check_in_place(self) -> None:
+        """Raises `Damaged` if one of its files has been removed or replaced, after saving what that held."""
+        self._check_open()
+        await self._run(self._database.check_in_place)
 
     def subscribe(self, subscriber: Callable[[Update], None]) -> Callable[[], None]:
         """Tell `subscriber` of each change committed through this object. Gives a function that ends this.
@@ -106,7 +140,7 @@ class Outbox:
 
     async def shrink(self) -> None:
         self._check_open()
-        await self._connection.run(self._database.shrink)
+        await self._run(self._database.shrink)
 
     async def _write_queued(self) -> None:
         try:
@@ -118,7 +152,7 @@ class Outbox:
 
     async def _commit(self, batch: list[_Job]) -> None:
         try:
-            results = await self._connection.run(lambda: self._database.commit([job[0] for job in batch]))
+            results = await self._run(lambda: self._database.commit([job[0] for job in batch]))
         except Exception as error:
             self._has_failed = True
             results = [error] * len(batch)
@@ -144,9 +178,9 @@ class Outbox:
             self._start_writing()
             if self._writer:
                 await self._writer
-            await self._connection.run(self._database.close)
         finally:
-            await self._connection.close()
+            await self._thread.run(self._database.close)
+            self._thread.shutdown()
 
 
 @asynccontextmanager
@@ -159,11 +193,10 @@ async def open_outbox(
     the driver lock until the end, or raise `DriverBusy`.
     """
     database = await asyncio.to_thread(Database, path, secret=secret, drive=drive, lock_wait=lock_wait)
-    connection = _Connection(lambda: database.connection, iter_chunk_size=64)
-    await connection
-    outbox = Outbox(path, database, connection)
+    thread = _Thread(1, "outbox")
+    outbox = Outbox(path, database, thread)
     try:
-        await connection.run(lambda: database.sealer)  # now, so that a bad secret is told at the start
+        await thread.run(lambda: database.sealer)  # now, so that a bad secret is told at the start
         yield outbox
     finally:
         await asyncio.shield(outbox._close())

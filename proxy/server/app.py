@@ -57,6 +57,7 @@ class _Routes:
         if not self._driver.is_alive:
             return await self.health(request)
         try:
+            await self._outbox.check_intact()
             await self._outbox.check_writable()
             if await self._outbox.read(is_nearly_full):
                 raise Full("the outbox is full of open and parked entries")

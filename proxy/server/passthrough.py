@@ -9,6 +9,7 @@ import aiohttp
 import structlog
 from aiohttp import web
 
+from outbox.entry import Headers
 from outbox.errors import OutboxError
 from proxy.duckbrain.bypass import Bypass, in_head
 from proxy.duckbrain.client import Client, NoReply, TooLarge
@@ -24,20 +25,19 @@ _ADDED_BY_AIOHTTP = ("Content-Type", "Date", "Server")
 
 
 class Relayed(web.StreamResponse):
-    """An answer that has only the headers that DuckBrain gave it."""
+    """An answer that has only the headers that DuckBrain gave it, and those that are `added`."""
 
-    def __init__(self, upstream: aiohttp.ClientResponse) -> None:
-        super().__init__(
-            status=upstream.status, reason=upstream.reason, headers=end_to_end(upstream.headers.items())
-        )
+    def __init__(self, upstream: aiohttp.ClientResponse, added: Headers = ()) -> None:
+        headers = (*end_to_end(upstream.headers.items()), *added)
+        super().__init__(status=upstream.status, reason=upstream.reason, headers=headers)
         self.absent = [name for name in _ADDED_BY_AIOHTTP if name not in upstream.headers]
 
 
 class _Whole(Relayed, web.Response):
     """An answer whose body came with its head. It goes out in one write, where a stream takes two."""
 
-    def __init__(self, upstream: aiohttp.ClientResponse) -> None:
-        super().__init__(upstream)
+    def __init__(self, upstream: aiohttp.ClientResponse, added: Headers) -> None:
+        super().__init__(upstream, added)
         self.body = upstream.content.read_nowait()
 
 
@@ -60,13 +60,22 @@ class PassThrough:
         self._timeout = timeout
 
     async def __call__(
-        self, request: web.BaseRequest, target: str, begun: bytes = b"", changes: Sequence[Bypass] = ()
+        self,
+        request: web.BaseRequest,
+        target: str,
+        begun: bytes = b"",
+        changes: Sequence[Bypass] = (),
+        added: Headers = (),
     ) -> web.StreamResponse:
-        """`begun` is what has been read of the body already, and `changes` is what that asks for."""
+        """`begun` is what has been read of the body already, and `changes` is what that asks for.
+
+        `added` are headers for DuckBrain's answer.
+        """
+        forward = partial(self._forward, request, target, begun, added)
         changes = changes or in_head(request.method, target.partition("?")[0])
         if not changes:
-            return await self._forward(request, target, begun, Observation(self._observer))
-        return await self._observing(request, changes, partial(self._forward, request, target, begun))
+            return await forward(Observation(self._observer))
+        return await self._observing(request, changes, forward)
 
     async def part(
         self, request: web.BaseRequest, target: str, body: bytes, changes: Sequence[Bypass]
@@ -109,7 +118,7 @@ class PassThrough:
             await observation.end()
 
     async def _forward(
-        self, request: web.BaseRequest, target: str, begun: bytes, observation: Observation
+        self, request: web.BaseRequest, target: str, begun: bytes, added: Headers, observation: Observation
     ) -> web.StreamResponse:
         # The proxy has answered `Expect` itself.
         headers = one_spelling(end_to_end(request.headers.items(), without=("host", "expect")))
@@ -122,8 +131,8 @@ class PassThrough:
                     for_head.reschedule(None)
                     await observation.end(status=upstream.status)
                     if upstream.content_length and upstream.content.is_eof():
-                        return _Whole(upstream)
-                    response = Relayed(upstream)
+                        return _Whole(upstream, added)
+                    response = Relayed(upstream, added)
                     await _relay(upstream, response, request)
             return response
         except (NoReply, TimeoutError) as error:

@@ -20,6 +20,7 @@ from proxy.duckbrain.client import LONGEST_HEAD, Client
 from proxy.server.app import make_app
 from proxy.server.headers import is_loopback
 from proxy.server.listener import Listener, raise_file_limit
+from proxy.server.scrubber import scrubbing
 from proxy.server.settings import Endpoint, Settings
 from proxy.watch.watcher import Watchers, make_watchers
 
@@ -49,6 +50,7 @@ async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIt
     """A proxy that serves until the block ends. Raises `CannotServe` or `OutboxError`."""
     async with AsyncExitStack() as stack:
         outbox = await stack.enter_async_context(open_outbox(settings.outbox, secret=secret, drive=True))
+        await stack.enter_async_context(scrubbing(outbox))
         timeout, host = settings.policy.upstream_timeout, settings.upstream_host
         writes = await stack.enter_async_context(
             aclosing(Client(settings.upstream, timeout=timeout, host=host))
