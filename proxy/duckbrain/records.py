@@ -3,6 +3,7 @@
 import json
 import re
 import uuid
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -11,9 +12,13 @@ import orjson
 from proxy.duckbrain.replies import as_id
 from proxy.duckbrain.write import Write
 
-# Wider than what DuckDB takes for a date: too narrow a match would mean a duplicate.
-_DATE_LIKE = re.compile(r"-?(inf|infinity|epoch)|-?\d[\d\s:./+TZ-]*([AP]M|UTC|\(BC\))?", re.IGNORECASE)
-_TIME_LIKE = re.compile(r"(\d+):(\d+)(?::(\d+(?:\.\d*)?)?)?")
+# The shapes that DuckDB's JSON reader takes for a date or timestamp, a time of day, and a UUID.
+_DATE = re.compile(
+    r"\s*(epoch|-?infinity|\d+-\d+-\d+(\s+\d+:\d+:\d+(\.\d+|\s+[AP]M)?|T\d+:\d+:\d+Z)?)\s*",
+    re.ASCII | re.IGNORECASE,
+)
+_TIME = re.compile(r"\s*(\d{1,9}):(\d\d?)(?::(\d\d?)(?:\.(\d*))?)?\s*", re.ASCII)
+_UUID = re.compile(r"\{?(-*[0-9a-f]){32}-*\}?", re.IGNORECASE)
 
 
 class Record(NamedTuple):
@@ -31,26 +36,27 @@ class Record(NamedTuple):
             return None
 
     def has_content(self, sent: str) -> bool:
-        """August guesses the column's type, so a namespace of only dates, times or UUIDs changes them."""
-        served = self.fields.get("content")
-        if served == sent or len(sent) > 64:
-            return served == sent
-        if served == {}:
-            return _DATE_LIKE.fullmatch(sent.strip()) is not None
-        if (time := _time_of_day(sent)) and isinstance(served, str):
-            return time == _time_of_day(served)
-        try:
-            return served == str(uuid.UUID(sent))
-        except ValueError:
-            return False
+        """Whether it holds `sent`, as far as a read can tell."""
+        return self.fields.get("content") in _readings(sent)
 
     def could_be(self, write: Write) -> bool:
         """Attributes are not compared: what August serves for them depends on the other records."""
         return (
             self.key == write.key
             and self.fields.get("domain") == write.domain
-            and self.has_content(write.content)
+            and (self.has_content(write.content) or self._has_quoted(write.content))
         )
+
+    def _has_quoted(self, sent: str) -> bool:
+        """Once a tombstone holds a date as `{}`, August serves all of the namespace's content as JSON text.
+
+        A caller can also send such text, so this counts only for a record of the time of the write.
+        """
+        served = self.fields.get("content")
+        try:
+            return isinstance(served, str) and served[:1] == served[-1:] == '"' and json.loads(served) == sent
+        except ValueError:
+            return False
 
     def as_created(self, write: Write) -> bytes:
         """The body of the 201 that `write` would have got, which echoes the request's fields."""
@@ -62,9 +68,22 @@ class Record(NamedTuple):
         return json.dumps(created, separators=(",", ":")).encode()
 
 
-def _time_of_day(text: str) -> list[float] | None:
-    match = _TIME_LIKE.fullmatch(text.strip())
-    return [float(part or 0) for part in match.groups()] if match else None
+def _readings(sent: str) -> Iterator[object]:
+    """What DuckBrain may serve for `sent`.
+
+    August guesses the column's type, so a namespace of only dates, times or UUIDs changes them.
+    """
+    yield sent
+    # DuckDB's newer Node binding takes it for a byte order mark.
+    yield sent.removeprefix("\ufeff")
+    if _DATE.fullmatch(sent):
+        yield {}
+    elif time := _TIME.fullmatch(sent):
+        *parts, fraction = time.groups("")
+        whole = ":".join(f"{int(part or 0):02}" for part in parts)
+        yield f"{whole}.{fraction[:6]}".rstrip("0").removesuffix(".")
+    elif _UUID.fullmatch(sent):
+        yield str(uuid.UUID(sent))
 
 
 def parse_record(item: object) -> Record | None:

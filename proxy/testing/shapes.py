@@ -4,6 +4,7 @@ This follows DuckDB as far as callers have been seen to notice. It is not a port
 """
 
 import re
+import uuid
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 from typing import Any, Literal, TypeAlias
@@ -13,6 +14,7 @@ from proxy.testing.moments import Moment, moment_of, read_moment
 
 _MAX_DEPTH = 32
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+_LOOSE_UUID = re.compile(r"(\{)?(-*[0-9a-f]){32}-*(?(1)\})", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,8 @@ class Struct:
 
 
 # "overflow" is an integer that DuckDB takes for a signed 64-bit one and then fails to read as such.
-Scalar: TypeAlias = Literal["null", "bool", "int", "overflow", "float", "text", "uuid", "json"]
+# "loose" is text that makes no column of UUIDs, yet can be read into one.
+Scalar: TypeAlias = Literal["null", "bool", "int", "overflow", "float", "text", "uuid", "loose", "json"]
 Shape: TypeAlias = Scalar | Moment | ListOf | Struct
 
 # Each can hold the ones before it.
@@ -44,7 +47,9 @@ def shape_of(value: Any, depth: int = 0) -> Shape:
         case int() | float():
             return "float"
         case str():
-            return moment_of(value) or ("uuid" if _UUID.fullmatch(value) else "text")
+            if _LOOSE_UUID.fullmatch(value):
+                return "uuid" if _UUID.fullmatch(value) else "loose"
+            return moment_of(value) or "text"
         case list() if depth < _MAX_DEPTH:
             return ListOf(merge_all([shape_of(item, depth + 1) for item in value]))
         case dict() if depth < _MAX_DEPTH:
@@ -72,7 +77,7 @@ def merge(one: Shape, other: Shape) -> Shape:
 
 
 def _is_string(shape: Shape) -> bool:
-    return isinstance(shape, Moment) or shape in ("text", "uuid")
+    return isinstance(shape, Moment) or shape in ("text", "uuid", "loose")
 
 
 def merge_all(shapes: list[Shape]) -> Shape:
@@ -106,7 +111,7 @@ def moments_in(shape: Shape) -> set[Moment]:
 
 def fits(shape: Shape, column: Shape) -> bool:
     """Whether values of one shape can be read into a column of another."""
-    if shape == "null" or column in ("null", "json", "text", Struct()):
+    if shape == "null" or column in ("null", "json", "text", "loose", Struct()):
         return True
     if isinstance(column, ListOf):
         return isinstance(shape, ListOf) and fits(shape.item, column.item)
@@ -117,7 +122,7 @@ def fits(shape: Shape, column: Shape) -> bool:
         )
     if column in _NUMBERS:
         return shape in _NUMBERS and (shape != "overflow" or column == "float")
-    return shape == column
+    return shape == column or (shape, column) == ("loose", "uuid")
 
 
 def read_as(value: Any, column: Shape) -> Any:
@@ -132,11 +137,11 @@ def read_as(value: Any, column: Shape) -> Any:
         case Moment():
             return read_moment(value, column)
         case "uuid":
-            return value.lower()
+            return str(uuid.UUID(value))
         case "int":
             return round(value) if abs(value) < 2**53 else str(round(value))
         case "bool" | "float":
             return value
-        case "text" if isinstance(value, str):
+        case "text" | "loose" if isinstance(value, str):
             return value
     return stringify(value).decode()

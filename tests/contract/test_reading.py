@@ -197,6 +197,13 @@ async def test_content_comes_back_exactly(duckbrain, content):
         ("07-08-2026 01:02:03 PM", {}),
         ("12:30", "12:30:00"),
         ("1:2:3", "01:02:03"),
+        ("000000012:30", "12:30:00"),
+        ("24:00", "24:00:00"),
+        ("12:30:45.120", "12:30:45.12"),
+        ("23:59:59.9999999", "23:59:59.999999"),
+        ("12:30:45." + " " * 70, "12:30:45"),
+        ("206-08-07" + "\n" * 70, {}),
+        ("31-12-26 \t3:59:59", {}),
         ("ABCDEF00-0000-4000-8000-00000000000A", "abcdef00-0000-4000-8000-00000000000a"),
     ],
 )
@@ -208,6 +215,22 @@ async def test_august_distorts_dates_times_and_uuids_until_prose_joins_them(duck
 
     await duckbrain.write(content="prose")
     assert (await duckbrain.by_id(record_id)).json["content"] == content
+
+
+@pytest.mark.parametrize(
+    "content", ["2:3", "12:30 ", "24:00:01", "\xa012:30", "inf", "2026/08/07", "AB" * 16]
+)
+async def test_near_misses_of_a_date_a_time_or_a_uuid_come_back_exactly(duckbrain, content):
+    assert (await duckbrain.by_id(await duckbrain.write(content=content))).json["content"] == content
+
+
+async def test_once_a_date_is_deleted_august_serves_all_content_as_json_text(duckbrain):
+    """The tombstone copies the date as it is served, and a column of strings and objects is one of JSON."""
+    prose = await duckbrain.write(content='a "quote"\n', domain="person")
+    await duckbrain.call("DELETE", f"/api/memories/{await duckbrain.write(content='2026-08-07')}")
+
+    served = (await duckbrain.by_id(prose)).json["content"]
+    assert served == ('a "quote"\n' if duckbrain.november else r'"a \"quote\"\n"')
 
 
 @pytest.mark.parametrize(
