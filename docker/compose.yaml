@@ -34,6 +34,7 @@ services:
     environment:
       DUCKBRAIN_PROXY_LISTEN: 127.0.0.1:${PROXY_PORT:-8765}
       DUCKBRAIN_PROXY_UPSTREAM: http://127.0.0.1:${DUCKBRAIN_PORT:-3000}
+      DUCKBRAIN_API_KEY: ${DUCKBRAIN_API_KEY:-}
 
   proxy:
     <<: *proxy
@@ -51,17 +52,20 @@ services:
       DUCKBRAIN_PROXY_UPSTREAM_HOST: localhost
       # The names by which other containers call the proxy.
       DUCKBRAIN_PROXY_ALLOWED_HOST: proxy,duckbrain-proxy
+      DUCKBRAIN_API_KEY: ${DUCKBRAIN_API_KEY:-}
 
   duckbrain:
     profiles: [sibling]
     # Your own image of DuckBrain. Not marked as required, which would bind the host layout too.
     image: ${DUCKBRAIN_IMAGE:-}
-    command: [http, --port=3000, --bind-all]
+    # The generations differ in their default: November's asks for API keys, and a new container has none.
+    command: [http, --port=3000, --bind-all, "--auth=${DUCKBRAIN_AUTH:-none}"]
     # No published port and a network of its own, so that callers don't go round the proxy.
     networks: [upstream]
     environment:
       # Otherwise the records go to its working directory, and are lost with the container.
       DUCKBRAIN_NAMESPACES_PATH: /data/namespaces
+      DUCKBRAIN_AUTH_FILE: ${DUCKBRAIN_AUTH_FILE:-}
     volumes:
       - duckbrain:/data
     restart: unless-stopped

@@ -7,11 +7,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from proxy.duckbrain.body import Refusal, decode, inflate
-from proxy.duckbrain.write import header, load_json
+from proxy.duckbrain.write import header, invalid, load_json
 
 # Unlike `/api/memories`, this is no mounted router, so Express forgives only one trailing slash.
 _ROUTE = re.compile(r"/mcp/?", re.IGNORECASE | re.ASCII)
 _BETWEEN_ITEMS = re.compile(r"[ \t\r\n]*[\[,]?[ \t\r\n]*")
+# More messages than fit into the body that DuckBrain takes. Each costs time in which nobody else is served.
+_MOST_ITEMS = 4000
 
 
 class Message(NamedTuple):
@@ -73,6 +75,8 @@ def open_envelope(headers: Iterable[tuple[str, str]], body: bytes, *, limit: int
         return Envelope([], False, plain)
     if not isinstance(value, list):
         return Envelope([Message(as_object(value), text)], False, plain)
+    if len(value) > _MOST_ITEMS:
+        invalid(f"a batch of {len(value):,} items is over the limit of {_MOST_ITEMS:,}")
     return Envelope(list(map(Message, map(as_object, value), _items(text))), True, plain)
 
 

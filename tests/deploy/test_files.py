@@ -112,3 +112,9 @@ def test_the_build_is_given_all_that_the_package_is_made_from():
     let_in = re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
 
     assert needed <= set(" ".join(copies).split()) <= set(let_in)
+
+
+def test_nothing_rests_on_a_default_or_a_name_in_which_the_generations_differ():
+    assert '"--auth=none"' in one(r"command: \[(.*)\]", service("duckbrain"))
+    assert set(one(r"^After=(.*)", UNIT).split()) == {"duckbrain.service", "duckbrain-http.service"}
+    assert all("DUCKBRAIN_API_KEY:" in service(name) for name in ("proxy", "proxy-on-host"))

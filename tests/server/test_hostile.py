@@ -1,6 +1,7 @@
 """Requests that are built to be costly are refused in bounded memory, and the proxy serves on."""
 
 import asyncio
+import gzip
 import json
 import tracemalloc
 import zlib
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from proxy.duckbrain import rpc
 from tests import wire
 
 MIB = 2**20
@@ -64,3 +66,16 @@ async def test_callers_that_stall_in_mid_body_cost_only_what_they_sent(idle_rig,
     told = {(each.status, json.loads(each.body)["code"], *each.values("connection")) for each in answers}
     assert told == {(408, "REQUEST_TIMEOUT", "close")}
     assert (await rig.entries(), brain.requests) == ([], [])
+
+
+@pytest.mark.parametrize("item", [b"0", b"{}"])
+async def test_a_huge_mcp_batch_is_refused_before_it_is_taken_apart(rig, brain, monkeypatch, item):
+    monkeypatch.delattr(rpc, "Message")
+    body = gzip.compress(b"[%b]" % b",".join([item] * 300_001))
+
+    answer = await wire.exchange(
+        rig.url, wire.request("POST", "/mcp", HEAD[2], "Content-Encoding: gzip", body=body)
+    )
+
+    assert (answer.status, brain.requests) == (400, [])
+    assert "300,001 items is over the limit of 4,000" in json.loads(answer.body)["error"]["message"]
