@@ -11,7 +11,7 @@ COPY outbox outbox
 COPY proxy proxy
 COPY docker/healthcheck.py /opt/duckbrain-proxy/healthcheck.py
 # chmod, as the checkout's umask may have kept files from other users.
-RUN /opt/duckbrain-proxy/bin/pip install --no-cache-dir . \
+RUN /opt/duckbrain-proxy/bin/pip install --no-cache-dir '.[notify]' \
  && /opt/duckbrain-proxy/bin/pip uninstall --yes pip setuptools \
  && chmod -R a+rX /opt/duckbrain-proxy
 

@@ -32,29 +32,37 @@ groups:
           summary: Open and parked entries fill {{ $value | humanizePercentage }} of the outbox.
           action: Mend what `duckbrain-proxy status` names so that they drain, or restart with a higher --max-size.
 
+      # The next three have rules of their own, which a route may name.
+      - alert: DuckBrainProxyProblem
+        expr: duckbrain_proxy_problems{code!~"entries_parked|entries_overdue|upstream_down"} > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: The proxy has the problem {{ $labels.code }}.
+          action: Run `duckbrain-proxy status`, which names the cause and the command. The runbook has each code.
+
       - alert: DuckBrainProxyEntriesParked
-        expr: duckbrain_proxy_entries{state="parked"} > 0
+        expr: duckbrain_proxy_problems{code="entries_parked"} > 0
         for: 1m
         labels:
           severity: warning
         annotations:
-          summary: Entries are parked ({{ $value }}), and will not be delivered without an operator.
-          action: >-
-            `duckbrain-proxy outbox list --state parked` gives the causes. Mend them and run
-            `outbox retry`, or `outbox discard`.
+          summary: Entries are parked, and will not be delivered without an operator.
+          action: Run `duckbrain-proxy status`, which names the cause and the command.
 
       - alert: DuckBrainProxyEntryOverdue
-        expr: duckbrain_proxy_oldest_open_seconds > 900 unless duckbrain_proxy_paused == 1
+        expr: duckbrain_proxy_problems{code="entries_overdue"} > 0 unless ignoring(code) duckbrain_proxy_paused == 1
         for: 1m
         labels:
           severity: warning
         annotations:
-          summary: An entry has been open for {{ $value | humanizeDuration }}.
+          summary: An entry has been open for over a minute.
           action: Run `duckbrain-proxy status`, which names the cause and what to do.
 
       - alert: DuckBrainProxyUpstreamDown
-        expr: duckbrain_proxy_upstream_up == 0 unless duckbrain_proxy_paused == 1
-        for: 5m
+        expr: duckbrain_proxy_problems{code="upstream_down"} > 0
+        for: 1m
         labels:
           severity: warning
         annotations:

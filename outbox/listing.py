@@ -30,6 +30,8 @@ class Filter(NamedTuple):
     key_prefix: str | None = None
     created_before: float | None = None
     created_after: float | None = None
+    # Those that the diagnosis names: in any finding, or by a code, or by a code and a subject.
+    finding: tuple[str, ...] | None = None
 
     def as_sql(self) -> tuple[str, list[object]]:
         terms: list[tuple[str, Sequence[object]]] = [("1", ())]
@@ -43,6 +45,9 @@ class Filter(NamedTuple):
             terms.append(("created_at < ?", [self.created_before]))
         if self.created_after is not None:
             terms.append(("created_at >= ?", [self.created_after]))
+        if self.finding is not None:
+            named = "".join(f" AND {column} = ?" for column in ("code", "subject")[: len(self.finding)])
+            terms.append((f"id IN (SELECT entry_id FROM troubles WHERE 1{named})", self.finding))
         return " AND ".join(term for term, _ in terms), [value for _, values in terms for value in values]
 
 

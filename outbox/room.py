@@ -47,9 +47,11 @@ class Room(Rows):
         )
 
     def expired(self, limit: int, *, finished_before: float) -> list[int]:
+        """An entry that a problem names stays, or the problem would end with nothing mended."""
         rows = self._rows(
             f"""SELECT id FROM entries AS e INDEXED BY entries_by_age
             WHERE created_at < :before AND updated_at < :before AND state IN {_FINISHED} AND {_MAY_GO}
+            AND NOT EXISTS (SELECT 1 FROM troubles WHERE entry_id = e.id AND code != 'writes_refused')
             ORDER BY created_at LIMIT :limit""",
             {"before": finished_before, "limit": limit},
         )

@@ -331,3 +331,153 @@ CREATE TABLE projects (
     strip     TEXT NOT NULL DEFAULT '[]',
     lasting   TEXT NOT NULL DEFAULT '[]'
 ) STRICT;
+
+-- The entries that the diagnosis names, each with its finding's code and subject. Triggers keep the parked
+-- and the refused; `serve` adds the confirmed ones whose record it has found amiss.
+CREATE TABLE troubles (
+    entry_id  INTEGER PRIMARY KEY REFERENCES entries ON DELETE CASCADE,
+    code      TEXT NOT NULL,
+    subject   TEXT NOT NULL,
+    at        REAL NOT NULL,
+    -- For a refusal: the key whose next confirmed write ends it, or '' if that is any key of the same tick.
+    key       TEXT,
+    namespace TEXT,
+    -- For a refusal: its accepted credential, until a write with that is confirmed.
+    streak    BLOB,
+    -- For a record that is amiss: why, and what `verify --apply` would do.
+    cause     TEXT,
+    remedy    TEXT
+) STRICT;
+
+CREATE INDEX troubles_by_code ON troubles (code, subject, at);
+CREATE INDEX troubles_by_key ON troubles (key, namespace) WHERE key IS NOT NULL;
+CREATE INDEX troubles_by_streak ON troubles (streak, code) WHERE streak IS NOT NULL;
+
+-- Kept by triggers, so that a diagnosis costs the same however many entries it names.
+CREATE TABLE trouble_counts (
+    code    TEXT NOT NULL,
+    subject TEXT NOT NULL,
+    entries INTEGER NOT NULL,
+    PRIMARY KEY (code, subject)
+) STRICT, WITHOUT ROWID;
+
+CREATE TRIGGER trouble_added AFTER INSERT ON troubles
+BEGIN INSERT INTO trouble_counts VALUES (new.code, new.subject, 1) ON CONFLICT DO UPDATE SET entries = entries + 1; END;
+
+CREATE TRIGGER trouble_regrouped AFTER UPDATE OF code, subject ON troubles
+BEGIN
+    INSERT INTO trouble_counts VALUES (new.code, new.subject, 1) ON CONFLICT DO UPDATE SET entries = entries + 1;
+    UPDATE trouble_counts SET entries = entries - 1 WHERE code = old.code AND subject = old.subject;
+    DELETE FROM trouble_counts WHERE code = old.code AND subject = old.subject AND entries = 0;
+END;
+
+CREATE TRIGGER trouble_ended AFTER DELETE ON troubles
+BEGIN
+    UPDATE trouble_counts SET entries = entries - 1 WHERE code = old.code AND subject = old.subject;
+    DELETE FROM trouble_counts WHERE code = old.code AND subject = old.subject AND entries = 0;
+END;
+
+-- The families of keys that watched projects narrate under: what stands before the tick, and after it.
+CREATE TABLE families (
+    namespace TEXT NOT NULL,
+    head      TEXT NOT NULL,
+    tail      TEXT NOT NULL,
+    PRIMARY KEY (namespace, head, tail)
+) STRICT, WITHOUT ROWID;
+
+CREATE VIEW narrations (entry_id, tick) AS
+SELECT id, substr(key, length(head) + 1, length(key) - length(head) - length(tail)) AS tick
+FROM entries CROSS JOIN families USING (namespace)
+WHERE key = head || tick || tail AND tick NOT GLOB '*/*';
+
+-- Each entry, with a short name for its credential if DuckBrain has ever accepted that.
+CREATE VIEW labelled AS
+SELECT *, (
+    SELECT iif(credential_id = x'', 'none', lower(hex(substr(credential_id, 1, 4))))
+    FROM accepted WHERE credential_id = e.credential_id) AS label
+FROM entries AS e;
+
+-- Not a table: inserting into it notes the trouble of an entry that has come to be parked or rejected.
+CREATE VIEW troubled (entry_id, is_news) AS SELECT NULL, NULL WHERE 0;
+
+CREATE TRIGGER trouble_noted INSTEAD OF INSERT ON troubled
+BEGIN
+    INSERT INTO troubles (entry_id, code, subject, at)
+    SELECT id,
+        -- Anyone can have an entry parked, by hanging up before it is refused. Nothing was promised for it.
+        iif(label IS NULL AND origin = 'caller' AND cause_code IN ('credential_refused', 'refused')
+                AND EXISTS (SELECT 1 FROM history WHERE entry_id = e.id AND action = 'send' AND at = created_at)
+                AND NOT EXISTS (SELECT 1 FROM history WHERE entry_id = e.id
+                    AND (action IN ('retry', 'force') OR cause_code != e.cause_code)),
+            'strangers_parked', 'entries_parked'),
+        CASE
+            WHEN cause_code IN ('credential_refused', 'read_denied', 'secret_lost')
+                THEN coalesce(label, 'strangers')
+            WHEN cause_code = 'overtaken' THEN 'overtaken'
+            ELSE 'other' END,
+        updated_at
+    FROM labelled AS e WHERE id = new.entry_id AND state = 'parked';
+
+    INSERT INTO troubles (entry_id, code, subject, at, key, namespace, streak)
+    SELECT id, code,
+        CASE code
+            WHEN 'credential_refused' THEN label
+            WHEN 'narration_refused' THEN namespace
+            ELSE iif(label IS NULL, 'strangers', 'known') END,
+        updated_at, iif(cause_code = 'wrong_key', '', nullif(key, '')), namespace,
+        iif(label IS NOT NULL AND new.is_news, credential_id, NULL)
+    FROM (
+        SELECT *, CASE
+            WHEN label IS NULL THEN 'writes_refused'
+            WHEN cause_code = 'credential_refused' THEN 'credential_refused'
+            -- A body that was refused before its key could be read may have been a narration.
+            WHEN cause_code = 'wrong_key' OR EXISTS (SELECT 1 FROM narrations WHERE entry_id = e.id)
+                OR (key = '' AND namespace IN (SELECT namespace FROM families)) THEN 'narration_refused'
+            ELSE 'writes_refused' END AS code
+        FROM labelled AS e
+        WHERE id = new.entry_id AND state = 'rejected'
+            AND cause_code NOT IN ('key_taken', 'obsolete', 'not_carried_out', 'other'));
+
+    UPDATE troubles SET code = 'refused_in_a_row', subject = (SELECT label FROM labelled WHERE id = new.entry_id)
+    WHERE streak = (SELECT streak FROM troubles WHERE entry_id = new.entry_id) AND code = 'writes_refused'
+        AND EXISTS (SELECT 1 FROM troubles
+            WHERE streak = (SELECT streak FROM troubles WHERE entry_id = new.entry_id) LIMIT 1 OFFSET 4);
+END;
+
+CREATE TRIGGER refused_at_once AFTER INSERT ON entries WHEN new.state = 'rejected'
+BEGIN INSERT INTO troubled VALUES (new.id, 1); END;
+
+CREATE TRIGGER trouble_moved AFTER UPDATE OF state ON entries
+WHEN old.state IN ('parked', 'rejected') OR new.state IN ('parked', 'rejected')
+BEGIN
+    DELETE FROM troubles WHERE entry_id = new.id;
+    INSERT INTO troubled VALUES (new.id, 1);
+END;
+
+CREATE TRIGGER trouble_mended AFTER UPDATE OF state ON entries
+WHEN new.state = 'confirmed' AND EXISTS (SELECT 1 FROM troubles)
+BEGIN
+    UPDATE troubles SET streak = NULL WHERE streak = new.credential_id;
+    DELETE FROM troubles WHERE entry_id = new.restores;
+    DELETE FROM troubles
+    WHERE key = new.key AND namespace IN (new.namespace, '') AND new.operation != 'remove'
+        AND (SELECT position FROM entries WHERE id = entry_id) < new.position;
+    DELETE FROM troubles WHERE entry_id IN (
+        SELECT t.entry_id FROM narrations AS n CROSS JOIN troubles AS t CROSS JOIN entries AS e
+        WHERE n.entry_id = new.id AND t.key = '' AND t.namespace = new.namespace AND e.id = t.entry_id
+            AND new.operation != 'remove' AND tick != '' AND e.key || '/' GLOB '*[^0-9]' || tick || '[^0-9]*');
+END;
+
+CREATE TRIGGER loss_written_off AFTER INSERT ON history WHEN new.action = 'write_off'
+BEGIN DELETE FROM troubles WHERE entry_id = new.entry_id; END;
+
+-- How far `serve` has got with checking each namespace.
+CREATE TABLE checks (
+    namespace     TEXT PRIMARY KEY,
+    -- When the newest entry that has been checked was confirmed, and when all of them last were checked.
+    checked_until REAL NOT NULL,
+    surveyed_at   REAL NOT NULL,
+    -- The finding of the latest check, if that could not be completed.
+    code          TEXT,
+    cause         TEXT
+) STRICT, WITHOUT ROWID;

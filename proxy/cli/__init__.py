@@ -13,7 +13,7 @@ import click
 from proxy.cli.demo import demo
 from proxy.cli.doctor import doctor
 from proxy.cli.entries import export, list_entries, show
-from proxy.cli.mend import discard, retry
+from proxy.cli.mend import ack, discard, retry
 from proxy.cli.output import CannotTell
 from proxy.cli.reconcile import check, reconcile
 from proxy.cli.record import record
@@ -24,7 +24,7 @@ from proxy.cli.verify import verify
 from proxy.health.words import printable
 
 
-@click.group(commands=[list_entries, show, export, retry, discard, pause, resume, prune, backup])
+@click.group(commands=[list_entries, show, export, retry, discard, ack, pause, resume, prune, backup])
 def outbox() -> None:
     """Inspect and mend the outbox, with or without a running proxy."""
 

@@ -20,6 +20,12 @@ _LONGEST_KEY = 8192
 upstream_host_option = setting(
     "--upstream-host", type=values.HOST, help="The Host header for DuckBrain, if not its URL's."
 )
+api_key_file_option = setting(
+    "--api-key-file",
+    type=values.PATH,
+    per_project=True,
+    help="A file that holds the API key. Without it, DUCKBRAIN_API_KEY does.",
+)
 
 
 class Access(NamedTuple):
@@ -33,12 +39,7 @@ class Access(NamedTuple):
 
 def with_api(command: F) -> F:
     """Adds `--api` and `--api-key-file`. Give the latter to `operator_credential`."""
-    command = setting(
-        "--api-key-file",
-        type=values.PATH,
-        per_project=True,
-        help="A file that holds the API key. Without it, DUCKBRAIN_API_KEY does.",
-    )(command)
+    command = api_key_file_option(command)
     return setting(
         "--api",
         type=values.ADDRESS,

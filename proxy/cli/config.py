@@ -18,6 +18,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 ENV_PREFIX = "DUCKBRAIN_PROXY_"
 # Where the context's `meta` keeps the config file's `[[project]]` tables, by name.
 PROJECTS = "duckbrain-proxy.projects"
+# And the file's path.
+CONFIG = "duckbrain-proxy.config"
 LARGEST_CONFIG = 4 * 2**20
 
 
@@ -102,6 +104,7 @@ def _load(ctx: click.Context, _: click.Parameter, path: Path | None) -> None:
     settings = sorted(_settings(ctx.find_root().command), key=lambda each: each.per_project)
     known = {str(each.name): each for each in settings if each.name != "config"}
     document = _read(path)
+    ctx.meta[CONFIG] = path
     ctx.meta[PROJECTS] = _projects(document.pop("project", []), known, path)
     ctx.default_map = _values(document, known, path)
 

@@ -1,4 +1,4 @@
-"""`outbox retry` and `outbox discard`."""
+"""`outbox retry`, `outbox discard` and `outbox ack`."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -13,6 +13,7 @@ from outbox.errors import OutboxError
 from outbox.listing import Filter
 from outbox.locks import has_driver
 from outbox.states import UNFINISHED, State
+from outbox.troubles import acknowledge
 from proxy.cli import values
 from proxy.cli.access import operator_credential, outbox_secret, with_guard
 from proxy.cli.config import all_of, with_outbox
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 # Entries to a transaction, so that live writes never wait long for the lock.
 _BATCH = 50
 _ROWS_SHOWN = 20
+_BODIES_KEPT = "`duckbrain-proxy outbox show ID` still has each body."
 
 _choosing = all_of(
     [
@@ -68,14 +70,15 @@ def retry(
     """Put entries back on their way.
 
     A parked entry resumes where it was, so one that may be in DuckBrain is looked for before any resend.
-    Filters take parked and open entries, and rejected ones too with --api-key-file or --state rejected.
+    Filters take parked and open entries, and rejected ones too with --api-key-file, --named-by or
+    --state rejected.
     Exits 1 if an entry had to be left.
     """
     from proxy.delivery import mending
 
     _check_choice(ids, wanted, everything)
     credential = operator_credential(api_key_file) if api_key_file else ()
-    states = wanted.states or (*UNFINISHED, *([State.REJECTED] if credential else []))
+    states = wanted.states or (*UNFINISHED, *([State.REJECTED] if credential or wanted.finding else []))
     with editing(outbox, secret=outbox_secret()) as database:
         how = mending.Retry(
             force, credential, database.sealer if credential else None, max_body, not no_guard, bool(ids)
@@ -110,7 +113,32 @@ def discard(
     states = wanted.states or UNFINISHED
     with editing(outbox) as database:
         done = _apply(database, ids, wanted._replace(states=states), partial(mending.discard, reason=reason))
-    _report(done, "discarded", "`duckbrain-proxy outbox show ID` still has each body.", as_json=as_json)
+    _report(done, "discarded", _BODIES_KEPT, as_json=as_json)
+
+
+@click.command()
+@_choosing
+@with_filter
+def ack(*, ids: tuple[int, ...], wanted: Filter, everything: bool, outbox: Path, as_json: bool) -> None:
+    """Accept that writes were refused or lost, so that `status` stops naming them.
+
+    Nothing is sent, and the bodies are kept until they are pruned. Filters take refused entries, and lost
+    ones too with --named-by or --state confirmed. Exits 1 if an entry had to be left.
+    """
+    from proxy.delivery.mending import Declined
+
+    def accept(edits: "Edits", entry: Entry, *, at: float) -> Entry:
+        if entry.state is State.PARKED:
+            raise Declined("it is parked; retry or discard it")
+        if not acknowledge(edits, entry, at=at):
+            raise Declined(f"it is {entry.state}, and no finding names it")
+        return entry
+
+    _check_choice(ids, wanted, everything)
+    states = wanted.states or (State.REJECTED, *([State.CONFIRMED, State.PARKED] if wanted.finding else []))
+    with editing(outbox) as database:
+        done = _apply(database, ids, wanted._replace(states=states, finding=wanted.finding or ()), accept)
+    _report(done, "acknowledged", _BODIES_KEPT, as_json=as_json)
 
 
 def _check_choice(ids: Sequence[int], wanted: Filter, everything: bool) -> None:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 import click
 
-from outbox.entry import Entry
 from outbox.errors import OutboxError, sqlite_explained
 from outbox.queries import Queries
 from outbox.reader import read_only
-from proxy.health.words import printable, timestamp
+from proxy.health.report import describe as describe
+from proxy.health.words import printable
 
 if TYPE_CHECKING:
     from outbox.database import Database
@@ -67,23 +67,3 @@ def table(rows: Sequence[Sequence[str]], *, indent: str = "") -> str:
     widths = [min(max(map(len, column)), 48) for column in zip(*cells, strict=True)]
     lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in cells)
     return "\n".join(indent + line.rstrip() for line in lines)
-
-
-def describe(entry: Entry) -> dict[str, object]:
-    """The members of an entry in JSON output."""
-    return {
-        "id": entry.id,
-        "state": entry.state,
-        "namespace": entry.namespace or None,
-        "key": entry.key or None,
-        "memory_id": entry.memory_id,
-        "attempts": entry.attempts,
-        "cause": entry.cause,
-        "cause_code": entry.cause_code,
-        "operation": entry.operation,
-        "target_id": entry.target_id,
-        "origin": entry.origin,
-        "parked_from": entry.parked_from,
-        "created_at": timestamp(entry.created_at),
-        "updated_at": timestamp(entry.updated_at),
-    }

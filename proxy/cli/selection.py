@@ -1,9 +1,10 @@
-"""The filters that `outbox list`, `export`, `retry` and `discard` share."""
+"""The filters that `outbox list`, `export`, `retry`, `discard` and `ack` share."""
 
 import time
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
+from urllib.parse import unquote
 
 import click
 
@@ -11,8 +12,19 @@ from outbox.listing import Filter
 from outbox.states import OPEN, State
 from proxy.cli import values
 from proxy.cli.config import all_of
+from proxy.health.findings import FindingCode
 
 namespace_option = click.option("-n", "--namespace", type=values.TEXT, help="Only this namespace.")
+
+
+def _finding(_: click.Context, __: click.Parameter, text: str | None) -> tuple[str, ...] | None:
+    if text is None:
+        return None
+    code, has_subject, subject = text.partition(":")
+    if code not in list(FindingCode):
+        raise click.BadParameter(f"{code!r} is no finding's code; `status --json` gives each finding's id")
+    return (code, unquote(subject)) if has_subject else (code,)
+
 
 _options = all_of(
     [
@@ -31,6 +43,14 @@ _options = all_of(
         click.option(
             "--since", "--newer-than", type=values.DURATION, help="Only entries recorded within this time."
         ),
+        click.option(
+            "--named-by",
+            "finding",
+            metavar="FINDING",
+            type=values.TEXT,
+            callback=_finding,
+            help="Only the entries of this finding, by its id in `status --json`.",
+        ),
     ]
 )
 
@@ -46,6 +66,7 @@ def with_filter(command: Callable[..., None]) -> Callable[..., None]:
         prefix: str | None,
         older_than: float | None,
         since: float | None,
+        finding: tuple[str, ...] | None,
         **others: Any,
     ) -> None:
         now = time.time()
@@ -55,6 +76,7 @@ def with_filter(command: Callable[..., None]) -> Callable[..., None]:
             prefix,
             created_before=now - older_than if older_than else None,
             created_after=now - since if since else None,
+            finding=finding,
         )
         command(wanted=wanted, **others)
 

@@ -9,6 +9,7 @@ from outbox.bounds import Bounds
 from outbox.errors import OutboxError
 from proxy.cli import values
 from proxy.cli.access import outbox_secret, policy_from, with_delivery
+from proxy.cli.alerting import chosen_checking, chosen_invocation, chosen_notify, with_alerting
 from proxy.cli.config import setting, with_outbox
 from proxy.cli.garbage import collect_every
 from proxy.cli.output import Failure
@@ -50,6 +51,7 @@ _DEFAULTS = Settings(Path())
     show_default=False,
     help="Opens the page, with content, to whoever has it. Other users can read a flag: prefer the variable.",
 )
+@with_alerting
 @with_watch
 @click.pass_context
 def serve(
@@ -87,6 +89,9 @@ def serve(
         rebind=rebind,
         watches=chosen_watches(ctx),
         admin_token=admin_token,
+        notify=chosen_notify(ctx),
+        checking=chosen_checking(ctx),
+        invocation=chosen_invocation(ctx),
     )
     configure_logs()
     # At the usual pace, walking the requests in flight again and again takes a tenth of a busy proxy's time.

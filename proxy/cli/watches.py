@@ -65,11 +65,15 @@ def chosen_watches(ctx: click.Context) -> tuple[Watch, ...]:
     own = {name: ctx.params[name] for name in OPTIONS}
     flags = {name: own[name] for name in own if ctx.get_parameter_source(name) is ParameterSource.COMMANDLINE}
     if not tables:
+        if ctx.params.get("restore"):  # it bounds that too
+            flags.pop("max_writes", None)
         if flags:
             flag = next(iter(flags)).replace("_", "-")
             raise click.UsageError(f"--{flag} needs a --config file with [[project]] tables")
         return ()
     shared = _census.make_context(ctx.info_name, [], ctx.parent, default_map=ctx.default_map).params
+    if key_file := ctx.params.get("api_key_file"):  # the flag of `serve`, which yields to a project's own
+        shared["api_key_file"] = key_file
     settings = {name: shared | own | table | flags for name, table in tables.items()}
     # Only the table can name the ledger. One that was guessed could fill the namespace with foreign ticks.
     projects = [

@@ -13,6 +13,7 @@ from outbox import bounds
 from outbox.entry import Entry
 from outbox.queries import Queries
 from outbox.states import Move, State
+from outbox.troubles import Troubles
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -25,7 +26,9 @@ class Metrics:
         disable_created_metrics()  # type: ignore[no-untyped-call]  # a second series for each counter
         self.registry = CollectorRegistry()
         self.writes = self.counter("writes", "Writes, by outcome.", outcome=_OUTCOMES)
-        self.requests = self.counter("upstream_requests", "The proxy's own requests.", method=("GET", "POST"))
+        self.requests = self.counter(
+            "upstream_requests", "The proxy's own requests.", method=("GET", "POST", "PUT", "DELETE")
+        )
         self._resends = self.counter("resends", "POSTs made after an earlier one was proved lost.")
         self._adoptions = self.counter("adoptions", "Entries confirmed without the reply to their POST.")
         self._confirmation = Histogram(
@@ -64,8 +67,8 @@ class Metrics:
         """Bring the gauges up to date. They come from the outbox, so other processes' changes show too."""
         for state, count in queries.counts().items():
             self._entries.labels(state).set(count)
-        oldest = queries.oldest()
-        self._oldest_open.set(max(now - oldest.created_at, 0) if oldest else 0)
+        waiting = Troubles(queries).longest_waiting()
+        self._oldest_open.set(max(now - waiting[1], 0) if waiting else 0)
         self._upstream_up.set(upstream_up)
         self._paused.set(queries.is_paused())
         self._unfinished.set(queries.unfinished_bytes())

@@ -1,125 +1,204 @@
-"""Whether all is well and, if not, why and what to do."""
+"""Whether all is well and, if not, why and what to do.
 
-import re
-import shlex
+`status`, the page, the metrics and the messages all show this one diagnosis.
+"""
+
 import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from outbox.bounds import is_nearly_full, is_nearly_full_for_strangers
-from outbox.entry import Entry
-from outbox.errors import has_room
+from outbox.causes import Code
+from outbox.errors import OutboxError, has_room
 from outbox.queries import Queries
 from outbox.states import OPEN, State
+from outbox.troubles import Check, Troubles
 from outbox.watched import Watched
-from proxy.health.words import age, count_of
+from proxy.health.entries import about_entries
+from proxy.health.findings import MOST_ALIKE, Finding, FindingCode
+from proxy.health.serving import Commands, Live, Outage
+from proxy.health.words import age, counted, is_or_are
+
+Problem = Finding
 
 _OVERDUE = 60.0
-# The first that a cause contains. Causes are the proxy's own words.
-_ADVICE = (
-    ("certificate", "Name DuckBrain's certificate authority in SSL_CERT_FILE, and restart the proxy."),
-    ("cannot be reached", "Start DuckBrain, or correct --upstream. The entries then go out by themselves."),
-    ("dropped the connection", "Check that DuckBrain is up. The entries then go out by themselves."),
-    ("gave no reply", "Check that DuckBrain is not stuck. The entries then go out by themselves."),
-    ("rate limit", "Wait, or raise DuckBrain's --rate-limit."),
-    ("is unreadable", "Mend the namespace's files in DuckBrain. The entries then confirm by themselves."),
-)
-
-
-class Problem(NamedTuple):
-    what: str
-    cause: str
-    advice: str
+_LASTING_OUTAGE = 60.0
+_GO_OUT = "Open entries then go out by themselves."
+_ADVICE: dict[str | None, str] = {
+    Code.UNTRUSTED: "Name DuckBrain's certificate authority in SSL_CERT_FILE, and restart the proxy.",
+    Code.UNREACHABLE: f"Start DuckBrain, or correct --upstream. {_GO_OUT}",
+    Code.DROPPED: f"Check that DuckBrain is up. {_GO_OUT}",
+    Code.NO_REPLY: f"Check that DuckBrain is not stuck, and that --upstream is right. {_GO_OUT}",
+    Code.THROTTLED: "Wait, or raise DuckBrain's --rate-limit.",
+    Code.UNREADABLE: "Mend the namespace's files in DuckBrain. The entries then confirm by themselves.",
+}
 
 
 class Diagnosis(NamedTuple):
-    problems: list[Problem]
+    problems: list[Finding]
+    # Each in one line. `findings` has them whole.
     warnings: list[str]
     # What there is to say if there is no problem.
     calm: str
     projects: list[Watched]
+    # The problems, and then the warnings.
+    findings: Sequence[Finding] = ()
 
 
-def diagnose(queries: Queries, outbox: Path, *, running: bool) -> Diagnosis:
-    """Its cost does not grow with the outbox or with a ledger."""
-    projects, still_open = queries.watched(), queries.count(OPEN)
-    gaps = [_gaps(each) for each in projects if each.overdue]
+def diagnose(
+    queries: Queries,
+    outbox: Path,
+    *,
+    running: bool,
+    live: Live | None = None,
+    config: Path | None = None,
+    damage: OutboxError | None = None,
+) -> Diagnosis:
+    """Its cost does not grow with the outbox or with a ledger.
+
+    `serve` gives `live`; any other process reads it in the outbox. `config` is for the commands in the
+    advice, if `serve` had none.
+    """
+    if live is None:
+        live = Live.of_driver(queries, outbox) if running else Live()
+    troubles, commands = Troubles(queries), Commands.of(queries, outbox, config)
+    projects, paused = queries.watched(), queries.is_paused()
+    findings = [
+        *([unusable_outbox(damage, commands)] if damage else []),
+        *(each for each in live.findings if not (damage and each.code == FindingCode.OUTBOX_UNUSABLE)),
+        *([_outage(live.outage, commands, paused=paused)] if live.outage else []),
+        *_overdue(troubles, commands, running=running, paused=paused),
+        *about_entries(troubles, commands, now=time.time()),
+        *_failed_checks(troubles.checks(failed=True), commands, running=running),
+        *(_gaps(each, commands) for each in projects if each.overdue),
+        *_hindrances(queries, outbox, commands, running=running),
+        *filter(None, (_unsure(each, commands) for each in projects)),
+    ]
+    problems = [each for each in findings if each.is_problem]
+    warnings = [each for each in findings if not each.is_problem]
     return Diagnosis(
-        _problems(queries, still_open=still_open, running=running) + gaps,
-        _warnings(queries, outbox) + list(filter(None, map(_unsure, projects))),
-        f"{_entries(still_open)} open, none for long" if still_open else "nothing is open or parked",
-        projects,
+        problems, [each.what for each in warnings], _calm(queries), projects, problems + warnings
     )
 
 
-def _entries(count: int) -> str:
-    return f"{count_of(count)} {'is' if count == 1 else 'are'}"
+def unusable_outbox(error: OutboxError, commands: Commands) -> Finding:
+    advice = f"Do as the cause says; {commands('doctor')} checks the files. Refused writes were not recorded."
+    return Finding("the outbox cannot be used", str(error), advice, FindingCode.OUTBOX_UNUSABLE)
 
 
-def _overdue(oldest: Entry, *, count: int, running: bool, paused: bool) -> Problem:
-    what = f"{_entries(count)} open, the oldest for {age(oldest.created_at)}"
+def _calm(queries: Queries) -> str:
+    if still_open := queries.count(OPEN):
+        return f"{is_or_are(still_open)} open, none for long"
+    return "nothing is open" if queries.count([State.PARKED]) else "nothing is open or parked"
+
+
+def _outage(outage: Outage, commands: Commands, *, paused: bool) -> Finding:
+    return Finding(
+        f"DuckBrain has not answered for {age(outage.since)}",
+        outage.cause,
+        f"{_ADVICE.get(outage.code, _ADVICE[Code.DROPPED])} {commands('doctor')} tests the way to it.",
+        FindingCode.UPSTREAM_DOWN,
+        # A pause is how an operator says that DuckBrain is being worked on.
+        is_mild=paused or time.time() - outage.since < _LASTING_OUTAGE,
+    )
+
+
+def _overdue(troubles: Troubles, commands: Commands, *, running: bool, paused: bool) -> Iterator[Finding]:
+    waiting = troubles.longest_waiting()
+    if waiting is None or time.time() - waiting[1] <= _OVERDUE:
+        return
+    oldest = waiting[0]
     if paused:
-        return Problem(what, "delivery is paused", "`duckbrain-proxy outbox resume` lets them go.")
-    if not running:
-        return Problem(what, "the proxy is not running", "Start `duckbrain-proxy serve`, which resumes them.")
-    cause = oldest.cause or f"entry {oldest.id} is {oldest.state}, and waits for DuckBrain or for its turn"
-    fallback = f"The proxy keeps trying. See `duckbrain-proxy outbox show {oldest.id}`."
-    return Problem(what, cause, next((advice for sign, advice in _ADVICE if sign in cause), fallback))
+        cause, advice = "delivery is paused", f"{commands('outbox', 'resume')} lets them go."
+    elif not running:
+        cause = "the proxy is not running"
+        advice = f"Start `duckbrain-proxy serve` in your usual way, or run {commands('serve')}."
+    else:
+        cause = (
+            oldest.cause or f"entry {oldest.id} is {oldest.state}, and waits for DuckBrain or for its turn"
+        )
+        advice = _ADVICE.get(oldest.cause_code, "The proxy keeps trying.")
+        advice += f" See {commands('outbox', 'show', oldest.id)}."
+    what = f"{is_or_are(troubles.count(OPEN))} open, the oldest for {age(oldest.created_at)}"
+    yield Finding(what, cause, advice, FindingCode.ENTRIES_OVERDUE)
 
 
-def _advice_for_parked(entry: Entry) -> str:
-    cause, retry = entry.cause or "", "duckbrain-proxy outbox retry"
-    if re.search(r"\b40[13]\b|another secret", cause):
-        return f"Give it a key that can write and read: `{retry} --state parked --api-key-file FILE`."
-    if "would replace it" in cause:
-        return f"`duckbrain-proxy outbox discard {entry.id} --reason TEXT`, or `{retry} {entry.id} --force`."
-    return f"Mend the cause and run `{retry} {entry.id}`, or give it up with `outbox discard`."
+def _failed_checks(checks: list[Check], commands: Commands, *, running: bool) -> Iterator[Finding]:
+    unreadable = [each for each in checks if each.code == FindingCode.NAMESPACE_UNREADABLE]
+    # With the proxy stopped, nothing would notice that one has been mended.
+    was = "is unreadable" if running else "was unreadable when the proxy last ran"
+    for each in unreadable[:MOST_ALIKE]:
+        doctor = commands.about(each.namespace, "doctor")
+        advice = f"Mend its files in DuckBrain. {doctor} names the file and line if you add --store."
+        what = f"namespace {each.namespace} {was}"
+        yield Finding(what, str(each.cause), advice, str(each.code), each.namespace, not running)
+    if rest := unreadable[MOST_ALIKE:]:
+        what, advice = f"each of {counted(len(rest), 'more namespace')} {was}", f"Run {commands('doctor')}."
+        yield Finding(what, str(rest[0].cause), advice, str(rest[0].code), "", not running)
+    if running and (unchecked := [each for each in checks if each.code == FindingCode.CANNOT_CHECK]):
+        first, others = unchecked[0], len(unchecked) - 1
+        names = first.namespace + (f" or {counted(others, 'other namespace')}" if others else "")
+        advice = f"Mend the cause, and {commands.about(first.namespace, 'verify')} shows that it is over."
+        what = f"the proxy can't check what DuckBrain holds of {names}"
+        yield Finding(what, str(first.cause), advice, FindingCode.CANNOT_CHECK)
 
 
-def _parked(oldest: Entry, *, count: int) -> Problem:
-    return Problem(
-        f"{_entries(count)} parked",
-        f"entry {oldest.id}: {oldest.cause}",
-        _advice_for_parked(oldest),
-    )
-
-
-def _gaps(project: Watched) -> Problem:
+def _gaps(project: Watched, commands: Commands) -> Finding:
     several = project.overdue > 1
-    what = f"{project.namespace} has {f'{project.overdue:,} overdue gaps' if several else 'an overdue gap'}"
+    what = f"{project.name} has {f'{project.overdue:,} overdue gaps' if several else 'an overdue gap'}"
     cause = f"no narration under an accepted key for tick{'s' * several} {project.overdue_ticks}"
-    fill = f"duckbrain-proxy reconcile --config FILE -n {shlex.quote(project.namespace)} --apply"
+    fill = _reconcile(project, commands, "--apply")
     if "`verify" in (project.not_filled or ""):  # a backfill would supersede what that can restore
-        return Problem(what, f"{cause}; {project.not_filled}", "Run `duckbrain-proxy verify --apply` first.")
-    if project.not_filled:
-        return Problem(what, f"{cause}; {project.not_filled}", f"Mend the cause, or run `{fill}`.")
-    if project.backfill:
-        return Problem(what, cause, f"Wait for the watch to backfill, or run `{fill}`.")
-    return Problem(what, cause, f"Post what is missing, run `{fill}`, or set `backfill = true`.")
+        advice = f"Run {commands.about(project.namespace, 'verify', '--apply')} first."
+    elif project.not_filled:
+        advice = f"Mend the cause, or run {fill}."
+    elif project.backfill:
+        advice = f"Wait for the watch to backfill, or run {fill}."
+    else:
+        advice = f"Post what is missing, run {fill}, or set backfill = true."
+    cause += f"; {project.not_filled}" if project.not_filled else ""
+    return Finding(what, cause, advice, FindingCode.GAPS_OVERDUE, project.name)
 
 
-def _problems(queries: Queries, *, still_open: int, running: bool) -> list[Problem]:
-    oldest, parked = queries.oldest(), queries.oldest([State.PARKED])
-    problems = [_parked(parked, count=queries.count([State.PARKED]))] if parked else []
-    if oldest and time.time() - oldest.created_at > _OVERDUE:
-        problems.insert(0, _overdue(oldest, count=still_open, running=running, paused=queries.is_paused()))
-    return problems
+def _reconcile(project: Watched, commands: Commands, *flags: str) -> str:
+    return commands("reconcile", "--project", project.name, *flags, namespace=project.namespace)
 
 
-def _unsure(project: Watched) -> str | None:
+def _unsure(project: Watched, commands: Commands) -> Finding | None:
     if project.no_verdict:
-        return f"the watch of {project.namespace} has no verdict: {project.no_verdict}"
-    if project.census_at and project.verdict == "UNVERIFIED":
-        return f"the watch of {project.namespace} is not sure: {project.reason}"
-    return None
+        state, cause = "has no verdict", project.no_verdict
+    elif project.census_at and project.verdict == "UNVERIFIED":
+        state, cause = "is not sure", project.reason
+    else:
+        return None
+    what = f"the watch of {project.name} {state}: {cause}"
+    advice = f"{_reconcile(project, commands)} says more, and writes nothing."
+    return Finding(what, cause, advice, FindingCode.WATCH_UNSURE, project.name)
 
 
-def _warnings(queries: Queries, outbox: Path) -> list[str]:
-    findings = {
-        "the outbox's disk is full, so new writes are refused": not has_room(outbox),
-        "open and parked entries fill --max-size, so new writes are refused": is_nearly_full(queries),
-        "credentials that DuckBrain has never accepted fill their tenth of --max-size, so their new writes "
-        "are refused": is_nearly_full_for_strangers(queries),
-        "delivery is paused, so callers get 503 until `duckbrain-proxy outbox resume`": queries.is_paused(),
+def _hindrances(queries: Queries, outbox: Path, commands: Commands, *, running: bool) -> Iterator[Finding]:
+    if not has_room(outbox):
+        what, cause = (
+            "the outbox's disk is full, so new writes are refused",
+            f"no room is left beside {outbox}",
+        )
+        advice = f"Free some space. After that, {commands('outbox', 'prune')} applies the outbox's bounds."
+        yield Finding(what, cause, advice, FindingCode.DISK_FULL, is_mild=not running)
+    full = {
+        "": (is_nearly_full, "open and parked entries fill --max-size, so new writes are refused"),
+        "strangers": (
+            is_nearly_full_for_strangers,
+            "credentials that DuckBrain has never accepted fill their tenth of --max-size, so their new "
+            "writes are refused",
+        ),
     }
-    return [warning for warning, holds in findings.items() if holds]
+    for subject, (is_full, what) in full.items():
+        if is_full(queries):
+            listing = commands("outbox", "list", "--state", "open", "--state", "parked")
+            advice = f"Let them drain, discard some, or raise --max-size. {listing} lists them."
+            yield Finding(what, "such entries are never pruned", advice, FindingCode.OUTBOX_FULL, subject)
+    if queries.is_paused():
+        advice = f"When the work on DuckBrain is done, run {commands('outbox', 'resume')}."
+        what = "delivery is paused, so callers get 503"
+        yield Finding(what, "an operator paused it", advice, FindingCode.PAUSED)

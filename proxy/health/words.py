@@ -17,6 +17,14 @@ def count_of(entries: int) -> str:
     return "1 entry" if entries == 1 else f"{entries} entries"
 
 
+def is_or_are(entries: int) -> str:
+    return f"{count_of(entries)} {'is' if entries == 1 else 'are'}"
+
+
+def bar(done: int, total: int) -> str:
+    return f"[{'#' * (20 * done // total):-<20}] {done:,} of {total:,}"
+
+
 def printable(text: str, *, keep: str = "") -> str:
     """`text` with every control or invisible character, other than those in `keep`, as its escape."""
     if text.isprintable():

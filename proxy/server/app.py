@@ -1,7 +1,5 @@
 """Routes a request: the proxy's own routes, the checks that all others must pass, then intercept or relay."""
 
-import time
-from functools import partial
 from importlib.metadata import version
 
 from aiohttp import web
@@ -15,7 +13,8 @@ from proxy.delivery.metrics import CONTENT_TYPE
 from proxy.duckbrain.client import Client
 from proxy.duckbrain.rpc import is_mcp
 from proxy.duckbrain.write import is_write
-from proxy.server import answers
+from proxy.notify.monitor import Monitor
+from proxy.server import answers, logsink
 from proxy.server.connections import follow_answer
 from proxy.server.headers import host_name, is_loopback
 from proxy.server.intercept import Intercept
@@ -32,8 +31,15 @@ SERVICE = "duckbrain-proxy"
 
 class _Routes:
     def __init__(
-        self, settings: Settings, outbox: Outbox, driver: Driver, streams: Client, watchers: Watchers
+        self,
+        settings: Settings,
+        outbox: Outbox,
+        driver: Driver,
+        streams: Client,
+        watchers: Watchers,
+        monitor: Monitor,
     ) -> None:
+        self._monitor = monitor
         self._outbox = outbox
         self._driver = driver
         self._via = streams.via
@@ -42,7 +48,7 @@ class _Routes:
         observer = Observer(outbox, driver.courier.metrics, settings.policy)
         self._pass_through = PassThrough(streams, observer, timeout=settings.policy.upstream_timeout)
         self._gate = Gate(settings.admin_token)
-        self._page = Page(outbox, self._gate)
+        self._page = Page(outbox, self._gate, monitor)
         self._mcp = Mcp(self._intercept, self._pass_through, settings.policy)
         self._about = {"service": SERVICE, "version": version(SERVICE)}
 
@@ -66,14 +72,13 @@ class _Routes:
         return answers.json_answer(200, {**self._about, "status": "ready"})
 
     async def _metrics(self) -> web.Response:
-        courier = self._driver.courier
         try:
-            await self._outbox.read(
-                partial(courier.metrics.measure, upstream_up=not courier.link.outage, now=time.time())
-            )
+            await self._monitor.measure()
         except OutboxError as error:
             return answers.outbox_unavailable(str(error))
-        return web.Response(body=courier.metrics.exposition(), headers={"Content-Type": CONTENT_TYPE})
+        return web.Response(
+            body=self._driver.courier.metrics.exposition(), headers={"Content-Type": CONTENT_TYPE}
+        )
 
     async def _identity(self) -> web.Response:
         try:
@@ -111,9 +116,17 @@ class _Routes:
 
 
 def make_app(
-    settings: Settings, outbox: Outbox, driver: Driver, streams: Client, watchers: Watchers
+    settings: Settings,
+    outbox: Outbox,
+    driver: Driver,
+    streams: Client,
+    watchers: Watchers,
+    monitor: Monitor | None = None,
 ) -> web.Application:
-    routes = _Routes(settings, outbox, driver, streams, watchers)
+    driver.courier.metrics.registry.register(logsink.DROPPED)
+    routes = _Routes(
+        settings, outbox, driver, streams, watchers, monitor or Monitor(outbox, driver.courier.link)
+    )
     app = web.Application()
     app.router.add_get("/_proxy/health", routes.health)
     app.router.add_get("/_proxy/ready", routes.ready)

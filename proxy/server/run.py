@@ -6,17 +6,22 @@ import os
 import signal
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import structlog
 from aiohttp import web
 
+from outbox.edits import Edits
 from outbox.queries import Queries
 from outbox.states import OPEN, State
 from outbox.store import Outbox, open_outbox
+from outbox.troubles import Troubles
+from proxy.checking.checker import Checker
 from proxy.delivery.driver import Driver, drive
 from proxy.delivery.holds import PAUSED
 from proxy.duckbrain.client import LONGEST_HEAD, Client
+from proxy.notify.monitor import Monitor
 from proxy.server.app import make_app
 from proxy.server.headers import is_loopback
 from proxy.server.listener import Listener, raise_file_limit
@@ -43,6 +48,9 @@ class Proxy(NamedTuple):
     # Whether it listens beyond loopback.
     exposed: bool
     watchers: Watchers
+    # `running` always gives both.
+    monitor: Monitor | None = None
+    checker: Checker | None = None
 
 
 @asynccontextmanager
@@ -63,7 +71,15 @@ async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIt
         )
         watchers = await make_watchers(settings.watches, outbox, driver.courier, settings.policy)
 
-        app = make_app(settings, outbox, driver, streams, watchers)
+        await outbox.write(partial(keep_for_diagnosis, settings=settings))
+        monitor, checker = (
+            Monitor(outbox, driver.courier.link),
+            Checker(outbox, driver.courier, settings.policy),
+        )
+
+        app = make_app(settings, outbox, driver, streams, watchers, monitor)
+        # First, as what a stop leaves undone is no news.
+        app.on_shutdown.extend([lambda _: monitor.stop(), lambda _: checker.stop()])
         app.on_shutdown.append(lambda _: watchers.stop())
         # This runs once the port is closed and before handlers are ended, so waiting callers get an answer.
         app.on_shutdown.append(lambda _: driver.stop(grace=settings.stop_grace))
@@ -87,7 +103,22 @@ async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIt
         exposed = is_exposed(listener.addresses)
         url = f"http://{settings.listen._replace(port=listener.addresses[0][1])}"
         watchers.start()
-        yield Proxy(url, outbox, driver, exposed, watchers)
+        await monitor.start(settings.notify)
+        await checker.configure(settings.checking, settings.watches)
+        yield Proxy(url, outbox, driver, exposed, watchers, monitor, checker)
+
+
+def keep_for_diagnosis(edits: Edits, settings: Settings) -> None:
+    """What it must know of the settings, also in another process."""
+    invocation = settings.invocation._replace(
+        upstream_host=settings.upstream_host, listen=str(settings.listen)
+    )
+    edits.keep_setting("invocation", invocation.to_json())
+    projects = [each.project for each in settings.watches]
+    Troubles(edits).keep_families(
+        [(each.namespace, one.head, one.tail) for each in projects for one in each.key_policy().accepted]
+        + [(each.namespace, each.key_prefix, "") for each in projects if each.key_prefix]
+    )
 
 
 def is_exposed(addresses: Iterable[Sequence[Any]]) -> bool:

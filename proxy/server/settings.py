@@ -4,8 +4,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from outbox.bounds import Bounds
+from proxy.checking.settings import Checking
 from proxy.delivery.policy import Policy
 from proxy.duckbrain.address import Address
+from proxy.health.serving import Invocation
+from proxy.notify.settings import Notify
 from proxy.watch.settings import Watch
 
 
@@ -34,3 +37,7 @@ class Settings(NamedTuple):
     watches: tuple[Watch, ...] = ()
     # With one, the page asks for it and shows content. Without, it is for loopback and shows none.
     admin_token: str | None = None
+    notify: Notify = Notify()
+    checking: Checking = Checking()
+    # For the commands that the diagnosis advises.
+    invocation: Invocation = Invocation()

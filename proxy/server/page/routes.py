@@ -1,4 +1,4 @@
-"""Answers the requests for the page."""
+"""Answers the requests for the page, and for the status as JSON."""
 
 import re
 import time
@@ -15,6 +15,8 @@ from outbox.errors import OutboxError
 from outbox.queries import Queries
 from outbox.store import Outbox
 from proxy.health import words
+from proxy.notify.monitor import Monitor
+from proxy.server import answers
 from proxy.server.page import views
 from proxy.server.page.gate import CHALLENGE, Gate
 
@@ -22,6 +24,7 @@ ROOT = "/_proxy/"
 
 _HERE = Path(__file__).parent
 _STATIC = {"page.css": "text/css", "page.js": "text/javascript", "icon.svg": "image/svg+xml"}
+_STATUS = "status"
 _ENTRY = re.compile(r"entries/([0-9]{1,18})")
 _HEADERS = {
     "Content-Security-Policy": (
@@ -34,8 +37,18 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
-_NEEDS_TOKEN = "Give the admin token as the password, under any user name, or as a Bearer token."
-_NOT_LOCAL = "Without an admin token, only this machine may see the page. Set `DUCKBRAIN_PROXY_ADMIN_TOKEN`."
+_NEEDS_TOKEN = (
+    401,
+    "ADMIN_TOKEN_NEEDED",
+    "This page needs the admin token",
+    "Give the admin token as the password, under any user name, or as a Bearer token.",
+)
+_NOT_LOCAL = (
+    403,
+    "LOOPBACK_ONLY",
+    "This page is for loopback only",
+    "Without an admin token, only this machine may see the page. Set `DUCKBRAIN_PROXY_ADMIN_TOKEN`.",
+)
 
 
 def _shown(text: str, most: int = 300, keep: str = "") -> str:
@@ -45,7 +58,7 @@ def _shown(text: str, most: int = 300, keep: str = "") -> str:
 
 def _prose(text: str) -> Markup:
     """The proxy's own words, in which backquotes mark a command."""
-    parts = enumerate(_shown(text, 2000).split("`"))
+    parts = enumerate(_shown(text, 4000).split("`"))
     return Markup().join(Markup("<code>{}</code>").format(part) if at % 2 else part for at, part in parts)
 
 
@@ -73,7 +86,8 @@ def _templates() -> jinja2.Environment:
 
 
 class Page:
-    def __init__(self, outbox: Outbox, gate: Gate) -> None:
+    def __init__(self, outbox: Outbox, gate: Gate, monitor: Monitor | None = None) -> None:
+        self._monitor = monitor
         self._outbox = outbox
         self._gate = gate
         self._templates = _templates()
@@ -96,13 +110,17 @@ class Page:
         if (route := self._route(request, name)) is None:
             return None
         if not self._gate.admits(request):
-            return self._refusal()
+            return self._refusal(as_json=name == _STATUS)
 
         template, query = route
         try:
             view = await self._outbox.read(query)
         except OutboxError as error:
+            if name == _STATUS:
+                return answers.outbox_unavailable(str(error))
             return self._notice(503, "The outbox cannot be read", str(error))
+        if name == _STATUS:
+            return web.json_response(view)
         if view is None:
             why = "Finished entries are pruned in time." if template == "entry" else "It is not watched."
             return self._notice(404, f"There is no such {template}", why)
@@ -111,19 +129,21 @@ class Page:
     def _route(
         self, request: web.BaseRequest, name: str
     ) -> tuple[str, Callable[[Queries], views.View | None]] | None:
-        if not name:
-            return "overview", partial(views.overview, outbox=self._outbox.path)
+        if name in ("", _STATUS):
+            view = views.status if name else views.overview
+            by = self._monitor.diagnosis() if self._monitor else None
+            return name or "overview", partial(view, outbox=self._outbox.path, by=by)
         if name == "project":
             return "project", partial(views.project, namespace=request.query.get("namespace", ""))
         if match := _ENTRY.fullmatch(name):
             return "entry", partial(views.entry, entry_id=int(match[1]), with_content=self._gate.has_token)
         return None
 
-    def _refusal(self) -> web.Response:
-        if not self._gate.has_token:
-            return self._notice(403, "This page is for loopback only", _NOT_LOCAL)
-        response = self._notice(401, "This page needs the admin token", _NEEDS_TOKEN)
-        response.headers["WWW-Authenticate"] = CHALLENGE
+    def _refusal(self, *, as_json: bool) -> web.Response:
+        status, code, title, text = _NEEDS_TOKEN if self._gate.has_token else _NOT_LOCAL
+        response = answers.error(status, code, text) if as_json else self._notice(status, title, text)
+        if self._gate.has_token:
+            response.headers["WWW-Authenticate"] = CHALLENGE
         return response
 
     def _notice(self, status: int, title: str, text: str) -> web.Response:

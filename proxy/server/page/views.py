@@ -1,13 +1,16 @@
 """What each page shows. These share the outbox's thread with live writes, so every query is bounded."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from outbox.queries import Queries
 from outbox.states import FINISHED, OPEN, State
-from proxy.health.diagnosis import diagnose
+from proxy.health.diagnosis import Diagnosis, diagnose
+from proxy.health.report import status_report
 
 View = dict[str, Any]
+Diagnose = Callable[[Queries], Diagnosis]
 
 _UNFINISHED_ROWS = 20
 _FINISHED_ROWS = 8
@@ -29,8 +32,16 @@ LEGEND = {
 }
 
 
-def overview(queries: Queries, *, outbox: Path) -> View:
-    diagnosis = diagnose(queries, outbox, running=True)
+def _diagnosis(queries: Queries, outbox: Path, by: Diagnose | None) -> Diagnosis:
+    return by(queries) if by else diagnose(queries, outbox, running=True)
+
+
+def status(queries: Queries, *, outbox: Path, by: Diagnose | None = None) -> View:
+    return status_report(queries, outbox, _diagnosis(queries, outbox, by), running=True)
+
+
+def overview(queries: Queries, *, outbox: Path, by: Diagnose | None = None) -> View:
+    diagnosis = _diagnosis(queries, outbox, by)
     projects = sorted(diagnosis.projects, key=lambda each: (not each.overdue, not each.no_verdict))
     still_open = [entry for state in OPEN for entry in queries.some(state, _UNFINISHED_ROWS)]
     finished = [entry for state in FINISHED for entry in queries.some(state, _FINISHED_ROWS, newest=True)]
@@ -40,7 +51,8 @@ def overview(queries: Queries, *, outbox: Path) -> View:
         "counts": counts,
         "upstream": queries.setting("upstream"),
         "confirmed_at": queries.last_time(State.CONFIRMED),
-        "projects": [(each, queries.strip(each.namespace)) for each in projects[:_STRIPS]],
+        "checked_at": queries.setting("checked_at"),
+        "projects": [(each, queries.strip(each.name)) for each in projects[:_STRIPS]],
         "other_projects": projects[_STRIPS:],
         "parked": queries.some(State.PARKED, _UNFINISHED_ROWS),
         "open": sorted(still_open, key=lambda entry: entry.id)[:_UNFINISHED_ROWS],
@@ -50,7 +62,8 @@ def overview(queries: Queries, *, outbox: Path) -> View:
 
 
 def project(queries: Queries, *, namespace: str) -> View | None:
-    watched = next((each for each in queries.watched() if each.namespace == namespace), None)
+    """`namespace` is the project's name, which is its namespace unless it has another."""
+    watched = next((each for each in queries.watched() if each.name == namespace), None)
     return {"project": watched, "cells": queries.strip(namespace)} if watched else None
 
 

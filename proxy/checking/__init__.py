@@ -1,0 +1,1 @@
+"""Verifies while serving: `checker` plans the rounds, and `examine` reads one namespace."""

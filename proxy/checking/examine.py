@@ -1,0 +1,90 @@
+"""Checks one namespace, with as few reads as will show a loss.
+
+It blocks on the outbox and parses whole listings, so it runs on a thread, with an event loop of its own.
+"""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from outbox.audit import Audit
+from outbox.reader import read_only
+from outbox.troubles import Troubles
+from proxy.delivery.verify.judgement import Fate, Finding
+from proxy.delivery.verify.survey import Scope, Survey, Verifier
+from proxy.duckbrain.reads import Get, Reads
+from proxy.duckbrain.replies import Reply
+from proxy.health.findings import FindingCode
+
+T = TypeVar("T")
+
+AMISS = {Fate.LOST: FindingCode.RECORDS_LOST, Fate.UNCLEAR: FindingCode.RECORDS_UNCLEAR}
+
+
+class Job(NamedTuple):
+    outbox: Path
+    namespace: str
+    store: Path | None
+    # What must not get into a cause.
+    secrets: list[str]
+    # Entries confirmed since then have not been checked yet. 0 asks for a survey of all.
+    since: float
+
+
+class Examined(NamedTuple):
+    # When the newest entry that it covers was confirmed.
+    until: float
+    # All that is amiss in the namespace, or None if the check was a short one and found nothing.
+    amiss: list[Finding] | None
+
+
+async def examine(job: Job, get: Get) -> Examined:
+    """Raises what `Verifier` raises."""
+    reads = Reads(get, job.namespace, hide=job.secrets)
+    with read_only(job.outbox) as queries:
+
+        async def survey(since: float) -> list[Finding]:
+            found = Survey()
+            await Verifier(Audit(queries), reads, job.namespace, Scope(since, job.store)).add_to(found)
+            return [each for each in found.findings if each.fate in AMISS]
+
+        newest = Troubles(queries).newest_standing(job.namespace)
+        until = newest.updated_at if newest else job.since
+        if job.since:
+            is_served = newest is None or await reads.by_id(str(newest.memory_id))
+            # One write after a restore from a backup is enough for the newest record to be there. So read
+            # back all since the last check, and with them the record that was the newest then.
+            if is_served and (until <= job.since or not await survey(job.since)):
+                return Examined(until, None)
+        return Examined(until, await survey(0))
+
+
+async def on_a_thread(work: Callable[[Get], Coroutine[Any, Any, T]], get: Get) -> T:
+    """Runs `work` apart from this loop, and makes its requests here. Cancelling ends it at its next one."""
+    loop, is_over = asyncio.get_running_loop(), Future[None]()
+    asked: asyncio.Queue[tuple[str, int, Future[Reply]] | None] = asyncio.Queue()
+
+    async def ask(target: str, max_bytes: int) -> Reply:
+        answer: Future[Reply] = Future()
+        is_over.add_done_callback(lambda _: answer.cancel())
+        loop.call_soon_threadsafe(asked.put_nowait, (target, max_bytes, answer))
+        return await asyncio.wrap_future(answer)
+
+    thread = asyncio.ensure_future(asyncio.to_thread(lambda: asyncio.run(work(ask))))
+    thread.add_done_callback(lambda _: asked.put_nowait(None))
+    try:
+        while request := await asked.get():
+            try:
+                request[2].set_result(await get(*request[:2]))
+            except Exception as error:
+                request[2].set_exception(error)
+        return thread.result()
+    finally:
+        is_over.set_result(None)
+        with suppress(
+            Exception, asyncio.CancelledError
+        ):  # its connection must be closed before the outbox is
+            await thread

@@ -1,0 +1,142 @@
+"""The findings that name entries: those that are parked, were refused, or whose record is amiss."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from outbox.causes import Code
+from outbox.entry import Entry
+from outbox.troubles import Group, Troubles
+from proxy.health.findings import MOST_ALIKE, Finding, FindingCode, finding_id
+from proxy.health.serving import Commands
+from proxy.health.words import count_of, counted, is_or_are
+
+# For so long a refusal that is no problem stays a warning.
+_DAY = 86400
+# A command for more entries than this names their finding instead.
+_MOST_IDS = 20
+_STRANGERS = "strangers"
+
+
+def about_entries(troubles: Troubles, commands: Commands, *, now: float) -> Iterator[Finding]:
+    groups = troubles.groups(refused_since=now - _DAY)
+    for code in FindingCode:
+        alike = [group for group in groups if group.code == code]
+        for group in alike[:MOST_ALIKE]:
+            ids = troubles.members(group, _MOST_IDS, refused_since=now - _DAY)
+            first = troubles.entry(ids[0])
+            assert first
+            yield _Wording(troubles, commands, group, ids, first).finding()
+        if rest := alike[MOST_ALIKE:]:
+            yield _the_rest(code, rest, commands)
+
+
+def _the_rest(code: FindingCode, rest: list[Group], commands: Commands) -> Finding:
+    what = (
+        f"{count_of(sum(each.entries for each in rest))} more, in {counted(len(rest), 'finding')} like those"
+    )
+    advice = f"{commands('outbox', 'list', '--named-by', code)} lists the entries of them all."
+    if code is FindingCode.RECORDS_LOST:
+        advice += f" {commands('verify', '--apply')} mends every namespace."
+    return Finding(what, f"only the {MOST_ALIKE} largest of {code} are named", advice, code)
+
+
+def _whose(label: str) -> str:
+    names = {"none": "callers without a key", _STRANGERS: "credentials that DuckBrain has never accepted"}
+    return names.get(label, f"credential {label}")
+
+
+@dataclass
+class _Wording:
+    troubles: Troubles
+    commands: Commands
+    group: Group
+    ids: list[int]
+    first: Entry
+
+    def finding(self) -> Finding:
+        code, subject, _ = self.group
+        first, amiss = self.first, self.troubles.amiss(self.first.id)
+        what, advice = self._about_records(bool(amiss.remedy)) if amiss else self._about_writes()
+        cause = f"entry {first.id}"
+        if first.key and code != FindingCode.ENTRIES_PARKED:
+            cause += f" ({first.key[:120]}{f' in {first.namespace[:80]}' if first.namespace else ''})"
+        return Finding(what, f"{cause}: {amiss.cause if amiss else first.cause}", advice, code, subject)
+
+    def _outbox(self, verb: str, *flags: str, by_finding: bool = False) -> str:
+        """A command for these entries and no others."""
+        group = self.group
+        if by_finding or group.entries > len(self.ids):
+            recent = ("--since", "1d") if group.code == FindingCode.WRITES_REFUSED else ()
+            return self.commands("outbox", verb, "--named-by", finding_id(*group[:2]), *recent, *flags)
+        return self.commands("outbox", verb, *self.ids, *flags)
+
+    def _retry_with_key(self, *flags: str) -> str:
+        key_file = self.commands.key_file(self.first.namespace)
+        return self._outbox("retry", *flags, "--api-key-file", key_file, by_finding=bool(flags))
+
+    def _about_writes(self) -> tuple[str, str]:
+        code, subject, count = self.group
+        if code in (FindingCode.ENTRIES_PARKED, FindingCode.STRANGERS_PARKED):
+            return self._about_parked()
+        writes, ack = counted(count, "write"), self._outbox("ack")
+        was = "was" if count == 1 else "were"
+        retry = self._retry_with_key() if self.first.credential_id else self._outbox("retry")
+        if code == FindingCode.CREDENTIAL_REFUSED:
+            return (
+                f"DuckBrain has refused {writes} of {_whose(subject)}, which it once accepted",
+                "Give the caller a key that DuckBrain accepts. With such a key in the file, "
+                f"{self._retry_with_key()} sends what was refused. To give it up instead, run {ack}.",
+            )
+        if code == FindingCode.WRITES_REFUSED:
+            whose = f" of {_whose(subject)}" if subject == _STRANGERS else ""
+            return (
+                f"{writes}{whose} {was} refused in the last day",
+                f"{self._outbox('list', by_finding=True)} lists the entries, and {ack} ends this warning.",
+            )
+        what = f"{writes} of {_whose(subject)} {was} refused, five or more in a row"
+        if code == FindingCode.NARRATION_REFUSED:
+            what = f"{counted(count, 'narration')} of {subject} {was} refused"
+        advice = f"Mend the caller and have it write again; {self.commands('outbox', 'show', self.first.id)} "
+        if self.first.cause_code is Code.REFUSED:
+            advice += f"has a body. If DuckBrain was at fault, run {retry}. "
+        else:
+            advice += "has a body. "
+        return what, f"{advice}To give the writes up, run {ack}."
+
+    def _about_parked(self) -> tuple[str, str]:
+        _, subject, count = self.group
+        what, discard = f"{is_or_are(count)} parked", self._outbox("discard", "--reason", "given up")
+        if subject == "overtaken":
+            force = self._outbox("retry", "--force")
+            return what, f"To keep the later value, run {discard}. To replace it, run {force}."
+        if subject == "other":
+            return what, f"Mend the cause and run {self._outbox('retry')}, or give up with {discard}."
+        retry = self._retry_with_key("--state", "parked")
+        if subject == _STRANGERS:
+            listing = self._outbox("list", by_finding=True)
+            return f"{what}, of {_whose(subject)}", (
+                f"Read {listing}. If they are yours, put a key that can write and read in the file and run "
+                f"{retry}. If not, run {discard}."
+            )
+        advice = f"Put a key that can write and read in the file, and run {retry}."
+        return f"{what}, of {_whose(subject)}", advice
+
+    def _about_records(self, has_remedy: bool) -> tuple[str, str]:
+        code, namespace, count = self.group
+        records, ack = counted(count, "confirmed record"), self._outbox("ack")
+        verify = self.commands.about(namespace, "verify")
+        if code == FindingCode.RECORDS_RETURNED:
+            return (
+                f"DuckBrain serves {counted(count, 'deleted record')} of {namespace} again",
+                f"{verify} names them. Delete them again, or keep them with {ack}.",
+            )
+        if code == FindingCode.RECORDS_UNCLEAR:
+            return (
+                f"DuckBrain does not serve {records} of {namespace}, though it may have the files",
+                f"{verify} gives each cause. Mend it, or give the records up with {ack}.",
+            )
+        mend = f"{self.commands.about(namespace, 'verify', '--apply')} writes back what it safely can."
+        if not has_remedy:
+            force = self.commands.about(namespace, "verify", "--apply", "--force")
+            mend = f"{verify} gives each cause. If DuckBrain really lacks the files, run {force}."
+        return f"DuckBrain has lost {records} of {namespace}", f"{mend} To accept the loss, run {ack}."

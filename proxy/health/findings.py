@@ -1,0 +1,78 @@
+"""What a diagnosis can find."""
+
+from enum import StrEnum
+from typing import NamedTuple
+from urllib.parse import quote
+
+# Findings of one code that are named one by one. One more stands for the rest.
+MOST_ALIKE = 10
+
+
+class FindingCode(StrEnum):
+    """Shown in JSON, metrics and messages, so a code is never renamed or given another meaning."""
+
+    UPSTREAM_DOWN = "upstream_down"
+    ENTRIES_OVERDUE = "entries_overdue"
+    ENTRIES_PARKED = "entries_parked"
+    CREDENTIAL_REFUSED = "credential_refused"
+    REFUSED_IN_A_ROW = "refused_in_a_row"
+    NARRATION_REFUSED = "narration_refused"
+    RECORDS_LOST = "records_lost"
+    RECORDS_UNCLEAR = "records_unclear"
+    RECORDS_RETURNED = "records_returned"
+    NAMESPACE_UNREADABLE = "namespace_unreadable"
+    GAPS_OVERDUE = "gaps_overdue"
+    DISK_FULL = "disk_full"
+    OUTBOX_UNUSABLE = "outbox_unusable"
+    DIAGNOSIS_FAILED = "diagnosis_failed"
+
+    WRITES_REFUSED = "writes_refused"
+    STRANGERS_PARKED = "strangers_parked"
+    CANNOT_CHECK = "cannot_check"
+    WATCH_UNSURE = "watch_unsure"
+    OUTBOX_FULL = "outbox_full"
+    PAUSED = "paused"
+    CANNOT_NOTIFY = "cannot_notify"
+
+
+# These never come to be problems.
+ONLY_WARNINGS = frozenset(
+    {
+        FindingCode.WRITES_REFUSED,
+        FindingCode.STRANGERS_PARKED,
+        FindingCode.CANNOT_CHECK,
+        FindingCode.WATCH_UNSURE,
+        FindingCode.OUTBOX_FULL,
+        FindingCode.PAUSED,
+        FindingCode.CANNOT_NOTIFY,
+    }
+)
+
+
+class Finding(NamedTuple):
+    what: str
+    cause: str
+    # Backquotes mark a command.
+    advice: str
+    code: str = ""
+    # Tells the findings of one code apart: a namespace, a project or a credential's label.
+    subject: str = ""
+    # Whether it only warns for the time being, though its code can be a problem.
+    is_mild: bool = False
+
+    @property
+    def is_problem(self) -> bool:
+        return not (self.is_mild or self.code in ONLY_WARNINGS)
+
+    @property
+    def severity(self) -> str:
+        return "problem" if self.is_problem else "warning"
+
+    @property
+    def id(self) -> str:
+        return finding_id(self.code, self.subject)
+
+
+def finding_id(code: str, subject: str) -> str:
+    """What `--named-by` takes. It is one plain word, whatever the subject."""
+    return f"{code}:{quote(subject, safe='')}" if subject else str(code)

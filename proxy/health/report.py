@@ -1,0 +1,81 @@
+"""The state of a proxy as plain values: what `status --json` prints and `GET /_proxy/status` serves."""
+
+from pathlib import Path
+from typing import Any
+
+from outbox.entry import Entry
+from outbox.queries import Queries
+from outbox.states import State
+from outbox.watched import Watched
+from proxy.health.diagnosis import Diagnosis
+from proxy.health.findings import Finding
+from proxy.health.words import timestamp
+
+
+def status_report(queries: Queries, outbox: Path, diagnosis: Diagnosis, *, running: bool) -> dict[str, Any]:
+    oldest = queries.oldest()
+    return {
+        "ok": not diagnosis.problems,
+        "running": running,
+        "paused": queries.is_paused(),
+        "outbox": str(outbox),
+        "upstream": queries.setting("upstream"),
+        "counts": {state.value: count for state, count in queries.counts().items()},
+        "oldest_open": describe(oldest) if oldest else None,
+        "last_confirmed_at": timestamp(queries.last_time(State.CONFIRMED)),
+        "last_checked_at": timestamp(queries.setting("checked_at")),
+        "problems": list(map(_finding, diagnosis.problems)),
+        "warnings": diagnosis.warnings,
+        "findings": list(map(_finding, diagnosis.findings)),
+        "projects": list(map(_project, diagnosis.projects)),
+    }
+
+
+def _finding(finding: Finding) -> dict[str, object]:
+    return {
+        "what": finding.what,
+        "cause": finding.cause,
+        "advice": finding.advice,
+        "code": finding.code,
+        "id": finding.id,
+        "severity": finding.severity,
+    }
+
+
+def describe(entry: Entry) -> dict[str, object]:
+    """The members of an entry in JSON output."""
+    return {
+        "id": entry.id,
+        "state": entry.state,
+        "namespace": entry.namespace or None,
+        "key": entry.key or None,
+        "memory_id": entry.memory_id,
+        "attempts": entry.attempts,
+        "cause": entry.cause,
+        "cause_code": entry.cause_code,
+        "operation": entry.operation,
+        "target_id": entry.target_id,
+        "origin": entry.origin,
+        "parked_from": entry.parked_from,
+        "created_at": timestamp(entry.created_at),
+        "updated_at": timestamp(entry.updated_at),
+    }
+
+
+def _project(project: Watched) -> dict[str, object]:
+    return {
+        "name": project.name,
+        "namespace": project.namespace,
+        "verdict": "UNVERIFIED" if project.no_verdict else project.verdict,
+        "reason": project.no_verdict or project.reason,
+        "round_at": timestamp(project.round_at),
+        "census_at": timestamp(project.census_at),
+        "statuses": dict(project.statuses),
+        "gaps": project.gaps,
+        "overdue": project.overdue,
+        "first_gaps": [
+            {"tick": tick, "status": status, "key": key, "since": timestamp(since), "overdue": is_overdue}
+            for tick, status, key, since, is_overdue in project.first_gaps
+        ],
+        "not_filled": project.not_filled,
+    }

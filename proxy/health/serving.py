@@ -1,0 +1,95 @@
+"""What `serve` leaves in the outbox, so that `status` in another process knows what it knows."""
+
+import json
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from outbox.locks import beside
+from outbox.rows import Rows
+from proxy.health.findings import Finding
+
+# The commands that talk to DuckBrain.
+_ONLINE = ("verify", "reconcile", "doctor")
+
+
+class Outage(NamedTuple):
+    since: float
+    cause: str
+    # One of the outbox's cause codes.
+    code: str
+
+
+class Live(NamedTuple):
+    """What holds only for as long as the process that says so runs."""
+
+    outage: Outage | None = None
+    findings: Sequence[Finding] = ()
+
+    def to_json(self) -> str:
+        return json.dumps([os.getpid(), *self])
+
+    @classmethod
+    def of_driver(cls, rows: Rows, outbox: Path) -> Self:
+        """Nothing, if the driver lock has passed from the process that said it to a command."""
+        pid, outage, findings = json.loads(rows.setting("live") or "[0, null, []]")
+        with suppress(OSError, ValueError):
+            if pid != int(beside(outbox, ".driver").read_bytes()):
+                return cls()
+        return cls(outage and Outage(*outage), [Finding(*each) for each in findings])
+
+
+class Invocation(NamedTuple):
+    """What a command needs, beside the outbox, to work on the same things as `serve`. Paths are absolute."""
+
+    config: str | None = None
+    api_key_file: str | None = None
+    # Of the namespaces whose project has its own.
+    key_files: Mapping[str, str] = {}
+    upstream_host: str | None = None
+    listen: str | None = None
+
+    def to_json(self) -> str:
+        return json.dumps(self._asdict())
+
+
+class Commands(NamedTuple):
+    """Spells commands that work as printed, in any folder."""
+
+    outbox: Path
+    upstream: str | None = None
+    served: Invocation = Invocation()
+
+    @classmethod
+    def of(cls, rows: Rows, outbox: Path, config: Path | None = None) -> Self:
+        """`config` serves if `serve` had none."""
+        served = Invocation(**json.loads(rows.setting("invocation") or "{}"))
+        if config and not served.config:
+            served = served._replace(config=str(config.absolute()))
+        return cls(outbox, rows.setting("upstream"), served)
+
+    def key_file(self, namespace: str) -> str:
+        """The operator's, or else a word for the reader to replace."""
+        return self.served.key_files.get(namespace) or self.served.api_key_file or "FILE"
+
+    def __call__(self, *words: object, namespace: str | None = None) -> str:
+        """`namespace` chooses the key of a command that talks to DuckBrain."""
+        served, flags = self.served, {}
+        if words[0] == "serve":
+            flags = {"--upstream": self.upstream, "--listen": served.listen}
+        elif words[0] in _ONLINE:
+            flags = {"--api": self.upstream}
+        if flags:
+            # The flag would outrank a project's own key.
+            has_own_key = namespace in served.key_files if namespace else served.key_files
+            key_file = None if has_own_key else served.api_key_file
+            flags |= {"--upstream-host": served.upstream_host, "--api-key-file": key_file}
+        flags |= {"--outbox": str(self.outbox.absolute()), "--config": served.config}
+        given = [each for flag, value in flags.items() if value for each in (flag, value)]
+        return f"`{shlex.join(['duckbrain-proxy', *map(str, words), *given])}`"
+
+    def about(self, namespace: str, *words: str) -> str:
+        return self(*words, "-n", namespace, namespace=namespace)

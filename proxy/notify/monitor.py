@@ -1,0 +1,197 @@
+"""Keeps the running proxy's diagnosis, and tells it: to `status`, the log, the targets and the heartbeat."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import structlog
+
+from outbox.causes import code_of
+from outbox.entry import Update
+from outbox.errors import OutboxError, unusable
+from outbox.queries import Queries
+from outbox.states import State
+from outbox.store import Outbox
+from proxy.delivery.holds import monotonic
+from proxy.delivery.link import Link
+from proxy.health.diagnosis import Diagnosis, diagnose, unusable_outbox
+from proxy.health.findings import Finding, FindingCode
+from proxy.health.serving import Commands, Live, Outage
+from proxy.notify.notifier import Copy, Notifier
+from proxy.notify.settings import Notify
+from proxy.notify.targets import Undelivered, request, targets_of
+
+log = structlog.get_logger()
+
+# Other processes' changes and the passing of time are announced by nobody.
+_POLL = 2.0
+# A diagnosis shares the outbox's thread with live writes, so it gets about a twentieth of the time at most.
+_REST = 20
+_LEAST_REST = 0.1
+_WRITE_CHECK = 30.0
+_STALL = 20.0
+_BEAT = 60.0
+_HEARTBEAT = "the --heartbeat URL"
+
+
+class Monitor:
+    def __init__(self, outbox: Outbox, link: Link) -> None:
+        self._outbox = outbox
+        self._link = link
+        self._settings = Notify()
+        self._stirred = asyncio.Event()
+        self._notifier = Notifier(outbox, self._stirred.set)
+        self._copy = Copy(outbox, "live")
+        self._commands = Commands(outbox.path)
+        self._reported: dict[str, Finding] = {}
+        self._down_since: float | None = None
+        self._beat_failure: str | None = None
+        self._write_check_at = monotonic() + _WRITE_CHECK
+        self._problems: dict[str, Finding] = {}
+        self._tasks: list[asyncio.Task[None]] = []
+        self._beating: asyncio.Task[None] | None = None
+        self._gauges = {
+            "problem": link.metrics.gauge("problems", "The diagnosis's problems, by code.", "code"),
+            "warning": link.metrics.gauge("warnings", "The diagnosis's warnings, by code.", "code"),
+        }
+
+    async def start(self, settings: Notify) -> None:
+        """Raises `OutboxError`, and as `configure`."""
+        await self._notifier.resume()
+        self._commands = await self._outbox.read(partial(Commands.of, outbox=self._outbox.path))
+        self.configure(settings)
+        self._copy.keep(self.live().to_json())  # what an earlier run knew is over
+        self._outbox.subscribe(self._notice)
+        self._tasks = [asyncio.create_task(self._run())]
+
+    def configure(self, settings: Notify) -> None:
+        """Take new settings. Raises `ValueError`, and changes nothing, if a URL cannot be sent to."""
+        self._notifier.send_to(targets_of(settings.urls))
+        if settings.heartbeat != self._settings.heartbeat and self._beating:
+            self._beating.cancel()
+            self._beating = self._beat_failure = None
+        self._settings = settings
+        self._stirred.set()
+
+    async def stop(self) -> None:
+        tasks = [*self._tasks, *filter(None, [self._beating])]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._notifier.stop()
+
+    def report(self, finding: Finding) -> None:
+        """Add a finding that only this process knows of. It stands until `withdraw`, or the process ends."""
+        self._reported[finding.code] = finding
+        self._stirred.set()
+
+    def withdraw(self, code: str) -> None:
+        if self._reported.pop(code, None):
+            self._stirred.set()
+
+    def live(self) -> Live:
+        down = self._link.outage
+        self._down_since = (self._down_since or time.time()) if down else None
+        failures = self._notifier.failures | ({_HEARTBEAT: self._beat_failure} if self._beat_failure else {})
+        unheard = [self._unheard(name, cause) for name, cause in failures.items()]
+        outage = Outage(self._down_since, down, str(code_of(down))) if down and self._down_since else None
+        return Live(outage, [*self._reported.values(), *unheard])
+
+    def diagnosis(self) -> Callable[[Queries], Diagnosis]:
+        """A query for `Outbox.read`."""
+        return partial(
+            diagnose, outbox=self._outbox.path, running=True, live=self.live(), damage=self._outbox.damage
+        )
+
+    async def measure(self) -> None:
+        """Bring the gauges up to date. Raises `OutboxError`."""
+        is_up = self.live().outage is None
+        await self._outbox.read(partial(self._link.metrics.measure, upstream_up=is_up, now=time.time()))
+        found = Counter(
+            (each.severity, each.code) for each in (await self._outbox.read(self.diagnosis())).findings
+        )
+        for severity, gauge in self._gauges.items():
+            for code in FindingCode:
+                gauge.labels(code).set(found[severity, code])
+
+    def _unheard(self, name: str, cause: str) -> Finding:
+        advice = "Mend the receiver or the URL. The proxy keeps trying."
+        return Finding(f"{name} takes no message", cause, advice, FindingCode.CANNOT_NOTIFY, name)
+
+    def _notice(self, update: Update) -> None:
+        if self._problems or not update.entry or update.entry.state in (State.REJECTED, State.PARKED):
+            self._stirred.set()
+
+    async def _run(self) -> None:
+        while True:
+            self._stirred.clear()
+            began = monotonic()
+            await self._look()
+            # Only after a diagnosis, so that the first beat too means that there is no problem.
+            if self._settings.heartbeat and not self._beating:
+                self._beating = asyncio.create_task(self._beat(self._settings.heartbeat))
+            await asyncio.sleep(min(max((monotonic() - began) * _REST, _LEAST_REST), _POLL))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_POLL):
+                    await self._stirred.wait()
+
+    async def _look(self) -> None:
+        findings, is_whole = await self._findings()
+        self._copy.keep(self.live().to_json())
+        problems = {each.id: each for each in findings if each.is_problem}
+        for each in problems.keys() - self._problems:
+            log.error("problem.began", code=problems[each].code, summary=problems[each].what[:200])
+        if not is_whole:
+            problems = self._problems | problems
+        for each in self._problems.keys() - problems:
+            log.info("problem.ended", code=self._problems[each].code, summary=self._problems[each].what[:200])
+        self._problems = problems
+        self._notifier.consider(findings, after=self._settings.after, is_whole=is_whole)
+
+    async def _findings(self) -> tuple[list[Finding], bool]:
+        """With whether they are all there are. Never raises, since that would be silence."""
+        failures = (FindingCode.OUTBOX_UNUSABLE, FindingCode.DIAGNOSIS_FAILED)
+        try:
+            diagnosis = await self._diagnose()
+        except OutboxError as error:
+            failure = unusable_outbox(error, self._commands)
+        except Exception as error:
+            if failures[1] not in self._problems:
+                log.exception("diagnosis.failed")
+            cause = f"a defect in the proxy ({type(error).__name__})"
+            failure = Finding("the proxy cannot tell how it is", cause, "See the proxy's log.", failures[1])
+        else:
+            for code in failures:
+                self._reported.pop(code, None)
+            return [each for each in diagnosis.findings if each.code not in failures], True
+        self._reported[failure.code] = failure
+        return list(self.live().findings), False
+
+    async def _diagnose(self) -> Diagnosis:
+        if self._outbox.damage:
+            raise self._outbox.damage.with_traceback(None)
+        try:
+            async with asyncio.timeout(_STALL):
+                # An idle proxy writes nothing, and so would not know that it cannot.
+                if monotonic() >= self._write_check_at:
+                    await self._outbox.check_writable()
+                    self._write_check_at = monotonic() + _WRITE_CHECK
+                return await self._outbox.read(self.diagnosis())
+        except TimeoutError:
+            raise unusable(self._outbox.path, f"its disk has stalled for {_STALL:g} s") from None
+
+    async def _beat(self, url: str) -> None:
+        while True:
+            due = monotonic() + _BEAT
+            if not (self._problems or any(task.done() for task in self._tasks)):
+                try:
+                    await request("GET", url)
+                    self._beat_failure = None
+                except Undelivered as error:
+                    if self._beat_failure != str(error):
+                        log.warning("notify.failed", target=_HEARTBEAT, cause=str(error))
+                    self._beat_failure = str(error)
+            await asyncio.sleep(due - monotonic())

@@ -1,0 +1,130 @@
+"""Keeps messages until every target has them.
+
+Memory has the truth and the outbox a copy, so that a message goes out even if it says that the outbox cannot
+be written. A crash can therefore repeat a message, but it cannot lose one: the incident is found again.
+"""
+
+import asyncio
+import json
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from functools import partial
+
+import structlog
+
+from outbox.edits import Edits
+from outbox.errors import OutboxError
+from outbox.store import Outbox
+from proxy.delivery.holds import Signal
+from proxy.health.findings import Finding
+from proxy.notify.incidents import Incident, Message, review
+from proxy.notify.targets import Target, Undelivered
+
+log = structlog.get_logger()
+
+_SETTING = "notifications"
+# Beyond this, the oldest message for a dead receiver gives way.
+_MOST_WAITING = 100
+_LONGEST_PAUSE = 300.0
+
+
+class Copy:
+    """A setting of the outbox that follows a value in memory. Nobody waits for it, and it may fall behind."""
+
+    def __init__(self, outbox: Outbox, name: str) -> None:
+        self._outbox = outbox
+        self._name = name
+        self._text: str | None = None
+
+    def keep(self, text: str) -> None:
+        if text != self._text:
+            with suppress(OutboxError):
+                saved = self._outbox.write(partial(Edits.keep_setting, name=self._name, value=text))
+                self._text = text
+                saved.add_done_callback(self._check)
+
+    def _check(self, saved: "asyncio.Future[None]") -> None:
+        if saved.cancelled() or saved.exception():
+            self._text = None  # so that the next call tries again
+
+
+class Notifier:
+    def __init__(self, outbox: Outbox, on_change: Callable[[], None]) -> None:
+        """`on_change` is called when `failures` has changed."""
+        self.incidents: dict[str, Incident] = {}
+        # Why each target, by its name, does not take its next message.
+        self.failures: dict[str, str] = {}
+        self._outbox = outbox
+        self._on_change = on_change
+        self._copy = Copy(outbox, _SETTING)
+        # Each message with the ids of the targets that have it. A URL that replaces a dead one gets the rest.
+        self._waiting: list[tuple[Message, list[str]]] = []
+        self._senders: dict[str, asyncio.Task[None]] = {}
+        self._news = Signal()
+
+    async def resume(self) -> None:
+        """Take up what an earlier run left. Raises `OutboxError`."""
+        if text := await self._outbox.read(lambda queries: queries.setting(_SETTING)):
+            incidents, waiting = json.loads(text)
+            self.incidents = {code: Incident(**members) for code, members in incidents.items()}
+            self._waiting = [(Message(*message), taken) for message, taken in waiting]
+
+    def send_to(self, targets: Sequence[Target]) -> None:
+        wanted = {self._outbox.sealer.identify((("notify", each.url),)).hex(): each for each in targets}
+        for target_id in self._senders.keys() - wanted:
+            self._senders.pop(target_id).cancel()
+        for target_id in wanted.keys() - self._senders:
+            self._senders[target_id] = asyncio.create_task(self._send_all(wanted[target_id], target_id))
+
+    async def stop(self) -> None:
+        senders = list(self._senders.values())
+        self.send_to(())
+        await asyncio.gather(*senders, return_exceptions=True)
+
+    def consider(self, findings: Sequence[Finding], *, after: float, is_whole: bool) -> None:
+        if not self._senders:  # nothing may count as told while there is nobody to tell
+            return
+        if news := review(self.incidents, findings, now=time.time(), after=after, is_whole=is_whole):
+            self._waiting = [*self._waiting, *((each, []) for each in news)][-_MOST_WAITING:]
+            self._news.fire()
+        self._save()
+
+    def _save(self) -> None:
+        self._waiting = [(message, taken) for message, taken in self._waiting if self._senders.keys() - taken]
+        incidents = {code: asdict(incident) for code, incident in self.incidents.items()}
+        self._copy.keep(json.dumps([incidents, self._waiting]))
+
+    async def _send_all(self, target: Target, target_id: str) -> None:
+        """In order, so that no `resolved` comes before its `problem`."""
+        pause = 1.0
+        try:
+            while True:
+                due = next((each for each in self._waiting if target_id not in each[1]), None)
+                if due is None:
+                    await self._news.wait(None)
+                elif await self._send(target, due[0]):
+                    due[1].append(target_id)
+                    self._save()
+                    pause = 1.0
+                else:
+                    await asyncio.sleep(pause)
+                    pause = min(pause * 1.5, _LONGEST_PAUSE)
+        finally:
+            self.failures.pop(target.name, None)
+
+    async def _send(self, target: Target, message: Message) -> bool:
+        try:
+            await target.send(message)
+        except Exception as error:  # a library's own error could quote the URL, and must not end the sender
+            cause = str(error) if isinstance(error, Undelivered) else f"it failed ({type(error).__name__})"
+            if self.failures.get(target.name) != cause:
+                log.warning("notify.failed", target=target.name, cause=cause)
+                self.failures[target.name] = cause
+                self._on_change()
+            return False
+        log.info("notify.sent", target=target.name, kind=message.event, code=message.code)
+        if self.failures.pop(target.name, None):
+            self._on_change()
+        return True

@@ -1,0 +1,237 @@
+"""The checks that `serve` makes of what DuckBrain still holds."""
+
+import asyncio
+import shutil
+import time
+from itertools import pairwise
+
+import pytest
+
+from outbox.states import State
+from proxy.checking.settings import Checking
+from proxy.notify.settings import Notify
+from proxy.testing import Fault, StandIn
+from tests.delivery.helpers import KEY_ONE, arrival_times, both, contents, in_state, reads
+from tests.harness import Rig
+from tests.health.helpers import findings, follow, status, until_findings
+from tests.watching import Watching
+
+
+def back_up(brain):
+    """Gives a function that restores DuckBrain's disk to this moment."""
+    backup = shutil.copytree(brain.root, brain.root.with_name(f"backup-{time.time()}"))
+
+    def restore():
+        shutil.rmtree(brain.root)
+        shutil.copytree(backup, brain.root, copy_function=shutil.copyfile)
+
+    return restore
+
+
+async def lose(rig, brain, count):
+    await rig.post("/kept")
+    restore = back_up(brain)
+    for number in range(count):
+        await rig.post(f"/tick/{number}", f"text {number}")
+    restore()
+
+
+async def check(rig):
+    await rig.proxy.checker.round()
+    return await findings(rig)
+
+
+@both
+async def test_a_restored_disk_is_told_and_the_advice_ends_it(idle_rig, brain, receiver, generation):
+    rig = await idle_rig.start(notify=Notify((receiver.url,), after=0))
+    await lose(rig, brain, 11)
+    message = await receiver.told("problem records_lost")
+    assert len(brain.posts) == 12
+    report = await follow(message, "verify --apply")
+    await receiver.told("resolved records_lost")
+
+    assert (message["summary"], len(report["restored"])) == (
+        "DuckBrain has lost 11 confirmed records of h3",
+        11,
+    )
+    assert await check(rig) == []
+
+
+async def test_a_healthy_round_is_one_read_and_a_day_brings_a_survey(rig, brain, virtual_clock):
+    await rig.post("/old")
+    await rig.post("/new")
+    await check(rig)
+    [file] = brain.root.glob("h3/*/*/*.jsonl")
+    file.write_text(file.read_text().splitlines(keepends=True)[1])
+    brain.requests.clear()
+
+    assert await check(rig) == []
+    assert [seen.path for seen in reads(brain)] == [f"/api/memories/{(await rig.entry(2)).memory_id}"]
+    virtual_clock.leap(86400)
+    assert await check(rig) == ["problem records_lost"]
+
+
+async def test_a_write_after_the_restore_does_not_hide_the_loss(rig, brain):
+    await rig.post("/first")
+    await check(rig)
+    await lose(rig, brain, 2)
+    await rig.post("/afterwards")
+
+    assert await check(rig) == ["problem records_lost"]
+
+
+async def test_a_loss_outlasts_the_proxy_and_ack_writes_it_off(rig, brain, operator):
+    await lose(rig, brain, 2)
+    await check(rig)
+    await rig.stop()
+    assert operator.json("outbox ack --all")["acknowledged"] == []
+    [problem] = operator.json("status", exits=1)["problems"]
+    await follow(problem, "outbox ack")
+
+    assert len((await follow(problem, "verify"))["written_off"]) == 2
+    assert await check(await rig.start()) == []
+
+
+async def test_records_that_come_back_end_the_problem_before_the_next_round(rig, brain, virtual_clock):
+    await rig.post("/kept")
+    older = back_up(brain)
+    await rig.post("/lost")
+    newer = back_up(brain)
+    older()
+    virtual_clock.leap(30)
+    await until_findings(rig, "problem records_lost")
+    newer()
+    virtual_clock.leap(30)
+
+    await until_findings(rig)
+
+
+async def test_an_unreadable_namespace_is_told_with_its_end(
+    idle_rig, brain, receiver, operator, virtual_clock
+):
+    rig = await idle_rig.start(notify=Notify((receiver.url,), after=0), checking=Checking(restore=True))
+    await rig.post()
+    brain.tear("h3")
+    assert await check(rig) == ["problem namespace_unreadable"]
+    message = await receiver.told("problem namespace_unreadable")
+    assert not (await follow(message, "doctor", exits=1))["ok"]
+    brain.inject(Fault.reply(401, {"error": "Unauthorized"}), on="read")
+    assert await check(rig) == ["problem namespace_unreadable"]
+    await rig.stop()
+    assert "was unreadable when the proxy last ran" in operator.run("status").stdout
+
+    await rig.start()
+    brain.mend("h3")
+    virtual_clock.leap(30)
+    await receiver.told("resolved namespace_unreadable")
+    assert len(brain.posts) == 1
+
+
+async def test_without_a_key_that_may_read_it_says_so_and_never_borrows_a_callers(rig, brain):
+    brain.api_keys = ["key-one", "operator"]
+    for namespace in "abc":
+        await rig.post(namespace=namespace, headers=KEY_ONE)
+    brain.requests.clear()
+
+    assert await check(rig) == ["warning cannot_check"]
+    assert (await status(rig))["warnings"] == [
+        "the proxy can't check what DuckBrain holds of a or 2 other namespaces"
+    ]
+    assert [seen.status for seen in reads(brain)] == [401]
+    await rig.proxy.checker.configure(Checking(credential=(("X-API-Key", "operator"),)))
+    assert await check(rig) == []
+
+
+async def test_a_project_is_checked_with_its_own_key(idle_rig, brain, tmp_path):
+    brain.api_keys = ["key-one", "own"]
+    h3 = await Watching(idle_rig, brain, tmp_path / "events.jsonl").start(credential=(("X-API-Key", "own"),))
+    await h3.rig.post(headers=KEY_ONE)
+
+    assert (await check(h3.rig), reads(brain)[-1].status) == ([], 200)
+
+
+async def test_restore_keeps_to_max_writes_and_to_the_rules_of_verify(idle_rig, brain):
+    rig = await idle_rig.start(checking=Checking(restore=True, max_writes=2))
+    await lose(rig, brain, 4)
+    await rig.post("/tick/0", "a later value")
+
+    assert await check(rig) == ["problem records_lost"]
+    assert len(contents(brain)) == 4
+    assert await check(rig) == []
+    assert contents(brain) == ["a narration", "a later value", "text 1", "text 2", "text 3"]
+
+
+async def test_restore_leaves_what_needs_force(idle_rig, brain):
+    rig = await idle_rig.start(checking=Checking(restore=True))
+    await rig.post()
+    shutil.rmtree(brain.root / "h3")
+
+    assert (await check(rig), len(brain.posts)) == (["problem records_lost"], 1)
+    await follow((await status(rig))["problems"][0], "--force")
+    assert (await findings(rig), contents(brain)) == ([], ["a narration"])
+
+
+async def test_restore_leaves_what_is_unclear(idle_rig, brain):
+    rig = await idle_rig.start(checking=Checking(restore=True, store=brain.root.parent))
+    await rig.post("/kept")
+    manifest = (brain.root / "h3/manifest.json").read_text()
+    await rig.post("/unlisted", domain="concept")
+    (brain.root / "h3/manifest.json").write_text(manifest)
+
+    assert (await check(rig), len(brain.posts)) == (["problem records_unclear"], 2)
+
+
+async def test_a_record_that_was_deleted_on_purpose_is_no_loss(rig, brain):
+    ids = [(await rig.post(f"/tick/{number}")).json["id"] for number in range(3)]
+    assert (await rig.request("DELETE", f"/api/memories/{ids[2]}?namespace=h3")).status == 204
+    await rig.session.delete(f"{brain.url}/api/memories/{ids[1]}?namespace=h3")
+
+    assert await check(rig) == []
+
+
+async def test_a_pause_holds_the_checks_and_a_stop_does_not_wait_for_them(rig, brain, operator):
+    await rig.post()
+    operator.run("outbox pause")
+    await asyncio.sleep(1)
+    brain.requests.clear()
+    checking = asyncio.create_task(rig.proxy.checker.round())
+    await asyncio.sleep(6)
+    assert (reads(brain), checking.done()) == ([], False)
+
+    held = brain.inject(Fault.hold(), on="read")
+    operator.run("outbox resume")
+    await brain.until(lambda: reads(brain))
+    checking.cancel()
+    await asyncio.wait([checking])
+    assert reads(brain)[0].status is None
+    held.release()
+
+
+async def test_an_interval_of_zero_reads_nothing(idle_rig, brain, virtual_clock):
+    rig = await idle_rig.start(checking=Checking(interval=0))
+    await rig.post()
+    brain.requests.clear()
+    virtual_clock.leap(86400)
+    await asyncio.sleep(2)
+
+    assert reads(brain) == []
+
+
+@pytest.fixture
+async def limited(tmp_path, session):
+    async with StandIn(tmp_path / "limited", rate_limit=600) as brain:
+        rig = Rig(session, tmp_path / "limited.db", brain.url)
+        yield await rig.start(), brain
+        await rig.stop()
+
+
+async def test_a_round_stretches_to_a_quarter_of_the_rate_limit(limited):
+    rig, brain = limited
+    for number in range(8):
+        await rig.post(namespace=f"space{number}")
+    await in_state(rig, State.CONFIRMED, 8)
+    times = arrival_times(brain, lambda seen: seen.is_read)
+
+    assert await check(rig) == []
+    assert len(times) >= 8
+    assert min(later - earlier for earlier, later in pairwise(times)) >= 4 * 60 / 600
