@@ -16,6 +16,8 @@ from proxy.delivery.binding import outbox_identity
 from proxy.doctor.findings import Finding, Status, fault, ok, skipped, warning
 from proxy.doctor.upstream import Seen
 from proxy.duckbrain.address import Address, is_same_server
+from proxy.health.diagnosis import diagnose
+from proxy.health.findings import FindingCode
 
 _RESTORE = "If it is damaged: stop the proxy, move the outbox's files aside, and restore a backup."
 
@@ -94,6 +96,15 @@ def _hindrances(queries: Queries, outbox: Path) -> Iterator[Finding]:
         yield level("delivery", what, fix)
     if queries.is_paused():
         yield warning("delivery", "it is paused, so callers get 503", "Run `duckbrain-proxy outbox resume`.")
+    problems = {each.code for each in diagnose(queries, outbox, running=has_driver(outbox)).problems}
+    # Those left out show in other checks, here or of the way to DuckBrain.
+    if problems := problems - {
+        FindingCode.ENTRIES_PARKED,
+        FindingCode.ENTRIES_OVERDUE,
+        FindingCode.DISK_FULL,
+    }:
+        what = f"there are problems: {', '.join(sorted(problems))}"
+        yield warning("delivery", what, "`duckbrain-proxy status` says what to do.")
     if parked := queries.counts()[State.PARKED]:
         yield warning(
             "delivery", f"entries are parked ({parked})", "`duckbrain-proxy status` says what to do."

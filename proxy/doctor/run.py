@@ -2,18 +2,24 @@
 
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from outbox.entry import Headers
+from outbox.errors import OutboxError
+from outbox.reader import read_only
+from outbox.troubles import Troubles
 from proxy.doctor import disk
 from proxy.doctor.contents import check_contents
 from proxy.doctor.files import check_ledger, check_store
-from proxy.doctor.findings import Finding, Status, fault
-from proxy.doctor.upstream import CHECKS, Seen, Served, check_upstream
+from proxy.doctor.findings import Finding, Status, fault, skipped
+from proxy.doctor.upstream import CHECKS, Seen, Served, check_namespace, check_upstream, listed_namespaces
 from proxy.duckbrain.address import Address
 from proxy.duckbrain.client import Client
+from proxy.duckbrain.store import namespace_folder
+from proxy.duckbrain.write import DEFAULT_NAMESPACE, well_formed
+from proxy.health.words import bar
 from proxy.reconcile.project import Project
 
 
@@ -25,6 +31,8 @@ class SetUp(NamedTuple):
     outbox: Path
     projects: Sequence[tuple[Project, Headers]]
     api_key_files: Iterable[Path]
+    # The store and the key for every other namespace, if those are to be checked too.
+    others: tuple[Project, Headers] | None = None
 
 
 class Diagnosis(NamedTuple):
@@ -34,11 +42,10 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose(set_up: SetUp, progress: Callable[[str], None]) -> Diagnosis:
-    visits = asyncio.run(_visit(set_up))
+    projects, visits = zip(*asyncio.run(_visit(set_up, progress)), strict=True)
     is_november = next((seen.is_november for seen in visits if seen.is_november is not None), None)
 
     progress("checking the outbox")
-    projects = [project for project, _ in set_up.projects]
     contents = check_contents(set_up.outbox, set_up.api, (each.namespace for each in projects), visits[0])
 
     findings: list[Finding] = []
@@ -52,7 +59,10 @@ def diagnose(set_up: SetUp, progress: Callable[[str], None]) -> Diagnosis:
             namespace = fault("namespace", f"{namespace.what}, yet writes to it were confirmed", fix)
         progress("reading the ledger")
         asked = seen.findings | {"namespace": namespace}
-        own = [*(asked[check] for check in CHECKS), *store, *check_ledger(project)]
+        if "server" in asked:
+            own = [*(asked[check] for check in CHECKS), *store, *check_ledger(project)]
+        else:  # one of perhaps hundreds
+            own = [namespace, *(each for each in store if each.status is not Status.SKIPPED)]
         findings += (finding._replace(namespace=project.namespace) for finding in own)
 
     findings += contents.findings
@@ -64,15 +74,53 @@ def diagnose(set_up: SetUp, progress: Callable[[str], None]) -> Diagnosis:
     )
 
 
-async def _visit(set_up: SetUp) -> list[Seen]:
-    visits: list[Seen] = []
-    async with aclosing(Client(set_up.api, timeout=set_up.timeout, host=set_up.upstream_host)) as client:
-        for project, credential in set_up.projects:
+async def _visit(set_up: SetUp, progress: Callable[[str], None]) -> list[tuple[Project, Seen]]:
+    projects, patience, names = list(set_up.projects), set_up.timeout, _known_here(set_up)
+    if set_up.others and not projects:  # the checks of the server need some namespace to ask about
+        first = min(names, default=DEFAULT_NAMESPACE)
+        projects.append((set_up.others[0]._replace(namespace=first), set_up.others[1]))
+    names -= {project.namespace for project, _ in projects}
+    visits: list[tuple[Project, Seen]] = []
+
+    def tell() -> None:
+        progress(f"{bar(len(visits), len(projects) + len(names))} namespaces")
+
+    async with aclosing(Client(set_up.api, timeout=patience, host=set_up.upstream_host)) as client:
+        for project, credential in projects:
+            tell()
             # A server that is stuck would cost a whole time-out for each project.
-            if visits and visits[-1].findings["server"].status is Status.FAULT:
-                visits.append(visits[-1])
+            if visits and visits[-1][1].findings["server"].status is Status.FAULT:
+                visits.append((project, visits[-1][1]))
             else:
-                visits.append(
-                    await check_upstream(client, credential, project.namespace, patience=set_up.timeout)
-                )
+                seen = await check_upstream(client, credential, project.namespace, patience=patience)
+                visits.append((project, seen))
+        if set_up.others is None:
+            return visits
+        (other, credential), seen = set_up.others, visits[0][1]
+        if not seen.has_failed:
+            listed = await listed_namespaces(client, credential, patience=patience)
+            names |= set(listed).difference(project.namespace for project, _ in projects)
+        for name in sorted(names):
+            tell()
+            if seen.has_failed:  # the store can still be read
+                seen = Seen({"namespace": skipped("namespace", "an earlier check failed")}, has_failed=True)
+            else:
+                seen = await check_namespace(client, credential, name, patience=patience, like=seen)
+            visits.append((other._replace(namespace=name), seen))
     return visits
+
+
+def _known_here(set_up: SetUp) -> set[str]:
+    """The namespaces that the outbox has written to, and those in the store."""
+    names: set[str] = set()
+    if set_up.others:
+        with suppress(OutboxError), read_only(set_up.outbox) as queries:
+            names.update(Troubles(queries).written_namespaces())
+        other = set_up.others[0]
+        if other.store and not other.store_is_a_guess:
+            with suppress(OSError):  # its own check says so
+                folders = namespace_folder(
+                    other.store, min(names, default=DEFAULT_NAMESPACE)
+                ).parent.iterdir()
+                names.update(each.name for each in folders if each.is_dir() and not each.name.startswith("."))
+    return {well_formed(name) for name in names}

@@ -4,7 +4,8 @@ No error text of DuckBrain's is repeated, since it can quote a record or a key.
 """
 
 import asyncio
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from urllib.parse import quote
 
@@ -39,6 +40,8 @@ class Seen:
     served: Served | None = None
     # Which outbox the proxy serves.
     outbox_id: str | None = None
+    # Whether asking about any other namespace would fail in the same way.
+    has_failed: bool = False
 
 
 class _Failed(Exception):
@@ -46,6 +49,7 @@ class _Failed(Exception):
 
     def __init__(self, check: str, what: str, fix: str) -> None:
         self.finding = fault(check, what, fix)
+        self.is_general = check not in ("key", "namespace")
 
 
 async def check_upstream(client: Client, credential: Headers, namespace: str, *, patience: float) -> Seen:
@@ -55,14 +59,40 @@ async def check_upstream(client: Client, credential: Headers, namespace: str, *,
         await visit.run()
     except _Failed as failed:
         visit.note(failed.finding)
+        visit.seen.has_failed = failed.is_general
         for check in CHECKS:
             visit.seen.findings.setdefault(check, skipped(check, f"the {failed.finding.check} check failed"))
     return visit.seen
 
 
+async def check_namespace(
+    client: Client, credential: Headers, namespace: str, *, patience: float, like: Seen
+) -> Seen:
+    """One more namespace of the DuckBrain that `like` has seen. Its only finding is that of `namespace`."""
+    visit = _Visit(client, credential, namespace, patience)
+    visit.seen = replace(like, findings={}, served=None)
+    try:
+        await visit.run_again()
+    except _Failed as failed:
+        # The key may be meant for other namespaces.
+        level = warning if failed.finding.check == "key" else fault
+        visit.note(level("namespace", f"it can't be checked: {failed.finding.what}", str(failed.finding.fix)))
+        visit.seen.has_failed = failed.is_general or visit.last_status == 401
+    return visit.seen
+
+
+async def listed_namespaces(client: Client, credential: Headers, *, patience: float) -> list[str]:
+    """DuckBrain's own list, which lacks those that a write has made."""
+    with suppress(_Failed, ReadFailed):
+        if known := await _Visit(client, credential, "", patience).reads().namespaces():
+            return known.listed
+    return []
+
+
 class _Visit:
     def __init__(self, client: Client, credential: Headers, namespace: str, patience: float) -> None:
         self.seen = Seen()
+        self.last_status: int | None = None
         self._client = client
         self._credential = credential
         self._namespace = namespace
@@ -84,6 +114,17 @@ class _Visit:
         self._check = "namespace"
         await self._read_namespace(reply)
 
+    async def run_again(self) -> None:
+        self._check = "namespace"
+        reply = await self._get(f"{self._listing}&limit=1", self._credential)
+        await self._read_namespace(await self._authenticate(reply) if reply.status in (401, 403) else reply)
+        limit, left = reply.number("x-ratelimit-limit"), reply.number("x-ratelimit-remaining")
+        if limit and left is not None and left < limit / 2:  # the other half is for the callers
+            await asyncio.sleep(min(2 * 60 / limit, self._patience))
+
+    def reads(self) -> Reads:
+        return Reads(lambda target, _: self._get(target, self._credential), self._namespace)
+
     async def _get(self, target: str, credential: Headers = ()) -> Reply:
         give_up = monotonic() + self._patience
         while True:
@@ -93,6 +134,7 @@ class _Visit:
                 raise self._no_reply(error) from None
             except TooLarge:
                 raise _Failed(self._check, "the reply is too large to be DuckBrain's", _RIGHT_PORT) from None
+            self.last_status = reply.status
             if reply.status != 429:
                 self._check_the_way(reply)
                 return reply
@@ -201,8 +243,7 @@ class _Visit:
             self.seen.served, finding = Served.RECORDS, ok("namespace", f"{name} is readable")
         else:
             try:
-                reads = Reads(lambda target, _: self._get(target, self._credential), self._namespace)
-                await reads.check_readable()
+                await self.reads().check_readable()
             except Unreadable as error:
                 self.seen.served, finding = Served.UNREADABLE, fault("namespace", str(error), fix)
             except ReadFailed as error:
