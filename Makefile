@@ -3,8 +3,9 @@ PYTHON ?= python3
 RUN := .venv/run
 DEV := .venv/dev
 FUZZ := .venv/fuzz
+OLDEST := .venv/oldest
 
-.PHONY: run demo test soak fuzz test-image lint bench bench-reconcile bench-inspection clean
+.PHONY: run demo test test-oldest soak fuzz test-image lint bench bench-reconcile bench-inspection clean
 
 # Flags go in ARGS: make run ARGS="--upstream http://127.0.0.1:3001"
 run: $(RUN)/installed
@@ -15,6 +16,12 @@ demo: $(RUN)/installed
 
 test: lint
 	$(DEV)/bin/pytest -n 4 $(ARGS)
+
+test-oldest:
+	$(PYTHON) -m venv --clear $(OLDEST)
+	$(PYTHON) -m tests.oldest pins >$(OLDEST)/pins.txt
+	$(OLDEST)/bin/pip install --quiet --disable-pip-version-check --no-compile --requirement $(OLDEST)/pins.txt .
+	$(OLDEST)/bin/python -m tests.oldest
 
 soak: $(DEV)/installed
 	$(DEV)/bin/python -W error -m tests.proof.soak $(ARGS)
