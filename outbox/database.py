@@ -43,7 +43,7 @@ class Database:
             if drive:
                 opened.enter_context(driver_lock(path))
             self._lock = opened.enter_context(closing(WriteLock(path, wait=lock_wait)))
-            # Opened on one thread and then used on another alone.
+            # Opened on one thread and then used on aiosqlite's alone.
             self.connection = sqlite3.connect(
                 path, timeout=lock_wait, isolation_level=None, check_same_thread=False
             )

@@ -7,12 +7,14 @@ no timer. What has been committed is then published to the subscribers in this p
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from types import SimpleNamespace
+from typing import Any, TypeVar, cast
+
+import aiosqlite
 
 from outbox.database import Change, Database
 from outbox.edits import Edits
@@ -29,21 +31,35 @@ _ROOM_FOR_A_WRITE = 128 * 1024
 _LAZY = 0.02
 
 
-class _Thread(ThreadPoolExecutor):
-    """The one that uses the connection. A hop for each statement would cost more than the sync."""
+class _Runner:
+    """What aiosqlite has for a connection: `execute` calls a function, whose statements cost one hop in all.
 
-    def run(self, function: Callable[[], T]) -> Awaitable[T]:
-        return asyncio.get_running_loop().run_in_executor(self, function)
+    A hop to aiosqlite's thread for each statement would cost more than the sync.
+    """
+
+    def execute(self, _: str, function: Callable[[], object]) -> SimpleNamespace:
+        return SimpleNamespace(fetchall=function)
+
+    def close(self) -> None:
+        """The `Database` closes the real one, under its write lock."""
+
+
+class _Connection(aiosqlite.Connection):
+    def __init__(self) -> None:
+        super().__init__(cast(Any, _Runner), iter_chunk_size=1)
+
+    async def run(self, function: Callable[[], T]) -> T:
+        return cast(T, await self.execute_fetchall("", cast(Any, function)))
 
 
 class Outbox:
     """Made by `open_outbox`."""
 
-    def __init__(self, path: Path, database: Database, connection: _Thread) -> None:
+    def __init__(self, path: Path, database: Database, connection: _Connection) -> None:
         self.path = path
         # The first that any use of it has met. What is undamaged can still be read and written.
         self.damage: Damaged | None = None
-        self._thread = connection
+        self._connection = connection
         self._database = database
         self._queue: list[_Job] = []
         self._writer: asyncio.Task[None] | None = None
@@ -63,7 +79,7 @@ class Outbox:
     async def _run(self, function: Callable[[], T]) -> T:
         try:
             with explained(self.path):
-                return await self._thread.run(function)
+                return await self._connection.run(function)
         except Damaged as error:
             self.damage = self.damage or error
             raise
@@ -178,9 +194,9 @@ class Outbox:
             self._start_writing()
             if self._writer:
                 await self._writer
+            await self._connection.run(self._database.close)
         finally:
-            await self._thread.run(self._database.close)
-            self._thread.shutdown()
+            await self._connection.close()  # or its thread would keep the process from ending
 
 
 @asynccontextmanager
@@ -193,10 +209,11 @@ async def open_outbox(
     the driver lock until the end, or raise `DriverBusy`.
     """
     database = await asyncio.to_thread(Database, path, secret=secret, drive=drive, lock_wait=lock_wait)
-    thread = _Thread(1, "outbox")
-    outbox = Outbox(path, database, thread)
+    connection = _Connection()
+    outbox = Outbox(path, database, connection)
     try:
-        await thread.run(lambda: database.sealer)  # now, so that a bad secret is told at the start
+        await connection
+        await connection.run(lambda: database.sealer)  # now, so that a bad secret is told at the start
         yield outbox
     finally:
         await asyncio.shield(outbox._close())

@@ -13,6 +13,7 @@ import threading
 import time
 from contextlib import contextmanager
 
+import aiosqlite
 import pytest
 import time_machine
 
@@ -52,6 +53,16 @@ class VirtualClock:
 
         return counted
 
+    def _awaited(self, work):
+        async def awaited(*args, **options):
+            self._count(1)
+            try:
+                return await work(*args, **options)
+            finally:
+                self._count(-1)
+
+        return awaited
+
     def _select(self, selector, timeout, poll):
         until = math.inf if timeout is None else time.monotonic() + timeout
         with self._lock:
@@ -87,6 +98,8 @@ class VirtualClock:
         patch.setattr(selectors.DefaultSelector, "select", wait)
         patch.setattr(loop, "subprocess_exec", spawn_for_good)
         patch.setattr(loop, "run_in_executor", self._counted(loop.run_in_executor))
+        for name in ("_connect", "_execute", "close"):
+            patch.setattr(aiosqlite.Connection, name, self._awaited(getattr(aiosqlite.Connection, name)))
 
 
 @contextmanager

@@ -2,6 +2,7 @@ import asyncio
 import sys
 import time
 
+import aiosqlite
 import pytest
 
 pytestmark = pytest.mark.usefixtures("virtual_clock")
@@ -33,13 +34,19 @@ async def test_loops_on_two_threads_wake_in_the_order_of_their_timers():
     assert woken == [LONG / 4, LONG / 2, LONG]
 
 
+async def in_sqlite():
+    async with aiosqlite.connect(":memory:") as connection:
+        await connection.create_function("work", 1, time.sleep)
+        await connection.execute("SELECT work(?)", [WORK])
+
+
 async def in_a_child():
     await (
         await asyncio.create_subprocess_exec(sys.executable, "-c", f"import time; time.sleep({WORK})")
     ).wait()
 
 
-@pytest.mark.parametrize("work", [lambda: asyncio.to_thread(time.sleep, WORK), in_a_child])
+@pytest.mark.parametrize("work", [lambda: asyncio.to_thread(time.sleep, WORK), in_sqlite, in_a_child])
 async def test_nothing_is_skipped_during_work_elsewhere(virtual_clock, work):
     await asyncio.wait_for(work(), LONG)
 
