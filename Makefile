@@ -5,7 +5,7 @@ DEV := .venv/dev
 FUZZ := .venv/fuzz
 OLDEST := .venv/oldest
 
-.PHONY: run demo test test-oldest soak fuzz test-image lint bench bench-reconcile bench-inspection clean
+.PHONY: run demo test pytest test-oldest soak fuzz test-image lint bench bench-reconcile bench-inspection clean
 
 # Flags go in ARGS: make run ARGS="--upstream http://127.0.0.1:3001"
 run: $(RUN)/installed
@@ -14,8 +14,12 @@ run: $(RUN)/installed
 demo: $(RUN)/installed
 	@$(RUN)/bin/duckbrain-proxy demo
 
-test: lint
-	$(DEV)/bin/pytest -n 4 $(ARGS)
+test: $(DEV)/installed
+	@$(MAKE) --no-print-directory -j2 lint pytest
+
+# With bytecode, or every worker and every process that a test starts compiles the project again.
+pytest: $(DEV)/installed
+	PYTHONDONTWRITEBYTECODE= $(DEV)/bin/pytest -n 4 --dist worksteal $(ARGS)
 
 test-oldest:
 	$(PYTHON) -m venv --clear $(OLDEST)

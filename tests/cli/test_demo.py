@@ -8,6 +8,8 @@ import pytest
 
 from proxy.cli import scenes
 
+pytestmark = pytest.mark.usefixtures("virtual_clock")
+
 
 def test_the_demo_ends_each_scene_as_one_record_and_leaves_nothing_behind(run, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
