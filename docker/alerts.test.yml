@@ -22,6 +22,7 @@ tests:
       - {series: 'duckbrain_proxy_problems{code="disk_full"}', values: 0 1 1 1 0}
       - {series: 'duckbrain_proxy_problems{code="outbox_unusable"}', values: 0 1 1 1 0}
       - {series: 'duckbrain_proxy_problems{code="diagnosis_failed"}', values: 0 1 1 1 0}
+      - {series: 'duckbrain_proxy_problems{code="reload_refused"}', values: 0 1 1 1 0}
     promql_expr_test:
       - {expr: &firing 'count by (alertname, code) (ALERTS{alertstate="firing"})', eval_time: 1m, exp_samples: []}
       - {expr: *firing, eval_time: 4m, exp_samples: []}
@@ -42,6 +43,7 @@ tests:
           - {labels: '{alertname="DuckBrainProxyProblem", code="disk_full"}', value: 1}
           - {labels: '{alertname="DuckBrainProxyProblem", code="outbox_unusable"}', value: 1}
           - {labels: '{alertname="DuckBrainProxyProblem", code="diagnosis_failed"}', value: 1}
+          - {labels: '{alertname="DuckBrainProxyProblem", code="reload_refused"}', value: 1}
 
   - name: the other rules fire, and a pause excuses open entries
     interval: 1m

@@ -1,5 +1,6 @@
 """`serve`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,21 @@ from proxy.cli.config import setting, with_outbox
 from proxy.cli.garbage import collect_every
 from proxy.cli.output import Failure
 from proxy.cli.watches import chosen_watches, with_watch
-from proxy.duckbrain.address import Address
-from proxy.server.settings import Endpoint, Settings
+from proxy.health.serving import Invocation
+from proxy.server.settings import BadSettings, Settings, Source
 
 _DEFAULTS = Settings(Path())
+# Where the context's `meta` keeps the command line, for a reload.
+_ARGUMENTS = "duckbrain-proxy.arguments"
 
 
-@click.command()
+class _Serve(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta[_ARGUMENTS] = tuple(args)
+        return super().parse_args(ctx, args)
+
+
+@click.command(cls=_Serve)
 @setting(
     "--upstream", type=values.ADDRESS, default=str(_DEFAULTS.upstream), help="DuckBrain's URL, or unix:PATH."
 )
@@ -54,45 +63,18 @@ _DEFAULTS = Settings(Path())
 @with_alerting
 @with_watch
 @click.pass_context
-def serve(
-    ctx: click.Context,
-    /,
-    *,
-    upstream: Address,
-    listen: Endpoint,
-    outbox: Path,
-    retention: float,
-    max_size: int,
-    upstream_host: str | None,
-    allowed_host: tuple[str, ...],
-    rebind: bool,
-    admin_token: str | None,
-    **options: Any,
-) -> None:
+def serve(ctx: click.Context, /, **_: Any) -> None:
     """Run the proxy in front of a DuckBrain.
 
-    Each flag can also be given as DUCKBRAIN_PROXY_<FLAG>, or in the --config file.
+    Each flag can also be given as DUCKBRAIN_PROXY_<FLAG>, or in the --config file. SIGHUP reloads
+    the projects, the key files and the notification targets.
     """
     import asyncio
 
     from proxy.cli.logs import configure_logs, flush_logs
     from proxy.server import run
 
-    settings = Settings(
-        outbox,
-        upstream=upstream,
-        listen=listen,
-        policy=policy_from(options),
-        bounds=Bounds(retention, max_size),
-        upstream_host=upstream_host,
-        allowed_hosts=allowed_host,
-        rebind=rebind,
-        watches=chosen_watches(ctx),
-        admin_token=admin_token,
-        notify=chosen_notify(ctx),
-        checking=chosen_checking(ctx),
-        invocation=chosen_invocation(ctx),
-    )
+    settings = _chosen(ctx)
     configure_logs()
     # At the usual pace, walking the requests in flight again and again takes a tenth of a busy proxy's time.
     collect_every(20_000)
@@ -100,3 +82,38 @@ def serve(
         asyncio.run(run.serve(settings, secret=outbox_secret()))
     except (OutboxError, run.CannotServe) as error:
         raise Failure(str(error)) if flush_logs() else SystemExit(1) from None
+
+
+def _chosen(ctx: click.Context) -> Settings:
+    params = ctx.params
+    invocation = chosen_invocation(ctx)
+    return Settings(
+        params["outbox"],
+        upstream=params["upstream"],
+        listen=params["listen"],
+        policy=policy_from(params),
+        bounds=Bounds(params["retention"], params["max_size"]),
+        upstream_host=params["upstream_host"],
+        allowed_hosts=params["allowed_host"],
+        rebind=params["rebind"],
+        watches=chosen_watches(ctx),
+        admin_token=params["admin_token"],
+        notify=chosen_notify(ctx),
+        checking=chosen_checking(ctx),
+        invocation=invocation,
+        source=Source(partial(_read_again, ctx, invocation)),
+    )
+
+
+def _read_again(ctx: click.Context, files: Invocation) -> Settings:
+    try:
+        for name in filter(None, [files.config, files.api_key_file, *files.key_files.values()]):
+            # A pipe would wait for a writer, or else pass for an empty file.
+            if Path(name).is_fifo():
+                raise BadSettings(f"{name} is a pipe, which cannot be read again; restart the proxy")
+        with serve.make_context(ctx.info_name, list(ctx.meta[_ARGUMENTS]), ctx.parent) as again:
+            return _chosen(again)
+    except click.ClickException as error:
+        raise BadSettings(error.format_message()) from None
+    except OSError as error:
+        raise BadSettings(f"cannot read {error.filename}: {error.strerror}") from None

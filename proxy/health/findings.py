@@ -25,6 +25,7 @@ class FindingCode(StrEnum):
     DISK_FULL = "disk_full"
     OUTBOX_UNUSABLE = "outbox_unusable"
     DIAGNOSIS_FAILED = "diagnosis_failed"
+    RELOAD_REFUSED = "reload_refused"
 
     WRITES_REFUSED = "writes_refused"
     STRANGERS_PARKED = "strangers_parked"
@@ -33,6 +34,7 @@ class FindingCode(StrEnum):
     OUTBOX_FULL = "outbox_full"
     PAUSED = "paused"
     CANNOT_NOTIFY = "cannot_notify"
+    RESTART_NEEDED = "restart_needed"
 
 
 # These never come to be problems.
@@ -45,6 +47,7 @@ ONLY_WARNINGS = frozenset(
         FindingCode.OUTBOX_FULL,
         FindingCode.PAUSED,
         FindingCode.CANNOT_NOTIFY,
+        FindingCode.RESTART_NEEDED,
     }
 )
 

@@ -12,11 +12,9 @@ from typing import Any, NamedTuple
 import structlog
 from aiohttp import web
 
-from outbox.edits import Edits
 from outbox.queries import Queries
 from outbox.states import OPEN, State
 from outbox.store import Outbox, open_outbox
-from outbox.troubles import Troubles
 from proxy.checking.checker import Checker
 from proxy.delivery.driver import Driver, drive
 from proxy.delivery.holds import PAUSED
@@ -25,6 +23,7 @@ from proxy.notify.monitor import Monitor
 from proxy.server.app import make_app
 from proxy.server.headers import is_loopback
 from proxy.server.listener import Listener, raise_file_limit
+from proxy.server.reloading import Reloader, keep_for_diagnosis
 from proxy.server.scrubber import scrubbing
 from proxy.server.settings import Endpoint, Settings
 from proxy.watch.watcher import Watchers, make_watchers
@@ -48,9 +47,10 @@ class Proxy(NamedTuple):
     # Whether it listens beyond loopback.
     exposed: bool
     watchers: Watchers
-    # `running` always gives both.
+    # `running` always gives these.
     monitor: Monitor | None = None
     checker: Checker | None = None
+    reloader: Reloader | None = None
 
 
 @asynccontextmanager
@@ -105,20 +105,8 @@ async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIt
         watchers.start()
         await monitor.start(settings.notify)
         await checker.configure(settings.checking, settings.watches)
-        yield Proxy(url, outbox, driver, exposed, watchers, monitor, checker)
-
-
-def keep_for_diagnosis(edits: Edits, settings: Settings) -> None:
-    """What it must know of the settings, also in another process."""
-    invocation = settings.invocation._replace(
-        upstream_host=settings.upstream_host, listen=str(settings.listen)
-    )
-    edits.keep_setting("invocation", invocation.to_json())
-    projects = [each.project for each in settings.watches]
-    Troubles(edits).keep_families(
-        [(each.namespace, one.head, one.tail) for each in projects for one in each.key_policy().accepted]
-        + [(each.namespace, each.key_prefix, "") for each in projects if each.key_prefix]
-    )
+        reloader = Reloader(settings, outbox, watchers, monitor, checker)
+        yield Proxy(url, outbox, driver, exposed, watchers, monitor, checker, reloader)
 
 
 def is_exposed(addresses: Iterable[Sequence[Any]]) -> bool:
@@ -139,11 +127,11 @@ async def _listen(listener: Listener, endpoint: Endpoint) -> None:
 
 
 async def serve(settings: Settings, *, secret: bytes | None = None) -> None:
-    """Serve until SIGTERM or SIGINT. Raises `CannotServe` or `OutboxError`."""
+    """Serve until SIGTERM or SIGINT, and reload at SIGHUP. Raises `CannotServe` or `OutboxError`."""
     raise_file_limit()
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    stop, reload = asyncio.Event(), asyncio.Event()
+    for number, event in ((signal.SIGTERM, stop), (signal.SIGINT, stop), (signal.SIGHUP, reload)):
+        asyncio.get_running_loop().add_signal_handler(number, event.set)
     async with running(settings, secret=secret) as proxy:
         counts = await proxy.outbox.read(Queries.counts)
         log.info(
@@ -161,8 +149,12 @@ async def serve(settings: Settings, *, secret: bytes | None = None) -> None:
             log.warning("proxy.paused", advice=PAUSED)
         death = asyncio.create_task(proxy.driver.died())
         asked = asyncio.create_task(stop.wait())
+        assert proxy.reloader
+        reloading = asyncio.create_task(proxy.reloader.run(reload))
         await asyncio.wait([death, asked], return_when=asyncio.FIRST_COMPLETED)
         asked.cancel()
+        reloading.cancel()
+        await asyncio.wait([reloading])
         if not death.cancel():
             # Without its sweeper the proxy would take writes and never resume them, so let it be restarted.
             log.critical("sweeper.died", exc_info=death.result())

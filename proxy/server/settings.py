@@ -1,5 +1,7 @@
 """What a running proxy is told. Light to import, since the command line shows these defaults."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +20,18 @@ class Endpoint(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class BadSettings(Exception):
+    """The message names the file and the cause."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where settings came from, which has no part in whether they are equal."""
+
+    # Reads them again. Blocking code, which raises `BadSettings`.
+    read: "Callable[[], Settings] | None" = field(default=None, compare=False)
 
 
 class Settings(NamedTuple):
@@ -41,3 +55,4 @@ class Settings(NamedTuple):
     checking: Checking = Checking()
     # For the commands that the diagnosis advises.
     invocation: Invocation = Invocation()
+    source: Source = Source()

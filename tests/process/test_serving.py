@@ -140,3 +140,19 @@ async def test_an_unforeseen_failure_at_the_first_or_last_step_of_the_start_ends
     _, said = await process.communicate()
 
     assert (process.returncode, b"TypeError" in said) == (1, True)
+
+
+async def test_sighup_reloads_and_a_write_in_flight_goes_on(served, brain, tmp_path):
+    config = tmp_path / "proxy.toml"
+    config.write_text("")
+    await served.start("--config", config)
+    post = brain.inject(Fault.hold())
+    posting = asyncio.create_task(served.post())
+    await post.reached.wait()
+
+    config.write_text('[[project]]\nnamespace = "other"\n')
+    served.process.send_signal(signal.SIGHUP)
+
+    assert (await served.logged("reload.done"))["watched"] == 1
+    post.release()
+    assert ((await posting).status, await served.stop()) == (201, 0)
