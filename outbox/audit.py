@@ -6,7 +6,7 @@ from outbox.entry import Entry
 from outbox.queries import Queries
 
 _LATER = """entries INDEXED BY entries_by_key
-    WHERE key = :key AND namespace IN (:namespace, '') AND position > :position"""
+    WHERE key = :key AND namespace IN (:namespace, '') AND position > :position AND operation != 'remove'"""
 
 
 class Audit(Queries):
@@ -56,9 +56,35 @@ class Audit(Queries):
             )
 
     def removal(self, entry: Entry) -> str | None:
-        """How the entry's record was removed through the proxy, if it was."""
+        """How the entry's record was removed through the proxy, if it was or may have been."""
         how: str | None = self._value("SELECT how FROM removed WHERE entry_id = ?", [entry.id])
         return how
+
+    def is_target_taken(self, entry: Entry) -> bool:
+        """Whether some other request is known to have removed this entry's target, or its namespace."""
+        return bool(
+            self._value(
+                """SELECT 1 FROM removers WHERE target_id = :target_id AND id != :id
+                    AND (state = 'confirmed' OR halfway)
+                UNION ALL SELECT 1 FROM removals WHERE request IS NULL AND status < 300
+                    AND (memory_id = :target_id
+                        OR (memory_id IS NULL AND namespace = :namespace AND entry_id >= :id))""",
+                {"id": entry.id, "target_id": entry.target_id, "namespace": entry.namespace},
+            )
+        )
+
+    def saw_emptied(self, namespace: str, keys: Iterable[str]) -> bool:
+        """Whether each key has had a record removed through the proxy, and has no other that is known."""
+        of_key = (
+            "SELECT 1 FROM entries AS e INDEXED BY entries_by_key WHERE key = :key AND namespace = :namespace"
+        )
+        removed = "SELECT 1 FROM removed WHERE entry_id = e.id"
+        sql = f"""SELECT EXISTS ({of_key} AND (
+                EXISTS ({removed} AND remover IS NULL)
+                OR (state != 'rejected' AND EXISTS (SELECT 1 FROM removers WHERE id = e.id))))
+            AND NOT EXISTS ({of_key}
+                AND memory_id IS NOT NULL AND operation != 'remove' AND NOT EXISTS ({removed}))"""
+        return all(self._value(sql, {"namespace": namespace, "key": key}) for key in keys)
 
     # Verifying
 
@@ -75,7 +101,8 @@ class Audit(Queries):
 
     def was_confirmed(self, namespace: str, keys: Iterable[str], *, before: float) -> bool:
         sql = """SELECT 1 FROM entries INDEXED BY entries_by_key
-            WHERE key = ? AND namespace = ? AND state = 'confirmed' AND updated_at < ? LIMIT 1"""
+            WHERE key = ? AND namespace = ? AND state = 'confirmed' AND operation != 'remove'
+            AND updated_at < ? LIMIT 1"""
         return any(self._value(sql, [key, namespace, before]) for key in keys)
 
     def successor(self, entry: Entry, *, besides: int = 0) -> Entry | None:

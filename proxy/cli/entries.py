@@ -91,7 +91,10 @@ def show(*, name: str, namespace: str | None, outbox: Path, as_json: bool) -> No
         earlier = {"earlier": [other.id for other in others], "has_more_earlier": has_more}
         click.echo(as_json_text(_in_full(entry, request, history) | earlier))
         return
-    facts = describe(entry) | {"request": f"POST {request.target}"}
+    from proxy.duckbrain.dialects import dialect_of
+
+    method = dialect_of(request.target, entry.operation).method
+    facts = describe(entry) | {"request": f"{method} {request.target}"}
     rows = [[label.replace("_", " "), str(value)] for label, value in facts.items() if value is not None]
     click.echo(table(rows))
     click.echo("\nBody\n" + printable(body_text(request), keep="\n\t"))

@@ -9,6 +9,7 @@ from proxy.health.words import count_of, printable, timestamp
 
 _SECTIONS = {
     "lost": "Lost",
+    "came_back": "Deleted, and served again",
     "unclear": "Not served, and perhaps not lost",
     "extra": "Extra copies",
     "restored": "Restored",
@@ -39,7 +40,11 @@ def make_report(survey: Survey) -> dict[str, Any]:
     found["extra"] = [_describe(each.entry) | {"copy": each.memory_id} for each in survey.extras.values()]
     is_in_doubt = survey.unverified or found["unclear"]
     return {
-        "verdict": "FAILED" if found["lost"] else "UNVERIFIED" if is_in_doubt else "VERIFIED",
+        "verdict": "FAILED"
+        if found["lost"] or found["came_back"]
+        else "UNVERIFIED"
+        if is_in_doubt
+        else "VERIFIED",
         "checked": survey.checked,
         "served": survey.checked - len(survey.findings),
         **found,
@@ -51,7 +56,7 @@ def render(report: dict[str, Any], *, applied: bool) -> str:
     lines = []
     for name, title in _SECTIONS.items():
         rows = report[name]
-        shown = rows if name in ("lost", "unclear", "extra") else rows[-_SETTLED_ROWS:]
+        shown = rows if name in ("lost", "came_back", "unclear", "extra") else rows[-_SETTLED_ROWS:]
         if rows:
             part = f"; the last {len(shown)} follow, and --json has all" if len(shown) < len(rows) else ""
             cells = [
@@ -75,4 +80,6 @@ def render(report: dict[str, Any], *, applied: bool) -> str:
         lines.append(
             f"--apply writes {again} again" + (f", and writes off {off} superseded." if off else ".")
         )
+    if report["came_back"]:
+        lines.append("The proxy deletes nothing. Send each DELETE again if its record should go.")
     return "\n".join([*lines, f"VERDICT: {report['verdict']}"])

@@ -1,4 +1,4 @@
-"""The protocol: record, send, read back, answer.
+"""Carries out what `protocol.py` decides: it sends, reads and commits, and reports what happened.
 
 There are two clocks. A caller is answered by its deadline, whatever has happened by then. The delivery
 is a task of its own, and goes on until the entry is finished or parked.
@@ -6,39 +6,41 @@ is a task of its own, and goes on until the entry is finished or parked.
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from functools import partial
+from contextlib import asynccontextmanager, suppress
 from random import Random
 
 import structlog
 
 from outbox.causes import Cause, Code
+from outbox.entry import Entry, Update
 from outbox.errors import OutboxError, Stale
-from outbox.queries import Queries
 from outbox.sealing import Unsealable
 from outbox.states import Move, State
 from outbox.store import Outbox
-from proxy.delivery import rewrites, steps
-from proxy.delivery.desk import Desk
+from proxy.delivery import protocol, replays, rewrites, steps
+from proxy.delivery.desk import BY_DESK, Desk
 from proxy.delivery.dispatch import Delivery, Dispatcher, lane_of
 from proxy.delivery.holds import Held, Signal, monotonic
 from proxy.delivery.janitor import Janitor
 from proxy.delivery.link import Link, cause_of
 from proxy.delivery.pacing import THROTTLED, Turn, key_of
 from proxy.delivery.policy import Policy
-from proxy.delivery.readback import Denied, Readers, Reading, secrets_in
+from proxy.delivery.protocol import Action, Barred, Blocked, Commit, Event, View, Wait
+from proxy.delivery.readback import Denied, Reader, Readers, secrets_in
 from proxy.delivery.search import Nowhere, Search
-from proxy.delivery.submission import KEY_TAKEN, OVERTAKEN, Outcome, Submission, receipt_of
-from proxy.delivery.trip import OUTBOX_RETRY, Trip
+from proxy.delivery.submission import Outcome, Parcel, Submission, receipt_of
+from proxy.delivery.trip import BY_TRIP, OUTBOX_RETRY, Trip, tell_outcome
 from proxy.duckbrain.client import NoReply
-from proxy.duckbrain.reads import Look
 from proxy.duckbrain.records import Record
 from proxy.duckbrain.replies import Meaning, Reply
 from proxy.duckbrain.write import DEFAULT_NAMESPACE
 
 log = structlog.get_logger()
 
-_SECRET_LOST = "its credential was sealed with another secret; restore DUCKBRAIN_PROXY_SECRET or the key file"
+_SECRET_LOST = Cause(
+    Code.SECRET_LOST,
+    "its credential was sealed with another secret; restore DUCKBRAIN_PROXY_SECRET or the key file",
+)
 
 
 class Courier:
@@ -48,7 +50,7 @@ class Courier:
         self, outbox: Outbox, link: Link, policy: Policy, *, now: Callable[[], float], random: Random
     ) -> None:
         self.link = link
-        self.readers = Readers(link)
+        self.readers = Readers(link, outbox)
         self.dispatcher = Dispatcher(self._deliver)
         self.metrics = link.metrics
         self.janitor = Janitor(outbox, now=now)
@@ -62,91 +64,155 @@ class Courier:
         self._policy = policy
         self._now = now
         self._random = random
+        outbox.subscribe(self._follow)
+        outbox.subscribe(self._report)
 
     @asynccontextmanager
     async def submit(self, submission: Submission, *, within: float) -> AsyncIterator[Outcome]:
         """Record a write, and give its outcome once it has one or `within` seconds are over.
 
-        Answer the caller inside the block: if that raises, the request counts as not answered. Raises
-        `OutboxError` if the write cannot be recorded, and `KeyReused` for another write's idempotency key.
+        Answer the caller inside the block: if that raises, the request counts as not answered. Raises as
+        `Desk.record` does.
         """
-        deadline = monotonic() + within
+        deadline, is_told = monotonic() + within, False
         admitted = await self.desk.record(submission, deadline=deadline)
         try:
             with self.desk.waiting(admitted) as delivery:
                 outcome = await self.desk.outcome(delivery, deadline=deadline)
                 yield outcome
-                if outcome.entry.state is State.CONFIRMED:
+                if is_told := outcome.entry.state is State.CONFIRMED:
                     self.desk.settle(admitted)
         finally:
+            if not is_told:
+                self.desk.leave_credit(admitted)
             self.progressed.fire()
+
+    # Subscribers
+
+    def _follow(self, update: Update) -> None:
+        """Tell waiting callers of a change, and have one that the delivery did not make acted on."""
+        entry = update.entry
+        if entry is None:
+            self.link.set_paused(update.action == "pause")
+            return
+        if delivery := self.dispatcher.deliveries.get(entry.id):
+            delivery.see(entry)
+        # The desk starts its callers' entries itself, some with a turn to send.
+        if update.by != BY_TRIP and (update.by != BY_DESK or entry.origin == replays.ORIGIN):
+            self.dispatcher.enqueue(entry.id, lane_of(entry))
+
+    def _report(self, update: Update) -> None:
+        if update.by == BY_TRIP and isinstance(update.action, Move) and (entry := update.entry):
+            self.metrics.moved(update.action, entry)
+            if not entry.is_open:
+                tell_outcome(self.metrics, entry, seconds=round(entry.updated_at - entry.created_at, 3))
+
+    # The loop
 
     async def _deliver(self, delivery: Delivery) -> None:
         """Take steps until the entry is no longer open or has to wait, then wake the next of its key."""
         trip = Trip(self._outbox, delivery, self.metrics, now=self._now)
+        view: View | None = None
+        event: Event | None = None
         while True:
             try:
-                while await trip.goes_on():
-                    # Read first, since the trouble can end while its cause is being saved.
-                    recoveries = self.link.recoveries
-                    try:
-                        await self._step(trip)
-                    except Held as held:
-                        delivery.parcel = None
-                        await trip.explain(held.cause)
-                        await self.link.rest(held.seconds, recoveries=recoveries)
-                        if self.dispatcher.step_aside(delivery):
-                            return
-                for head in await trip.next_in_queue():
-                    self.dispatcher.start(head.id, lane_of(head))
-                return
+                if event is None:
+                    trip.recoveries = self.link.recoveries
+                    event = await trip.due()
+                    if event is None:  # finished and pruned
+                        return await self._hand_over(trip)
+                view = view._replace(entry=trip.entry) if view else View.of(trip.entry, self._policy)
+                (view, action), event = protocol.decide(view, event), None
+                if isinstance(action, protocol.Done):
+                    return await self._hand_over(trip)
+                event = await self._attempt(trip, action)
+                has_rested = isinstance(action, Wait) and action.seconds and not action.in_full
+                if has_rested and self.dispatcher.step_aside(delivery):
+                    return None
             except Stale:
-                delivery.again = True
+                view, delivery.again = None, True
             except OutboxError as error:
+                view = None  # a wait that is evidence may not have been made
                 trip.note_trouble(error)
                 await asyncio.sleep(OUTBOX_RETRY)
 
-    async def _step(self, trip: Trip) -> None:
+    async def _hand_over(self, trip: Trip) -> None:
+        for head in await trip.next_in_queue():
+            self.dispatcher.start(head.id, lane_of(head))
+
+    async def _attempt(self, trip: Trip, action: Action) -> Event | None:
+        """What came of the action. None if it was a commit or a wait, after which the entry is due."""
         try:
-            if turn := trip.delivery.turn:
-                trip.delivery.turn = None
-                return await self._send(trip, turn)
-            if wait := steps.time_until_due(trip.entry, self._now()):
-                raise Held(trip.entry.cause or "backing off", wait)
-            match steps.next_step(trip.entry, trip.progress):
-                case steps.Step.SEND:
-                    active = await self._active_namespace(trip)
-                    turn = await self.link.send_turn(trip.entry.credential_id, key_of(trip.entry))
-                    await self._send(trip, turn, active)
-                case steps.Step.READ_BACK:
-                    await self._read_back(trip)
-                case steps.Step.LOOK:
-                    await self._look(trip)
-        except Held:
-            # Two misses with a failed read between them are no proof, and the record may be there by now.
-            trip.progress = steps.Progress(answered=trip.progress.answered)
-            raise
+            match action:
+                case protocol.Send(within):
+                    return await self._send(trip, within)
+                case protocol.ReadBack():
+                    return await self._read_back(trip)
+                case protocol.Look():
+                    await trip.anchor(self.link.date_at)
+                    return await self._search.looked(trip)
+                case Wait():
+                    await self._wait(trip, action)
+                case Commit():
+                    await self._commit(trip, action)
+            return None
+        except Held as held:
+            return Blocked(held.cause, held.seconds)
         except Denied as denied:
-            await trip.move(
-                Move.PARK, Cause(Code.READ_DENIED, f"it cannot be read back with its credential: {denied}")
-            )
+            return Barred(Cause(Code.READ_DENIED, f"it cannot be read back with its credential: {denied}"))
         except Nowhere as nowhere:
-            await trip.move(Move.PARK, Cause(Code.NOWHERE, str(nowhere)))
+            return Barred(Cause(Code.NOWHERE, str(nowhere)))
         except rewrites.Obsolete as reason:
-            await trip.move(Move.REJECT, Cause(Code.OBSOLETE, str(reason)), status=412)
+            return Barred(Cause(Code.OBSOLETE, str(reason)))
         except Unsealable:
-            await trip.move(Move.PARK, Cause(Code.SECRET_LOST, _SECRET_LOST))
+            return Barred(_SECRET_LOST)
         except (OutboxError, Stale):
             raise
         except Exception as error:
+            if isinstance(action, Commit) and action.moves == (Move.PARK,):
+                raise
             # One entry that trips a defect must be seen, and must not stop the others.
             log.exception("delivery.failed", entry=trip.entry.id)
-            await trip.move(
-                Move.PARK,
-                Cause(Code.DEFECT, f"the proxy failed on this entry ({type(error).__name__}); see its log"),
-            )
+            kind = type(error).__name__
+            return Barred(Cause(Code.DEFECT, f"the proxy failed on this entry ({kind}); see its log"))
+        finally:
+            if trip.delivery.sending and not isinstance(action, protocol.Send):  # its outcome is saved
+                trip.delivery.sending = False
+                self.progressed.fire()
 
-    # Send
+    async def _send(self, trip: Trip, within: float | None) -> Event | None:
+        entry, active_namespace = trip.entry, None
+        turn, trip.delivery.turn = trip.delivery.turn, None
+        if turn is None:
+            active_namespace = await self._active_namespace(trip)
+            if (turn := await self._turn(entry, within)) is None:
+                return None
+        trip.delivery.sending = True
+        try:
+            with turn:
+                credential, parcel = trip.credential(), await trip.parcel()
+                parcel = parcel.as_create(entry.namespace) if entry.halfway else parcel
+                if entry.state is State.PENDING:
+                    await trip.mark_sent(active_namespace, self.link.date_at(monotonic()))
+                if entry.removes and monotonic() > trip.delivery.start_by:  # that commit has stalled
+                    return protocol.Unanswered(Cause(Code.WAITING, "the disk was slow"), was_sent=False)
+                trip.note_sending()
+                reply = await self.link.post(
+                    turn, key_of(entry), parcel.request, credential, parcel.dialect.method
+                )
+        except NoReply as error:
+            return protocol.Unanswered(cause_of(error), error.sent)
+        except BaseException:
+            trip.delivery.sending = False
+            self.progressed.fire()
+            raise
+        return self._replied(trip, parcel, reply)
+
+    async def _turn(self, entry: Entry, within: float | None) -> Turn | None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(within):
+                return await self.link.send_turn(entry.credential_id, key_of(entry))
+        return None
 
     async def _active_namespace(self, trip: Trip) -> str | None:
         """Asked before the send, since the reply may not say and it may be another one by then."""
@@ -155,146 +221,73 @@ class Courier:
         known = await self.readers.namespaces(trip.entry.credential_id, trip.credential())
         return known.active if known else ""
 
-    async def _send(self, trip: Trip, turn: Turn, active_namespace: str | None = None) -> None:
-        trip.delivery.sending, reading = True, None
-        try:
-            with turn:
-                credential, parcel = trip.credential(), await trip.parcel()
-                if trip.entry.state is State.PENDING:
-                    await trip.mark_sent(active_namespace)
-                reply = await self.link.post(turn, key_of(trip.entry), parcel.request, credential)
-        except NoReply as error:
-            await (
-                trip.explain(cause_of(error)) if error.sent else trip.move(Move.TURN_BACK, cause_of(error))
-            )
-        else:
-            reading = await self._take_reply(trip, reply)
-        finally:
-            trip.delivery.sending = False
-            self.progressed.fire()
-        if reading:
-            await self._take_reading(trip, reading)
-
-    async def _take_reply(self, trip: Trip, reply: Reply) -> Reading | None:
-        """Gives the read-back of a write that DuckBrain accepted, which is begun while the id is saved."""
-        delivery, parcel = trip.delivery, await trip.parcel()
-        write = parcel.write
-        meaning, answer, reply, memory_id, named = parcel.dialect.rule_on(reply, write)
+    def _replied(self, trip: Trip, parcel: Parcel, reply: Reply) -> protocol.Replied:
+        entry, write = trip.entry, parcel.write
+        meaning, answer, said, memory_id, named = parcel.dialect.rule_on(reply, write)
+        cause = _cause_of_reply(meaning, said, hide=[*secrets_in(trip.credential()), write.content])
         if meaning is not Meaning.UNWRITTEN:
-            self.link.note_taking_writes(write.namespace)
-        if meaning is Meaning.ACCEPTED:
-            namespace = write.namespace or named or trip.entry.active_namespace or DEFAULT_NAMESPACE
-            reader = self.readers.get(namespace, trip.entry.credential_id, trip.credential())
-            reading = reader.read_back(trip.entry._replace(memory_id=memory_id))
+            self.link.note_taking_writes(key_of(entry)[0])
+        elif cause is not THROTTLED:
+            self.link.note_busy(key_of(entry)[0], cause, said.retry_after)
+        return protocol.Replied(
+            meaning,
+            said.status,
+            cause,
+            receipt_of(answer),
+            memory_id,
+            key_of(entry)[0] or named or entry.active_namespace or DEFAULT_NAMESPACE,
+            is_heard=trip.delivery.callers > 0,
+            is_final=said.is_from_duckbrain,
+            may_be_late=parcel.dialect.may_refuse_late(said),
+        )
+
+    def _reader(self, trip: Trip, namespace: str) -> Reader:
+        return self.readers.get(namespace, trip.entry.credential_id, trip.credential())
+
+    async def _read_back(self, trip: Trip) -> Event:
+        reading, trip.reading = trip.reading, None
+        if reading is None:
+            reader = self._reader(trip, trip.entry.namespace)
+            if trip.entry.cause:  # it has been held before; a write just posted may be the one to show a mend
+                await reader.check_mended()
+            reading = reader.read_back(trip.entry)
+        return protocol.Served(await reading, (await trip.parcel()).write)
+
+    async def _wait(self, trip: Trip, wait: Wait) -> None:
+        if wait.seconds and not wait.in_full:
+            trip.delivery.parcel = None
+        if wait.cause:
+            await trip.explain(wait.cause, wait.status)
+        if wait.in_full:
+            await asyncio.sleep(wait.seconds)
+        elif wait.seconds:
+            await trip.delivery.rest(self.link.rest(wait.seconds, recoveries=trip.recoveries))
+
+    async def _commit(self, trip: Trip, commit: Commit) -> None:
+        entry, reading = trip.entry, None
+        namespace = commit.namespace or entry.namespace
+        if isinstance(commit.answer, Record):
+            parcel = await trip.parcel()
+            answer = parcel.dialect.adopted(commit.answer, parcel.write, namespace)
+            commit = commit._replace(answer=receipt_of(answer))
+        if commit.moves == (Move.ACCEPT,) and not entry.removes:  # begun while the id is being saved
+            reading = self._reader(trip, namespace).read_back(entry._replace(memory_id=commit.memory_id))
             # Its failure is of no interest if the move fails.
             reading.add_done_callback(lambda done: done.cancelled() or done.exception())
-            receipt = receipt_of(answer)
-            await trip.move(
-                Move.ACCEPT, status=reply.status, memory_id=memory_id, namespace=namespace, receipt=receipt
-            )
-            return reading
+        due_at = self._now() + steps.backoff(entry.attempts, self._random) if commit.backs_off else None
+        await trip.commit(commit, due_at=due_at)
+        trip.reading = reading
+        if self.link.looped:
+            trip.delivery.ended.set()  # no wait can help
 
-        said = reply.summary(hide=[*secrets_in(trip.credential()), write.content])
-        if meaning is Meaning.UNWRITTEN:
-            cause = (
-                THROTTLED
-                if reply.status == 429
-                else Cause(Code.BUSY, f"DuckBrain is not taking writes: {said}")
-            )
-            if reply.status != 429:
-                self.link.note_busy(write.namespace, cause, reply.retry_after)
-            await trip.move(Move.TURN_BACK, cause, status=reply.status)
-            if reply.is_loop:
-                delivery.ended.set()  # no wait can help
-        elif meaning is Meaning.REFUSED:
-            # `rejected` needs no operator, so it is only for a write whose caller learns of it.
-            delivery.refusal = receipt_of(answer) if delivery.callers else None
-            cause = Cause(
-                Code.CREDENTIAL_REFUSED if reply.status in (401, 403) else Code.REFUSED,
-                f"DuckBrain refused it: {said}",
-            )
-            if delivery.callers:
-                await trip.move(Move.REJECT, cause, status=reply.status)
-            else:
-                await trip.move(Move.TURN_BACK, cause, status=reply.status, then_park=True)
-        else:
-            await trip.explain(
-                f"DuckBrain's reply leaves open whether it stored the write: {said}", reply.status
-            )
-            trip.progress.answered = reply.is_from_duckbrain
-        return None
 
-    # Read back
-
-    async def _read_back(self, trip: Trip) -> None:
-        reader = self.readers.get(trip.entry.namespace, trip.entry.credential_id, trip.credential())
-        if trip.entry.cause:  # it has been held before; a write just posted may be the one to show a mend
-            await reader.check_mended()
-        await self._take_reading(trip, reader.read_back(trip.entry))
-
-    async def _take_reading(self, trip: Trip, reading: Reading) -> None:
-        if record := await reading:
-            await self._confirm(trip, record)
-        else:
-            trip.progress.unseen = True
-
-    async def _confirm(self, trip: Trip, record: Record, namespace: str | None = None) -> None:
-        same = record.has_content((await trip.parcel()).write.content)
-        cause = None if same else "DuckBrain serves other content than was sent"
-        await trip.move(Move.CONFIRM, cause, namespace=namespace, stored_at=record.time)
-
-    # Look
-
-    async def _look(self, trip: Trip) -> None:
-        entry = trip.entry
-        namespace, look, record = await self._search(trip)
-        if record and entry.state is State.POSTED:
-            await self._confirm(trip, record, namespace)
-        elif record := record or await self._repeated_record(trip, look):
-            parcel = await trip.parcel()
-            receipt = receipt_of(parcel.dialect.adopted(record, parcel.write, namespace))
-            await trip.move(
-                Move.ADOPT, memory_id=record.id, namespace=namespace, stored_at=record.time, receipt=receipt
-            )
-        elif entry.state is not State.PENDING:
-            await self._miss(trip)
-        elif rewrites.is_conditional(entry):
-            check = partial(rewrites.check, lost_id=entry.restores, rewrite_id=entry.id)
-            await self._outbox.read(partial(check, live=look.records))
-            trip.progress.cleared = True
-        elif entry.if_absent and look.records:
-            await trip.move(
-                Move.REJECT, Cause(Code.KEY_TAKEN, f"{KEY_TAKEN} ({look.records[0].id})"), status=412
-            )
-        else:
-            trip.progress.cleared = True
-
-    async def _repeated_record(self, trip: Trip, look: Look) -> Record | None:
-        """The record of the confirmed entry that this one repeats, if that is still the key's newest."""
-        if trip.entry.repeat_of is None or trip.entry.state is not State.PENDING:
-            return None
-        earlier = await self._outbox.read(partial(Queries.entry, entry_id=trip.entry.repeat_of))
-        return earlier and steps.newest(look, earlier.memory_id)
-
-    async def _miss(self, trip: Trip) -> None:
-        """One miss proves nothing, since the POST may still be queued inside DuckBrain. Two do."""
-        entry = trip.entry
-        if not trip.progress.missed:
-            answered = trip.progress.answered or entry.state is State.POSTED
-            await trip.explain(entry.cause or "its record was not found; looking again before a resend")
-            await asyncio.sleep(steps.settle_time(answered=answered, settle=self._policy.settle))
-            trip.progress.missed = True
-            return
-        absent = f"the record of attempt {entry.attempts} is not in DuckBrain"
-        if await self._outbox.read(partial(Queries.is_overtaken, entry=entry)):  # while it was parked
-            await trip.move(Move.MISS, Cause(Code.OVERTAKEN, f"{absent}, but {OVERTAKEN}"), then_park=True)
-        elif entry.attempts >= (entry.max_attempts or self._policy.max_attempts):
-            flag = "--retries" if entry.max_attempts else "--max-attempts"
-            await trip.move(
-                Move.MISS,
-                Cause(Code.ATTEMPTS_SPENT, f"{absent}, and that was the last ({flag})"),
-                then_park=True,
-            )
-        else:
-            due_at = self._now() + steps.backoff(entry.attempts, self._random)
-            await trip.move(Move.MISS, f"{absent}; it will be sent again", due_at=due_at)
+def _cause_of_reply(meaning: Meaning, reply: Reply, *, hide: list[str]) -> Cause:
+    said = "" if meaning is Meaning.ACCEPTED else reply.summary(hide=hide)
+    if meaning is Meaning.UNWRITTEN:
+        return (
+            THROTTLED if reply.status == 429 else Cause(Code.BUSY, f"DuckBrain is not taking writes: {said}")
+        )
+    if meaning is Meaning.REFUSED:
+        code = Code.CREDENTIAL_REFUSED if reply.refuses_credential else Code.REFUSED
+        return Cause(code, f"DuckBrain refused it: {said}")
+    return Cause(Code.UNCLEAR_REPLY, f"DuckBrain's reply leaves open whether it stored the write: {said}")

@@ -1,6 +1,7 @@
 """The courier's dealings with callers: it records their writes, has them wait, and settles their credits."""
 
 import asyncio
+import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -8,26 +9,33 @@ from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
+from outbox.causes import Cause, Code
 from outbox.edits import Edits
-from outbox.entry import Entry, Headers, Request
+from outbox.entry import Entry, Headers, Operation, Request
 from outbox.errors import OutboxError, unusable
+from outbox.queries import Queries
 from outbox.states import State
 from outbox.store import Outbox
-from proxy.delivery import steps
+from proxy.delivery import replays, steps
 from proxy.delivery.dispatch import Delivery, Dispatcher, lane_of
 from proxy.delivery.holds import PAUSED, Held, monotonic
 from proxy.delivery.janitor import Janitor
 from proxy.delivery.link import Link
 from proxy.delivery.metrics import Metrics
-from proxy.delivery.pacing import THROTTLED, Key, key_of
+from proxy.delivery.originals import read_original
+from proxy.delivery.pacing import THROTTLED, Key, Turn, key_of
 from proxy.delivery.policy import Policy
 from proxy.delivery.readback import Denied, Readers
-from proxy.delivery.repeats import CREDIT_LIFE, Admitted, Checked, Doubt, admit
-from proxy.delivery.submission import Outcome, Submission
+from proxy.delivery.repeats import CREDIT_LIFE, Admitted, Checked, Doubt, admit, enter, join_change
+from proxy.delivery.submission import NotStarted, Outcome, Parcel, Submission, Unprotected
 from proxy.delivery.trip import tell_outcome
+from proxy.duckbrain.body import Refusal
 
+BY_DESK = "desk"
 # However short the deadline, one sync must fit.
 _LEAST_TIME_TO_RECORD = 1.0
+# A change that has not started is given up this long before its deadline, so that its caller learns of it.
+_TIME_TO_GIVE_UP = 0.25
 
 
 class Desk:
@@ -58,20 +66,34 @@ class Desk:
         self._chores: set[asyncio.Future[Any]] = set()
 
     async def record(self, submission: Submission, *, deadline: float) -> Admitted:
-        """Record the write and start its delivery, even if the caller hangs up meanwhile."""
+        """Record the write and start its delivery, even if the caller hangs up meanwhile.
+
+        Raises `OutboxError` if it cannot be recorded, and `KeyReused` for another write's idempotency key.
+        A replace or a remove can also raise `Refusal`, `NotStarted` and `Unprotected`.
+        """
         recording = asyncio.create_task(self._record(submission, deadline))
         self.see_through(recording)
         return await asyncio.shield(recording)
 
     async def keep_refused(
-        self, request: Request, credential: Headers, *, namespace: str, key: str, cause: str, if_absent: bool
+        self,
+        request: Request,
+        credential: Headers,
+        *,
+        namespace: str,
+        key: str,
+        cause: str,
+        if_absent: bool,
+        operation: Operation = Operation.CREATE,
     ) -> Entry:
         """Keep the body of a write that will not be sent, since callers drop what fails."""
         at = self._now()
-        draft = Entry(State.REJECTED, namespace, key, created_at=at, updated_at=at, cause=cause)
+        draft = Entry(
+            State.REJECTED, namespace, key, created_at=at, updated_at=at, cause=cause, operation=operation
+        )
         draft = draft._replace(credential_id=self._outbox.sealer.identify(credential), if_absent=if_absent)
         self._janitor.note_growth(request.size)
-        recording = self._outbox.write(partial(Edits.record, draft=draft, request=request))
+        recording = self._outbox.write(partial(Edits.record, draft=draft, request=request), by=BY_DESK)
         self.see_through(recording)
         entry = await asyncio.shield(recording)
         tell_outcome(self._metrics, entry)
@@ -92,49 +114,113 @@ class Desk:
         chore.add_done_callback(forget)
 
     async def _record(self, submission: Submission, deadline: float) -> Admitted:
-        start, write = monotonic(), submission.parcel.write
-        door = self._doors.setdefault((write.namespace, write.key), asyncio.Lock())
         try:
-            async with asyncio.timeout_at(max(deadline, start + _LEAST_TIME_TO_RECORD)), door:
-                result = await self._admit(submission, None)
-                while isinstance(result, Doubt):
-                    checked = await self._check(result.entry, submission, until=(start + deadline) / 2)
-                    result = await self._admit(submission, checked)
-                return result
+            if submission.parcel.write.operation == Operation.CREATE:
+                return await self._record_create(submission, deadline)
+            return await self._record_change(submission, deadline)
         except TimeoutError:
             raise unusable(
                 self._outbox.path, "it did not take the write in time; the disk is stalling"
             ) from None
 
+    async def _record_create(self, submission: Submission, deadline: float) -> Admitted:
+        start, write = monotonic(), submission.parcel.write
+        door = self._doors.setdefault((write.namespace, write.key), asyncio.Lock())
+        async with _time_to_record(deadline), door:
+            result = await self._admit(submission, None)
+            while isinstance(result, Doubt):
+                checked = await self._check(result.entry, submission, until=(start + deadline) / 2)
+                result = await self._admit(submission, checked)
+            return result
+
     async def _admit(self, submission: Submission, checked: Checked | None) -> Admitted | Doubt:
-        draft = submission.draft(self._outbox.sealer, at=self._now())
+        link, draft = self._link, submission.draft(self._outbox.sealer, at=self._now())
         asks_first = submission.parcel.write.follows_active
-        turn = None if asks_first else self._link.send_now(draft.credential_id, draft.namespace)
+        turn = None if asks_first else link.send_now(draft.credential_id, draft.namespace)
         try:
             result = await self._outbox.write(
                 partial(
                     admit,
-                    draft=draft,
+                    draft=draft._replace(sent_date=link.date_at(monotonic())) if turn else draft,
                     request=submission.parcel.request,
                     may_send=bool(turn),
                     checked=checked,
-                )
+                    is_alone=key_of(draft) not in link.pacer.wanted,
+                    is_down=bool(link.outage or link.paused),
+                ),
+                by=BY_DESK,
             )
-            if isinstance(result, Admitted) and result.entry.is_open:
-                self._link.set_paused(result.paused)
-                self._janitor.note_growth(result.entry.size)
-                delivery = self._dispatcher.get(result.entry.id, lane_of(result.entry))
-                # If the sweeper has got to it first, it is looked for like any other `unknown` entry.
-                if result.is_head and not result.is_repeat and delivery.entry is None:
-                    delivery.parcel, delivery.is_fresh = submission.parcel, True
-                    if result.entry.state is State.UNKNOWN:
-                        delivery.turn, turn = turn, None
-                delivery.see(result.entry)
-                self._dispatcher.start(delivery.entry_id, delivery.lane)
+            if isinstance(result, Admitted) and self._start(result, submission.parcel, turn):
+                turn = None
             return result
         finally:
             if turn:
                 turn.release()
+
+    async def _record_change(self, submission: Submission, deadline: float) -> Admitted:
+        """Its record is read first: for its key, and since a replace that fails halfway must be finished."""
+        parcel, draft = submission.parcel, submission.draft(self._outbox.sealer, at=self._now())
+        start_by = deadline - min(_TIME_TO_GIVE_UP, (deadline - monotonic()) / 4)
+
+        async def commit(change: Callable[[Edits], Admitted | None]) -> Admitted | None:
+            async with _time_to_record(deadline):
+                admitted = await self._outbox.write(change, by=BY_DESK)
+            if admitted and admitted.entry.is_open:
+                self._allow_start(admitted.entry, until=start_by)
+                self._start(admitted, parcel)
+            return admitted
+
+        if joined := await commit(partial(join_change, draft=draft, even_confirmed=False)):
+            return joined
+        try:
+            namespace, original = await read_original(
+                self._link, self._readers, submission, draft.credential_id, until=start_by
+            )
+        except (NotStarted, Unprotected):
+            if joined := await commit(partial(join_change, draft=draft, even_confirmed=True)):
+                return joined
+            raise
+        try:
+            parcel = parcel.completed(original, guard=self._policy.guard)
+        except Refusal as refusal:
+            refusal.key, refusal.namespace = original.key, namespace
+            raise
+        at = self._now()
+        draft = draft._replace(
+            namespace=namespace, body_namespace=None, key=original.key, target_id=original.id
+        )
+        draft, kept = draft._replace(created_at=at, updated_at=at), json.dumps(original.fields).encode()
+        admitted = await commit(
+            lambda edits: (
+                join_change(edits, draft, even_confirmed=False)
+                or enter(edits, draft, parcel.request, original=kept)
+            )
+        )
+        assert admitted
+        return admitted
+
+    def _allow_start(self, entry: Entry, *, until: float) -> None:
+        delivery = self._dispatcher.get(entry.id, lane_of(entry))
+        delivery.start_by = max(delivery.start_by, until)
+        # It may be waiting for its key then, without a task.
+        asyncio.get_running_loop().call_at(until + 0.001, self._dispatcher.start, entry.id, delivery.lane)
+
+    def _start(self, admitted: Admitted, parcel: Parcel, turn: Turn | None = None) -> bool:
+        """Gives whether the delivery has taken `turn`."""
+        entry = admitted.entry
+        if not entry.is_open:
+            return False
+        self._link.set_paused(admitted.paused)
+        self._janitor.note_growth(entry.size)
+        delivery = self._dispatcher.get(entry.id, lane_of(entry))
+        # If the sweeper has got to it first, it is looked for like any other `unknown` entry.
+        is_fresh = admitted.is_head and not admitted.is_repeat and delivery.entry is None
+        takes_turn = is_fresh and entry.state is State.UNKNOWN
+        if is_fresh:
+            delivery.hand(parcel, turn if takes_turn else None)
+        delivery.see(entry)
+        self._dispatcher.start(entry.id, delivery.lane)
+        return takes_turn
 
     async def _check(self, earlier: Entry, submission: Submission, *, until: float) -> Checked:
         reader = self._readers.get(earlier.namespace, earlier.credential_id, submission.credential)
@@ -143,9 +229,18 @@ class Desk:
                 if submission.parcel.write.follows_active:
                     known = await self._readers.namespaces(earlier.credential_id, submission.credential)
                     if known and known.active != earlier.namespace:
-                        return Checked(earlier, False)  # the same words now ask for another write
-                look = await reader.look(earlier.key, since=steps.look_since(earlier))
-            return Checked(earlier, steps.newest(look, earlier.memory_id) is not None)
+                        return Checked(earlier, False, False)  # the same words now ask for another write
+                look = await reader.look(
+                    earlier.key,
+                    since=steps.look_since(earlier),
+                    after=steps.look_after(earlier, None),
+                    about=earlier.memory_id,
+                )
+            is_served = any(record.id == earlier.memory_id for record in look.records)
+            alike = steps.newest_alike(look, earlier.memory_id)
+            if alike and alike.id != earlier.memory_id:
+                return Checked(earlier, None, is_served)  # an entry of its own can adopt that one
+            return Checked(earlier, alike is not None, is_served)
         return Checked(earlier, None)
 
     @contextmanager
@@ -155,8 +250,6 @@ class Desk:
         # A backfill is late already, so whoever waits on it does not move it ahead of the backlog.
         wanted = Counter[Key]() if entry.origin == "backfill" else self._link.pacer.wanted
         delivery = self._dispatcher.get(entry.id, lane_of(entry))
-        if entry.state is State.CONFIRMED:
-            delivery.answer = admitted.receipt
         delivery.see(entry)
         if entry.is_open and delivery.task is None:
             self._dispatcher.start(entry.id, delivery.lane)
@@ -177,7 +270,8 @@ class Desk:
         """Wait for the entry to end, but not past the deadline, nor at all in an outage that outlasts it."""
         link = self._link
         hopeless = link.down_for() > self._policy.deadline or link.looped or link.paused
-        if not hopeless and not self._dispatcher.stopped:
+        may_yet_start = delivery.entry and delivery.entry.removes and delivery.entry.state is State.PENDING
+        if (may_yet_start or not hopeless) and not self._dispatcher.stopped:
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(deadline):
                     await delivery.ended.wait()
@@ -186,8 +280,12 @@ class Desk:
         if delivery.refusal and entry.state is not State.CONFIRMED:
             # The deadline can fall while a refusal is being saved, and `rejected` means that it was told.
             return Outcome(entry._replace(state=State.REJECTED), delivery.refusal)
+        if entry.state is State.CONFIRMED:
+            return Outcome(
+                entry, delivery.answer or await self._outbox.read(partial(Queries.receipt, entry_id=entry.id))
+            )
         if not entry.is_open:
-            return Outcome(entry, delivery.answer if entry.state is State.CONFIRMED else None)
+            return Outcome(entry, throttled=bool(link.pacer.throttle(entry.credential_id)) and entry.removes)
 
         standstill = PAUSED if link.paused else link.outage
         throttle = 0.0 if standstill else link.pacer.throttle(entry.credential_id)
@@ -205,12 +303,27 @@ class Desk:
             edits.drop_credit(admitted.credit)
             if admitted.is_repeat:
                 edits.spend_credit(admitted.entry, since=since, spare=spare)
+                replays.note_success(edits, admitted.entry, at=self._now())
 
+        self._write_lazily(change)
+
+    def leave_credit(self, admitted: Admitted) -> None:
+        """The caller has had no success."""
+        if admitted.is_repeat:
+            self._write_lazily(partial(Edits.fold_credit, credit=admitted.credit))
+
+    def _write_lazily(self, change: Callable[[Edits], None]) -> None:
         with suppress(OutboxError):
-            self.see_through(self._outbox.write(change, lazily=True))
+            self.see_through(self._outbox.write(change, lazily=True, by=BY_DESK))
 
 
-def _plain_wait(entry: Entry, delivery: Delivery) -> str:
+def _time_to_record(deadline: float) -> asyncio.Timeout:
+    return asyncio.timeout_at(max(deadline, monotonic() + _LEAST_TIME_TO_RECORD))
+
+
+def _plain_wait(entry: Entry, delivery: Delivery) -> Cause:
     if entry.state is State.PENDING:
-        return "waiting for its turn" if delivery.task else "waiting for an earlier write to its key"
-    return "waiting for the read-back" if entry.state is State.POSTED else "waiting for DuckBrain's reply"
+        what = "its turn" if delivery.task else "an earlier write to its key"
+    else:
+        what = "the read-back" if entry.state is State.POSTED else "DuckBrain's reply"
+    return Cause(Code.WAITING, f"waiting for {what}")

@@ -6,8 +6,10 @@ and one lane's trouble does not hold up the others.
 """
 
 import asyncio
+import math
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from outbox.entry import Entry, Receipt
@@ -23,12 +25,13 @@ _NARROWEST_WINDOW = 4
 
 @dataclass
 class Delivery:
-    """What an entry's task and its waiting callers share."""
+    """What an entry's task and its waiting callers share. Only the event loop touches it."""
 
     entry_id: int
     lane: Lane
     # The entry as last seen.
     entry: Entry | None = None
+    # The task's own, once `hand` has passed it a new entry.
     # It has just been recorded at the head of its queue, so its task need not read it back.
     is_fresh: bool = False
     # Set for an entry that was recorded as sent, until its POST is made.
@@ -37,17 +40,40 @@ class Delivery:
     parcel: Parcel | None = None
     # From before the entry is marked as sent until the reply is stored.
     sending: bool = False
+    # The desk's.
     callers: int = 0
-    # Set when there is nothing more for callers to wait for.
+    # The task's, for callers to read. `ended` is set when there is nothing more for them to wait for.
     ended: asyncio.Event = field(default_factory=asyncio.Event)
-    # DuckBrain's answer to a write that is confirmed, and to one that it refused while a caller waited.
+    # DuckBrain's answer to a write that it accepted, and to one that it refused while a caller waited.
     answer: Receipt | None = None
     refusal: Receipt | None = None
     # Why the entry cannot be saved, while it cannot.
     trouble: str | None = None
+    # The dispatcher's.
     task: asyncio.Task[None] | None = None
     # The entry or its queue may have changed since the task read them.
     again: bool = False
+    # Until when, on the event loop's clock, a replace or a remove may be sent. A restart forgets it.
+    start_by: float = -math.inf
+    _rest: asyncio.Timeout | None = field(default=None, init=False)
+
+    def hand(self, parcel: Parcel, turn: Turn | None) -> None:
+        """Before its task starts."""
+        self.is_fresh, self.parcel, self.turn = True, parcel, turn
+
+    async def rest(self, wait: Awaitable[None]) -> None:
+        """Wait, unless or until the entry is to be read again."""
+        with suppress(TimeoutError):
+            try:
+                async with asyncio.timeout(0 if self.again else None) as self._rest:
+                    await wait
+            finally:
+                self._rest = None
+
+    def wake(self) -> None:
+        self.again = True
+        if self._rest and not self._rest.expired():
+            self._rest.reschedule(0)
 
     def see(self, entry: Entry) -> None:
         if self.entry is None or entry.version >= self.entry.version:
@@ -77,8 +103,10 @@ class Dispatcher:
         if self.stopped:
             return
         delivery = self.get(entry_id, lane)
-        delivery.again = delivery.task is not None
-        if delivery.task is None:
+        if delivery.task:
+            delivery.wake()
+        else:
+            delivery.again = False
             self._backlog.get(lane, OrderedDict()).pop(entry_id, None)
             self._running[delivery.lane] += 1
             delivery.task = asyncio.create_task(self._deliver(delivery))

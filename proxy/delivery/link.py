@@ -16,6 +16,7 @@ from proxy.delivery.metrics import Metrics
 from proxy.delivery.pacing import Key, Pacer, Turn
 from proxy.duckbrain.client import Client, NoReply, TooLarge
 from proxy.duckbrain.replies import Reply
+from proxy.duckbrain.write import header
 
 log = structlog.get_logger()
 
@@ -25,6 +26,8 @@ _PROBE_TIMEOUT = 3.0
 _LONGEST_PROBE_PAUSE = 2.0
 # A held delivery comes back this often, to see changes to its entry and to make room for others.
 LONGEST_REST = 5.0
+# For how long a `Date` tells DuckBrain's time. Clocks drift apart.
+_DATE_LASTS = 600.0
 
 
 def cause_of(error: NoReply) -> Cause:
@@ -51,6 +54,8 @@ class Link:
         self._recovered = Signal()
         # The key and start of each POST under way, by the event of its end.
         self._posting: dict[asyncio.Event, tuple[Key, float]] = {}
+        # The head of the last reply that told DuckBrain's time, and when it came.
+        self._dated: tuple[Reply, float] | None = None
         # Namespaces that turn writes back.
         self._busy: dict[str, Backoff] = {}
 
@@ -62,6 +67,12 @@ class Link:
 
     def down_for(self) -> float:
         return monotonic() - self._down_since if self.outage else 0.0
+
+    def date_at(self, moment: float) -> float | None:
+        """What DuckBrain's clock showed at this moment of the event loop's, if that is known."""
+        if self._dated is None or abs(moment - self._dated[1]) > _DATE_LASTS:
+            return None
+        return self._dated[0].date + moment - self._dated[1]
 
     def recovered(self) -> None:
         """Some trouble is over, so let every resting delivery try again."""
@@ -77,7 +88,9 @@ class Link:
             await self._recovered.wait(min(seconds, LONGEST_REST))
 
     def send_now(self, credential_id: bytes, namespace: str) -> Turn | None:
-        return None if self.outage or namespace in self._busy else self.pacer.send_now(credential_id)
+        return (
+            None if self.outage or namespace in self._busy else self.pacer.send_now(credential_id, namespace)
+        )
 
     async def send_turn(self, credential_id: bytes, key: Key) -> Turn:
         """Wait for leave to POST. Raises `Held`."""
@@ -94,7 +107,9 @@ class Link:
             raise
         return turn
 
-    async def post(self, turn: Turn, key: Key, request: Request, credential: Headers) -> Reply:
+    async def post(
+        self, turn: Turn, key: Key, request: Request, credential: Headers, method: str = "POST"
+    ) -> Reply:
         """Raises `NoReply`."""
         request = request._replace(headers=request.headers + credential)
         # Discarding an entry frees its key, but not from the POST that is in flight for it.
@@ -105,9 +120,9 @@ class Link:
                 await ended.wait()
             if earlier and self.paused:
                 raise NoReply(PAUSED, sent=False, code=Code.PAUSED)
-            return await self._exchange(turn, "POST", request)
+            return await self._exchange(turn, method, request)
         except TooLarge:
-            raise NoReply("the reply to the POST is too large to be DuckBrain's", sent=True) from None
+            raise NoReply(f"the reply to the {method} is too large to be DuckBrain's", sent=True) from None
         finally:
             del self._posting[own_end]
             own_end.set()
@@ -172,8 +187,13 @@ class Link:
                 raise
             turn.observe(reply)
             self.looped = reply.is_loop
+            self._note_date(reply)
             self._note_up()
             return reply
+
+    def _note_date(self, reply: Reply) -> None:
+        if date := header(reply.headers, "date"):
+            self._dated = (Reply(reply.status, (("Date", date),), b"", reply.at), monotonic())
 
     def _note_down(self, cause: str) -> None:
         if not self.outage:
@@ -197,10 +217,14 @@ class Link:
             while self.outage:
                 await asyncio.sleep(pause)
                 pause = min(pause * 2, _LONGEST_PROBE_PAUSE)
-                try:
-                    with suppress(TooLarge):
-                        await self._client.request("GET", _PROBE, within=_PROBE_TIMEOUT)
-                except NoReply as error:
-                    self.outage = self.outage and cause_of(error)
-                else:
-                    self._note_up()
+                await self.probe()
+
+    async def probe(self) -> None:
+        """End an outage if DuckBrain replies."""
+        try:
+            with suppress(TooLarge):
+                self._note_date(await self._client.request("GET", _PROBE, within=_PROBE_TIMEOUT))
+        except NoReply as error:
+            self.outage = self.outage and cause_of(error)
+        else:
+            self._note_up()

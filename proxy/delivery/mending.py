@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from outbox.causes import Cause, Code
 from outbox.edits import Edits
-from outbox.entry import Entry, Headers
+from outbox.entry import Entry, Headers, Operation
 from outbox.sealing import Sealer
 from outbox.states import FINISHED, Move, State
 from proxy.delivery.holds import PAUSED
@@ -40,6 +40,8 @@ def retry(edits: Edits, entry: Entry, how: Retry, *, at: float) -> Entry:
     """Put an entry back on its way, with fresh attempts. Without `force` it is never resent blind."""
     if entry.state in (State.CONFIRMED, State.DISCARDED):
         raise Declined(f"it is {entry.state}")
+    if entry.removes and (entry.state is State.REJECTED or how.force):
+        raise Declined("a PUT or DELETE is sent only while its caller waits; send the request again")
     if entry.state is State.REJECTED and entry.credential_id and not how.credential:
         raise Declined("its credential was erased when it was rejected; give --api-key-file")
     if not how.is_named and (ruled := entry.cause_code) in _RULED_OUT:
@@ -49,10 +51,10 @@ def retry(edits: Edits, entry: Entry, how: Retry, *, at: float) -> Entry:
         named = entry._replace(key=draft.key, namespace=draft.namespace, body_namespace=draft.body_namespace)
         entry = edits.revise(entry, named._replace(first_sent_at=None))
     # One that may be upstream is only looked for. Should it prove absent, the courier asks this again.
-    if not (entry.may_be_upstream or how.force) and edits.is_overtaken(entry):
+    if not (entry.may_be_upstream or entry.removes or how.force) and edits.is_overtaken(entry):
         raise Declined(f"{OVERTAKEN}; add --force if it should")
 
-    cause = "with another credential" if how.credential else None
+    cause = Cause(Code.OTHER, "with another credential") if how.credential else None
     if how.force:
         # To the back, where it is the key's latest write and waits for those in flight.
         moved = edits.requeue(edits.move(entry, Move.FORCE, at=at, cause=cause), at=at)
@@ -69,7 +71,7 @@ def retry(edits: Edits, entry: Entry, how: Retry, *, at: float) -> Entry:
         fresh = fresh._replace(
             fingerprint=draft.fingerprint, credential_id=draft.credential_id, sealed=draft.sealed
         )
-    if not how.force and (draft or not entry.is_open):
+    if not how.force and entry.operation is Operation.CREATE and (draft or not entry.is_open):
         fresh = _link_repeats(edits, fresh)
     # Saving would make a delivery drop the reply that it is waiting for, so not without need.
     return moved if fresh == moved else edits.revise(moved, fresh._replace(updated_at=at))
@@ -92,7 +94,7 @@ def _draft(edits: Edits, entry: Entry, how: Retry, *, at: float) -> Entry:
         if entry.state is State.REJECTED:
             parcel = Parcel.guarded(request, max_body=how.max_body, guard=how.guard)
         else:
-            parcel = Parcel.of(request)
+            parcel = Parcel.of(request, entry.operation)
     except Refusal as refusal:
         raise Declined(f"the guard still refuses it: {refusal}") from None
     submission = Submission(parcel=parcel, credential=how.credential, if_absent=entry.if_absent)
@@ -104,7 +106,11 @@ def discard(edits: Edits, entry: Entry, reason: str, *, at: float) -> Entry:
     if entry.state in FINISHED:
         raise Declined(f"it is {entry.state}")
     if entry.may_be_upstream:
-        reason += " (it had been sent, so its record may be in DuckBrain)"
+        reason += (
+            " (it had been sent, so its record may be in DuckBrain)"
+            if not entry.removes
+            else " (it had been sent, so it may have taken effect)"
+        )
     return edits.move(entry, Move.DISCARD, at=at, cause=Cause(Code.DISCARDED, reason))
 
 

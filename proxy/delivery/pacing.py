@@ -7,6 +7,7 @@ callers wait on. The backlog still gets one request in four, or steady traffic w
 
 import asyncio
 from collections import Counter, OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -17,6 +18,10 @@ from proxy.delivery.holds import Held, monotonic
 from proxy.duckbrain.replies import Reply
 
 MAX_POSTS_IN_FLIGHT = 32
+# POSTs that hang in one namespace must not stop the others. So one with only a few in flight may go past
+# that bound, up to this one.
+_FEW_POSTS = 4
+_MOST_POSTS = 4 * MAX_POSTS_IN_FLIGHT
 _BACKLOG_SHARE = 4
 # A send that has waited this long comes back to have its cause recorded, and may step aside.
 _PATIENCE = 30.0
@@ -34,14 +39,17 @@ def key_of(entry: Entry) -> Key:
 class Turn:
     """Leave to make one request. It must be released, whether or not the request was made."""
 
-    def __init__(self, pacer: "Pacer", budget: Budget, *, is_post: bool) -> None:
+    def __init__(
+        self, pacer: "Pacer", budget: Budget, *, is_post: bool, namespace: str | None = None
+    ) -> None:
         self._pacer = pacer
         self._budget = budget
         self._is_post = is_post
+        self._namespace = namespace
         self._released = False
         self.used = False
         budget.take()
-        pacer.posts_in_flight += is_post
+        pacer.count_post(namespace, is_post)
 
     def observe(self, reply: Reply) -> None:
         self._budget.observe(reply, monotonic())
@@ -50,7 +58,7 @@ class Turn:
         if not self._released:
             self._released = True
             self._budget.give_back(used=self.used)
-            self._pacer.posts_in_flight -= self._is_post
+            self._pacer.count_post(self._namespace, -self._is_post)
             self._pacer.dispatch()
 
     def __enter__(self) -> Self:
@@ -79,17 +87,18 @@ class Pacer:
         self.posts_in_flight = 0
         # How many callers wait on each key.
         self.wanted: Counter[Key] = Counter()
+        self._posts_by_namespace: Counter[str | None] = Counter()
         self._budgets: dict[bytes, Budget] = {}
         self._queues: dict[bytes, _Queue] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._sending = True
 
-    def send_now(self, credential_id: bytes) -> Turn | None:
+    def send_now(self, credential_id: bytes, namespace: str | None = None) -> Turn | None:
         """A turn to POST, if one can be had without waiting or passing anyone."""
         budget = self._budget(credential_id)
-        if not self._has_slot() or credential_id in self._queues or budget.wait(monotonic()):
+        if not self._has_slot(namespace) or credential_id in self._queues or budget.wait(monotonic()):
             return None
-        return Turn(self, budget, is_post=True)
+        return Turn(self, budget, is_post=True, namespace=namespace)
 
     async def send_turn(self, credential_id: bytes, key: Key) -> Turn:
         """Raises `Held` after a long wait."""
@@ -136,8 +145,16 @@ class Pacer:
     def _budget(self, credential_id: bytes) -> Budget:
         return self._budgets.setdefault(credential_id, Budget())
 
-    def _has_slot(self) -> bool:
-        return self._sending and self.posts_in_flight < MAX_POSTS_IN_FLIGHT
+    def count_post(self, namespace: str | None, change: int) -> None:
+        self.posts_in_flight += change
+        self._posts_by_namespace[namespace] += change
+        if not self._posts_by_namespace[namespace]:
+            del self._posts_by_namespace[namespace]
+
+    def _has_slot(self, namespace: str | None) -> bool:
+        # A turn that was taken for no namespace in particular counts against each.
+        has_few = self._posts_by_namespace[namespace] + self._posts_by_namespace[None] < _FEW_POSTS
+        return self._sending and self.posts_in_flight < (_MOST_POSTS if has_few else MAX_POSTS_IN_FLIGHT)
 
     async def _wait(self, credential_id: bytes, key: Key | None, *, aside: bool = False) -> Turn:
         queue = self._queues.setdefault(credential_id, _Queue(self._budget(credential_id)))
@@ -170,18 +187,23 @@ class Pacer:
         self._timer = asyncio.get_running_loop().call_later(min(waits), self.dispatch) if waits else None
 
     def _grant(self, queue: _Queue) -> bool:
-        sends = queue.sends.items() if self._has_slot() else ()
+        def sends(*, wanted: bool) -> Iterator[asyncio.Future[Turn]]:
+            for ticket, key in queue.sends.items():
+                if key and (key in self.wanted) is wanted and self._has_slot(key[0]):
+                    yield ticket
+
         read, aside = next(iter(queue.reads), None), next(iter(queue.asides), None)
-        backlog = aside or next((ticket for ticket, key in sends if key not in self.wanted), None)
+        backlog = aside or next(sends(wanted=False), None)
         if backlog and queue.since_backlog >= _BACKLOG_SHARE - 1:
             ticket: asyncio.Future[Turn] | None = backlog
         else:
-            wanted = (ticket for ticket, key in sends if key in self.wanted)
-            ticket = read or (next(wanted, None) if self.wanted else None) or backlog
+            ticket = read or (next(sends(wanted=True), None) if self.wanted else None) or backlog
         if ticket is None:
             return False
-        del (queue.reads if ticket is read else queue.asides if ticket is aside else queue.sends)[ticket]
+        key = (queue.reads if ticket is read else queue.asides if ticket is aside else queue.sends).pop(
+            ticket
+        )
         if not ticket.cancelled():
             queue.since_backlog = 0 if ticket is backlog else queue.since_backlog + 1
-            ticket.set_result(Turn(self, queue.budget, is_post=ticket not in (read, aside)))
+            ticket.set_result(Turn(self, queue.budget, is_post=bool(key), namespace=key and key[0]))
         return True

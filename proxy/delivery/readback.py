@@ -11,13 +11,15 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import NamedTuple
 
+from outbox.audit import Audit
 from outbox.causes import Cause, Code
 from outbox.entry import Entry, Headers
+from outbox.store import Outbox
 from proxy.delivery.holds import Backoff, Held, Signal, monotonic
 from proxy.delivery.link import LONGEST_REST, Link, cause_of
 from proxy.delivery.pacing import key_of
 from proxy.duckbrain.client import NoReply, TooLarge
-from proxy.duckbrain.reads import Look, Namespaces, ReadFailed, Reads, Unreadable, common_prefix
+from proxy.duckbrain.reads import Emptied, Look, Namespaces, ReadFailed, Reads, Unreadable, common_prefix
 from proxy.duckbrain.records import Record
 from proxy.duckbrain.replies import Reply
 
@@ -49,15 +51,26 @@ def secrets_in(credential: Headers) -> list[str]:
     return [word for _, value in credential for word in value.split()[-1:]]
 
 
+def emptied_in(outbox: Outbox, namespace: str) -> Emptied:
+    return lambda keys: outbox.read(lambda queries: Audit(queries).saw_emptied(namespace, keys))
+
+
 class Reader:
     def __init__(
-        self, link: Link, namespace: str, credential_id: bytes, credential: Headers, *, aside: bool
+        self,
+        link: Link,
+        namespace: str,
+        credential_id: bytes,
+        credential: Headers,
+        *,
+        aside: bool,
+        emptied: Emptied | None = None,
     ) -> None:
         self._link = link
         self._namespace = namespace
         self._credential_id = credential_id
         self._get = partial(link.get_aside if aside else link.get, credential_id, credential)
-        self._reads = Reads(self._get_alone, namespace, hide=secrets_in(credential))
+        self._reads = Reads(self._get_alone, namespace, hide=secrets_in(credential), emptied=emptied)
         self._in_flight = asyncio.Lock()
         # Looks queue here first, so that at most one stands before a caller's read-back.
         self._looking = asyncio.Lock()
@@ -83,10 +96,19 @@ class Reader:
             self._task = asyncio.create_task(self._answer_asks())
         return ask.answer
 
-    async def look(self, key: str, *, since: float | None) -> Look:
+    async def look(
+        self, key: str, *, since: float | None, after: float | None = None, about: str | None = None
+    ) -> Look:
         """Raises `Held` unless the look is complete and the namespace readable or empty, or `Denied`."""
         async with self._proving():
-            return await self._reads.look(key, since=since)
+            return await self._reads.look(key, since=since, after=after, about=about)
+
+    async def find(self, memory_id: str) -> Record | None:
+        """Raises as `look` does. A caller's own request is waiting for it, so no back-off holds it up."""
+        try:
+            return await self._reads.find(memory_id)
+        except (ReadFailed, TooLarge, NoReply) as error:
+            raise self._failure(error) from None
 
     async def namespaces(self) -> Namespaces | None:
         """From a read begun after this call, which the calls that queue together share. Raises `Held`."""
@@ -225,8 +247,9 @@ class Reader:
 class Readers:
     """The readers in use. Each holds a credential in the clear, so it is dropped once it falls idle."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, outbox: Outbox | None = None) -> None:
         self._link = link
+        self._outbox = outbox
         self._readers: dict[tuple[str, bytes, bool], Reader] = {}
         self._used: set[tuple[str, bytes, bool]] = set()
 
@@ -237,7 +260,10 @@ class Readers:
         lane = (namespace, credential_id, aside)
         self._used.add(lane)
         if lane not in self._readers:
-            self._readers[lane] = Reader(self._link, namespace, credential_id, credential, aside=aside)
+            emptied = emptied_in(self._outbox, namespace) if self._outbox else None
+            self._readers[lane] = Reader(
+                self._link, namespace, credential_id, credential, aside=aside, emptied=emptied
+            )
         return self._readers[lane]
 
     async def namespaces(self, credential_id: bytes, credential: Headers) -> Namespaces | None:

@@ -12,7 +12,7 @@ from proxy.delivery.link import Link
 from proxy.delivery.pacing import THROTTLED
 from proxy.delivery.readback import secrets_in
 from proxy.duckbrain.client import Client, NoReply, TooLarge
-from proxy.duckbrain.reads import ReadFailed, Reads
+from proxy.duckbrain.reads import Emptied, ReadFailed, Reads
 from proxy.duckbrain.replies import Reply, as_id
 from proxy.duckbrain.write import header
 
@@ -29,8 +29,8 @@ class Api:
         self._patience = patience
         self._link = Link(client)
 
-    def reads(self, namespace: str) -> Reads:
-        return Reads(self.get, namespace, hide=secrets_in(self.credential))
+    def reads(self, namespace: str, emptied: Emptied | None = None) -> Reads:
+        return Reads(self.get, namespace, hide=secrets_in(self.credential), emptied=emptied)
 
     async def get(self, target: str, max_bytes: int) -> Reply:
         """Raises `Held`, `NoReply` or `TooLarge`."""

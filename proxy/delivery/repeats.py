@@ -10,6 +10,7 @@ from outbox.bounds import check_room
 from outbox.edits import Edits
 from outbox.entry import Entry, Receipt, Request
 from outbox.states import Move, State
+from proxy.delivery import replays
 
 CREDIT_LIFE = 24 * 3600.0
 
@@ -39,53 +40,118 @@ class Doubt(NamedTuple):
 
 
 class Checked(NamedTuple):
-    """What a fresh read said of a `Doubt`. `is_newest` is None if no read could be made."""
+    """What a fresh read said of a `Doubt`. `is_newest` is None if that is left open."""
 
     entry: Entry
     is_newest: bool | None
+    # Whether its record is served at all. None if no read could be made.
+    is_served: bool | None = None
 
 
 def admit(
-    edits: Edits, draft: Entry, request: Request, *, may_send: bool, checked: Checked | None = None
+    edits: Edits,
+    draft: Entry,
+    request: Request,
+    *,
+    may_send: bool,
+    checked: Checked | None = None,
+    is_alone: bool = False,
+    is_down: bool = False,
 ) -> Admitted | Doubt:
     """With `may_send`, the caller can POST at once, so a free key's entry is recorded as sent.
 
-    Raises `KeyReused`, and `Full` if a new entry is needed and there is no room.
+    `is_alone` and `is_down` are for `replays`. Raises `KeyReused`, and `Full` if a new entry is needed and
+    there is no room.
     """
-    at, paused = draft.created_at, edits.is_paused()
-    if draft.idempotency:
-        earlier = edits.with_idempotency(draft.idempotency, draft.credential_id)
-        if earlier and earlier.fingerprint != draft.fingerprint:
-            raise KeyReused(earlier.id)
-        if earlier and earlier.state is State.PARKED:
-            earlier = _rejoin(edits, earlier, at=at) or earlier
-    else:
-        earlier = edits.with_credit(draft.fingerprint, since=at - CREDIT_LIFE)
-        if earlier and earlier.state is not State.CONFIRMED:
-            repeated, earlier = earlier, _rejoin(edits, earlier, at=at)
-            if not earlier and repeated.may_be_upstream:
-                draft = draft._replace(repeat_of=repeated.id)
-        elif earlier and edits.has_open(earlier.namespace, earlier.key):
-            # A later value is on its way, and A, B, A must end at A. But B may never land, so it asks in
-            # its turn.
-            draft, earlier = draft._replace(repeat_of=earlier.id), None
-        elif earlier and checked is None:
-            return Doubt(earlier)
-        elif earlier and checked != Checked(earlier, True):
-            # Without an answer, neither dropping the write nor sending it is safe: it asks again in its turn.
-            draft = draft._replace(repeat_of=None if checked == Checked(earlier, False) else earlier.id)
-            earlier = None
+    at, earlier = draft.created_at, _earlier(edits, draft)
+    if earlier and draft.idempotency:
+        is_parked = earlier.state is State.PARKED
+        return _join(edits, (is_parked and _rejoin(edits, earlier, at=at)) or earlier, at=at)
+    if earlier is None:
+        return enter(edits, draft, request, may_send=may_send)
 
-    if earlier:
-        edits.note(earlier, "repeat", at=at)
-        return Admitted(earlier, edits.add_credit(earlier, at=at), True, edits.receipt(earlier.id), paused)
-    check_room(edits, request.size, draft.credential_id)
-    looks_first = draft.if_absent or draft.repeat_of
-    is_head = not edits.has_open(draft.namespace, draft.key)
-    if may_send and is_head and not (paused or looks_first):
+    is_confirmed, rewrite = earlier.state is State.CONFIRMED, replays.rewrite_behind(edits, earlier)
+    is_replay = not draft.if_absent and replays.is_replay(
+        edits, earlier, request, rewrite, at=at, is_alone=is_alone
+    )
+    earlier = edits.entry(earlier.id) or earlier  # that may have moved it
+    if is_confirmed and checked is None and (is_replay or rewrite or not edits.has_open(*_queue(earlier))):
+        return Doubt(earlier)
+    if checked and checked.entry != earlier:
+        checked = None
+    if is_replay and not (checked and checked.is_served is False):
+        draft = draft._replace(repeat_of=earlier.id)
+        replays.defer(edits, draft, request, rewrite, is_down=is_down and not is_confirmed)
+        return _join(edits, earlier, at=at)
+    if rewrite:
+        replays.make_way(edits, rewrite, draft)
+
+    if not is_confirmed:
+        if joined := _rejoin(edits, earlier, at=at):
+            return _join(edits, joined, at=at)
+        asks_again = earlier.may_be_upstream
+    elif edits.has_open(*_queue(earlier)):
+        asks_again = True  # A, B, A must end at A, but the B that is on its way may never land
+    elif checked and checked.is_newest:
+        return _join(edits, earlier, at=at)
+    else:  # without an answer, neither dropping the write nor sending it is safe
+        asks_again = not checked or checked.is_newest is None
+    # One that asks again does so in its turn: it adopts the earlier one's record if that is still the newest.
+    return enter(
+        edits, draft._replace(repeat_of=earlier.id if asks_again else None), request, may_send=may_send
+    )
+
+
+def join_change(edits: Edits, draft: Entry, *, even_confirmed: bool) -> Admitted | None:
+    """The entry that a replace or a remove repeats, if there is one. A record can be changed only once.
+
+    Raises `KeyReused`.
+    """
+    at, earlier = draft.created_at, _earlier(edits, draft)
+    if earlier is None or not (even_confirmed or draft.idempotency or earlier.state is not State.CONFIRMED):
+        return None
+    if earlier.state is State.PARKED:
+        earlier = edits.move(earlier, Move.RETRY, at=at, cause=earlier.cause)
+    may_move = earlier.state is State.PENDING and (earlier.halfway or earlier.first_sent_at is None)
+    if may_move and not edits.is_latest(earlier):
+        earlier = edits.requeue(earlier, at=at)
+    return _join(edits, earlier, at=at)
+
+
+def enter(
+    edits: Edits, draft: Entry, request: Request, *, may_send: bool = False, original: bytes = b""
+) -> Admitted:
+    """Record a new entry. Raises `Full`."""
+    at, paused = draft.created_at, edits.is_paused()
+    check_room(edits, request.size + len(original), draft.credential_id)
+    is_head = not edits.has_open(*_queue(draft))
+    if not is_head and (rewrite := replays.rewrite_behind(edits, draft)):
+        replays.make_way(edits, rewrite, draft)
+        is_head = not edits.has_open(*_queue(draft))
+    if may_send and is_head and not (paused or draft.if_absent or draft.repeat_of):
         draft = draft.after(Move.SEND, at=at)
-    entry = edits.record(draft, request)
+    entry = edits.record(draft, request, original)
     return Admitted(entry, edits.add_credit(entry, at=at), entry.repeat_of is not None, None, paused, is_head)
+
+
+def _queue(entry: Entry) -> tuple[str, str]:
+    return entry.namespace, entry.key
+
+
+def _earlier(edits: Edits, draft: Entry) -> Entry | None:
+    if not draft.idempotency:
+        return edits.with_credit(draft.fingerprint, since=draft.created_at - CREDIT_LIFE)
+    earlier = edits.with_idempotency(draft.idempotency, draft.credential_id)
+    if earlier and earlier.fingerprint != draft.fingerprint:
+        raise KeyReused(earlier.id)
+    return earlier
+
+
+def _join(edits: Edits, earlier: Entry, *, at: float) -> Admitted:
+    edits.note(earlier, "repeat", at=at)
+    return Admitted(
+        earlier, edits.add_credit(earlier, at=at), True, edits.receipt(earlier.id), edits.is_paused()
+    )
 
 
 def _rejoin(edits: Edits, earlier: Entry, *, at: float) -> Entry | None:

@@ -1,16 +1,20 @@
-"""Looks for an entry's record in every namespace where it can be."""
+"""Looks for an entry's record in every namespace where it can be, and gathers what bears on the look."""
 
 from functools import partial
 from typing import NamedTuple
 
+from outbox.audit import Audit
+from outbox.entry import Entry
 from outbox.queries import Queries
 from outbox.store import Outbox
-from proxy.delivery import steps
+from proxy.delivery import rewrites, steps
 from proxy.delivery.holds import Held
+from proxy.delivery.protocol import Looked
 from proxy.delivery.readback import Denied, Readers
 from proxy.delivery.trip import Trip
-from proxy.duckbrain.reads import Look
+from proxy.duckbrain.reads import Look, is_of_earlier_month
 from proxy.duckbrain.records import Record
+from proxy.duckbrain.write import Write
 
 _NO_LANDING = "it names no namespace, and no earlier write shows where DuckBrain puts such writes"
 _NO_LIST = "it names no namespace, and DuckBrain does not tell its credential which one is active"
@@ -31,6 +35,11 @@ class Search:
     def __init__(self, outbox: Outbox, readers: Readers) -> None:
         self._outbox = outbox
         self._readers = readers
+
+    async def looked(self, trip: Trip) -> Looked:
+        """Raises as a call does."""
+        finding, write = await self(trip), (await trip.parcel()).write
+        return await self._outbox.read(partial(_looked, trip.entry, write, finding))
 
     async def __call__(self, trip: Trip) -> Finding:
         """A finding without a record is a miss. Raises `Held`, `Denied` or `Nowhere` if there is neither."""
@@ -69,8 +78,14 @@ class Search:
         entry = trip.entry
         aside = entry.origin == "backfill" and not entry.may_be_upstream
         reader = self._readers.get(namespace, entry.credential_id, trip.credential(), aside=aside)
-        look = await reader.look(entry.key, since=steps.look_since(entry))
         write = (await trip.parcel()).write
+        original = Record(write.target_id, entry.key, write.original) if write.original else None
+        look = await reader.look(
+            entry.key,
+            since=steps.look_since(entry),
+            after=steps.look_after(entry, original),
+            about=entry.target_id if entry.removes else None,
+        )
         recent = [record.id for record in steps.since_send(entry, look)]
         owned, overtaken = await self._outbox.read(
             lambda queries: (queries.owned(namespace, recent), queries.is_overtaken(entry))
@@ -78,3 +93,27 @@ class Search:
         return Finding(
             namespace, look, steps.own_record(entry, write, look, owned=owned, overtaken=overtaken)
         )
+
+
+def _looked(entry: Entry, write: Write, finding: Finding, queries: Queries) -> Looked:
+    audit, (namespace, look, own) = Audit(queries), finding
+    earlier = queries.entry(entry.repeat_of) if entry.repeat_of else None
+    target = next((record for record in look.records if record.id == entry.target_id), None)
+    obsolete = None
+    if rewrites.is_conditional(entry):
+        try:
+            rewrites.check(queries, entry.restores, rewrite_id=entry.id, live=look.records)
+        except rewrites.Obsolete as reason:
+            obsolete = str(reason)
+    return Looked(
+        namespace,
+        write,
+        own,
+        repeated=earlier and steps.newest_alike(look, earlier.memory_id),
+        taken_by=look.records[0].id if look.records else None,
+        obsolete=obsolete,
+        is_overtaken=queries.is_overtaken(entry),
+        target=target,
+        is_target_old=target is not None and is_of_earlier_month(target.time, look.date),
+        is_removed=audit.is_target_taken(entry) if entry.removes else audit.removal(entry) is not None,
+    )

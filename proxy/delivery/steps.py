@@ -1,11 +1,11 @@
-"""The decisions of a delivery: the next step of an entry, and what a look has shown. No I/O."""
+"""The measures that `protocol.py` goes by: its times, and which record counts as an entry's own. No I/O."""
 
 from collections.abc import Container
 from dataclasses import dataclass
 from enum import Enum, auto
 from random import Random
 
-from outbox.entry import Entry
+from outbox.entry import Entry, Operation
 from outbox.states import State
 from proxy.duckbrain.reads import Look, Namespaces
 from proxy.duckbrain.records import Record
@@ -16,6 +16,7 @@ LONGEST_BACKOFF = 600.0
 CLOCK_SLACK = 2.0
 # Once DuckBrain has answered a POST it is done with it, and only its file cache can lag.
 SETTLE_AFTER_REPLY = 1.0
+_VALUE = ("domain", "content", "attributes", "valid_from", "valid_until")
 
 
 class Step(Enum):
@@ -53,6 +54,14 @@ def look_since(entry: Entry) -> float | None:
     return entry.first_sent_at - CLOCK_SLACK
 
 
+def look_after(entry: Entry, original: Record | None) -> float | None:
+    """The same on DuckBrain's clock, where that is known. A look for a change must reach its target."""
+    if look_since(entry) is None:
+        return None
+    moments = (entry.sent_date, original and (original.time or CLOCK_SLACK + 1))
+    return min((moment - CLOCK_SLACK for moment in moments if moment), default=None)
+
+
 def places(entry: Entry, known: Namespaces | None) -> list[str]:
     """Where to look for a write that goes to the active namespace, the likeliest first."""
     now = [known.active, *known.listed] if known else []
@@ -80,7 +89,9 @@ def since_send(entry: Entry, look: Look) -> list[Record]:
     """The records that are not older than the entry's first send, as far as the two clocks can tell."""
     if entry.first_sent_at is None:
         return []
-    earliest = entry.first_sent_at + look.skew - CLOCK_SLACK
+    # The two clocks may have jumped apart since. But if DuckBrain's was set back, its old reading is void.
+    is_anchored = entry.sent_date is not None and entry.sent_date - CLOCK_SLACK <= look.date
+    earliest = (entry.sent_date or 0 if is_anchored else entry.first_sent_at + look.skew) - CLOCK_SLACK
     return [record for record in look.records if (record.time or 0) >= earliest]
 
 
@@ -88,6 +99,8 @@ def own_record(
     entry: Entry, write: Write, look: Look, *, owned: Container[str], overtaken: bool
 ) -> Record | None:
     """The record that this entry's POST made: the one with its id, or else one that it may adopt."""
+    if entry.operation is Operation.REMOVE:
+        return None
     if entry.state is State.POSTED:
         return next((record for record in look.records if record.id == entry.memory_id), None)
     recent = since_send(entry, look)
@@ -96,7 +109,10 @@ def own_record(
     candidates = [
         record
         for record in recent
-        if record.id not in owned and record.could_be(write) and (record.time or 0) >= floor
+        if record.id not in owned
+        and record.id != entry.target_id
+        and record.could_be(write)
+        and (record.time or 0) >= floor
     ]
     return max(candidates, key=lambda record: record.time or 0, default=None)
 
@@ -108,3 +124,14 @@ def newest(look: Look, memory_id: str | None) -> Record | None:
         return None
     others = (other.time for other in look.records if other is not record)
     return record if all(other and record.time and other < record.time for other in others) else None
+
+
+def newest_alike(look: Look, memory_id: str | None) -> Record | None:
+    """The key's newest record, if it is the one with this id or holds the same as that."""
+    own = next((record for record in look.records if record.id == memory_id), None)
+    last = max(look.records, key=lambda record: record.time or 0, default=None)
+    if own is None or last is None or not newest(look, last.id):
+        return None
+    is_text = isinstance(own.fields.get("content"), str)  # August serves all dates alike
+    is_alike = is_text and all(own.fields.get(name) == last.fields.get(name) for name in _VALUE)
+    return last if last is own or is_alike else None

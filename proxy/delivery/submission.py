@@ -5,10 +5,13 @@ import json
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from outbox.entry import Entry, Headers, Receipt, Request
+from outbox.entry import Entry, Headers, Operation, Receipt, Request
+from outbox.queries import Queries
 from outbox.sealing import Sealer
 from outbox.states import State
+from proxy.duckbrain import changes
 from proxy.duckbrain.dialects import Dialect, dialect_of
+from proxy.duckbrain.records import Record
 from proxy.duckbrain.replies import Reply
 from proxy.duckbrain.write import Write
 
@@ -19,6 +22,18 @@ REFUSED_HERE = "the proxy refused it"
 OVERTAKEN = "a later write to its key has gone out, and this one would replace it"
 
 
+class NotStarted(Exception):
+    """The record to be changed could not be read, so the change has no entry and was not sent."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"it was not carried out, and will not be later ({cause})")
+        self.cause = cause
+
+
+class Unprotected(Exception):
+    """The change can have no entry, and is for DuckBrain alone to answer. The message is a warning."""
+
+
 class Parcel(NamedTuple):
     """A write as it goes upstream, and as DuckBrain will understand it."""
 
@@ -26,21 +41,41 @@ class Parcel(NamedTuple):
     write: Write
 
     @classmethod
-    def of(cls, request: Request) -> "Parcel":
+    def of(cls, request: Request, operation: Operation = Operation.CREATE) -> "Parcel":
         """For a recorded request. It passed the guard once, and a change of settings must not strand it."""
-        return cls.guarded(request, max_body=2**31, guard=False)
+        return cls.guarded(request, max_body=2**31, guard=False, operation=operation)
 
     @classmethod
-    def guarded(cls, request: Request, *, max_body: int, guard: bool) -> "Parcel":
+    def guarded(
+        cls, request: Request, *, max_body: int, guard: bool, operation: Operation = Operation.CREATE
+    ) -> "Parcel":
         """Raises `Refusal`."""
-        return cls(request, dialect_of(request.target).parse(*request, max_body=max_body, guard=guard))
+        dialect = dialect_of(request.target, operation)
+        return cls(request, dialect.parse(*request, max_body=max_body, guard=guard))
+
+    @classmethod
+    def stored(cls, queries: Queries, entry: Entry) -> "Parcel":
+        parcel = cls.of(queries.request(entry.id), entry.operation)
+        if entry.target_id and (original := queries.original(entry.id)):
+            return parcel.completed(Record(entry.target_id, entry.key, json.loads(original)), guard=False)
+        return parcel
 
     @property
     def dialect(self) -> Dialect:
-        return dialect_of(self.request.target)
+        return dialect_of(self.request.target, self.write.operation)
+
+    def completed(self, original: Record, *, guard: bool) -> "Parcel":
+        """For a change, once its record has been read. Raises `Refusal`."""
+        return self._replace(write=changes.completed(self.write, original, guard=guard))
 
     def addressed_to(self, namespace: str) -> Request:
         return Request(*self.dialect.addressed(self.request, self.write, namespace))
+
+    def as_create(self, namespace: str) -> "Parcel":
+        """What finishes a replace that has stopped halfway. Its caller's own headers go along."""
+        post = self.addressed_to(namespace)
+        others = (pair for pair in self.request.headers if not pair[0].lower().startswith("content-"))
+        return Parcel.of(post._replace(headers=(*post.headers, *others)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +111,8 @@ class Submission:
             idempotency=_digest([self.idempotency_key], b"") if self.idempotency_key else None,
             if_absent=self.if_absent,
             max_attempts=self.max_attempts,
+            operation=Operation(write.operation),
+            target_id=write.target_id or None,
         )
 
 

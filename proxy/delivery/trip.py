@@ -1,36 +1,47 @@
-"""The bookkeeping of one delivery: it keeps the entry on disk, the log and the waiting callers in step."""
+"""The courier's bookkeeping for one delivery. It reads the entry and commits its moves."""
 
 import asyncio
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 import structlog
 
+from outbox.causes import Cause, Code
 from outbox.edits import Edits
 from outbox.entry import Entry, Headers, Receipt
 from outbox.errors import OutboxError, Stale
 from outbox.queries import Queries
 from outbox.states import Move, State
 from outbox.store import Outbox
-from proxy.delivery import rewrites
+from proxy.delivery import replays, rewrites
 from proxy.delivery.dispatch import Delivery
-from proxy.delivery.holds import PAUSED, Held
+from proxy.delivery.holds import PAUSED, Held, monotonic
 from proxy.delivery.link import LONGEST_REST
 from proxy.delivery.metrics import Metrics
 from proxy.delivery.pacing import key_of
-from proxy.delivery.steps import Progress
+from proxy.delivery.protocol import Commit, Due
+from proxy.delivery.readback import Reading
 from proxy.delivery.submission import Parcel
 
 log = structlog.get_logger()
 
+T = TypeVar("T")
+
 OUTBOX_RETRY = 0.5
+BY_TRIP = "courier"
 
 
 def tell_outcome(metrics: Metrics, entry: Entry, outcome: str | None = None, **more: object) -> None:
     """Count a write's outcome, and log its one line. That has no content and no credential."""
     metrics.writes.labels(outcome or entry.state).inc()
     level = {State.CONFIRMED: log.info, State.PARKED: log.error}.get(entry.state, log.warning)
-    known = {"memory_id": entry.memory_id, "attempts": entry.attempts, "cause": entry.cause}
+    known = {
+        "memory_id": entry.memory_id,
+        "attempts": entry.attempts,
+        "cause": entry.cause,
+        "cause_code": entry.cause_code,
+    }
     level(
         f"write.{outcome or entry.state}",
         entry=entry.id,
@@ -48,36 +59,47 @@ class Trip:
         self, outbox: Outbox, delivery: Delivery, metrics: Metrics, *, now: Callable[[], float]
     ) -> None:
         self.delivery = delivery
-        self.progress = Progress()
+        # The read-back that was begun while the id was being saved.
+        self.reading: Reading | None = None
+        # Read before each step, since a trouble can end while its cause is being saved.
+        self.recoveries = 0
         self._outbox = outbox
-        self._metrics = metrics
         self._now = now
-        self._may_go = False
-        self._version = 0
+        self._is_head: bool | None = None
+        self._version = -1
         self._next: list[Entry] | None = None
+        # When this trip made the entry's first send, on the event loop's clock.
+        self._first_sent: float | None = None
+
+    async def due(self) -> Due | None:
+        """The entry as it stands, read again only if it may have changed. None if it has been pruned."""
+        delivery, version = self.delivery, self._version
+        if delivery.is_fresh and delivery.entry:
+            delivery.is_fresh, self._is_head = False, True
+            self._see(delivery.entry)
+        elif delivery.again or not self._is_head:
+            delivery.again, self._is_head = False, None
+            entry, is_head = await self._outbox.read(self._load)
+            if entry is None:
+                return None
+            self._is_head = is_head
+            self._see(entry)
+        is_changed = version != self._version
+        if is_changed:
+            self.reading = None
+        time_to_start = delivery.start_by - monotonic()
+        return Due(
+            self.entry, self._now(), bool(self._is_head), is_changed, bool(delivery.turn), time_to_start
+        )
 
     async def goes_on(self) -> bool:
         """Whether there is a step to take. A pending entry has none until its turn comes."""
-        delivery = self.delivery
-        if delivery.is_fresh and delivery.entry:
-            delivery.is_fresh, self._may_go = False, True
-            self._see(delivery.entry)
-        elif delivery.again or not self._may_go:
-            delivery.again = self._may_go = False
-            entry, is_head = await self._outbox.read(self._load)
-            if entry is None:  # finished and pruned
-                return False
-            if entry.version != self._version:
-                self.progress = Progress()
-            self._see(entry)
-            self._may_go = is_head or entry.state is not State.PENDING
-        return self._may_go and self.entry.is_open
+        due = await self.due()
+        return due is not None and due.is_head and due.entry.is_open
 
     def _load(self, queries: Queries) -> tuple[Entry | None, bool]:
         entry = queries.entry(self.delivery.entry_id)
-        if entry and entry.state is State.CONFIRMED:
-            self.delivery.answer = queries.receipt(entry.id)
-        return entry, entry is not None and queries.is_head(entry)
+        return entry, entry is not None and (entry.state is not State.PENDING or queries.is_head(entry))
 
     async def next_in_queue(self) -> list[Entry]:
         """The entries of its key whose turn it is, now that this one has ended or has to wait."""
@@ -91,26 +113,43 @@ class Trip:
 
     async def parcel(self) -> Parcel:
         if self.delivery.parcel is None:
-            request = await self._outbox.read(partial(Queries.request, entry_id=self.entry.id))
-            self.delivery.parcel = Parcel.of(request)
+            self.delivery.parcel = await self._outbox.read(partial(Parcel.stored, entry=self.entry))
         return self.delivery.parcel
 
-    async def mark_sent(self, active_namespace: str | None) -> None:
-        """Unlike other moves it is not tried again, since its turn is worth more to another entry."""
+    async def mark_sent(self, active_namespace: str | None, date: float | None = None) -> None:
+        """Unlike other moves it is not tried again, since its turn is worth more to another entry.
 
-        def change(edits: Edits) -> Entry:
-            if edits.is_paused():  # asked here, so that no POST starts once `pause` has returned
+        What can stop a send at the last moment is asked in the same transaction. `date` is DuckBrain's time.
+        """
+        before, is_awaited = self.entry, self.delivery.callers > 0
+        sent_date = date if before.first_sent_at is None else before.sent_date
+
+        def change(edits: Edits) -> Entry | None:
+            if edits.is_paused():  # so that no POST starts once `pause` has returned
                 raise Held(PAUSED, LONGEST_REST)
-            if rewrites.is_conditional(self.entry):
-                rewrites.check(edits, self.entry.restores, rewrite_id=self.entry.id)
-            entry = self.entry
-            if active_namespace != entry.active_namespace:
-                entry = edits.revise(entry, entry._replace(active_namespace=active_namespace))
-            return edits.move(entry, Move.SEND, at=self._now())
+            if rewrites.is_conditional(before):
+                rewrites.check(edits, before.restores, rewrite_id=before.id)
+            if not is_awaited and replays.steps_back(edits, before, at=self._now()):
+                return None
+            entry = before._replace(active_namespace=active_namespace, sent_date=sent_date)
+            return edits.move(
+                before if entry == before else edits.revise(before, entry), Move.SEND, at=self._now()
+            )
 
-        self._see(await self._outbox.write(change))
-        self._metrics.moved(Move.SEND, self.entry)
-        self.progress = Progress()
+        if (sent := await self._outbox.write(change, by=BY_TRIP)) is None:
+            raise Stale
+        self._see(sent)
+
+    def note_sending(self) -> None:
+        if self.entry.first_sent_at == self.entry.updated_at and self.entry.attempts == 1:
+            self._first_sent = monotonic()
+
+    async def anchor(self, date_at: Callable[[float], float | None]) -> None:
+        """Date a send that was made before DuckBrain had told its time, as soon as it has."""
+        is_undated = self.entry.first_sent_at is not None and self.entry.sent_date is None
+        if is_undated and self._first_sent is not None and (date := date_at(self._first_sent)):
+            change = partial(Edits.revise, entry=self.entry, revised=self.entry._replace(sent_date=date))
+            self._see(await self._outbox.write(change, by=BY_TRIP))
 
     async def move(
         self,
@@ -125,53 +164,67 @@ class Trip:
         receipt: Receipt | None = None,
         then_park: bool = False,
     ) -> None:
-        """Make a move, and keep `receipt` as the answer for callers. Raises `Stale`.
+        """`commit`, for one move and perhaps a `park` after it."""
+        moves = (move, Move.PARK) if then_park else (move,)
+        await self.commit(
+            Commit(moves, cause, status, memory_id, namespace, stored_at, receipt), due_at=due_at
+        )
 
-        `then_park` parks in the same commit, so that a retry resumes from what the move has established.
-        """
-        before = self.entry
+    async def commit(self, commit: Commit, *, due_at: float | None = None) -> None:
+        """Make the moves, and keep the answer for callers. Raises `Stale`."""
+        before, answer = self.entry, commit.answer if isinstance(commit.answer, Receipt) else None
+        is_refusal = Move.REJECT in commit.moves
+        # Before the commit, since the deadline can fall during it, and `rejected` means that it was told.
+        if is_refusal:
+            self.delivery.refusal = answer
+        elif answer:
+            self.delivery.answer = answer
 
-        def change(edits: Edits) -> Entry:
-            entry = edits.move(
-                before,
-                move,
-                at=self._now(),
-                cause=cause,
-                status=status,
-                memory_id=memory_id,
-                namespace=namespace,
-                due_at=due_at,
-                stored_at=stored_at,
-            )
-            if then_park:
-                entry = edits.move(entry, Move.PARK, at=entry.updated_at, cause=cause)
-            if receipt:
-                edits.keep_receipt(entry, receipt)
+        def change(edits: Edits) -> tuple[Entry, list[Entry] | None]:
+            at, entry = self._now(), before
+            if commit.is_halfway:
+                entry = edits.revise(entry, entry._replace(halfway=True))
+                if commit.cause and not commit.moves:
+                    entry = edits.explain(entry, commit.cause, at=at)
+            for move in commit.moves[:1]:
+                entry = edits.move(
+                    entry,
+                    move,
+                    at=at,
+                    cause=commit.cause,
+                    status=commit.status,
+                    memory_id=commit.memory_id,
+                    namespace=commit.namespace,
+                    due_at=due_at,
+                    stored_at=commit.stored_at,
+                )
+            for move in commit.moves[1:]:
+                entry = edits.move(entry, move, at=at, cause=commit.cause)
+            if answer and not is_refusal:
+                edits.keep_receipt(entry, answer)
             # Where the active namespace took a write says nothing of where DuckBrain's default is.
-            if move is Move.ACCEPT and entry.body_namespace is not None and entry.active_namespace is None:
+            if (
+                Move.ACCEPT in commit.moves
+                and entry.body_namespace is not None
+                and entry.active_namespace is None
+            ):
                 edits.keep_landing(entry.body_namespace, entry.namespace)
-            if entry.state is State.CONFIRMED:
-                self.delivery.answer = receipt or edits.receipt(entry.id)
-                self._next = edits.heads(*key_of(entry))  # asked here, to spare the usual case a read
-            return entry
+            # Asked here, to spare the usual case a read.
+            return entry, edits.heads(*key_of(entry)) if entry.state is State.CONFIRMED else None
 
         try:
-            entry = await self._insist(change)
+            entry, self._next = await self._insist(change)
         except Stale:
-            self._next = None
-            if memory_id:  # an operator got in between, and the history must still show what DuckBrain did
-                await self._insist(partial(self._note_late, memory_id=memory_id, status=status))
+            # An operator got in between, and the history must still show what DuckBrain did.
+            if commit.memory_id:
+                await self._insist(partial(self._note_late, memory_id=commit.memory_id, status=commit.status))
             raise
-        self.progress = Progress()
         self._see(entry)
-        self._metrics.moved(move, entry)
-        if not entry.is_open:
-            tell_outcome(self._metrics, entry, seconds=round(entry.updated_at - entry.created_at, 3))
 
     async def explain(self, cause: str, status: int | None = None) -> None:
         if cause != self.entry.cause:
             change = partial(Edits.explain, entry=self.entry, cause=cause, at=self._now(), status=status)
-            self._see(await self._outbox.write(change))
+            self._see(await self._outbox.write(change, by=BY_TRIP))
 
     def _note_late(self, edits: Edits, *, memory_id: str, status: int | None) -> Entry:
         entry = edits.entry(self.entry.id)
@@ -184,11 +237,11 @@ class Trip:
         )
         return entry
 
-    async def _insist(self, change: Callable[[Edits], Entry]) -> Entry:
+    async def _insist(self, change: Callable[[Edits], T]) -> T:
         """Outlast a full disk: what DuckBrain said is held only here until it is saved."""
         while True:
             try:
-                return await self._outbox.write(change)
+                return await self._outbox.write(change, by=BY_TRIP)
             except OutboxError as error:
                 self.note_trouble(error)
                 await asyncio.sleep(OUTBOX_RETRY)
@@ -196,7 +249,7 @@ class Trip:
     def note_trouble(self, error: OutboxError) -> None:
         if self.delivery.trouble is None:
             log.error("delivery.held", entry=self.delivery.entry_id, cause=str(error))
-        self.delivery.trouble = str(error)
+        self.delivery.trouble = Cause(Code.OUTBOX_FAILED, str(error))
 
     def _see(self, entry: Entry) -> None:
         self.entry, self._version = entry, entry.version

@@ -1,8 +1,9 @@
-"""The two ways to write a record, REST and MCP, behind one face. The courier knows no more of either."""
+"""The ways to spell a write, in REST and MCP, behind one face. The courier knows no more of either."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
+from proxy.duckbrain import changes
 from proxy.duckbrain.records import Record
 from proxy.duckbrain.remember import addressed_call, as_remembered, parse_remember, ruling_on_remember
 from proxy.duckbrain.replies import Reply, Ruling, ruling_on_post
@@ -22,10 +23,13 @@ class Dialect(NamedTuple):
     rule_on: Callable[[Reply, Write], Ruling]
     # The answer for a record, in this namespace, whose own reply never arrived.
     adopted: Callable[[Record, Write, str], Reply]
-    # The request for the same write, bound to this namespace whether or not it named one.
+    # The request that writes the same record anew, bound to this namespace whether or not it named one.
     addressed: Callable[[Sending, Write, str], Sending]
     # For a caller whose write names no namespace.
     advice: str
+    method: str = "POST"
+    # Whether this refusal can come after a part of the write has been made.
+    may_refuse_late: Callable[[Reply], bool] = lambda _: False
 
 
 def _as_created(record: Record, write: Write, _namespace: str) -> Reply:
@@ -54,6 +58,27 @@ MCP = Dialect(
 )
 
 
-def dialect_of(target: str) -> Dialect:
-    """The target says it, so a recorded request needs no mark."""
-    return MCP if is_mcp("POST", target.partition("?")[0]) else REST
+def _addressed_put(_sending: Sending, write: Write, namespace: str) -> Sending:
+    return changes.as_post(write, namespace)
+
+
+PUT = REST._replace(
+    parse=changes.parse_put,
+    rule_on=changes.ruling_on_put,
+    adopted=changes.as_updated,
+    addressed=_addressed_put,
+    method="PUT",
+    may_refuse_late=changes.may_follow_the_tombstone,
+)
+DELETE = REST._replace(
+    parse=changes.parse_delete, rule_on=changes.ruling_on_delete, adopted=changes.as_deleted, method="DELETE"
+)
+FORGET = MCP._replace(
+    parse=changes.parse_forget, rule_on=changes.ruling_on_forget, adopted=changes.as_forgotten
+)
+
+
+def dialect_of(target: str, operation: str = "create") -> Dialect:
+    if is_mcp("POST", target.partition("?")[0]):
+        return FORGET if operation == "remove" else MCP
+    return {"replace": PUT, "remove": DELETE}.get(operation, REST)

@@ -37,8 +37,9 @@ async def take_inventory(reads: Reads, *, progress: Callable[[str], None] = lamb
         records.update({record.id: record for record in page.records})
         progress(f"listing the namespace: {len(records):,} records")
     if inventory.exists and not records and (keys or inventory.keys_failure):
-        await reads.check_readable()
-        raise ReadFailed("the namespace changed while it was being listed; try again")
+        is_empty = not await reads.check_readable() and await reads.was_emptied(keys)
+        if not is_empty:
+            raise ReadFailed("the namespace changed while it was being listed; try again")
 
     for record in records.values():
         inventory.live.setdefault(record.key, []).append(record)

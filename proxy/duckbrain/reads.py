@@ -6,6 +6,7 @@ one that does not proves nothing, until the namespace has been shown to be reada
 
 import os
 import re
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from typing import NamedTuple
 from urllib.parse import quote, urlencode
@@ -19,12 +20,20 @@ from proxy.duckbrain.write import well_formed
 # Takes a target and a bound on the reply's bytes.
 Get = Callable[[str, int], Awaitable[Reply]]
 
+# Takes all the keys of a namespace that serves no record. Gives whether their records were seen removed.
+Emptied = Callable[[list[str]], Awaitable[bool]]
+
 _MIB = 2**20
 # August cannot page, so the only way to list everything is to ask for more than there is.
 _EVERYTHING = 10_000_000
 _LOOK_BYTES = 256 * _MIB
+_NEWEST_ROWS = 1000  # a page of November's
 _GLANCE_ROWS = 50_000
 _GLANCE_BYTES = 64 * _MIB
+# DuckBrain's months are those of its own time zone.
+_WIDEST_ZONE = 14 * 3600
+# What a tombstone has for a key when its record lies in another month's folder.
+_NO_KEY = "/unknown"
 _NO_ROUTE = (404, 405, 501)
 _LONGEST_PREFIX = 1000  # characters; percent-encoded, that still fits Node's 16 KB of request head
 
@@ -62,6 +71,8 @@ class Look(NamedTuple):
     records: list[Record]
     # DuckBrain's clock less the proxy's. Its `Date` is rounded down, so this errs on the early side.
     skew: float
+    # When it was taken, on DuckBrain's clock.
+    date: float = 0.0
 
 
 class Namespaces(NamedTuple):
@@ -75,9 +86,19 @@ def common_prefix(keys: Sequence[str]) -> str:
     return os.path.commonprefix(list(keys)).partition("\0")[0][:_LONGEST_PREFIX]  # noqa: RUF071
 
 
+def is_of_earlier_month(stored_at: float | None, date: float) -> bool:
+    """Whether a tombstone may lie in another folder than its record. Only unfiltered reads then see it."""
+    if stored_at is None or not 0 < stored_at < date:
+        return False
+    return time.gmtime(stored_at - _WIDEST_ZONE)[:2] < time.gmtime(date + _WIDEST_ZONE)[:2]
+
+
 class Reads:
-    def __init__(self, get: Get, namespace: str, *, hide: Iterable[str] = ()) -> None:
+    def __init__(
+        self, get: Get, namespace: str, *, hide: Iterable[str] = (), emptied: Emptied | None = None
+    ) -> None:
         self._get = get
+        self._emptied = emptied
         self._namespace = namespace
         self._hide = tuple(hide)
 
@@ -96,28 +117,69 @@ class Reads:
             return [], True
         return page.records, bool(page.has_more) and page.rows >= _GLANCE_ROWS
 
-    async def look(self, key: str, *, since: float | None = None) -> Look:
-        """Every record under `key`, or at least those stored after `since` on the proxy's clock.
+    async def find(self, memory_id: str) -> Record | None:
+        """The live record with this id, if it is served or among the newest. Raises as `look` does."""
+        if (record := await self.by_id(memory_id)) and record.id.lower() == memory_id.lower():
+            return record
+        # November reads no record by id that has expired or is not valid yet, but does delete it.
+        page = await self._page(_GLANCE_BYTES, limit=_NEWEST_ROWS)
+        if not page.rows:
+            await self.check_readable()
+        return next((record for record in page.records if record.id == memory_id), None)
+
+    async def look(
+        self, key: str, *, since: float | None = None, after: float | None = None, about: str | None = None
+    ) -> Look:
+        """Every record under `key`, or at least those stored after a time: `since` on the proxy's clock, or
+        else `after` on DuckBrain's. The newest of those, and the one with the id `about`, are not deleted.
 
         Raises `ReadFailed` if the listing cannot be completed, and `Unreadable` if it proves nothing.
         """
-        look, readable = await self._list_key(key, since)
+        look, readable = await self._list_key(key, since, after)
         if not readable and await self.check_readable():
             # It may have been mended only just now, and then the empty listing was a failed query.
-            look, _ = await self._list_key(key, since)
-        return look
+            look, _ = await self._list_key(key, since, after)
+        floor, live, has_newest = _floor(since, after, look.skew) or 0, [], False
+        for record in sorted(look.records, key=lambda record: record.time or 0, reverse=True):
+            matters = record.id == about or (not has_newest and (record.time or 0) >= floor)
+            if not (matters and await self.is_deleted(record, look.date)):
+                live.append(record)
+                has_newest = True
+        return look._replace(records=live)
 
-    async def _list_key(self, key: str, since: float | None) -> tuple[Look, bool]:
+    async def is_deleted(self, listed: Record, date: float) -> bool:
+        """For a record that a listing by prefix has shown at `date`. Raises as `look` does."""
+        if not is_of_earlier_month(listed.time, date) or await self.by_id(listed.id):
+            return False
+        if not (listed.fields.get("valid_from") or listed.fields.get("valid_until")):
+            await self.check_readable()
+            again = await self._ask(f"/api/memories/{quote(listed.id, safe='')}")
+            if again.status == 200 or again.text("code") == "NOT_FOUND":
+                return again.status != 200
+        # It may be hidden from a read by id, or the server has no such route.
+        is_readable = False
+        async for page in self.pages(""):
+            is_readable = is_readable or page.rows > 0
+            if any(record.id == listed.id for record in page.records):
+                return False
+            if page.reaches_back_to(listed.time or 0):
+                break
+        if not is_readable and await self.check_readable():
+            raise ReadFailed("the namespace changed while it was being listed; try again")
+        return True
+
+    async def _list_key(self, key: str, since: float | None, after: float | None) -> tuple[Look, bool]:
         """With whether the listing itself has shown that the query did not fail."""
         found: dict[str, Record] = {}
-        skew, readable = 0.0, False
+        skew, date, readable = 0.0, 0.0, False
         async for page in self.pages(common_prefix([key])):
-            skew = page.reply.date - page.reply.at
+            date = page.reply.date
+            skew = date - page.reply.at
             readable = readable or page.rows > 0 or page.reply.lacks_namespace
             found.update((record.id, record) for record in page.records if record.key == key)
-            if since and page.has_more and page.reaches_back_to(since + skew):
+            if (floor := _floor(since, after, skew)) and page.has_more and page.reaches_back_to(floor):
                 break
-        return Look(list(found.values()), skew), readable
+        return Look(list(found.values()), skew, date), readable
 
     async def pages(self, prefix: str) -> AsyncIterator[Page]:
         """A listing to its end. Pages may overlap."""
@@ -145,9 +207,16 @@ class Reads:
     async def check_readable(self) -> bool:
         """Whether the namespace serves a record. Raises `Unreadable` unless it does, or has none to serve."""
         page = await self._page(_GLANCE_BYTES, limit=1)
-        if not (page.rows or page.reply.lacks_namespace) and await self.keys(limit=1):
-            raise Unreadable(self._unreadable("it lists keys but serves no record"))
+        if not (page.rows or page.reply.lacks_namespace):
+            keys = await self.keys(limit=_EVERYTHING if self._emptied else 1)
+            if keys and not await self.was_emptied(keys):
+                raise Unreadable(self._unreadable("it lists keys but serves no record"))
         return page.rows > 0
+
+    async def was_emptied(self, keys: Iterable[str]) -> bool:
+        """Whether a namespace that lists these keys is known to have no record left."""
+        keys = [key for key in keys if key != _NO_KEY]
+        return bool(keys and self._emptied and await self._emptied(keys))
 
     async def keys(self, *, limit: int = _EVERYTHING) -> list[str]:
         """Keys, those of deleted records included. None from a server without the route."""
@@ -205,6 +274,11 @@ class Reads:
     def _require_ok(self, reply: Reply) -> None:
         if reply.status != 200:
             raise ReadFailed(f"DuckBrain answered a read with {reply.summary(hide=self._hide)}", reply)
+
+
+def _floor(since: float | None, after: float | None, skew: float) -> float | None:
+    """The earlier of the two, on DuckBrain's clock."""
+    return min(filter(None, (since and since + skew, after)), default=None)
 
 
 def _parse_failure(error: str) -> str:

@@ -30,17 +30,14 @@ _NEVER_RUN = (-32700, -32600, -32601, -32602)
 # The MCP library's own refusals, which come before the tool runs.
 _NEVER_RUN_TEXTS = ("MCP error -32602:", "Input validation error:", "Server does not support task")
 # November's tool failures that REST gives as a 4xx.
-_PERMANENT_CODES = ("BLANK_CONTENT", "FORBIDDEN", "NAMESPACE_NOT_FOUND", "NOT_FOUND", "VALIDATION_ERROR")
+_PERMANENT_CODES = ("BLANK_CONTENT", "NAMESPACE_NOT_FOUND", "NOT_FOUND", "VALIDATION_ERROR")
 
 
 def parse_remember(
     target: str, headers: Iterable[tuple[str, str]], body: bytes, *, max_body: int, guard: bool = True
 ) -> Write:
     """Raises `Refusal`. The target has no say: this route ignores its query."""
-    envelope = rpc.open_envelope(headers, body, limit=max_body)
-    if envelope.is_batch or not any(message.calls(TOOL) for message in envelope.messages):
-        invalid("the body is not a single tools/call of remember")
-    [message] = envelope.messages
+    message, plain = only_call(TOOL, headers, body, limit=max_body)
     arguments = message.arguments
     namespace = arguments.get("namespace", "")
     try:
@@ -61,11 +58,21 @@ def parse_remember(
         content,
         namespace,
         None if namespace else "",
-        envelope.plain,
+        plain,
         message.text,
-        identity=_identity(message, header(headers, "accept")),
+        identity=identity_of(message, header(headers, "accept")),
         follows_active=not namespace,
     )
+
+
+def only_call(
+    tool: str, headers: Iterable[tuple[str, str]], body: bytes, *, limit: int
+) -> tuple[rpc.Message, bytes]:
+    """The message, and the body once inflated. Raises `Refusal`."""
+    envelope = rpc.open_envelope(headers, body, limit=limit)
+    if envelope.is_batch or not any(message.calls(tool) for message in envelope.messages):
+        invalid(f"the body is not a single tools/call of {tool}")
+    return envelope.messages[0], envelope.plain
 
 
 def _about(message: rpc.Message, refusal: Refusal) -> Refusal:
@@ -76,7 +83,7 @@ def _about(message: rpc.Message, refusal: Refusal) -> Refusal:
     return refusal
 
 
-def _identity(message: rpc.Message, accept: str) -> bytes:
+def identity_of(message: rpc.Message, accept: str) -> bytes:
     """A retry has a new id and a new progress token in `_meta`, and may order its members otherwise.
 
     A call that is bound for a 406 must not share an entry with its corrected retry.
@@ -94,12 +101,12 @@ def addressed_call(sending: Sending, write: Write, namespace: str) -> Sending:
     """Only the body can name a namespace, so a call that names none has to be written out anew."""
     if write.namespace:
         return sending
-    call = json.loads(write.text, parse_int=_as_stored, parse_float=_as_stored)
+    call = json.loads(write.text, parse_int=as_stored, parse_float=as_stored)
     call["params"]["arguments"]["namespace"] = namespace
     return sending[0], (("Accept", ", ".join(_ANSWER_TYPES)), _JSON), rpc.as_body(call)
 
 
-def _as_stored(literal: str) -> int | float | None:
+def as_stored(literal: str) -> int | float | None:
     """JavaScript's numbers are doubles, and it stores an infinite one as null."""
     number = float(literal)
     if number.is_integer() and abs(number) < 2**53:
@@ -136,7 +143,11 @@ def _meaning_of_failure(said: Reply) -> Meaning:
     code, error = said.text("code"), said.text("error")
     if code in WROTE_NOTHING:
         return Meaning.UNWRITTEN
-    if code in _PERMANENT_CODES or (not code and error.startswith((*PERMANENT, *_NEVER_RUN_TEXTS))):
+    if (
+        code in _PERMANENT_CODES
+        or said.refuses_credential
+        or (not code and error.startswith((*PERMANENT, *_NEVER_RUN_TEXTS)))
+    ):
         return Meaning.REFUSED
     return Meaning.UNKNOWN
 

@@ -20,6 +20,8 @@ _LONGEST_RETRY_AFTER = 600.0
 # Shorter text is hidden only as a whole word, or it would match inside DuckBrain's own words.
 _SHORTEST_UNMISTAKABLE = 8
 WROTE_NOTHING = ("SERIALIZER_QUEUE_FULL", "SERIALIZER_LOCKED", "SERVER_SHUTTING_DOWN")
+# MCP gives these inside a 200.
+_OF_A_CREDENTIAL = ("FORBIDDEN", "NAMESPACE_SCOPE", "ROLE", "TABLE_GRANT", "TOKEN_EXPIRED")
 PERMANENT = ("Invalid input:", "Memory validation failed:")
 
 
@@ -88,6 +90,10 @@ class Reply:
             or re.search(r"invalid host|host (is )?not allowed", self.text("error"), re.IGNORECASE)
             is not None
         )
+
+    @property
+    def refuses_credential(self) -> bool:
+        return (self.status in (401, 403) and not self.refuses_host) or self.text("code") in _OF_A_CREDENTIAL
 
     @property
     def is_loop(self) -> bool:

@@ -40,6 +40,11 @@ class Write(NamedTuple):
     identity: bytes | None = None
     # Whether it goes to whichever namespace is active when it arrives.
     follows_active: bool = False
+    # For a PUT, a DELETE or a `forget`: "replace" or "remove", the id that it names, and the members of
+    # that record once it has been read. Until then it has no key.
+    operation: str = "create"
+    target_id: str = ""
+    original: dict[str, Any] | None = None
 
 
 def is_write(method: str, raw_path: str) -> bool:
@@ -66,10 +71,10 @@ def parse_write(
     """Raises `Refusal`. Without `guard`, attributes that blind an August DuckBrain are let through."""
     plain = inflate(body, header(headers, "content-encoding"), limit=max_body)
     text = decode(plain, header(headers, "content-type"))
-    fields = _fields(text)
+    fields = fields_in(text, "key, domain and content")
     try:
         key, domain, content = checked_fields(fields, "content", guard=guard)
-        namespace, body_namespace = _namespaces(target, fields)
+        namespace, body_namespace = namespaces_of(target, fields)
     except Refusal as refusal:
         if isinstance(fields.get("key"), str):
             refusal.key = well_formed(fields["key"])
@@ -82,12 +87,12 @@ def checked_fields(
 ) -> tuple[str, str, str]:
     """Key, domain and content, once they and the attributes have passed the guard."""
     needs = f"a write needs key, domain and {content_name}"
-    key, domain = (_required_text(fields, name, needs) for name in ("key", "domain"))
+    key, domain = (required_text(fields, name, needs) for name in ("key", "domain"))
     is_empty = may_be_empty and fields.get(content_name) == ""
-    content = "" if is_empty else _required_text(fields, content_name, needs)
+    content = "" if is_empty else required_text(fields, content_name, needs)
     if not key.startswith("/"):
         invalid("key must start with a slash, as in /tick/42")
-    _check_attributes(fields.get("attributes"), guard=guard)
+    check_attributes(fields.get("attributes"), guard=guard)
     return key, domain, content
 
 
@@ -116,15 +121,15 @@ def load_json(text: str) -> Any:
         invalid(f"the body is nested over {MAX_NESTING} levels deep")
 
 
-def _fields(text: str) -> dict[str, Any]:
+def fields_in(text: str, needs: str) -> dict[str, Any]:
     value = load_json(text)
     if not isinstance(value, dict):
         code = "VALIDATION_ERROR" if isinstance(value, list) else "INVALID_JSON"
-        raise Refusal(400, code, "the body must be a JSON object with key, domain and content")
+        raise Refusal(400, code, f"the body must be a JSON object with {needs}")
     return value
 
 
-def _required_text(fields: dict[str, Any], name: str, needs: str) -> str:
+def required_text(fields: dict[str, Any], name: str, needs: str) -> str:
     value = fields.get(name)
     if value is None or value == "":
         invalid(f"{name} is missing or empty; {needs}")
@@ -139,7 +144,7 @@ def _check_text(text: str, where: str) -> None:
         invalid(f"there is a lone surrogate (half a character) in {where}, which DuckBrain cannot read back")
 
 
-def _check_attributes(attributes: object, *, guard: bool) -> None:
+def check_attributes(attributes: object, *, guard: bool) -> None:
     if attributes in (None, "", 0):  # with `false`, what JavaScript calls falsy; stored as {}
         return
     if not isinstance(attributes, dict):
@@ -186,7 +191,7 @@ def _column(spellings: dict[tuple[int, bytes], tuple[int, str]], parent: int, na
     return column
 
 
-def _namespaces(target: str, fields: dict[str, Any]) -> tuple[str, str | None]:
+def namespaces_of(target: str, fields: dict[str, Any]) -> tuple[str, str | None]:
     in_query = query_namespaces(target)
     if len(in_query) > 1:
         invalid("the query names more than one namespace")

@@ -10,6 +10,7 @@ from outbox.store import Outbox
 from proxy.delivery.binding import outbox_identity
 from proxy.delivery.driver import Driver
 from proxy.delivery.metrics import CONTENT_TYPE
+from proxy.duckbrain.changes import is_change
 from proxy.duckbrain.client import Client
 from proxy.duckbrain.rpc import is_mcp
 from proxy.duckbrain.write import is_write
@@ -17,7 +18,7 @@ from proxy.notify.monitor import Monitor
 from proxy.server import answers, logsink
 from proxy.server.connections import follow_answer
 from proxy.server.headers import host_name, is_loopback
-from proxy.server.intercept import Intercept
+from proxy.server.intercept import Intercept, Unread
 from proxy.server.mcp import Mcp
 from proxy.server.observer import Observer
 from proxy.server.page.gate import Gate
@@ -111,8 +112,12 @@ class _Routes:
             return answers.error(400, "ADMIN_TOKEN_MISDIRECTED", message)
         if is_mcp(request.method, path):
             return await self._mcp(request, target)
-        handler = self._intercept if is_write(request.method, path) else self._pass_through
-        return await handler(request, target)
+        if not (is_write(request.method, path) or is_change(request.method, path)):
+            return await self._pass_through(request, target)
+        try:
+            return await self._intercept(request, target)
+        except Unread as unread:
+            return await self._pass_through(request, target, unread.body, added=unread.added)
 
 
 def make_app(

@@ -9,14 +9,15 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from outbox.causes import Cause, Code
-from outbox.entry import Request
+from outbox.entry import Headers, Operation, Request
 from outbox.errors import OutboxError
 from proxy.delivery.courier import Courier
 from proxy.delivery.holds import monotonic
 from proxy.delivery.policy import Policy
 from proxy.delivery.repeats import KeyReused
-from proxy.delivery.submission import REFUSED_HERE, Parcel, Submission
+from proxy.delivery.submission import REFUSED_HERE, NotStarted, Parcel, Submission, Unprotected
 from proxy.duckbrain.body import Refusal, too_large
+from proxy.duckbrain.changes import OPERATIONS
 from proxy.duckbrain.write import query_namespaces, well_formed
 from proxy.server import answers
 from proxy.server.headers import credential_in, recorded_of
@@ -40,6 +41,15 @@ def _is_conditional(request: web.BaseRequest) -> bool:
     return request.headers.get("If-None-Match", "").strip() == "*"
 
 
+class Unread(Exception):
+    """A change whose record the proxy cannot read. It is to pass through, with `added` on its answer."""
+
+    def __init__(self, body: bytes, added: Headers) -> None:
+        super().__init__()
+        self.body = body
+        self.added = added
+
+
 class Intercept:
     def __init__(self, courier: Courier, policy: Policy, watchers: Watchers) -> None:
         self._courier = courier
@@ -50,7 +60,7 @@ class Intercept:
         self.most = max(_LARGEST_KEPT, policy.max_body + policy.max_body // 100)
 
     async def __call__(self, request: web.BaseRequest, target: str) -> web.StreamResponse:
-        """`POST /api/memories`."""
+        """`POST /api/memories`, or a PUT or DELETE of a record. Raises `Unread`."""
         deadline = monotonic() + self._policy.deadline
         try:
             body = await self.read_body(request, deadline)
@@ -64,7 +74,8 @@ class Intercept:
         recorded = Request(target, recorded_of(request.headers.items()), body)
         with suppress(ConnectionError):  # the caller has gone, so its credit stays
             async with AsyncExitStack() as until_answered:
-                response = await self.take(request, recorded, deadline, until_answered)
+                operation = Operation(OPERATIONS.get(request.method, Operation.CREATE))
+                response = await self.take(request, recorded, deadline, until_answered, operation=operation)
                 await send(request, response)
         return response
 
@@ -76,12 +87,18 @@ class Intercept:
         until_answered: AsyncExitStack,
         *,
         part: int | None = None,
+        operation: Operation = Operation.CREATE,
     ) -> web.Response:
-        """A write's answer, to be sent before `until_answered` ends. `part` is its place in a batch."""
+        """A write's answer, to be sent before `until_answered` ends. `part` is its place in a batch.
+
+        Raises `Unread`.
+        """
         try:
-            parcel = Parcel.guarded(recorded, max_body=self._policy.max_body, guard=self._policy.guard)
+            parcel = Parcel.guarded(
+                recorded, max_body=self._policy.max_body, guard=self._policy.guard, operation=operation
+            )
         except Refusal as refusal:
-            return await self.refuse(request, refusal, recorded, deadline)
+            return await self.refuse(request, refusal, recorded, deadline, operation)
         write, idempotency_key = parcel.write, request.headers.get("Idempotency-Key")
         if idempotency_key and part is not None:
             idempotency_key += f"\n{part}"
@@ -89,12 +106,12 @@ class Intercept:
             parcel=parcel,
             credential=credential_in(request.headers.items()),
             idempotency_key=idempotency_key,
-            if_absent=_is_conditional(request),
+            if_absent=operation is Operation.CREATE and _is_conditional(request),
             origin=origin if (origin := request.headers.get("Outbox-Origin")) in _ORIGINS else "caller",
             max_attempts=self._max_attempts(request.headers.get("Outbox-Max-Attempts", "")),
         )
         try:
-            wrong_key = await self._watchers.check_key(write)
+            wrong_key = await self._watchers.check_key(write) if operation is Operation.CREATE else None
         except asyncio.CancelledError:
             unanswered = self._take_unanswered(request, submission, deadline)
             self._courier.desk.see_through(asyncio.create_task(unanswered))
@@ -104,6 +121,13 @@ class Intercept:
         try:
             submitting = self._courier.submit(submission, within=deadline - monotonic())
             outcome = await until_answered.enter_async_context(submitting)
+        except Refusal as refusal:
+            return await self.refuse(request, refusal, recorded, deadline, operation)
+        except NotStarted as error:
+            log.warning("write.not_started", operation=operation.value, cause=error.cause)
+            return answers.not_carried_out(str(error), error.cause)
+        except Unprotected as warning:
+            raise Unread(recorded.body, (("Outbox-Warning", str(warning)),)) from None
         except KeyReused as error:
             refused = Refusal(422, "IDEMPOTENCY_KEY_REUSED", str(error))
             return await self._refuse_write(request, refused, parcel, deadline)
@@ -138,7 +162,9 @@ class Intercept:
         self, request: web.BaseRequest, refusal: Refusal, parcel: Parcel, deadline: float
     ) -> answers.OwnError:
         refusal.key, refusal.namespace = parcel.write.key, parcel.write.namespace
-        return await self.refuse(request, refusal, parcel.request, deadline)
+        return await self.refuse(
+            request, refusal, parcel.request, deadline, Operation(parcel.write.operation)
+        )
 
     def _max_attempts(self, asked: str) -> int | None:
         """A caller may ask for fewer attempts than the proxy makes, never for more."""
@@ -161,7 +187,12 @@ class Intercept:
         return bytes(body)
 
     async def refuse(
-        self, request: web.BaseRequest, refusal: Refusal, recorded: Request | None, deadline: float
+        self,
+        request: web.BaseRequest,
+        refusal: Refusal,
+        recorded: Request | None,
+        deadline: float,
+        operation: Operation = Operation.CREATE,
     ) -> answers.OwnError:
         message, entry = well_formed(str(refusal)), None
         if recorded and len(recorded.body) <= _LARGEST_KEPT:
@@ -179,6 +210,7 @@ class Intercept:
                         key=refusal.key,
                         cause=cause,
                         if_absent=_is_conditional(request),
+                        operation=operation,
                     )
         if entry is None:
             self._courier.metrics.writes.labels("rejected").inc()

@@ -1,23 +1,24 @@
-"""`POST /mcp`: a call of `remember` is a write like any other, and every other message passes through."""
+"""`POST /mcp`: `remember` and `forget` are writes like any other, and every other message passes through."""
 
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 from aiohttp import web
 
-from outbox.entry import Request
+from outbox.entry import Headers, Operation, Request
 from proxy.delivery.holds import monotonic
 from proxy.delivery.policy import Policy
-from proxy.duckbrain import bypass, remember, rpc
+from proxy.duckbrain import bypass, changes, remember, rpc
 from proxy.duckbrain.body import Refusal, is_json
 from proxy.server import answers
 from proxy.server.headers import JSON_TYPE, OF_THE_BODY, end_to_end, recorded_of
-from proxy.server.intercept import Intercept, send
+from proxy.server.intercept import Intercept, Unread, send
 from proxy.server.passthrough import PassThrough
 
 _LONGEST_BATCH = 100  # DuckBrain's own limit
 _INVALID_REQUEST = -32600
 _SERVER_ERROR = -32000
+_WRITES = {remember.TOOL: Operation.CREATE, changes.FORGET: Operation.REMOVE}
 
 
 class Mcp:
@@ -40,9 +41,7 @@ class Mcp:
         recorded = Request(target, recorded_of(request.headers.items()), body)
         try:
             envelope = rpc.open_envelope(recorded.headers, body, limit=self._intercept.most)
-            has_write = any(message.calls(remember.TOOL) for message in envelope.messages)
-            if has_write:
-                _check_batch(envelope.messages)
+            has_write = _has_write(envelope.messages)
         except Refusal as refusal:
             # DuckBrain reads some encodings that the proxy does not, so such a body could hide a write.
             # One that is too large to be read here is far over DuckBrain's limit, and cannot.
@@ -57,8 +56,9 @@ class Mcp:
                 if envelope.is_batch:
                     response = await self._batch(request, recorded, envelope, deadline, until_answered)
                 else:
-                    taken = await self._intercept.take(request, recorded, deadline, until_answered)
-                    response = _answer(envelope.messages[0], taken)
+                    response = await self._alone(
+                        request, recorded, envelope.messages[0], deadline, until_answered
+                    )
                 await send(request, response)
         return response
 
@@ -75,20 +75,47 @@ class Mcp:
         parts = []
         for index, message in enumerate(envelope.messages):
             alone = Request(whole.target, headers, message.text.encode(errors="backslashreplace"))
-            if message.calls(remember.TOOL):
-                taken = await self._intercept.take(request, alone, deadline, until_answered, part=index)
-                parts.append(_answer(message, taken))
-            else:
-                changes = bypass.in_mcp([message])
-                parts.append(await self._pass_through.part(request, alone.target, alone.body, changes))
+            parts.append(await self._alone(request, alone, message, deadline, until_answered, part=index))
         return _together(envelope.messages, parts)
 
+    async def _alone(
+        self,
+        request: web.BaseRequest,
+        alone: Request,
+        message: rpc.Message,
+        deadline: float,
+        until_answered: AsyncExitStack,
+        *,
+        part: int | None = None,
+    ) -> web.Response:
+        added: Headers = ()
+        if operation := _operation(message):
+            try:
+                taking = self._intercept.take(
+                    request, alone, deadline, until_answered, part=part, operation=operation
+                )
+                return _answer(message, await taking)
+            except Unread as unread:
+                added = unread.added
+        text = message.text.encode(errors="backslashreplace")
+        response = await self._pass_through.part(request, alone.target, text, bypass.in_mcp([message]))
+        response.headers.extend(added)
+        return response
 
-def _check_batch(messages: list[rpc.Message]) -> None:
-    """DuckBrain refuses these whole. Taken apart, an array within the array would be a batch of its own."""
-    if len(messages) > _LONGEST_BATCH or not all(message.fields for message in messages):
+
+def _operation(message: rpc.Message) -> Operation | None:
+    return next((operation for tool, operation in _WRITES.items() if message.calls(tool)), None)
+
+
+def _has_write(messages: list[rpc.Message]) -> bool:
+    """Raises `Refusal` for a batch that DuckBrain would refuse whole, if it has a memory to keep."""
+    # Taken apart, an array within the array would be a batch of its own.
+    if len(messages) <= _LONGEST_BATCH and all(message.fields for message in messages):
+        return any(map(_operation, messages))
+    if any(message.calls(remember.TOOL) for message in messages):
         rule = f"a batch must hold only JSON-RPC messages, and at most {_LONGEST_BATCH}"
         raise Refusal(400, "VALIDATION_ERROR", rule)
+    return False
 
 
 def _answer(call: rpc.Message, taken: web.Response) -> web.Response:
@@ -123,7 +150,10 @@ def _together(messages: list[rpc.Message], parts: list[web.Response]) -> web.Res
             responses.append({"jsonrpc": "2.0", "error": error, "id": message.id})
     # DuckBrain, too, gives a lone response bare.
     body = rpc.as_body(responses[0] if len(responses) == 1 else responses)
-    return web.Response(headers=(JSON_TYPE,), body=body)
+    warnings = {each for part in parts for each in part.headers.getall("Outbox-Warning", ())}
+    return web.Response(
+        headers=(JSON_TYPE, *(("Outbox-Warning", each) for each in sorted(warnings))), body=body
+    )
 
 
 def _body(response: web.Response) -> bytes:

@@ -243,7 +243,8 @@ async def test_a_removal_through_the_proxy_holds_even_if_its_tombstone_is_lost(r
 
     report = await verify("--apply", "--force")
 
-    assert (report["exit"], keys(report, "deleted"), contents(brain, "/gone")) == (0, ["/gone"], [])
+    assert (report["exit"], keys(report, "deleted")) == (0, ["/gone"])
+    assert contents(brain, "/gone") == (["new"] if method == "PUT" else [])
 
 
 @both

@@ -122,12 +122,12 @@ async def test_a_forget_beside_a_remember_is_seen_and_only_it_counts_as_unprotec
     assert (await counted(rig))["mcp"] == 1
 
 
-async def test_puts_and_deletes_are_counted_and_those_of_strange_records_not_recorded(rig, brain):
+async def test_changes_that_pass_through_are_counted_and_those_of_strange_records_not_recorded(rig, brain):
     theirs = brain.seed("h3", "/theirs", "text")["id"]
+    brain.inject(Fault.reply(403), on="read", times=2)
     new = await rig.request("PUT", f"/api/memories/{theirs}?namespace=h3", json={"content": "new"})
     await delete(rig, new.json["id"])
-    await rig.request("GET", f"/api/memories/{theirs}?namespace=h3")
-    await write(rig, "/ours")
+    await delete(rig, *await write(rig, "/ours"))
 
     assert (await counted(rig), await rows(rig)) == ({"mcp": 0, "put": 1, "delete": 1}, 0)
 
@@ -139,6 +139,7 @@ async def test_a_removal_that_cannot_be_recorded_is_not_forwarded(rig, brain, mc
         raise OutboxError("the disk is full")
 
     monkeypatch.setattr(Audit, "begin_removal", fail)
+    brain.inject(Fault.reply(403), on="read", times=None)
     refused = [await delete(rig, ours), await rig.request("POST", "/mcp", json=call("forget", id=ours))]
 
     assert [(each.status, each.json["code"]) for each in refused] == [(503, "OUTBOX_UNAVAILABLE")] * 2

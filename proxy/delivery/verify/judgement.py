@@ -21,6 +21,8 @@ class Fate(StrEnum):
     RESTORED = "restored"
     WRITTEN_OFF = "written_off"
     DELETED = "deleted"
+    # Served again, although the entry had removed it.
+    CAME_BACK = "came_back"
 
 
 class Remedy(StrEnum):
@@ -112,13 +114,22 @@ def judge(case: Case, *, force: bool = False) -> Finding:
     if case.twin:
         return Finding(entry, Fate.RESTORED, "a copy of it is served", restored_as=case.twin)
     if case.key_is_listed and not (case.live or case.others_on_disk or case.key_has_tombstones):
-        return Finding(entry, Fate.DELETED, "DuckBrain still lists its key, as it does after a delete")
+        if not entry.target_id:
+            return Finding(entry, Fate.DELETED, "DuckBrain still lists its key, as it does after a delete")
+        if not force:  # the key of a replace is listed for its old record's sake
+            return Finding(
+                entry, Fate.UNCLEAR, "it is lost, or was deleted directly; give --store, or --force"
+            )
     if case.parquet:
         return Finding(entry, Fate.UNCLEAR, f"it may be in {case.parquet}, which DuckBrain does not read")
     if case.predates_upstream and not force:
         cause = "it was confirmed under an earlier upstream; add --force if this is the same DuckBrain"
         return Finding(entry, Fate.UNCLEAR, cause)
     return Finding(entry, Fate.LOST, *_loss(case, force))
+
+
+def came_back(entry: Entry) -> Finding:
+    return Finding(entry, Fate.CAME_BACK, f"the record {entry.target_id}, which it deleted, is served again")
 
 
 def _loss(case: Case, force: bool) -> tuple[str, Remedy | None]:

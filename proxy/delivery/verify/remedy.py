@@ -84,7 +84,7 @@ class Remedies:
             how = mending.Retry(credential=self.credential, sealer=sealer)
             return mending.retry(edits, earlier, how, at=at)
         check(edits, lost.id)
-        request = Parcel.of(edits.request(lost.id)).addressed_to(lost.namespace)
+        request = Parcel.stored(edits, lost).addressed_to(lost.namespace)
         draft = Submission(
             parcel=Parcel.of(request),
             credential=self.credential,

@@ -5,19 +5,20 @@ before it was taken. Removals, owners and the store are read after it, so they c
 """
 
 import asyncio
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from outbox.audit import Audit
-from outbox.entry import Entry
+from outbox.entry import Entry, Operation
 from outbox.states import Move
 from proxy.delivery.steps import CLOCK_SLACK
 from proxy.delivery.submission import Parcel
 from proxy.delivery.verify import judgement
 from proxy.delivery.verify.judgement import Case, Finding, Remedy, Seen
-from proxy.duckbrain.reads import ReadFailed, Reads, Unreadable, common_prefix
+from proxy.duckbrain.reads import ReadFailed, Reads, Unreadable, common_prefix, is_of_earlier_month
 from proxy.duckbrain.store import Stored, StoreError, namespace_folder, read_store
 
 # Entries held in memory at once.
@@ -32,7 +33,7 @@ class Scope(NamedTuple):
 
 
 class Extra(NamedTuple):
-    """A second record of what `entry` wrote."""
+    """A second record of what `entry` wrote, or the one that it replaced."""
 
     entry: Entry
     memory_id: str
@@ -66,6 +67,12 @@ class _Listing:
     def own(self, entry: Entry) -> Seen | None:
         return self.live[entry.key].get(entry.memory_id or "")
 
+    def lacks(self, entry: Entry) -> bool:
+        return entry.operation is not Operation.REMOVE and not self.own(entry)
+
+    def has_target(self, entry: Entry) -> bool:
+        return entry.target_id in self.live[entry.key]
+
 
 @dataclass
 class Verifier:
@@ -85,15 +92,21 @@ class Verifier:
             self.namespace, since=self.scope.since, after=after, limit=BATCH
         ):
             self.progress(f"reading {self.namespace} back: {survey.checked:,} entries checked")
-            listing = await self._list(entries, common_prefix([entry.key for entry in entries]))
-            missing = (self._recorded(entry) for entry in entries if not listing.own(entry))
+            # A listing by prefix shows a record of an earlier month even after its deletion.
+            is_old = is_of_earlier_month(min(entry.created_at for entry in entries), time.time())
+            listing = await self._list(
+                entries, "" if is_old else common_prefix([each.key for each in entries])
+            )
+            missing = (self._recorded(entry) for entry in entries if listing.lacks(entry))
             findings = [judgement.accounted_for(case) for case in missing]
-            if not all(findings):
+            if not all(findings) or any(map(listing.has_target, entries)):
                 listing, findings = await self._investigate(entries)
-            survey.findings += filter(None, findings)
+            removals = [entry for entry in entries if entry.operation is Operation.REMOVE]
+            back = [judgement.came_back(entry) for entry in removals if listing.has_target(entry)]
+            survey.findings += [*filter(None, findings), *back]
             for extra in self._extras(entries, listing):
                 survey.extras.setdefault(extra.memory_id, extra)
-            survey.checked += len(entries)
+            survey.checked += len(entries) - len(removals) + len(back)
             if len(entries) < BATCH:  # asking again would never end beside a busy proxy
                 return
             after = entries[-1].id
@@ -134,7 +147,7 @@ class Verifier:
                 blindness = error
         stored = await self._read_store(entries, listing)
 
-        cases = [self._recorded(entry) for entry in entries if not listing.own(entry)]
+        cases = [self._recorded(entry) for entry in entries if listing.lacks(entry)]
         if stored:
             cases = [case._replace(is_tombstoned=case.entry.memory_id in stored.deleted) for case in cases]
         # A namespace whose records have all been deleted cannot be told from an unreadable one.
@@ -182,7 +195,7 @@ class Verifier:
         with audit.snapshot():
             if audit.entry(entry.id) is None:
                 raise ReadFailed(f"entry {entry.id} was pruned while it was being verified; try again")
-            write, at = Parcel.of(audit.request(entry.id)).write, entry.stored_at
+            write, at = Parcel.stored(audit, entry).write, entry.stored_at
         twins = judgement.copies(
             judgement.likeness(write.domain, write.content),
             self._earliest_copy(entry, at),
@@ -211,7 +224,9 @@ class Verifier:
         suspects: dict[str, dict[int | None, list[Seen]]] = {}
         for entry in entries:
             own, live = listing.own(entry), listing.live[entry.key]
-            if own is None or len(live) == 1:
+            if entry.operation is Operation.REPLACE and entry.target_id in live:
+                yield Extra(entry, entry.target_id)
+            if own is None or len(live) == 1 or entry.operation is Operation.REMOVE:
                 continue
             if entry.restores and (lost := self.audit.entry(entry.restores)) and listing.own(lost):
                 yield Extra(lost, own.id)  # the lost record has come back

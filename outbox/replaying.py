@@ -1,0 +1,43 @@
+"""What the outbox knows of callers that replay their failed writes. `proxy.delivery.replays` uses it."""
+
+from outbox.entry import Entry
+from outbox.queries import Queries
+
+_QUEUE = """entries INDEXED BY entries_by_key
+    WHERE key = :key AND (namespace IN (:namespace, '') OR :namespace = '')"""
+_WHO = "key = :key AND namespace = :namespace AND credential_id = :credential_id"
+
+
+def _of(entry: Entry, **more: object) -> dict[str, object]:
+    namespace = entry.namespace if entry.names_namespace else ""
+    return {"key": entry.key, "namespace": namespace, "credential_id": entry.credential_id, **more}
+
+
+class Replaying(Queries):
+    """More statements on the connection of `queries`. Each is about the key and the credential of `entry`."""
+
+    def __init__(self, queries: Queries) -> None:
+        super().__init__(queries._db)
+
+    def is_marked(self, entry: Entry, *, at: float) -> bool:
+        return bool(self._value(f"SELECT 1 FROM replays WHERE {_WHO} AND until > :at", _of(entry, at=at)))
+
+    def mark(self, entry: Entry, *, until: float) -> None:
+        sql = "REPLACE INTO replays VALUES (:key, :namespace, :credential_id, :until)"
+        self._db.execute(sql, _of(entry, until=until))
+
+    def latest(self, entry: Entry, *, before: float = float("inf")) -> Entry | None:
+        """The key's last entry before that position that was not given up, whatever its credential."""
+        return self._first(
+            f"""{_QUEUE} AND position < :before AND state NOT IN ('rejected', 'discarded')
+            ORDER BY position DESC""",
+            _of(entry, before=before),
+        )
+
+    def pending_between(self, first: Entry, last: Entry) -> list[Entry]:
+        """From `first` up to, and without, `last`."""
+        return self._entries(
+            f"""{_QUEUE} AND position >= :first AND position < :last
+            AND state = 'pending' AND credential_id = :credential_id ORDER BY position""",
+            _of(first, first=first.position, last=last.position),
+        )

@@ -1,0 +1,45 @@
+"""Reads the record that a replace or a remove names, with its caller's credential."""
+
+import asyncio
+
+from outbox.causes import Cause, Code
+from proxy.delivery.holds import Held
+from proxy.delivery.link import Link
+from proxy.delivery.pacing import THROTTLED
+from proxy.delivery.readback import Denied, Readers
+from proxy.delivery.submission import NotStarted, Submission, Unprotected
+from proxy.duckbrain.records import Record
+from proxy.duckbrain.write import DEFAULT_NAMESPACE
+
+_MAY_NOT_READ = "passed through without an entry or a read-back, since this credential may not read"
+_NOT_SERVED = "passed through without an entry or a read-back, since DuckBrain serves no record with this id"
+
+
+async def read_original(
+    link: Link, readers: Readers, submission: Submission, credential_id: bytes, *, until: float
+) -> tuple[str, Record]:
+    """The record and its namespace. Raises `NotStarted` or `Unprotected`."""
+    write, credential = submission.parcel.write, submission.credential
+    if not write.target_id:
+        raise Unprotected(_NOT_SERVED)
+    try:
+        async with asyncio.timeout_at(until):
+            if link.outage:  # it may be over, and this caller would get through by itself
+                await link.probe()
+            places = [write.namespace]
+            if not write.namespace:
+                # The generations differ in where it goes. An id is in one namespace at most, and DuckBrain
+                # refuses the change if that is not the one.
+                known = await readers.namespaces(credential_id, credential)
+                places = [write.body_namespace or "", known.active if known else "", DEFAULT_NAMESPACE]
+            for namespace in dict.fromkeys(filter(None, places)):
+                if record := await readers.get(namespace, credential_id, credential).find(write.target_id):
+                    return namespace, record
+    except Denied:
+        raise Unprotected(_MAY_NOT_READ) from None
+    except Held as held:
+        raise NotStarted(held.cause) from None
+    except TimeoutError:
+        slow = Cause(Code.NO_REPLY, "DuckBrain did not serve its record within the deadline")
+        raise NotStarted(THROTTLED if link.pacer.throttle(credential_id) else slow) from None
+    raise Unprotected(_NOT_SERVED)

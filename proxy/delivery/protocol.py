@@ -1,0 +1,365 @@
+"""The protocol: what to do next about one entry. It has no I/O, clock or randomness of its own.
+
+    decide(view, event) -> (view, action)
+
+The courier carries the action out, and comes back with the event that it led to. After a commit or a wait,
+that is `Due`. `outbox/states.py` has the moves, and `steps.py` says which record counts as an entry's own.
+
+An entry is recorded, sent, read back, and only then confirmed. DuckBrain stores a second record for a
+second send, and reports a failed read as "not found". So nothing is sent again without a *proof of
+absence*: two looks that miss, in a namespace that could be read, with the time to settle between them and
+no failed read. The resend looks once more.
+
+A *create* has happened when its record is served, a *remove* when its target no longer is, and a *replace*
+when both hold. The last two are sent only while their caller could still be waiting. DuckBrain replaces in
+two steps, the removal first. A replace that is proved to have stopped *halfway* goes on as a create,
+however long that takes, since the memory is lost otherwise.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from outbox.causes import Cause, Code
+from outbox.entry import Entry, Operation, Receipt
+from outbox.states import Move, State
+from proxy.delivery import steps
+from proxy.delivery.policy import Policy
+from proxy.delivery.steps import Progress, Step
+from proxy.delivery.submission import KEY_TAKEN, OVERTAKEN
+from proxy.duckbrain.records import Record
+from proxy.duckbrain.replies import Meaning
+from proxy.duckbrain.write import Write
+
+# Events
+
+
+class Due(NamedTuple):
+    """It is time for the entry's next step."""
+
+    entry: Entry
+    now: float
+    # No earlier entry of its key is open.
+    is_head: bool = True
+    # Someone else has changed it, so what was learnt about it no longer holds.
+    is_changed: bool = False
+    # It was recorded as sent, and that send is yet to be made.
+    has_turn: bool = False
+    # The seconds in which a replace or a remove may still be sent.
+    time_to_start: float = 0.0
+
+
+class Replied(NamedTuple):
+    meaning: Meaning
+    status: int
+    # The reply as a cause, unless it accepts the write.
+    cause: Cause
+    answer: Receipt
+    memory_id: str | None = None
+    namespace: str | None = None
+    # A caller is waiting, and would be given the answer.
+    is_heard: bool = False
+    # DuckBrain itself replied, and not a gateway that gave up on it.
+    is_final: bool = True
+    # A replace can meet this refusal after its first step.
+    may_be_late: bool = False
+
+
+class Unanswered(NamedTuple):
+    cause: Cause
+    was_sent: bool
+
+
+class Served(NamedTuple):
+    """A read-back. It can only confirm: no record proves nothing."""
+
+    record: Record | None
+    write: Write
+
+
+class Looked(NamedTuple):
+    """A whole listing of the key, in a namespace that was readable or empty, and what the outbox adds."""
+
+    namespace: str
+    write: Write
+    # The record that the entry's send made.
+    own: Record | None = None
+    # The key's newest record, if that holds what the entry which this one repeats has written.
+    repeated: Record | None = None
+    # The id of any live record under the key.
+    taken_by: str | None = None
+    # Why a rewrite must no longer be made.
+    obsolete: str | None = None
+    # A later entry of the key is, or may be, upstream.
+    is_overtaken: bool = False
+    # The target of a replace or a remove, while it is served, and whether it is of an earlier month.
+    target: Record | None = None
+    is_target_old: bool = False
+    # Another request has removed that target, or the record of a create.
+    is_removed: bool = False
+
+
+class Blocked(NamedTuple):
+    """The action could not be carried out now."""
+
+    cause: str
+    seconds: float
+
+
+class Barred(NamedTuple):
+    """The action can never be carried out, unless an operator does something."""
+
+    cause: Cause
+
+
+Event = Due | Replied | Unanswered | Served | Looked | Blocked | Barred
+
+# Actions
+
+
+class Send(NamedTuple):
+    # Give up if it cannot go out within so many seconds.
+    within: float | None = None
+
+
+class ReadBack(NamedTuple):
+    pass
+
+
+class Look(NamedTuple):
+    pass
+
+
+class Wait(NamedTuple):
+    """Save the cause and wait, at most until some trouble ends."""
+
+    seconds: float = 0.0
+    cause: str | None = None
+    status: int | None = None
+    # This wait is evidence, so nothing may shorten it.
+    in_full: bool = False
+
+
+class Commit(NamedTuple):
+    """Make these moves in one transaction."""
+
+    moves: tuple[Move, ...]
+    cause: str | None = None
+    status: int | None = None
+    memory_id: str | None = None
+    namespace: str | None = None
+    stored_at: float | None = None
+    # What callers are given if the entry is confirmed or rejected: DuckBrain's own answer, or one made
+    # from a record.
+    answer: Receipt | Record | None = None
+    # The next send is due only after a pause.
+    backs_off: bool = False
+    is_halfway: bool = False
+
+
+class Done(NamedTuple):
+    """The entry has ended, or it is not its turn."""
+
+
+Action = Send | ReadBack | Look | Wait | Commit | Done
+
+
+class View(NamedTuple):
+    entry: Entry
+    policy: Policy
+    progress: Progress
+    # The first miss of a replace had found its target gone.
+    was_gone: bool = False
+    # A refusal that counts once a look has shown the target untouched.
+    refusal: Replied | None = None
+
+    @classmethod
+    def of(cls, entry: Entry, policy: Policy) -> "View":
+        """With nothing learnt. Forgetting is always safe, and only costs reads."""
+        return cls(entry, policy, Progress())
+
+    def having(self, **learnt: bool) -> "View":
+        return self._replace(progress=replace(self.progress, **learnt))
+
+
+def decide(view: View, event: Event) -> tuple[View, Action]:
+    match event:
+        case Due():
+            return _due(View.of(event.entry, view.policy) if event.is_changed else view, event)
+        case Replied():
+            return _replied(View.of(view.entry, view.policy), event)
+        case Unanswered(cause, was_sent=True):
+            return View.of(view.entry, view.policy), Wait(cause=cause)
+        case Unanswered(cause):
+            return _commit(view, Commit((Move.TURN_BACK,), cause))
+        case Served(None):
+            return view.having(unseen=True), Wait()
+        case Served(record, write):
+            assert record
+            return _confirm(view, record, write)
+        case Looked():
+            return _looked(view, event)
+        case Blocked(cause, seconds):
+            # Two misses with a failed read between them are no proof, and the record may be there by now.
+            return view.having(unseen=False, missed=False, cleared=False), Wait(seconds, cause)
+        case Barred(cause) if cause.code is Code.OBSOLETE:
+            return _commit(view, Commit((Move.REJECT,), cause, 412))
+        case Barred(cause):
+            return _commit(view, Commit((Move.PARK,), cause))
+
+
+def _commit(view: View, commit: Commit) -> tuple[View, Action]:
+    return View.of(view.entry, view.policy), commit
+
+
+def _due(view: View, due: Due) -> tuple[View, Action]:
+    entry = due.entry
+    view = view._replace(entry=entry)
+    if not entry.is_open:
+        return view, Done()
+    if due.has_turn:
+        return view, Send()
+    step, is_pending = steps.next_step(entry, view.progress), entry.state is State.PENDING
+    if entry.removes and step is Step.SEND and due.time_to_start <= 0:
+        why = (
+            (entry.cause or "it did not get its turn")
+            if due.is_head
+            else "an earlier write to its key is open"
+        )
+        return _commit(view, Commit((Move.REJECT,), _not_carried_out(why)))
+    if is_pending and not due.is_head:
+        return view, Done()
+    if wait := steps.time_until_due(entry, due.now):
+        return decide(view, Blocked(entry.cause or Cause(Code.WAITING, "backing off"), wait))
+    if step is Step.SEND:
+        return view, Send(due.time_to_start if entry.removes else None)
+    # A read-back shows a record, and so cannot show that a target has gone.
+    return view, ReadBack() if step is Step.READ_BACK and not entry.removes else Look()
+
+
+def _not_carried_out(why: str) -> Cause:
+    return Cause(Code.NOT_CARRIED_OUT, f"it was not carried out in time, and will not be later ({why})")
+
+
+# After a send
+
+
+def _replied(view: View, reply: Replied) -> tuple[View, Action]:
+    entry = view.entry
+    match reply.meaning:
+        case Meaning.ACCEPTED:
+            memory_id = entry.target_id if entry.operation is Operation.REMOVE else reply.memory_id
+            return view, Commit(
+                (Move.ACCEPT,), None, reply.status, memory_id, reply.namespace, answer=reply.answer
+            )
+        case Meaning.UNWRITTEN:
+            return view, Commit((Move.TURN_BACK,), reply.cause, reply.status)
+        case Meaning.REFUSED if entry.removes and (reply.may_be_late or entry.attempts > 1):
+            # "Not found" may also be the work of an earlier attempt that landed late.
+            return view._replace(refusal=reply).having(answered=True), Wait(0, reply.cause, reply.status)
+        case Meaning.REFUSED:
+            return _refused(view, reply)
+        case Meaning.UNKNOWN:
+            return view.having(answered=reply.is_final), Wait(0, reply.cause, reply.status)
+
+
+def _refused(view: View, reply: Replied) -> tuple[View, Action]:
+    """`rejected` needs no operator. So it is for a write whose caller learns of it, or that loses nothing."""
+    entry = view.entry
+    if entry.removes:
+        return _commit(
+            view, Commit((Move.TURN_BACK, Move.REJECT), reply.cause, reply.status, answer=reply.answer)
+        )
+    if reply.is_heard and not entry.halfway:
+        return _commit(view, Commit((Move.REJECT,), reply.cause, reply.status, answer=reply.answer))
+    return _commit(view, Commit((Move.TURN_BACK, Move.PARK), reply.cause, reply.status))
+
+
+def _confirm(view: View, record: Record, write: Write, namespace: str | None = None) -> tuple[View, Action]:
+    altered = Cause(Code.ALTERED, "DuckBrain serves other content than was sent")
+    cause = None if record.has_content(write.content) else altered
+    # The caller of a replace must not get the answer to the create that finished it.
+    answer = record if view.entry.halfway else None
+    return _commit(
+        view, Commit((Move.CONFIRM,), cause, namespace=namespace, stored_at=record.time, answer=answer)
+    )
+
+
+# After a look
+
+
+def _looked(view: View, looked: Looked) -> tuple[View, Action]:
+    entry, namespace = view.entry, looked.namespace
+    record = looked.own or (looked.repeated if entry.state is State.PENDING else None)
+    if entry.operation is Operation.REMOVE and not looked.target:
+        if entry.state is State.POSTED:
+            return _commit(view, Commit((Move.CONFIRM,)))
+        target = Record(entry.target_id or "", entry.key, {})
+        return _commit(view, Commit((Move.ADOPT,), memory_id=target.id, answer=target))
+    if record and not (entry.removes and looked.target):
+        if entry.state is State.POSTED:
+            return _confirm(view, record, looked.write, namespace)
+        adoption = Commit((Move.ADOPT,), None, None, record.id, namespace, record.time, answer=record)
+        return _commit(view, adoption)
+    if view.refusal and looked.target:
+        return _refused(view, view.refusal)
+    is_gone = entry.removes and not looked.target
+    if entry.state is not State.PENDING or is_gone or record:
+        return _missed(view, looked, is_gone=is_gone)
+    if looked.obsolete:
+        return decide(view, Barred(Cause(Code.OBSOLETE, looked.obsolete)))
+    if entry.if_absent and entry.restores is None and looked.taken_by:
+        return _commit(
+            view, Commit((Move.REJECT,), Cause(Code.KEY_TAKEN, f"{KEY_TAKEN} ({looked.taken_by})"), 412)
+        )
+    return view.having(cleared=True), Wait()
+
+
+def _missed(view: View, looked: Looked, *, is_gone: bool) -> tuple[View, Action]:
+    """One miss proves nothing, since the request may still be queued inside DuckBrain. Two alike do."""
+    entry = view.entry
+    if not view.progress.missed or is_gone != view.was_gone:
+        answered = view.progress.answered or entry.state is State.POSTED
+        seconds = steps.settle_time(answered=answered, settle=view.policy.settle)
+        what = "its effect" if entry.removes else "its record"
+        cause = entry.cause or Cause(Code.SETTLING, f"{what} was not found; looking again before a resend")
+        return view._replace(was_gone=is_gone).having(missed=True), Wait(seconds, cause, in_full=True)
+    if not entry.removes:
+        return _commit(view, _absent(view, looked))
+    return _commit(view, _halfway(entry, looked) if is_gone else _without_effect(view, looked))
+
+
+def _absent(view: View, looked: Looked) -> Commit:
+    entry, park = view.entry, (Move.MISS, Move.PARK)
+    absent = f"the record of attempt {entry.attempts} is not in DuckBrain"
+    if looked.is_removed:
+        return Commit(park, Cause(Code.REMOVED, f"{absent}, but a caller has asked to remove it"))
+    if looked.is_overtaken:  # while it was parked
+        return Commit(park, Cause(Code.OVERTAKEN, f"{absent}, but {OVERTAKEN}"))
+    if entry.attempts >= (entry.max_attempts or view.policy.max_attempts):
+        flag = "--retries" if entry.max_attempts else "--max-attempts"
+        return Commit(park, Cause(Code.ATTEMPTS_SPENT, f"{absent}, and that was the last ({flag})"))
+    return Commit((Move.MISS,), Cause(Code.ABSENT, f"{absent}; it will be sent again"), backs_off=True)
+
+
+def _halfway(entry: Entry, looked: Looked) -> Commit:
+    """The target of a replace is gone, and there is no new record."""
+    miss = () if entry.state is State.PENDING else (Move.MISS,)
+    if looked.is_removed:
+        return Commit((*miss, Move.REJECT), Cause(Code.OBSOLETE, "another request has removed its record"))
+    gone = "DuckBrain removed the old record and wrote no new one"
+    if looked.is_overtaken:
+        return Commit((*miss, Move.PARK), Cause(Code.OVERTAKEN, f"{gone}, but {OVERTAKEN}"), is_halfway=True)
+    return Commit(miss, Cause(Code.HALFWAY, f"{gone}; a POST will finish it"), is_halfway=True)
+
+
+def _without_effect(view: View, looked: Looked) -> Commit:
+    """The target is still served."""
+    entry = view.entry
+    # Sending it again would add a second new record, or a second tombstone where no read sees it.
+    if looked.own or (entry.state is State.POSTED and looked.is_target_old):
+        cause = "DuckBrain has taken it, but still serves the old record"
+        return Commit((Move.PARK,), Cause(Code.STILL_SERVED, cause))
+    untouched = f"attempt {entry.attempts} left the record as it was"
+    if looked.is_overtaken or entry.attempts >= (entry.max_attempts or view.policy.max_attempts):
+        return Commit((Move.MISS, Move.REJECT), _not_carried_out(untouched))
+    return Commit((Move.MISS,), Cause(Code.ABSENT, untouched), backs_off=True)

@@ -1,0 +1,128 @@
+"""A caller that replays its spool: v1, v2, v3 fail in an outage, and come again in that order on each cycle.
+
+Each repeat but the last then looks like a return to an old value. Once a caller has shown that it is
+replaying, its repeats therefore join their entries where those stand. It may stop halfway, and the key must
+end at the last value asked for. So a *rewrite* of that value is put at the back of the queue, due once the
+caller has gone quiet, and is withdrawn by the key's next write. All of this runs inside a transaction.
+"""
+
+from outbox.causes import Cause, Code
+from outbox.edits import Edits
+from outbox.entry import Entry, Operation, Request
+from outbox.replaying import Replaying
+from outbox.states import Move, State
+from proxy.delivery.holds import Held
+from proxy.duckbrain.write import header
+
+ORIGIN = "replay"
+# Longer than the five minutes between two replays of h3's scheduler.
+QUIET = 360.0
+# How long a caller counts as replaying: after a repeat that failed, and after one that succeeded.
+_AFTER_FAILURE = 24 * 3600.0
+_AFTER_SUCCESS = 2.5 * QUIET
+_BETWEEN_REQUESTS = 1.0
+_WAITING = Cause(Code.WAITING, "waiting for its turn")
+_DEFERRED = Cause(
+    Code.DEFERRED, "its caller is replaying old values; it is written if that stops at this one"
+)
+
+
+def rewrite_behind(edits: Edits, entry: Entry) -> Entry | None:
+    """The rewrite that waits at the back of this entry's queue, if there is one."""
+    last = Replaying(edits).latest(entry)
+    is_waiting = last and last.origin == ORIGIN and last.state is State.PENDING and last.first_sent_at is None
+    return last if is_waiting else None
+
+
+def is_replay(
+    edits: Edits, repeated: Entry, request: Request, rewrite: Entry | None, *, at: float, is_alone: bool
+) -> bool:
+    """Whether this request is part of a replay, and later values have followed the entry that it repeats.
+
+    The sign is that the request before it repeated an older value still. Two callers that retry side by side
+    look much the same. So both requests must come from one program, and this one must be alone: no other
+    request for the key is waiting.
+    """
+    known = Replaying(edits)
+    last = known.latest(repeated, before=rewrite.position) if rewrite else known.latest(repeated)
+    if last is None or last.id == repeated.id or repeated.state is State.PARKED:
+        return False
+
+    def is_callers(entry: Entry) -> bool:
+        agents = {header(each.headers, "user-agent") for each in (request, edits.request(entry.id))}
+        return entry.credential_id == repeated.credential_id and len(agents) == 1
+
+    if not is_callers(repeated):
+        return False
+    if not known.is_marked(repeated, at=at):
+        is_in_order = (
+            last.is_open and repeated.state is State.PENDING and _first_id(last) < _first_id(repeated)
+        )
+        if not (is_alone and is_in_order and is_callers(last)):
+            return False
+        # That request took its value to the back of the queue. The others follow, into their first order.
+        for each in known.pending_between(repeated, last):
+            edits.requeue(each, at=at)
+    known.mark(repeated, until=at + _AFTER_FAILURE)
+    return known.latest(repeated) != edits.entry(repeated.id)
+
+
+def _first_id(entry: Entry) -> int:
+    return entry.repeat_of or entry.id
+
+
+def defer(edits: Edits, draft: Entry, request: Request, rewrite: Entry | None, *, is_down: bool) -> None:
+    """Put the rewrite for `draft.repeat_of` in the place of `rewrite`.
+
+    In an outage a caller replays all that it has. So if it stops there, it has no more, and nothing waits.
+    """
+    if rewrite and rewrite.repeat_of == draft.repeat_of:
+        return  # a value that is posted again on every cycle must not put its rewrite off for ever
+    if rewrite:
+        _withdraw(edits, rewrite, at=draft.created_at)
+    due_at = None if is_down else draft.created_at + QUIET
+    edits.record(draft._replace(origin=ORIGIN, due_at=due_at, cause=None if is_down else _DEFERRED), request)
+
+
+def note_success(edits: Edits, repeated: Entry, *, at: float) -> None:
+    """The caller has been told, so it goes on with its replay, now or in its next cycle."""
+    known = Replaying(edits)
+    if known.is_marked(repeated, at=at):
+        known.mark(repeated, until=at + _AFTER_SUCCESS)
+        if (rewrite := rewrite_behind(edits, repeated)) and rewrite.due_at is None:
+            edits.revise(rewrite, rewrite._replace(due_at=at + QUIET, cause=_DEFERRED))
+
+
+def make_way(edits: Edits, rewrite: Entry, draft: Entry) -> None:
+    """Another write has come for the key. Unless that makes the rewrite needless, it goes out first."""
+    if draft.operation is Operation.CREATE:
+        *_, is_accepted = edits.room_for(draft.credential_id)
+        is_needless = not draft.if_absent and (is_accepted or draft.credential_id == rewrite.credential_id)
+    else:
+        repeated = edits.entry(rewrite.repeat_of or 0)
+        is_needless = repeated is not None and repeated.memory_id == draft.target_id
+    if is_needless:
+        _withdraw(edits, rewrite, at=draft.created_at)
+    elif rewrite.due_at:
+        due = edits.revise(rewrite, rewrite._replace(due_at=None))
+        edits.explain(due, _WAITING, at=draft.created_at)
+
+
+def steps_back(edits: Edits, entry: Entry, *, at: float) -> bool:
+    """An entry whose rewrite is due already takes that one's place, so that its value is written once.
+
+    Raises `Held` while the replay's next request may still be on its way.
+    """
+    rewrite = rewrite_behind(edits, entry)
+    if not (rewrite and rewrite.repeat_of == entry.id and rewrite.due_at is None):
+        return False
+    if 0 <= (age := at - rewrite.created_at) < _BETWEEN_REQUESTS:
+        raise Held(_WAITING, _BETWEEN_REQUESTS - age)
+    _withdraw(edits, rewrite, at=at)
+    edits.requeue(entry, at=at)
+    return True
+
+
+def _withdraw(edits: Edits, rewrite: Entry, *, at: float) -> None:
+    """No caller was told of it, and its body is that of the entry which it repeats."""
+    edits.delete([edits.move(rewrite, Move.DISCARD, at=at, cause=_DEFERRED).id])
