@@ -1,32 +1,20 @@
 """`outbox retry`, `outbox discard` and `outbox ack`."""
 
-import time
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
-from outbox.entry import Entry
-from outbox.errors import OutboxError
 from outbox.listing import Filter
 from outbox.locks import has_driver
-from outbox.states import UNFINISHED, State
-from outbox.troubles import acknowledge
 from proxy.cli import values
 from proxy.cli.access import operator_credential, outbox_secret, with_guard
 from proxy.cli.config import all_of, with_outbox
 from proxy.cli.output import as_json_text, describe, editing, json_option, table
 from proxy.cli.selection import with_filter
 from proxy.health.words import count_of, printable
+from proxy.operating.results import Done as Done
 
-if TYPE_CHECKING:
-    from outbox.database import Database
-    from outbox.edits import Edits
-
-# Entries to a transaction, so that live writes never wait long for the lock.
-_BATCH = 50
 _ROWS_SHOWN = 20
 _BODIES_KEPT = "`duckbrain-proxy outbox show ID` still has each body."
 
@@ -38,12 +26,6 @@ _choosing = all_of(
         json_option,
     ]
 )
-
-
-class Done(NamedTuple):
-    changed: list[Entry]
-    # Entry ids, each with the reason why it was left.
-    left: list[tuple[int, str]]
 
 
 @click.command()
@@ -74,23 +56,22 @@ def retry(
     --state rejected.
     Exits 1 if an entry had to be left.
     """
-    from proxy.delivery import mending
+    from proxy.operating import actions
 
     _check_choice(ids, wanted, everything)
     credential = operator_credential(api_key_file) if api_key_file else ()
-    states = wanted.states or (*UNFINISHED, *([State.REJECTED] if credential or wanted.finding else []))
     with editing(outbox, secret=outbox_secret()) as database:
-        how = mending.Retry(
-            force, credential, database.sealer if credential else None, max_body, not no_guard, bool(ids)
+        action = actions.retry(
+            database, force=force, credential=credential, max_body=max_body, guard=not no_guard
         )
-        done = _apply(database, ids, wanted._replace(states=states), partial(mending.retry, how=how))
+        done = actions.apply(database, action, ids=ids or None, wanted=None if ids else wanted)
         if database.edits.is_paused():
             next_up = "Delivery is paused; `duckbrain-proxy outbox resume` lets them go."
         elif has_driver(outbox):
             next_up = "The running proxy takes them from here; `duckbrain-proxy status` shows how it goes."
         else:
             next_up = "No proxy is running; `duckbrain-proxy serve` will deliver them."
-    _report(done, "retried", next_up, as_json=as_json)
+    _report(done, action.past, next_up, as_json=as_json)
 
 
 @click.command()
@@ -105,15 +86,16 @@ def discard(
     Their bodies are kept until they are pruned, and nothing is removed from DuckBrain. Exits 1 if an
     entry had to be left.
     """
-    from proxy.delivery import mending
+    from proxy.operating import actions
 
     _check_choice(ids, wanted, everything)
-    if not reason.strip():
-        raise click.BadParameter("say why, for whoever reads the history", param_hint="--reason")
-    states = wanted.states or UNFINISHED
+    try:
+        action = actions.discard(reason)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--reason") from None
     with editing(outbox) as database:
-        done = _apply(database, ids, wanted._replace(states=states), partial(mending.discard, reason=reason))
-    _report(done, "discarded", _BODIES_KEPT, as_json=as_json)
+        done = actions.apply(database, action, ids=ids or None, wanted=None if ids else wanted)
+    _report(done, action.past, _BODIES_KEPT, as_json=as_json)
 
 
 @click.command()
@@ -125,20 +107,13 @@ def ack(*, ids: tuple[int, ...], wanted: Filter, everything: bool, outbox: Path,
     Nothing is sent, and the bodies are kept until they are pruned. Filters take refused entries, and lost
     ones too with --named-by or --state confirmed. Exits 1 if an entry had to be left.
     """
-    from proxy.delivery.mending import Declined
-
-    def accept(edits: "Edits", entry: Entry, *, at: float) -> Entry:
-        if entry.state is State.PARKED:
-            raise Declined("it is parked; retry or discard it")
-        if not acknowledge(edits, entry, at=at):
-            raise Declined(f"it is {entry.state}, and no finding names it")
-        return entry
+    from proxy.operating import actions
 
     _check_choice(ids, wanted, everything)
-    states = wanted.states or (State.REJECTED, *([State.CONFIRMED, State.PARKED] if wanted.finding else []))
+    action = actions.acknowledge()
     with editing(outbox) as database:
-        done = _apply(database, ids, wanted._replace(states=states, finding=wanted.finding or ()), accept)
-    _report(done, "acknowledged", _BODIES_KEPT, as_json=as_json)
+        done = actions.apply(database, action, ids=ids or None, wanted=None if ids else wanted)
+    _report(done, action.past, _BODIES_KEPT, as_json=as_json)
 
 
 def _check_choice(ids: Sequence[int], wanted: Filter, everything: bool) -> None:
@@ -148,44 +123,6 @@ def _check_choice(ids: Sequence[int], wanted: Filter, everything: bool) -> None:
         raise click.UsageError("give entry ids or filters, not both")
     if not (ids or is_filtered or everything):
         raise click.UsageError("say which entries: their ids, a filter such as --state parked, or --all")
-
-
-def _apply(database: "Database", ids: Sequence[int], wanted: Filter, decide: Callable[..., Entry]) -> Done:
-    from proxy.delivery.mending import Declined
-
-    def change(entry_id: int, edits: "Edits") -> Entry:
-        # Read again inside the transaction, since the driver may have moved it on.
-        entry = edits.entry(entry_id)
-        if entry is None:
-            raise Declined("there is no such entry")
-        if not ids and entry.state not in wanted.states:
-            raise Declined(f"it has become {entry.state} meanwhile")
-        return decide(edits, entry, at=time.time())
-
-    named = (database.edits.entry(entry_id) for entry_id in ids)
-    places = {each.id: each.position for each in (named if ids else database.edits.matching(wanted)) if each}
-    # In the order of the writes, not of the ids: --force queues each entry anew, and A, B, A must end at A.
-    chosen = sorted(set(ids) or places, key=lambda entry_id: (places.get(entry_id, 0), entry_id))
-    done = Done([], [])
-    for start in range(0, len(chosen), _BATCH):
-        batch = chosen[start : start + _BATCH]
-        if start:
-            database.give_way()
-        try:
-            results = database.commit([partial(change, entry_id) for entry_id in batch])
-        except OutboxError as error:
-            if not start:
-                raise
-            done.left.extend((entry_id, str(error)) for entry_id in chosen[start:])
-            break
-        for entry_id, result in zip(batch, results, strict=True):
-            if isinstance(result, Entry):
-                done.changed.append(result)
-            elif isinstance(result, Declined):
-                done.left.append((entry_id, str(result)))
-            elif isinstance(result, Exception):
-                raise result
-    return done
 
 
 def _report(done: Done, verb: str, next_up: str, *, as_json: bool) -> None:

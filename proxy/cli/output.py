@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from outbox.errors import OutboxError, sqlite_explained
+from outbox.errors import OutboxError
 from outbox.queries import Queries
 from outbox.reader import read_only
 from proxy.health.report import describe as describe
@@ -46,12 +46,12 @@ def inspecting(path: Path) -> Iterator[Queries]:
 @contextmanager
 def editing(path: Path, *, secret: bytes | None = None) -> Iterator["Database"]:
     """The outbox, open for writing beside any running server. It is not made if there is none."""
-    from outbox.database import Database
+    from proxy.operating import actions
 
     with inspecting(path):
         pass
     try:
-        with sqlite_explained(path), closing(Database(path, secret=secret)) as database:
+        with actions.editing(path, secret=secret) as database:
             yield database
     except OutboxError as error:
         raise Failure(str(error)) from None

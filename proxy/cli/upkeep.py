@@ -9,7 +9,6 @@ from outbox import bounds
 from outbox.errors import OutboxError
 from outbox.locks import beside
 from outbox.reader import NoOutbox
-from outbox.states import OPEN
 from proxy.cli import values
 from proxy.cli.config import setting, with_outbox
 from proxy.cli.output import CannotTell, Failure, as_json_text, editing, json_option
@@ -17,11 +16,10 @@ from proxy.health.words import count_of, printable
 
 
 def _set_paused(outbox: Path, paused: bool, *, as_json: bool) -> None:
-    from proxy.delivery.mending import set_paused
+    from proxy.operating.actions import set_paused
 
     with editing(outbox) as database:
-        changed = database.commit_one(lambda edits: set_paused(edits, paused))
-        waiting = database.edits.count(OPEN)
+        _, changed, waiting = set_paused(database, paused)
     if as_json:
         click.echo(as_json_text({"paused": paused, "changed": changed, "open": waiting}))
     elif paused:
