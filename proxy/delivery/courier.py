@@ -95,10 +95,11 @@ class Courier:
         if entry is None:
             self.link.set_paused(update.action == "pause")
             return
+        if update.by == BY_DESK and entry.origin != replays.ORIGIN:
+            return  # the desk starts its callers' entries itself, some with a turn to send
         if delivery := self.dispatcher.deliveries.get(entry.id):
             delivery.see(entry)
-        # The desk starts its callers' entries itself, some with a turn to send.
-        if update.by != BY_TRIP and (update.by != BY_DESK or entry.origin == replays.ORIGIN):
+        if update.by != BY_TRIP:
             self.dispatcher.enqueue(entry.id, lane_of(entry))
 
     def _report(self, update: Update) -> None:

@@ -123,3 +123,15 @@ async def test_changes_made_in_the_process_are_acted_on_without_a_sweep(idle_rig
 
     await in_state(rig, State.CONFIRMED, 2)
     assert len(brain.records("h3")) == 2
+
+
+async def test_a_new_write_is_sent_at_once_though_the_sweeper_comes_upon_it_first(rig, brain):
+    dispatcher, admit = rig.proxy.driver.courier.dispatcher, rig.outbox.write
+
+    def write_while_sweeping(change, **options):
+        dispatcher.get(1, ("h3", b""))
+        return admit(change, **options)
+
+    rig.outbox.write = write_while_sweeping
+
+    assert ((await rig.post()).status, await rig.actions()) == (201, ["record", "send", "accept", "confirm"])
