@@ -1,7 +1,7 @@
 """Reads for one namespace and credential, one at a time.
 
 Every read makes DuckBrain parse the whole namespace, so a listing costs about as much as a read by id.
-The entries that queue behind a read therefore share the next one.
+The entries that queue behind a read therefore share the next ones, which `planning.py` chooses.
 """
 
 import asyncio
@@ -18,8 +18,10 @@ from outbox.store import Outbox
 from proxy.delivery.holds import Backoff, Held, Signal, monotonic
 from proxy.delivery.link import LONGEST_REST, Link, cause_of
 from proxy.delivery.pacing import key_of
+from proxy.delivery.planning import Costs, Read
+from proxy.delivery.steps import CLOCK_SLACK
 from proxy.duckbrain.client import NoReply, TooLarge
-from proxy.duckbrain.reads import Emptied, Look, Namespaces, ReadFailed, Reads, Unreadable, common_prefix
+from proxy.duckbrain.reads import Emptied, Look, Namespaces, ReadFailed, Reads, Unreadable
 from proxy.duckbrain.records import Record
 from proxy.duckbrain.replies import Reply
 
@@ -79,7 +81,7 @@ class Reader:
         self._read_seconds = 0.0
         self._task: asyncio.Task[None] | None = None
         self._trouble: Backoff | None = None
-        self._too_wide: set[str] = set()
+        self._costs = Costs()
         self._namespaces: Namespaces | None = None
         self._namespaces_asked_at = -math.inf
 
@@ -219,21 +221,28 @@ class Reader:
             await asyncio.sleep(0.1)
 
     async def _answer(self, batch: list[_Ask]) -> None:
-        """`batch` is sorted by key, so that each half of it has a narrower prefix than the whole."""
-        if len(batch) == 1:
-            record = await self._reads.by_id(batch[0].entry.memory_id or "")
-            self._give(batch, [record] if record else [])
-            return
-        prefix = common_prefix([ask.entry.key for ask in batch])
-        if prefix not in self._too_wide:
-            records, too_wide = await self._reads.glance(prefix)
-            if not too_wide:
-                self._give(batch, records)
-                return
-            self._too_wide.add(prefix)
-        middle = len(batch) // 2
-        await self._answer(batch[:middle])
-        await self._answer(batch[middle:])
+        """`batch` is sorted by key."""
+        for read in self._costs.plan([ask.entry.key for ask in batch]):
+            asks, batch, started = batch[: read.keys], batch[read.keys :], monotonic()
+            if read.keys == 1:
+                record = await self._reads.by_id(asks[0].entry.memory_id or "")
+                self._costs.learn(None, 1, monotonic() - started)
+                self._give(asks, [record] if record else [])
+            elif unseen := await self._list(read, asks):
+                await self._answer(unseen)
+
+    async def _list(self, read: Read, asks: list[_Ask]) -> list[_Ask]:
+        """Gives the asks that are left, if the listing was too wide to be read to its end."""
+        started, dates = monotonic(), [ask.entry.sent_date or 0 for ask in asks]
+        after = min(dates) - CLOCK_SLACK if all(dates) else None
+        records, is_cut = await self._reads.glance(read.prefix, most_rows=read.most_rows, after=after)
+        if is_cut and len(records) != read.most_rows:
+            self._costs.rule_out(read.prefix)
+        else:
+            self._costs.learn(read.prefix, len(records), monotonic() - started, is_cut=is_cut)
+        served = {record.id for record in records} if is_cut else None
+        self._give([ask for ask in asks if served is None or ask.entry.memory_id in served], records)
+        return [ask for ask in asks if not ask.answer.done()]
 
     def _give(self, batch: list[_Ask], records: list[Record]) -> None:
         served = {(record.id, record.key): record for record in records}

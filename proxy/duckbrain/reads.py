@@ -28,7 +28,7 @@ _MIB = 2**20
 _EVERYTHING = 10_000_000
 _LOOK_BYTES = 256 * _MIB
 _NEWEST_ROWS = 1000  # a page of November's
-_GLANCE_ROWS = 50_000
+_GLANCE_ROWS = 100_000
 _GLANCE_BYTES = 64 * _MIB
 # DuckBrain's months are those of its own time zone.
 _WIDEST_ZONE = 14 * 3600
@@ -109,13 +109,21 @@ class Reads:
         self._require_ok(reply)
         return parse_record(reply.json)
 
-    async def glance(self, prefix: str) -> tuple[list[Record], bool]:
-        """One bounded listing, and whether a narrower prefix might show records that it left out."""
+    async def glance(
+        self, prefix: str, *, most_rows: int | None = None, after: float | None = None
+    ) -> tuple[list[Record], bool]:
+        """One bounded listing, and whether a narrower prefix might show records that it left out.
+
+        With `after`, a time on DuckBrain's clock, November scans once and lists only what is newer. August
+        ignores it. There is no `domain=`, which could confirm a write in a namespace that nobody can read.
+        """
+        limit = min(most_rows or _GLANCE_ROWS, _GLANCE_ROWS)
+        since = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(after)) if after else ""
         try:
-            page = await self._page(_GLANCE_BYTES, prefix=prefix, limit=_GLANCE_ROWS)
+            page = await self._page(_GLANCE_BYTES, prefix=prefix, limit=limit, after=since)
         except TooLarge:
             return [], True
-        return page.records, bool(page.has_more) and page.rows >= _GLANCE_ROWS
+        return page.records, bool(page.has_more) and page.rows >= limit
 
     async def find(self, memory_id: str) -> Record | None:
         """The live record with this id, if it is served or among the newest. Raises as `look` does."""

@@ -45,6 +45,8 @@ def _november_listing(call: Call) -> dict[str, Any]:
 
     scan = Scan.of(call.state, namespace, _domain(call))
     records = scan.live(_filter(call), historical=request.param("historical") == "true")
+    if after := request.param("after"):
+        records = [record for record in records if str(record.get("timestamp")) >= after.removesuffix("Z")]
     if author := request.param("author"):
         records = [record for record in records if record.get("author") == author]
     for name in request.params:

@@ -1,0 +1,79 @@
+"""Which reads confirm a batch."""
+
+import pytest
+
+from proxy.delivery import planning
+from proxy.delivery.planning import Costs
+from tests.delivery.helpers import november, reads
+from tests.delivery.test_readback import behind_one_read
+
+TWO_FAMILIES = sorted(f"/{family}/{number}" for family in ("status", "tick") for number in range(8))
+UNRELATED = [f"/{letter}/1" for letter in "abcdefghijklmnop"]
+
+
+def measured(scan, rows=None):
+    costs = Costs()
+    costs.learn(None, 1, scan)
+    if rows:
+        costs.learn("/", rows, scan + rows * 40e-6)
+    return costs
+
+
+@pytest.mark.parametrize(
+    ("keys", "scan", "rows", "expected"),
+    [
+        (TWO_FAMILIES, 0.34, 50_000, [(8, "/status/"), (8, "/tick/")]),
+        (TWO_FAMILIES, 5, 50_000, [(16, "/")]),
+        (UNRELATED, 0.34, 50_000, [(16, "/")]),
+        (UNRELATED, 0.05, 50_000, [(1, key) for key in UNRELATED]),
+        (["/same"] * 3, 0.34, 50_000, [(3, "/same")]),
+    ],
+    ids=["narrow listings", "scans are dear", "many families", "rows are dear", "one key"],
+)
+def test_the_plan_follows_the_measured_costs(keys, scan, rows, expected):
+    assert [read[:2] for read in measured(scan, rows).plan(keys)] == expected
+
+
+def test_a_listing_of_unknown_size_is_cut_where_it_stops_paying_and_not_tried_again():
+    costs = measured(0.4)
+    [wide] = costs.plan(TWO_FAMILIES)
+    assert (wide.prefix, wide.most_rows) == ("/", pytest.approx(10_000, abs=1))
+
+    costs.learn("/", wide.most_rows, 0.8, is_cut=True)
+
+    assert [read.prefix for read in costs.plan(TWO_FAMILIES)] == ["/status/", "/tick/"]
+
+
+def test_keys_that_each_extend_the_last_do_not_exhaust_the_stack():
+    keys = ["/" + "k" * length for length in range(1, 900)]
+
+    assert sum(read.keys for read in measured(0.1).plan(keys)) == len(keys)
+
+
+async def test_writes_to_two_families_of_a_crowded_namespace_are_read_narrowly(rig, brain, monkeypatch):
+    monkeypatch.setattr(planning, "_FEW_ROWS", 20)
+    monkeypatch.setattr(planning, "_blend", lambda before, _: before or 1e-6)
+    for number in range(50):
+        brain.seed("h3", f"/c/{number}", "crowds the listing")
+    await rig.post("/measured")
+    brain.requests.clear()
+
+    await behind_one_read(rig, brain, TWO_FAMILIES)
+
+    assert [seen.query.get("prefix") for seen in reads(brain)] == [None, "/", "/status/", "/tick/"]
+    assert reads(brain)[1].query["limit"] == "20"
+
+
+@november
+async def test_november_is_asked_only_for_what_is_newer_than_the_sends(rig, brain):
+    brain.seed("h3", "/tick/old", "text", timestamp="2020-01-01T00:00:00.000Z")
+    await rig.post("/dated")
+    brain.requests.clear()
+
+    await behind_one_read(rig, brain, ["/tick/1", "/tick/2"])
+
+    [_, listing] = reads(brain)
+    assert (
+        "2021" < listing.query["after"] < brain.records("h3", "/tick/1")[0]["timestamp"],
+        "domain" in listing.query,
+    ) == (True, False)
