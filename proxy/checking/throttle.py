@@ -8,6 +8,8 @@ from proxy.duckbrain.replies import Reply
 
 # Just under a quarter, so that no minute has more than that.
 _SHARE = 0.24
+# While the callers have used up half the limit, there is next to nothing to spare.
+_SHARE_WHEN_SCARCE = 0.02
 _LONGEST_REST = 60.0
 
 
@@ -27,7 +29,9 @@ class Throttle:
         try:
             reply = await get(target, max_bytes)
             if limit := reply.number("x-ratelimit-limit"):
-                self._gap = 60 / (limit * _SHARE)
+                left = reply.number("x-ratelimit-remaining")
+                is_scarce = left is not None and left < limit / 2
+                self._gap = 60 / (limit * (_SHARE_WHEN_SCARCE if is_scarce else _SHARE))
             return reply
         finally:
             # DuckBrain is one process, and each read is a scan. So the share holds for its time as well.
