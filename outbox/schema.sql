@@ -459,9 +459,11 @@ WHEN new.state = 'confirmed' AND EXISTS (SELECT 1 FROM troubles)
 BEGIN
     UPDATE troubles SET streak = NULL WHERE streak = new.credential_id;
     DELETE FROM troubles WHERE entry_id = new.restores;
-    DELETE FROM troubles
-    WHERE key = new.key AND namespace IN (new.namespace, '') AND new.operation != 'remove'
-        AND (SELECT position FROM entries WHERE id = entry_id) < new.position;
+    DELETE FROM troubles WHERE code = 'records_returned'
+        AND entry_id IN (SELECT id FROM entries WHERE target_id = new.target_id);
+    DELETE FROM troubles WHERE key = new.key AND namespace IN (new.namespace, '') AND (
+        SELECT position < new.position AND (operation = 'remove') = (new.operation = 'remove')
+        FROM entries WHERE id = entry_id);
     DELETE FROM troubles WHERE entry_id IN (
         SELECT t.entry_id FROM narrations AS n CROSS JOIN troubles AS t CROSS JOIN entries AS e
         WHERE n.entry_id = new.id AND t.key = '' AND t.namespace = new.namespace AND e.id = t.entry_id

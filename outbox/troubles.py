@@ -115,6 +115,13 @@ class Troubles(Queries):
             [namespace],
         )
 
+    def last_confirmed(self, namespace: str) -> Entry | None:
+        return self._first(
+            """entries INDEXED BY entries_by_namespace
+            WHERE namespace = ? AND state = 'confirmed' ORDER BY id DESC""",
+            [namespace],
+        )
+
     def checks(self, *, failed: bool = False) -> list[Check]:
         return [Check(*row) for row in self._rows("SELECT * FROM checks WHERE code NOTNULL >= ?", [failed])]
 

@@ -12,13 +12,13 @@ from itertools import islice
 import structlog
 
 from outbox.edits import Edits
-from outbox.entry import Headers
+from outbox.entry import Headers, Operation
 from outbox.errors import OutboxError
 from outbox.queries import Queries
 from outbox.reader import read_only
 from outbox.store import Outbox
 from outbox.troubles import Amiss, Check, Troubles
-from proxy.checking.examine import AMISS, Examined, Job, examine, on_a_thread
+from proxy.checking.examine import AMISS, Examined, Job, examine, no_longer_amiss, on_a_thread
 from proxy.checking.settings import Checking
 from proxy.checking.throttle import Throttle
 from proxy.delivery.courier import Courier
@@ -204,11 +204,8 @@ class Checker:
             await self._outbox.write(lambda edits: Troubles(edits).keep_check(after))
 
     async def _keep_amiss(self, namespace: str, findings: list[Finding]) -> None:
-        known = await self._outbox.read(
-            lambda each: Troubles(each).amiss_ids(namespace, list(AMISS.values()))
-        )
         found = [Amiss(each.entry.id, AMISS[each.fate], each.cause, each.remedy) for each in findings]
-        ended = list(known - {each.entry_id for each in found})
+        ended = await self._outbox.read(partial(no_longer_amiss, namespace=namespace, findings=findings))
         for start in range(0, max(len(found), len(ended)), _BATCH):
             batch = slice(start, start + _BATCH)
             await self._outbox.write(partial(_revise, found=found[batch], ended=ended[batch]))
@@ -257,6 +254,6 @@ def _missing_records(queries: Queries) -> list[tuple[Check, str]]:
             entry = troubles.newest_standing(check.namespace)
         else:
             entry = None if check.code else troubles.entry(amiss.get(check.namespace, 0))
-        if entry and entry.operation != "remove":
+        if entry and entry.operation is not Operation.REMOVE:
             missing.append((check, str(entry.memory_id)))
     return missing

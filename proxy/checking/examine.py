@@ -4,13 +4,15 @@ It blocks on the outbox and parses whole listings, so it runs on a thread, with 
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from outbox.audit import Audit
+from outbox.entry import Entry, Operation
+from outbox.queries import Queries
 from outbox.reader import read_only
 from outbox.troubles import Troubles
 from proxy.delivery.verify.judgement import Fate, Finding
@@ -21,7 +23,11 @@ from proxy.health.findings import FindingCode
 
 T = TypeVar("T")
 
-AMISS = {Fate.LOST: FindingCode.RECORDS_LOST, Fate.UNCLEAR: FindingCode.RECORDS_UNCLEAR}
+AMISS = {
+    Fate.LOST: FindingCode.RECORDS_LOST,
+    Fate.UNCLEAR: FindingCode.RECORDS_UNCLEAR,
+    Fate.CAME_BACK: FindingCode.RECORDS_RETURNED,
+}
 
 
 class Job(NamedTuple):
@@ -51,15 +57,27 @@ async def examine(job: Job, get: Get) -> Examined:
             await Verifier(Audit(queries), reads, job.namespace, Scope(since, job.store)).add_to(found)
             return [each for each in found.findings if each.fate in AMISS]
 
-        newest = Troubles(queries).newest_standing(job.namespace)
-        until = newest.updated_at if newest else job.since
+        async def is_as_left(entry: Entry) -> bool:
+            return bool(await reads.by_id(str(entry.memory_id))) != (entry.operation is Operation.REMOVE)
+
+        troubles = Troubles(queries)
+        newest, last = troubles.newest_standing(job.namespace), troubles.last_confirmed(job.namespace)
+        until = last.updated_at if last else job.since
         if job.since:
-            is_served = newest is None or await reads.by_id(str(newest.memory_id))
+            samples = [newest] if newest else []
+            samples += [last] if last and last.operation is Operation.REMOVE else []
+            is_well = all([await is_as_left(each) for each in samples])
             # One write after a restore from a backup is enough for the newest record to be there. So read
             # back all since the last check, and with them the record that was the newest then.
-            if is_served and (until <= job.since or not await survey(job.since)):
+            if is_well and (until <= job.since or not await survey(job.since)):
                 return Examined(until, None)
         return Examined(until, await survey(0))
+
+
+def no_longer_amiss(queries: Queries, namespace: str, findings: Iterable[Finding]) -> list[int]:
+    """The entries that an earlier check found amiss, and that the findings of a full survey do not."""
+    known = Troubles(queries).amiss_ids(namespace, list(AMISS.values()))
+    return list(known.difference(each.entry.id for each in findings if each.fate in AMISS))
 
 
 async def on_a_thread(work: Callable[[Get], Coroutine[Any, Any, T]], get: Get) -> T:

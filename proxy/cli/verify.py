@@ -91,6 +91,8 @@ async def _run(
 ) -> None:
     """Adds to `survey` the namespaces that one credential is for."""
     from outbox.store import open_outbox
+    from outbox.troubles import Troubles
+    from proxy.checking.examine import no_longer_amiss
     from proxy.cli.progress import progress_line
     from proxy.cli.session import connect
     from proxy.delivery.verify.remedy import Remedies
@@ -98,6 +100,7 @@ async def _run(
     from proxy.reconcile.evidence import NoVerdict, or_no_verdict
 
     first = len(survey.findings)
+    over: list[int] = []
     try:
         with progress_line("verify") as progress, or_no_verdict():
             async with connect(access, credential) as session:
@@ -114,6 +117,12 @@ async def _run(
                         survey.findings[found:] = [
                             each._replace(remedy=None) for each in survey.findings[found:]
                         ]
+                    else:
+                        if apply and not scope.since:
+                            over += no_longer_amiss(audit, namespace, survey.findings[found:])
+                if over:  # a proxy that is stopped would not notice
+                    async with open_outbox(access.outbox, secret=outbox_secret()) as outbox:
+                        await outbox.write(lambda edits: Troubles(edits).forget(over))
                 if apply and any(finding.remedy for finding in survey.findings[first:]):
                     async with open_outbox(access.outbox, secret=outbox_secret()) as outbox:
                         remedies = Remedies(outbox, session.writer, access.retries, credential)

@@ -24,6 +24,9 @@ log = structlog.get_logger()
 _PROBE = "/api/_probe"
 _PROBE_TIMEOUT = 3.0
 _LONGEST_PROBE_PAUSE = 2.0
+# Without a reply for this long, DuckBrain is asked whether it is there, and given this long to say so.
+_IDLE = 10.0
+_IDLE_PROBE_TIMEOUT = 5.0
 # A held delivery comes back this often, to see changes to its entry and to make room for others.
 LONGEST_REST = 5.0
 # For how long a `Date` tells DuckBrain's time. Clocks drift apart.
@@ -48,6 +51,11 @@ class Link:
         # Whether the upstream has turned out to be this proxy.
         self.looped = False
         self.paused = False
+        # Fires when `silence` begins or ends.
+        self.changed = Signal()
+        # Why a probe had no answer. It holds no delivery back: a slow DuckBrain may yet take a write.
+        self._unanswered: str | None = None
+        self._heard_at = monotonic()
         self._client = client
         self._down_since = 0.0
         self._went_down = asyncio.Event()
@@ -64,6 +72,11 @@ class Link:
         was_paused, self.paused = self.paused, paused
         if was_paused and not paused:
             self.recovered()
+
+    @property
+    def silence(self) -> str | None:
+        """Why DuckBrain does not answer, be it a delivery or a probe that found out."""
+        return self.outage or self._unanswered
 
     def down_for(self) -> float:
         return monotonic() - self._down_since if self.outage else 0.0
@@ -155,6 +168,7 @@ class Link:
                 self.metrics.requests.labels("GET").inc()
                 reply = await self._client.request("GET", target, credential, max_bytes=max_bytes)
                 turn.observe(reply)
+                self._hear(reply)
             if reply.status != 429:
                 return reply
 
@@ -187,18 +201,29 @@ class Link:
                 raise
             turn.observe(reply)
             self.looped = reply.is_loop
-            self._note_date(reply)
+            self._hear(reply)
             self._note_up()
             return reply
 
-    def _note_date(self, reply: Reply) -> None:
+    def _hear(self, reply: Reply) -> None:
+        if reply.is_loop or (reply.status >= 502 and not reply.is_from_duckbrain):
+            self._note_unanswered(f"what stands in DuckBrain's place answers {reply.summary()}")
+            return
+        self._heard_at = monotonic()
+        self._note_unanswered(None)
         if date := header(reply.headers, "date"):
             self._dated = (Reply(reply.status, (("Date", date),), b"", reply.at), monotonic())
+
+    def _note_unanswered(self, cause: str | None) -> None:
+        was, self._unanswered = self._unanswered, cause
+        if bool(was) != bool(cause):
+            self.changed.fire()
 
     def _note_down(self, cause: str) -> None:
         if not self.outage:
             self._down_since = monotonic()
             self._went_down.set()
+            self.changed.fire()
             log.warning("upstream.down", cause=cause)
         self.outage = cause
 
@@ -207,6 +232,7 @@ class Link:
             log.info("upstream.up", after_seconds=round(self.down_for(), 1))
             self.outage = None
             self._went_down.clear()
+            self.changed.fire()
             self.recovered()
 
     async def probe_while_down(self) -> None:
@@ -223,8 +249,26 @@ class Link:
         """End an outage if DuckBrain replies."""
         try:
             with suppress(TooLarge):
-                self._note_date(await self._client.request("GET", _PROBE, within=_PROBE_TIMEOUT))
+                self._hear(await self._client.request("GET", _PROBE, within=_PROBE_TIMEOUT))
         except NoReply as error:
             self.outage = self.outage and cause_of(error)
         else:
             self._note_up()
+
+    async def probe_when_idle(self) -> None:
+        """Runs for ever, so that an outage is known before a write meets it, or long before one times out."""
+        while True:
+            await asyncio.sleep(_LONGEST_PROBE_PAUSE)
+            is_idle = monotonic() - self._heard_at >= _IDLE and not self.paused
+            if not self.outage and (is_idle or self._unanswered):
+                await self.ask_if_there()
+
+    async def ask_if_there(self) -> None:
+        began = monotonic()
+        try:
+            self._hear(await self._client.request("GET", _PROBE, within=_IDLE_PROBE_TIMEOUT))
+        except NoReply as error:
+            if self._heard_at <= began:
+                self._note_unanswered(cause_of(error))
+        except TooLarge:
+            self._heard_at = monotonic()

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from outbox.bounds import Bounds, is_nearly_full, is_nearly_full_for_strangers, remembered
 from outbox.errors import OutboxError
-from outbox.listing import Filter
 from outbox.locks import beside, has_driver
 from outbox.queries import Queries
 from outbox.reader import NoOutbox, read_only
 from outbox.states import UNFINISHED, State
+from outbox.troubles import Troubles
 from proxy.delivery.binding import outbox_identity
 from proxy.doctor.findings import Finding, Status, fault, ok, skipped, warning
 from proxy.doctor.upstream import Seen
@@ -26,7 +26,7 @@ _RESTORE = "If it is damaged: stop the proxy, move the outbox's files aside, and
 class Contents:
     findings: list[Finding]
     may_grow_by: int = Bounds().max_size
-    # Of the namespaces asked about, those in which this very DuckBrain has confirmed a write.
+    # Of the namespaces asked about, those in which this very DuckBrain should serve a record.
     written_to: set[str] = field(default_factory=set)
 
 
@@ -54,7 +54,7 @@ def _unusable(finding: Finding) -> Contents:
 
 
 def _was_written(queries: Queries, namespace: str) -> bool:
-    return any(True for _ in queries.matching(Filter([State.CONFIRMED], namespace)))
+    return Troubles(queries).newest_standing(namespace) is not None
 
 
 def _upstream(queries: Queries, outbox: Path, api: Address, seen: Seen) -> Finding:

@@ -3,9 +3,11 @@
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import aclosing, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from outbox.audit import Audit
 from outbox.entry import Headers
 from outbox.errors import OutboxError
 from outbox.reader import read_only
@@ -92,7 +94,13 @@ async def _visit(set_up: SetUp, progress: Callable[[str], None]) -> list[tuple[P
             if visits and visits[-1][1].findings["server"].status is Status.FAULT:
                 visits.append((project, visits[-1][1]))
             else:
-                seen = await check_upstream(client, credential, project.namespace, patience=patience)
+                seen = await check_upstream(
+                    client,
+                    credential,
+                    project.namespace,
+                    patience=patience,
+                    emptied=partial(_was_emptied, set_up.outbox, project.namespace),
+                )
                 visits.append((project, seen))
         if set_up.others is None:
             return visits
@@ -105,17 +113,31 @@ async def _visit(set_up: SetUp, progress: Callable[[str], None]) -> list[tuple[P
             if seen.has_failed:  # the store can still be read
                 seen = Seen({"namespace": skipped("namespace", "an earlier check failed")}, has_failed=True)
             else:
-                seen = await check_namespace(client, credential, name, patience=patience, like=seen)
+                seen = await check_namespace(
+                    client,
+                    credential,
+                    name,
+                    patience=patience,
+                    like=seen,
+                    emptied=partial(_was_emptied, set_up.outbox, name),
+                )
             visits.append((other._replace(namespace=name), seen))
     return visits
 
 
+async def _was_emptied(outbox: Path, namespace: str, keys: Iterable[str]) -> bool:
+    with suppress(OutboxError), read_only(outbox) as queries:
+        return Audit(queries).saw_emptied(namespace, keys)
+    return False
+
+
 def _known_here(set_up: SetUp) -> set[str]:
-    """The namespaces that the outbox has written to, and those in the store."""
+    """The namespaces in which the outbox expects a record, and those in the store."""
     names: set[str] = set()
     if set_up.others:
         with suppress(OutboxError), read_only(set_up.outbox) as queries:
-            names.update(Troubles(queries).written_namespaces())
+            troubles = Troubles(queries)
+            names.update(filter(troubles.newest_standing, troubles.written_namespaces()))
         other = set_up.others[0]
         if other.store and not other.store_is_a_guess:
             with suppress(OSError):  # its own check says so

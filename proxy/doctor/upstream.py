@@ -13,7 +13,7 @@ from outbox.entry import Headers
 from proxy.delivery.holds import monotonic
 from proxy.doctor.findings import Finding, fault, ok, skipped, warning
 from proxy.duckbrain.client import Client, NoReply, TooLarge
-from proxy.duckbrain.reads import ReadFailed, Reads, Unreadable
+from proxy.duckbrain.reads import Emptied, ReadFailed, Reads, Unreadable
 from proxy.duckbrain.replies import Reply
 
 CHECKS = ("server", "host", "key", "generation", "namespace", "rate-limit")
@@ -27,6 +27,8 @@ class Served(Enum):
 
     RECORDS = auto()
     NOTHING = auto()
+    # Nothing, since callers have deleted every record through the proxy.
+    EMPTIED = auto()
     MISSING = auto()
     UNREADABLE = auto()
 
@@ -52,9 +54,11 @@ class _Failed(Exception):
         self.is_general = check not in ("key", "namespace")
 
 
-async def check_upstream(client: Client, credential: Headers, namespace: str, *, patience: float) -> Seen:
+async def check_upstream(
+    client: Client, credential: Headers, namespace: str, *, patience: float, emptied: Emptied | None = None
+) -> Seen:
     """Gives a finding for each of `CHECKS`. A request gets `patience` seconds, waits after a 429 included."""
-    visit = _Visit(client, credential, namespace, patience)
+    visit = _Visit(client, credential, namespace, patience, emptied)
     try:
         await visit.run()
     except _Failed as failed:
@@ -66,10 +70,10 @@ async def check_upstream(client: Client, credential: Headers, namespace: str, *,
 
 
 async def check_namespace(
-    client: Client, credential: Headers, namespace: str, *, patience: float, like: Seen
+    client: Client, credential: Headers, namespace: str, *, patience: float, like: Seen, emptied: Emptied
 ) -> Seen:
     """One more namespace of the DuckBrain that `like` has seen. Its only finding is that of `namespace`."""
-    visit = _Visit(client, credential, namespace, patience)
+    visit = _Visit(client, credential, namespace, patience, emptied)
     visit.seen = replace(like, findings={}, served=None)
     try:
         await visit.run_again()
@@ -90,7 +94,15 @@ async def listed_namespaces(client: Client, credential: Headers, *, patience: fl
 
 
 class _Visit:
-    def __init__(self, client: Client, credential: Headers, namespace: str, patience: float) -> None:
+    def __init__(
+        self,
+        client: Client,
+        credential: Headers,
+        namespace: str,
+        patience: float,
+        emptied: Emptied | None = None,
+    ) -> None:
+        self._emptied = emptied
         self.seen = Seen()
         self.last_status: int | None = None
         self._client = client
@@ -123,7 +135,9 @@ class _Visit:
             await asyncio.sleep(min(2 * 60 / limit, self._patience))
 
     def reads(self) -> Reads:
-        return Reads(lambda target, _: self._get(target, self._credential), self._namespace)
+        return Reads(
+            lambda target, _: self._get(target, self._credential), self._namespace, emptied=self._emptied
+        )
 
     async def _get(self, target: str, credential: Headers = ()) -> Reply:
         give_up = monotonic() + self._patience
@@ -243,7 +257,9 @@ class _Visit:
             self.seen.served, finding = Served.RECORDS, ok("namespace", f"{name} is readable")
         else:
             try:
-                await self.reads().check_readable()
+                reads = self.reads()
+                await reads.check_readable()
+                is_emptied = await reads.was_emptied(await reads.keys())
             except Unreadable as error:
                 self.seen.served, finding = Served.UNREADABLE, fault("namespace", str(error), fix)
             except ReadFailed as error:
@@ -254,6 +270,8 @@ class _Visit:
                 what = f"{name} serves no record: it is empty, or has lost its manifest"
                 self.seen.served = Served.NOTHING
                 finding = warning("namespace", what, "If it should have records, add --store DIR.")
+                if is_emptied:
+                    self.seen.served, finding = Served.EMPTIED, ok("namespace", f"{name} has been emptied")
         self.note(finding)
 
 

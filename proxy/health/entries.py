@@ -15,6 +15,11 @@ _DAY = 86400
 # A command for more entries than this names their finding instead.
 _MOST_IDS = 20
 _STRANGERS = "strangers"
+_BEFORE_A_RETRY: dict[Code | None, str] = {
+    Code.STILL_SERVED: "Write any record to its domain, so that DuckBrain sees its own tombstone,",
+    Code.REMOVED: "Make sure that the record is wanted although a caller removed it,",
+    Code.NOWHERE: "Make any write without a namespace, which shows where such writes go,",
+}
 
 
 def about_entries(troubles: Troubles, commands: Commands, *, now: float) -> Iterator[Finding]:
@@ -82,10 +87,11 @@ class _Wording:
         was = "was" if count == 1 else "were"
         retry = self._retry_with_key() if self.first.credential_id else self._outbox("retry")
         if code == FindingCode.CREDENTIAL_REFUSED:
+            but = ", but for PUTs and DELETEs, which their caller must repeat" if self.first.removes else ""
             return (
                 f"DuckBrain has refused {writes} of {_whose(subject)}, which it once accepted",
                 "Give the caller a key that DuckBrain accepts. With such a key in the file, "
-                f"{self._retry_with_key()} sends what was refused. To give it up instead, run {ack}.",
+                f"{self._retry_with_key()} sends what was refused{but}. To give it up instead, run {ack}.",
             )
         if code == FindingCode.WRITES_REFUSED:
             whose = f" of {_whose(subject)}" if subject == _STRANGERS else ""
@@ -97,7 +103,7 @@ class _Wording:
         if code == FindingCode.NARRATION_REFUSED:
             what = f"{counted(count, 'narration')} of {subject} {was} refused"
         advice = f"Mend the caller and have it write again; {self.commands('outbox', 'show', self.first.id)} "
-        if self.first.cause_code is Code.REFUSED:
+        if self.first.cause_code is Code.REFUSED and not self.first.removes:
             advice += f"has a body. If DuckBrain was at fault, run {retry}. "
         else:
             advice += "has a body. "
@@ -110,7 +116,8 @@ class _Wording:
             force = self._outbox("retry", "--force")
             return what, f"To keep the later value, run {discard}. To replace it, run {force}."
         if subject == "other":
-            return what, f"Mend the cause and run {self._outbox('retry')}, or give up with {discard}."
+            when = _BEFORE_A_RETRY.get(self.first.cause_code, "Mend the cause")
+            return what, f"{when} and run {self._outbox('retry')}, or give up with {discard}."
         retry = self._retry_with_key("--state", "parked")
         if subject == _STRANGERS:
             listing = self._outbox("list", by_finding=True)

@@ -28,6 +28,7 @@ class FindingCode(StrEnum):
     RELOAD_REFUSED = "reload_refused"
 
     WRITES_REFUSED = "writes_refused"
+    WRITES_UNRECORDED = "writes_unrecorded"
     STRANGERS_PARKED = "strangers_parked"
     CANNOT_CHECK = "cannot_check"
     WATCH_UNSURE = "watch_unsure"
@@ -41,6 +42,7 @@ class FindingCode(StrEnum):
 ONLY_WARNINGS = frozenset(
     {
         FindingCode.WRITES_REFUSED,
+        FindingCode.WRITES_UNRECORDED,
         FindingCode.STRANGERS_PARKED,
         FindingCode.CANNOT_CHECK,
         FindingCode.WATCH_UNSURE,

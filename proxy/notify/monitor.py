@@ -20,6 +20,7 @@ from proxy.delivery.link import Link
 from proxy.health.diagnosis import Diagnosis, diagnose, unusable_outbox
 from proxy.health.findings import Finding, FindingCode
 from proxy.health.serving import Commands, Live, Outage
+from proxy.health.words import counted
 from proxy.notify.notifier import Copy, Notifier
 from proxy.notify.settings import Notify
 from proxy.notify.targets import Undelivered, request, targets_of
@@ -32,7 +33,8 @@ _POLL = 2.0
 _REST = 20
 _LEAST_REST = 0.1
 _WRITE_CHECK = 30.0
-_STALL = 20.0
+_STALL = 20
+_DAY = 86400.0
 _BEAT = 60.0
 _HEARTBEAT = "the --heartbeat URL"
 
@@ -48,6 +50,7 @@ class Monitor:
         self._commands = Commands(outbox.path)
         self._reported: dict[str, Finding] = {}
         self._down_since: float | None = None
+        self._unrecorded, self._unrecorded_at = 0, 0.0
         self._beat_failure: str | None = None
         self._write_check_at = monotonic() + _WRITE_CHECK
         self._problems: dict[str, Finding] = {}
@@ -65,7 +68,8 @@ class Monitor:
         self.configure(settings)
         self._copy.keep(self.live().to_json())  # what an earlier run knew is over
         self._outbox.subscribe(self._notice)
-        self._tasks = [asyncio.create_task(self._run())]
+        work = (self._run(), self._follow_link(), self._link.probe_when_idle())
+        self._tasks = [asyncio.create_task(each) for each in work]
 
     def configure(self, settings: Notify) -> None:
         """Take new settings. Raises `ValueError`, and changes nothing, if a URL cannot be sent to."""
@@ -93,7 +97,7 @@ class Monitor:
             self._stirred.set()
 
     def live(self) -> Live:
-        down = self._link.outage
+        down = self._link.silence
         self._down_since = (self._down_since or time.time()) if down else None
         failures = self._notifier.failures | ({_HEARTBEAT: self._beat_failure} if self._beat_failure else {})
         unheard = [self._unheard(name, cause) for name, cause in failures.items()]
@@ -125,7 +129,15 @@ class Monitor:
         if self._problems or not update.entry or update.entry.state in (State.REJECTED, State.PARKED):
             self._stirred.set()
 
+    async def _follow_link(self) -> None:
+        while True:
+            await self._link.changed.wait(None)
+            self._down_since = self._down_since if self._link.silence else None
+            self._stirred.set()
+
     async def _run(self) -> None:
+        if FindingCode.UPSTREAM_DOWN in self._notifier.incidents:  # or a restart would pass for its end
+            await self._link.ask_if_there()
         while True:
             self._stirred.clear()
             began = monotonic()
@@ -139,6 +151,7 @@ class Monitor:
                     await self._stirred.wait()
 
     async def _look(self) -> None:
+        self._count_unrecorded()
         findings, is_whole = await self._findings()
         self._copy.keep(self.live().to_json())
         problems = {each.id: each for each in findings if each.is_problem}
@@ -150,6 +163,21 @@ class Monitor:
             log.info("problem.ended", code=self._problems[each].code, summary=self._problems[each].what[:200])
         self._problems = problems
         self._notifier.consider(findings, after=self._settings.after, is_whole=is_whole)
+
+    def _count_unrecorded(self) -> None:
+        """Such a write leaves no entry, and its cause may be over before a diagnosis can see that."""
+        [writes] = self._link.metrics.writes.collect()
+        count = next(int(each.value) for each in writes.samples if each.labels["outcome"] == "unrecorded")
+        if count > self._unrecorded:
+            self._unrecorded, self._unrecorded_at = count, monotonic()
+            self._reported[FindingCode.WRITES_UNRECORDED] = Finding(
+                f"{counted(count, 'write')} could not be recorded since the proxy started",
+                "the log's write.unrecorded lines have each key and cause",
+                "Have the callers write them again.",
+                FindingCode.WRITES_UNRECORDED,
+            )
+        elif monotonic() - self._unrecorded_at > _DAY:
+            self._reported.pop(FindingCode.WRITES_UNRECORDED, None)
 
     async def _findings(self) -> tuple[list[Finding], bool]:
         """With whether they are all there are. Never raises, since that would be silence."""
@@ -173,15 +201,22 @@ class Monitor:
     async def _diagnose(self) -> Diagnosis:
         if self._outbox.damage:
             raise self._outbox.damage.with_traceback(None)
+        reading = asyncio.create_task(self._read_diagnosis())
         try:
-            async with asyncio.timeout(_STALL):
-                # An idle proxy writes nothing, and so would not know that it cannot.
-                if monotonic() >= self._write_check_at:
-                    await self._outbox.check_writable()
-                    self._write_check_at = monotonic() + _WRITE_CHECK
-                return await self._outbox.read(self.diagnosis())
-        except TimeoutError:
-            raise unusable(self._outbox.path, f"its disk has stalled for {_STALL:g} s") from None
+            for _ in range(_STALL):  # by the second, so that a machine that was suspended is no stalled disk
+                if (await asyncio.wait([reading], timeout=1))[0]:
+                    return reading.result()
+        finally:
+            if not reading.cancel():
+                reading.exception()  # which nobody has asked for, if this was cancelled meanwhile
+        raise unusable(self._outbox.path, f"its disk has stalled for {_STALL} s")
+
+    async def _read_diagnosis(self) -> Diagnosis:
+        # An idle proxy writes nothing, and so would not know that it cannot.
+        if monotonic() >= self._write_check_at:
+            await self._outbox.check_writable()
+            self._write_check_at = monotonic() + _WRITE_CHECK
+        return await self._outbox.read(self.diagnosis())
 
     async def _beat(self, url: str) -> None:
         while True:

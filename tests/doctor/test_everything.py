@@ -56,6 +56,12 @@ async def test_a_dead_duckbrain_is_asked_once_and_a_ledger_needs_its_namespace(c
     assert (await command("--events", "events.jsonl")).exit_code == 2
 
 
+async def test_a_namespace_that_callers_have_emptied_is_no_fault(doctor, rig):
+    await rig.request("DELETE", f"/api/memories/{(await rig.post()).json['id']}?namespace=h3")
+
+    assert (await doctor()).says("namespace", "ok", "emptied")
+
+
 async def test_progress_is_a_bar(rig, brain, path):
     for name in "abcd":
         await rig.post(namespace=name)

@@ -9,6 +9,8 @@ import pytest
 
 from outbox.states import State
 from proxy.checking.settings import Checking
+from proxy.checking.throttle import Throttle
+from proxy.duckbrain.replies import Reply
 from proxy.notify.settings import Notify
 from proxy.testing import Fault, StandIn
 from tests.delivery.helpers import KEY_ONE, arrival_times, both, contents, in_state, reads
@@ -189,6 +191,36 @@ async def test_a_record_that_was_deleted_on_purpose_is_no_loss(rig, brain):
     assert await check(rig) == []
 
 
+@pytest.mark.parametrize("way_out", ["ack", "delete"])
+async def test_a_deleted_record_that_came_back_is_a_problem(rig, brain, operator, way_out):
+    await rig.post("/kept")
+    target = f"/api/memories/{(await rig.post()).json['id']}?namespace=h3"
+    restore = back_up(brain)
+    await rig.request("DELETE", target)
+    assert await check(rig) == []
+    restore()
+    assert await check(rig) == ["problem records_returned"]
+
+    [problem] = (await status(rig))["problems"]
+    await (follow(problem, "outbox ack") if way_out == "ack" else rig.request("DELETE", target))
+    assert (await findings(rig), await check(rig)) == ([], [])
+    assert (await follow(problem, "verify"))["verdict"] == "VERIFIED"
+
+
+async def test_with_the_proxy_stopped_the_advice_ends_a_loss_that_is_over(rig, brain, operator):
+    await rig.post("/kept")
+    older = back_up(brain)
+    await rig.post("/lost")
+    newer = back_up(brain)
+    older()
+    await check(rig)
+    await rig.stop()
+    newer()
+    await follow(operator.json("status", exits=1)["problems"][0], "verify --apply")
+
+    assert (operator.json("status")["findings"], len(brain.posts)) == ([], 2)
+
+
 async def test_a_pause_holds_the_checks_and_a_stop_does_not_wait_for_them(rig, brain, operator):
     await rig.post()
     operator.run("outbox pause")
@@ -235,3 +267,14 @@ async def test_a_round_stretches_to_a_quarter_of_the_rate_limit(limited):
     assert await check(rig) == []
     assert len(times) >= 8
     assert min(later - earlier for earlier, later in pairwise(times)) >= 4 * 60 / 600
+
+
+async def test_checks_leave_a_scarce_limit_to_the_callers():
+    async def get(*_):
+        return Reply(200, (("X-RateLimit-Limit", "6000"), ("X-RateLimit-Remaining", "2999")), b"")
+
+    throttle, began = Throttle(), time.monotonic()
+    for _ in range(3):
+        await throttle.get(get, "/", 1)
+
+    assert time.monotonic() - began >= 2 * 50 * 60 / 6000

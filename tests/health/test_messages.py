@@ -142,6 +142,15 @@ async def test_an_outbox_that_takes_no_write_is_told_from_memory(idle_rig, recei
     await receiver.told("resolved outbox_unusable")
 
 
+async def test_a_stalled_disk_is_told(idle_rig, receiver):
+    rig = await idle_rig.start(notify=Notify((receiver.url,), after=0))
+    read, rig.outbox.read = rig.outbox.read, lambda _: asyncio.Event().wait()
+    message = await receiver.told("problem outbox_unusable")
+    rig.outbox.read = read
+
+    assert "stalled" in message["cause"]
+
+
 async def test_a_message_holds_no_body_or_key_and_markup_stays_text(idle_rig, brain, receiver):
     through_apprise = receiver.url.replace("http://", "json://")
     rig = await idle_rig.start(notify=Notify((receiver.url, through_apprise), after=0))

@@ -99,7 +99,9 @@ def accounted_for(case: Case) -> Finding | None:
     if case.is_tombstoned:
         return Finding(entry, Fate.DELETED, "the store has its tombstone")
     if case.is_written_off:
-        return Finding(entry, Fate.WRITTEN_OFF, "a later value had replaced it; its body is in the outbox")
+        return Finding(
+            entry, Fate.WRITTEN_OFF, "it was superseded, or its loss accepted; its body is in the outbox"
+        )
     return None
 
 

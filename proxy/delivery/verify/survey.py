@@ -102,7 +102,11 @@ class Verifier:
             if not all(findings) or any(map(listing.has_target, entries)):
                 listing, findings = await self._investigate(entries)
             removals = [entry for entry in entries if entry.operation is Operation.REMOVE]
-            back = [judgement.came_back(entry) for entry in removals if listing.has_target(entry)]
+            back = [
+                judgement.came_back(entry)
+                for entry in removals
+                if listing.has_target(entry) and not self._recorded(entry).is_written_off
+            ]
             survey.findings += [*filter(None, findings), *back]
             for extra in self._extras(entries, listing):
                 survey.extras.setdefault(extra.memory_id, extra)
