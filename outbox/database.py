@@ -39,6 +39,7 @@ class Database:
         self._path = path
         self._secret = secret
         self._drives = drive
+        self._is_synced = True
         with explained(path), ExitStack() as opened:
             if drive:
                 opened.enter_context(driver_lock(path))
@@ -94,6 +95,12 @@ class Database:
             if not self._drives and has_driver(self._path):
                 raise unusable(self._path, "an older release is serving it; restart the proxy with this one")
             schema.upgrade(db)
+
+    def set_synced(self, is_synced: bool) -> None:
+        """Whether the commits that follow wait for the disk. One that does takes all before it along."""
+        if is_synced != self._is_synced:
+            self.connection.execute(f"PRAGMA synchronous = {'FULL' if is_synced else 'NORMAL'}")
+            self._is_synced = is_synced
 
     def commit(self, changes: Sequence[Change]) -> list[object]:
         """Apply all the changes with one sync. Gives each one's result, or the exception that it raised."""

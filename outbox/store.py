@@ -64,6 +64,7 @@ class Outbox:
         self._queue: list[_Job] = []
         self._writer: asyncio.Task[None] | None = None
         self._subscribers: list[Callable[[Update], None]] = []
+        self._needs_sync = False
         self._closed = False
         self._has_failed = False
 
@@ -118,13 +119,19 @@ class Outbox:
         return lambda: self._subscribers.remove(subscriber)
 
     def write(
-        self, change: Callable[[Edits], T], *, lazily: bool = False, by: str | None = None
+        self,
+        change: Callable[[Edits], T],
+        *,
+        lazily: bool = False,
+        by: str | None = None,
+        synced: bool = True,
     ) -> "asyncio.Future[T]":
         """Queue `change`, which runs whole or not at all, after those queued before it.
 
         The future is done once the change is synced to disk, and fails with `OutboxError` if it cannot be.
         Cancelling it withdraws a change that has not begun. `change` may be rolled back and run again.
-        With `lazily` it waits a moment for the next commit, so as not to stand in that one's way.
+        With `lazily` it waits a moment for the next commit, so as not to stand in that one's way. Unless
+        it must be `synced`, a power cut may undo it until a later change has been.
         """
         self._check_open()
         done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
@@ -136,6 +143,7 @@ class Outbox:
             return result
 
         self._queue.append((apply, done))
+        self._needs_sync |= synced
         if not lazily:
             self._start_writing()
         elif len(self._queue) == 1:
@@ -162,13 +170,18 @@ class Outbox:
         try:
             while self._queue:
                 batch, self._queue = self._queue, []
-                await self._commit(batch)
+                synced, self._needs_sync = self._needs_sync, False
+                await self._commit(batch, synced=synced)
         finally:
             self._writer = None
 
-    async def _commit(self, batch: list[_Job]) -> None:
+    async def _commit(self, batch: list[_Job], *, synced: bool) -> None:
+        def commit() -> list[object]:
+            self._database.set_synced(synced)
+            return self._database.commit([job[0] for job in batch])
+
         try:
-            results = await self._run(lambda: self._database.commit([job[0] for job in batch]))
+            results = await self._run(commit)
         except Exception as error:
             self._has_failed = True
             results = [error] * len(batch)

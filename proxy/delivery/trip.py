@@ -212,8 +212,13 @@ class Trip:
             # Asked here, to spare the usual case a read.
             return entry, edits.heads(*key_of(entry)) if entry.state is State.CONFIRMED else None
 
+        # If a power cut undoes these, a look finds the record again. The caller's answer is followed by a
+        # sync at once, for its credit.
+        can_be_found = before.names_namespace and commit.moves in ((Move.ACCEPT,), (Move.CONFIRM,))
         try:
-            entry, self._next = await self._insist(change)
+            entry, self._next = await self._insist(
+                change, synced=not (can_be_found and self.delivery.callers)
+            )
         except Stale:
             # An operator got in between, and the history must still show what DuckBrain did.
             if commit.memory_id:
@@ -237,11 +242,11 @@ class Trip:
         )
         return entry
 
-    async def _insist(self, change: Callable[[Edits], T]) -> T:
+    async def _insist(self, change: Callable[[Edits], T], *, synced: bool = True) -> T:
         """Outlast a full disk: what DuckBrain said is held only here until it is saved."""
         while True:
             try:
-                return await self._outbox.write(change, by=BY_TRIP)
+                return await self._outbox.write(change, by=BY_TRIP, synced=synced)
             except OutboxError as error:
                 self.note_trouble(error)
                 await asyncio.sleep(OUTBOX_RETRY)

@@ -21,6 +21,17 @@ def keys_on_disk(path):
         return [entry.key for entry in queries.matching(Filter())]
 
 
+async def test_a_commit_is_synced_unless_none_of_its_changes_needs_that(path):
+    def level(edits):
+        return edits._value("PRAGMA synchronous")
+
+    async with open_outbox(path) as outbox:
+        alone = await outbox.write(level, synced=False)
+        together = await asyncio.gather(outbox.write(level), outbox.write(level, synced=False))
+
+    assert (alone, together) == (1, [2, 2])
+
+
 async def test_writes_that_queue_during_a_commit_share_the_next_in_order(outbox, path, monkeypatch):
     batches, commit = [], Database.commit
     monkeypatch.setattr(Database, "commit", lambda db, jobs: batches.append(len(jobs)) or commit(db, jobs))
