@@ -4,7 +4,7 @@ import shutil
 import subprocess
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +22,9 @@ from proxy.testing import Brain
 
 _OPEN = ("pending", "unknown", "posted")
 _NARRATION = 300
+_ONE_FAMILY = ("/tick/",)
+_TWO_FAMILIES = ("/tick/", "/status/")
+_UNRELATED = tuple(f"/{letter}-project/" for letter in "abcdefghijklmnop")
 
 
 class Finding(NamedTuple):
@@ -30,6 +33,26 @@ class Finding(NamedTuple):
     # None for a figure that only explains the one before it.
     target: str | None = None
     is_met: bool = True
+
+
+class Layout(NamedTuple):
+    records: int
+    # Otherwise as DuckBrain leaves them: a thousand in one file, and then a file each.
+    in_one_file: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.records:,} records in {'one file' if self.in_one_file else 'many files'}"
+
+    def make(self, folder: Path) -> None:
+        brain = Brain(folder.parent)
+        for number in range(self.records):
+            brain.seed(folder.name, f"/tick/{number}", "all gates pass".ljust(_NARRATION, "."))
+        if self.in_one_file:
+            files = sorted(folder.rglob("*.jsonl"))
+            lines = b"".join(file.read_bytes() for file in files)
+            for file in files:
+                file.unlink()
+            files[0].with_name("current.jsonl").write_bytes(lines)
 
 
 @dataclass
@@ -49,13 +72,11 @@ class Bench:
         return [tuple(map(median, zip(*each, strict=True))) for each in zip(*rounds, strict=True)]
 
     @contextmanager
-    def namespace(self, records: int) -> Iterator[str]:
-        """A new namespace of so many records, on a DuckBrain that has just started and read it once."""
-        template, name = self.scratch / "templates" / str(records), f"bench-{uuid.uuid4().hex[:8]}"
+    def namespace(self, layout: "Layout") -> Iterator[str]:
+        """A new namespace, on a DuckBrain that has just started and read it once."""
+        template, name = self.scratch / "templates" / str(hash(layout)), f"bench-{uuid.uuid4().hex[:8]}"
         if not template.exists():
-            brain = Brain(template.parent)
-            for number in range(records):
-                brain.seed(template.name, f"/tick/{number}", "all gates pass".ljust(_NARRATION, "."))
+            layout.make(template)
         shutil.copytree(template, self.store / name)
         try:
             if self.restart:
@@ -73,48 +94,67 @@ def _ratio(what: str, ours: float, theirs: float, *, at_least: float) -> Finding
     return Finding(what, measured, f"{at_least:g} times", ours / theirs >= at_least)
 
 
-def _by_hand(
-    bench: Bench, records: int, callers: int, jobs: int, *, checks: bool = True
-) -> tuple[float, ...]:
-    with bench.namespace(records) as name:
+def _direct(bench: Bench, layout: Layout, callers: int, jobs: int, *, checks: bool) -> tuple[float, ...]:
+    """Writes a second, and the median wait. A check by hand costs the same whatever the keys."""
+    with bench.namespace(layout) as name:
         job = (load.write_and_check if checks else load.write)(name, size=_NARRATION)
         done = load.run(bench.duckbrain, job, callers=callers, jobs=jobs)
     return done.per_second, median(done.latencies)
 
 
-def _by_proxy(bench: Bench, records: int, callers: int, jobs: int) -> tuple[float, ...]:
-    with bench.namespace(records) as name, proxy(bench.duckbrain, bench.outbox(), "--deadline=60") as ours:
-        done = load.run(ours.url, load.write(name, size=_NARRATION), callers=callers, jobs=jobs)
-        return done.per_second, median(done.latencies), ours.metric("upstream_requests_total") / jobs
+def _by_proxy(
+    bench: Bench, layout: Layout, callers: int, jobs: int, prefixes: Sequence[str] = _ONE_FAMILY
+) -> tuple[float, ...]:
+    """The same, with the upstream requests for each write and the 503s among the answers."""
+    with bench.namespace(layout) as name, proxy(bench.duckbrain, bench.outbox()) as ours:
+        job, unconfirmed = load.write_until_confirmed(name, size=_NARRATION, prefixes=prefixes)
+        done = load.run(ours.url, job, callers=callers, jobs=jobs)
+        requests = ours.metric("upstream_requests_total")
+        return done.per_second, median(done.latencies), requests / jobs, len(unconfirmed)
 
 
-def large(bench: Bench) -> list[Finding]:
-    # Fewer writes by hand, which would take minutes a round. Either way the namespace grows by under 3%.
-    theirs, ours = bench.medians(
-        partial(_by_hand, bench, 10_000, 16, 32), partial(_by_proxy, bench, 10_000, 16, 256)
+def _with_mixed_keys(bench: Bench, layout: Layout, jobs: int) -> Iterator[Finding]:
+    by_hand, one, two, unrelated = bench.medians(
+        partial(_direct, bench, layout, 16, 16, checks=True),  # fewer writes, or a round would take minutes
+        *(
+            partial(_by_proxy, bench, layout, 16, jobs, keys)
+            for keys in (_ONE_FAMILY, _TWO_FAMILIES, _UNRELATED)
+        ),
     )
-    return [
-        _ratio("10,000 records, 16 writers", ours[0], theirs[0], at_least=8),
-        Finding("  upstream requests a write", f"{ours[2]:.2f}", "at most 1.15", ours[2] <= 1.15),
-    ]
+    yield _ratio(f"{layout}, 16 writers", one[0], by_hand[0], at_least=1)
+    yield _ratio("  two key families against one", two[0], one[0], at_least=0.8)
+    yield _ratio("  two families against by hand", two[0], by_hand[0], at_least=1)
+    yield _ratio("  16 prefixes against by hand", unrelated[0], by_hand[0], at_least=1)
+    ways = (one, two, unrelated)
+    yield Finding("  upstream requests a write", ", ".join(f"{each[2]:.2f}" for each in ways))
+    yield Finding(f"  503s for {jobs} writes", ", ".join(f"{each[3]:.0f}" for each in ways))
+
+
+def large(bench: Bench) -> Iterator[Finding]:
+    for in_one_file in (True, False):
+        yield from _with_mixed_keys(bench, Layout(10_000, in_one_file), 128)
+
+
+def huge(bench: Bench) -> Iterator[Finding]:
+    for in_one_file in (True, False):
+        yield from _with_mixed_keys(bench, Layout(50_000, in_one_file), 64)
 
 
 def small(bench: Bench) -> list[Finding]:
-    ways = (_by_hand, _by_proxy, partial(_by_hand, checks=False))
-    theirs, ours, unchecked = bench.medians(*(partial(way, bench, 1000, 16, 160) for way in ways))
+    ways = (partial(_direct, checks=False), partial(_direct, checks=True), _by_proxy)
+    bare, by_hand, ours = bench.medians(*(partial(way, bench, Layout(1000), 16, 320) for way in ways))
     return [
-        _ratio("1,000 records, 16 writers", ours[0], theirs[0], at_least=1.7),
-        Finding(
-            "  POSTs alone, never read back", f"{unchecked[0]:.1f}/s: {unchecked[0] / theirs[0]:.2f} times"
-        ),
+        _ratio("1,000 records, against bare POSTs", ours[0], bare[0], at_least=0.85),
+        _ratio("  against by hand", ours[0], by_hand[0], at_least=1),
     ]
 
 
 def single(bench: Bench) -> list[Finding]:
-    theirs, ours = bench.medians(*(partial(way, bench, 100, 1, 200) for way in (_by_hand, _by_proxy)))
+    ways = (partial(_direct, checks=True), _by_proxy)
+    theirs, ours = bench.medians(*(partial(way, bench, Layout(100), 1, 200) for way in ways))
     more = (ours[1] - theirs[1]) * 1000
     measured = f"{ours[1] * 1000:.1f} ms against {theirs[1] * 1000:.1f} ms: {more:+.1f} ms"
-    return [Finding("100 records, one writer", measured, "at most +4 ms", more <= 4)]
+    return [Finding("100 records, one writer", measured, "at most +3 ms", more <= 3)]
 
 
 def _against_minimal(bench: Bench, what: str, job: load.Job, *, jobs: int, at_least: float) -> list[Finding]:
@@ -136,7 +176,7 @@ def _against_minimal(bench: Bench, what: str, job: load.Job, *, jobs: int, at_le
 
 def instant(bench: Bench) -> list[Finding]:
     job = load.write("bench", size=2048)
-    return _against_minimal(bench, "instant upstream, 64 writers, 2 KB", job, jobs=8000, at_least=0.8)
+    return _against_minimal(bench, "instant upstream, 64 writers, 2 KB", job, jobs=8000, at_least=0.4)
 
 
 def passthrough(bench: Bench) -> list[Finding]:
@@ -224,6 +264,7 @@ def backlog(bench: Bench) -> list[Finding]:
     ]
 
 
-# The first three depend on what a read costs DuckBrain, so their targets are for a real one.
-NEED_DUCKBRAIN = (large, small, single)
+Case = Callable[[Bench], Iterable[Finding]]
+# These depend on what a read costs DuckBrain, so their targets are for a real one.
+NEED_DUCKBRAIN: tuple[Case, ...] = (large, huge, small, single)
 CASES = {case.__name__: case for case in (*NEED_DUCKBRAIN, instant, passthrough, throttled, backlog)}

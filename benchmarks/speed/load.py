@@ -2,13 +2,19 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing
 from itertools import count
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import orjson
+
+
+class Unexpected(RuntimeError):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class Connection(NamedTuple):
@@ -22,8 +28,8 @@ class Connection(NamedTuple):
         head = await self.reader.readuntil(b"\r\n\r\n")
         length = int(head.lower().partition(b"content-length:")[2].partition(b"\r")[0])
         answer = await self.reader.readexactly(length)
-        if int(head.split()[1]) != expect:
-            raise RuntimeError(f"{method} {target} gave {head.split()[1].decode()}: {answer[:300]!r}")
+        if (status := int(head.split()[1])) != expect:
+            raise Unexpected(status, f"{method} {target} gave {status}: {answer[:300]!r}")
         return answer
 
 
@@ -49,6 +55,22 @@ def write(namespace: str, *, size: int, prefix: str = "/tick/") -> Job:
         body_of(f"{prefix}{500_000 + number}", size),
         expect=201,
     )
+
+
+def write_until_confirmed(namespace: str, *, size: int, prefixes: Sequence[str]) -> tuple[Job, list[int]]:
+    """The prefixes take turns. A caller that gets 503 asks again, and its job's number goes into the list."""
+    posts, unconfirmed = [write(namespace, size=size, prefix=prefix) for prefix in prefixes], []
+
+    async def job(connection: Connection, number: int) -> bytes:
+        while True:
+            try:
+                return await posts[number % len(posts)](connection, number)
+            except Unexpected as answer:
+                if answer.status != 503:
+                    raise
+                unconfirmed.append(number)
+
+    return job, unconfirmed
 
 
 def write_and_check(namespace: str, *, size: int) -> Job:

@@ -1,6 +1,7 @@
 """The servers around the proxy under test. Each runs as a process, and prints its URL when it listens."""
 
 import asyncio
+import gc
 import sys
 import uuid
 from collections import deque
@@ -11,6 +12,7 @@ import aiohttp
 import orjson
 from aiohttp import web
 
+from proxy.cli.garbage import WHILE_SERVING
 from proxy.testing import StandIn
 
 # Twice the writers, so that a listing holds every write that waits for it.
@@ -112,4 +114,5 @@ async def _announce(url: str) -> None:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(WHILE_SERVING)  # as the proxy does
     asyncio.run(globals()[sys.argv[1]](*sys.argv[2:]))

@@ -5,6 +5,8 @@ from functools import partial
 
 import click
 
+WHILE_SERVING = 20_000
+
 
 def collect_every(objects: int) -> None:
     """Until the command ends, let so many new objects gather before a collection."""

@@ -12,7 +12,7 @@ from proxy.cli import values
 from proxy.cli.access import outbox_secret, policy_from, with_delivery
 from proxy.cli.alerting import chosen_checking, chosen_invocation, chosen_notify, with_alerting
 from proxy.cli.config import setting, with_outbox
-from proxy.cli.garbage import collect_every
+from proxy.cli.garbage import WHILE_SERVING, collect_every
 from proxy.cli.output import Failure
 from proxy.cli.watches import chosen_watches, with_watch
 from proxy.health.serving import Invocation
@@ -77,7 +77,7 @@ def serve(ctx: click.Context, /, **_: Any) -> None:
     settings = _chosen(ctx)
     configure_logs()
     # At the usual pace, walking the requests in flight again and again takes a tenth of a busy proxy's time.
-    collect_every(20_000)
+    collect_every(WHILE_SERVING)
     try:
         asyncio.run(run.serve(settings, secret=outbox_secret()))
     except (OutboxError, run.CannotServe) as error:
