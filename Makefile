@@ -5,7 +5,7 @@ DEV := .venv/dev
 FUZZ := .venv/fuzz
 OLDEST := .venv/oldest
 
-.PHONY: run demo test pytest test-oldest soak fuzz test-image lint bench bench-reconcile bench-inspection clean
+.PHONY: run demo test pytest test-oldest soak fuzz test-image lint bench bench-reconcile bench-inspection bench-checking clean
 
 # Flags go in ARGS: make run ARGS="--upstream http://127.0.0.1:3001"
 run: $(RUN)/installed
@@ -51,6 +51,9 @@ bench: $(RUN)/installed
 
 bench-reconcile: $(RUN)/installed
 	$(RUN)/bin/python benchmarks/reconcile.py $(ARGS)
+
+bench-checking: $(RUN)/installed
+	$(RUN)/bin/python -m benchmarks.checking $(ARGS)
 
 bench-inspection: $(RUN)/installed
 	$(RUN)/bin/python benchmarks/inspection.py $(ARGS)
