@@ -20,6 +20,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, urlsplit
 
 import orjson
 
@@ -69,8 +70,9 @@ def write_input(folder: Path, size: int) -> None:
         stamp = {"timestamp": "2026-08-07T02:22:36.749Z", "author": "foreman@example.com"}
         records.append(padded(record | stamp | {"isTombstone": False, "action": "add"}))
     (folder / "events.jsonl").write_bytes(b"\n".join(events) + b"\n")
-    (folder / "memories").write_bytes(b'{"items":[%s],"hasMore":false}' % b",".join(records))
-    (folder / "flat").write_bytes(orjson.dumps({"keys": sorted(keys), "hasMore": False}))
+    (folder / "bench").mkdir()
+    (folder / "bench/memories").write_bytes(b'{"items":[%s],"hasMore":false}' % b",".join(records))
+    (folder / "bench/flat").write_bytes(orjson.dumps({"keys": sorted(keys), "hasMore": False}))
 
 
 @contextmanager
@@ -79,7 +81,8 @@ def serving(folder: Path) -> Iterator[str]:
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
-            path = folder / self.path.partition("?")[0].rpartition("/")[2]
+            url = urlsplit(self.path)
+            path = folder / dict(parse_qsl(url.query)).get("namespace", "") / url.path.rpartition("/")[2]
             body = path.read_bytes() if path.is_file() else b""
             self.send_response(200 if body else 404)
             self.send_header("Content-Length", str(len(body)))
@@ -103,7 +106,7 @@ def measure_here(what: str, folder: Path, url: str) -> None:
         start = time.process_time()
         with (folder / "events.jsonl").open("rb") as ledger:
             rows = sum(1 for line in ledger if orjson.loads(line))
-        listing = orjson.loads((folder / "memories").read_bytes())
+        listing = orjson.loads((folder / "bench/memories").read_bytes())
         assert rows == len(listing["items"])
     else:
         import proxy.cli.findings

@@ -1,7 +1,6 @@
 """What the watch last found of a project, as values. Only `Lasting` grows with the ledger."""
 
 import json
-import re
 from typing import NamedTuple, Self
 
 
@@ -61,15 +60,12 @@ class Watched(NamedTuple):
     not_filled: str | None = None
     # The project's name, if that is not its namespace.
     alias: str | None = None
-    # A regular expression for the keys that its narrations have.
-    key_pattern: str | None = None
+    # The arguments of a command that sends real narrations of overdue gaps, which the outbox has.
+    first_run: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
         return self.alias or self.namespace
-
-    def narrates_under(self, namespace: str, key: str) -> bool:
-        return namespace == self.namespace and bool(re.fullmatch(self.key_pattern or "(?!)", key, re.DOTALL))
 
     def to_json(self) -> str:
         return json.dumps(self._asdict())
@@ -80,4 +76,5 @@ class Watched(NamedTuple):
         return watched._replace(
             statuses=tuple((status, ticks) for status, ticks in watched.statuses),
             first_gaps=tuple(Gap(*each) for each in watched.first_gaps),
+            first_run=tuple(watched.first_run),
         )

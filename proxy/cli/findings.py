@@ -39,12 +39,14 @@ def _style(text: str, colour: str | None = None, *, bold: bool = False) -> str:
 
 def render(report: Report, *, next_command: str | None = None) -> str:
     verdict = report["verdict"]
-    headline = printable(f"{report['namespace']}: {report['reason']}")
+    headline = printable(f"{report['project']}: {report['reason']}")
     lines = [f"{_style(verdict, _VERDICTS[verdict], bold=True)}  {headline}"]
     if report["refused"]:
         lines.append(_style(f"Nothing was written: {report['refused']}", "red"))
     if report["ticks"]:
         lines += [*_sources(report), "", *_strip(report), *_sections(report)]
+    else:
+        lines += _families(report)
     if next_command:
         lines += ["", _style("Next", bold=True), f"  {printable(next_command)}"]
     return "\n".join(lines) + "\n"
@@ -52,11 +54,33 @@ def render(report: Report, *, next_command: str | None = None) -> str:
 
 def in_a_line(report: Report) -> str:
     """What is wrong, for a log."""
-    parts, filled = [report["reason"]], {each["tick"] for each in report["backfilled"]}
-    if gaps := [each["tick"] for each in report["gaps"] if each["tick"] not in filled]:
+    parts = [report["reason"]]
+    if gaps := _gaps_left(report):
         parts.append(f"no narration of tick {spans(gaps)}")
+    parts += [
+        f"the outbox has that of tick {each['tick']}, which `{each['command']}` sends"
+        for each in report["in_outbox"][:1]
+    ]
     parts += [f"tick {each['tick']} failed: {each['error']}" for each in report["failed"][:1]]
-    return printable(f"{report['namespace']}: {'; '.join(parts)}")
+    return printable(f"{report['project']}: {'; '.join(parts)}")
+
+
+def _gaps_left(report: Report) -> list[int]:
+    filled = {each["tick"] for each in report["backfilled"]}
+    return [each["tick"] for each in report["gaps"] if each["tick"] not in filled]
+
+
+def summary(reports: Sequence[Report]) -> str:
+    """A fleet in one table."""
+    rows = [["project", "ticks", "gaps", "verdict"]]
+    for report in reports:
+        ticks, gaps = f"{len(report['ticks']):,}", f"{len(_gaps_left(report)):,}"
+        gaps += f" ({len(report['backfilled']):,} filled)" if report["backfilled"] else ""
+        warnings = f", {counted(len(report['warnings']), 'warning')}" if report["warnings"] else ""
+        rows.append(
+            [report["project"], *((ticks, gaps) if report["ticks"] else "--"), report["verdict"] + warnings]
+        )
+    return table(rows)
 
 
 def _sources(report: Report) -> Iterator[str]:
@@ -90,15 +114,12 @@ def _strip(report: Report) -> Iterator[str]:
 
 
 def _sections(report: Report) -> Iterator[str]:
-    families = [
-        [each["family"], f"{each['count']:,}", _range(each), "" if each["accepted"] else "does not count"]
-        for each in report["key_families"]
-    ]
-    yield from _section("Key families", families)
+    yield from _families(report)
     if not (report["backfilled"] or report["failed"]):
         yield from _planned(report["planned"])
     for title, member, columns in (
         ("Backfilled", "backfilled", ("key", "id")),
+        ("In the outbox, and not rebuilt", "in_outbox", ("state", "command")),
         ("Failed", "failed", ("key", "error")),
         ("Records under wrong keys, left as they are", "wrong_key_records_preserved", ("key",)),
     ):
@@ -113,8 +134,29 @@ def _sections(report: Report) -> Iterator[str]:
     yield from _section("Warnings", [[warning] for warning in report["warnings"]])
 
 
+def _families(report: Report) -> Iterator[str]:
+    rows = [
+        [each["family"], f"{each['count']:,}", _range(each), _standing(each, report["coverage"])]
+        for each in report["key_families"]
+    ]
+    return _section("Key families", rows)
+
+
+def _standing(family: Report, coverage: Report) -> str:
+    covers = family.get("covers", coverage["families"][family["family"]])
+    share = f"covers {covers:,} of {counted(coverage['ticks'], 'tick')}"
+    share += f", and {family['named']:,} name it" if family.get("named") else ""
+    if not family["accepted"]:
+        return f"does not count; {share}"
+    return "" if 0 < covers == family["count"] else share
+
+
 def _range(family: Report) -> str:
-    return f"tick {family['first']}" if family["count"] == 1 else f"ticks {family['first']}-{family['last']}"
+    return (
+        f"tick {family['first']}"
+        if family["first"] == family["last"]
+        else f"ticks {family['first']}-{family['last']}"
+    )
 
 
 def _planned(planned: Sequence[Report]) -> Iterator[str]:

@@ -38,7 +38,7 @@ def with_keys(command: F) -> F:
             "--key-template",
             type=values.TEMPLATE,
             per_project=True,
-            help="The only accepted family of keys, and the one written, such as /tick/{tick}.",
+            help="The only accepted family, and the one written, such as /tick/{tick} or /runs/{run}.",
         ),
         setting(
             "--accept",
@@ -76,6 +76,25 @@ def with_ledger(command: F) -> F:
             per_project=True,
             show_default=f"{_USUAL_STORE}, if it exists",
             help="The folder that holds DuckBrain's namespaces/.",
+        ),
+        setting(
+            "--match",
+            type=click.Choice(("key", "time")),
+            default="key",
+            per_project=True,
+            help="What ties a record to a tick: its key, or when it was written.",
+        ),
+        setting(
+            "--key-prefix",
+            type=values.PREFIX,
+            per_project=True,
+            help="With --match time, what the keys of the project's narrations start with.",
+        ),
+        setting(
+            "--timezone",
+            type=values.ZONE,
+            per_project=True,
+            help="With --match time, the local time that the ledger mixes with UTC. By default inferred.",
         ),
         click.option("--ticks", type=values.TICKS, help="Judge only these, such as 400,405-409."),
         setting("--from-tick", type=values.COUNT, per_project=True, help="Judge no earlier tick."),
@@ -155,6 +174,10 @@ def _chosen_names(tables: Tables, flags: dict[str, Any]) -> list[str]:
 
 
 def project_from(namespace: str, settings: dict[str, Any], name: str | None = None) -> Project:
+    if (settings.get("match") == "time") != bool(settings.get("key_prefix")):
+        raise click.UsageError(
+            f"{name or namespace}: give --match time and --key-prefix together, or neither"
+        )
     return Project(
         namespace,
         events=settings.get("events") or _if_there(_USUAL_EVENTS),
@@ -165,6 +188,8 @@ def project_from(namespace: str, settings: dict[str, Any], name: str | None = No
         from_tick=settings.get("from_tick") or 1,
         ticks=settings.get("ticks") or (),
         alias=None if name == namespace else name,
+        key_prefix=settings.get("key_prefix"),
+        timezone=settings.get("timezone"),
     )
 
 

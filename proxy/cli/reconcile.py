@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from proxy.reconcile.run import Run
 
 _ARGUMENTS = "duckbrain-proxy.arguments"
+_WORTH_SHOWING = ("planned", "backfilled", "false_claims", "warnings")
 
 
 class _Command(click.Command):
@@ -41,6 +42,7 @@ def _with_options(command: F) -> F:
         ),
         click.option("--fill-idle", is_flag=True, help="Write a marked stub for each tick that never ran."),
         click.option("--all-attributes", is_flag=True, help="Send attributes that may blind the namespace."),
+        click.option("--force", is_flag=True, help="Rebuild a tick although its real narration may be had."),
         json_option,
         with_access,
     ]
@@ -83,59 +85,53 @@ def _run(ctx: click.Context, *, apply: bool) -> list["Run"]:
     import asyncio
 
     from proxy.cli.progress import progress_line
-    from proxy.cli.session import connect, silence_logs
-    from proxy.reconcile.evidence import NoVerdict
-    from proxy.reconcile.run import Run
-
-    runs: list[Run] = []
-
-    async def each_project() -> None:
-        for project, credential in projects:
-            try:
-                with progress_line(project.namespace) as progress:
-                    async with connect(access, credential) as session:
-                        runs.append(await session.reconcile(project, filling, apply=apply, progress=progress))
-            except NoVerdict as error:
-                runs.append(Run(project, no_verdict=str(error)))
+    from proxy.cli.session import reconcile_fleet, silence_logs
 
     silence_logs()
     # A census makes millions of objects and frees few, so collecting at the usual pace costs a third of it.
     collect_every(2_000_000)
-    asyncio.run(each_project())
-    return runs
+    with progress_line("project" if projects[1:] else projects[0][0].name) as progress:
+        return asyncio.run(reconcile_fleet(projects, access, filling, apply=apply, progress=progress))
 
 
 def _wants_json(ctx: click.Context) -> bool:
     return bool(ctx.params["as_json"]) or not sys.stdout.isatty()
 
 
-def _is_fleet(ctx: click.Context, runs: list["Run"]) -> bool:
-    return len(runs) > 1 or not (ctx.params["namespace"] or ctx.params["project"])
-
-
 def _report(ctx: click.Context, runs: list["Run"]) -> str:
     """Prints the runs, and gives the worst of their verdicts."""
-    from proxy.cli.findings import in_a_line, render
+    from proxy.cli.findings import in_a_line, render, summary
     from proxy.reconcile.report import make_report
     from proxy.reconcile.run import Verdict
 
     reports = [make_report(run, strict=ctx.params["strict"]) for run in runs]
     verdict: str = max((report["verdict"] for report in reports), key=list(Verdict).index)
+    is_fleet = len(runs) > 1 or not (ctx.params["namespace"] or ctx.params["project"])
     if not _wants_json(ctx):
         for run, report in zip(runs, reports, strict=True):
-            click.echo(render(report, next_command=_next_command(ctx, run)))
+            # In a fleet, the table says all that there is to say of a project where all is well.
+            if not is_fleet or report["verdict"] != "VERIFIED" or any(map(report.get, _WORTH_SHOWING)):
+                click.echo(render(report, next_command=_next_command(ctx, run)))
+        if is_fleet:
+            click.echo(summary(reports))
         return verdict
-    is_fleet = _is_fleet(ctx, runs)
     click.echo(_as_json({"verdict": verdict, "projects": reports} if is_fleet else reports[0]))
     # A CI log shows both streams, and nobody finds the cause of a failure in a line of JSON.
     for run, report in zip(runs, reports, strict=True):
         if run.refused or (run.no_verdict and ctx.params.get("apply")):
             click.echo(
-                printable(f"{report['namespace']}: nothing was written: {run.refused or run.no_verdict}"),
+                printable(f"{report['project']}: nothing was written: {run.refused or run.no_verdict}"),
                 err=True,
             )
-        elif run.no_verdict or run.failed or (ctx.command is check and report["verdict"] != "VERIFIED"):
+        elif (
+            run.no_verdict
+            or run.failed
+            or run.plan.left
+            or (ctx.command is check and report["verdict"] != "VERIFIED")
+        ):
             click.echo(in_a_line(report), err=True)
+    if is_fleet:
+        click.echo(summary(reports), err=True)
     return verdict
 
 
@@ -152,6 +148,8 @@ def _next_command(ctx: click.Context, run: "Run") -> str | None:
     arguments = [each for each in ctx.meta[_ARGUMENTS] if each != "--apply"]
     if run.project.owners or not ctx.params["namespace"]:
         arguments += [] if ctx.params["project"] else ["--project", run.project.name]
+    if run.advice:
+        return shlex.join(["duckbrain-proxy", ctx.command.name or "", *arguments, *run.advice])
     writes, most = len(run.plan.backfills), ctx.params["max_writes"]
     if run.written and not run.failed:
         return shlex.join(

@@ -12,10 +12,11 @@ from proxy.cli.access import access_from, with_access
 from proxy.cli.output import CannotTell, Failure, as_json_text
 from proxy.cli.projects import chosen_projects, with_keys
 from proxy.health.words import timestamp
+from proxy.reconcile.runids import run_number
 
 
 @click.command()
-@click.argument("tick", type=values.COUNT)
+@click.argument("tick", type=values.TICK)
 @with_keys
 @click.option(
     "--content-file", type=values.PATH, help="The narration. Without it, or with -, standard input."
@@ -23,8 +24,8 @@ from proxy.health.words import timestamp
 @click.option("--json", is_flag=True, expose_value=False, help="Print JSON, as it does anyway.")
 @with_access
 @click.pass_context
-def record(ctx: click.Context, /, *, tick: int, content_file: Path | None, **options: Any) -> None:
-    """Write the narration of one tick unless it has one, and print a receipt.
+def record(ctx: click.Context, /, *, tick: int | str, content_file: Path | None, **options: Any) -> None:
+    """Write the narration of one tick, given by number or run id, unless it has one, and print a receipt.
 
     It exits 0 only when this content is confirmed under the tick's key, so it can be run again.
     """
@@ -33,6 +34,10 @@ def record(ctx: click.Context, /, *, tick: int, content_file: Path | None, **opt
     (project, credential), *others = chosen_projects(ctx, needs_ledger=False)
     if others:
         raise click.UsageError("several projects share that namespace; choose one with --project")
+    run_ids = {tick: run_number(tick)} if isinstance(tick, str) else {}
+    number, policy = tick if isinstance(tick, int) else run_ids[tick], project.key_policy(run_ids)
+    if not policy.keys(number):
+        raise click.UsageError(f"give a --key-template with {'{run}' if run_ids else '{tick}'} for this tick")
     access = access_from(options)
     content = _read_content(content_file, limit=access.policy.max_body)
 
@@ -44,10 +49,8 @@ def record(ctx: click.Context, /, *, tick: int, content_file: Path | None, **opt
 
     async def run() -> Narrated:
         async with connect(access, credential) as session:
-            reads = session.api.reads(project.namespace)
-            return await narrate(
-                tick, content, project.key_policy(), reads, session.writer, earlier=session.earlier
-            )
+            reads = session.reads(project.namespace)
+            return await narrate(number, content, policy, reads, session.writer, earlier=session.earlier)
 
     silence_logs()
     try:
@@ -57,7 +60,7 @@ def record(ctx: click.Context, /, *, tick: int, content_file: Path | None, **opt
     except (NotRecorded, OutboxError) as error:
         raise Failure(str(error)) from None
     receipt = {"key": narration.key, "id": narration.id, "time": timestamp(narration.time)}
-    click.echo(as_json_text({"namespace": project.namespace, "tick": tick, **receipt, "written": is_new}))
+    click.echo(as_json_text({"namespace": project.namespace, "tick": number, **receipt, "written": is_new}))
 
 
 def _read_content(path: Path | None, *, limit: int) -> str:

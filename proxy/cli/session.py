@@ -1,9 +1,11 @@
 """A command's dealings with `--api` and the outbox. Slow to import, so commands do that when they run."""
 
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
+from itertools import chain, groupby
+from operator import itemgetter
 
 import structlog
 
@@ -14,7 +16,15 @@ from proxy.delivery.errands import Errand, ThroughOutbox, Writer
 from proxy.delivery.handover import Handover
 from proxy.delivery.remote import Api, ThroughProxy
 from proxy.duckbrain.client import Client
-from proxy.reconcile.evidence import Progress, or_no_verdict, unfinished_entries
+from proxy.duckbrain.reads import Reads
+from proxy.reconcile.evidence import (
+    LocalOutbox,
+    NoVerdict,
+    Progress,
+    Survey,
+    or_no_verdict,
+    unfinished_entries,
+)
 from proxy.reconcile.project import Filling, Project
 from proxy.reconcile.rivals import UnlessNarrated
 from proxy.reconcile.run import Run, reconcile
@@ -26,21 +36,24 @@ class Session:
     def __init__(self, access: Access, api: Api, *, is_proxy: bool, handover: Handover) -> None:
         self.api = api
         self._access = access
-        self._is_proxy = is_proxy
+        self.is_proxy = is_proxy
         self._handover = handover
+        # The proxy's outbox is bound to the DuckBrain behind it, whose address is not known here.
+        self._outbox = LocalOutbox(access.outbox, None if is_proxy else access.api)
 
     @property
     def writer(self) -> Writer:
         access = self._access
         local = ThroughOutbox(self._handover, access.policy, access.retries, access.wait, self.api.credential)
-        writer = ThroughProxy(self.api, local) if self._is_proxy else local
-        outbox = None if self._is_proxy and not os.path.exists(access.outbox) else access.outbox  # noqa: PTH110
-        return UnlessNarrated(writer, self.api.reads, self.unfinished, outbox, access.wait)
+        writer = ThroughProxy(self.api, local) if self.is_proxy else local
+        outbox = None if self.is_proxy and not os.path.exists(access.outbox) else access.outbox  # noqa: PTH110
+        return UnlessNarrated(writer, self.reads, self.unfinished, outbox, access.wait)
+
+    def reads(self, namespace: str) -> Reads:
+        return self.api.reads(namespace, self._outbox.emptied(namespace))
 
     def unfinished(self, namespace: str) -> list[Entry]:
-        # The proxy's outbox is bound to the DuckBrain behind it, whose address is not known here.
-        upstream = None if self._is_proxy else self._access.api
-        return unfinished_entries(self._access.outbox, namespace, upstream)
+        return unfinished_entries(self._outbox.path, namespace, self._outbox.upstream)
 
     def earlier(self, errand: Errand) -> Entry | None:
         """The unfinished entry of the same errand, if there is one."""
@@ -52,16 +65,31 @@ class Session:
         return None
 
     async def reconcile(
-        self, project: Project, filling: Filling, *, apply: bool, progress: Progress = lambda _: None
+        self,
+        project: Project,
+        filling: Filling,
+        *,
+        apply: bool,
+        progress: Progress = lambda _: None,
+        survey: Survey | None = None,
     ) -> Run:
-        return await reconcile(
+        is_blind = self.is_proxy and not os.path.exists(self._outbox.path)  # noqa: ASYNC240, PTH110
+        run = await reconcile(
             project,
-            self.api.reads(project.namespace),
+            self.reads(project.namespace),
             partial(self.unfinished, project.namespace),
             filling=filling,
             writer=self.writer if apply else None,
             progress=progress,
+            outbox=self._outbox,
+            survey=survey,
         )
+        if is_blind and run.census and run.plan.backfills:
+            run.census.evidence.warnings.append(
+                f"the proxy's outbox is not at {self._outbox.path}, so a real narration that it holds "
+                "cannot be seen; give --outbox"
+            )
+        return run
 
 
 @asynccontextmanager
@@ -77,6 +105,41 @@ async def connect(access: Access, credential: Headers) -> AsyncIterator[Session]
         )
         async with aclosing(handover):
             yield Session(access, api, is_proxy=is_proxy, handover=handover)
+
+
+async def reconcile_fleet(
+    projects: Sequence[tuple[Project, Headers]],
+    access: Access,
+    filling: Filling,
+    *,
+    apply: bool,
+    progress: Progress = lambda _: None,
+) -> list[Run]:
+    """A run for each project, in their order. Each comes with its credential. A namespace is listed once."""
+    sharing: dict[str, list[tuple[Project, Headers]]] = {}
+    for project, credential in projects:
+        sharing.setdefault(project.namespace, []).append((project, credential))
+    surveys = {namespace: Survey([project for project, _ in each]) for namespace, each in sharing.items()}
+    runs: dict[str, Run] = {}
+
+    def tell(name: str, step: str) -> None:
+        progress(f"{len(runs) + 1:,} of {len(projects):,}, {name}: {step}" if projects[1:] else step)
+
+    for credential, alike in groupby(chain(*sharing.values()), key=itemgetter(1)):
+        waiting = [project for project, _ in alike]
+        try:
+            async with connect(access, credential) as session:
+                for each in waiting:
+                    runs[each.name] = await session.reconcile(
+                        each,
+                        filling,
+                        apply=apply,
+                        progress=partial(tell, each.name),
+                        survey=surveys[each.namespace],
+                    )
+        except NoVerdict as error:
+            runs = {each.name: Run(each, no_verdict=str(error)) for each in waiting} | runs
+    return [runs[project.name] for project, _ in projects]
 
 
 def silence_logs() -> None:

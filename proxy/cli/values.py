@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Callable
+from datetime import datetime, tzinfo
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ import click
 from proxy.duckbrain.address import is_host, parse_address
 from proxy.duckbrain.body import Refusal
 from proxy.duckbrain.write import checked_namespace
-from proxy.reconcile.keys import parse_accepted, parse_template, parse_ticks
+from proxy.reconcile.keys import parse_accepted, parse_prefix, parse_template, parse_ticks
+from proxy.reconcile.runids import is_run_id
 from proxy.server.settings import Endpoint
 
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -124,6 +126,17 @@ def _name(text: str) -> str:
     return text
 
 
+def _zone(text: str) -> tzinfo | None:
+    from zoneinfo import ZoneInfo
+
+    try:
+        if offset := re.fullmatch(r"(?:UTC)?([+-]\d\d:?\d\d)|UTC", text.upper()):
+            return datetime.strptime(offset[1] or "Z", "%z").tzinfo
+        return ZoneInfo(text)
+    except (KeyError, ValueError, OSError):
+        raise ValueError(f"{text!r} is not a time zone, such as UTC, -05:00 or America/Chicago") from None
+
+
 def _namespace(text: str) -> str:
     if not text or text != text.strip():
         raise ValueError(f"{text!r} is empty, or has a space at one end")
@@ -144,8 +157,11 @@ LIMIT = _Kind("number", lambda text: 0 if text.strip() == "0" else _count(text))
 NAME = _Kind("name", _name)
 NAMESPACE = _Kind("name", _namespace)
 PATH = _FileName("path", _path)
+PREFIX = _Kind("prefix", parse_prefix)
 SIZE = _Kind("size", _size)
 TEMPLATE = _Kind("template", parse_template)
 TEXT = _Kind("text", _text)
+TICK = _Kind("tick", lambda text: text if is_run_id(text) else _count(text))
 TICKS = _Kind("ticks", parse_ticks)
 TOKEN = _Kind("token", _token)
+ZONE = _Kind("zone", _zone)

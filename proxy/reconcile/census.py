@@ -1,16 +1,21 @@
 """The status of every tick, given the evidence. No I/O."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
+from itertools import filterfalse
 from typing import NamedTuple
 
+from outbox.entry import Entry
+from outbox.states import UNFINISHED, State
 from proxy.reconcile.events import Claim
 from proxy.reconcile.evidence import Evidence, NoVerdict
+from proxy.reconcile.families import Coverage, Doubt, doubt_about, learn
 from proxy.reconcile.keys import Family, Filing, Fit, KeyPolicy, highest_narrated
 from proxy.reconcile.ledger import LONGEST_JUMP, Ledger
 from proxy.reconcile.project import Project
+from proxy.reconcile.timeline import ByTime, match_by_time
 
 
 class Status(StrEnum):
@@ -51,6 +56,20 @@ class Census:
     narrated: set[int]
     # By tick, an accepted key whose record was deleted.
     deleted: dict[int, str]
+    # By tick, the entry with its real narration, which DuckBrain refused or lost, or has yet to get.
+    kept: dict[int, Entry] = field(default_factory=dict)
+    families: list[Coverage] = field(default_factory=list)
+    # Why the key policy looks wrong.
+    doubt: Doubt | None = None
+    by_time: ByTime | None = None
+
+    @cached_property
+    def policy(self) -> KeyPolicy:
+        return self.project.key_policy(self.evidence.ledger.run_ids)
+
+    def keys_of(self, tick: int) -> list[str]:
+        """All that count for it."""
+        return [*self.policy.keys(tick), *self.evidence.ledger.named_keys.get(tick, ())]
 
     def having(self, *statuses: Status) -> list[Tick]:
         return sorted(tick for status in statuses for tick in self._by_status[status])
@@ -66,19 +85,47 @@ class Census:
         return [key for key in self.wrong_keys.get(tick, ()) if self.filings[key].fit is Fit.MISFILED]
 
 
+class KeysInDoubt(NoVerdict):
+    """The project seems to narrate under keys that do not count."""
+
+    def __init__(self, doubt: Doubt, families: list[Coverage]) -> None:
+        super().__init__(doubt.message)
+        self.doubt, self.families = doubt, families
+
+
 def take_census(project: Project, evidence: Evidence) -> Census:
-    """Raises `NoVerdict` if a tick looks like a gap and the evidence has a hole that could hide it."""
-    judge = _Judge(project, evidence)
-    numbers: Iterable[int] = (number for run in evidence.ledger.runs for number in run)
+    """Raises `NoVerdict` if a hole in the evidence, or in the key policy, could hide a narration."""
+    judge, ledger = _Judge(project, evidence), evidence.ledger
+    narrated = {*judge.live, *(judge.by_time.served | judge.by_time.stored if judge.by_time else ())}
+    families = learn(ledger, judge.policy, evidence.keys, judge.filings)
+    doubt = doubt_about(project, ledger, families, counted=narrated.union(judge.deleted))
+    if doubt and doubt.blocks:
+        raise KeysInDoubt(doubt, families)
+
+    numbers: Iterable[int] = (number for run in ledger.runs for number in run)
+    if judge.by_time and (untimed := judge.by_time.untimed - narrated):
+        numbers = (number for number in numbers if number not in untimed)
     if project.ticks or project.from_tick > 1:
         numbers = filter(project.covers, numbers)
     ticks = list(map(judge.tick, numbers))
     if not ticks:
-        first, last = evidence.ledger.runs[0][0], evidence.ledger.runs[-1][-1]
+        first, last = ledger.runs[0][0], ledger.runs[-1][-1]
         raise NoVerdict(
             f"the ledger has ticks {first}-{last}, and --ticks or --from-tick leaves none of them"
         )
-    census = Census(project, evidence, ticks, judge.filings, judge.wrong_keys, set(judge.live), judge.deleted)
+    census = Census(
+        project,
+        evidence,
+        ticks,
+        judge.filings,
+        judge.wrong_keys,
+        narrated,
+        judge.deleted,
+        judge.kept,
+        families,
+        doubt,
+        judge.by_time,
+    )
     if census.having(*GAPS):
         require_full_sight(evidence)
     return census
@@ -95,13 +142,14 @@ def require_full_sight(evidence: Evidence) -> None:
 
 class _Judge:
     def __init__(self, project: Project, evidence: Evidence) -> None:
-        self._ledger, self._policy = evidence.ledger, project.key_policy()
+        self._ledger, self.policy = evidence.ledger, project.key_policy(evidence.ledger.run_ids)
+        self._prefix = project.key_prefix or ""
         self._in_flight = self._ledger.tick_in_flight
         self._served = evidence.served.live
         self._stored = evidence.stored.live if evidence.stored else {}
-        self._named = _named_filings(self._ledger, self._policy)
+        self._named = _named_filings(self._ledger, self.policy)
 
-        self.filings = dict(self._file(self._served | self._stored if self._stored else self._served))
+        self.filings = dict(self._file(evidence.keys))
         self.live: dict[int, list[str]] = {}
         self.wrong_keys: dict[int, list[str]] = {}
         accepted = Fit.ACCEPTED
@@ -111,13 +159,36 @@ class _Judge:
             keys.sort()
         self._queued = self._accepted(entry.key for entry in evidence.unfinished)
         tombstoned = evidence.stored.deleted.values() if evidence.stored else ()
-        self.deleted = self._accepted(sorted({*evidence.served.deleted, *tombstoned}))
-        self._highest = highest_narrated(
-            self.filings.values(), up_to=self._ledger.runs[-1][-1] + LONGEST_JUMP
-        )
+        gone = {*evidence.served.deleted, *tombstoned}
+        # A PUT removes one record and writes another, which may be the one that is lost.
+        written = {each.key: each.id for each in evidence.finished.standing if each.state is State.CONFIRMED}
+        removed = {
+            each.key
+            for each in evidence.finished.removed
+            if each.key not in self._served and each.id > written.get(each.key, 0)
+        }
+        self.deleted = self._accepted(sorted(gone | removed))
+        self._highest = highest_narrated(self.filings.values(), up_to=self._ledger.last_number + LONGEST_JUMP)
+
+        # The latest entry of a tick stands for it. One whose key is still listed was deleted, and not lost.
+        entries = {
+            entry.key: entry
+            for entry in sorted((*evidence.unfinished, *evidence.finished.standing), key=lambda each: each.id)
+            if entry.key not in self._served and not (entry.state is State.CONFIRMED and entry.key in gone)
+        }
+        self.kept = {
+            each.tick: entries[key] for key, each in self._file(entries) if each.fit is not Fit.WRONG
+        }
+        self.by_time = match_by_time(project, evidence, self.policy) if project.key_prefix else None
+        if self.by_time:
+            self.kept |= self.by_time.kept
+            self.deleted |= self.by_time.deleted
+            self._queued |= {
+                tick: entry.key for tick, entry in self.by_time.kept.items() if entry.state in UNFINISHED
+            }
 
     def _file(self, keys: Iterable[str]) -> Iterator[tuple[str, Filing]]:
-        named, locate = self._named, self._policy.locate
+        named, locate = self._named, self.policy.locate
         return ((key, filing) for key in keys if (filing := named.get(key) or locate(key)))
 
     def _accepted(self, keys: Iterable[str]) -> dict[int, str]:
@@ -127,6 +198,10 @@ class _Judge:
         keys, has_run = self.live.get(number), bool(self._ledger.ticks.get(number))
         if keys:
             return self._narrated(number, keys) if has_run else Tick(number, Status.ORPHAN, min(keys))
+        if self.by_time and (key := self.by_time.served.get(number)):
+            return Tick(number, Status.PRESENT, key)
+        if self.by_time and (key := self.by_time.stored.get(number)):
+            return Tick(number, Status.STORE_ONLY, key)
         misfiled = [key for key in self.wrong_keys.get(number, ()) if self.filings[key].fit is Fit.MISFILED]
         if not has_run and misfiled:
             return Tick(number, Status.ORPHAN, misfiled[0])
@@ -141,7 +216,8 @@ class _Judge:
         else:
             status = Status.IN_FLIGHT if number == self._in_flight else Status.MISSING
         named = self._ledger.named_keys.get(number)
-        return Tick(number, status, named[0] if named else self._policy.key_to_write(number, self._highest))
+        key = named[0] if named else self.policy.key_to_write(number, self._highest)
+        return Tick(number, status, key or self._prefix)
 
     def _narrated(self, number: int, keys: list[str]) -> Tick:
         found = None
@@ -157,11 +233,13 @@ class _Judge:
 def _named_filings(ledger: Ledger, policy: KeyPolicy) -> dict[str, Filing]:
     filings = {}
     for number, keys in ledger.named_keys.items():
-        for key in keys:
+        for key in filterfalse(policy.is_foreign, keys):
             filing = policy.locate(key)
             if filing is None or filing.tick != number:
-                head, _, tail = f"{key}/".rpartition(f"/{number}/")
-                filing = Filing(number, Family(f"{head}/", 0, f"/{tail}"[:-1]), Fit.ACCEPTED)
+                place = next(each for each in key.split("/") if each == str(number) or each in ledger.run_ids)
+                head, _, tail = f"{key}/".rpartition(f"/{place}/")
+                family = Family(f"{head}/", 0, f"/{tail}"[:-1], is_run=place in ledger.run_ids)
+                filing = Filing(number, family, Fit.ACCEPTED)
             filings[key] = filing._replace(fit=Fit.ACCEPTED)
     return filings
 
@@ -175,10 +253,13 @@ def false_claims(census: Census) -> list[Claim]:
     live = [evidence.served.live, *([stored.live] if stored else [])]
     tombstones = stored.deleted if stored else {}
     gone = {*evidence.served.deleted, *tombstones.values(), *(entry.key for entry in evidence.unfinished)}
-    ids = [record.id for each in live for records in each.values() for record in records] + [*tombstones]
     unmet = {claim.value.lower() for claim in claims if claim.is_id}
-    for length in set(map(len, unmet)):
-        unmet.difference_update(record_id[:length].lower() for record_id in ids)
+    # The project's own keys nearly always have them all, and a shared namespace has many others.
+    for keys in (evidence.keys, *(live if evidence.own_keys is not None else ())):
+        if unmet:
+            ids = [record.id for key in keys for each in live for record in each.get(key, ())] + [*tombstones]
+            for length in set(map(len, unmet)):
+                unmet.difference_update(record_id[:length].lower() for record_id in ids)
 
     def is_false(claim: Claim) -> bool:
         if claim.is_id:  # without the store, the id of a deleted record is nowhere to be seen

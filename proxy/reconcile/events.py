@@ -4,12 +4,16 @@ import base64
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from proxy.duckbrain.jsonl import Row, loads
+from proxy.reconcile.runids import is_run_id
 
 _TYPED = ("event_type", "tick_number", "event", "action")
 _ONLY_IN_A_ROW = ("event_type", "tick_number", "detail", "timestamp", "ts", "kind", "board", "board_id")
+_TICK_FIELDS = ("tick_number", "tick")
+_RUN_FIELDS = (*_TICK_FIELDS, "tick_id", "tick_name", "scheduler_tick", "run_id")
 _KEY_FIELDS = ("key", "chain_key", "narration_key")
 _CLAIMED_KEYS = ("key", "tick_key", "key_written", "canonical_key")
 _CLAIMED_IDS = ("id", "write_id", "tick_write_id", "post_id")
@@ -22,6 +26,8 @@ _BASE64 = re.compile(r"(?:ey|ew|In)[A-Za-z0-9+/_\s-]{6,}={0,2}\s*")
 # The end of `key` or the middle of `duckbrain`. Starting with one literal byte makes the search quick.
 _NAMES_A_RECORD = re.compile(rb'k(?:ey["\\]|brain)')
 _ESCAPED_LETTER = re.compile(rb"u00[67]")
+# The value of each member whose name has `tick`, also inside a JSON string.
+_TICK_VALUES = re.compile(rb'tick\w*+\\*+": *+[\\"]*+([\w.-]++)')
 # A claim may go on in prose, and may give only the start of an id.
 _CLAIMED_KEY = re.compile(r"\s*(/[^\s,;()]+)")
 _CLAIMED_ID = re.compile(r"\s*([0-9a-f]{8}(?:-[0-9a-f]{4}){0,3}(?:-[0-9a-f]{12})?)\b", re.IGNORECASE)
@@ -76,9 +82,50 @@ def tick_of(row: Row) -> int | None:
     return tick
 
 
+def may_name_other_ticks(raw: bytes) -> bool:
+    """False only if the row gives its tick in one way alone, or hides one as `may_name_a_record` tells."""
+    return len(set(_TICK_VALUES.findall(raw))) != 1 or b"run_id" in raw
+
+
+def numbers_of(levels: tuple[Row, ...]) -> set[int]:
+    return {tick for level in levels for name in _TICK_FIELDS if (tick := as_tick(level.get(name)))}
+
+
+def run_of(levels: tuple[Row, ...]) -> str | None:
+    values = (level[name] for name in _RUN_FIELDS for level in reversed(levels) if name in level)
+    return next(filter(is_run_id, values), None)
+
+
+def is_bootstrap(row: Row) -> bool:
+    """Whether it is about the board itself, and so belongs to no tick."""
+    return row.get("tick_number") in (0, "0") or str(row.get("event_type")).startswith("board_")
+
+
+def time_of(row: Row) -> datetime | None:
+    return as_time(row.get("timestamp") or row.get("ts"))
+
+
+def as_time(value: object) -> datetime | None:
+    """Without a zone if it is given without: ledgers then mean UTC or local time, from row to row."""
+    with suppress(ValueError, OverflowError, OSError):
+        if isinstance(value, str):
+            moment = datetime.fromisoformat(value.strip().upper().replace("/", "-").replace(" UTC", "Z"))
+            return moment if 1970 < moment.year < 9999 else None
+        if (
+            isinstance(value, int | float) and 1e9 < value < 1e13
+        ):  # since the epoch, in seconds or thousandths
+            return datetime.fromtimestamp(value / 1000 if value > 1e11 else value, UTC)
+    return None
+
+
+def seconds(moment: datetime) -> float:
+    """Since the epoch, with UTC for a missing zone."""
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
 def is_board_event(row: Row) -> bool:
-    """Every row of h3's shape is one. The older shape, with only `tick`, has to say that it is."""
-    if "tick" not in row or any(name in row for name in _TYPED):
+    """Every row of h3's shape is one. The older shape, with only `tick`, has to show that it is."""
+    if "tick" not in row or any(name in row for name in _TYPED) or row.get("task_id"):
         return True
     kinds = (row.get(name) for name in ("kind", "type", "category"))
     return any(isinstance(kind, str) and "board" in kind.lower() for kind in kinds) or any(
@@ -101,7 +148,7 @@ def levels_of(row: Row) -> tuple[Row, ...]:
     return (detail, row) if isinstance(detail, dict) else (row,)
 
 
-def named_keys(levels: tuple[Row, ...], tick: int) -> list[str]:
+def named_keys(levels: tuple[Row, ...], tick: int | str) -> list[str]:
     """The keys that the event gives as its tick's own."""
     values = (level.get(name) for level in levels for name in _KEY_FIELDS)
     return [key for key in values if isinstance(key, str) and key[:1] == "/" and str(tick) in key.split("/")]

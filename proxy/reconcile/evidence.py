@@ -5,25 +5,29 @@ that order finds it somewhere, wherever it is on its way.
 """
 
 import asyncio
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
+from typing import TypeVar
 
 from outbox.entry import Entry
 from outbox.errors import OutboxError
-from outbox.listing import Filter
+from outbox.narrations import Finished, Narrations
 from outbox.reader import NoOutbox, read_only
-from outbox.states import UNFINISHED
 from proxy.delivery.holds import Held
 from proxy.duckbrain.address import Address, is_same_server
+from proxy.duckbrain.attributes import Columns
 from proxy.duckbrain.client import NoReply, TooLarge
 from proxy.duckbrain.inventory import Inventory, take_inventory
-from proxy.duckbrain.reads import ReadFailed, Reads
+from proxy.duckbrain.reads import Emptied, ReadFailed, Reads
 from proxy.duckbrain.store import Stored, StoreError, namespace_folder, read_store
 from proxy.reconcile.ledger import Ledger, LedgerError, read_ledger
 from proxy.reconcile.project import Project
 
+T = TypeVar("T")
 Progress = Callable[[str], None]
 
 
@@ -43,6 +47,19 @@ class Evidence:
     # The open and parked entries of the namespace.
     unfinished: list[Entry] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    finished: Finished = field(default_factory=Finished)
+    # The outbox that the entries are from.
+    outbox: Path | None = None
+    # The live keys, less those of the other projects in the namespace. None for all.
+    own_keys: Collection[str] | None = None
+    # Gives the namespace's attribute columns, which its projects share.
+    columns: Callable[[], Columns] | None = None
+
+    @property
+    def keys(self) -> Collection[str]:
+        if self.own_keys is not None:
+            return self.own_keys
+        return self.served.live | self.stored.live if self.stored else self.served.live
 
 
 @contextmanager
@@ -59,16 +76,110 @@ def or_no_verdict() -> Iterator[None]:
         raise NoVerdict(str(error)) from error
 
 
+@dataclass(frozen=True)
+class LocalOutbox:
+    """It holds nothing if it is absent, or is for another DuckBrain than `upstream`."""
+
+    path: Path
+    upstream: Address | None = None
+
+    def ask(self, question: Callable[[Narrations], T], otherwise: T) -> T:
+        """Creates nothing."""
+        try:
+            with read_only(self.path) as queries, queries.snapshot():
+                bound = queries.setting("upstream")
+                if self.upstream and bound and not is_same_server(bound, str(self.upstream)):
+                    return otherwise
+                return question(Narrations(queries))
+        except NoOutbox:
+            return otherwise
+
+    def emptied(self, namespace: str) -> Emptied:
+        """For `Reads`."""
+        return lambda keys: asyncio.to_thread(self.ask, lambda each: each.saw_emptied(namespace, keys), False)
+
+
 def unfinished_entries(outbox: Path, namespace: str, upstream: Address | None) -> list[Entry]:
-    """None if there is no outbox, or it is for another DuckBrain than `upstream`. Creates nothing."""
+    return LocalOutbox(outbox, upstream).ask(lambda narrations: narrations.unfinished(namespace), [])
+
+
+class Survey:
+    """The evidence about one namespace, read once for all the projects that share it."""
+
+    def __init__(self, projects: Sequence[Project]) -> None:
+        self._projects = projects
+        self._ledgers: dict[str, Ledger | LedgerError] = {}
+        self._stores: dict[Path, Stored | None] = {}
+        # All but the ledger and the store.
+        self._shared: Callable[..., Evidence] | None = None
+        # For each store, the live keys by owner. Those of nobody are under None.
+        self._keys: dict[Path | None, dict[str | None, list[str]]] = {}
+
+    async def evidence(
+        self,
+        project: Project,
+        reads: Reads,
+        unfinished: Callable[[], list[Entry]],
+        outbox: LocalOutbox | None,
+        progress: Progress,
+    ) -> Evidence:
+        for each in () if self._ledgers else self._projects:
+            progress("reading the ledger")
+            self._ledgers[each.name] = await asyncio.to_thread(_ledger_of, each)
+        if isinstance(ledger := self._ledgers[project.name], LedgerError):
+            raise ledger
+        started_at = time.time()
+        entries = [] if self._shared else await asyncio.to_thread(unfinished)
+        if project.store and project.store not in self._stores:
+            read = partial(read_store, project.store, project.namespace, progress=progress)
+            self._stores[project.store] = await asyncio.to_thread(read)
+        if not self._shared:
+            served = await take_inventory(reads, progress=progress)
+            finished = await asyncio.to_thread(self._finished, outbox, served, started_at)
+            self._shared = partial(
+                Evidence,
+                served=served,
+                unfinished=entries,
+                finished=finished,
+                outbox=outbox.path if outbox else None,
+                columns=cache(partial(Columns, served)),
+            )
+        evidence = self._shared(ledger, stored=self._stores[project.store] if project.store else None)
+        evidence.own_keys = self._own_keys(project, evidence)
+        return evidence
+
+    def _finished(self, outbox: LocalOutbox | None, served: Inventory, started_at: float) -> Finished:
+        """Under a key that has a record, an entry matters only to a project that goes by time."""
+        prefixes = tuple(each.key_prefix for each in self._projects if each.key_prefix)
+        question = partial(
+            Narrations.finished,
+            namespace=self._projects[0].namespace,
+            is_wanted=lambda key: key not in served.live or key.startswith(prefixes),
+            before=started_at,
+        )
+        return outbox.ask(question, Finished()) if outbox else Finished()
+
+    def _own_keys(self, project: Project, evidence: Evidence) -> list[str] | None:
+        """Sorted out once, or each project would pay for the keys of all."""
+        if project.owners is None:
+            return None
+        if (by_owner := self._keys.get(project.store)) is None:
+            by_owner = self._keys[project.store] = {}
+            for key in evidence.keys:
+                owners = project.owners.of(key)
+                for owner in (None,) if owners is None else owners:
+                    by_owner.setdefault(owner, []).append(key)
+        return by_owner.get(project.name, []) + by_owner.get(None, [])
+
+
+def _ledger_of(project: Project) -> Ledger | LedgerError:
+    if project.events is None:
+        return LedgerError("there is no ledger to go by; give --events FILE or --repo DIR")
     try:
-        with read_only(outbox) as queries, queries.snapshot():
-            bound = queries.setting("upstream")
-            if upstream and bound and not is_same_server(bound, str(upstream)):
-                return []
-            return list(queries.matching(Filter(UNFINISHED, namespace)))
-    except NoOutbox:
-        return []
+        ledger = read_ledger(project.events)
+    except LedgerError as error:
+        return error
+    return ledger.with_runs if project.counts_runs else ledger
 
 
 async def gather(
@@ -77,20 +188,13 @@ async def gather(
     unfinished: Callable[[], list[Entry]],
     *,
     progress: Progress = lambda _: None,
+    outbox: LocalOutbox | None = None,
+    survey: Survey | None = None,
 ) -> Evidence:
     """Raises `NoVerdict`. `unfinished` and `progress` may be called on another thread."""
-    if project.events is None:
-        raise NoVerdict("there is no ledger to go by; give --events FILE or --repo DIR")
     with or_no_verdict():
-        progress("reading the ledger")
-        ledger = await asyncio.to_thread(read_ledger, project.events)
-        entries = await asyncio.to_thread(unfinished)
-        stored = None
-        if project.store:
-            stored = await asyncio.to_thread(read_store, project.store, project.namespace, progress=progress)
-        evidence = Evidence(ledger, await take_inventory(reads, progress=progress), stored, entries)
-
-    if project.store and not stored:
+        evidence = await (survey or Survey([project])).evidence(project, reads, unfinished, outbox, progress)
+    if project.store and not evidence.stored:
         lack = f"the store has no folder {namespace_folder(project.store, project.namespace)}"
         if evidence.served.exists and not project.store_is_a_guess:
             raise NoVerdict(f"{lack}, though DuckBrain serves that namespace; check --store")

@@ -101,6 +101,7 @@ def parse_prefix(text: str) -> str:
 
 
 def _span(text: str) -> range:
+    text = str(run_number(text)) if is_run_id(text) else text
     match = _SPAN.fullmatch(text)
     if match and (match[1] or match[3]) and (match[2] or not match[3]):
         first = int(match[1] or 1)
@@ -161,9 +162,8 @@ class KeyPolicy:
         # The default keys are named after the namespace. To a guest in it they are its host's, not misfiles.
         defaults = list(accepted_families(namespace, None, ()))
         home = self.fixed and project_named(self.fixed.head)
-        is_guest = (
-            home != namespace if home else bool(is_foreign and self.accepted.keys().isdisjoint(defaults))
-        )
+        home = None if home == namespace else home
+        is_guest = home or (is_foreign and self.accepted.keys().isdisjoint(defaults))
         is_host = bool(self.accepted) and not is_guest
         self._families = list(dict.fromkeys([*self.accepted, *(defaults if is_host else ())]))
         self._patterns = {each: re.compile(each.pattern) for each in self._families}

@@ -3,13 +3,16 @@
 import os
 import stat
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from proxy.duckbrain.jsonl import Flaw, Row, TooManyFlaws, as_utf8, loads, objects
 from proxy.reconcile import events
 from proxy.reconcile.events import Claim
+from proxy.reconcile.runids import run_number
 
 STANDARD_INPUT = Path("-")
 LARGEST_LEDGER = 2**30
@@ -21,6 +24,7 @@ LONGEST_JUMP = 10_000
 _SHORTEST_RUN = 3
 _MOST_IDLE = 1_000_000
 _READS = 5
+_NAMES = ("namespace", "project")
 _HEADER_BYTES = 2**20
 
 
@@ -32,6 +36,14 @@ class Header(NamedTuple):
     namespace: str | None
     # The ticks that have ended, or 0 if the header does not say.
     ticks_total: int
+
+
+class RunRow(NamedTuple):
+    line: int
+    raw: bytes
+    run_id: str
+    # The number that this row, or another of its run, gives.
+    tick: int | None
 
 
 @dataclass
@@ -48,6 +60,21 @@ class Ledger:
     # Lines that may hide a tick.
     unreadable: list[Flaw] = field(default_factory=list)
     header: Header | None = None
+    # What else the header says: the project's name, and when its latest tick ran.
+    title: str | None = None
+    last_tick_at: datetime | None = None
+    # The rows that have a run id.
+    run_rows: list[RunRow] = field(default_factory=list)
+    # The tick of each run id. Empty unless run ids are ticks, as in `with_runs`.
+    run_ids: dict[str, int] = field(default_factory=dict)
+    # The lines of the rows that show work, and have neither a number nor a run id.
+    unplaced: list[int] = field(default_factory=list)
+    # The lines of the rows that give two numbers.
+    disputed: list[int] = field(default_factory=list)
+    # The ticks that have another tick's row between two of their own.
+    interrupted: set[int] = field(default_factory=set)
+    # The line on which the last numbered tick begins.
+    last_begun: int = 0
 
     def events(self, tick: int) -> list[Row]:
         return [loads(raw) for raw in self.ticks.get(tick, ())]
@@ -55,8 +82,64 @@ class Ledger:
     @property
     def tick_in_flight(self) -> int | None:
         """The last tick, unless the header shows that another has followed it."""
-        last = self.runs[-1][-1]
-        return last if self.header and self.header.ticks_total <= last else None
+        if self.header is None:
+            return None
+        if later := self.later_runs:
+            return self.run_ids.get(later[-1].run_id)
+        last = self.last_number
+        return last if self.header.ticks_total <= last else None
+
+    @cached_property
+    def later_runs(self) -> list[RunRow]:
+        """The rows of runs without a number that follow the last numbered tick."""
+        return [row for row in self.run_rows if row.tick is None and row.line > self.last_begun]
+
+    @cached_property
+    def numbered(self) -> list[range]:
+        """`runs`, less the ticks that have only a run id."""
+        unnumbered = {tick for run_id, tick in self.run_ids.items() if tick == run_number(run_id)}
+        return [run for run in self.runs if run[0] not in unnumbered]
+
+    @property
+    def last_number(self) -> int:
+        return self.numbered[-1][-1] if self.numbered else 0
+
+    @cached_property
+    def first_run_ids(self) -> dict[int, str]:
+        return {tick: run_id for run_id, tick in reversed(self.run_ids.items())}
+
+    @cached_property
+    def with_runs(self) -> "Ledger":
+        """With each run as one tick, under the first number that it has to itself, or its time."""
+        if self.run_ids or not self.run_rows:
+            return self
+        numbers: dict[int, int] = {}
+        taken: set[int] = set()
+        for _, _, run_id, tick in self.run_rows:
+            if tick in self.ticks and tick not in taken and run_number(run_id) not in numbers:
+                numbers[run_number(run_id)] = tick
+                taken.add(tick)
+        ticks = {tick: list(rows) for tick, rows in self.ticks.items()}
+        view = replace(
+            self, ticks=ticks, named_keys=dict(self.named_keys), claims=list(self.claims), run_ids={}
+        )
+        for line, raw, run_id, number in self.run_rows:
+            tick = view.run_ids[run_id] = numbers.get(run_number(run_id), run_number(run_id))
+            if tick != number:
+                if number in ticks:
+                    ticks[number].remove(raw)
+                ticks.setdefault(tick, []).append(raw)
+            levels = events.levels_of(loads(raw))
+            view.note_keys(tick, events.named_keys(levels, run_id))
+            view.claims += events.claims(levels, tick, line) if number is None else ()
+        view.runs = self.runs + [range(tick, tick + 1) for tick in sorted(ticks.keys() - self.ticks.keys())]
+        placed = {row.line for row in self.run_rows}
+        view.without_tick = [line for line in self.without_tick if line not in placed]
+        return view
+
+    def note_keys(self, tick: int, named: list[str]) -> None:
+        if named:
+            self.named_keys[tick] = list(dict.fromkeys(self.named_keys.get(tick, []) + named))
 
 
 def read_ledger(path: Path) -> Ledger:
@@ -70,7 +153,10 @@ def read_ledger(path: Path) -> Ledger:
         raise LedgerError(
             f"the ledger {'on standard input' if path == STANDARD_INPUT else path} {error}"
         ) from None
-    ledger.header = header
+    if header is not None:
+        namespace, title = (each if isinstance(each, str) else None for each in map(header.get, _NAMES))
+        ledger.header = Header(namespace, events.as_tick(header.get("ticks_total")) or 0)
+        ledger.title, ledger.last_tick_at = title, events.as_time(header.get("last_tick"))
     return ledger
 
 
@@ -90,19 +176,15 @@ def _snapshot(path: Path) -> bytes:
     raise LedgerError("kept changing while it was read; try again")
 
 
-def _read_header(path: Path) -> Header | None:
+def _read_header(path: Path) -> Row | None:
     if not path.is_file():
         return None
     with path.open("rb") as file:
-        rows = objects(as_utf8(file.read(_HEADER_BYTES)), [], is_row=lambda _: False, most_flaws=MOST_JUNK)
-    first = None
+        data = as_utf8(file.read(_HEADER_BYTES))
     with suppress(TooManyFlaws):
-        first = next(rows, None)
-    row = first[2] if first else {}
-    namespace = row.get("namespace")
-    return Header(
-        namespace if isinstance(namespace, str) else None, events.as_tick(row.get("ticks_total")) or 0
-    )
+        for _, _, row in objects(data, [], is_row=lambda _: False, most_flaws=MOST_JUNK):
+            return row
+    return {}
 
 
 def parse_ledger(data: bytes) -> Ledger:
@@ -113,15 +195,18 @@ def parse_ledger(data: bytes) -> Ledger:
     except TooManyFlaws:
         first = "; line {} {}".format(*ledger.unreadable[0]) if ledger.unreadable else ""
         raise LedgerError(f"has over {MOST_JUNK:,} lines that are no rows of a ledger{first}") from None
-    if not ledger.ticks:
-        raise LedgerError(f"yields no tick: {_why_no_tick(ledger)}")
-    _find_runs(ledger, first_lines)
-    return ledger
+    if ledger.ticks:
+        _find_runs(ledger, first_lines)
+        _number_run_rows(ledger)
+        return ledger
+    if ledger.run_rows:
+        return ledger.with_runs
+    raise LedgerError(f"yields no tick: {_why_no_tick(ledger)}")
 
 
 def _sort_rows(ledger: Ledger, data: bytes) -> list[int]:
     """Gives the first line of each tick, in the order of `ledger.ticks`."""
-    ticks, first_lines, strays = ledger.ticks, [], 0
+    ticks, first_lines, strays, previous = ledger.ticks, [], 0, None
     for line, raw, row in objects(data, ledger.unreadable, is_row=events.is_row, most_flaws=MOST_JUNK):
         ledger.rows += 1
         tick = row.get("tick_number")
@@ -129,7 +214,7 @@ def _sort_rows(ledger: Ledger, data: bytes) -> list[int]:
         if tick is None or not is_usual:
             tick = events.tick_of(row)
             if tick is None:
-                ledger.without_tick.append(line)
+                _note_unnumbered(ledger, line, raw, row)
                 strays += not (events.is_row(row) or "tick" in row)
                 if strays > MOST_JUNK:
                     raise TooManyFlaws
@@ -137,14 +222,40 @@ def _sort_rows(ledger: Ledger, data: bytes) -> list[int]:
         if (board := ticks.get(tick)) is None:
             board = ticks[tick] = []
             first_lines.append(line)
+        elif tick != previous:
+            ledger.interrupted.add(tick)
+        previous = tick
         if is_usual or events.is_board_event(row):
             board.append(raw)
-            if events.may_name_a_record(row, raw):
+            if events.may_name_a_record(row, raw) or events.may_name_other_ticks(raw):
                 levels = events.levels_of(row)
-                if named := events.named_keys(levels, tick):
-                    ledger.named_keys[tick] = list(dict.fromkeys(ledger.named_keys.get(tick, []) + named))
+                ledger.note_keys(tick, events.named_keys(levels, tick))
                 ledger.claims += events.claims(levels, tick, line)
+                if len(events.numbers_of(levels)) > 1:
+                    ledger.disputed.append(line)
+                if run_id := events.run_of(levels):
+                    ledger.run_rows.append(RunRow(line, raw, run_id, tick))
+    ledger.last_begun = first_lines[-1] if first_lines else 0
     return first_lines
+
+
+def _note_unnumbered(ledger: Ledger, line: int, raw: bytes, row: Row) -> None:
+    ledger.without_tick.append(line)
+    if run_id := events.run_of(events.levels_of(row)):
+        ledger.run_rows.append(RunRow(line, raw, run_id, None))
+    elif not events.is_bootstrap(row):
+        ledger.unplaced.append(line)
+
+
+def _number_run_rows(ledger: Ledger) -> None:
+    """A row with only a run id is an event of the tick that another row gives for that run."""
+    numbers = {
+        run_number(row.run_id): row.tick for row in reversed(ledger.run_rows) if row.tick in ledger.ticks
+    }
+    for place, row in enumerate(ledger.run_rows):
+        if row.tick is None and (tick := numbers.get(run_number(row.run_id))):
+            ledger.ticks[tick].append(row.raw)
+            ledger.run_rows[place] = row._replace(tick=tick)
 
 
 def _why_no_tick(ledger: Ledger) -> str:

@@ -73,7 +73,11 @@ async def _survey(keys: list[str], policy: KeyPolicy, reads: Reads) -> list[Reco
     records = []
     for prefix in dict.fromkeys(common_prefix([head]) for head in heads):
         async for page in reads.pages(prefix):
-            records += page.records
+            records += [
+                record
+                for record in page.records
+                if not (record.key in keys and await reads.is_deleted(record, page.reply.date))
+            ]
     if not records:
         await reads.check_readable()
     return records

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from proxy.reconcile.keys import Family
+from proxy.reconcile.keys import Family, project_named
 
 
 class KeysShared(ValueError):
@@ -24,7 +24,8 @@ class Owners:
 
     # Each with the name of its project.
     families: tuple[tuple[str, Family], ...]
-    prefixes: tuple[tuple[str, str], ...] = ()
+    prefixes: tuple[tuple[str, str], ...]
+    namespace: str
 
     def __post_init__(self) -> None:
         # Run ids differ between projects, so these can share a family. Its keys with numbers are nobody's.
@@ -65,7 +66,13 @@ class Owners:
 
     @cached_property
     def _by_prefix(self) -> dict[str, str]:
-        return {prefix: name for name, prefix in self.prefixes}
+        """A project that alone has its keys under /project/NAME/ has the other keys there too."""
+        homes: dict[str, set[str]] = {}
+        for name, start in (*((name, each.head) for name, each in self.families), *self.prefixes):
+            if (home := project_named(start)) not in (None, self.namespace):
+                homes.setdefault(f"{start[: start.index('/', 1)]}/{home}/", set()).add(name)
+        alone = {home: names.pop() for home, names in homes.items() if len(names) == 1}
+        return alone | {prefix: name for name, prefix in self.prefixes}
 
     @cached_property
     def _lengths(self) -> list[int]:

@@ -1,9 +1,12 @@
 """What `--apply` would write. No I/O."""
 
 import json
+from collections.abc import Iterator, Mapping
+from enum import StrEnum
 from typing import Any, NamedTuple
 
 from outbox.entry import Entry
+from outbox.narrations import BACKFILL
 from proxy.duckbrain.attributes import Columns
 from proxy.duckbrain.jsonl import Row
 from proxy.duckbrain.write import well_formed
@@ -12,6 +15,10 @@ from proxy.reconcile.census import GAPS, Census, Status, Tick, require_full_sigh
 from proxy.reconcile.project import Filling
 
 SOURCE = "duckbrain-proxy reconcile"
+_HEADING = (("timestamp", "ts"), ("event_type", "event", "action", "kind", "type"), ("task_id",))
+_GIVEN = ("content", "embedding_text")
+# The members of a row that say nothing of its work, or that a backfill has already.
+_BOOKKEEPING = {"id", "actor", "detail", "tick", "tick_number", "attributes"}.union(*_HEADING)
 _CUT = "\n[Cut to fit DuckBrain's limit. The ledger has the rest.]"
 
 
@@ -32,11 +39,25 @@ class Backfill(NamedTuple):
         return body_of(self.key, self.content, self.attributes)
 
 
+class Left(StrEnum):
+    """Why a tick is not written. Each completes "tick 7 is not backfilled: …"."""
+
+    KEPT = "the outbox has its real narration"
+    NO_KEY = "no key_template gives it a key"
+    FOREIGN_KEY = "its key is another project's"
+    UNSURE = (
+        "a record that fits no tick was written near it, and may be its narration; "
+        "set --timezone if the ledger has local times, or else add --force"
+    )
+
+
 class Plan(NamedTuple):
     # Oldest first.
     backfills: list[Backfill]
     # The entries that an earlier run left unfinished, by tick.
     resumed: dict[int, Entry]
+    # The ticks that want a backfill and get none.
+    left: Mapping[int, Left] = {}
 
 
 def body_of(key: str, content: str, attributes: dict[str, Any]) -> bytes:
@@ -49,23 +70,40 @@ def make_plan(census: Census, filling: Filling) -> Plan:
     """Raises `NoVerdict` if the evidence is not enough to write on."""
     resumed = _resumed(census)
     queued = {entry.key for entry in census.evidence.unfinished}
-    ticks = [
+    wanted = [
         tick
         for tick in census.having(*GAPS, Status.DELETED, Status.IN_FLIGHT, Status.NEVER_RAN)
         if _is_wanted(tick, census, filling) and tick.key not in queued
     ]
+    left = {tick.number: why for tick in wanted if (why := why_left(tick, census, filling))}
+    ticks = [tick for tick in wanted if tick.number not in left]
     if not ticks:
-        return Plan([], resumed)
-    require_full_sight(census.evidence)
-    columns = None if filling.all_attributes else Columns(census.evidence.served)
-    policy, named = census.project.key_policy(), census.evidence.ledger.named_keys
+        return Plan([], resumed, left)
+    evidence = census.evidence
+    require_full_sight(evidence)
+    columns = None
+    if not filling.all_attributes:
+        columns = evidence.columns() if evidence.columns else Columns(evidence.served)
     backfills = [
         _backfill(tick, census, columns, filling.max_body)._replace(
-            rivals=frozenset((*policy.keys(tick.number), *named.get(tick.number, ()))) - {tick.key}
+            rivals=frozenset(census.keys_of(tick.number)) - {tick.key}
         )
         for tick in ticks
     ]
-    return Plan(backfills, resumed)
+    return Plan(backfills, resumed, left)
+
+
+def why_left(tick: Tick, census: Census, filling: Filling) -> Left | None:
+    entry = census.kept.get(tick.number)
+    if entry and entry.origin != BACKFILL and not filling.force:
+        return Left.KEPT
+    if not (census.policy.keys(tick.number) if census.by_time else tick.key):
+        return Left.NO_KEY
+    if census.policy.is_foreign(tick.key):
+        return Left.FOREIGN_KEY
+    if census.by_time and tick.number in census.by_time.unsure and not filling.force:
+        return Left.UNSURE
+    return None
 
 
 def _is_wanted(tick: Tick, census: Census, filling: Filling) -> bool:
@@ -88,7 +126,9 @@ def _resumed(census: Census) -> dict[int, Entry]:
 
 
 def _backfill(tick: Tick, census: Census, columns: Columns | None, max_body: int) -> Backfill:
-    namespace, rows = census.project.namespace, census.evidence.ledger.events(tick.number)
+    namespace, ledger = census.project.namespace, census.evidence.ledger
+    rows = ledger.events(tick.number)
+    subject = f"Tick {ledger.first_run_ids.get(tick.number, tick.number)} of {census.project.name}"
     levels = [level for row in rows for level in events.levels_of(row)]
     attributes: dict[str, Any] = {"tick": tick.number, "namespace": namespace, "source": SOURCE}
     for level in levels:
@@ -97,13 +137,16 @@ def _backfill(tick: Tick, census: Census, columns: Columns | None, max_body: int
     attributes, left_out = columns.admit(attributes) if columns else (attributes, {})
 
     if not rows:
-        content = f"[stub] Tick {tick.number} of {namespace} never ran: the ledger has no board event for it."
+        content = f"[stub] {subject} never ran: the ledger has no board event for it."
         return Backfill(tick.number, tick.key, content, "stub", attributes, left_out)
     content, made_from = _copied(tick.number, census) or _given(levels) or ("", "ledger")
-    if not content:
-        first_line = f"[backfill] Tick {tick.number} of {namespace}, rebuilt from the ledger."
+    room = max_body - len(body_of(tick.key, "", attributes))
+    if made_from == "event" and (more := _prose_beside(content, rows, levels)):
+        content = _cut_to_fit("\n\n".join([content, *more]), room=room)
+    elif not content:
+        first_line = f"[backfill] {subject}, rebuilt from the ledger."
         content = well_formed("\n\n".join([first_line, *map(_described, rows)]))
-        content = _cut_to_fit(content, room=max_body - len(body_of(tick.key, "", attributes)))
+        content = _cut_to_fit(content, room=room)
     return Backfill(tick.number, tick.key, content, made_from, attributes, left_out)
 
 
@@ -123,25 +166,40 @@ def _copied(number: int, census: Census) -> tuple[str, str] | None:
 
 
 def _given(levels: list[Row]) -> tuple[str, str] | None:
-    texts = (level.get(name, "") for level in levels for name in ("content", "embedding_text"))
+    texts = (level.get(name, "") for level in levels for name in _GIVEN)
     return next(((well_formed(text), "event") for text in texts if events.is_narration(text)), None)
 
 
+def _prose_beside(content: str, rows: list[Row], levels: list[Row]) -> list[str]:
+    """What the events say beside the narration that one of them gives. A single word is a label."""
+    texts = [level.get(name) for level in levels for name in _GIVEN]
+    texts += [value for row in rows for value in (events.detail_of(row), *dict(_beside(row)).values())]
+    prose = (well_formed(text) for text in texts if isinstance(text, str) and len(text.split()) > 1)
+    return [text for text in dict.fromkeys(prose) if text not in content]
+
+
+def _beside(row: Row) -> Iterator[tuple[str, Any]]:
+    """Ledgers keep prose under names of their own, so all that is not known to be something else is kept."""
+    return (
+        (name, value) for name, value in row.items() if name not in _BOOKKEEPING and value not in (None, "")
+    )
+
+
 def _described(row: Row) -> str:
-    def first(*names: str) -> str:
+    def first(names: tuple[str, ...]) -> str:
         return next((row[name] for name in names if row.get(name) and isinstance(row[name], str)), "")
 
-    heading = [
-        first("timestamp", "ts"),
-        first("event_type", "event", "action", "kind", "type"),
-        first("task_id"),
-    ]
-    detail = events.detail_of(row) or "\n".join(filter(None, (first("title"), first("note")))) or row
+    lines = [" ".join(filter(None, map(first, _HEADING))), _as_text(events.detail_of(row) or "")]
+    for name, value in _beside(row):
+        lines.append(_as_text(value) if name in ("title", "note") else f"{name}: {_as_text(value)}")
+    return "\n".join(filter(None, lines)) or _as_text(row)
+
+
+def _as_text(value: object) -> str:
     try:
-        text = detail if isinstance(detail, str) else json.dumps(detail, ensure_ascii=False)
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     except RecursionError:
-        text = "[nested too deeply to show]"
-    return "\n".join(filter(None, (" ".join(filter(None, heading)), text)))
+        return "[nested too deeply to show]"
 
 
 def _cut_to_fit(content: str, *, room: int) -> str:

@@ -1,6 +1,7 @@
 """What a run is told about one project. Light to import."""
 
 from collections.abc import Mapping, Sequence
+from datetime import tzinfo
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -36,10 +37,19 @@ class Project(NamedTuple):
     owners: Owners | None = None
     # If given, a record below this counts for the tick during which it was written.
     key_prefix: str | None = None
+    # The local time of the ledger's writers, if it is not left to the evidence.
+    timezone: tzinfo | None = None
 
     @property
     def name(self) -> str:
         return self.alias or self.namespace
+
+    @property
+    def counts_runs(self) -> bool:
+        """Whether a run id is a tick."""
+        return bool(self.key_prefix) or any(
+            each and each.is_run for each in (self.key_template, *self.accept)
+        )
 
     def key_policy(self, run_ids: Mapping[str, int] | None = None) -> KeyPolicy:
         return KeyPolicy(
@@ -50,6 +60,11 @@ class Project(NamedTuple):
             run_ids=run_ids,
             is_foreign=partial(self.owners.is_foreign, self.name) if self.owners else None,
         )
+
+    def is_timed(self, key: str, policy: KeyPolicy) -> bool:
+        """Whether a record counts by when it was written. One whose key has a tick does not."""
+        is_below = self.key_prefix and key.startswith(self.key_prefix)
+        return bool(is_below) and not (policy.is_foreign(key) or policy.locate(key))
 
     def names(self, tick: int) -> bool:
         return any(tick in span for span in self.ticks)
@@ -75,9 +90,8 @@ def _owners(projects: Sequence[Project]) -> Owners:
             each.namespace, each.key_template, each.accept, with_defaults=not each.key_prefix
         )
     )
-    return Owners(
-        tuple(families), tuple((each.name, each.key_prefix) for each in projects if each.key_prefix)
-    )
+    prefixes = ((each.name, each.key_prefix) for each in projects if each.key_prefix)
+    return Owners(tuple(families), tuple(prefixes), projects[0].namespace)
 
 
 class Filling(NamedTuple):
@@ -88,3 +102,5 @@ class Filling(NamedTuple):
     create_namespace: bool = False
     max_writes: int | None = None
     max_body: int = BODY_LIMIT
+    # Rebuild a tick although its real narration is in the outbox, or may be in DuckBrain.
+    force: bool = False

@@ -1,23 +1,27 @@
 """A run as the members of its JSON report. No I/O."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from itertools import groupby
+from collections.abc import Iterator
 from typing import Any
 
+from outbox.states import State
 from proxy.health.words import counted
+from proxy.reconcile.caveats import ledger_warnings
 from proxy.reconcile.census import GAPS, Census, Status, false_claims
-from proxy.reconcile.keys import Family, Fit
+from proxy.reconcile.families import Coverage
+from proxy.reconcile.kept import command_for
+from proxy.reconcile.plan import Left
 from proxy.reconcile.run import Run
+from proxy.reconcile.spans import spans as spans
 
 Report = dict[str, Any]
 
 _PREVIEW = 200
-_MOST_SPANS = 12
 _MOST_TORN = 20
+_BY_TICK = ("ticks", "gaps", "planned", "backfilled", "failed", "in_outbox")
 _LISTS = (
     *("events_ticks", "present_ticks", "never_ran", "gaps", "wrong_key_records_preserved"),
-    *("ticks", "key_families", "false_claims", "warnings"),
+    *("ticks", "false_claims", "in_outbox", "warnings"),
 )
 
 
@@ -26,11 +30,13 @@ def make_report(run: Run, *, strict: bool = False) -> Report:
     verdict, reason = run.verdict(strict=strict)
     report: Report = {
         "namespace": run.project.namespace,
+        "project": run.project.name,
         "verdict": verdict.value,
         "reason": reason,
         "refused": run.refused,
         **dict.fromkeys(("namespace_exists", "http_count", "store_count", "union_count", "ledger")),
         **{name: [] for name in _LISTS},
+        **_families(run.census.families if run.census else run.families),
         "planned": [
             {
                 "tick": each.tick,
@@ -50,6 +56,10 @@ def make_report(run: Run, *, strict: bool = False) -> Report:
     }
     if run.census:
         report |= _counts(run.census) | _findings(run.census) | {"warnings": list(_warnings(run, run.census))}
+        report["in_outbox"] = _in_outbox(run, run.census)
+        if run_ids := run.census.evidence.ledger.first_run_ids:
+            for each in (each for name in _BY_TICK for each in report[name] if each["tick"] in run_ids):
+                each["run"] = run_ids[each["tick"]]
     return report
 
 
@@ -89,7 +99,6 @@ def _findings(census: Census) -> Report:
             for key in wrong_keys[number]
         ],
         "ticks": [{"tick": number, "status": status, "key": key} for number, status, key in census.ticks],
-        "key_families": _families(census),
         "false_claims": [
             {"tick": claim.tick, "line": claim.line, "field": claim.field, "claimed": claim.value}
             for claim in false_claims(census)
@@ -97,33 +106,47 @@ def _findings(census: Census) -> Report:
     }
 
 
-def _families(census: Census) -> list[Report]:
-    ticks: dict[tuple[Family, bool], list[int]] = {}
-    accepted = Fit.ACCEPTED
-    for number, family, fit in census.filings.values():
-        ticks.setdefault((family, fit is accepted), []).append(number)
-    found: list[Report] = [
-        {"family": str(family), "accepted": counts, "count": len(each), "first": min(each), "last": max(each)}
-        for (family, counts), each in ticks.items()
-    ]
-    return sorted(found, key=lambda each: (not each["accepted"], -each["count"], each["family"]))
+def _families(families: list[Coverage]) -> Report:
+    def described(each: Coverage) -> Report:
+        numbers = each.numbers or each.named
+        found = {"count": len(each.numbers), "first": min(numbers), "last": max(numbers)}
+        if not (each.is_accepted and each.numbers):
+            found |= {"covers": len(each.ticks), "named": len(each.named)}
+        return {"family": str(each.family), "accepted": each.is_accepted, **found}
+
+    # A family that counts for some ticks alone is listed twice.
+    covers = Counter[str]()
+    for each in families:
+        covers[str(each.family)] += len(each.ticks)
+    return {
+        "key_families": list(map(described, families)),
+        "coverage": {"ticks": families[0].of, "families": covers} if families else None,
+    }
 
 
-def spans(numbers: Iterable[int]) -> str:
-    """Rising numbers as `1, 4-6`, cut short if that is long."""
-    runs = [
-        [number for _, number in run]
-        for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+def _in_outbox(run: Run, census: Census) -> list[Report]:
+    """The real narrations that wait for an operator."""
+    waiting = {tick for tick, why in run.plan.left.items() if why is Left.KEPT}
+    waiting |= {tick.number for tick in census.having(Status.QUEUED)} - run.plan.resumed.keys()
+    return [
+        {
+            "tick": tick,
+            "key": entry.key,
+            "entry": entry.id,
+            "state": "lost" if entry.state is State.CONFIRMED else entry.state.value,
+            "command": command_for(entry, census.evidence.outbox),
+        }
+        for tick, entry in sorted(census.kept.items())
+        if tick in waiting and not entry.is_open
     ]
-    shown = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs[:_MOST_SPANS])
-    more = sum(map(len, runs[_MOST_SPANS:]))
-    return f"{shown} and {more:,} more" if more else shown
 
 
 def _warnings(run: Run, census: Census) -> Iterator[str]:
     evidence, namespace = census.evidence, census.project.namespace
     yield from evidence.warnings
-    yield from _ledger_warnings(census)
+    yield from ledger_warnings(census)
+    if census.doubt:
+        yield census.doubt.message
     if not evidence.served.exists and not run.written:
         yield f"DuckBrain has no namespace {namespace!r}"
     if stored := evidence.stored:
@@ -143,26 +166,12 @@ def _warnings(run: Run, census: Census) -> Iterator[str]:
         if entry.key in queued and entry.key not in done:
             cause = f": {entry.cause}" if entry.cause else ""
             yield f"tick {queued[entry.key]} is entry {entry.id} of the outbox, {entry.state}{cause}"
+    for why in dict.fromkeys(run.plan.left.values()):
+        left = spans(tick for tick, each in run.plan.left.items() if each is why)
+        yield f"tick {left} is not backfilled: {why}"
     left_out = Counter(pair for each in run.plan.backfills for pair in each.left_out.items())
     for reason in dict.fromkeys(reason for _, reason in left_out):
         names = ", ".join(f"{name!r} ({count:,})" for (name, why), count in left_out.items() if why == reason)
         yield f"attributes left out of backfills, since {reason}: {names}; --all-attributes sends them"
     if overtaken := [each.tick for each in run.written if not (each.memory_id or each.error)]:
         yield f"another writer got there first: tick {spans(overtaken)}"
-
-
-def _ledger_warnings(census: Census) -> Iterator[str]:
-    ledger, project = census.evidence.ledger, census.project
-    for cause in dict.fromkeys(flaw.cause for flaw in ledger.unreadable):
-        yield f"ledger line {spans(flaw.line for flaw in ledger.unreadable if flaw.cause == cause)} {cause}"
-    if not any(ledger.ticks.values()):
-        yield "no row of the ledger is a board event, so every tick counts as never run"
-    for before, after in zip(ledger.runs, ledger.runs[1:], strict=False):
-        yield f"the ledger jumps from tick {before[-1]} to {after[0]}; the numbers between are not judged"
-    if ledger.header and ledger.header.namespace not in (None, project.namespace):
-        yield f"the ledger's header names another namespace, {ledger.header.namespace!r}"
-    first, last = ledger.runs[0][0], ledger.runs[-1][-1]
-    if ledger.header and not ledger.header.ticks_total and census.having(Status.IN_FLIGHT):
-        yield f"no ticks_total could be read from the ledger's header, so tick {last} counts as in flight"
-    if any(span[0] < first or span[-1] > last for span in project.ticks):
-        yield f"--ticks reaches beyond the ledger's ticks, {first}-{last}; only those are judged"

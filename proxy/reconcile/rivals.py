@@ -60,8 +60,9 @@ async def has_served_rival(errand: Errand, reads: Reads) -> bool:
         if not prefix.startswith(asked):
             asked += (prefix,)
             async for page in reads.pages(prefix):
-                if any(record.key in errand.rivals for record in page.records):
-                    return True
+                for record in page.records:
+                    if record.key in errand.rivals and not await reads.is_deleted(record, page.reply.date):
+                        return True
     return False
 
 

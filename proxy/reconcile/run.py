@@ -9,8 +9,9 @@ from proxy.delivery.errands import Writer
 from proxy.duckbrain.reads import Reads
 from proxy.health.words import counted
 from proxy.reconcile.backfill import Written, fill, refusal
-from proxy.reconcile.census import GAPS, Census, Status, take_census
-from proxy.reconcile.evidence import NoVerdict, Progress, gather
+from proxy.reconcile.census import GAPS, Census, KeysInDoubt, Status, take_census
+from proxy.reconcile.evidence import LocalOutbox, NoVerdict, Progress, Survey, gather
+from proxy.reconcile.families import Coverage
 from proxy.reconcile.plan import Plan, make_plan
 from proxy.reconcile.project import Filling, Project
 
@@ -23,16 +24,23 @@ class Verdict(StrEnum):
     FAILED = "FAILED"
 
 
+def gaps_in(gaps: int, ticks: int) -> str:
+    return f"{counted(gaps, 'gap')} in {counted(ticks, 'tick')}"
+
+
 @dataclass
 class Run:
     project: Project
-    # None if there is no verdict.
-    census: Census | None = None
+    # None if there is no verdict. Not in the repr, which `asyncio.run` takes of its result.
+    census: Census | None = field(default=None, repr=False)
     no_verdict: str | None = None
     plan: Plan = field(default_factory=lambda: Plan([], {}))
     # Why the plan was not carried out, though that was asked for.
     refused: str | None = None
     written: list[Written] = field(default_factory=list)
+    # What was learnt of the keys, if they are why there is no verdict, and the flags that would count them.
+    families: list[Coverage] = field(default_factory=list)
+    advice: tuple[str, ...] = ()
 
     @property
     def failed(self) -> list[Written]:
@@ -49,7 +57,7 @@ class Run:
             return sum(tick.number not in filled for tick in census.having(*statuses))
 
         if gaps := left(*GAPS):
-            return Verdict.FAILED, f"{counted(gaps, 'gap')} in {counted(len(census.ticks), 'tick')}"
+            return Verdict.FAILED, gaps_in(gaps, len(census.ticks))
         if strict and (flawed := left(Status.DUPLICATED, Status.STORE_ONLY)):
             return Verdict.FAILED, f"{counted(flawed, 'tick')} duplicated or only in the store (--strict)"
         if queued := left(Status.QUEUED):
@@ -61,7 +69,12 @@ class Run:
                 Verdict.UNVERIFIED,
                 f"{counted(lines, 'ledger line')} could not be read, and may hide a tick",
             )
-        if not any(census.evidence.ledger.ticks.values()):
+        ledger = census.evidence.ledger
+        if ledger.later_runs and not (ledger.run_ids or self.project.ticks):
+            runs = counted(len({row.run_id for row in ledger.later_runs}), "later run")
+            reason = f"the numbers stop at tick {ledger.last_number}, which leaves {runs} not judged"
+            return Verdict.UNVERIFIED, f"{reason}; give a --key-template with {{run}}"
+        if not any(ledger.ticks.values()):
             return Verdict.UNVERIFIED, "no row of the ledger is a board event, so no tick could be checked"
         return Verdict.VERIFIED, f"no gap in {counted(len(census.ticks), 'tick')}"
 
@@ -74,11 +87,16 @@ async def reconcile(
     filling: Filling,
     writer: Writer | None = None,
     progress: Progress = lambda _: None,
+    outbox: LocalOutbox | None = None,
+    survey: Survey | None = None,
 ) -> Run:
     """A dry run, unless it is given a `writer`."""
     try:
-        census = take_census(project, await gather(project, reads, unfinished, progress=progress))
+        evidence = await gather(project, reads, unfinished, progress=progress, outbox=outbox, survey=survey)
+        census = take_census(project, evidence)
         run = Run(project, census, plan=make_plan(census, filling))
+    except KeysInDoubt as error:
+        return Run(project, no_verdict=str(error), families=error.families, advice=error.doubt.flags)
     except NoVerdict as error:
         return Run(project, no_verdict=str(error))
     if writer:

@@ -1,9 +1,11 @@
 """Run ids, which newer ledgers have beside tick numbers or in their place: `garden-2026-10-01-09-30-00`."""
 
 import re
+from contextlib import suppress
+from datetime import datetime
 
 # When the run began. The seconds may be left out.
-STAMP = r"[0-9]{4}(?:-[0-9]{2}){4,5}"
+STAMP = r"2[0-9]{3}(?:-[0-9]{2}){4,5}"
 RUN_ID = rf"(?:[\w.-]{{1,200}}?-)?{STAMP}"
 
 _RUN_ID = re.compile(rf"(?:[\w.-]{{1,200}}?-)?({STAMP})")
@@ -21,3 +23,9 @@ def run_number(run_id: str) -> int:
     match = _RUN_ID.fullmatch(run_id)
     assert match is not None
     return int(match[1].replace("-", "").ljust(14, "0"))
+
+
+def run_time(run_id: str) -> datetime | None:
+    with suppress(ValueError):
+        return datetime.strptime(str(run_number(run_id)), "%Y%m%d%H%M%S")
+    return None

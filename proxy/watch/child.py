@@ -18,12 +18,10 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from outbox.audit import Audit
-from outbox.reader import read_only
 from proxy.duckbrain.reads import Get, Reads
 from proxy.duckbrain.replies import Reply
-from proxy.reconcile.census import GAPS, Census, take_census
-from proxy.reconcile.evidence import NoVerdict, gather, or_no_verdict, unfinished_entries
+from proxy.reconcile.census import take_census
+from proxy.reconcile.evidence import LocalOutbox, NoVerdict, gather, or_no_verdict, unfinished_entries
 from proxy.reconcile.ledger import STANDARD_INPUT
 from proxy.reconcile.project import Project
 from proxy.watch.findings import Findings, Order, find
@@ -141,23 +139,11 @@ async def take_here(job: Job, get: Get) -> Taken:
     stamp = stamp_of(project.events)
     if project.events == STANDARD_INPUT or (stamp and not stat.S_ISREG(stamp[0])):
         raise NoVerdict(f"the ledger {project.events} is not a plain file, so it cannot be watched")
-    reads = Reads(get, project.namespace, hide=job.hide)
-    evidence = await gather(project, reads, partial(unfinished_entries, job.outbox, project.namespace, None))
-    census = take_census(project, evidence)
-    vanished = _vanished(census, job) if job.order.plans else ()
-    return Taken(find(census, job.order, vanished, now=time.time()), stamp)
-
-
-def _vanished(census: Census, job: Job) -> set[int]:
-    """The gaps whose narration the outbox had confirmed, and so was lost or removed.
-
-    A backfill would undo the removal, or supersede the lost narration, which `verify` could then not restore.
-    """
-    policy, named = job.project.key_policy(), census.evidence.ledger.named_keys
-    with or_no_verdict(), read_only(job.outbox) as queries:
-        was_confirmed = partial(Audit(queries).was_confirmed, policy.namespace, before=job.order.started_at)
-        gaps = (tick.number for tick in census.having(*GAPS))
-        return {tick for tick in gaps if was_confirmed((*policy.keys(tick), *named.get(tick, ())))}
+    outbox = LocalOutbox(job.outbox)
+    reads = Reads(get, project.namespace, hide=job.hide, emptied=outbox.emptied(project.namespace))
+    unfinished = partial(unfinished_entries, job.outbox, project.namespace, None)
+    census = take_census(project, await gather(project, reads, unfinished, outbox=outbox))
+    return Taken(find(census, job.order, census.kept, now=time.time()), stamp)
 
 
 def main() -> None:

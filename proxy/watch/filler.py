@@ -2,11 +2,10 @@
 
 import asyncio
 from contextlib import AsyncExitStack
-from functools import partial
 
 import structlog
 
-from outbox.queries import Queries
+from outbox.narrations import Narrations
 from outbox.store import Outbox
 from proxy.delivery.errands import Errand, Result, Writer
 from proxy.duckbrain.reads import Reads
@@ -66,12 +65,7 @@ class Filler:
             tried += 1
             if error := await self._write(planned, started_at):
                 return tried, f"the backfill of tick {planned.tick} failed: {error}"
-        if findings.vanished:
-            return tried, (
-                f"the outbox has confirmed narrations that DuckBrain no longer has ({findings.vanished}), "
-                "so the watch leaves them; `verify --apply` restores those that were not removed on purpose"
-            )
-        return tried, None
+        return tried, findings.left if self._watch.backfill else None
 
     async def _write(self, planned: Planned, started_at: float) -> str | None:
         project, (tick, key, body, rivals) = self._watch.project, planned
@@ -105,5 +99,7 @@ class Filler:
                     return Result()
             # Asked last, since it also sees what has left the outbox in the meantime.
             keys = (key, *errand.rivals)
-            narrated = partial(Queries.has_written, namespace=errand.namespace, keys=keys, since=started_at)
-            return Result() if await self._outbox.read(narrated) else await self._writer.write(errand)
+            is_narrated = await self._outbox.read(
+                lambda queries: Narrations(queries).has_narrated(errand.namespace, keys, since=started_at)
+            )
+            return Result() if is_narrated else await self._writer.write(errand)

@@ -1,28 +1,20 @@
 """Boils a census down to what the proxy keeps of it and acts on. No I/O."""
 
-from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import replace
-from itertools import pairwise
 from typing import NamedTuple
 
+from outbox.states import State
 from outbox.watched import Cell, Gap, Lasting, Watched
 from proxy.reconcile.census import GAPS, Census, Status, Tick
 from proxy.reconcile.keys import Family, highest_narrated
 from proxy.reconcile.ledger import LONGEST_JUMP, Ledger
-from proxy.reconcile.plan import make_plan
+from proxy.reconcile.plan import Left, make_plan, why_left
 from proxy.reconcile.project import Filling
-from proxy.reconcile.report import spans
-from proxy.reconcile.run import Run
+from proxy.reconcile.spans import spans
+from proxy.watch.tally import Tally, groups_of
 
-_FIRST_GAPS = 5
 _GAPS_LOGGED = 100
-_CELLS = 100
-# What a cell of several ticks shows: the first of these that it has.
-_WORST_FIRST = (
-    *(Status.MISSING, Status.MISFILED, Status.STORE_ONLY, Status.DUPLICATED, Status.QUEUED),
-    *(Status.DELETED, Status.ORPHAN, Status.IN_FLIGHT, Status.NEVER_RAN, Status.PRESENT),
-)
 
 
 class Order(NamedTuple):
@@ -55,7 +47,7 @@ class LedgerKeys(NamedTuple):
     @classmethod
     def of(cls, ledger: Ledger) -> "LedgerKeys":
         named = frozenset(key for keys in ledger.named_keys.values() for key in keys)
-        return cls(named, ledger.runs[-1][-1] + LONGEST_JUMP)
+        return cls(named, ledger.last_number + LONGEST_JUMP)
 
 
 class Findings(NamedTuple):
@@ -67,46 +59,70 @@ class Findings(NamedTuple):
     newly_overdue_count: int
     # Each planned backfill, and whether its gap is overdue.
     planned: dict[Planned, bool]
-    # In words, the overdue gaps that are not planned since the outbox has their narration.
+    # In words, the overdue gaps whose narration the outbox had confirmed.
     vanished: str
     namespace_exists: bool
     ledger_keys: LedgerKeys
     highest: dict[Family, int]
+    tally: Tally | None = None
+    # Why some overdue gaps are not planned.
+    left: str | None = None
+    # Why the project's key policy looks wrong.
+    doubt: str | None = None
 
 
 def find(census: Census, order: Order, vanished: Container[int], *, now: float) -> Findings:
-    """`vanished` has the gaps that were once narrated. Raises `NoVerdict` if it cannot plan."""
+    """`vanished` has the gaps whose narration the outbox has. Raises `NoVerdict` if it cannot plan.
+
+    A backfill would supersede such a narration, which could then not be sent, or else undo its removal.
+    """
     before = {tick: each for each in order.lasting for tick in range(each.first, each.last + 1)}
     gaps = [_aged(tick, before.get(tick.number), order, now) for tick in census.having(*GAPS)]
     overdue = [gap for gap in gaps if gap.is_overdue]
     newly = [gap for gap in overdue if not (gap.tick in before and before[gap.tick].is_overdue)]
-    verdict, reason = Run(census.project, census).verdict()
-    watched = order.watched._replace(
-        round_at=now,
-        no_verdict=None,
-        census_at=now,
-        verdict=verdict.value,
-        reason=reason,
-        statuses=tuple((each.value, len(ticks)) for each in Status if (ticks := census.having(each))),
-        gaps=len(gaps),
-        overdue=len(overdue),
-        overdue_ticks=spans(gap.tick for gap in overdue),
-        first_gaps=tuple(sorted(gaps, key=lambda gap: not gap.is_overdue)[:_FIRST_GAPS]),
-        not_filled=order.watched.not_filled if overdue else None,
+    tally = Tally(census, gaps)
+    reasons = {
+        gap.tick: Left.KEPT if gap.tick in vanished else why_left(_tick(gap), census, order.filling)
+        for gap in (gaps if order.plans else ())
+    }
+    lost = spans(
+        gap.tick
+        for gap in overdue
+        if gap.tick in tally.kept and tally.kept[gap.tick].state is State.CONFIRMED
     )
     keys = LedgerKeys.of(census.evidence.ledger)
     return Findings(
-        watched,
-        strip_of(census.ticks),
-        _lasting(gaps),
+        tally.watched(order.watched._replace(round_at=now, no_verdict=None, census_at=now)),
+        tally.strip(),
+        tally.lasting(),
         newly[:_GAPS_LOGGED],
         len(newly),
-        _planned(census, [gap for gap in gaps if gap.tick not in vanished], order),
-        spans(gap.tick for gap in overdue if gap.tick in vanished),
+        _planned(census, [gap for gap in gaps if not reasons.get(gap.tick)], order),
+        lost,
         census.evidence.served.exists,
         keys,
         highest_narrated(census.filings.values(), up_to=keys.highest_tick or 0),
+        tally,
+        _why_left({gap.tick: why for gap in overdue if (why := reasons.get(gap.tick))}, lost),
+        census.doubt.message if census.doubt else None,
     )
+
+
+def _tick(gap: Gap) -> Tick:
+    return Tick(gap.tick, Status(gap.status), gap.key)
+
+
+def _why_left(reasons: dict[int, Left], lost: str) -> str | None:
+    if not reasons:
+        return None
+    if lost:
+        return (
+            f"the outbox has confirmed narrations that DuckBrain no longer has ({lost}), "
+            "so the watch leaves them; `verify --apply` restores those that were not removed on purpose"
+        )
+    first = next(iter(reasons.values()))
+    said = f"tick {spans(tick for tick, why in reasons.items() if why is first)} is not backfilled: {first}"
+    return f"{said}, which `outbox retry` sends" if first is Left.KEPT else said
 
 
 def _aged(tick: Tick, before: Lasting | None, order: Order, now: float) -> Gap:
@@ -118,20 +134,10 @@ def _aged(tick: Tick, before: Lasting | None, order: Order, now: float) -> Gap:
     return Gap(tick.number, tick.status.value, tick.key, since, is_overdue)
 
 
-def _lasting(gaps: list[Gap]) -> list[Lasting]:
-    runs: list[Lasting] = []
-    for tick, _, _, since, is_overdue in gaps:
-        if runs and runs[-1][1:] == (tick - 1, since, is_overdue):
-            runs[-1] = runs[-1]._replace(last=tick)
-        else:
-            runs.append(Lasting(tick, tick, since, is_overdue))
-    return runs
-
-
 def _planned(census: Census, gaps: list[Gap], order: Order) -> dict[Planned, bool]:
     turn = {tick: place for place, tick in enumerate(order.failed, start=1)}
     chosen = sorted(gaps, key=lambda gap: (turn.get(gap.tick, 0), gap.since, gap.tick))[: order.plans]
-    narrowed = replace(census, ticks=[Tick(gap.tick, Status(gap.status), gap.key) for gap in chosen])
+    narrowed = replace(census, ticks=list(map(_tick, chosen)))
     backfills = {each.tick: each for each in make_plan(narrowed, order.filling).backfills}
     return {
         Planned(gap.tick, each.key, each.body, each.rivals): gap.is_overdue
@@ -141,14 +147,4 @@ def _planned(census: Census, gaps: list[Gap], order: Order) -> dict[Planned, boo
 
 
 def strip_of(ticks: Sequence[Tick]) -> list[Cell]:
-    """The latest ticks one by one, after the earlier ones in groups, so that any ledger fits a page."""
-    earlier = len(ticks) - _CELLS if len(ticks) > 2 * _CELLS else 0
-    groups = min(_CELLS, earlier // 2)
-    bounds = [*(earlier * group // groups for group in range(groups)), *range(earlier, len(ticks) + 1)]
-    return [_cell(ticks[start:end]) for start, end in pairwise(bounds)]
-
-
-def _cell(ticks: Sequence[Tick]) -> Cell:
-    counts = Counter(tick.status for tick in ticks)
-    worst = min(counts, key=_WORST_FIRST.index)
-    return Cell(ticks[0].number, ticks[-1].number, worst.value, counts[worst])
+    return [group.cell() for group in groups_of(ticks)]

@@ -1,7 +1,6 @@
 """The rounds of the watch: take a census, keep it, tell what is new, and fill what is overdue."""
 
 import asyncio
-import re
 import time
 from collections.abc import Callable, Container, Sequence
 from functools import partial
@@ -9,7 +8,9 @@ from functools import partial
 import structlog
 
 from outbox.edits import Edits
+from outbox.entry import Entry, Operation, Update
 from outbox.errors import OutboxError
+from outbox.states import Move
 from outbox.store import Outbox
 from outbox.watched import Lasting, Watched
 from proxy.delivery.courier import Courier
@@ -27,6 +28,7 @@ from proxy.watch.findings import Findings, Order
 from proxy.watch.keycheck import KeyCheck, WrongKey
 from proxy.watch.metrics import ProjectMetrics, WatchMetrics
 from proxy.watch.settings import Watch
+from proxy.watch.tally import Tally
 
 log = structlog.get_logger()
 
@@ -63,6 +65,11 @@ class Watcher:
         self._filler = Filler(watch, outbox, writer, reads, metrics, turns)
         self._in_round = asyncio.Lock()
         self._told: str | None = None
+        self._saving: set[asyncio.Task[None]] = set()
+        self._doubt: str | None = None
+        self._tally: Tally | None = None
+        # While a census is taken, the entries that are confirmed. Its listing may be older than they are.
+        self._meanwhile: list[Entry] | None = None
         metrics.show(self._watched)
 
     async def run(self) -> None:
@@ -82,6 +89,13 @@ class Watcher:
                 await self._note_no_verdict(f"the round failed ({type(error).__name__}); see the proxy's log")
             return self._watched
 
+    def note_confirmed(self, entry: Entry) -> None:
+        """Closes the gap that the entry narrates, if there is one."""
+        if self._meanwhile is not None:
+            self._meanwhile.append(entry)
+        if self._tally and self._tally.close(entry):
+            self._keep_tally(self._tally, self._watched)
+
     async def _round(self) -> None:
         started_at = time.time()
         tried, stopped_by = await self._filler.fill(await self._census(), started_at=started_at)
@@ -97,21 +111,34 @@ class Watcher:
                 self._watched, self._lasting, time.time(), self._filling, filler.plans, tuple(filler.failed)
             )
             job = child.Job(self.watch.project, self._outbox.path, order, secrets_in(self.watch.credential))
-            taken = await child.take(job, self._get)
-        findings = taken.findings
-        self._lasting = findings.lasting
+            self._meanwhile = meanwhile = list[Entry]()
+            try:
+                taken = await child.take(job, self._get)
+            finally:
+                self._meanwhile = None
+        findings, tally = taken.findings, taken.findings.tally
+        assert tally is not None
+        self._tally = tally
+        for entry in meanwhile:
+            tally.close(entry)
         self.check_key.learn(findings)
         self._tell(findings)
-        await self._keep(
-            findings.watched, partial(Edits.keep_census, strip=findings.strip, lasting=findings.lasting)
-        )
+        await self._keep_tally(tally, findings.watched)
         return taken
+
+    def _keep_tally(self, tally: Tally, earlier: Watched) -> "asyncio.Task[None]":
+        self._lasting = tally.lasting()
+        change = partial(Edits.keep_census, strip=tally.strip(), lasting=self._lasting)
+        return self._keep(tally.watched(earlier), change)
 
     def _tell(self, findings: Findings) -> None:
         about = self.watch.about
         if self._told:
             log.info("watch.recovered", **about)
             self._told = None
+        if findings.doubt and not self._doubt:
+            log.warning("watch.keys_in_doubt", **about, cause=findings.doubt)
+        self._doubt = findings.doubt
         for gap in findings.newly_overdue:
             log.warning("watch.gap", **about, tick=gap.tick, status=gap.status, key=gap.key[:200])
         if more := findings.newly_overdue_count - len(findings.newly_overdue):
@@ -123,11 +150,19 @@ class Watcher:
         if cause != self._told:
             log.warning("watch.no_verdict", **self.watch.about, cause=cause)
             self._told = cause
-        await self._keep(self._watched._replace(round_at=time.time(), no_verdict=cause), Edits.keep_watched)
+        watched = self._watched._replace(round_at=time.time(), no_verdict=cause)
+        await self._keep(watched, Edits.keep_watched)
 
-    async def _keep(self, watched: Watched, change: Callable[[Edits, Watched], None]) -> None:
+    def _keep(self, watched: Watched, change: Callable[[Edits, Watched], None]) -> "asyncio.Task[None]":
+        """Shows it at once, and saves it in a task, since a subscriber cannot wait."""
         self._watched = watched
         self._metrics.show(watched)
+        saving = asyncio.create_task(self._save(watched, change))
+        self._saving.add(saving)
+        saving.add_done_callback(self._saving.discard)
+        return saving
+
+    async def _save(self, watched: Watched, change: Callable[[Edits, Watched], None]) -> None:
         try:
             await self._outbox.write(lambda edits: change(edits, watched))
         except OutboxError as error:
@@ -182,6 +217,13 @@ class Watchers:
             if self._is_started:
                 self.start()
 
+    def note(self, update: Update) -> None:
+        """A subscriber of the outbox."""
+        entry = update.entry
+        if entry and update.action in (Move.CONFIRM, Move.ADOPT) and entry.operation is not Operation.REMOVE:
+            for watcher in self._sharing.get(entry.namespace, ()):
+                watcher.note_confirmed(entry)
+
     async def check_key(self, write: Write) -> WrongKey | None:
         for watcher in self._sharing.get(write.namespace, ()):
             if wrong := await watcher.check_key(write.key):
@@ -223,14 +265,11 @@ def _take_up(
     for watch in watches:
         project = watch.project
         fresh = Watched(project.namespace, watch.interval, watch.grace, watch.backfill)
-        patterns = [family.pattern for family in project.key_policy().accepted]
-        patterns += [f"{re.escape(project.key_prefix)}.*"] if project.key_prefix else []
         watched = earlier.get(project.name, fresh)._replace(
             interval=watch.interval,
             grace=watch.grace,
             backfill=watch.backfill,
             alias=project.alias,
-            key_pattern="|".join(patterns),
         )
         edits.keep_watched(watched)
         kept.append((watched, edits.lasting(project.name)))
@@ -242,4 +281,6 @@ async def make_watchers(
 ) -> Watchers:
     """Raises `OutboxError`."""
     maker = _Maker(outbox, courier, policy)
-    return Watchers(await maker.make(watches), maker)
+    watchers = Watchers(await maker.make(watches), maker)
+    outbox.subscribe(watchers.note)
+    return watchers

@@ -9,6 +9,7 @@ import structlog
 from click.testing import CliRunner
 
 from proxy.cli import main
+from proxy.cli.session import silence_logs
 from tests.harness import ROOT
 from tests.reconcile.helpers import write_ledger
 
@@ -69,6 +70,7 @@ class Operator:
 async def operator(tmp_path, brain, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     logging, operator = structlog.get_config(), Operator(tmp_path, brain.url)
+    silence_logs()  # or a line of a proxy in this process may land in a command's output
     yield operator
     structlog.configure(**logging)
     for process in operator.processes:

@@ -26,6 +26,15 @@ def event(tick, detail=None, **more):
     }
 
 
+def run_id(day):
+    return f"garden-2026-10-{day:02}-09-30-00"
+
+
+def run(day, **more):
+    detail = json.dumps({"tick": run_id(day), "summary": f"the run of day {day}"})
+    return {"timestamp": f"2026-10-{day:02}T10:00:00Z", "event_type": "audit", "detail": detail, **more}
+
+
 def write_ledger(path, rows, header=None):
     """A row that is a number stands for a usual event of that tick."""
     path.write_text("".join(json.dumps(event(row) if isinstance(row, int) else row) + "\n" for row in rows))

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from proxy.cli.config import LARGEST_CONFIG
-from tests.reconcile.helpers import copies, event, narrate, repo, statuses
+from proxy.reconcile.project import ledger_of
+from tests.reconcile.helpers import copies, event, narrate, repo, statuses, ticks_of, write_ledger
 
 SHIM = "/project/h3-shim/tick/{}"
 FLEET = """
@@ -100,3 +101,31 @@ async def test_a_faulty_fleet_file_is_refused(operator, text, cause):
     result = await operator.fleet(text)("check")
 
     assert (result.exit_code, cause in result.stderr) == (2, True), result.stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "gaps", "verdict"),
+    [(["check"], "1", "FAILED"), (["reconcile", "--apply"], "0 (1 filled)", "VERIFIED")],
+)
+async def test_a_fleet_ends_with_one_table_and_its_namespace_is_listed_once(
+    fleet, brain, command, gaps, verdict
+):
+    result = await fleet(*command)
+
+    lines = [" ".join(line.split()) for line in result.stderr.splitlines() if not line.startswith("VERDICT")]
+    assert lines[-3:] == ["project ticks gaps verdict", f"h3 3 {gaps} {verdict}", f"shim 3 {gaps} {verdict}"]
+    whole = [
+        seen.path
+        for seen in brain.requests
+        if "prefix" not in seen.query and seen.query.get("limit", "1") != "1"
+    ]
+    assert whole == ["/api/keys/flat", "/api/memories"]
+
+
+async def test_a_key_that_a_ledger_names_is_not_written_if_it_is_anothers(fleet, brain, tmp_path):
+    write_ledger(ledger_of(tmp_path / "shim"), [1, 2, event(3, key="/tick/3"), event(4, key="/tick/4")])
+
+    report = (await fleet("reconcile", "--apply", "--project", "shim")).report
+
+    assert (ticks_of(report, "gaps"), brain.posts) == ([3, 4], [])
+    assert report["warnings"] == ["tick 3-4 is not backfilled: its key is another project's"]

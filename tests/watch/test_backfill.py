@@ -145,3 +145,38 @@ async def test_a_round_that_meets_a_pause_records_nothing(h3):
 
     assert "paused" in (after.no_verdict or after.not_filled)
     assert await h3.rig.entries() == []
+
+
+async def test_nothing_is_written_beside_another_family(h3):
+    h3.append(*range(3, 9))
+    for tick in range(3, 9):
+        h3.brain.seed("h3", f"/ticks/{tick}", "the real one")
+    await h3.start(backfill=True)
+
+    assert "give --accept '/ticks/{tick}'" in (await h3.rounds(3)).no_verdict
+    assert h3.posted == []
+
+
+async def test_an_explicit_template_is_warned_of_once_and_followed(h3, logged):
+    await (await h3.start(backfill=True, template="/mine/{tick}")).rounds(2)
+
+    assert (len(logged("watch.keys_in_doubt")), h3.posted) == (1, ["/mine/1", "/mine/2"])
+
+
+@pytest.mark.parametrize("when", ["before the round", "in mid-round"])
+async def test_a_narration_refused_after_a_key_rotation_is_not_rebuilt_and_a_strangers_is(h3, when):
+    h3.append(3, 4)
+    h3.brain.api_keys = ["old", "new"]
+    await h3.start(backfill=True, credential=(("X-API-Key", "new"),))
+    await h3.rig.post("/status", headers={"X-API-Key": "old"})
+    h3.brain.api_keys = ["new"]
+    await h3.rig.post("/tick/4", headers={"X-API-Key": "a stranger's"})
+    await h3.rounds()
+    refused = partial(h3.rig.post, "/tick/3", headers={"X-API-Key": "old"})
+    await (in_mid_round(h3, refused) if when == "in mid-round" else refused())
+
+    after = await h3.rounds(2)
+
+    assert [record["key"] for record in h3.brain.records("h3")[3:]] == ["/tick/4"]
+    assert "the outbox has its real narration" in after.not_filled
+    assert after.first_run == ("outbox", "retry", "3", "--api-key-file", "FILE")

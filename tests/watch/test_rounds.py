@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+from datetime import UTC, datetime
 from unittest.mock import Mock
 
 import pytest
@@ -12,6 +13,7 @@ from outbox.edits import Edits
 from outbox.errors import OutboxError
 from outbox.queries import Queries
 from proxy.cli import main
+from proxy.reconcile.keys import parse_template
 from proxy.testing import Fault
 from proxy.watch import child
 from tests.watching import LONG
@@ -186,3 +188,56 @@ async def test_a_write_is_confirmed_while_a_backfill_waits_for_its_look(h3):
     look.release()
     await filling
     assert h3.posted == ["/status", "/tick/3"]
+
+
+async def test_a_gap_that_is_written_through_the_proxy_closes_at_once(h3):
+    h3.append(3, 4)
+    await (await h3.start()).rounds(2)
+    await h3.rig.post("/tick/3/supplement")
+    await h3.rig.post("/project/h3/tick/4")
+
+    [watched] = await h3.rig.outbox.read(Queries.watched)
+    assert (watched.overdue_ticks, watched.reason, h3.metric("watch_gaps")) == ("3", "1 gap in 4 ticks", 1)
+    await h3.rig.post("/tick/3")
+    [watched] = await h3.rig.outbox.read(Queries.watched)
+    strip = await h3.rig.outbox.read(lambda queries: queries.strip("h3"))
+    assert (status(h3).exit_code, {cell.status for cell in strip}) == (0, {"present"})
+    assert watched[6:] == (await h3.rounds())._replace(census_at=watched.census_at)[6:]
+
+
+async def test_a_census_that_is_older_than_the_write_does_not_open_the_gap_again(h3):
+    h3.append(3)
+    await (await h3.start()).rounds()
+    listing = h3.brain.inject(Fault.hold(store_first=True), on=lambda seen: seen.path == "/api/memories")
+    running = asyncio.create_task(h3.rounds())
+    await listing.reached.wait()
+    await h3.rig.post("/tick/3")
+    listing.release()
+
+    assert (await running).verdict == "VERIFIED"
+
+
+@pytest.mark.usefixtures("in_a_child")
+@pytest.mark.parametrize(
+    ("project", "key"),
+    [
+        ({"key_template": parse_template("/runs/{run}")}, "/runs/h3-2026-10-01-09-30-00"),
+        ({"key_prefix": "/status"}, "/status"),
+    ],
+)
+async def test_so_does_the_gap_of_a_run_and_one_that_goes_by_time(h3, project, key):
+    row = {"tick": "h3-2026-10-01-09-30-00", "timestamp": datetime.now(UTC).isoformat()}
+    h3.ledger.write_text(json.dumps(row))
+    assert (await (await h3.start(project=project)).rounds()).gaps == 1
+
+    await h3.rig.post(key)
+
+    assert h3.metric("watch_gaps") == 0
+
+
+async def test_a_namespace_that_was_emptied_through_the_proxy_has_a_verdict(h3):
+    await h3.start()
+    for record in h3.brain.records("h3"):
+        await h3.rig.request("DELETE", f"/api/memories/{record['id']}?namespace=h3")
+
+    assert (await h3.rounds()).statuses == (("deleted", 2),)

@@ -27,7 +27,6 @@ async def test_each_is_judged_kept_counted_and_filled_on_its_own(h3, watches):
 
     kept = await h3.rig.outbox.read(Queries.watched)
     assert [(each.name, each.namespace, each.gaps) for each in kept] == [("h3", "h3", 0), ("shim", "h3", 1)]
-    assert [each.narrates_under("h3", "/shim/9") for each in kept] == [False, True]
     assert (h3.metric("watch_gaps"), h3.metric("watch_gaps", project="shim")) == (0, 1)
     await shim.round()
     [record] = h3.brain.records("h3", "/shim/2")

@@ -1,0 +1,217 @@
+"""Which families of keys a project's ticks are narrated under, and whether its policy counts them. No I/O."""
+
+import re
+import shlex
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set, Sized
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from proxy.health.words import counted as count
+from proxy.reconcile.keys import Family, Filing, Fit, KeyPolicy, project_named
+from proxy.reconcile.ledger import Ledger
+from proxy.reconcile.project import BOARD, Project
+from proxy.reconcile.runids import STAMP
+from proxy.reconcile.shapes import ANY, Shapes, is_spellable, numbers_in, run_family
+
+# Fewer ticks than this can agree with a family by chance.
+FEWEST = 3
+
+_MOST_LEARNT = 20
+# The latest ticks, whose prose is searched for keys.
+_TICKS_READ = 1000
+_PATH = re.compile(rb"/(?<![\w./~:-]/)[\w./-]*[\w/]")
+_FILE = re.compile(r"/(tmp|home|var|api)/.*|.*\.[a-z]+")
+
+
+class Coverage(NamedTuple):
+    family: Family
+    is_accepted: bool
+    # Of its keys in the namespace.
+    numbers: Collection[int]
+    # The ledger's ticks that it has a record of, and the number of all.
+    ticks: Set[int]
+    of: int
+    # The ticks whose own rows name their key in it. That is a hint, and never proof of a record.
+    named: Set[int] = frozenset()
+    # Whether the key policy knows it, as one that counts, one of misfiles, or one below a tick.
+    is_filed: bool = False
+
+
+class Doubt(NamedTuple):
+    message: str
+    # What would make the family count, if a template can spell it.
+    flags: tuple[str, ...] = ()
+    # Whether it rules out a verdict, or is only a warning.
+    blocks: bool = True
+
+
+def ticks_of(ledger: Ledger) -> set[int]:
+    return {tick for tick, rows in ledger.ticks.items() if rows}
+
+
+def is_most(part: Sized, whole: Sized) -> bool:
+    return 2 * len(part) > len(whole)
+
+
+def slug(name: str) -> str:
+    return re.sub(r"[^\w.]+", "-", name.lower()).strip("-")
+
+
+def names_of(ledger: Ledger, events: Path | None) -> list[str]:
+    """What the project calls itself: in its header, by its folder, and in its run ids."""
+    is_in_a_repo = events and events.parent.match(str(BOARD))
+    names = [ledger.title, events.absolute().parents[2].resolve().name if events and is_in_a_repo else None]
+    names += [re.split(STAMP, row.run_id)[0] for row in ledger.run_rows[-1:]]
+    return [each for each in dict.fromkeys(map(slug, filter(None, names))) if each]
+
+
+def mentions(ledger: Ledger) -> Iterator[tuple[int, str]]:
+    """The keys that the rows of each tick name, in prose or in a field for that."""
+    yield from ((claim.tick, claim.value) for claim in ledger.claims[-_TICKS_READ:] if not claim.is_id)
+    for tick in islice(reversed(ledger.ticks), _TICKS_READ):
+        for path in map(bytes.decode, _PATH.findall(b" ".join(ledger.ticks[tick]))):
+            if ("tick" in path or project_named(path)) and not _FILE.fullmatch(path):
+                yield tick, path
+
+
+def named_families(ledger: Ledger, keys: Iterable[tuple[int, str]]) -> dict[Family, set[int]]:
+    """Each with the ticks that name their own key in it."""
+    named: dict[Family, set[int]] = {}
+    for tick, key in keys:
+        run_id = ledger.first_run_ids.get(tick)
+        found = [family for family, number in numbers_in(key) if number == tick][-1:]
+        for family in filter(None, (*found, run_family(key, run_id) if run_id else None)):
+            named.setdefault(family, set()).add(tick)
+    return named
+
+
+def cover(
+    ledger: Ledger, held: Mapping[Family, set[int]], named: Mapping[Family, Set[int]]
+) -> list[Coverage]:
+    """The families that bear on a ledger, the widest first. None is marked as accepted."""
+    ticks, found = ticks_of(ledger), []
+    for family, numbers in ({each: set[int]() for each in named} | dict(held)).items():
+        covered = numbers & ticks
+        # Another series, such as that of a project's notes, mostly lies beyond a young ledger's ticks.
+        is_chance = len(covered) < FEWEST and not (
+            (len(covered) > 1 or is_most(covered, ticks))
+            and is_most([each for each in numbers if each <= ledger.runs[-1][-1]], numbers)
+        )
+        if family in named or not is_chance:
+            found.append(
+                Coverage(family, False, numbers, covered, len(ticks), named.get(family, frozenset()))
+            )
+    return sorted(found, key=lambda each: (-len(each.ticks | each.named), str(each.family)))
+
+
+def learn(
+    ledger: Ledger, policy: KeyPolicy, keys: Iterable[str], filings: Mapping[str, Filing]
+) -> list[Coverage]:
+    """The families of the keys that the policy has filed, and those that others or the ledger show."""
+    ledger, accepted = ledger.with_runs, Fit.ACCEPTED
+    filed: dict[tuple[Family, bool], list[int]] = {}
+    for tick, family, fit in filings.values():
+        filed.setdefault((family, fit is accepted), []).append(tick)
+    named = named_families(
+        ledger,
+        (
+            (tick, key)
+            for tick, key in mentions(ledger)
+            if key not in ledger.named_keys.get(tick, ()) and not policy.is_foreign(key)
+        ),
+    )
+    ticks = ticks_of(ledger)
+    known = [
+        Coverage(
+            family, counts, each, ticks.intersection(each), len(ticks), named.get(family, frozenset()), True
+        )
+        for (family, counts), each in filed.items()
+    ]
+    known.sort(key=lambda each: (not each.is_accepted, -len(each.numbers), str(each.family)))
+    shapes = Shapes(key for key in keys if (filing := filings.get(key)) is None or filing.fit is not accepted)
+    learnt = [
+        each._replace(is_accepted=not each.numbers and each.family in policy.accepted)
+        for each in cover(ledger, shapes.families(ledger.run_ids), named)
+        if (each.family, True) not in filed and (each.family, False) not in filed
+    ]
+    return known + learnt[:_MOST_LEARNT]
+
+
+def doubt_about(
+    project: Project, ledger: Ledger, families: Sequence[Coverage], *, counted: Set[int]
+) -> Doubt | None:
+    """Why backfills might land beside real narrations. `counted` has the ticks that the policy has found."""
+    others = [each for each in families if not each.is_accepted]
+    names = {*names_of(ledger, project.events), project.name}
+    has_no_ticks = not (ledger.numbered or project.counts_runs)
+    is_told = bool(project.key_template or project.key_prefix)
+    views = [ledger] if ledger is ledger.with_runs else [ledger, ledger.with_runs]
+    for view in views if others else ():
+        ticks = {tick for tick in ticks_of(view) if tick >= project.from_tick}
+        found = counted & ticks
+        if suspect := _suspect(project, names, others, ticks, found):
+            return _doubt(project, suspect, names, ticks, found)._replace(blocks=has_no_ticks or not is_told)
+        # A misfiled narration is copied, and what stands below a tick's key is none.
+        heads = {family.head for family in project.key_policy().accepted}
+        unfiled = (each for each in others if each.family.head not in heads and not each.is_filed)
+        if suspect := filling_in(unfiled, ticks, found, {project.namespace, *names}):
+            # A change of keys leaves one stretch of ticks. Scattered ones may be anything.
+            stretch = range(min(suspect.ticks), max(suspect.ticks))
+            is_a_change = 10 * sum(tick in stretch for tick in found) <= len(suspect.ticks)
+            blocks = has_no_ticks or (is_a_change and not is_told)
+            return _doubt(project, suspect, names, ticks, found)._replace(blocks=blocks)
+    if has_no_ticks:
+        return Doubt("the ledger has run ids and no tick numbers; give a --key-template with {run}")
+    return None
+
+
+def _suspect(
+    project: Project, names: Set[str], others: Sequence[Coverage], ticks: Set[int], counted: Set[int]
+) -> Coverage | None:
+    shown = {each.family: (each.ticks | each.named) & ticks for each in others}
+    widest = sorted(others, key=lambda each: (not has_name(each.family, names), -len(shown[each.family])))
+    for each in widest:
+        # A family with the project's own name outweighs the namespace's keys, which may be its host's.
+        is_own = has_name(each.family, names - {project.namespace})
+        if is_most(shown[each.family], ticks) and (is_own or not is_most(counted, ticks)):
+            return each
+    real = [each for each in widest if len(shown[each.family]) >= FEWEST]
+    together = set[int]().union(*(shown[each.family] for each in real))
+    return real[0] if is_most(together, ticks) and not is_most(counted, ticks) else None
+
+
+def filling_in(
+    families: Iterable[Coverage], ticks: Set[int], counted: Set[int], names: Set[str]
+) -> Coverage | None:
+    """A family that has records just where the counted ones are missing.
+
+    A sibling's runs alongside them, or has another project's name.
+    """
+    for each in families:
+        covered = each.ticks & ticks
+        is_apart = len(covered) >= FEWEST and 10 * len(covered & counted) <= len(covered)
+        if is_apart and project_named(each.family.head) in (None, *names):
+            return each
+    return None
+
+
+def has_name(family: Family, names: Collection[str]) -> bool:
+    return any(part in names for part in family.head.split("/"))
+
+
+def _doubt(project: Project, suspect: Coverage, names: Set[str], ticks: Set[int], counted: Set[int]) -> Doubt:
+    family, held = suspect.family, suspect.ticks & ticks
+    shows = "has records of" if len(held) >= len(suspect.named & ticks) else "is named in the ledger by"
+    said = (
+        f"the key family {family} does not count, but {shows} {max(len(held), len(suspect.named & ticks)):,} "
+        f"of {count(len(ticks), 'tick')}, and the keys that count have {len(counted):,}"
+    )
+    is_own = has_name(family, names - {project.namespace})
+    flags: tuple[str, ...] = ("--accept" if counted and not is_own else "--key-template", str(family))
+    if not is_spellable(family):
+        flags = ("--match", "time", "--key-prefix", family.head.partition(ANY)[0])
+    advice = f"if it is this project's, give {shlex.join(flags)}"
+    if not (project.key_template or project.key_prefix):
+        advice += ", and if not, give --key-template with the family that is"
+    return Doubt(f"{said}; {advice}", flags)
