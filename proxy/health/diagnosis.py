@@ -149,8 +149,11 @@ def _gaps(project: Watched, commands: Commands) -> Finding:
     what = f"{project.name} has {f'{project.overdue:,} overdue gaps' if several else 'an overdue gap'}"
     cause = f"no narration under an accepted key for tick{'s' * several} {project.overdue_ticks}"
     fill = _reconcile(project, commands, "--apply")
-    if "`verify" in (project.not_filled or ""):  # a backfill would supersede what that can restore
-        advice = f"Run {commands.about(project.namespace, 'verify', '--apply')} first."
+    if project.first_run:  # it sends the real text, which a backfill would supersede
+        words = (
+            commands.key_file(project.namespace) if each == "FILE" else each for each in project.first_run
+        )
+        advice = f"Run {commands(*words, namespace=project.namespace)} first."
     elif project.not_filled:
         advice = f"Mend the cause, or run {fill}."
     elif project.backfill:

@@ -26,8 +26,8 @@ _BASE64 = re.compile(r"(?:ey|ew|In)[A-Za-z0-9+/_\s-]{6,}={0,2}\s*")
 # The end of `key` or the middle of `duckbrain`. Starting with one literal byte makes the search quick.
 _NAMES_A_RECORD = re.compile(rb'k(?:ey["\\]|brain)')
 _ESCAPED_LETTER = re.compile(rb"u00[67]")
-# The value of each member whose name has `tick`, also inside a JSON string.
-_TICK_VALUES = re.compile(rb'tick\w*+\\*+": *+[\\"]*+([\w.-]++)')
+# The value of each member whose name has `tick`, also inside a JSON string. `k` is its rarest letter.
+_TICK_VALUES = re.compile(rb'k(?<=tick)\w*+\\*+": *+[\\"]*+([\w.-]++)')
 # A claim may go on in prose, and may give only the start of an id.
 _CLAIMED_KEY = re.compile(r"\s*(/[^\s,;()]+)")
 _CLAIMED_ID = re.compile(r"\s*([0-9a-f]{8}(?:-[0-9a-f]{4}){0,3}(?:-[0-9a-f]{12})?)\b", re.IGNORECASE)
@@ -84,7 +84,8 @@ def tick_of(row: Row) -> int | None:
 
 def may_name_other_ticks(raw: bytes) -> bool:
     """False only if the row gives its tick in one way alone, or hides one as `may_name_a_record` tells."""
-    return len(set(_TICK_VALUES.findall(raw))) != 1 or b"run_id" in raw
+    values = _TICK_VALUES.findall(raw)
+    return not values or values.count(values[0]) < len(values) or raw.find(b"run_id") >= 0
 
 
 def numbers_of(levels: tuple[Row, ...]) -> set[int]:

@@ -3,7 +3,8 @@
 import re
 import shlex
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set, Sized
-from itertools import islice
+from itertools import groupby, islice
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,7 +48,7 @@ class Doubt(NamedTuple):
 
 
 def ticks_of(ledger: Ledger) -> set[int]:
-    return {tick for tick, rows in ledger.ticks.items() if rows}
+    return set(filter(ledger.ticks.get, ledger.ticks))
 
 
 def is_most(part: Sized, whole: Sized) -> bool:
@@ -111,8 +112,8 @@ def learn(
     """The families of the keys that the policy has filed, and those that others or the ledger show."""
     ledger, accepted = ledger.with_runs, Fit.ACCEPTED
     filed: dict[tuple[Family, bool], list[int]] = {}
-    for tick, family, fit in filings.values():
-        filed.setdefault((family, fit is accepted), []).append(tick)
+    for (family, fit), alike in groupby(filings.values(), key=itemgetter(1, 2)):
+        filed.setdefault((family, fit is accepted), []).extend(map(itemgetter(0), alike))
     named = named_families(
         ledger,
         (
@@ -148,7 +149,8 @@ def doubt_about(
     is_told = bool(project.key_template or project.key_prefix)
     views = [ledger] if ledger is ledger.with_runs else [ledger, ledger.with_runs]
     for view in views if others else ():
-        ticks = {tick for tick in ticks_of(view) if tick >= project.from_tick}
+        ticks = ticks_of(view)
+        ticks = {tick for tick in ticks if tick >= project.from_tick} if project.from_tick > 1 else ticks
         found = counted & ticks
         if suspect := _suspect(project, names, others, ticks, found):
             return _doubt(project, suspect, names, ticks, found)._replace(blocks=has_no_ticks or not is_told)

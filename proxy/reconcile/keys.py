@@ -61,6 +61,9 @@ class Fit(Enum):
     WRONG = auto()
 
 
+_ACCEPTED = Fit.ACCEPTED
+
+
 class Filing(NamedTuple):
     tick: int
     family: Family
@@ -166,6 +169,9 @@ class KeyPolicy:
         is_guest = home or (is_foreign and self.accepted.keys().isdisjoint(defaults))
         is_host = bool(self.accepted) and not is_guest
         self._families = list(dict.fromkeys([*self.accepted, *(defaults if is_host else ())]))
+        self._counts_always = [
+            not each.is_run and _ALL_TICKS in self.accepted.get(each, ()) for each in self._families
+        ]
         self._patterns = {each: re.compile(each.pattern) for each in self._families}
         self._known = re.compile("|".join(each.pattern for each in self._families))
         self._drift = f"/project/{owner}/" if (owner := namespace if is_host else home) else None
@@ -174,10 +180,7 @@ class KeyPolicy:
         self._below = re.compile(f"({'|'.join(dict.fromkeys(heads)) or '(?!)'}){_NUMBER}(/.*)?", re.DOTALL)
 
     def accepts(self, family: Family, tick: int) -> bool:
-        for span in self.accepted.get(family, ()):  # noqa: SIM110 - twice as fast, and runs for every key
-            if tick in span:
-                return True
-        return False
+        return any(tick in span for span in self.accepted.get(family, ()))
 
     def keys(self, tick: int) -> list[str]:
         """The accepted keys of a tick, apart from those that a ledger names."""
@@ -200,9 +203,9 @@ class KeyPolicy:
             return None
         if (match := self._known.fullmatch(key)) and (group := match.lastindex):
             family = self._families[group - 1]
-            tick = self._tick_of(match[group]) if family.is_run else int(match[group])
-            if tick is not None and self.accepts(family, tick):
-                return Filing(tick, family, Fit.ACCEPTED)
+            if self._counts_always[group - 1]:  # nearly every key, so it is kept short
+                return Filing(int(match[group]), family, _ACCEPTED)
+            tick = self._tick_of(match[group])
             # Families can share a key, as {tick} and {tick:03d} do from 100 on.
             for other, pattern in self._patterns.items():
                 again = (found := pattern.fullmatch(key)) and self._tick_of(found[1])
@@ -232,8 +235,7 @@ class KeyPolicy:
 def highest_narrated(filings: Iterable[Filing], *, up_to: int) -> dict[Family, int]:
     """`up_to` keeps a date or the like, in a tick's place, from deciding the family."""
     highest: dict[Family, int] = {}
-    accepted = Fit.ACCEPTED
     for tick, family, fit in filings:
-        if fit is accepted and highest.get(family, 0) < tick <= up_to:
+        if fit is _ACCEPTED and highest.get(family, 0) < tick <= up_to:
             highest[family] = tick
     return highest

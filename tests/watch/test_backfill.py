@@ -180,3 +180,7 @@ async def test_a_narration_refused_after_a_key_rotation_is_not_rebuilt_and_a_str
     assert [record["key"] for record in h3.brain.records("h3")[3:]] == ["/tick/4"]
     assert "the outbox has its real narration" in after.not_filled
     assert after.first_run == ("outbox", "retry", "3", "--api-key-file", "FILE")
+    diagnosis = await h3.rig.proxy.outbox.read(partial(diagnose, outbox=h3.rig.settings.outbox, running=True))
+    assert any(
+        "Run `duckbrain-proxy outbox retry 3 --api-key-file" in each.advice for each in diagnosis.problems
+    )
