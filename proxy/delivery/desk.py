@@ -59,6 +59,8 @@ class Desk:
         self._metrics = metrics
         self._janitor = janitor
         self._now = now
+        # Set when a recording outlasts its time. It may be committed all the same, with nobody to start it.
+        self.needs_sweep = False
         # The credits of callers that are still waiting, which no repeat may spend.
         self._held_credits: set[int] = set()
         # Writes to one key are recorded in the order of their arrival, though one may need a read first.
@@ -119,6 +121,7 @@ class Desk:
                 return await self._record_create(submission, deadline)
             return await self._record_change(submission, deadline)
         except TimeoutError:
+            self.needs_sweep = True
             raise unusable(
                 self._outbox.path, "it did not take the write in time; the disk is stalling"
             ) from None

@@ -171,6 +171,9 @@ class View(NamedTuple):
     was_gone: bool = False
     # A refusal that counts once a look has shown the target untouched.
     refusal: Replied | None = None
+    # The last look found the target of a sent change, in an earlier month. August lists a tombstone's folder
+    # only at the month's first POST, so the target may yet go.
+    may_yet_go: bool = False
 
     @classmethod
     def of(cls, entry: Entry, policy: Policy) -> "View":
@@ -225,7 +228,7 @@ def _due(view: View, due: Due) -> tuple[View, Action]:
             if due.is_head
             else "an earlier write to its key is open"
         )
-        return _commit(view, Commit((Move.REJECT,), _not_carried_out(why)))
+        return _commit(view, _give_up(view, (), why))
     if is_pending and not due.is_head:
         return view, Done()
     if wait := steps.time_until_due(entry, due.now):
@@ -236,8 +239,13 @@ def _due(view: View, due: Due) -> tuple[View, Action]:
     return view, ReadBack() if step is Step.READ_BACK and not entry.removes else Look()
 
 
-def _not_carried_out(why: str) -> Cause:
-    return Cause(Code.NOT_CARRIED_OUT, f"it was not carried out in time, and will not be later ({why})")
+def _give_up(view: View, moves: tuple[Move, ...], why: str) -> Commit:
+    """For a replace or a remove that has shown no effect."""
+    if view.may_yet_go:
+        hidden = f"DuckBrain may have removed the old record where no read shows that yet ({why})"
+        return Commit((*moves, Move.PARK), Cause(Code.STILL_SERVED, hidden))
+    never = f"it was not carried out in time, and will not be later ({why})"
+    return Commit((*moves, Move.REJECT), Cause(Code.NOT_CARRIED_OUT, never))
 
 
 # After a send
@@ -300,7 +308,10 @@ def _looked(view: View, looked: Looked) -> tuple[View, Action]:
             return _confirm(view, record, looked.write, namespace)
         adoption = Commit((Move.ADOPT,), None, None, record.id, namespace, record.time, answer=record)
         return _commit(view, adoption)
+    view = view._replace(may_yet_go=looked.is_target_old and entry.first_sent_at is not None)
     if view.refusal and looked.target:
+        if view.may_yet_go and (view.refusal.status >= 500 or entry.attempts > 1):
+            return _commit(view, _give_up(view, (Move.MISS,), view.refusal.cause))
         return _refused(view, view.refusal)
     is_gone = entry.removes and not looked.target
     if entry.state is not State.PENDING or is_gone or record:
@@ -361,5 +372,5 @@ def _without_effect(view: View, looked: Looked) -> Commit:
         return Commit((Move.PARK,), Cause(Code.STILL_SERVED, cause))
     untouched = f"attempt {entry.attempts} left the record as it was"
     if looked.is_overtaken or entry.attempts >= (entry.max_attempts or view.policy.max_attempts):
-        return Commit((Move.MISS, Move.REJECT), _not_carried_out(untouched))
+        return _give_up(view, (Move.MISS,), untouched)
     return Commit((Move.MISS,), Cause(Code.ABSENT, untouched), backs_off=True)

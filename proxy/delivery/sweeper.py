@@ -43,7 +43,8 @@ class Sweeper:
                 if seen not in (None, version):
                     self._courier.dispatcher.refresh()
                     self._courier.link.recovered()
-                if is_round or version != seen:
+                if is_round or version != seen or self._courier.desk.needs_sweep:
+                    self._courier.desk.needs_sweep = False
                     await self._sweep()
                     seen = version
                 if is_round:

@@ -418,6 +418,24 @@ async def test_a_delete_that_august_takes_and_does_not_show_is_parked_until_it_d
     assert ((await delete(rig, old)).status, len(sent(brain))) == (204, 1)
 
 
+@pytest.mark.parametrize("is_refused", [True, False], ids=["refused halfway", "reset halfway"])
+async def test_a_half_put_that_august_does_not_show_is_parked_and_can_be_finished(
+    idle_rig, brain, is_refused
+):
+    rig = await idle_rig.start(max_attempts=1)
+    old = brain.seed("h3", "/k", "v1", timestamp=LONG_AGO)["id"]
+    brain.node_api = is_refused
+    if not is_refused:
+        brain.inject(Fault.half_put(), on="put")
+
+    await put(rig, old)
+    await in_state(rig, State.PARKED)
+    assert (await rig.entry(1)).cause_code is Code.STILL_SERVED
+    await rig.post("/other")
+
+    assert ((await put(rig, old)).status, contents(brain, "/k")) == (200, ["v2"])
+
+
 @both
 @pytest.mark.parametrize("has_live_one", [False, True])
 async def test_a_record_deleted_in_a_later_month_does_not_take_its_key(rig, brain, has_live_one):
