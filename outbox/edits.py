@@ -146,6 +146,9 @@ class Edits(Queries):
         head = json.dumps([receipt.status, receipt.headers])
         self._db.execute("REPLACE INTO receipts VALUES (?, ?, ?)", (entry.id, head, receipt.body))
 
+    def drop_receipt(self, entry: Entry) -> None:
+        self._db.execute("DELETE FROM receipts WHERE entry_id = ?", (entry.id,))
+
     def keep_landing(self, body_namespace: str, namespace: str) -> None:
         self._db.execute("REPLACE INTO landings VALUES (?, ?)", (body_namespace, namespace))
 

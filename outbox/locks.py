@@ -12,6 +12,11 @@ from outbox.errors import OutboxError, explained, unusable
 
 # Seconds between two tries at a lock.
 POLL = 0.001
+# Outlasts a `has_driver` in another process.
+_SHORT_WAIT = 0.25
+# What a standby is given to finish its sends and let go.
+_TIME_TO_YIELD = 20.0
+_YIELDS = b"yields"
 
 
 class DriverBusy(OutboxError):
@@ -66,22 +71,59 @@ class WriteLock:
 
 
 @contextmanager
-def driver_lock(path: Path) -> Iterator[None]:
-    """Be the one process that talks to DuckBrain about this outbox's entries."""
-    descriptor = _open(beside(path, ".driver"))
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = _open(path)
     try:
-        # The short wait outlasts a `has_driver` in another process.
-        if not _acquire(descriptor, fcntl.LOCK_EX, wait=0.25):
-            pid = os.pread(descriptor, 20, 0).strip()
-            holder = f"process {pid.decode()}" if pid.isdigit() else "another process"
-            raise DriverBusy(
-                f"the outbox {path} is in use by {holder}; stop it, or give --outbox another path"
-            )
-        with suppress(OSError):  # the pid only improves the message above
-            os.pwrite(descriptor, b"%-20d" % os.getpid(), 0)
-        yield
+        yield descriptor
     finally:
         os.close(descriptor)
+
+
+def _sign(descriptor: int, role: bytes = b"") -> None:
+    with suppress(OSError):  # a full disk must not stop delivery
+        os.pwrite(descriptor, b"%-20s" % (b"%d %s" % (os.getpid(), role)), 0)
+
+
+def _holder(descriptor: int) -> tuple[str, bool]:
+    """Who has the driver lock, and whether that is a standby."""
+    pid, _, role = os.pread(descriptor, 20, 0).strip().partition(b" ")
+    return f"process {pid.decode()}" if pid.isdigit() else "another process", role == _YIELDS
+
+
+@contextmanager
+def driver_lock(path: Path) -> Iterator[None]:
+    """Be the one process that talks to DuckBrain about this outbox's entries. A standby is asked to yield."""
+    with _opened(beside(path, ".driver")) as descriptor:
+        if not _acquire(descriptor, fcntl.LOCK_EX, wait=0):
+            _ask_for(descriptor, path)
+        _sign(descriptor)
+        yield
+
+
+def _ask_for(descriptor: int, path: Path) -> None:
+    give_up = time.monotonic() + _TIME_TO_YIELD
+    # The request is a lock too, so that it ends with the process that made it.
+    with _opened(beside(path, ".wanted")) as request:
+        while True:
+            _acquire(request, fcntl.LOCK_EX, wait=_SHORT_WAIT)
+            if _acquire(descriptor, fcntl.LOCK_EX, wait=_SHORT_WAIT):
+                return
+            holder, yields = _holder(descriptor)
+            if not yields or time.monotonic() >= give_up:
+                stuck = f", which has not let go in {_TIME_TO_YIELD:g} s" if yields else ""
+                raise DriverBusy(
+                    f"the outbox {path} is in use by {holder}{stuck}; stop it, or give --outbox another path"
+                )
+
+
+@contextmanager
+def standby_lock(path: Path) -> Iterator[None]:
+    """The driver lock, for a process that lets go once `is_driver_wanted`. It does not wait."""
+    with _opened(beside(path, ".driver")) as descriptor:
+        if not _acquire(descriptor, fcntl.LOCK_EX, wait=0):
+            raise DriverBusy(f"the outbox {path} is in use by {_holder(descriptor)[0]}")
+        _sign(descriptor, _YIELDS)
+        yield
 
 
 @contextmanager
@@ -104,8 +146,23 @@ def named_lock(path: Path, name: str) -> Iterator[Callable[[], bool]]:
         os.close(descriptor)
 
 
+def _is_held(path: Path, suffix: str, *, by_standby_too: bool = True) -> bool:
+    with explained(path), suppress(FileNotFoundError), beside(path, suffix).open("rb") as file:
+        is_held = not _acquire(file.fileno(), fcntl.LOCK_SH, wait=0)
+        return is_held and (by_standby_too or not _holder(file.fileno())[1])
+    return False
+
+
 def has_driver(path: Path) -> bool:
     """Whether some process holds the driver lock. Creates nothing."""
-    with explained(path), suppress(FileNotFoundError), beside(path, ".driver").open("rb") as file:
-        return not _acquire(file.fileno(), fcntl.LOCK_SH, wait=0)
-    return False
+    return _is_held(path, ".driver")
+
+
+def has_server(path: Path) -> bool:
+    """Whether that process is a `serve`. A standby delivers, but has no port and watches nothing."""
+    return _is_held(path, ".driver", by_standby_too=False)
+
+
+def is_driver_wanted(path: Path) -> bool:
+    """Whether a starting `serve` is waiting for the driver lock."""
+    return _is_held(path, ".wanted")

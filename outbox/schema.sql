@@ -171,6 +171,13 @@ CREATE TABLE credits (
 CREATE INDEX credits_by_fingerprint ON credits (fingerprint);
 CREATE INDEX credits_by_entry ON credits (entry_id);
 
+-- The callers outside `serve` that wait on an entry. Until then, a refusal is heard and a change may start.
+CREATE TABLE waiters (
+    credit   INTEGER PRIMARY KEY,
+    entry_id INTEGER NOT NULL REFERENCES entries ON DELETE CASCADE,
+    until    REAL NOT NULL
+) STRICT;
+
 -- The keys whose failed values a caller has been seen to replay in order, and until when that is assumed.
 CREATE TABLE replays (
     key           TEXT NOT NULL,

@@ -226,6 +226,12 @@ END;
 CREATE TRIGGER loss_written_off AFTER INSERT ON history WHEN new.action = 'write_off'
 BEGIN DELETE FROM troubles WHERE entry_id = new.entry_id; END;
 
+CREATE TABLE waiters (
+    credit   INTEGER PRIMARY KEY,
+    entry_id INTEGER NOT NULL REFERENCES entries ON DELETE CASCADE,
+    until    REAL NOT NULL
+) STRICT;
+
 CREATE TABLE checks (
     namespace     TEXT PRIMARY KEY,
     checked_until REAL NOT NULL,

@@ -1,13 +1,16 @@
 """Which DuckBrain an outbox belongs to, and who may change that."""
 
 import hashlib
+import json
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from outbox.edits import Edits
 from outbox.errors import OutboxError
 from outbox.queries import Queries
 from outbox.states import UNFINISHED
+from proxy.delivery.policy import Policy
 from proxy.duckbrain.address import is_same_server
 
 
@@ -34,7 +37,11 @@ def bind_for_command(edits: Edits, *, upstream: str, outbox: Path) -> None:
     bound = edits.setting("upstream")
     if bound is None:
         edits.keep_setting("upstream", upstream)
-    elif not is_same_server(bound, upstream):
+    check_bound(bound, upstream=upstream, outbox=outbox)
+
+
+def check_bound(bound: str | None, *, upstream: str, outbox: Path) -> None:
+    if bound and not is_same_server(bound, upstream):
         raise WrongUpstream(
             f"the outbox {outbox} belongs to {bound}, not to {upstream}; "
             "give that address as --api, or --outbox another path"
@@ -44,3 +51,21 @@ def bind_for_command(edits: Edits, *, upstream: str, outbox: Path) -> None:
 def outbox_identity(queries: Queries) -> str:
     """Equal for one outbox with one upstream, and reveals neither."""
     return hashlib.sha256(queries.setting("salt") + str(queries.setting("upstream")).encode()).hexdigest()
+
+
+class Served(NamedTuple):
+    """How `serve` last delivered an outbox's entries. A process that stands in for it does the same."""
+
+    upstream: str | None
+    upstream_host: str | None
+    policy: Policy
+
+
+def keep_served(edits: Edits, *, upstream_host: str | None, policy: Policy) -> None:
+    edits.keep_setting("served", json.dumps({"upstream_host": upstream_host, **policy._asdict()}))
+
+
+def served_with(queries: Queries) -> Served:
+    kept = json.loads(queries.setting("served") or "{}")
+    policy = Policy(**{name: kept[name] for name in Policy._fields if name in kept})
+    return Served(queries.setting("upstream"), kept.get("upstream_host"), policy)

@@ -64,8 +64,12 @@ class Courier:
         self._policy = policy
         self._now = now
         self._random = random
-        outbox.subscribe(self._follow)
-        outbox.subscribe(self._report)
+        self._subscriptions = [outbox.subscribe(self._follow), outbox.subscribe(self._report)]
+
+    def unsubscribe(self) -> None:
+        """For an outbox that stays open after this courier's time."""
+        while self._subscriptions:
+            self._subscriptions.pop()()
 
     @asynccontextmanager
     async def submit(self, submission: Submission, *, within: float) -> AsyncIterator[Outcome]:
@@ -207,7 +211,10 @@ class Courier:
             trip.delivery.sending = False
             self.progressed.fire()
             raise
-        return self._replied(trip, parcel, reply)
+        replied = self._replied(trip, parcel, reply)
+        if replied.meaning is Meaning.REFUSED and await trip.is_awaited_elsewhere():
+            return replied._replace(is_heard=True)
+        return replied
 
     async def _turn(self, entry: Entry, within: float | None) -> Turn | None:
         with suppress(TimeoutError):

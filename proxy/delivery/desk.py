@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from outbox.causes import Cause, Code
@@ -16,6 +16,7 @@ from outbox.errors import OutboxError, unusable
 from outbox.queries import Queries
 from outbox.states import State
 from outbox.store import Outbox
+from outbox.waiters import Waiters
 from proxy.delivery import replays, steps
 from proxy.delivery.dispatch import Delivery, Dispatcher, lane_of
 from proxy.delivery.holds import PAUSED, Held, monotonic
@@ -27,15 +28,20 @@ from proxy.delivery.pacing import THROTTLED, Key, Turn, key_of
 from proxy.delivery.policy import Policy
 from proxy.delivery.readback import Denied, Readers
 from proxy.delivery.repeats import CREDIT_LIFE, Admitted, Checked, Doubt, admit, enter, join_change
-from proxy.delivery.submission import NotStarted, Outcome, Parcel, Submission, Unprotected
+from proxy.delivery.submission import REFUSED_HERE, NotStarted, Outcome, Parcel, Submission, Unprotected
 from proxy.delivery.trip import tell_outcome
 from proxy.duckbrain.body import Refusal
+from proxy.duckbrain.write import query_namespaces, well_formed
+
+T = TypeVar("T")
 
 BY_DESK = "desk"
 # However short the deadline, one sync must fit.
 _LEAST_TIME_TO_RECORD = 1.0
 # A change that has not started is given up this long before its deadline, so that its caller learns of it.
 _TIME_TO_GIVE_UP = 0.25
+LARGEST_KEPT = 2**20
+_CODES = {"WRONG_KEY": Code.WRONG_KEY, "IDEMPOTENCY_KEY_REUSED": Code.IDEMPOTENCY_KEY_REUSED}
 
 
 class Desk:
@@ -76,6 +82,32 @@ class Desk:
         recording = asyncio.create_task(self._record(submission, deadline))
         self.see_through(recording)
         return await asyncio.shield(recording)
+
+    async def keep_refusal(
+        self,
+        refusal: Refusal,
+        request: Request,
+        credential: Headers,
+        *,
+        if_absent: bool,
+        operation: Operation,
+    ) -> Entry | None:
+        """`keep_refused`, for one of the proxy's own refusals. None if the body is too large to keep."""
+        if len(request.body) > LARGEST_KEPT:
+            return None
+        namespace = refusal.namespace
+        if namespace is None:
+            namespace = well_formed(next(iter(query_namespaces(request.target)), ""))
+        said = f"{REFUSED_HERE}: {refusal.status} {refusal.code}: {well_formed(str(refusal))}"
+        return await self.keep_refused(
+            request,
+            credential,
+            namespace=namespace,
+            key=refusal.key,
+            cause=Cause(_CODES.get(refusal.code, Code.GUARD), said),
+            if_absent=if_absent,
+            operation=operation,
+        )
 
     async def keep_refused(
         self,
@@ -141,7 +173,8 @@ class Desk:
         asks_first = submission.parcel.write.follows_active
         turn = None if asks_first else link.send_now(draft.credential_id, draft.namespace)
         try:
-            result = await self._outbox.write(
+            result = await self._commit(
+                submission,
                 partial(
                     admit,
                     draft=draft._replace(sent_date=link.date_at(monotonic())) if turn else draft,
@@ -151,7 +184,6 @@ class Desk:
                     is_alone=key_of(draft) not in link.pacer.wanted,
                     is_down=bool(link.outage or link.paused),
                 ),
-                by=BY_DESK,
             )
             if isinstance(result, Admitted) and self._start(result, submission.parcel, turn):
                 turn = None
@@ -160,14 +192,27 @@ class Desk:
             if turn:
                 turn.release()
 
+    def _commit(self, submission: Submission, admission: Callable[[Edits], T]) -> "asyncio.Future[T]":
+        """A driver in another process must see the entry and its waiter together."""
+
+        def change(edits: Edits) -> T:
+            result = admission(edits)
+            if submission.awaited_until and isinstance(result, Admitted):
+                Waiters(edits).add(
+                    result.entry, result.credit, at=self._now(), until=submission.awaited_until
+                )
+            return result
+
+        return self._outbox.write(change, by=BY_DESK)
+
     async def _record_change(self, submission: Submission, deadline: float) -> Admitted:
         """Its record is read first: for its key, and since a replace that fails halfway must be finished."""
         parcel, draft = submission.parcel, submission.draft(self._outbox.sealer, at=self._now())
-        start_by = deadline - min(_TIME_TO_GIVE_UP, (deadline - monotonic()) / 4)
+        start_by = last_start(deadline)
 
         async def commit(change: Callable[[Edits], Admitted | None]) -> Admitted | None:
             async with _time_to_record(deadline):
-                admitted = await self._outbox.write(change, by=BY_DESK)
+                admitted = await self._commit(submission, change)
             if admitted and admitted.entry.is_open:
                 self._allow_start(admitted.entry, until=start_by)
                 self._start(admitted, parcel)
@@ -308,16 +353,21 @@ class Desk:
                 edits.spend_credit(admitted.entry, since=since, spare=spare)
                 replays.note_success(edits, admitted.entry, at=self._now())
 
-        self._write_lazily(change)
+        self.write_lazily(change)
 
     def leave_credit(self, admitted: Admitted) -> None:
         """The caller has had no success."""
         if admitted.is_repeat:
-            self._write_lazily(partial(Edits.fold_credit, credit=admitted.credit))
+            self.write_lazily(partial(Edits.fold_credit, credit=admitted.credit))
 
-    def _write_lazily(self, change: Callable[[Edits], None]) -> None:
+    def write_lazily(self, change: Callable[[Edits], None]) -> None:
         with suppress(OutboxError):
             self.see_through(self._outbox.write(change, lazily=True, by=BY_DESK))
+
+
+def last_start(deadline: float) -> float:
+    """When a change that has not started is given up."""
+    return deadline - min(_TIME_TO_GIVE_UP, (deadline - monotonic()) / 4)
 
 
 def _time_to_record(deadline: float) -> asyncio.Timeout:

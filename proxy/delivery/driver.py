@@ -84,3 +84,4 @@ async def drive(
         yield driver
     finally:
         await driver.stop(grace=0)
+        courier.unsubscribe()

@@ -1,34 +1,53 @@
-"""Has a command's entries delivered by whoever drives the outbox.
+"""Takes writes in outside `serve`, and has them delivered by whoever drives the outbox.
 
-If nobody does, the command takes the driver lock and uses a courier of its own. Otherwise it records the
-entry for the running driver and watches it, and takes over should that driver go.
+If nobody does, this process drives, until a `serve` starts. Otherwise it records the entry for the running
+driver and watches it, and takes over should that driver go. A caller's wait outlasts any such change.
 """
 
 import asyncio
 import time
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from random import Random
 
+from outbox.causes import Cause, Code
 from outbox.edits import Edits
 from outbox.entry import Entry
 from outbox.errors import OutboxError, explained, unusable
-from outbox.locks import DriverBusy, driver_lock, has_driver
+from outbox.locks import has_driver
 from outbox.queries import Queries
 from outbox.states import Move, State
 from outbox.store import Outbox, open_outbox
-from proxy.delivery.binding import bind_for_command
+from outbox.waiters import Waiters
+from proxy.delivery.binding import Served, bind_for_command, check_bound, served_with
 from proxy.delivery.courier import Courier
+from proxy.delivery.desk import Desk, last_start
 from proxy.delivery.dispatch import lane_of
-from proxy.delivery.driver import drive
-from proxy.delivery.holds import monotonic
+from proxy.delivery.holds import PAUSED, monotonic
+from proxy.delivery.link import Link
 from proxy.delivery.policy import Policy
-from proxy.delivery.repeats import Admitted, Checked, Doubt, admit
-from proxy.delivery.submission import Submission
-from proxy.duckbrain.client import Client
+from proxy.delivery.protocol import not_carried_out
+from proxy.delivery.repeats import Admitted
+from proxy.delivery.standby import Standby
+from proxy.delivery.submission import Outcome, Submission
+from proxy.duckbrain.client import Client, NoReply
+from proxy.duckbrain.replies import Reply
 
-_POLL = 0.05
-_STOP_GRACE = 2.0
+_POLL = 0.02
+_UNKNOWN_UPSTREAM = "it is not known where DuckBrain is; start `duckbrain-proxy serve`"
+
+
+class _NoClient(Client):
+    """To a process that knows no address for it, DuckBrain is down."""
+
+    def __init__(self) -> None:
+        pass
+
+    async def request(self, *_: object, **__: object) -> Reply:
+        raise NoReply(_UNKNOWN_UPSTREAM, sent=False, code=Code.UNREACHABLE)
 
 
 class Handover:
@@ -40,39 +59,62 @@ class Handover:
     def __init__(
         self, path: Path, client: Client | None, policy: Policy, *, secret: bytes | None = None
     ) -> None:
+        self.policy = policy
         self._path = path
         self._client = client
-        self._policy = policy
         self._secret = secret
         self._stack = AsyncExitStack()
         self._starting = asyncio.Lock()
         self._outbox: Outbox | None = None
-        self._courier: Courier | None = None
+        self._standby: Standby | None = None
+        self._own_courier: Courier | None = None
+        # One that sends nothing. Its desk records writes while another process drives.
+        self._passive: Courier | None = None
 
     @classmethod
     def within_driver(cls, outbox: Outbox, courier: Courier, policy: Policy) -> "Handover":
         """For code that runs in the driver's own process."""
         handover = cls(outbox.path, None, policy)
-        handover._outbox, handover._courier = outbox, courier
+        handover._outbox, handover._own_courier = outbox, courier
         return handover
 
     async def aclose(self) -> None:
         await self._stack.aclose()
 
+    @property
+    def _courier(self) -> Courier | None:
+        """While this process drives."""
+        return self._standby.courier if self._standby else self._own_courier
+
+    @asynccontextmanager
+    async def submit(self, submission: Submission, *, within: float) -> AsyncIterator[Outcome]:
+        """As `Courier.submit`, whoever drives."""
+        if self._own_courier:
+            async with self._own_courier.submit(submission, within=within) as outcome:
+                yield outcome
+            return
+        deadline, is_told = monotonic() + within, False
+        awaited = replace(submission, awaited_until=time.time() + last_start(deadline) - monotonic())
+        desk = await self._desk()
+        recording = asyncio.create_task(desk.record(awaited, deadline=deadline))
+        desk.see_through(recording)
+        try:
+            admitted = await asyncio.shield(recording)
+            with desk.waiting(admitted):
+                outcome = await self._outcome(admitted, deadline)
+                yield outcome
+                if is_told := outcome.entry.state is State.CONFIRMED:
+                    desk.settle(admitted)
+        finally:
+            if recording.done():
+                self._leave(desk, recording, is_told=is_told)
+            else:
+                recording.add_done_callback(partial(self._leave, desk, is_told=False))
+
     async def deliver(self, submission: Submission, *, within: float) -> Entry:
         """The write's entry, once it is no longer open or `within` seconds are over."""
-        outbox = await self._ready()
-        if self._courier:
-            async with self._courier.submit(submission, within=within) as outcome:
-                return outcome.entry
-        admitted = await outbox.write(
-            partial(self._admit, submission, submission.draft(outbox.sealer, at=time.time()))
-        )
-        entry = await self._follow(admitted.entry, within)
-        if entry.state is State.CONFIRMED:
-            with suppress(OutboxError):  # the credit then merely lasts its day
-                await outbox.write(partial(Edits.drop_credit, credit=admitted.credit))
-        return entry
+        async with self.submit(submission, within=within) as outcome:
+            return outcome.entry
 
     async def resume(self, entry: Entry, *, attempts: int, within: float) -> Entry:
         """Like `deliver`, for a recorded entry. A parked one is retried, with `attempts` more."""
@@ -83,59 +125,151 @@ class Handover:
                 return current
             return edits.move(edits.allow(current, attempts=attempts), Move.RETRY, at=time.time())
 
-        outbox = await self._ready()
+        outbox = await self.ready()
         with explained(self._path):
             is_driven = self._client or self._courier or has_driver(self._path)
         if not is_driven:
             raise unusable(
                 self._path, "it holds an unfinished write, and is not the outbox of the proxy at --api"
             )
-        return await self._follow(await outbox.write(revive), within)
-
-    def _admit(self, submission: Submission, draft: Entry, edits: Edits) -> Admitted:
-        self._bind(edits)
-        checked = None
-        while True:
-            result = admit(edits, draft, submission.parcel.request, may_send=False, checked=checked)
-            if not isinstance(result, Doubt):
-                return result
-            checked = Checked(result.entry, None)  # only the driver may ask DuckBrain
-
-    def _bind(self, edits: Edits) -> None:
-        if self._client:
-            bind_for_command(edits, upstream=str(self._client.address), outbox=self._path)
-
-    async def _follow(self, entry: Entry, within: float) -> Entry:
-        deadline, is_dispatched = monotonic() + within, False
+        entry, deadline, courier = await outbox.write(revive), monotonic() + within, None
         while entry.is_open and monotonic() < deadline:
-            outbox = await self._ready()
-            if self._courier and not is_dispatched:  # the sweeper notices only other connections' changes
-                self._courier.dispatcher.start(entry.id, lane_of(entry))
-                is_dispatched = True
-            await asyncio.sleep(_POLL)
-            current = await outbox.read(partial(Queries.entry, entry_id=entry.id))
-            if current is None:
-                raise unusable(self._path, f"entry {entry.id} was pruned before its outcome could be read")
-            entry = current
+            # The sweeper notices only other connections' changes.
+            if courier is not self._courier and (courier := self._courier):
+                courier.dispatcher.start(entry.id, lane_of(entry))
+            entry = await self._poll(entry)
         return entry
 
-    async def _ready(self) -> Outbox:
+    async def ready(self) -> Outbox:
+        """Open the outbox, and drive it if nobody does."""
         async with self._starting:
             if self._outbox is None:
                 outbox = await self._stack.enter_async_context(open_outbox(self._path, secret=self._secret))
                 await outbox.write(self._bind)
                 self._outbox = outbox
-            if self._client and not self._courier:
-                with suppress(DriverBusy), explained(self._path):
-                    if not has_driver(self._path):
-                        await self._take_over(self._outbox, self._client)
-            return self._outbox
+                if self._may_drive():
+                    self._standby = await self._stack.enter_async_context(
+                        aclosing(Standby(outbox, self._connect))
+                    )
+        if self._standby:
+            with suppress(_Unbound):
+                await self._standby.take_over()
+        return self._outbox
 
-    async def _take_over(self, outbox: Outbox, client: Client) -> None:
-        async with AsyncExitStack() as stack:
-            stack.enter_context(driver_lock(self._path))
-            await outbox.write(self._bind)  # a server may have rebound it since
-            driver = await stack.enter_async_context(drive(outbox, client, self._policy))
-            stack.push_async_callback(driver.stop, grace=_STOP_GRACE)
-            self._courier = driver.courier
-            self._stack.push_async_exit(stack.pop_all())
+    # Where DuckBrain is. `Resident` learns that from the outbox.
+
+    def _may_drive(self) -> bool:
+        return self._client is not None
+
+    def _bind(self, edits: Edits) -> None:
+        if self._client:
+            bind_for_command(edits, upstream=str(self._client.address), outbox=self._path)
+
+    def _take_up(self, served: Served) -> None:
+        """Act on what the outbox says now. A server may have rebound it since it was opened."""
+        if self._client:
+            check_bound(served.upstream, upstream=str(self._client.address), outbox=self._path)
+
+    async def _connect(self) -> tuple[Client, Policy]:
+        assert self._outbox
+        self._take_up(await self._outbox.read(served_with))
+        if self._client is None:
+            raise _Unbound
+        return self._client, self.policy
+
+    # Taking in
+
+    async def _desk(self) -> Desk:
+        outbox = await self.ready()
+        if self._courier:
+            return self._courier.desk
+        served, paused = await outbox.read(lambda queries: (served_with(queries), queries.is_paused()))
+        self._take_up(served)
+        if self._passive is None:
+            link = Link(self._client or _NoClient())
+            link.pacer.stop_sending()
+            self._passive = Courier(outbox, link, self.policy, now=time.time, random=Random())
+            self._passive.unsubscribe()
+            self._passive.dispatcher.stopped = True
+            self._stack.push_async_callback(self._passive.readers.close)
+            self._stack.push_async_callback(self._passive.desk.finish)
+        # No sweeper or probe keeps these up to date.
+        self._passive.link.set_paused(paused)
+        self._passive.link.outage = None
+        return self._passive.desk
+
+    def _leave(self, desk: Desk, recording: "asyncio.Task[Admitted]", *, is_told: bool) -> None:
+        if recording.cancelled() or recording.exception():
+            return
+        admitted = recording.result()
+        if not is_told:
+            desk.leave_credit(admitted)
+        desk.write_lazily(lambda edits: Waiters(edits).remove(admitted.credit))
+        if self._courier:
+            self._courier.progressed.fire()
+
+    # Waiting
+
+    async def _outcome(self, admitted: Admitted, deadline: float) -> Outcome:
+        entry = admitted.entry
+        try:
+            while entry.is_open and monotonic() < deadline:
+                if courier := self._courier:
+                    with courier.desk.waiting(admitted._replace(entry=entry)) as delivery:
+                        outcome = await courier.desk.outcome(delivery, deadline=deadline)
+                    if outcome.answer or (outcome.entry.is_open and courier is self._courier):
+                        return outcome
+                    entry = delivery.entry or entry
+                else:
+                    entry = await self._poll(entry)
+            assert self._outbox
+            if entry.removes and entry.state is State.PENDING:
+                entry = await self._outbox.write(partial(_give_up_change, entry=entry))
+            return await self._outbox.read(partial(self._as_saved, entry=entry))
+        except _Pruned:
+            raise
+        except OutboxError as error:  # to raise it would tell the caller that nothing was recorded
+            return Outcome(admitted.entry._replace(state=State.UNKNOWN, cause=_failed(error)))
+
+    async def _poll(self, entry: Entry) -> Entry:
+        assert self._outbox
+        await asyncio.sleep(_POLL)
+        current = await self._outbox.read(partial(Queries.entry, entry_id=entry.id))
+        if current is None:
+            why = f"entry {entry.id} was pruned before its outcome could be read"
+            raise _Pruned(*unusable(self._path, why).args)
+        return current
+
+    def _as_saved(self, queries: Queries, entry: Entry) -> Outcome:
+        is_refused = entry.cause_code in (Code.REFUSED, Code.CREDENTIAL_REFUSED)
+        if entry.state is State.CONFIRMED or (entry.state is State.REJECTED and is_refused):
+            return Outcome(entry, queries.receipt(entry.id))
+        if entry.is_open and queries.is_paused():
+            entry = entry._replace(cause=PAUSED)
+        elif entry.is_open and not has_driver(self._path) and self._client is None:
+            entry = entry._replace(cause=Cause(Code.UNREACHABLE, _UNKNOWN_UPSTREAM))
+        cause = entry.cause or (Cause(Code.WAITING, "waiting for its delivery") if entry.is_open else None)
+        return Outcome(entry._replace(cause=cause), throttled=entry.cause_code is Code.THROTTLED)
+
+
+class _Unbound(OutboxError):
+    """There is no DuckBrain to drive the outbox to."""
+
+
+class _Pruned(OutboxError):
+    pass
+
+
+def _failed(error: OutboxError) -> Cause:
+    return Cause(Code.OUTBOX_FAILED, str(error))
+
+
+def _give_up_change(edits: Edits, entry: Entry) -> Entry:
+    """The driver would reject it too, but only in its turn, and its caller is to learn of that now."""
+    entry, at = edits.entry(entry.id) or entry, time.time()
+    is_unsent = entry.removes and entry.state is State.PENDING and entry.first_sent_at is None
+    if not is_unsent or Waiters(edits).time_left(entry.id, at=at):
+        return entry
+    return edits.move(
+        entry, Move.REJECT, at=at, cause=not_carried_out(entry.cause or "it did not get its turn")
+    )

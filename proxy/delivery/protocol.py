@@ -244,8 +244,11 @@ def _give_up(view: View, moves: tuple[Move, ...], why: str) -> Commit:
     if view.may_yet_go:
         hidden = f"DuckBrain may have removed the old record where no read shows that yet ({why})"
         return Commit((*moves, Move.PARK), Cause(Code.STILL_SERVED, hidden))
-    never = f"it was not carried out in time, and will not be later ({why})"
-    return Commit((*moves, Move.REJECT), Cause(Code.NOT_CARRIED_OUT, never))
+    return Commit((*moves, Move.REJECT), not_carried_out(why))
+
+
+def not_carried_out(why: str) -> Cause:
+    return Cause(Code.NOT_CARRIED_OUT, f"it was not carried out in time, and will not be later ({why})")
 
 
 # After a send

@@ -88,6 +88,8 @@ class Submission:
     origin: str = "caller"
     # In place of the policy's.
     max_attempts: int | None = None
+    # Until when its caller waits, if that is to be known to a driver in another process.
+    awaited_until: float | None = None
 
     def draft(self, sealer: Sealer | None, *, at: float) -> Entry:
         """The entry that this would be as a new write. Only a credential needs `sealer`."""

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -14,6 +15,7 @@ from outbox.errors import OutboxError, Stale
 from outbox.queries import Queries
 from outbox.states import Move, State
 from outbox.store import Outbox
+from outbox.waiters import Waiters
 from proxy.delivery import replays, rewrites
 from proxy.delivery.dispatch import Delivery
 from proxy.delivery.holds import PAUSED, Held, monotonic
@@ -21,7 +23,7 @@ from proxy.delivery.link import LONGEST_REST
 from proxy.delivery.metrics import Metrics
 from proxy.delivery.pacing import key_of
 from proxy.delivery.protocol import Commit, Due
-from proxy.delivery.readback import Reading
+from proxy.delivery.readback import Reading, secrets_in
 from proxy.delivery.submission import Parcel
 
 log = structlog.get_logger()
@@ -50,6 +52,15 @@ def tell_outcome(metrics: Metrics, entry: Entry, outcome: str | None = None, **m
         **{name: value for name, value in known.items() if value},
         **more,
     )
+
+
+def _without(credential: Headers, refusal: Receipt) -> Receipt:
+    """A refusal can quote the credential, which must not reach the disk in the clear."""
+    body = refusal.body
+    for secret in secrets_in(credential):
+        body = body.replace(secret.encode(errors="surrogateescape"), b"***")
+    kept = tuple(pair for pair in refusal.headers if pair[0].lower() == "content-type")
+    return Receipt(refusal.status, kept, body)
 
 
 class Trip:
@@ -82,6 +93,8 @@ class Trip:
             entry, is_head = await self._outbox.read(self._load)
             if entry is None:
                 return None
+            if entry.removes and (left := await self._outbox.read(self._time_left)):
+                delivery.start_by = max(delivery.start_by, monotonic() + left)
             self._is_head = is_head
             self._see(entry)
         is_changed = version != self._version
@@ -100,6 +113,14 @@ class Trip:
     def _load(self, queries: Queries) -> tuple[Entry | None, bool]:
         entry = queries.entry(self.delivery.entry_id)
         return entry, entry is not None and (entry.state is not State.PENDING or queries.is_head(entry))
+
+    def _time_left(self, queries: Queries) -> float:
+        return Waiters(queries).time_left(self.delivery.entry_id, at=self._now())
+
+    async def is_awaited_elsewhere(self) -> bool:
+        with suppress(OutboxError):  # the reply must not be lost over it
+            return await self._outbox.read(self._time_left) > 0
+        return False
 
     async def next_in_queue(self) -> list[Entry]:
         """The entries of its key whose turn it is, now that this one has ended or has to wait."""
@@ -202,6 +223,10 @@ class Trip:
                 entry = edits.move(entry, move, at=at, cause=commit.cause)
             if answer and not is_refusal:
                 edits.keep_receipt(entry, answer)
+            elif answer and self._time_left(edits):  # its caller can learn it only from the outbox
+                edits.keep_receipt(entry, _without(self.credential(), answer))
+            elif is_refusal:  # that of an earlier attempt must not pass for the refusal
+                edits.drop_receipt(entry)
             # Where the active namespace took a write says nothing of where DuckBrain's default is.
             if (
                 Move.ACCEPT in commit.moves

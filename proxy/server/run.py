@@ -16,6 +16,7 @@ from outbox.queries import Queries
 from outbox.states import OPEN, State
 from outbox.store import Outbox, open_outbox
 from proxy.checking.checker import Checker
+from proxy.delivery.binding import keep_served
 from proxy.delivery.driver import Driver, drive
 from proxy.delivery.holds import PAUSED
 from proxy.duckbrain.client import LONGEST_HEAD, Client
@@ -69,6 +70,7 @@ async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIt
         driver = await stack.enter_async_context(
             drive(outbox, writes, settings.policy, rebind=settings.rebind, bounds=settings.bounds)
         )
+        await outbox.write(partial(keep_served, upstream_host=host, policy=settings.policy))
         watchers = await make_watchers(settings.watches, outbox, driver.courier, settings.policy)
 
         await outbox.write(partial(keep_for_diagnosis, settings=settings))

@@ -1,0 +1,23 @@
+"""The callers that wait on an entry from outside `serve`. Whichever process drives learns of them here."""
+
+from outbox.entry import Entry
+from outbox.queries import Queries
+
+
+class Waiters(Queries):
+    """More statements on the connection of `queries`. A waiter goes by the id of its credit."""
+
+    def __init__(self, queries: Queries) -> None:
+        super().__init__(queries._db)
+
+    def add(self, entry: Entry, credit: int, *, at: float, until: float) -> None:
+        self._db.execute("DELETE FROM waiters WHERE until <= ?", (at,))  # those whose process died
+        self._db.execute("INSERT INTO waiters VALUES (?, ?, ?)", (credit, entry.id, until))
+
+    def remove(self, credit: int) -> None:
+        self._db.execute("DELETE FROM waiters WHERE credit = ?", (credit,))
+
+    def time_left(self, entry_id: int, *, at: float) -> float:
+        """For how many more seconds somebody waits on this entry."""
+        until = self._value("SELECT max(until) FROM waiters WHERE entry_id = ?", [entry_id])
+        return max(float(until or at) - at, 0.0)
