@@ -126,7 +126,9 @@ class Troubles(Queries):
         return [Check(*row) for row in self._rows("SELECT * FROM checks WHERE code NOTNULL >= ?", [failed])]
 
     def keep_check(self, check: Check) -> None:
-        self._db.execute("REPLACE INTO checks VALUES (?, ?, ?, ?, ?)", check)
+        """Most checks change nothing, and those cost no sync."""
+        if self._rows("SELECT * FROM checks WHERE namespace = ?", [check.namespace]) != [check]:
+            self._db.execute("REPLACE INTO checks VALUES (?, ?, ?, ?, ?)", check)
 
     def forget_checks(self, namespaces: Iterable[str]) -> None:
         self._db.executemany("DELETE FROM checks WHERE namespace = ?", ((each,) for each in namespaces))

@@ -41,7 +41,7 @@ log = structlog.get_logger()
 _DAY = 86400.0
 # After a start or a new key, the next round is at most this far off. So is a look at what may be mended.
 _SOON = 30.0
-_LOOKS = 5
+_LOOKS = 2
 _RETRY = 5.0
 # A look at the key, the POST, the read-back, and one to spare.
 _REQUESTS_FOR_A_REWRITE = 4
@@ -101,12 +101,16 @@ class Checker:
         due = monotonic() + min(interval, _SOON)
         while True:
             await asyncio.sleep(min(due - monotonic(), _SOON))
-            with suppress(OutboxError):  # the diagnosis reports a failing outbox
+            try:
                 if monotonic() < due:
                     await self._look_for_mends()
                 else:
                     due = monotonic() + interval
                     await self.round()
+            except OutboxError:
+                pass  # the diagnosis reports a failing outbox
+            except Exception:  # a defect must not end the checks
+                log.exception("verify.failed")
 
     async def round(self) -> None:
         """Raises `OutboxError`."""
@@ -115,7 +119,11 @@ class Checker:
         await self._outbox.write(partial(_forget_checks, but=[each.namespace for each in checks]))
         # So many surveys a round get through all namespaces in a day, and spread their cost over it.
         share = math.ceil(len(checks) * max(self._settings.interval, self._round_took) / _DAY)
+        looked_at = began
         for place, check in enumerate(checks):
+            if monotonic() - looked_at > _SOON:  # a round can take hours
+                await self._look_for_mends()
+                looked_at = monotonic()
             age = abs(time.time() - check.surveyed_at)
             is_due = age > _DAY / 2 if place < share else bool(check.surveyed_at) and age > _DAY
             await self._check(check, this_round, in_full=is_due or check.namespace in troubled)
@@ -176,9 +184,7 @@ class Checker:
 
         if amiss is not None:
             await self._keep_amiss(check.namespace, amiss)
-        await self._keep(
-            check, Check(check.namespace, until, check.surveyed_at if amiss is None else time.time())
-        )
+        await self._keep(Check(check.namespace, until, check.surveyed_at if amiss is None else time.time()))
         if amiss and own.restore:
             await self._restore(amiss, own, this_round)
         return None
@@ -197,11 +203,10 @@ class Checker:
     async def _keep_failure(self, check: Check, code: FindingCode, cause: str) -> None:
         # That it can't be checked does not show that it has become readable.
         if code is FindingCode.NAMESPACE_UNREADABLE or check.code != FindingCode.NAMESPACE_UNREADABLE:
-            await self._keep(check, check._replace(code=code.value, cause=well_formed(cause)))
+            await self._keep(check._replace(code=code.value, cause=well_formed(cause)))
 
-    async def _keep(self, before: Check, after: Check) -> None:
-        if after != before:
-            await self._outbox.write(lambda edits: Troubles(edits).keep_check(after))
+    async def _keep(self, check: Check) -> None:
+        await self._outbox.write(lambda edits: Troubles(edits).keep_check(check))
 
     async def _keep_amiss(self, namespace: str, findings: list[Finding]) -> None:
         found = [Amiss(each.entry.id, AMISS[each.fate], each.cause, each.remedy) for each in findings]

@@ -105,6 +105,7 @@ async def _visit(set_up: SetUp, progress: Callable[[str], None]) -> list[tuple[P
         if set_up.others is None:
             return visits
         (other, credential), seen = set_up.others, visits[0][1]
+        expected = set(names)
         if not seen.has_failed:
             listed = await listed_namespaces(client, credential, patience=patience)
             names |= set(listed).difference(project.namespace for project, _ in projects)
@@ -121,7 +122,9 @@ async def _visit(set_up: SetUp, progress: Callable[[str], None]) -> list[tuple[P
                     like=seen,
                     emptied=partial(_was_emptied, set_up.outbox, name),
                 )
-            visits.append((other._replace(namespace=name), seen))
+            # DuckBrain lists `default` before it exists.
+            if name in expected or seen.served is not Served.MISSING:
+                visits.append((other._replace(namespace=name), seen))
     return visits
 
 

@@ -221,7 +221,9 @@ class Monitor:
     async def _beat(self, url: str) -> None:
         while True:
             due = monotonic() + _BEAT
-            if not (self._problems or any(task.done() for task in self._tasks)):
+            # After a restart, an outage that has been told of is only a warning at first.
+            is_still_down = self._link.silence and FindingCode.UPSTREAM_DOWN in self._notifier.incidents
+            if not (self._problems or is_still_down or any(task.done() for task in self._tasks)):
                 try:
                     await request("GET", url)
                     self._beat_failure = None

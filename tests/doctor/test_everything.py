@@ -35,8 +35,9 @@ async def test_every_namespace_of_the_outbox_and_the_store_is_checked(command, r
 
 async def test_a_namespace_that_only_duckbrain_lists_is_checked(command, brain, session):
     await session.post(f"{brain.url}/api/namespaces", json={"name": "listed"})
+    brain.seed("listed", "/key", "text")
 
-    assert "listed" in namespaces(await command("--json"))
+    assert namespaces(await command("--json"))["listed"] == "ok"
 
 
 @pytest.mark.parametrize("generation", ["november"])

@@ -8,6 +8,7 @@ from itertools import pairwise
 import pytest
 
 from outbox.states import State
+from proxy.checking import checker
 from proxy.checking.settings import Checking
 from proxy.checking.throttle import Throttle
 from proxy.duckbrain.replies import Reply
@@ -219,6 +220,17 @@ async def test_with_the_proxy_stopped_the_advice_ends_a_loss_that_is_over(rig, b
     await follow(operator.json("status", exits=1)["problems"][0], "verify --apply")
 
     assert (operator.json("status")["findings"], len(brain.posts)) == ([], 2)
+
+
+async def test_one_failed_read_does_not_stay_a_problem_for_a_long_round(idle_rig, brain, monkeypatch):
+    monkeypatch.setattr(checker, "_SOON", 0)
+    rig = await idle_rig.start(checking=Checking(interval=0))
+    for namespace in "abc":
+        await rig.post(namespace=namespace)
+    brain.inject(Fault.reply(500, {"error": "the connection was closed"}), on="read")
+
+    assert await check(rig) == []
+    assert [seen.status for seen in brain.requests].count(500) == 1
 
 
 async def test_a_pause_holds_the_checks_and_a_stop_does_not_wait_for_them(rig, brain, operator):

@@ -50,11 +50,12 @@ async def test_a_restart_in_an_outage_is_not_its_end(idle_rig, brain, receiver, 
     await receiver.told("problem upstream_down")
     await asyncio.sleep(1)
 
-    await rig.start()
+    await rig.start(notify=Notify((receiver.url,), after=0, heartbeat=receiver.url))
     await asyncio.sleep(3)
     virtual_clock.leap(60)
     await asyncio.sleep(3)
     assert (receiver.events, await findings(rig)) == (["problem upstream_down"], ["problem upstream_down"])
+    assert receiver.beats == 0
 
 
 async def test_status_knows_an_outage_at_once_and_only_while_that_proxy_runs(idle_rig, brain, operator):
