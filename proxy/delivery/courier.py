@@ -5,8 +5,8 @@ is a task of its own, and goes on until the entry is finished or parked.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from random import Random
 
 import structlog
@@ -27,6 +27,7 @@ from proxy.delivery.pacing import THROTTLED, Turn, key_of
 from proxy.delivery.policy import Policy
 from proxy.delivery.protocol import Action, Barred, Blocked, Commit, Event, View, Wait
 from proxy.delivery.readback import Denied, Reader, Readers, secrets_in
+from proxy.delivery.repeats import Admitted
 from proxy.delivery.search import Nowhere, Search
 from proxy.delivery.submission import Outcome, Parcel, Submission, receipt_of
 from proxy.delivery.trip import BY_TRIP, OUTBOX_RETRY, Trip, tell_outcome
@@ -72,17 +73,22 @@ class Courier:
             self._subscriptions.pop()()
 
     @asynccontextmanager
-    async def submit(self, submission: Submission, *, within: float) -> AsyncIterator[Outcome]:
+    async def submit(
+        self, submission: Submission, *, within: float, left: "asyncio.Future[None] | None" = None
+    ) -> AsyncIterator[Outcome]:
         """Record a write, and give its outcome once it has one or `within` seconds are over.
 
         Answer the caller inside the block: if that raises, the request counts as not answered. Raises as
-        `Desk.record` does.
+        `Desk.record` does. Once `left` is done the caller may have gone: it still gets its outcome, but
+        nothing is decided as if it were waiting.
         """
         deadline, is_told = monotonic() + within, False
         admitted = await self.desk.record(submission, deadline=deadline)
         try:
-            with self.desk.waiting(admitted) as delivery:
+            with self._waiting(admitted, left) as delivery:
                 outcome = await self.desk.outcome(delivery, deadline=deadline)
+                if left and left.done() and outcome.entry.state is State.PARKED:
+                    outcome = outcome._replace(answer=delivery.unheard)
                 yield outcome
                 if is_told := outcome.entry.state is State.CONFIRMED:
                     self.desk.settle(admitted)
@@ -90,6 +96,25 @@ class Courier:
             if not is_told:
                 self.desk.leave_credit(admitted)
             self.progressed.fire()
+
+    @contextmanager
+    def _waiting(self, admitted: Admitted, left: "asyncio.Future[None] | None") -> Iterator[Delivery]:
+        def stop_counting(_: object) -> None:
+            counted.close()
+            self.progressed.fire()
+
+        with ExitStack() as counted:
+            delivery = counted.enter_context(self.desk.waiting(admitted))
+            delivery.followers += 1
+            if left:
+                left.add_done_callback(stop_counting)
+            try:
+                yield delivery
+            finally:
+                if left:
+                    left.remove_done_callback(stop_counting)
+                delivery.followers -= 1
+                self.dispatcher.forget_if_idle(delivery)
 
     # Subscribers
 
@@ -237,11 +262,13 @@ class Courier:
             self.link.note_taking_writes(key_of(entry)[0])
         elif cause is not THROTTLED:
             self.link.note_busy(key_of(entry)[0], cause, said.retry_after)
+        receipt = receipt_of(answer)
+        trip.delivery.unheard = receipt if meaning is Meaning.REFUSED and not entry.halfway else None
         return protocol.Replied(
             meaning,
             said.status,
             cause,
-            receipt_of(answer),
+            receipt,
             memory_id,
             key_of(entry)[0] or named or entry.active_namespace or DEFAULT_NAMESPACE,
             is_heard=trip.delivery.callers > 0,

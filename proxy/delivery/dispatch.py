@@ -42,11 +42,15 @@ class Delivery:
     sending: bool = False
     # The desk's.
     callers: int = 0
+    # The courier's: all who are owed an outcome, which takes in callers that may have gone.
+    followers: int = field(default=0, init=False)
     # The task's, for callers to read. `ended` is set when there is nothing more for them to wait for.
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     # DuckBrain's answer to a write that it accepted, and to one that it refused while a caller waited.
     answer: Receipt | None = None
     refusal: Receipt | None = None
+    # Its refusal of the latest send, for a caller that may have gone: the entry is then parked.
+    unheard: Receipt | None = field(default=None, init=False)
     # Why the entry cannot be saved, while it cannot.
     trouble: str | None = None
     # The dispatcher's.
@@ -135,7 +139,7 @@ class Dispatcher:
         return True
 
     def forget_if_idle(self, delivery: Delivery) -> None:
-        if not delivery.callers and delivery.task is None:
+        if not (delivery.callers or delivery.followers) and delivery.task is None:
             self.deliveries.pop(delivery.entry_id, None)
 
     async def stop(self) -> None:

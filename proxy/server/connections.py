@@ -36,7 +36,8 @@ class Connection(asyncio.Protocol):
         self._is_answering = False
         self._is_streaming = False
         self._is_paused = False
-        self._has_ended = False
+        # Done once the caller has closed its half.
+        self.ended: asyncio.Future[None] = self._loop.create_future()
 
     @property
     def is_idle(self) -> bool:
@@ -52,7 +53,7 @@ class Connection(asyncio.Protocol):
     def is_listening(self) -> bool:
         """False once the caller has closed its half, since that looks the same as having gone."""
         try:  # the kernel may know it before the event loop does
-            return not self._has_ended and bool(self._socket.recv(1, socket.MSG_PEEK))
+            return not self.ended.done() and bool(self._socket.recv(1, socket.MSG_PEEK))
         except OSError as error:
             return isinstance(error, BlockingIOError)
 
@@ -80,14 +81,15 @@ class Connection(asyncio.Protocol):
         self._go_on()
 
     def eof_received(self) -> bool:
-        self._has_ended = True
+        if not self.ended.done():
+            self.ended.set_result(None)
         self._go_on()
-        return False
+        return not self._is_streaming
 
     def answering(self, task: "asyncio.Task[object]", *, is_endless: bool) -> None:
         self._is_answering, self._is_streaming = True, is_endless
         task.add_done_callback(self._answered)
-        if is_endless and self._has_ended:
+        if is_endless and self.ended.done():
             self._loop.call_later(_TIME_FOR_A_FIRST_EVENT, self.abort)
 
     def _answered(self, _: object) -> None:
@@ -107,7 +109,7 @@ class Connection(asyncio.Protocol):
                 transport.write(_REFUSAL.format(error).encode())
             transport.close()
             return
-        if self._has_ended and not self._owes_answer:
+        if self.ended.done() and not self._owes_answer:
             transport.close()
         elif len(framer.buffer) > _MOST_BUFFERED:
             self._is_paused = True
@@ -125,7 +127,7 @@ class Connection(asyncio.Protocol):
             if request := framer.read():
                 self._handler.data_received(request)
             self._owes_answer = bool(request)
-        if self._has_ended and (framer.in_body or (framer.buffer and not self._owes_answer)):
+        if self.ended.done() and (framer.in_body or (framer.buffer and not self._owes_answer)):
             raise Malformed("400 Bad Request")
 
 
@@ -138,6 +140,12 @@ def is_listening(request: web.BaseRequest) -> bool:
     """Whether an answer that is sent now can be expected to arrive."""
     connection = _connection_of(request)
     return connection.is_listening() if connection else request.transport is not None
+
+
+def leaving(request: web.BaseRequest) -> "asyncio.Future[None] | None":
+    """Done once the caller may have gone. If it is known to have, its handler is cancelled."""
+    connection = _connection_of(request)
+    return connection.ended if connection else None
 
 
 async def follow_answer(request: web.Request, response: web.StreamResponse) -> None:

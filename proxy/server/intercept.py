@@ -20,7 +20,8 @@ from proxy.duckbrain.body import Refusal, too_large
 from proxy.duckbrain.changes import OPERATIONS
 from proxy.duckbrain.write import query_namespaces, well_formed
 from proxy.server import answers
-from proxy.server.headers import credential_in, recorded_of
+from proxy.server.connections import is_listening, leaving
+from proxy.server.headers import credential_in, idempotency_key, recorded_of
 from proxy.watch.watcher import Watchers
 
 log = structlog.get_logger()
@@ -30,11 +31,18 @@ _CODES = {"WRONG_KEY": Code.WRONG_KEY, "IDEMPOTENCY_KEY_REUSED": Code.IDEMPOTENC
 _ORIGINS = ("backfill", "record")
 # Even past the deadline, which a batch shares, a refused body gets the time for one sync.
 _LEAST_TIME_TO_KEEP = 1.0
+_LONGEST_UPLOAD = 300.0  # as in DuckBrain
 
 
-async def send(request: web.BaseRequest, response: web.Response) -> None:
+async def send(request: web.BaseRequest, response: web.StreamResponse) -> None:
+    """Raises `ConnectionError` unless the answer can be expected to arrive."""
+    # Asked first, since a caller that has its answer may leave at once.
+    was_listening = is_listening(request)
     await response.prepare(request)
     await response.write_eof()
+    transport = request.transport
+    if not (was_listening and transport) or transport.is_closing() or transport.get_write_buffer_size():
+        raise ConnectionError
 
 
 def _is_conditional(request: web.BaseRequest) -> bool:
@@ -61,18 +69,18 @@ class Intercept:
 
     async def __call__(self, request: web.BaseRequest, target: str) -> web.StreamResponse:
         """`POST /api/memories`, or a PUT or DELETE of a record. Raises `Unread`."""
-        deadline = monotonic() + self._policy.deadline
         try:
-            body = await self.read_body(request, deadline)
+            body = await self.read_body(request)
             if len(body) > self.most:
                 raise too_large(self._policy.max_body)
         except Refusal as refusal:
-            refused = await self.refuse(request, refusal, None, deadline)
+            refused = await self.refuse(request, refusal, None, monotonic())
             refused.force_close()  # the rest of the body is not worth reading
             return refused
 
+        deadline = monotonic() + self._policy.deadline
         recorded = Request(target, recorded_of(request.headers.items()), body)
-        with suppress(ConnectionError):  # the caller has gone, so its credit stays
+        with suppress(ConnectionError):  # the caller may have gone, so its credit stays
             async with AsyncExitStack() as until_answered:
                 operation = Operation(OPERATIONS.get(request.method, Operation.CREATE))
                 response = await self.take(request, recorded, deadline, until_answered, operation=operation)
@@ -99,13 +107,11 @@ class Intercept:
             )
         except Refusal as refusal:
             return await self.refuse(request, refusal, recorded, deadline, operation)
-        write, idempotency_key = parcel.write, request.headers.get("Idempotency-Key")
-        if idempotency_key and part is not None:
-            idempotency_key += f"\n{part}"
+        write, key = parcel.write, idempotency_key(request.headers.get("Idempotency-Key"))
         submission = Submission(
             parcel=parcel,
             credential=credential_in(request.headers.items()),
-            idempotency_key=idempotency_key,
+            idempotency_key=f"{key}\n{part}" if key and part is not None else key,
             if_absent=operation is Operation.CREATE and _is_conditional(request),
             origin=origin if (origin := request.headers.get("Outbox-Origin")) in _ORIGINS else "caller",
             max_attempts=self._max_attempts(request.headers.get("Outbox-Max-Attempts", "")),
@@ -119,7 +125,9 @@ class Intercept:
         if wrong_key and wrong_key.is_refused:
             return await self._refuse_write(request, wrong_key.refusal(), parcel, deadline)
         try:
-            submitting = self._courier.submit(submission, within=deadline - monotonic())
+            submitting = self._courier.submit(
+                submission, within=deadline - monotonic(), left=leaving(request)
+            )
             outcome = await until_answered.enter_async_context(submitting)
         except Refusal as refusal:
             return await self.refuse(request, refusal, recorded, deadline, operation)
@@ -171,17 +179,20 @@ class Intercept:
         is_number = re.fullmatch(r"[1-9][0-9]{0,8}", asked)
         return int(asked) if is_number and int(asked) < self._policy.max_attempts else None
 
-    async def read_body(self, request: web.BaseRequest, deadline: float) -> bytes:
-        """The whole body, or its beginning if that is longer than `most`. Raises `Refusal`."""
-        body = bytearray()
+    async def read_body(self, request: web.BaseRequest, deadline: float | None = None) -> bytes:
+        """The whole body, or its beginning if that is longer than `most`. Raises `Refusal`.
+
+        It must have come by `deadline`, and no pause in it may outlast the policy's.
+        """
+        body, pause = bytearray(), self._policy.deadline
+        end = deadline or monotonic() + _LONGEST_UPLOAD
         try:
-            async with asyncio.timeout_at(deadline):
-                async for chunk in request.content.iter_any():
-                    body += chunk
-                    if len(body) > self.most:
-                        break
+            while len(body) <= self.most and not request.content.at_eof():
+                async with asyncio.timeout_at(min(monotonic() + pause, end)):
+                    body += await request.content.readany()
         except TimeoutError:
-            raise Refusal(408, "REQUEST_TIMEOUT", "the body did not arrive within the deadline") from None
+            why = f"paused for {pause:g} s (--deadline)" if monotonic() < end else "took too long"
+            raise Refusal(408, "REQUEST_TIMEOUT", f"the body {why}, and is not whole") from None
         except (web.RequestPayloadError, HttpProcessingError):
             raise Refusal(400, "INVALID_JSON", "the body is cut short or wrongly framed") from None
         return bytes(body)

@@ -11,11 +11,13 @@ from proxy.delivery.policy import Policy
 from proxy.duckbrain import bypass, changes, remember, rpc
 from proxy.duckbrain.body import Refusal, is_json
 from proxy.server import answers
+from proxy.server.connections import is_listening
 from proxy.server.headers import JSON_TYPE, OF_THE_BODY, end_to_end, recorded_of
 from proxy.server.intercept import Intercept, Unread, send
 from proxy.server.passthrough import PassThrough
 
 _LONGEST_BATCH = 100  # DuckBrain's own limit
+_TIME_TO_RECORD_THE_REST = 1.0
 _INVALID_REQUEST = -32600
 _SERVER_ERROR = -32000
 _WRITES = {remember.TOOL: Operation.CREATE, changes.FORGET: Operation.REMOVE}
@@ -30,14 +32,14 @@ class Mcp:
     async def __call__(self, request: web.BaseRequest, target: str) -> web.StreamResponse:
         if not is_json(request.headers.get("Content-Type", "")):
             return await self._pass_through(request, target)  # for DuckBrain to refuse
-        deadline = monotonic() + self._policy.deadline
         try:
-            body = await self._intercept.read_body(request, deadline)
+            body = await self._intercept.read_body(request)
         except Refusal as refusal:
-            response = _protocol_error(answers.error(refusal.status, refusal.code, str(refusal)))
-            response.force_close()
-            return response
+            refused = _protocol_error(answers.error(refusal.status, refusal.code, str(refusal)))
+            refused.force_close()
+            return refused
 
+        deadline = monotonic() + self._policy.deadline
         recorded = Request(target, recorded_of(request.headers.items()), body)
         try:
             envelope = rpc.open_envelope(recorded.headers, body, limit=self._intercept.most)
@@ -51,7 +53,8 @@ class Mcp:
         if not has_write:
             return await self._pass_through(request, target, body, bypass.in_mcp(envelope.messages))
 
-        with suppress(ConnectionError):  # the caller has gone, so its credits stay
+        response = web.StreamResponse()
+        with suppress(ConnectionError):  # the caller may have gone, so its credits stay
             async with AsyncExitStack() as until_answered:
                 if envelope.is_batch:
                     response = await self._batch(request, recorded, envelope, deadline, until_answered)
@@ -69,14 +72,27 @@ class Mcp:
         envelope: rpc.Envelope,
         deadline: float,
         until_answered: AsyncExitStack,
-    ) -> web.Response:
+    ) -> web.StreamResponse:
         """Each message goes alone, as a resend must not repeat the others, and in order, as in DuckBrain."""
         headers = (*end_to_end(whole.headers, without=OF_THE_BODY), JSON_TYPE)
-        parts = []
+        parts: list[web.Response] = []
+        begun = web.StreamResponse(headers=(JSON_TYPE,))
         for index, message in enumerate(envelope.messages):
+            # The status is known by then.
+            if any(part.status < 400 for part in parts) and not is_listening(request):
+                await _probe(request, begun)
             alone = Request(whole.target, headers, message.text.encode(errors="backslashreplace"))
             parts.append(await self._alone(request, alone, message, deadline, until_answered, part=index))
-        return _together(envelope.messages, parts)
+            if message.calls("switch_namespace") and parts[-1].status >= 400:
+                # What follows was meant for that namespace, and could land in another.
+                skipped = answers.error(424, "NOT_SENT", "an earlier switch_namespace of the batch failed")
+                parts += [skipped] * (len(envelope.messages) - len(parts))
+                break
+        answer = _together(envelope.messages, parts)
+        if not begun.prepared:
+            return answer
+        await begun.write(_body(answer))
+        return begun
 
     async def _alone(
         self,
@@ -89,7 +105,9 @@ class Mcp:
         part: int | None = None,
     ) -> web.Response:
         added: Headers = ()
-        if operation := _operation(message):
+        # A write is worth keeping past the deadline, but a slow disk must not be waited for a hundred times.
+        is_too_late = part is not None and monotonic() > deadline + _TIME_TO_RECORD_THE_REST
+        if (operation := _operation(message)) and not is_too_late:
             try:
                 taking = self._intercept.take(
                     request, alone, deadline, until_answered, part=part, operation=operation
@@ -97,10 +115,20 @@ class Mcp:
                 return _answer(message, await taking)
             except Unread as unread:
                 added = unread.added
-        text = message.text.encode(errors="backslashreplace")
-        response = await self._pass_through.part(request, alone.target, text, bypass.in_mcp([message]))
+        within = None if part is None else deadline - monotonic()
+        if within is not None and within <= 0:
+            return answers.error(504, "NOT_SENT", "the batch's deadline passed before this was sent")
+        text, changed = message.text.encode(errors="backslashreplace"), bypass.in_mcp([message])
+        response = await self._pass_through.part(request, alone.target, text, changed, within)
         response.headers.extend(added)
         return response
+
+
+async def _probe(request: web.BaseRequest, answer: web.StreamResponse) -> None:
+    """Raises `ConnectionError` if a caller that has closed its half has gone: only writing to it tells."""
+    await answer.prepare(request)
+    for _ in range(2):  # the first meets the reset that the head drew, and the second reports it
+        await answer.write(b" ")
 
 
 def _operation(message: rpc.Message) -> Operation | None:

@@ -78,7 +78,12 @@ class PassThrough:
         return await self._observing(request, changes, forward)
 
     async def part(
-        self, request: web.BaseRequest, target: str, body: bytes, changes: Sequence[Bypass]
+        self,
+        request: web.BaseRequest,
+        target: str,
+        body: bytes,
+        changes: Sequence[Bypass],
+        within: float | None = None,
     ) -> web.Response:
         """Send one JSON message of a batch alone, with the batch's headers, and hold its answer."""
         dropped = ("host", "expect", "accept-encoding", *OF_THE_BODY)
@@ -86,7 +91,7 @@ class PassThrough:
 
         async def forward(observation: Observation) -> web.Response:
             try:
-                reply = await self._client.request("POST", target, headers, body)
+                reply = await self._client.request("POST", target, headers, body, within=within)
             except (NoReply, TooLarge) as error:
                 await observation.end(was_sent=not isinstance(error, NoReply) or error.sent)
                 cause = str(error) or "DuckBrain's answer is too large for a batch; send the message alone"

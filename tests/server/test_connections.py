@@ -2,18 +2,21 @@
 
 import asyncio
 import json
+import socket
 from contextlib import AsyncExitStack, suppress
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from yarl import URL
 
 from proxy.duckbrain.address import parse_address
-from proxy.server import listener
+from proxy.server import answers, listener
 from proxy.server.framing import Framer
 from proxy.testing import Fault
 from tests import wire
 from tests.harness import narration
+from tests.mcp.calls import HEADERS, output, remember
 
 WRITE = ("POST", "/api/memories?namespace=h3", "Content-Type: application/json")
 BODY = json.dumps(narration()).encode()
@@ -107,6 +110,94 @@ async def test_an_answer_that_does_not_wait_for_the_body_is_relayed(idle_rig):
             upstream=parse_address(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
         )
         assert (await wire.exchange(rig.url, wire.request("GET", "/x", "Content-Length: 2"))).body == b"ok"
+
+
+async def half_closed(rig, data):
+    async with wire.connected(rig.url, data) as (reader, writer):
+        writer.write_eof()
+        return await statuses(reader)
+
+
+async def test_a_caller_that_closes_its_half_gets_every_answer_and_then_the_end(rig):
+    pipeline = wire.write_request(key="/a") + HEALTH + CHUNKED + CHUNKS + wire.request("GET", "/_proxy/ready")
+
+    assert await half_closed(rig, pipeline + b"\r\n") == [201, 200, 201, 200]
+    assert await half_closed(rig, b"") == []
+    assert await half_closed(rig, HEALTH + HEALTH[:-1]) == [200, 400]
+    assert await half_closed(rig, wire.write_request(key="/cut")[:-1]) == [400]
+    assert len(await rig.entries()) == 2
+
+
+async def test_it_gets_the_beginning_of_a_stream_which_then_ends(rig, brain):
+    async with wire.connected(rig.url, wire.request("GET", "/api/events/h3")) as (reader, writer):
+        writer.write_eof()
+        assert b"connected" in await reader.read()
+    await brain.until(lambda: brain.subscribers == 0)
+
+
+async def test_it_gets_a_whole_batch(rig, brain):
+    batch = json.dumps([remember(f"/{number}", call_id=number) for number in range(3)]).encode()
+    lines = [f"{name}: {value}" for name, value in HEADERS.items()]
+    async with wire.connected(rig.url, wire.request("POST", "/mcp", *lines, body=batch)) as (reader, writer):
+        writer.write_eof()
+        answer = await wire.read_message(reader)
+
+    assert [output(each)["id"] for each in json.loads(answer.body)] == [r["id"] for r in brain.records("h3")]
+    assert len(brain.records("h3")) == 3
+
+
+async def test_it_may_have_gone_so_it_keeps_its_credit_for_one_repeat(rig):
+    assert await half_closed(rig, wire.write_request()) == [201]
+
+    repeats = [await wire.exchange(rig.url, wire.write_request()) for _ in range(3)]
+
+    assert [each.values("outbox-id") for each in repeats] == [["1"], ["2"], ["3"]]
+
+
+async def test_it_is_told_of_a_refusal_but_may_not_hear_so_its_write_is_parked(rig):
+    assert await half_closed(rig, wire.write_request(domain="no such domain")) == [400]
+    assert [entry.state for entry in await rig.entries()] == ["parked"]
+
+
+async def test_it_is_answered_when_its_write_has_waited_behind_another(rig, brain):
+    post = brain.inject(Fault.hold())
+    first = asyncio.create_task(rig.post(content="first"))
+    await post.reached.wait()
+    second = asyncio.create_task(half_closed(rig, wire.write_request()))
+    await rig.until(lambda entries: len(entries) == 2)
+    await rig.request("GET", "/_proxy/ready")  # by its answer the proxy has seen the half close
+    post.release()
+
+    assert ((await first).status, await second) == (201, [201])
+    await rig.request("GET", "/_proxy/ready")
+    assert rig.proxy.driver.courier.dispatcher.deliveries == {}
+
+
+async def test_a_caller_that_left_while_the_proxy_was_busy_keeps_its_credit(rig, monkeypatch):
+    about_write = answers.about_write
+    with socket.create_connection(("127.0.0.1", URL(rig.url).port)) as caller:
+        monkeypatch.setattr(answers, "about_write", lambda outcome: caller.close() or about_write(outcome))
+        caller.sendall(wire.write_request())
+        await rig.drained()
+        await rig.request("GET", "/_proxy/ready")
+
+    assert (await wire.exchange(rig.url, wire.write_request())).values("outbox-id") == ["1"]
+
+
+async def test_a_body_may_take_longer_than_the_deadline_while_it_keeps_coming(virtual_clock, idle_rig):
+    rig = await idle_rig.start(deadline=3)
+    write = wire.write_request()
+    async with wire.connected(rig.url, write[:-4]) as (reader, writer):
+        for byte in write[-4:]:
+            await asyncio.sleep(2)
+            writer.write(bytes([byte]))
+        assert (await wire.read_message(reader)).status == 201
+
+
+async def test_a_quoted_idempotency_key_is_the_bare_one(rig):
+    spellings = ["a", '"a"', '"a', 'a"b\\', r'"a\"b\\"']
+    ids = [(await rig.post(headers={"Idempotency-Key": each})).entry_id for each in spellings]
+    assert ids == [1, 1, 2, 3, 3]
 
 
 @pytest.fixture
