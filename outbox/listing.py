@@ -5,7 +5,7 @@ one is the worst for the other. So the index is chosen here, from a sample.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from outbox.entry import Entry
 from outbox.rows import Rows
@@ -17,6 +17,9 @@ _ROUND = 20_000
 # So many of the newest entries are simply tried, which settles any filter that they often match.
 _GLANCE = 2000
 _SAMPLE = 200
+_FEW = 2000
+# Spelled as in the index `entries_by_finish`, or SQLite will not use that.
+_IS_FINISHED = "(state = 'confirmed' OR state = 'rejected' OR state = 'discarded')"
 # A range, not LIKE: `%` and `_` are ordinary characters in a key. No UTF-8 byte is 0xff.
 _HAS_PREFIX = "key >= ? AND key < ? || x'ff'"
 _BY_ID, _BY_KEY = "NOT INDEXED", "INDEXED BY entries_by_key"
@@ -32,6 +35,9 @@ class Filter(NamedTuple):
     created_after: float | None = None
     # Those that the diagnosis names: in any finding, or by a code, or by a code and a subject.
     finding: tuple[str, ...] | None = None
+    cause_code: str | None = None
+    # An entry's id, or its record's.
+    name: str | None = None
 
     def as_sql(self) -> tuple[str, list[object]]:
         terms: list[tuple[str, Sequence[object]]] = [("1", ())]
@@ -48,7 +54,27 @@ class Filter(NamedTuple):
         if self.finding is not None:
             named = "".join(f" AND {column} = ?" for column in ("code", "subject")[: len(self.finding)])
             terms.append((f"id IN (SELECT entry_id FROM troubles WHERE 1{named})", self.finding))
+        if self.cause_code is not None:
+            terms.append(("cause_code = ?", [self.cause_code]))
+        if self.name is not None:
+            either = "id IN (SELECT ? UNION ALL SELECT id FROM entries WHERE memory_id = ?)"
+            terms.append((either, [_as_id(self.name), self.name]))
         return " AND ".join(term for term, _ in terms), [value for _, values in terms for value in values]
+
+
+def _parts(wanted: Filter) -> dict[str, Filter]:
+    """The indexes that can serve it, as clauses, each with the part of it that it serves."""
+    parts = {
+        "INDEXED BY entries_by_state": Filter(tuple(wanted.states)),
+        "INDEXED BY entries_by_namespace": Filter(namespace=wanted.namespace),
+        "INDEXED BY entries_by_cause": Filter(cause_code=wanted.cause_code),
+        _BY_KEY: Filter(key_prefix=wanted.key_prefix or None),
+    }
+    return {index: part for index, part in parts.items() if part != Filter()}
+
+
+def _as_id(name: str) -> int | None:
+    return int(name) if name.isascii() and name.isdigit() and len(name) < 19 else None
 
 
 class Listing(Rows):
@@ -59,9 +85,17 @@ class Listing(Rows):
             yield from self.among(ids, wanted)
             after = ids[-1] if len(ids) == _ROUND else span[-1]
 
-    def newest_ids(self, wanted: Filter, count: int) -> list[int]:
+    def oldest_ids(self, wanted: Filter, count: int, *, after: int = 0) -> list[int]:
+        span = self._span(wanted, after=after)
+        if not span:
+            return []
+        return self._ids(wanted, span, self._evident(wanted) or self._narrowest(wanted, span), "ASC", count)
+
+    def newest_ids(self, wanted: Filter, count: int, *, before: int | None = None) -> list[int]:
         """The ids of the newest `count` matches, oldest first."""
-        span = self._span(wanted)
+        span = self._span(wanted, before=before)
+        if index := self._evident(wanted):
+            return self._ids(wanted, span, index, "DESC", count)[::-1]
         ids = self._ids(wanted, span[-_GLANCE:], _BY_ID, "DESC", count)
         if len(ids) < count and (span := span[:-_GLANCE]):
             index = self._narrowest(wanted, span)
@@ -87,9 +121,8 @@ class Listing(Rows):
 
     def named(self, name: str, *, namespace: str | None, limit: int) -> list[Entry]:
         """The entries that an entry id, a memory id or a key names, tried in that order; latest first."""
-        entry_id = int(name) if name.isascii() and name.isdigit() and len(name) < 19 else None
         for column, value, order in (
-            ("id", entry_id, "id"),
+            ("id", _as_id(name), "id"),
             ("memory_id", name, "id"),
             ("key", name, "position"),
         ):
@@ -100,7 +133,26 @@ class Listing(Rows):
                 return found
         return []
 
-    def _span(self, wanted: Filter, *, after: int = 0) -> range:
+    def latest_finished(self, limit: int) -> list[Entry]:
+        """The one that finished last comes first."""
+        return self._entries(
+            f"entries INDEXED BY entries_by_finish WHERE {_IS_FINISHED} ORDER BY updated_at DESC LIMIT ?",
+            [limit],
+        )
+
+    def distinct(self, column: Literal["namespace", "cause_code"], limit: int) -> list[str]:
+        """The values that occur. It leaps from one to the next, and walks through none."""
+        rows = self._rows(
+            f"""WITH RECURSIVE found (name) AS (
+                SELECT '' UNION ALL
+                SELECT (SELECT min({column}) FROM entries WHERE {column} > name)
+                FROM found WHERE name NOTNULL LIMIT ? + 1)
+            SELECT name FROM found WHERE name != '' """,
+            [limit],
+        )
+        return [name for (name,) in rows]
+
+    def _span(self, wanted: Filter, *, after: int = 0, before: int | None = None) -> range:
         """The ids among which the matches lie. Ids follow time, give or take the outbox's `disorder`."""
         first = max(self._value("SELECT min(id) FROM entries") or 1, after + 1)
         end = (self._value("SELECT max(id) FROM entries") or 0) + 1
@@ -111,19 +163,31 @@ class Listing(Rows):
         if wanted.created_before is not None:
             newer = "SELECT id FROM entries WHERE created_at >= ? ORDER BY created_at LIMIT 1"
             end = min(end, self._value(newer, [wanted.created_before + slack]) or end)
-        return range(first, end)
+        return range(first, end if before is None else min(end, before))
+
+    def _evident(self, wanted: Filter) -> str | None:
+        """The best index, if that can be told without a sample: the only one, or one with few matches."""
+        parts = _parts(wanted)
+        if wanted.name is not None or not parts:
+            return _BY_ID
+        if len(parts) == 1 and _BY_KEY not in parts and wanted.finding is None:
+            return next(iter(parts))
+        sizes = {}
+        for index, part in parts.items():
+            where, values = part.as_sql()
+            sql = f"SELECT count(*) FROM (SELECT 1 FROM entries {index} WHERE {where} LIMIT {_FEW})"
+            sizes[index] = self._value(sql, values)
+        narrowest = min(sizes, key=sizes.__getitem__)
+        return narrowest if sizes[narrowest] < _FEW else None
 
     def _narrowest(self, wanted: Filter, span: range) -> str:
         """The index through which the fewest entries must be tried, as a clause."""
         sizes: dict[str, float] = {_BY_ID: len(span)}
-        if wanted.states:
-            sizes["INDEXED BY entries_by_state"] = self.count(wanted.states)
-        if wanted.namespace is not None:
-            sizes["INDEXED BY entries_by_namespace"] = self._estimate(
-                Filter(namespace=wanted.namespace), span
-            )
-        if wanted.key_prefix:  # this index cannot be entered at an id
-            sizes[_BY_KEY] = self._estimate(Filter(key_prefix=wanted.key_prefix), self._span(Filter()))
+        for index, part in _parts(wanted).items():
+            if part.states:
+                sizes[index] = self.count(part.states)
+            else:  # the index of keys cannot be entered at an id
+                sizes[index] = self._estimate(part, self._span(Filter()) if index == _BY_KEY else span)
         return min(sizes, key=sizes.__getitem__)
 
     def _estimate(self, wanted: Filter, span: range) -> float:

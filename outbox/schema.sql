@@ -490,3 +490,43 @@ CREATE TABLE checks (
     code          TEXT,
     cause         TEXT
 ) STRICT, WITHOUT ROWID;
+
+-- The writes of each minute of the last day, by what they have become since. Pruning leaves it as it is.
+CREATE TABLE activity (
+    minute    INTEGER PRIMARY KEY,
+    recorded  INTEGER NOT NULL DEFAULT 0,
+    confirmed INTEGER NOT NULL DEFAULT 0,
+    rejected  INTEGER NOT NULL DEFAULT 0,
+    discarded INTEGER NOT NULL DEFAULT 0,
+    -- From recording to confirming: the sum, and the longest.
+    seconds   REAL NOT NULL DEFAULT 0,
+    slowest   REAL NOT NULL DEFAULT 0,
+    -- Whether `serve` saw DuckBrain down.
+    is_down   INTEGER NOT NULL DEFAULT 0
+) STRICT;
+
+CREATE TRIGGER activity_expires AFTER INSERT ON activity
+BEGIN DELETE FROM activity WHERE minute < new.minute - 1500; END;
+
+CREATE TRIGGER activity_recorded AFTER INSERT ON entries
+BEGIN
+    INSERT INTO activity (minute, recorded, rejected)
+    VALUES (CAST(new.created_at / 60 AS INTEGER), 1, new.state = 'rejected')
+    ON CONFLICT DO UPDATE SET recorded = recorded + 1, rejected = rejected + excluded.rejected;
+END;
+
+CREATE TRIGGER activity_moved AFTER UPDATE OF state ON entries
+WHEN new.state = 'confirmed' OR new.state = 'rejected' OR new.state = 'discarded' OR old.state = 'rejected'
+BEGIN
+    UPDATE activity SET
+        confirmed = confirmed + (new.state = 'confirmed'),
+        rejected = rejected + (new.state = 'rejected') - (old.state = 'rejected'),
+        discarded = discarded + (new.state = 'discarded'),
+        seconds = seconds + (new.state = 'confirmed') * max(new.updated_at - new.created_at, 0),
+        slowest = max(slowest, (new.state = 'confirmed') * (new.updated_at - new.created_at))
+    WHERE minute = CAST(new.created_at / 60 AS INTEGER);
+END;
+
+CREATE INDEX entries_by_finish ON entries (updated_at)
+WHERE state = 'confirmed' OR state = 'rejected' OR state = 'discarded';
+CREATE INDEX entries_by_cause ON entries (cause_code) WHERE cause_code IS NOT NULL;

@@ -246,3 +246,47 @@ SELECT id, 0 FROM entries AS e
 WHERE state = 'parked' OR (state = 'rejected' AND NOT EXISTS (
     SELECT 1 FROM entries INDEXED BY entries_by_key
     WHERE key = e.key AND position > e.position AND e.namespace IN (namespace, '') AND state = 'confirmed'));
+
+CREATE TABLE activity (
+    minute    INTEGER PRIMARY KEY,
+    recorded  INTEGER NOT NULL DEFAULT 0,
+    confirmed INTEGER NOT NULL DEFAULT 0,
+    rejected  INTEGER NOT NULL DEFAULT 0,
+    discarded INTEGER NOT NULL DEFAULT 0,
+    seconds   REAL NOT NULL DEFAULT 0,
+    slowest   REAL NOT NULL DEFAULT 0,
+    is_down   INTEGER NOT NULL DEFAULT 0
+) STRICT;
+
+CREATE TRIGGER activity_expires AFTER INSERT ON activity
+BEGIN DELETE FROM activity WHERE minute < new.minute - 1500; END;
+
+CREATE TRIGGER activity_recorded AFTER INSERT ON entries
+BEGIN
+    INSERT INTO activity (minute, recorded, rejected)
+    VALUES (CAST(new.created_at / 60 AS INTEGER), 1, new.state = 'rejected')
+    ON CONFLICT DO UPDATE SET recorded = recorded + 1, rejected = rejected + excluded.rejected;
+END;
+
+CREATE TRIGGER activity_moved AFTER UPDATE OF state ON entries
+WHEN new.state = 'confirmed' OR new.state = 'rejected' OR new.state = 'discarded' OR old.state = 'rejected'
+BEGIN
+    UPDATE activity SET
+        confirmed = confirmed + (new.state = 'confirmed'),
+        rejected = rejected + (new.state = 'rejected') - (old.state = 'rejected'),
+        discarded = discarded + (new.state = 'discarded'),
+        seconds = seconds + (new.state = 'confirmed') * max(new.updated_at - new.created_at, 0),
+        slowest = max(slowest, (new.state = 'confirmed') * (new.updated_at - new.created_at))
+    WHERE minute = CAST(new.created_at / 60 AS INTEGER);
+END;
+
+CREATE INDEX entries_by_finish ON entries (updated_at)
+WHERE state = 'confirmed' OR state = 'rejected' OR state = 'discarded';
+CREATE INDEX entries_by_cause ON entries (cause_code) WHERE cause_code IS NOT NULL;
+
+INSERT INTO activity (minute, recorded, confirmed, rejected, discarded, seconds, slowest)
+SELECT CAST(created_at / 60 AS INTEGER), count(*),
+    sum(state = 'confirmed'), sum(state = 'rejected'), sum(state = 'discarded'),
+    sum((state = 'confirmed') * max(updated_at - created_at, 0)),
+    max((state = 'confirmed') * max(updated_at - created_at, 0))
+FROM entries WHERE created_at > (SELECT max(created_at) FROM entries) - 86400 GROUP BY 1;

@@ -17,6 +17,9 @@ from proxy.duckbrain.write import BODY_LIMIT
 
 # Refusals that the guard would not repeat, and that no new key or mended DuckBrain makes wrong.
 _RULED_OUT = (Code.WRONG_KEY, Code.IDEMPOTENCY_KEY_REUSED)
+# The refusals that another way of retrying gets past.
+NEEDS_KEY = "its credential was erased when it was rejected; give --api-key-file"
+NEEDS_FORCE = f"{OVERTAKEN}; add --force if it should"
 
 
 class Declined(Exception):
@@ -43,7 +46,7 @@ def retry(edits: Edits, entry: Entry, how: Retry, *, at: float) -> Entry:
     if entry.removes and (entry.state is State.REJECTED or how.force):
         raise Declined("a PUT or DELETE is sent only while its caller waits; send the request again")
     if entry.state is State.REJECTED and entry.credential_id and not how.credential:
-        raise Declined("its credential was erased when it was rejected; give --api-key-file")
+        raise Declined(NEEDS_KEY)
     if not how.is_named and (ruled := entry.cause_code) in _RULED_OUT:
         raise Declined(f"it was refused as {ruled.name}; give its id to send it all the same")
     draft = _draft(edits, entry, how, at=at) if entry.state is State.REJECTED or how.credential else None
@@ -52,7 +55,7 @@ def retry(edits: Edits, entry: Entry, how: Retry, *, at: float) -> Entry:
         entry = edits.revise(entry, named._replace(first_sent_at=None))
     # One that may be upstream is only looked for. Should it prove absent, the courier asks this again.
     if not (entry.may_be_upstream or entry.removes or how.force) and edits.is_overtaken(entry):
-        raise Declined(f"{OVERTAKEN}; add --force if it should")
+        raise Declined(NEEDS_FORCE)
 
     cause = Cause(Code.OTHER, "with another credential") if how.credential else None
     if how.force:

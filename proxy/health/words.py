@@ -1,5 +1,6 @@
 """Values as a person reads them."""
 
+import re
 import time
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -7,6 +8,10 @@ from datetime import UTC, datetime
 from outbox.entry import Request
 from proxy.duckbrain.body import Refusal, decode, inflate
 from proxy.duckbrain.write import header, well_formed
+
+# Controls, Unicode's two line breaks, its Bidi_Control characters, and the halves that no encoding can write.
+# Joiners and spaces are parts of ordinary text: of emoji, of Persian, of French.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u061c\u200e\u200f\u2066-\u2069\ud800-\udfff]")
 
 
 def counted(count: int, noun: str) -> str:
@@ -26,10 +31,8 @@ def bar(done: int, total: int) -> str:
 
 
 def printable(text: str, *, keep: str = "") -> str:
-    """`text` with every control or invisible character, other than those in `keep`, as its escape."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
+    """`text` with each control or direction-changing character that is not in `keep` as its escape."""
+    return _UNPRINTABLE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
 
 
 def timestamp(at: float | None) -> str | None:

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from outbox import troubles
-from outbox.database import Database
+from outbox.database import Change, Database
 from outbox.edits import Edits
 from outbox.entry import Entry, Headers
 from outbox.errors import OutboxError, sqlite_explained
@@ -105,8 +105,45 @@ def apply(
 ) -> Done:
     """Act on the entries with these `ids`, or on those that match `wanted`.
 
-    With both, `ids` are what a preview of `wanted` showed, and nothing that has come since is touched.
+    With both, `ids` are some of the matches of `wanted`, and no other is touched.
     """
+    return _carry_out(database, action, ids, wanted, lambda changes: database.commit(changes))
+
+
+def preview(
+    database: Database, action: Action, *, ids: Sequence[int] | None = None, wanted: Filter | None = None
+) -> Done:
+    """What `apply` would give. It does the same, and undoes it."""
+
+    def rehearse(changes: Sequence[Change], edits: Edits) -> NoReturn:
+        results: list[object] = []
+        for change in changes:
+            try:
+                results.append(change(edits))
+            except Declined as declined:
+                results.append(declined)
+        raise _Rehearsed(results)
+
+    def undone(changes: Sequence[Change]) -> list[object]:
+        try:
+            database.commit_one(partial(rehearse, changes))
+        except _Rehearsed as rehearsed:
+            return list(rehearsed.args[0])
+
+    return _carry_out(database, action, ids, wanted, undone)
+
+
+class _Rehearsed(Exception):
+    """Has a rehearsal's results. A change that raises is rolled back."""
+
+
+def _carry_out(
+    database: Database,
+    action: Action,
+    ids: Sequence[int] | None,
+    wanted: Filter | None,
+    commit: Callable[[Sequence[Change]], list[object]],
+) -> Done:
     if ids is None and wanted is None:
         raise ValueError("say which entries: their ids, or a filter")
     wanted = None if wanted is None else action.narrow(wanted)
@@ -117,7 +154,7 @@ def apply(
         if start:
             database.give_way()
         try:
-            results = database.commit([partial(_change, action, wanted, each) for each in batch])
+            results = commit([partial(_change, action, wanted, each) for each in batch])
         except OutboxError as error:
             if not start:
                 raise

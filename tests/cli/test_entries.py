@@ -124,3 +124,10 @@ def test_show_exits_1_for_a_name_that_nothing_has(run, edits, name):
 def test_show_gives_the_body_as_text_and_as_its_exact_bytes(shown, edits, headers, body, text):
     add(edits, request=REQUEST._replace(headers=(*headers.items(), *REQUEST.headers), body=body))
     assert (shown(1)["body"], base64.b64decode(shown(1)["body_base64"])) == (text, body)
+
+
+def test_joiners_and_spaces_are_text_and_are_not_escaped(run, edits):
+    text = "\U0001f469\u200d\U0001f4bb 10\u00a0km \u0645\u06cc\u200c\u0631\u0648\u0645"
+    add(edits, key=f"/{text}\u200f\u2066\u2028")
+
+    assert rf"/{text}\u200f\u2066\u2028" in run("outbox", "list").stdout
