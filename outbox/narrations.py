@@ -24,6 +24,16 @@ class Finished:
     # The others that were confirmed, and the removals themselves.
     removed: list[Entry] = field(default_factory=list)
 
+    @property
+    def removed_keys(self) -> set[str]:
+        """A PUT removes one record and writes another, so a key counts only if no write came later."""
+        written = {
+            each.key: each.id
+            for each in sorted(self.standing, key=lambda each: each.id)
+            if each.state is State.CONFIRMED
+        }
+        return {each.key for each in self.removed if each.id > written.get(each.key, 0)}
+
 
 class Narrations(Audit):
     def unfinished(self, namespace: str) -> list[Entry]:

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
-from itertools import filterfalse
+from itertools import chain, filterfalse
 from typing import NamedTuple
 
 from outbox.entry import Entry
+from outbox.narrations import BACKFILL
 from outbox.states import UNFINISHED, State
 from proxy.reconcile.events import Claim
 from proxy.reconcile.evidence import Evidence, NoVerdict
@@ -34,6 +35,7 @@ class Status(StrEnum):
 
 
 GAPS = (Status.MISFILED, Status.MISSING)
+_PRESENT = Status.PRESENT
 
 
 class Tick(NamedTuple):
@@ -102,7 +104,7 @@ def take_census(project: Project, evidence: Evidence) -> Census:
     if doubt and doubt.blocks:
         raise KeysInDoubt(doubt, families)
 
-    numbers: Iterable[int] = (number for run in ledger.runs for number in run)
+    numbers: Iterable[int] = chain(*ledger.runs)
     if judge.by_time and (untimed := judge.by_time.untimed - narrated):
         numbers = (number for number in numbers if number not in untimed)
     if project.ticks or project.from_tick > 1:
@@ -144,6 +146,7 @@ class _Judge:
     def __init__(self, project: Project, evidence: Evidence) -> None:
         self._ledger, self.policy = evidence.ledger, project.key_policy(evidence.ledger.run_ids)
         self._prefix = project.key_prefix or ""
+        self._ran = self._ledger.ran
         self._in_flight = self._ledger.tick_in_flight
         self._served = evidence.served.live
         self._stored = evidence.stored.live if evidence.stored else {}
@@ -158,27 +161,11 @@ class _Judge:
         for keys in self.wrong_keys.values():
             keys.sort()
         self._queued = self._accepted(entry.key for entry in evidence.unfinished)
+        self._highest = highest_narrated(self.filings.values(), up_to=self._ledger.last_number + LONGEST_JUMP)
         tombstoned = evidence.stored.deleted.values() if evidence.stored else ()
         gone = {*evidence.served.deleted, *tombstoned}
-        # A PUT removes one record and writes another, which may be the one that is lost.
-        written = {each.key: each.id for each in evidence.finished.standing if each.state is State.CONFIRMED}
-        removed = {
-            each.key
-            for each in evidence.finished.removed
-            if each.key not in self._served and each.id > written.get(each.key, 0)
-        }
-        self.deleted = self._accepted(sorted(gone | removed))
-        self._highest = highest_narrated(self.filings.values(), up_to=self._ledger.last_number + LONGEST_JUMP)
-
-        # The latest entry of a tick stands for it. One whose key is still listed was deleted, and not lost.
-        entries = {
-            entry.key: entry
-            for entry in sorted((*evidence.unfinished, *evidence.finished.standing), key=lambda each: each.id)
-            if entry.key not in self._served and not (entry.state is State.CONFIRMED and entry.key in gone)
-        }
-        self.kept = {
-            each.tick: entries[key] for key, each in self._file(entries) if each.fit is not Fit.WRONG
-        }
+        self.deleted = self._accepted(sorted(gone | (evidence.finished.removed_keys - self._served.keys())))
+        self.kept = self._kept(evidence, gone)
         self.by_time = match_by_time(project, evidence, self.policy) if project.key_prefix else None
         if self.by_time:
             self.kept |= self.by_time.kept
@@ -186,6 +173,20 @@ class _Judge:
             self._queued |= {
                 tick: entry.key for tick, entry in self.by_time.kept.items() if entry.state in UNFINISHED
             }
+
+    def _kept(self, evidence: Evidence, gone: set[str]) -> dict[int, Entry]:
+        """A tick's latest real text, or else its latest backfill. A deleted record was not lost."""
+        entries = [
+            entry
+            for entry in (*evidence.unfinished, *evidence.finished.standing)
+            if entry.key not in self._served and not (entry.state is State.CONFIRMED and entry.key in gone)
+        ]
+        filings = dict(self._file({entry.key for entry in entries}))
+        return {
+            filing.tick: entry
+            for entry in sorted(entries, key=lambda each: (each.origin != BACKFILL, each.id))
+            if (filing := filings.get(entry.key)) and filing.fit is not Fit.WRONG
+        }
 
     def _file(self, keys: Iterable[str]) -> Iterator[tuple[str, Filing]]:
         named, locate = self._named, self.policy.locate
@@ -195,8 +196,10 @@ class _Judge:
         return {filing.tick: key for key, filing in self._file(keys) if filing.fit is Fit.ACCEPTED}
 
     def tick(self, number: int) -> Tick:
-        keys, has_run = self.live.get(number), bool(self._ledger.ticks.get(number))
+        keys, has_run = self.live.get(number), number in self._ran
         if keys:
+            if has_run and len(keys) == 1 and not self._stored and len(self._served[keys[0]]) == 1:
+                return Tick(number, _PRESENT, keys[0])  # nearly every tick, so it is kept short
             return self._narrated(number, keys) if has_run else Tick(number, Status.ORPHAN, min(keys))
         if self.by_time and (key := self.by_time.served.get(number)):
             return Tick(number, Status.PRESENT, key)
@@ -255,9 +258,10 @@ def false_claims(census: Census) -> list[Claim]:
     gone = {*evidence.served.deleted, *tombstones.values(), *(entry.key for entry in evidence.unfinished)}
     unmet = {claim.value.lower() for claim in claims if claim.is_id}
     # The project's own keys nearly always have them all, and a shared namespace has many others.
-    for keys in (evidence.keys, *(live if evidence.own_keys is not None else ())):
+    own = (each.get(key, []) for each in live for key in evidence.own_keys or ())
+    for groups in (own, *(each.values() for each in live)):
         if unmet:
-            ids = [record.id for key in keys for each in live for record in each.get(key, ())] + [*tombstones]
+            ids = [record.id for records in groups for record in records] + [*tombstones]
             for length in set(map(len, unmet)):
                 unmet.difference_update(record_id[:length].lower() for record_id in ids)
 

@@ -13,7 +13,7 @@ from proxy.reconcile.runids import is_run_id
 _TYPED = ("event_type", "tick_number", "event", "action")
 _ONLY_IN_A_ROW = ("event_type", "tick_number", "detail", "timestamp", "ts", "kind", "board", "board_id")
 _TICK_FIELDS = ("tick_number", "tick")
-_RUN_FIELDS = (*_TICK_FIELDS, "tick_id", "tick_name", "scheduler_tick", "run_id")
+_RUN_FIELDS = (*_TICK_FIELDS, "tick_id", "tick_name", "scheduler_tick")
 _KEY_FIELDS = ("key", "chain_key", "narration_key")
 _CLAIMED_KEYS = ("key", "tick_key", "key_written", "canonical_key")
 _CLAIMED_IDS = ("id", "write_id", "tick_write_id", "post_id")
@@ -23,11 +23,10 @@ _MOST_WRAPPINGS = 4
 
 _DIGITS = re.compile(r"\s*(\d{1,100})\s*", re.ASCII)
 _BASE64 = re.compile(r"(?:ey|ew|In)[A-Za-z0-9+/_\s-]{6,}={0,2}\s*")
-# The end of `key` or the middle of `duckbrain`. Starting with one literal byte makes the search quick.
-_NAMES_A_RECORD = re.compile(rb'k(?:ey["\\]|brain)')
+# The value of a member with `tick` in its name, or else the end of `key` or the middle of `duckbrain`, also
+# inside a JSON string. Starting with one literal byte makes the search quick.
+_TICK_OR_RECORD = re.compile(rb'k(?:(?<=tick)\w*+\\*+": *+[\\"]*+([\w.-]++)|ey["\\]|brain)')
 _ESCAPED_LETTER = re.compile(rb"u00[67]")
-# The value of each member whose name has `tick`, also inside a JSON string. `k` is its rarest letter.
-_TICK_VALUES = re.compile(rb'k(?<=tick)\w*+\\*+": *+[\\"]*+([\w.-]++)')
 # A claim may go on in prose, and may give only the start of an id.
 _CLAIMED_KEY = re.compile(r"\s*(/[^\s,;()]+)")
 _CLAIMED_ID = re.compile(r"\s*([0-9a-f]{8}(?:-[0-9a-f]{4}){0,3}(?:-[0-9a-f]{12})?)\b", re.IGNORECASE)
@@ -82,18 +81,12 @@ def tick_of(row: Row) -> int | None:
     return tick
 
 
-def may_name_other_ticks(raw: bytes) -> bool:
-    """False only if the row gives its tick in one way alone, or hides one as `may_name_a_record` tells."""
-    values = _TICK_VALUES.findall(raw)
-    return not values or values.count(values[0]) < len(values) or raw.find(b"run_id") >= 0
-
-
 def numbers_of(levels: tuple[Row, ...]) -> set[int]:
     return {tick for level in levels for name in _TICK_FIELDS if (tick := as_tick(level.get(name)))}
 
 
 def run_of(levels: tuple[Row, ...]) -> str | None:
-    values = (level[name] for name in _RUN_FIELDS for level in reversed(levels) if name in level)
+    values = [each[name] for name in _RUN_FIELDS for each in levels[::-1] if type(each.get(name)) is str]
     return next(filter(is_run_id, values), None)
 
 
@@ -135,8 +128,9 @@ def is_board_event(row: Row) -> bool:
 
 
 def may_name_a_record(row: Row, raw: bytes) -> bool:
-    """False only if the row has no named key and no claim, which spares parsing most details."""
-    if _NAMES_A_RECORD.search(raw) or _ESCAPED_LETTER.search(raw):
+    """False only if the row has no named key, no claim and one tick, which spares parsing most details."""
+    found = _TICK_OR_RECORD.findall(raw)
+    if not found or not found[0] or found.count(found[0]) < len(found) or _ESCAPED_LETTER.search(raw):
         return True
     detail = row.get("detail")
     # Base64 hides the names, also from inside a JSON string.

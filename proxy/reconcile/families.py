@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set, Sized
-from itertools import groupby, islice
+from itertools import chain, filterfalse, groupby, islice
 from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
@@ -47,10 +47,6 @@ class Doubt(NamedTuple):
     blocks: bool = True
 
 
-def ticks_of(ledger: Ledger) -> set[int]:
-    return set(filter(ledger.ticks.get, ledger.ticks))
-
-
 def is_most(part: Sized, whole: Sized) -> bool:
     return 2 * len(part) > len(whole)
 
@@ -91,7 +87,7 @@ def cover(
     ledger: Ledger, held: Mapping[Family, set[int]], named: Mapping[Family, Set[int]]
 ) -> list[Coverage]:
     """The families that bear on a ledger, the widest first. None is marked as accepted."""
-    ticks, found = ticks_of(ledger), []
+    ticks, found = ledger.ran, []
     for family, numbers in ({each: set[int]() for each in named} | dict(held)).items():
         covered = numbers & ticks
         # Another series, such as that of a project's notes, mostly lies beyond a young ledger's ticks.
@@ -122,7 +118,7 @@ def learn(
             if key not in ledger.named_keys.get(tick, ()) and not policy.is_foreign(key)
         ),
     )
-    ticks = ticks_of(ledger)
+    ticks = ledger.ran
     known = [
         Coverage(
             family, counts, each, ticks.intersection(each), len(ticks), named.get(family, frozenset()), True
@@ -130,7 +126,9 @@ def learn(
         for (family, counts), each in filed.items()
     ]
     known.sort(key=lambda each: (not each.is_accepted, -len(each.numbers), str(each.family)))
-    shapes = Shapes(key for key in keys if (filing := filings.get(key)) is None or filing.fit is not accepted)
+    has_wrong = not all(counts for _, counts in filed)
+    wrong = [key for key, each in filings.items() if each.fit is not accepted] if has_wrong else []
+    shapes = Shapes(chain(filterfalse(filings.__contains__, keys), wrong))
     learnt = [
         each._replace(is_accepted=not each.numbers and each.family in policy.accepted)
         for each in cover(ledger, shapes.families(ledger.run_ids), named)
@@ -149,8 +147,9 @@ def doubt_about(
     is_told = bool(project.key_template or project.key_prefix)
     views = [ledger] if ledger is ledger.with_runs else [ledger, ledger.with_runs]
     for view in views if others else ():
-        ticks = ticks_of(view)
-        ticks = {tick for tick in ticks if tick >= project.from_tick} if project.from_tick > 1 else ticks
+        ticks = (
+            view.ran if project.from_tick == 1 else {each for each in view.ran if each >= project.from_tick}
+        )
         found = counted & ticks
         if suspect := _suspect(project, names, others, ticks, found):
             return _doubt(project, suspect, names, ticks, found)._replace(blocks=has_no_ticks or not is_told)

@@ -22,7 +22,6 @@ from proxy.reconcile.families import (
     named_families,
     names_of,
     slug,
-    ticks_of,
 )
 from proxy.reconcile.keys import Family, Template, accepted_families, parse_prefix, project_named
 from proxy.reconcile.ledger import Ledger
@@ -103,7 +102,7 @@ def _infer(repo: Repository, holdings: Holdings, owners: Iterable[str | None]) -
         own = [each for each in own if _is_shown(repo, each)]
     chosen = _choose(repo, holdings.namespace, [each for each in own if is_spellable(each.family)])
     covered = set[int]().union(*(each.ticks for each in chosen))
-    ticks = ticks_of(ledger if any(each.family.is_run for each in chosen) else repo.ledger)
+    ticks = (ledger if any(each.family.is_run for each in chosen) else repo.ledger).ran
     if is_most(covered & ticks, ticks):
         # The config will be taken for the operator's word, so it must leave no narrations out.
         others = (each for each in families if not _is_below(each, chosen))
@@ -198,7 +197,7 @@ def _by_key(
     shares = ", ".join(f"{len(each.ticks):,} under {each.family}" for each in (current, *earlier))
     evidence = f"{len(covered):,} of {counted(len(ticks), 'tick')}"
     evidence += f": {shares}" if earlier else f" under {current.family}"
-    if runs := len(ticks_of(repo.ledger.with_runs) - ticks):
+    if runs := len(repo.ledger.with_runs.ran - ticks):
         evidence += f"; {counted(runs, 'run')} with no number and no record"
     is_shown = any(_is_shown(repo, each) for each in chosen)
     return Setup(project, evidence, (is_shown or namespace in repo.names, is_shown))
@@ -210,7 +209,7 @@ def _template(family: Family) -> Template:
 
 def _by_time(repo: Repository, holdings: Holdings) -> Iterator[Setup]:
     ledger, namespace = repo.ledger.with_runs, holdings.namespace
-    ticks = ticks_of(ledger)
+    ticks = ledger.ran
     is_at_home = namespace in repo.namespaces and (
         namespace in repo.names or not _has_named_keys(repo, holdings)
     )

@@ -90,6 +90,11 @@ class Ledger:
         return last if self.header.ticks_total <= last else None
 
     @cached_property
+    def ran(self) -> set[int]:
+        """The ticks that have a board event."""
+        return set(filter(self.ticks.get, self.ticks))
+
+    @cached_property
     def later_runs(self) -> list[RunRow]:
         """The rows of runs without a number that follow the last numbered tick."""
         return [row for row in self.run_rows if row.tick is None and row.line > self.last_begun]
@@ -227,7 +232,7 @@ def _sort_rows(ledger: Ledger, data: bytes) -> list[int]:
         previous = tick
         if is_usual or events.is_board_event(row):
             board.append(raw)
-            if events.may_name_a_record(row, raw) or events.may_name_other_ticks(raw):
+            if events.may_name_a_record(row, raw):
                 levels = events.levels_of(row)
                 ledger.note_keys(tick, events.named_keys(levels, tick))
                 ledger.claims += events.claims(levels, tick, line)

@@ -68,7 +68,7 @@ def body_of(key: str, content: str, attributes: dict[str, Any]) -> bytes:
 
 def make_plan(census: Census, filling: Filling) -> Plan:
     """Raises `NoVerdict` if the evidence is not enough to write on."""
-    resumed = _resumed(census)
+    resumed = _resumed(census, filling)
     queued = {entry.key for entry in census.evidence.unfinished}
     wanted = [
         tick
@@ -114,7 +114,7 @@ def _is_wanted(tick: Tick, census: Census, filling: Filling) -> bool:
     return tick.status in GAPS or census.project.names(tick.number)
 
 
-def _resumed(census: Census) -> dict[int, Entry]:
+def _resumed(census: Census, filling: Filling) -> dict[int, Entry]:
     """A caller's entry is left to the server and the operator.
 
     The tick need not be `queued`: after a crash its record may be there, and the entry has yet to find it.
@@ -122,7 +122,13 @@ def _resumed(census: Census) -> dict[int, Entry]:
     entries = census.evidence.unfinished
     own = {entry.key: entry for entry in entries if entry.if_absent and entry.origin != "caller"}
     ticks = census.ticks if own else []
-    return {n: own[key] for n, status, key in ticks if key in own and status is not Status.STORE_ONLY}
+    found = {n: own[key] for n, status, key in ticks if key in own and status is not Status.STORE_ONLY}
+    # A real text that has come since goes first.
+    return {
+        n: entry
+        for n, entry in found.items()
+        if entry.origin != BACKFILL or census.kept.get(n, entry).origin == BACKFILL or filling.force
+    }
 
 
 def _backfill(tick: Tick, census: Census, columns: Columns | None, max_body: int) -> Backfill:

@@ -121,7 +121,7 @@ def place(ledger: Ledger, records: Sequence[float], zone: tzinfo | None = None) 
     _, readings = _read(rows, records, zone or inferred)
     ordered = sorted((each.at, each.tick) for each in readings)
     timeline = Timeline([at for at, _ in ordered], [tick for _, tick in ordered])
-    untimed = {tick for tick, each in ledger.ticks.items() if each}.difference(timeline.ticks)
+    untimed = ledger.ran.difference(timeline.ticks)
     return ByTime(timeline, untimed, inferred, unsure=set(_unsure(readings, timeline, records)))
 
 

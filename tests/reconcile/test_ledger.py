@@ -186,7 +186,7 @@ def test_a_file_of_junk_is_refused_with_the_limit(junk):
 
 
 def test_empty_lines_are_no_junk_and_are_counted():
-    assert parse(event(1), *["", " ", "[]", ","] * 1000, "oops").unreadable[0].line == 4002
+    assert parse(event(1), *["", " ", "[] []", ",", "[", "]"] * 1000, "oops").unreadable[0].line == 6002
 
 
 def test_the_zeros_of_a_crash_are_not_taken_for_an_encoding():

@@ -75,6 +75,17 @@ async def test_a_strangers_write_blocks_no_backfill(operator, brain, proxy, stat
     assert (answer.status != 201, ticks_of(report, "backfilled"), report["in_outbox"]) == (True, [2, 3], [])
 
 
+async def test_a_parked_backfill_is_not_resumed_over_a_real_text_that_came_later(operator, brain, proxy):
+    brain.inject(Fault.false_201(), on="post")
+    await operator.apply("--ticks", "2", "--retries", "1", status=1)
+    brain.api_keys = ["new"]
+    refused = await proxy.post("/tick/2", headers=key("old"))
+
+    report = await operator.apply()
+
+    assert ([each["entry"] for each in report["in_outbox"]], texts(brain)) == ([refused.entry_id], [])
+
+
 async def test_a_removal_through_the_proxy_is_not_undone(operator, brain, proxy):
     record = (await proxy.post("/tick/2", headers=key("old"))).json
     await proxy.request("DELETE", f"/api/memories/{record['id']}?namespace=h3", headers=key("old"))
