@@ -6,12 +6,15 @@ end at the last value asked for. So a *rewrite* of that value is put at the back
 caller has gone quiet, and is withdrawn by the key's next write. All of this runs inside a transaction.
 """
 
+from outbox.audit import Audit
 from outbox.causes import Cause, Code
 from outbox.edits import Edits
 from outbox.entry import Entry, Operation, Request
+from outbox.queries import Queries
 from outbox.replaying import Replaying
 from outbox.states import Move, State
 from proxy.delivery.holds import Held
+from proxy.duckbrain.reads import Look
 from proxy.duckbrain.write import header
 
 ORIGIN = "replay"
@@ -21,6 +24,8 @@ QUIET = 360.0
 _AFTER_FAILURE = 24 * 3600.0
 _AFTER_SUCCESS = 2.5 * QUIET
 _BETWEEN_REQUESTS = 1.0
+# `Date` is rounded down to this.
+_DATE_STEP = 1.0
 _WAITING = Cause(Code.WAITING, "waiting for its turn")
 _DEFERRED = Cause(
     Code.DEFERRED, "its caller is replaying old values; it is written if that stops at this one"
@@ -52,19 +57,29 @@ def is_replay(
         agents = {header(each.headers, "user-agent") for each in (request, edits.request(entry.id))}
         return entry.credential_id == repeated.credential_id and len(agents) == 1
 
-    if not is_callers(repeated):
+    if not is_callers(repeated) or Audit(edits).removal(repeated):
         return False
     if not known.is_marked(repeated, at=at):
-        is_in_order = (
-            last.is_open and repeated.state is State.PENDING and _first_id(last) < _first_id(repeated)
-        )
-        if not (is_alone and is_in_order and is_callers(last)):
+        if not (is_alone and last.is_open and _first_id(last) < _first_id(repeated) and is_callers(last)):
             return False
-        # That request took its value to the back of the queue. The others follow, into their first order.
-        for each in known.pending_between(repeated, last):
-            edits.requeue(each, at=at)
+        if repeated.state is State.PENDING:
+            # That request took its value to the back of the queue. The others follow, into their first order.
+            for each in known.pending_between(repeated, last):
+                edits.requeue(each, at=at)
+        elif _is_spare(edits, last):
+            # Both values have gone out already, as when DuckBrain was back between two cycles.
+            spare = f"its caller was replaying old values, and entry {last.repeat_of} has written this one"
+            edits.move(last, Move.DISCARD, at=at, cause=Cause(Code.OBSOLETE, spare))
+        else:
+            return False
     known.mark(repeated, until=at + _AFTER_FAILURE)
     return known.latest(repeated) != edits.entry(repeated.id)
+
+
+def _is_spare(edits: Edits, entry: Entry) -> bool:
+    """Whether it has not been sent, and would only write again what a confirmed entry has."""
+    earlier = edits.entry(entry.repeat_of or 0)
+    return entry.first_sent_at is None and earlier is not None and earlier.state is State.CONFIRMED
 
 
 def _first_id(entry: Entry) -> int:
@@ -121,6 +136,19 @@ def steps_back(edits: Edits, entry: Entry, *, at: float) -> bool:
     _withdraw(edits, rewrite, at=at)
     edits.requeue(entry, at=at)
     return True
+
+
+def obsolete(queries: Queries, rewrite: Entry, repeated: Entry, look: Look) -> str | None:
+    """Why a rewrite that is due must not be made. Not every later write or removal has an entry."""
+    if repeated.state is not State.CONFIRMED:
+        return None
+    if all(record.id != repeated.memory_id for record in look.records):
+        return f"the record of entry {repeated.id}, which it would write again, is no longer served"
+    newest = max(look.records, key=lambda record: record.time or 0)
+    is_later = (newest.time or 0) > rewrite.created_at + look.skew + _DATE_STEP
+    if is_later and not queries.owned(repeated.namespace, [newest.id]):
+        return f"its key has a newer record ({newest.id})"
+    return None
 
 
 def _withdraw(edits: Edits, rewrite: Entry, *, at: float) -> None:

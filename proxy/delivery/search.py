@@ -7,7 +7,7 @@ from outbox.audit import Audit
 from outbox.entry import Entry
 from outbox.queries import Queries
 from outbox.store import Outbox
-from proxy.delivery import rewrites, steps
+from proxy.delivery import replays, rewrites, steps
 from proxy.delivery.holds import Held
 from proxy.delivery.protocol import Looked
 from proxy.delivery.readback import Denied, Readers
@@ -105,6 +105,8 @@ def _looked(entry: Entry, write: Write, finding: Finding, queries: Queries) -> L
             rewrites.check(queries, entry.restores, rewrite_id=entry.id, live=look.records)
         except rewrites.Obsolete as reason:
             obsolete = str(reason)
+    elif earlier and entry.origin == replays.ORIGIN:
+        obsolete = replays.obsolete(queries, entry, earlier, look)
     return Looked(
         namespace,
         write,

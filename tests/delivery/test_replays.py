@@ -1,5 +1,7 @@
 """A caller that spools what fails, and replays it in order."""
 
+import shutil
+
 import pytest
 
 from outbox.causes import Code
@@ -82,6 +84,22 @@ async def test_an_outage_that_ends_in_the_middle_of_a_replay_adds_no_record(down
     assert (len(contents(brain)), contents(brain)[-1]) == (4, "D")
 
 
+@pytest.mark.parametrize("replayed", ["AB", "ABC", "ABCABC"])
+async def test_a_replay_of_values_that_were_delivered_between_two_outages_adds_no_record(
+    down, brain, replayed
+):
+    await ask(down, "AAB")
+    await recover(down, brain)
+    await begin_outage(down, brain)
+    await ask(down, replayed)
+    await recover(down, brain)
+
+    answers = await ask(down, "ABC")
+
+    await down.drained()
+    assert ({answer.status for answer in answers}, contents(brain)) == ({201}, list("ABC"))
+
+
 @pytest.mark.parametrize(
     ("asked", "expected"), [("ABA", "BA"), ("ABABA", "BA"), ("ABCAB", "ACB"), ("ABCABCA", "BCA")]
 )
@@ -159,6 +177,40 @@ async def test_deleting_the_replayed_record_withdraws_its_rewrite(down, brain):
     assert (await delete(down, answer.json["id"])).status == 204
     await down.drained()
     assert contents(brain) == ["B"]
+
+
+@pytest.mark.parametrize(
+    ("meanwhile", "expected"), [("record deleted", "B"), ("namespace deleted", ""), ("written", "ABX")]
+)
+async def test_a_rewrite_undoes_nothing_that_was_done_without_an_entry(
+    down, brain, virtual_clock, meanwhile, expected
+):
+    await ask(down, "ABAB")
+    await recover(down, brain)
+    [answer] = await ask(down, "A")
+    virtual_clock.leap(2)
+    if meanwhile == "record deleted":
+        await delete(behind(down, brain), answer.json["id"])
+    elif meanwhile == "namespace deleted":
+        shutil.rmtree(brain.root / "h3")
+    else:
+        await behind(down, brain).post("/status", "X")
+
+    await after_the_quiet(down, virtual_clock)
+
+    assert (contents(brain), (await down.entries())[-1].cause_code) == (list(expected), Code.OBSOLETE)
+
+
+async def test_a_replayed_value_is_not_answered_with_a_record_that_a_caller_has_deleted(down, brain):
+    await ask(down, "ABAB")
+    await recover(down, brain)
+    await delete(down, brain.records("h3")[0]["id"])
+    await begin_outage(down, brain)
+
+    [answer] = await ask(down, "A")
+
+    await recover(down, brain)
+    assert (answer.status, contents(brain)) == (503, ["B", "A"])
 
 
 async def test_a_replayed_value_whose_record_has_gone_is_written(down, brain):
