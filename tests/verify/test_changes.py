@@ -33,9 +33,13 @@ async def test_the_new_version_of_a_put_is_lost_and_can_be_restored(rig, brain, 
 
 
 @both
-async def test_a_deleted_record_that_came_back_is_reported_and_left(rig, brain, verify, backed_up):
+@pytest.mark.parametrize("puts", [0, 2])
+async def test_a_deleted_record_that_came_back_is_reported_and_left(rig, brain, verify, backed_up, puts):
     old, restore = backed_up
-    await delete(rig, old)
+    last = old
+    for _ in range(puts):
+        last = (await put(rig, last)).json["id"]
+    await delete(rig, last)
     assert (await verify())["exit"] == 0
     restore()
 

@@ -130,8 +130,9 @@ def judge(case: Case, *, force: bool = False) -> Finding:
     return Finding(entry, Fate.LOST, *_loss(case, force))
 
 
-def came_back(entry: Entry) -> Finding:
-    return Finding(entry, Fate.CAME_BACK, f"the record {entry.target_id}, which it deleted, is served again")
+def came_back(entry: Entry, memory_id: str) -> Finding:
+    which = "which it deleted" if memory_id == entry.target_id else "an earlier version of what it deleted"
+    return Finding(entry, Fate.CAME_BACK, f"the record {memory_id}, {which}, is served again")
 
 
 def _loss(case: Case, force: bool) -> tuple[str, Remedy | None]:

@@ -102,11 +102,7 @@ class Verifier:
             if not all(findings) or any(map(listing.has_target, entries)):
                 listing, findings = await self._investigate(entries)
             removals = [entry for entry in entries if entry.operation is Operation.REMOVE]
-            back = [
-                judgement.came_back(entry)
-                for entry in removals
-                if listing.has_target(entry) and not self._recorded(entry).is_written_off
-            ]
+            back = list(self._came_back(removals, entries, listing))
             survey.findings += [*filter(None, findings), *back]
             for extra in self._extras(entries, listing):
                 survey.extras.setdefault(extra.memory_id, extra)
@@ -222,6 +218,16 @@ class Verifier:
             others_on_disk=on_disk,
             parquet=next((name for name in parquet if judgement.may_hold(name, write.domain, at)), None),
         )
+
+    def _came_back(self, removals: list[Entry], entries: list[Entry], listing: _Listing) -> Iterator[Finding]:
+        """A deleted memory is back, too, if the disk is from before a PUT and has an earlier version."""
+        replaced = {each.memory_id: each.target_id for each in entries if each.operation is Operation.REPLACE}
+        for entry in removals:
+            version = entry.target_id
+            while version and version not in listing.live[entry.key]:
+                version = replaced.pop(version, None)
+            if version and not self._recorded(entry).is_written_off:
+                yield judgement.came_back(entry, version)
 
     def _extras(self, entries: list[Entry], listing: _Listing) -> Iterator[Extra]:
         # By key, then likeness: a key can have thousands of entries and of records.
