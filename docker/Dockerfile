@@ -7,6 +7,7 @@ FROM ${BASE_IMAGE} AS build
 RUN python3 -m venv /opt/duckbrain-proxy
 WORKDIR /src
 COPY README.md pyproject.toml ./
+COPY duckbrain_proxy duckbrain_proxy
 COPY outbox outbox
 COPY proxy proxy
 COPY docker/healthcheck.py /opt/duckbrain-proxy/healthcheck.py

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from outbox.errors import CORRUPT, Damaged, OutboxError
-from outbox.locks import beside, has_driver
+from outbox.locks import beside, has_server
 from outbox.reader import read_only
 
 # One of this size is read through in a few hundredths of a second.
@@ -50,7 +50,7 @@ def note_damage(path: Path, damage: Damaged | None) -> None:
 def noted_damage(path: Path) -> Damaged | None:
     """What the running driver has found. Once it has stopped, the files may have been replaced."""
     with suppress(OSError):
-        if (why := beside(path, ".damaged").read_text(errors="replace")) and has_driver(path):
+        if (why := beside(path, ".damaged").read_text(errors="replace")) and has_server(path):
             return Damaged(path, why)
     return None
 

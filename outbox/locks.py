@@ -123,7 +123,10 @@ def standby_lock(path: Path) -> Iterator[None]:
         if not _acquire(descriptor, fcntl.LOCK_EX, wait=0):
             raise DriverBusy(f"the outbox {path} is in use by {_holder(descriptor)[0]}")
         _sign(descriptor, _YIELDS)
-        yield
+        try:
+            yield
+        finally:  # closing is not enough if the program has forked meanwhile
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ leaves a state that is still true. The only ways back to `pending` are a reply t
 (`turn_back`), a proof of absence (`miss`) and an operator's decision (`force`).
 """
 
+from collections.abc import Iterable
 from enum import StrEnum
 
 
@@ -59,6 +60,11 @@ MOVES: tuple[tuple[State, Move, State], ...] = (
     *((state, Move.FORCE, State.PENDING) for state in (*UNFINISHED, State.REJECTED)),
     *((state, Move.DISCARD, State.DISCARDED) for state in UNFINISHED),
 )
+
+
+def states_named(names: Iterable[str]) -> tuple[State, ...]:
+    """`open` stands for the three open states. Raises `ValueError`."""
+    return tuple(state for name in names for state in (OPEN if name == "open" else [State(name)]))
 
 
 class IllegalMove(Exception):

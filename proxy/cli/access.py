@@ -139,9 +139,14 @@ def operator_credential(key_file: Path | None) -> Headers:
         where = f"the key file {key_file}"
         try:
             with key_file.open("rb") as file:
-                key = as_utf8(file.read(4 * _LONGEST_KEY)).decode(errors="replace").strip()
+                key = as_utf8(file.read(4 * _LONGEST_KEY)).decode(errors="replace")
         except OSError as error:
             raise click.UsageError(f"cannot read {where}: {error.strerror}") from None
+    return key_credential(key, where)
+
+
+def key_credential(key: str, where: str) -> Headers:
+    key = key.strip()
     if not (0 < len(key) <= _LONGEST_KEY and key.isascii() and key.isprintable()):
         raise click.UsageError(f"{where} must hold the API key alone: one line of ASCII")
     return (("X-API-Key", key),)

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 import click
 
 from outbox.listing import Filter
-from outbox.states import OPEN, State
+from outbox.states import State, states_named
 from proxy.cli import values
 from proxy.cli.config import all_of
 from proxy.health.findings import FindingCode
@@ -71,7 +71,7 @@ def with_filter(command: Callable[..., None]) -> Callable[..., None]:
     ) -> None:
         now = time.time()
         wanted = Filter(
-            tuple(state for name in states for state in (OPEN if name == "open" else [State(name)])),
+            states_named(states),
             namespace,
             prefix,
             created_before=now - older_than if older_than else None,

@@ -4,14 +4,11 @@ from pathlib import Path
 
 import click
 
-from outbox.integrity import find_damage, noted_damage
-from outbox.locks import has_driver
 from outbox.states import State
 from outbox.watched import Watched
 from proxy.cli.config import CONFIG, with_outbox
 from proxy.cli.output import as_json_text, inspecting, json_option, table
-from proxy.health.diagnosis import diagnose
-from proxy.health.report import status_report
+from proxy.health.report import read_status
 from proxy.health.words import age, printable
 
 
@@ -25,15 +22,12 @@ def status(ctx: click.Context, *, outbox: Path, as_json: bool) -> None:
     Exits 1 on a problem, such as a write that is stuck, refused or lost, or an outage of over a minute.
     Exits 3 if the outbox cannot be read.
     """
-    damage = noted_damage(outbox) or find_damage(outbox)
-    with inspecting(outbox) as queries, queries.snapshot():
-        running = has_driver(outbox)
-        diagnosis = diagnose(queries, outbox, running=running, config=ctx.meta.get(CONFIG), damage=damage)
+    with inspecting(outbox) as queries:
+        diagnosis, report = read_status(queries, outbox, ctx.meta.get(CONFIG))
         checked_at = queries.setting("checked_at")
-        report = status_report(queries, outbox, diagnosis, running=running)
         oldest, confirmed_at = queries.oldest(), queries.last_time(State.CONFIRMED)
     problems, warnings, calm, projects, findings = diagnosis
-    counts, upstream = report["counts"], report["upstream"]
+    counts, upstream, running = report["counts"], report["upstream"], report["running"]
 
     if as_json:
         click.echo(as_json_text(report))

@@ -9,7 +9,7 @@ from click.core import ParameterSource
 from outbox.audit import Audit
 from outbox.entry import Headers
 from outbox.errors import OutboxError, explained, unusable
-from outbox.locks import has_driver
+from outbox.locks import has_server
 from proxy.cli import values
 from proxy.cli.access import Access, access_from, operator_credential, outbox_secret, with_access
 from proxy.cli.config import setting
@@ -145,7 +145,7 @@ async def _check_upstream(audit: Audit, access: Access, session: "Session", *, a
                 f"the proxy at {access.api} does not serve the outbox {access.outbox}; {advice}"
             )
         with explained(access.outbox):
-            if apply and not has_driver(access.outbox):
+            if apply and not has_server(access.outbox):
                 raise unusable(access.outbox, f"it is only a copy of the one that {access.api} serves")
     elif not (upstream and is_same_server(upstream, str(access.api))):
         raise OutboxError(f"the outbox {access.outbox} belongs to {upstream}, not to {access.api}; {advice}")

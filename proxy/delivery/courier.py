@@ -9,8 +9,6 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from random import Random
 
-import structlog
-
 from outbox.causes import Cause, Code
 from outbox.entry import Entry, Update
 from outbox.errors import OutboxError, Stale
@@ -23,6 +21,7 @@ from proxy.delivery.dispatch import Delivery, Dispatcher, lane_of
 from proxy.delivery.holds import Held, Signal, monotonic
 from proxy.delivery.janitor import Janitor
 from proxy.delivery.link import Link, cause_of
+from proxy.delivery.logs import log
 from proxy.delivery.pacing import THROTTLED, Turn, key_of
 from proxy.delivery.policy import Policy
 from proxy.delivery.protocol import Action, Barred, Blocked, Commit, Event, View, Wait
@@ -35,8 +34,6 @@ from proxy.duckbrain.client import NoReply
 from proxy.duckbrain.records import Record
 from proxy.duckbrain.replies import Meaning, Reply
 from proxy.duckbrain.write import DEFAULT_NAMESPACE
-
-log = structlog.get_logger()
 
 _SECRET_LOST = Cause(
     Code.SECRET_LOST,

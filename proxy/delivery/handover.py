@@ -87,8 +87,10 @@ class Handover:
         return self._standby.courier if self._standby else self._own_courier
 
     @asynccontextmanager
-    async def submit(self, submission: Submission, *, within: float) -> AsyncIterator[Outcome]:
-        """As `Courier.submit`, whoever drives."""
+    async def submit(
+        self, submission: Submission, *, within: float, is_patient: bool = False
+    ) -> AsyncIterator[Outcome]:
+        """As `Courier.submit`, whoever drives. A patient caller waits even in a lasting outage or a pause."""
         if self._own_courier:
             async with self._own_courier.submit(submission, within=within) as outcome:
                 yield outcome
@@ -101,7 +103,7 @@ class Handover:
         try:
             admitted = await asyncio.shield(recording)
             with desk.waiting(admitted):
-                outcome = await self._outcome(admitted, deadline)
+                outcome = await self._outcome(admitted, deadline, is_patient=is_patient)
                 yield outcome
                 if is_told := outcome.entry.state is State.CONFIRMED:
                     desk.settle(admitted)
@@ -210,12 +212,16 @@ class Handover:
 
     # Waiting
 
-    async def _outcome(self, admitted: Admitted, deadline: float) -> Outcome:
+    async def _outcome(self, admitted: Admitted, deadline: float, *, is_patient: bool) -> Outcome:
         entry = admitted.entry
         try:
             while entry.is_open and monotonic() < deadline:
                 if courier := self._courier:
                     with courier.desk.waiting(admitted._replace(entry=entry)) as delivery:
+                        if is_patient:
+                            with suppress(TimeoutError):
+                                async with asyncio.timeout_at(deadline):
+                                    await delivery.ended.wait()
                         outcome = await courier.desk.outcome(delivery, deadline=deadline)
                     if outcome.answer or (outcome.entry.is_open and courier is self._courier):
                         return outcome

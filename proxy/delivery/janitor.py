@@ -4,13 +4,10 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
-import structlog
-
 from outbox.bounds import Bounds, prune_some, remembered
 from outbox.errors import OutboxError
 from outbox.store import Outbox
-
-log = structlog.get_logger()
+from proxy.delivery.logs import log
 
 _LONGEST_PAUSE = 60.0
 # The file can pass its bound by about this fraction before it is pruned.

@@ -7,18 +7,15 @@ while writes work, and August calls itself healthy while it can read nothing.
 import asyncio
 from contextlib import suppress
 
-import structlog
-
 from outbox.causes import Cause, Code
 from outbox.entry import Headers, Request
 from proxy.delivery.holds import PAUSED, Backoff, Held, Signal, monotonic
+from proxy.delivery.logs import log
 from proxy.delivery.metrics import Metrics
 from proxy.delivery.pacing import Key, Pacer, Turn
 from proxy.duckbrain.client import Client, NoReply, TooLarge
 from proxy.duckbrain.replies import Reply
 from proxy.duckbrain.write import header
-
-log = structlog.get_logger()
 
 # Any reply will do, so this is a route that DuckBrain does not have: it costs no scan and writes nothing.
 _PROBE = "/api/_probe"

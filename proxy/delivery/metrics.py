@@ -23,7 +23,6 @@ _BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800,
 
 class Metrics:
     def __init__(self) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]  # a second series for each counter
         self.registry = CollectorRegistry()
         self.writes = self.counter("writes", "Writes, by outcome.", outcome=_OUTCOMES)
         self.requests = self.counter(
@@ -75,4 +74,6 @@ class Metrics:
         self._max_size.set(bounds.remembered(queries).max_size)
 
     def exposition(self) -> bytes:
+        # A second series for each counter. The switch is the whole process's, so only a server may touch it.
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         return generate_latest(self.registry)

@@ -60,6 +60,7 @@ class Resident(Handover):
         idempotency_key: str | None = None,
         if_absent: bool = False,
         within: float | None = None,
+        is_patient: bool = False,
     ) -> AsyncIterator[Outcome]:
         """Guard a request and `submit` it, as `serve` does. Answer the caller inside the block.
 
@@ -67,6 +68,7 @@ class Resident(Handover):
         `Unprotected`.
         """
         desk, policy = await self._desk(), self.policy
+        within = policy.deadline if within is None else within
         async with AsyncExitStack() as stack:
             try:
                 parcel = Parcel.guarded(
@@ -77,7 +79,7 @@ class Resident(Handover):
                 )
                 try:
                     outcome = await stack.enter_async_context(
-                        self.submit(submission, within=policy.deadline if within is None else within)
+                        self.submit(submission, within=within, is_patient=is_patient)
                     )
                 except KeyReused as error:
                     refused = Refusal(422, "IDEMPOTENCY_KEY_REUSED", str(error))

@@ -18,7 +18,7 @@ _STOP_GRACE = 2.0
 
 
 class Standby:
-    """`connect` gives what to drive with. It is asked under the lock, since `serve` can rebind an outbox."""
+    """`connect` gives what to drive with. It is asked again under the lock, as `serve` can rebind."""
 
     def __init__(self, outbox: Outbox, connect: Callable[[], Awaitable[tuple[Client, Policy]]]) -> None:
         self._outbox = outbox
@@ -46,6 +46,7 @@ class Standby:
         async with self._changing, AsyncExitStack() as stack:
             if self._driver or self._task.done() or has_driver(path) or is_driver_wanted(path):
                 return
+            await self._connect()  # a process that cannot drive must not keep taking the lock
             with suppress(DriverBusy):
                 with explained(path):
                     stack.enter_context(standby_lock(path))

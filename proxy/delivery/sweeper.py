@@ -4,8 +4,6 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 
-import structlog
-
 from outbox.edits import Edits
 from outbox.errors import OutboxError
 from outbox.queries import Queries
@@ -13,9 +11,8 @@ from outbox.states import State
 from outbox.store import Outbox
 from proxy.delivery.courier import Courier
 from proxy.delivery.holds import monotonic
+from proxy.delivery.logs import log
 from proxy.delivery.repeats import CREDIT_LIFE
-
-log = structlog.get_logger()
 
 # A command that writes beside the server waits this long for each of its entries to be noticed.
 _POLL = 0.1

@@ -6,8 +6,6 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-import structlog
-
 from outbox.causes import Cause, Code
 from outbox.edits import Edits
 from outbox.entry import Entry, Headers, Receipt
@@ -20,13 +18,12 @@ from proxy.delivery import replays, rewrites
 from proxy.delivery.dispatch import Delivery
 from proxy.delivery.holds import PAUSED, Held, monotonic
 from proxy.delivery.link import LONGEST_REST
+from proxy.delivery.logs import log
 from proxy.delivery.metrics import Metrics
 from proxy.delivery.pacing import key_of
 from proxy.delivery.protocol import Commit, Due
 from proxy.delivery.readback import Reading, secrets_in
 from proxy.delivery.submission import Parcel
-
-log = structlog.get_logger()
 
 T = TypeVar("T")
 

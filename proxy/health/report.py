@@ -4,12 +4,25 @@ from pathlib import Path
 from typing import Any
 
 from outbox.entry import Entry
+from outbox.integrity import find_damage, noted_damage
+from outbox.locks import has_server
 from outbox.queries import Queries
 from outbox.states import State
 from outbox.watched import Watched
-from proxy.health.diagnosis import Diagnosis
+from proxy.health.diagnosis import Diagnosis, diagnose
 from proxy.health.findings import Finding
 from proxy.health.words import timestamp
+
+
+def read_status(
+    queries: Queries, outbox: Path, config: Path | None = None
+) -> tuple[Diagnosis, dict[str, Any]]:
+    """The diagnosis and its report, for any process but `serve`."""
+    damage = noted_damage(outbox) or find_damage(outbox)
+    with queries.snapshot():
+        running = has_server(outbox)
+        diagnosis = diagnose(queries, outbox, running=running, config=config, damage=damage)
+        return diagnosis, status_report(queries, outbox, diagnosis, running=running)
 
 
 def status_report(queries: Queries, outbox: Path, diagnosis: Diagnosis, *, running: bool) -> dict[str, Any]:

@@ -8,17 +8,17 @@ import structlog
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from outbox.causes import Cause, Code
 from outbox.entry import Headers, Operation, Request
 from outbox.errors import OutboxError
 from proxy.delivery.courier import Courier
+from proxy.delivery.desk import LARGEST_KEPT
 from proxy.delivery.holds import monotonic
 from proxy.delivery.policy import Policy
 from proxy.delivery.repeats import KeyReused
-from proxy.delivery.submission import REFUSED_HERE, NotStarted, Parcel, Submission, Unprotected
+from proxy.delivery.submission import NotStarted, Parcel, Submission, Unprotected
 from proxy.duckbrain.body import Refusal, too_large
 from proxy.duckbrain.changes import OPERATIONS
-from proxy.duckbrain.write import query_namespaces, well_formed
+from proxy.duckbrain.write import well_formed
 from proxy.server import answers
 from proxy.server.connections import is_listening, leaving
 from proxy.server.headers import credential_in, idempotency_key, recorded_of
@@ -26,8 +26,6 @@ from proxy.watch.watcher import Watchers
 
 log = structlog.get_logger()
 
-_LARGEST_KEPT = 2**20
-_CODES = {"WRONG_KEY": Code.WRONG_KEY, "IDEMPOTENCY_KEY_REUSED": Code.IDEMPOTENCY_KEY_REUSED}
 _ORIGINS = ("backfill", "record")
 # Even past the deadline, which a batch shares, a refused body gets the time for one sync.
 _LEAST_TIME_TO_KEEP = 1.0
@@ -65,7 +63,7 @@ class Intercept:
         self._policy = policy
         # The most bytes of a body that are held. Compressing can lengthen one a little, and the limit is
         # on what it inflates to.
-        self.most = max(_LARGEST_KEPT, policy.max_body + policy.max_body // 100)
+        self.most = max(LARGEST_KEPT, policy.max_body + policy.max_body // 100)
 
     async def __call__(self, request: web.BaseRequest, target: str) -> web.StreamResponse:
         """`POST /api/memories`, or a PUT or DELETE of a record. Raises `Unread`."""
@@ -206,20 +204,13 @@ class Intercept:
         operation: Operation = Operation.CREATE,
     ) -> answers.OwnError:
         message, entry = well_formed(str(refusal)), None
-        if recorded and len(recorded.body) <= _LARGEST_KEPT:
-            namespace = refusal.namespace
-            if namespace is None:
-                namespace = well_formed(next(iter(query_namespaces(recorded.target)), ""))
-            code = _CODES.get(refusal.code, Code.GUARD)
-            cause = Cause(code, f"{REFUSED_HERE}: {refusal.status} {refusal.code}: {message}")
+        if recorded:
             with suppress(OutboxError, TimeoutError):  # the refusal stands, whether or not the body is kept
                 async with asyncio.timeout_at(max(deadline, monotonic() + _LEAST_TIME_TO_KEEP)):
-                    entry = await self._courier.desk.keep_refused(
+                    entry = await self._courier.desk.keep_refusal(
+                        refusal,
                         recorded,
                         credential_in(request.headers.items()),
-                        namespace=namespace,
-                        key=refusal.key,
-                        cause=cause,
                         if_absent=_is_conditional(request),
                         operation=operation,
                     )

@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import os
 
 import pytest
 
+from outbox import locks
 from outbox.causes import Code
 from outbox.entry import Operation, Request
 from outbox.listing import Filter
@@ -205,3 +207,17 @@ async def test_an_outbox_that_serve_has_rebound_takes_no_write(alone, idle_rig, 
     with pytest.raises(WrongUpstream):
         await take(alone, post())
     assert await idle_rig.entries() == []
+
+
+def test_a_forked_child_does_not_keep_a_standbys_lock(tmp_path, monkeypatch):
+    inherited, opener = [], locks._open
+
+    def open_and_copy(file):
+        inherited.append(os.dup(descriptor := opener(file)))
+        return descriptor
+
+    monkeypatch.setattr(locks, "_open", open_and_copy)
+    with standby_lock(tmp_path / "outbox.db"):
+        assert has_driver(tmp_path / "outbox.db")
+    assert not has_driver(tmp_path / "outbox.db")
+    os.close(*inherited)

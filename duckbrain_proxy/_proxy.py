@@ -1,0 +1,323 @@
+"""The API's operations. Each checks its arguments, calls what the command calls, and types the result."""
+
+import asyncio
+import json
+import os
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal
+
+import click
+
+from duckbrain_proxy._errors import (
+    EntryUnchanged,
+    NoSuchEntry,
+    OutboxUnavailable,
+    WriteRefused,
+    WriteUnconfirmed,
+)
+from duckbrain_proxy._results import Check, Entry, Finding, Record, State, Status, made_from
+from outbox import entry as stored
+from outbox.causes import Code
+from outbox.database import Database
+from outbox.errors import OutboxError
+from outbox.listing import Filter
+from outbox.reader import read_only
+from outbox.states import states_named
+from proxy.cli import values
+from proxy.cli.access import Access, key_credential, operator_credential, outbox_secret
+from proxy.cli.projects import project_from
+from proxy.cli.session import reconcile_fleet
+from proxy.delivery.binding import WrongUpstream, served_with
+from proxy.delivery.logs import as_library
+from proxy.delivery.resident import RefusedHere, Resident, open_resident
+from proxy.delivery.submission import Outcome
+from proxy.duckbrain.write import write_target
+from proxy.health.report import describe, read_status
+from proxy.health.words import printable
+from proxy.operating import actions
+from proxy.reconcile.project import Filling
+from proxy.reconcile.report import make_report
+
+AnyPath = str | os.PathLike[str]
+
+_JSON = (("Content-Type", "application/json"),)
+
+
+@asynccontextmanager
+async def open_proxy(
+    *,
+    outbox: AnyPath,
+    upstream: str | None = None,
+    api_key: str | None = None,
+    upstream_host: str | None = None,
+) -> AsyncIterator["Proxy"]:
+    """Open the outbox, or make it. Until the block ends, deliver its entries whenever no `serve` does.
+
+    `upstream` is DuckBrain's URL, and by default the one that the outbox remembers. `api_key` is by
+    default DUCKBRAIN_API_KEY. Raises `OutboxUnavailable`.
+    """
+    path = _path("outbox", outbox)
+    address = _optional(values.ADDRESS, "upstream", upstream)
+    host = _optional(values.HOST, "upstream_host", upstream_host)
+    stack = AsyncExitStack()
+    try:
+        with _translated():
+            credential = operator_credential(None) if api_key is None else key_credential(api_key, "api_key")
+            resident = await stack.enter_async_context(
+                open_resident(path, address, upstream_host=host, secret=outbox_secret())
+            )
+            if await resident.client() is None:
+                raise ValueError(f"give upstream, since the outbox {path} does not know where DuckBrain is")
+        yield Proxy(resident=resident, path=path, credential=credential, upstream_host=host)
+    finally:
+        with _translated():
+            await stack.aclose()
+
+
+class Proxy:
+    """Made by `open_proxy`. Its methods can run side by side, and each can raise `OutboxUnavailable`."""
+
+    def __init__(
+        self, *, resident: Resident, path: Path, credential: stored.Headers, upstream_host: str | None
+    ) -> None:
+        self._resident = resident
+        self._path = path
+        self._credential = credential
+        self._upstream_host = upstream_host
+
+    async def write(
+        self,
+        *,
+        namespace: str,
+        key: str,
+        content: str,
+        domain: str = "event",
+        attributes: Mapping[str, Any] | None = None,
+        idempotency_key: str | None = None,
+        if_absent: bool = False,
+        wait: float | None = None,
+    ) -> Record:
+        """Record a memory, have it sent, and read it back. Raises `WriteRefused` or `WriteUnconfirmed`.
+
+        `wait` is in seconds, and by default the proxy's deadline. Once recorded, the write is delivered
+        even if this call is cancelled.
+        """
+        target = write_target(_text(values.NAMESPACE, "namespace", namespace))
+        members: dict[str, object] = {"key": key, "domain": domain, "content": content}
+        if attributes is not None:
+            members["attributes"] = dict(attributes)
+        # A lone surrogate goes as its JSON escape, for the guard to name.
+        body = json.dumps(members, ensure_ascii=False).encode(errors="backslashreplace")
+        taking = self._resident.take(
+            stored.Request(target, _JSON, body),
+            credential=self._credential,
+            idempotency_key=_optional(values.TOKEN, "idempotency_key", idempotency_key),
+            if_absent=if_absent,
+            within=None if wait is None else _parsed(values.DURATION, "wait", f"{float(wait):f}"),
+            is_patient=wait is not None,
+        )
+        with _translated():
+            try:
+                async with taking as outcome:
+                    return _record(outcome)
+            except RefusedHere as refusal:
+                if refusal.entry is None:
+                    message = f"the proxy refused the write, and has not kept it: {printable(str(refusal))}"
+                    raise WriteRefused(message, status=refusal.status) from None
+                entry = _entry(refusal.entry)
+                raise WriteRefused(_standing(entry), entry=entry, status=refusal.status) from None
+
+    async def status(self) -> Status:
+        """Whether all is well, as `duckbrain-proxy status` judges it."""
+
+        def read() -> Mapping[str, Any]:
+            with read_only(self._path) as queries:
+                return _plain(read_status(queries, self._path)[1])
+
+        with _translated():
+            report = await asyncio.to_thread(read)
+        return made_from(
+            Status, report, findings=tuple(made_from(Finding, each) for each in report["findings"])
+        )
+
+    async def entries(
+        self,
+        *,
+        state: State | Literal["open"] | Sequence[State | Literal["open"]] = (),
+        namespace: str | None = None,
+        key_prefix: str | None = None,
+        limit: int | None = None,
+    ) -> list[Entry]:
+        """The entries that match, oldest first. With `limit`, only the newest so many."""
+        wanted = Filter(
+            states_named([state] if isinstance(state, str) else state),
+            _optional(values.TEXT, "namespace", namespace),
+            _optional(values.TEXT, "key_prefix", key_prefix),
+        )
+        most = None if limit is None else _parsed(values.COUNT, "limit", limit)
+
+        def read() -> list[Entry]:
+            with read_only(self._path) as queries:
+                if most is None:
+                    return list(map(_entry, queries.matching(wanted)))
+                return list(map(_entry, queries.among(queries.newest_ids(wanted, most), wanted)))
+
+        with _translated():
+            return await asyncio.to_thread(read)
+
+    async def retry(self, *, entry_id: int, force: bool = False, api_key: str | None = None) -> Entry:
+        """Put an entry back on its way, without waiting for it. Raises `NoSuchEntry` or `EntryUnchanged`.
+
+        `force` sends without proof of absence, or over a later write. `api_key` replaces the entry's key.
+        """
+
+        def action(database: Database, entry: stored.Entry) -> actions.Action:
+            credential = () if api_key is None else key_credential(api_key, "api_key")
+            # A rejected entry's credential is erased. Ours must not take the place of another caller's.
+            is_erased = entry.state == "rejected" and not credential
+            if is_erased and entry.credential_id == database.sealer.identify(self._credential):
+                credential = self._credential
+            policy = served_with(database.edits).policy
+            return actions.retry(
+                database, force=force, credential=credential, max_body=policy.max_body, guard=policy.guard
+            )
+
+        return await self._apply(entry_id, action)
+
+    async def discard(self, *, entry_id: int, reason: str) -> Entry:
+        """Give up an open or parked entry. Its body is kept. Raises `NoSuchEntry` or `EntryUnchanged`."""
+        action = actions.discard(_text(values.TEXT, "reason", reason))
+        return await self._apply(entry_id, lambda *_: action)
+
+    async def _apply(
+        self, entry_id: int, action_for: Callable[[Database, stored.Entry], actions.Action]
+    ) -> Entry:
+        entry_id = _parsed(values.ENTRY_ID, "entry_id", entry_id)
+
+        def apply() -> Entry:
+            with actions.editing(self._path, secret=outbox_secret()) as database:
+                if entry := database.edits.entry(entry_id):
+                    action = action_for(database, entry)
+                    changed, left = actions.apply(database, action, ids=[entry_id])
+                    if changed:
+                        return _entry(changed[0])
+                    why = left[0][1].replace("--api-key-file", "api_key").replace("--force", "force=True")
+                    raise EntryUnchanged(
+                        f"entry {entry_id} was not {action.past}: {printable(why)}",
+                        entry=_entry(database.edits.entry(entry_id) or entry),
+                    )
+            raise NoSuchEntry(f"the outbox {self._path} has no entry {entry_id}", entry_id=entry_id)
+
+        with _translated():
+            return await asyncio.to_thread(apply)
+
+    async def check(
+        self,
+        *,
+        namespace: str,
+        events: AnyPath,
+        store: AnyPath | None = None,
+        key_template: str | None = None,
+        accept: Sequence[str] = (),
+        key_prefix: str | None = None,
+        timezone: str | None = None,
+        from_tick: int = 1,
+        ticks: str | None = None,
+        strict: bool = False,
+    ) -> Check:
+        """Whether every tick of the ledger `events` has its narration, as `duckbrain-proxy check` judges it.
+
+        The arguments are that command's flags, and `key_prefix` stands for `--match time` too.
+        """
+        templates = [accept] if isinstance(accept, str) else accept
+        settings = {
+            "events": _path("events", events),
+            "store": None if store is None else _path("store", store),
+            "key_template": _optional(values.TEMPLATE, "key_template", key_template),
+            "accept": tuple(_text(values.ACCEPTED, "accept", each) for each in templates),
+            "match": "key" if key_prefix is None else "time",
+            "key_prefix": _optional(values.PREFIX, "key_prefix", key_prefix),
+            "timezone": _optional(values.ZONE, "timezone", timezone),
+            "from_tick": _parsed(values.COUNT, "from_tick", from_tick),
+            "ticks": _optional(values.TICKS, "ticks", ticks),
+        }
+        with _translated():
+            project = project_from(_text(values.NAMESPACE, "namespace", namespace), settings)
+            served = await (await self._resident.ready()).read(served_with)
+            client = await self._resident.client()
+            assert client
+            access = Access(
+                client.address, self._path, served.policy, self._upstream_host or served.upstream_host
+            )
+            filling = Filling(max_body=served.policy.max_body)
+            [run] = await reconcile_fleet([(project, self._credential)], access, filling, apply=False)
+        return made_from(Check, _plain(make_report(run, strict=strict)))
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    """Around all that calls the proxy's own code: its log and its errors become a library's."""
+    try:
+        with as_library():
+            yield
+    except WrongUpstream as error:
+        raise OutboxUnavailable(str(error).rpartition("; ")[0]) from None  # its advice is for a command
+    except OutboxError as error:
+        raise OutboxUnavailable(str(error)) from error
+    except click.UsageError as error:
+        raise ValueError(error.message) from None
+
+
+def _parsed(kind: "click.ParamType[Any]", name: str, value: object) -> Any:
+    try:
+        return kind.convert(value, None, None)
+    except click.BadParameter as error:
+        raise ValueError(f"{name}: {error.message}") from None
+
+
+def _text(kind: "click.ParamType[Any]", name: str, value: object) -> Any:
+    if not isinstance(value, str):  # or None would be taken for the word
+        raise TypeError(f"{name} must be a str, not {type(value).__name__}")
+    return _parsed(kind, name, value)
+
+
+def _optional(kind: "click.ParamType[Any]", name: str, value: object) -> Any:
+    return None if value is None else _text(kind, name, value)
+
+
+def _path(name: str, value: AnyPath) -> Path:
+    """Absolute, since the program may change its folder, and `-` must not read its standard input."""
+    return Path(_text(values.PATH, name, os.fspath(value))).absolute()
+
+
+def _plain(report: Mapping[str, object]) -> Mapping[str, Any]:
+    """Without the proxy's own enums and tuples."""
+    return dict(json.loads(json.dumps(report)))
+
+
+def _entry(entry: stored.Entry) -> Entry:
+    return made_from(
+        Entry,
+        _plain(describe(entry)),
+        created_at=datetime.fromtimestamp(entry.created_at, UTC),
+        updated_at=datetime.fromtimestamp(entry.updated_at, UTC),
+    )
+
+
+def _standing(entry: Entry) -> str:
+    how = "recorded but not confirmed, and its delivery goes on" if entry.is_open else entry.state
+    return printable(f"entry {entry.id} is {how}: {entry.cause}")
+
+
+def _record(outcome: Outcome) -> Record:
+    written, entry = outcome.entry, _entry(outcome.entry)
+    if entry.state == "confirmed" and written.memory_id:
+        return Record(id=written.memory_id, namespace=written.namespace, key=written.key, entry=entry)
+    if entry.state == "rejected":
+        unanswered = 412 if entry.cause_code == Code.KEY_TAKEN else None
+        status = outcome.answer.status if outcome.answer else unanswered
+        raise WriteRefused(_standing(entry), entry=entry, status=status)
+    raise WriteUnconfirmed(_standing(entry), entry=entry)

@@ -1,0 +1,91 @@
+"""The declared surface, its manual, and how it treats the program that imports it."""
+
+import ast
+import asyncio
+import inspect
+import logging
+import re
+import sys
+import tomllib
+
+import duckbrain_proxy
+from tests.harness import ROOT
+
+MANUAL = (ROOT / "docs" / "python.md").read_text()
+HOST = """
+import asyncio, gc, logging, signal, sys
+import prometheus_client.metrics, structlog
+
+def state():
+    return (
+        list(logging.root.handlers), logging.root.level, structlog.is_configured(), gc.get_threshold(),
+        [signal.getsignal(each) for each in (signal.SIGTERM, signal.SIGHUP, signal.SIGPIPE)],
+        prometheus_client.metrics._use_created, [each.name for each in prometheus_client.REGISTRY.collect()],
+    )
+
+async def main():
+    before, interrupt = state(), signal.getsignal(signal.SIGINT)
+    import duckbrain_proxy
+    async with duckbrain_proxy.open_proxy(upstream=sys.argv[1], outbox=sys.argv[2]) as proxy:
+        await proxy.write(namespace="h3", key="/tick/1", content="a narration")
+        try:
+            await proxy.write(namespace="h3", key="refused", content="and logged as a warning")
+        except duckbrain_proxy.WriteRefused:
+            await proxy.status()
+            await proxy.check(namespace="h3", events=sys.argv[3])
+        assert (state(), signal.getsignal(signal.SIGINT)) == (before, interrupt)
+
+asyncio.run(main())
+"""
+
+
+async def test_the_host_program_is_left_alone(brain, path, ledger):
+    pipe = asyncio.subprocess.PIPE
+    host = await asyncio.create_subprocess_exec(
+        sys.executable, "-W", "error", "-c", HOST, brain.url, path, ledger, stdout=pipe, stderr=pipe, cwd=ROOT
+    )
+    assert (await host.communicate(), host.returncode) == ((b"", b""), 0)
+    assert len(brain.records("h3")) == 1
+
+
+async def test_the_log_goes_to_the_standard_librarys_logger(brain, path, caplog):
+    with caplog.at_level(logging.INFO, "duckbrain_proxy"):
+        async with duckbrain_proxy.open_proxy(upstream=brain.url, outbox=path) as proxy:
+            await proxy.write(namespace="h3", key="/tick/1", content="a narration")
+    [line] = [each.message for each in caplog.records if each.name == "duckbrain_proxy"]
+    assert line.startswith("event='write.confirmed' entry=1 ")
+
+
+async def test_the_manuals_examples_print_what_they_say(brain, ledger, monkeypatch, capsys):
+    monkeypatch.chdir(ledger.parent)
+    program, *snippets = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
+    program, replaced = re.subn(r'upstream="[^"]*"', f'upstream="{brain.url}"', program)
+    assert replaced == 1
+    await asyncio.to_thread(exec, program, {})
+    async with duckbrain_proxy.open_proxy(outbox="outbox.db") as proxy:
+        for snippet in snippets:
+            code = compile(snippet, "python.md", "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+            await eval(code, {"duckbrain_proxy": duckbrain_proxy, "proxy": proxy})
+    assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", MANUAL)
+
+
+def test_the_surface_is_declared_documented_and_keyword_only():
+    assert [name for name in dir(duckbrain_proxy) if name[0] != "_"] == sorted(duckbrain_proxy.__all__)
+    methods = {name: each for name, each in vars(duckbrain_proxy.Proxy).items() if name[0] != "_"}
+    assert set(methods) == {"write", "status", "entries", "retry", "discard", "check"}
+    assert [name for name in (*duckbrain_proxy.__all__, *methods) if f"`{name}`" not in MANUAL] == []
+    for function in (duckbrain_proxy.open_proxy, *methods.values()):
+        signature = inspect.signature(function)
+        assert not re.search(r"aiohttp|\b(proxy|outbox)\.", str(signature))
+        for name, each in signature.parameters.items():
+            assert name == "self" or (
+                each.kind is each.KEYWORD_ONLY and re.search(rf"[`( ]{name}[`=]", MANUAL)
+            )
+
+
+def test_every_package_is_typed_and_in_the_wheel_and_the_image():
+    wheel = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
+    assert sorted(each.parent.name for each in ROOT.glob("*/py.typed")) == wheel["packages"]
+    for package in wheel["packages"]:
+        assert f"COPY {package} {package}\n" in (ROOT / "docker" / "Dockerfile").read_text()
+        assert f"!{package}\n" in (ROOT / ".dockerignore").read_text()
