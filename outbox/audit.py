@@ -1,12 +1,22 @@
 """What becomes of confirmed entries: the removals seen passing through, and the questions of `verify`."""
 
+import json
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from outbox.entry import Entry
 from outbox.queries import Queries
 
 _LATER = """entries INDEXED BY entries_by_key
     WHERE key = :key AND namespace IN (:namespace, '') AND position > :position AND operation != 'remove'"""
+
+
+class Remnant(NamedTuple):
+    """All that a namespace served just before a change. Once these records have gone, it is empty."""
+
+    memory_ids: list[str]
+    # How many keys it listed. DuckBrain goes on listing those of deleted records, whoever deleted them.
+    keys: int
 
 
 class Audit(Queries):
@@ -73,7 +83,39 @@ class Audit(Queries):
             )
         )
 
+    def keep_remnant(self, entry: Entry, remnant: Remnant) -> None:
+        sql = "UPDATE originals SET remnant = ? WHERE entry_id = ?"
+        self._db.execute(sql, (json.dumps(remnant), entry.id))
+
     def saw_emptied(self, namespace: str, keys: Iterable[str]) -> bool:
+        """Whether a namespace that lists these keys has had its last records removed through the proxy."""
+        keys = list(keys)
+        for entry_id, kept in self._rows(
+            """SELECT id, remnant FROM entries INDEXED BY entries_by_namespace CROSS JOIN originals
+            WHERE entry_id = id AND namespace = ? ORDER BY id DESC LIMIT 1""",
+            [namespace],
+        ):
+            if remnant := kept and Remnant(*json.loads(kept)):
+                if not all(map(self._saw_removed, remnant.memory_ids)):
+                    return False
+                if len(keys) == remnant.keys and not self._has_gained_record(namespace, entry_id):
+                    return True
+        return self._saw_each_emptied(namespace, keys)
+
+    def _saw_removed(self, memory_id: str) -> bool:
+        sql = """SELECT 1 FROM removers WHERE target_id = :id AND state != 'rejected'
+            UNION ALL SELECT 1 FROM removals WHERE memory_id = :id"""
+        return bool(self._value(sql, {"id": memory_id}))
+
+    def _has_gained_record(self, namespace: str, since_entry: int) -> bool:
+        """By the order of the history's lines, which no jump of the clock upsets."""
+        sql = """SELECT 1 FROM history AS h CROSS JOIN entries AS e ON e.id = h.entry_id
+            WHERE h.id > (SELECT min(id) FROM history WHERE entry_id = ?)
+            AND namespace = ? AND memory_id IS NOT NULL AND operation != 'remove'
+            AND NOT EXISTS (SELECT 1 FROM removed WHERE entry_id = e.id) LIMIT 1"""
+        return bool(self._value(sql, [since_entry, namespace]))
+
+    def _saw_each_emptied(self, namespace: str, keys: Iterable[str]) -> bool:
         """Whether each key has had a record removed through the proxy, and has no other that is known."""
         of_key = (
             "SELECT 1 FROM entries AS e INDEXED BY entries_by_key WHERE key = :key AND namespace = :namespace"

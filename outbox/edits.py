@@ -36,7 +36,7 @@ class Edits(Queries):
         head = json.dumps([request.target, request.headers])
         self._db.execute("INSERT INTO requests VALUES (?, ?, ?)", (entry.id, head, request.body))
         if original:
-            self._db.execute("INSERT INTO originals VALUES (?, ?)", (entry.id, original))
+            self._db.execute("INSERT INTO originals VALUES (?, ?, NULL)", (entry.id, original))
         if entry.state is State.UNKNOWN:  # two steps in one commit, and the history shows both
             self.note(entry._replace(state=State.PENDING), "record", at=entry.created_at)
             self.note(entry, Move.SEND, at=entry.created_at)
@@ -120,8 +120,9 @@ class Edits(Queries):
         """Take a cause that is over off the open entries. No move depends on it, so versions stay."""
         self._db.execute(
             """UPDATE entries SET cause = NULL, cause_code = NULL
-            WHERE state IN ('pending', 'unknown', 'posted') AND cause = ?""",
-            (cause,),
+            WHERE state IN ('pending', 'unknown', 'posted') AND cause_code = ?
+            AND (cause_code != 'other' OR cause = ?)""",
+            (code_of(cause), cause),
         )
 
     def note(

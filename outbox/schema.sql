@@ -134,7 +134,9 @@ BEGIN SELECT RAISE(ABORT, 'a recorded request cannot change'); END;
 -- The record that an entry replaces or removes, as the JSON that DuckBrain served before the send.
 CREATE TABLE originals (
     entry_id INTEGER PRIMARY KEY REFERENCES entries ON DELETE CASCADE,
-    record   BLOB NOT NULL
+    record   BLOB NOT NULL,
+    -- JSON of `audit.Remnant`, if its namespace had only a few records then.
+    remnant  TEXT
 ) STRICT;
 
 CREATE TABLE receipts (

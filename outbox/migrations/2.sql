@@ -27,7 +27,8 @@ CREATE INDEX accepted_unused ON accepted (last_pruned) WHERE bytes = 0;
 
 CREATE TABLE originals (
     entry_id INTEGER PRIMARY KEY REFERENCES entries ON DELETE CASCADE,
-    record   BLOB NOT NULL
+    record   BLOB NOT NULL,
+    remnant  TEXT
 ) STRICT;
 
 CREATE TABLE replays (

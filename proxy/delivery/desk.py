@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
+from outbox.audit import Audit
 from outbox.causes import Cause, Code
 from outbox.edits import Edits
 from outbox.entry import Entry, Headers, Operation, Request
@@ -221,7 +222,7 @@ class Desk:
         if joined := await commit(partial(join_change, draft=draft, even_confirmed=False)):
             return joined
         try:
-            namespace, original = await read_original(
+            namespace, original, remnant = await read_original(
                 self._link, self._readers, submission, draft.credential_id, until=start_by
             )
         except (NotStarted, Unprotected):
@@ -238,12 +239,16 @@ class Desk:
             namespace=namespace, body_namespace=None, key=original.key, target_id=original.id
         )
         draft, kept = draft._replace(created_at=at, updated_at=at), json.dumps(original.fields).encode()
-        admitted = await commit(
-            lambda edits: (
-                join_change(edits, draft, even_confirmed=False)
-                or enter(edits, draft, parcel.request, original=kept)
-            )
-        )
+
+        def record(edits: Edits) -> Admitted:
+            if joined := join_change(edits, draft, even_confirmed=False):
+                return joined
+            entered = enter(edits, draft, parcel.request, original=kept)
+            if remnant:
+                Audit(edits).keep_remnant(entered.entry, remnant)
+            return entered
+
+        admitted = await commit(record)
         assert admitted
         return admitted
 

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from outbox.audit import Remnant
 from outbox.causes import Cause, Code
 from proxy.delivery.holds import Held
 from proxy.delivery.link import Link
@@ -17,8 +18,11 @@ _NOT_SERVED = "passed through without an entry or a read-back, since DuckBrain s
 
 async def read_original(
     link: Link, readers: Readers, submission: Submission, credential_id: bytes, *, until: float
-) -> tuple[str, Record]:
-    """The record and its namespace. Raises `NotStarted` or `Unprotected`."""
+) -> tuple[str, Record, Remnant | None]:
+    """The namespace, the record, and what will tell that namespace's being empty from its being unreadable.
+
+    Raises `NotStarted` or `Unprotected`.
+    """
     write, credential = submission.parcel.write, submission.credential
     if not write.target_id:
         raise Unprotected(_NOT_SERVED)
@@ -33,8 +37,9 @@ async def read_original(
                 known = await readers.namespaces(credential_id, credential)
                 places = [write.body_namespace or "", known.active if known else "", DEFAULT_NAMESPACE]
             for namespace in dict.fromkeys(filter(None, places)):
-                if record := await readers.get(namespace, credential_id, credential).find(write.target_id):
-                    return namespace, record
+                reader = readers.get(namespace, credential_id, credential)
+                if record := await reader.find(write.target_id):
+                    return namespace, record, await reader.remnant()
     except Denied:
         raise Unprotected(_MAY_NOT_READ) from None
     except Held as held:

@@ -7,11 +7,11 @@ The entries that queue behind a read therefore share the next ones, which `plann
 import asyncio
 import math
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 
-from outbox.audit import Audit
+from outbox.audit import Audit, Remnant
 from outbox.causes import Cause, Code
 from outbox.entry import Entry, Headers
 from outbox.store import Outbox
@@ -111,6 +111,13 @@ class Reader:
             return await self._reads.find(memory_id)
         except (ReadFailed, TooLarge, NoReply) as error:
             raise self._failure(error) from None
+
+    async def remnant(self) -> Remnant | None:
+        """Raises `Held` while DuckBrain is down. Any other failure is no reason to hold a change up."""
+        with suppress(ReadFailed, TooLarge, NoReply):
+            if last := await self._reads.last_records():
+                return Remnant(*last)
+        return None
 
     async def namespaces(self) -> Namespaces | None:
         """From a read begun after this call, which the calls that queue together share. Raises `Held`."""

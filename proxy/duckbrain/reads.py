@@ -29,6 +29,7 @@ _EVERYTHING = 10_000_000
 _LOOK_BYTES = 256 * _MIB
 _NEWEST_ROWS = 1000  # a page of November's
 _GLANCE_ROWS = 100_000
+_FEW_ROWS = 16
 _GLANCE_BYTES = 64 * _MIB
 # DuckBrain's months are those of its own time zone.
 _WIDEST_ZONE = 14 * 3600
@@ -134,6 +135,17 @@ class Reads:
         if not page.rows:
             await self.check_readable()
         return next((record for record in page.records if record.id == memory_id), None)
+
+    async def last_records(self) -> tuple[list[str], int] | None:
+        """The ids of all records and the number of keys listed, if the namespace serves only a few."""
+        page = await self._page(_GLANCE_BYTES, limit=_FEW_ROWS)
+        if page.has_more is not False:
+            return None
+        keys = set(await self.keys()) - {_NO_KEY}
+        if keys - {record.key for record in page.records}:  # one that is new must not pass for deleted
+            page = await self._page(_GLANCE_BYTES, limit=_FEW_ROWS)
+        is_whole = page.rows and page.has_more is False
+        return ([record.id for record in page.records], len(keys)) if is_whole else None
 
     async def look(
         self, key: str, *, since: float | None = None, after: float | None = None, about: str | None = None

@@ -1,0 +1,68 @@
+"""A change of a namespace's last record. What is left looks just like a namespace that cannot be read."""
+
+import asyncio
+
+import pytest
+
+from outbox.causes import Code
+from proxy.testing import Fault
+from tests.delivery.helpers import abandon, both, contents, held_for
+from tests.delivery.test_changes import change, put, succeeded, v1
+from tests.verify.helpers import behind, delete
+
+
+@pytest.fixture(params=["/other", "/k"])
+async def used(rig, brain, request):
+    """A record was deleted without the outbox knowing, as it is once that entry has been pruned."""
+    await delete(behind(rig, brain), (await rig.post(request.param, "gone")).json["id"])
+    return rig
+
+
+def go_blind(brain):
+    blank = Fault.reply(200, {"items": [], "hasMore": False})
+    brain.inject(blank, on=lambda seen: seen.is_read and seen.path == "/api/memories", times=None)
+
+
+@both
+@pytest.mark.parametrize("way", ["delete", "forget"])
+async def test_removing_the_last_record_is_confirmed_and_frees_its_key(used, brain, way):
+    assert succeeded(way, await change(used, way, await v1(used)))
+    brain.inject(Fault.reset())
+
+    assert ((await used.post("/k", "v2")).status, contents(brain)) == (201, ["v2"])
+
+
+async def test_the_last_records_can_be_removed_side_by_side(used, brain):
+    ids = [brain.seed("h3", f"/k/{number}", "text")["id"] for number in range(3)]
+
+    answers = await asyncio.gather(*(delete(used, each) for each in ids))
+
+    assert [answer.status for answer in answers] == [204] * 3
+
+
+async def test_a_put_of_the_last_record_that_stops_halfway_is_finished(used, brain):
+    old = await v1(used)
+    brain.inject(Fault.half_put(), on="put")
+
+    assert ((await put(used, old)).status, contents(brain)) == (200, ["v2"])
+
+
+async def test_a_namespace_that_has_had_a_write_since_is_not_taken_for_empty(used, brain):
+    await delete(used, await v1(used))
+    go_blind(brain)
+    brain.inject(Fault.reply(404, {"code": "NOT_FOUND"}), on=lambda seen: seen.is_read and "-" in seen.path)
+
+    await abandon(used, "/k", "v2")
+
+    assert (await held_for(used, "unreadable", 4)).cause_code is Code.UNREADABLE
+
+
+async def test_a_key_with_another_record_that_the_outbox_never_saw_is_not_taken_for_emptied(rig, brain):
+    old, _ = (brain.seed("h3", "/k", content)["id"] for content in "AB")
+    await rig.start(deadline=1)
+    lost = brain.inject(Fault.reset(), on="delete")
+    deleting = asyncio.create_task(delete(rig, old))
+    await lost.reached.wait()
+    go_blind(brain)
+
+    assert ((await deleting).status, contents(brain)) == (503, ["A", "B"])
