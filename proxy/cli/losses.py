@@ -81,5 +81,5 @@ def render(report: dict[str, Any], *, applied: bool) -> str:
             f"--apply writes {again} again" + (f", and writes off {off} superseded." if off else ".")
         )
     if report["came_back"]:
-        lines.append("The proxy deletes nothing. Send each DELETE again if its record should go.")
+        lines.append("The proxy deletes nothing. Send a DELETE for each record that should go.")
     return "\n".join([*lines, f"VERDICT: {report['verdict']}"])
