@@ -1,5 +1,7 @@
 """`serve`."""
 
+import signal
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -69,6 +71,9 @@ def serve(ctx: click.Context, /, **_: Any) -> None:
     Each flag can also be given as DUCKBRAIN_PROXY_<FLAG>, or in the --config file. SIGHUP reloads
     the projects, the key files and the notification targets.
     """
+    with suppress(ValueError):  # only the main thread may
+        # The start reads the files anyway, and must not be ended by a reload that comes early.
+        ctx.call_on_close(partial(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, signal.SIG_IGN)))
     import asyncio
 
     from proxy.cli.logs import configure_logs, flush_logs

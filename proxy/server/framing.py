@@ -120,7 +120,7 @@ def _respelled(head: bytes) -> tuple[bytes, int | None]:
             codings += [value] if value else []
             continue
         seen.add(name)
-        kept.append(line)
+        kept.append(line.rstrip(b" \t") if value else line)  # some versions of aiohttp keep the spaces
     if codings:
         kept.insert(1, b"Transfer-Encoding: " + b", ".join(codings))
     return b"\r\n".join(kept), None if codings else length

@@ -145,7 +145,10 @@ async def test_an_unforeseen_failure_at_the_first_or_last_step_of_the_start_ends
 async def test_sighup_reloads_and_a_write_in_flight_goes_on(served, brain, tmp_path):
     config = tmp_path / "proxy.toml"
     config.write_text("")
-    await served.start("--config", config)
+    # The first signal comes while it is still starting.
+    early = "import signal, proxy.cli.logs as logs; ready = logs.configure_logs; "
+    early += "logs.configure_logs = lambda: signal.raise_signal(1) or ready(); import proxy.__main__"
+    await served.start("--config", config, program=("-c", early))
     post = brain.inject(Fault.hold())
     posting = asyncio.create_task(served.post())
     await post.reached.wait()

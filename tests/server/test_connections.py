@@ -42,6 +42,7 @@ ODD = {
         [201, 200],
     ),
     "an empty port": (wire.write_request(host="localhost:") + LAST, [201, 200]),
+    "spaces after a value": (wire.write_request(host="localhost \t") + LAST, [201, 200]),
     "300 headers": (wire.write_request(*["X-A: a"] * 300) + LAST, [201, 200]),
     "a list of expectations": (wire.write_request("Expect: 100-continue, x") + LAST, [100, 201, 200]),
     "an unknown expectation": (wire.request("GET", "/health", "Expect: x") + LAST, [417, 200]),
