@@ -5,6 +5,7 @@ while writes work, and August calls itself healthy while it can read nothing.
 """
 
 import asyncio
+import time
 from contextlib import suppress
 
 from outbox.causes import Cause, Code
@@ -53,6 +54,8 @@ class Link:
         # Why a probe had no answer. It holds no delivery back: a slow DuckBrain may yet take a write.
         self._unanswered: str | None = None
         self._heard_at = monotonic()
+        # The time of day of DuckBrain's last answer.
+        self.answered_at: float | None = None
         self._client = client
         self._down_since = 0.0
         self._went_down = asyncio.Event()
@@ -206,7 +209,7 @@ class Link:
         if reply.is_loop or (reply.status >= 502 and not reply.is_from_duckbrain):
             self._note_unanswered(f"what stands in DuckBrain's place answers {reply.summary()}")
             return
-        self._heard_at = monotonic()
+        self._heard_at, self.answered_at = monotonic(), time.time()
         self._note_unanswered(None)
         if date := header(reply.headers, "date"):
             self._dated = (Reply(reply.status, (("Date", date),), b"", reply.at), monotonic())
