@@ -46,7 +46,7 @@ class Left(StrEnum):
     NO_KEY = "no key_template gives it a key"
     FOREIGN_KEY = "its key is another project's"
     UNSURE = (
-        "a record that fits no tick was written near it, and may be its narration; "
+        "a record that no other tick needs was written near it, and may be its narration; "
         "set --timezone if the ledger has local times, or else add --force"
     )
 

@@ -6,7 +6,8 @@ the nearest tick alone, so one that was written twice covers for no other.
 """
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from functools import partial
@@ -29,6 +30,8 @@ MARGIN = 1800.0
 _HOUR = 3600
 _ZONES = [timezone(timedelta(minutes=30 * half)) for half in sorted(range(-24, 29), key=abs) if half]
 _FURTHEST_ZONE = 14 * _HOUR
+_LONGEST_TICK = 3 * _HOUR
+_IN_ORDER = 600
 _SAMPLE = 1000
 # What a reading is worth. A tick beside a record earns 1, or down to half of that at the margin.
 _DISORDER, _STRETCH, _SWITCH = 1.0, 0.5, 0.05
@@ -75,7 +78,7 @@ class ByTime:
     deleted: dict[int, str] = field(default_factory=dict)
     # By tick, an entry of its own that has no record.
     kept: dict[int, Entry] = field(default_factory=dict)
-    # The ticks without a record that a record without a tick may belong to.
+    # The ticks without a record that a spare one may belong to: one of no tick, or of a tick with several.
     unsure: set[int] = field(default_factory=set)
 
 
@@ -122,7 +125,18 @@ def place(ledger: Ledger, records: Sequence[float], zone: tzinfo | None = None) 
     ordered = sorted((each.at, each.tick) for each in readings)
     timeline = Timeline([at for at, _ in ordered], [tick for _, tick in ordered])
     untimed = ledger.ran.difference(timeline.ticks)
-    return ByTime(timeline, untimed, inferred, unsure=set(_unsure(readings, timeline, records)))
+    owners = list(map(timeline.tick_at, records))
+    narrated = Counter(filter(None, owners))
+    unsure = set(
+        _between_neighbours(
+            readings, narrated, [at for at, tick in zip(records, owners, strict=True) if not tick]
+        )
+    )
+    for row in (row for row in rows if row.tick not in narrated):
+        near = (each.record for each in _readings(row, records, zone or inferred) if each.record is not None)
+        if any(narrated[owners[record] or 0] != 1 for record in near):
+            unsure.add(row.tick)
+    return ByTime(timeline, untimed, inferred, unsure=unsure)
 
 
 def _rows(ledger: Ledger) -> Iterator[_Row]:
@@ -152,11 +166,15 @@ def _readings(row: _Row, records: Sequence[float], zone: tzinfo | None) -> Itera
 def _step(before: _Reading, after: _Reading) -> float:
     """What `after` adds to a reading of the ledger that ends in `before`."""
     worth = after.worth - _SWITCH * (before.is_local != after.is_local)
+    back = before.at - after.at
     if before.tick == after.tick:
-        return worth - min(before.worth, after.worth) - _STRETCH * (abs(after.at - before.at) > 3 * _HOUR)
-    if before.record == after.record:  # so that it never pays to move a tick onto its neighbour's record
+        worth -= min(before.worth, after.worth) + _STRETCH * (abs(back) > _LONGEST_TICK)
+    elif before.record == after.record:  # so that it never pays to move a tick onto its neighbour's record
         worth -= max(before.worth, after.worth)
-    return worth - _DISORDER * (after.at < before.at - MARGIN / 3)
+    # Going back would let later ticks use the same records again, and the further, the more of them.
+    if back > (_LONGEST_TICK if before.tick == after.tick else _IN_ORDER):
+        worth -= _DISORDER * (1 + min(back, _FURTHEST_ZONE) / _HOUR)
+    return worth
 
 
 def _read(
@@ -181,7 +199,7 @@ def _read(
 
 def _infer_zone(rows: Sequence[_Row], records: Sequence[float]) -> tzinfo | None:
     plain, in_utc = _read(rows, records, None)
-    is_in_order = all(after.at >= before.at - MARGIN / 3 for before, after in pairwise(in_utc))
+    is_in_order = all(after.at >= before.at - _IN_ORDER for before, after in pairwise(in_utc))
     if all(row.at.tzinfo for row in rows) or not records:
         return None
     stated = {row.at.utcoffset() for row in rows}
@@ -197,9 +215,10 @@ def _infer_zone(rows: Sequence[_Row], records: Sequence[float]) -> tzinfo | None
     return zone
 
 
-def _unsure(readings: Sequence[_Reading], timeline: Timeline, records: Sequence[float]) -> Iterator[int]:
-    owners = list(map(timeline.tick_at, records))
-    strays, narrated = [at for at, tick in zip(records, owners, strict=True) if not tick], set(owners)
+def _between_neighbours(
+    readings: Sequence[_Reading], narrated: Container[int], strays: Sequence[float]
+) -> Iterator[int]:
+    """The ticks without a record that have a stray one between the narrated ticks around them."""
     since, waiting = -inf, list[_Reading]()
     for each in (*readings, None):
         if each and each.tick not in narrated:

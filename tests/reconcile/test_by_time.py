@@ -98,6 +98,15 @@ async def test_nothing_is_written_beside_a_record_that_may_be_the_narration(oper
     assert ticks_of(await operator.apply(*flags, "--force"), "backfilled") == [2]
 
 
+async def test_nor_beside_the_second_record_of_a_close_neighbour(operator, brain):
+    operator.ledger(row(1, 0), row(2, 0.4))
+    rewrite(brain, 0, 0.1)
+
+    report = await operator.apply(*BY_TIME, "--key-template", "/tick/{tick}")
+
+    assert (ticks_of(report, "gaps"), brain.posts) == ([2], [])
+
+
 async def test_a_tick_without_a_time_is_said_not_to_be_judged(operator, brain):
     operator.ledger(row(1, 0), event(2, timestamp="yesterday"))
     rewrite(brain, 0)
