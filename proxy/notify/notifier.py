@@ -59,6 +59,8 @@ class Notifier:
         self._outbox = outbox
         self._on_change = on_change
         self._copy = Copy(outbox, _SETTING)
+        # For when the outbox is damaged. Its name keeps it in place when `outbox.db*` is moved aside.
+        self._spare = outbox.path.with_name(f".{outbox.path.name}.messages")
         # Each message with the ids of the targets that have it. A URL that replaces a dead one gets the rest.
         self._waiting: list[tuple[Message, list[str]]] = []
         self._senders: dict[str, asyncio.Task[None]] = {}
@@ -66,8 +68,12 @@ class Notifier:
 
     async def resume(self) -> None:
         """Take up what an earlier run left. Raises `OutboxError`."""
-        if text := await self._outbox.read(lambda queries: queries.setting(_SETTING)):
-            incidents, waiting = json.loads(text)
+        kept = json.loads(await self._outbox.read(lambda queries: queries.setting(_SETTING)) or "null")
+        with suppress(OSError, ValueError):
+            kept = json.loads(self._spare.read_bytes())
+            self._spare.unlink()
+        if kept:
+            incidents, waiting = kept
             self.incidents = {code: Incident(**members) for code, members in incidents.items()}
             self._waiting = [(Message(*message), taken) for message, taken in waiting]
 
@@ -94,7 +100,12 @@ class Notifier:
     def _save(self) -> None:
         self._waiting = [(message, taken) for message, taken in self._waiting if self._senders.keys() - taken]
         incidents = {code: asdict(incident) for code, incident in self.incidents.items()}
-        self._copy.keep(json.dumps([incidents, self._waiting]))
+        text = json.dumps([incidents, self._waiting])
+        self._copy.keep(text)
+        if self._outbox.damage:  # only a restart ends that, and its end must be told too
+            with suppress(OSError):
+                self._spare.touch(mode=0o600)
+                self._spare.write_text(text)
 
     async def _send_all(self, target: Target, target_id: str) -> None:
         """In order, so that no `resolved` comes before its `problem`."""

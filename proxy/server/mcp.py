@@ -115,7 +115,7 @@ class Mcp:
                 return _answer(message, await taking)
             except Unread as unread:
                 added = unread.added
-        within = None if part is None else deadline - monotonic()
+        within = None if part is None else round(deadline - monotonic(), 2)
         if within is not None and within <= 0:
             return answers.error(504, "NOT_SENT", "the batch's deadline passed before this was sent")
         text, changed = message.text.encode(errors="backslashreplace"), bypass.in_mcp([message])

@@ -14,7 +14,11 @@ from outbox.integrity import noted_damage
 from outbox.listing import Filter
 from outbox.locks import beside
 from outbox.reader import read_only
+from proxy.notify.settings import Notify
 from proxy.server import scrubber
+from tests.health.conftest import receiver
+
+__all__ = ["receiver"]
 
 
 @pytest.fixture
@@ -117,3 +121,19 @@ async def test_a_large_outbox_is_read_through_at_the_start(told, rig, monkeypatc
 
     await told.wait()
     assert (await rig.request("GET", "/_proxy/ready")).status == 503
+
+
+async def test_a_person_is_told_of_damage_and_after_a_fresh_start_of_its_end(
+    virtual_clock, idle_rig, receiver
+):
+    rig = await idle_rig.start(notify=Notify((receiver.url,), after=0))
+    path = rig.settings.outbox
+    beside(path, "-wal").unlink()
+    assert "-wal was removed" in (await receiver.told("problem outbox_unusable"))["cause"]
+    await rig.stop()
+    for file in path.parent.glob("outbox.db*"):
+        file.unlink()
+
+    await rig.start()
+
+    await receiver.told("resolved outbox_unusable")
