@@ -221,11 +221,12 @@ class Courier:
                 parcel = parcel.as_create(entry.namespace) if entry.halfway else parcel
                 if entry.state is State.PENDING:
                     await trip.mark_sent(active_namespace, self.link.date_at(monotonic()))
-                if entry.removes and monotonic() > trip.delivery.start_by:  # that commit has stalled
+                start_by = trip.delivery.start_by if entry.removes else None
+                if start_by is not None and monotonic() > start_by:  # that commit has stalled
                     return protocol.Unanswered(Cause(Code.WAITING, "the disk was slow"), was_sent=False)
                 trip.note_sending()
                 reply = await self.link.post(
-                    turn, key_of(entry), parcel.request, credential, parcel.dialect.method
+                    turn, key_of(entry), parcel.request, credential, parcel.dialect.method, start_by=start_by
                 )
         except NoReply as error:
             return protocol.Unanswered(cause_of(error), error.sent)

@@ -40,6 +40,15 @@ def _may_collide(one: Key, other: Key) -> bool:
     return one[1] == other[1] and (one[0] == other[0] or "" in (one[0], other[0]))
 
 
+async def _all_ended(posts: list[asyncio.Event], *, by: float | None) -> None:
+    try:
+        for ended in posts:
+            async with asyncio.timeout_at(by):
+                await ended.wait()
+    except TimeoutError:
+        raise NoReply("an earlier write to its key is in flight", sent=False, code=Code.WAITING) from None
+
+
 class Link:
     def __init__(self, client: Client) -> None:
         self.pacer = Pacer()
@@ -121,16 +130,22 @@ class Link:
         return turn
 
     async def post(
-        self, turn: Turn, key: Key, request: Request, credential: Headers, method: str = "POST"
+        self,
+        turn: Turn,
+        key: Key,
+        request: Request,
+        credential: Headers,
+        method: str = "POST",
+        *,
+        start_by: float | None = None,
     ) -> Reply:
-        """Raises `NoReply`."""
+        """Raises `NoReply`, also if it cannot go out by `start_by`."""
         request = request._replace(headers=request.headers + credential)
         # Discarding an entry frees its key, but not from the POST that is in flight for it.
         earlier = [ended for ended, (other, _) in self._posting.items() if _may_collide(key, other)]
         self._posting[own_end := asyncio.Event()] = (key, monotonic())
         try:
-            for ended in earlier:
-                await ended.wait()
+            await _all_ended(earlier, by=start_by)
             if earlier and self.paused:
                 raise NoReply(PAUSED, sent=False, code=Code.PAUSED)
             return await self._exchange(turn, method, request)

@@ -300,6 +300,20 @@ async def test_a_change_that_was_waiting_or_lost_at_a_restart_is_not_carried_out
     assert (len(sent(brain)), contents(brain)) == (1, ["v1"])
 
 
+async def test_a_change_does_not_wait_past_its_deadline_for_a_discarded_entrys_post(rig, brain):
+    old = await v1(rig)
+    await rig.start(deadline=1)
+    held = brain.inject(Fault.hold())
+    await abandon(rig, "/k", "later")
+    await rig.outbox.write(lambda edits: mending.discard(edits, edits.entry(2), "hangs", at=1))
+
+    answer = await delete(rig, old)
+    held.release()
+
+    await rig.drained()
+    assert (answer.status, sent(brain), contents(brain)) == (502, [], ["v1", "later"])
+
+
 async def test_a_change_fails_at_once_while_paused(rig, brain):
     old = await v1(rig)
     await rig.outbox.write(lambda edits: edits.set_paused(True))
