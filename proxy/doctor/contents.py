@@ -7,6 +7,7 @@ from pathlib import Path
 
 from outbox.bounds import Bounds, is_nearly_full, is_nearly_full_for_strangers, remembered
 from outbox.errors import OutboxError
+from outbox.integrity import noted_damage
 from outbox.locks import beside, has_driver
 from outbox.queries import Queries
 from outbox.reader import NoOutbox, read_only
@@ -31,6 +32,8 @@ class Contents:
 
 
 def check_contents(outbox: Path, api: Address, namespaces: Iterable[str], seen: Seen) -> Contents:
+    if damage := noted_damage(outbox):  # a file that was removed in use leaves the others intact
+        return _unusable(fault("integrity", str(damage), "Do as that says; the running proxy has found it."))
     try:
         with read_only(outbox) as queries:
             if queries.integrity_faults():

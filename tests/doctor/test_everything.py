@@ -5,10 +5,13 @@ import shutil
 
 import pytest
 
+from outbox.integrity import noted_damage
+from outbox.locks import beside
 from proxy.doctor.run import SetUp, diagnose
 from proxy.duckbrain.address import parse_address
 from proxy.reconcile.project import Project
 from proxy.testing import Grant
+from tests.delivery.helpers import eventually
 from tests.doctor.conftest import Report
 from tests.health.helpers import Receiver
 
@@ -61,6 +64,14 @@ async def test_a_namespace_that_callers_have_emptied_is_no_fault(doctor, rig):
     await rig.request("DELETE", f"/api/memories/{(await rig.post()).json['id']}?namespace=h3")
 
     assert (await doctor()).says("namespace", "ok", "emptied")
+
+
+async def test_damage_that_only_the_running_proxy_can_see_is_a_fault(doctor, rig, path):
+    await rig.post()
+    beside(path, "-wal").unlink()
+    await eventually(lambda: noted_damage(path))
+
+    assert (await doctor()).says("integrity", "fault", "outbox.db-wal was removed")
 
 
 async def test_progress_is_a_bar(rig, brain, path):
