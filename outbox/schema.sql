@@ -349,6 +349,7 @@ CREATE TABLE troubles (
     subject   TEXT NOT NULL,
     at        REAL NOT NULL,
     -- For a refusal: the key whose next confirmed write ends it, or '' if that is any key of the same tick.
+    -- For a parked write that is not in DuckBrain: the key whose next confirmed write replaces it.
     key       TEXT,
     namespace TEXT,
     -- For a refusal: its accepted credential, until a write with that is confirmed.
@@ -411,7 +412,7 @@ CREATE VIEW troubled (entry_id, is_news) AS SELECT NULL, NULL WHERE 0;
 
 CREATE TRIGGER trouble_noted INSTEAD OF INSERT ON troubled
 BEGIN
-    INSERT INTO troubles (entry_id, code, subject, at)
+    INSERT INTO troubles (entry_id, code, subject, at, key, namespace)
     SELECT id,
         -- Anyone can have an entry parked, by hanging up before it is refused. Nothing was promised for it.
         iif(label IS NULL AND origin = 'caller' AND cause_code IN ('credential_refused', 'refused')
@@ -420,12 +421,16 @@ BEGIN
                     AND (action IN ('retry', 'force') OR cause_code != e.cause_code)),
             'strangers_parked', 'entries_parked'),
         CASE
+            WHEN cause_code = 'overtaken' OR (is_unsent AND EXISTS (
+                SELECT 1 FROM entries INDEXED BY entries_by_key
+                WHERE key = e.key AND position > e.position AND e.namespace IN (namespace, '')
+                    AND state = 'confirmed')) THEN 'overtaken'
             WHEN cause_code IN ('credential_refused', 'read_denied', 'secret_lost')
                 THEN coalesce(label, 'strangers')
-            WHEN cause_code = 'overtaken' THEN 'overtaken'
             ELSE 'other' END,
-        updated_at
-    FROM labelled AS e WHERE id = new.entry_id AND state = 'parked';
+        updated_at, iif(is_unsent, nullif(key, ''), NULL), namespace
+    FROM (SELECT *, parked_from = 'pending' AND (operation = 'create' OR halfway) AS is_unsent FROM labelled) AS e
+    WHERE id = new.entry_id AND state = 'parked';
 
     INSERT INTO troubles (entry_id, code, subject, at, key, namespace, streak)
     SELECT id, code,
@@ -470,6 +475,9 @@ BEGIN
     DELETE FROM troubles WHERE entry_id = new.restores;
     DELETE FROM troubles WHERE code = 'records_returned'
         AND entry_id IN (SELECT id FROM entries WHERE target_id = new.target_id);
+    UPDATE troubles SET subject = 'overtaken', key = NULL
+    WHERE key = new.key AND namespace IN (new.namespace, '')
+        AND (SELECT state = 'parked' AND position < new.position FROM entries WHERE id = entry_id);
     DELETE FROM troubles WHERE key = new.key AND namespace IN (new.namespace, '') AND (
         SELECT position < new.position AND (operation = 'remove') = (new.operation = 'remove')
         FROM entries WHERE id = entry_id);

@@ -16,6 +16,7 @@ from proxy.cli.entries import export, list_entries, show
 from proxy.cli.init import init
 from proxy.cli.mend import ack, discard, retry
 from proxy.cli.output import CannotTell
+from proxy.cli.page import page
 from proxy.cli.reconcile import check, reconcile
 from proxy.cli.record import record
 from proxy.cli.serve import serve
@@ -54,7 +55,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[serve, demo, doctor, status, outbox, init, reconcile, check, record, verify],
+    commands=[serve, demo, doctor, status, page, outbox, init, reconcile, check, record, verify],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="duckbrain-proxy", message="duckbrain-proxy %(version)s")

@@ -9,13 +9,13 @@ import click
 
 from proxy.cli.output import table
 from proxy.health.words import counted, printable
+from proxy.reconcile.census import WORST_FIRST
 from proxy.reconcile.report import Report, spans
 
 _MOST_ROWS = 20
 _STRIP_WIDTH = 50
 _STRIP_LINES = 8
 _VERDICTS = {"VERIFIED": "green", "FAILED": "red", "UNVERIFIED": "yellow"}
-# The most pressing first: a mark that stands for several ticks shows the first that any of them has.
 _MARKS = {
     "missing": ("X", "red"),
     "misfiled": ("M", "red"),
@@ -29,6 +29,8 @@ _MARKS = {
     "never_ran": (".", None),
     "present": ("#", "green"),
 }
+# A gap that has just been filled is news, though less so than a flaw that stays.
+_RANKS = (*WORST_FIRST[:5], "backfilled", *WORST_FIRST[5:])
 _MADE_FROM = {"event": "from its event", "ledger": "rebuilt", "stub": "a stub"}
 
 
@@ -100,7 +102,7 @@ def _strip(report: Report) -> Iterator[str]:
     statuses = ["backfilled" if each["tick"] in filled else each["status"] for each in report["ticks"]]
     share = math.ceil(len(numbers) / (_STRIP_WIDTH * _STRIP_LINES))
     marks = [
-        _style(*_MARKS[min(set(statuses[at : at + share]), key=list(_MARKS).index)])
+        _style(*_MARKS[min(set(statuses[at : at + share]), key=_RANKS.index)])
         for at in range(0, len(numbers), share)
     ]
     yield _style("Ticks" if share == 1 else f"Ticks, {share:,} to a mark", bold=True)
@@ -108,7 +110,8 @@ def _strip(report: Report) -> Iterator[str]:
         tens = ("".join(marks[each : each + 10]) for each in range(at, at + _STRIP_WIDTH, 10))
         yield f"  {numbers[at * share]:>{len(str(numbers[-1]))}}  {' '.join(tens).rstrip()}"
     yield ""
-    for status, mark in _MARKS.items():
+    for status in _RANKS:
+        mark = _MARKS[status]
         if ticks := [number for number, each in zip(numbers, statuses, strict=True) if each == status]:
             yield f"  {_style(*mark)} {status:<10} {len(ticks):>{len(f'{len(numbers):,}')},}  {spans(ticks)}"
 

@@ -62,6 +62,12 @@ class _Serve(click.Command):
     show_default=False,
     help="Opens the page, with content, to whoever has it. Other users can read a flag: prefer the variable.",
 )
+@setting(
+    "--console-listen",
+    type=values.ENDPOINT,
+    default=str(_DEFAULTS.console_listen),
+    help="Where the signed-in console listens. Port 0 takes any free one.",
+)
 @with_alerting
 @with_watch
 @click.pass_context
@@ -103,6 +109,7 @@ def _chosen(ctx: click.Context) -> Settings:
         rebind=params["rebind"],
         watches=chosen_watches(ctx),
         admin_token=params["admin_token"],
+        console_listen=params["console_listen"],
         notify=chosen_notify(ctx),
         checking=chosen_checking(ctx),
         invocation=invocation,

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from outbox.causes import Code
 from outbox.entry import Entry
-from outbox.states import State
 from outbox.troubles import Group, Troubles
 from proxy.health.findings import MOST_ALIKE, Finding, FindingCode, finding_id
 from proxy.health.serving import Commands
@@ -66,30 +65,10 @@ class _Wording:
         cause = f"entry {first.id}"
         if first.key and code != FindingCode.ENTRIES_PARKED:
             cause += f" ({first.key[:120]}{f' in {first.namespace[:80]}' if first.namespace else ''})"
-        found = Finding(what, f"{cause}: {amiss.cause if amiss else first.cause}", advice, code, subject)
-        return self._with_replaced(found) if first.state is State.PARKED else found
-
-    def _with_replaced(self, found: Finding) -> Finding:
-        """A key can be written again at any time after its entry was parked, whatever for."""
-        entries = filter(None, map(self.troubles.entry, self.ids))
-        ids = [each.id for each in entries if self._is_replaced(each)]
-        is_all = len(ids) == self.group.entries
-        if not ids or self.group.subject == "overtaken":
-            return found._replace(is_replaced=is_all)
-        named = f"{'entries' if ids[1:] else 'entry'} {', '.join(map(str, ids))}"
-        discard = self.commands("outbox", "discard", *ids, "--reason", "replaced")
-        key = () if self.group.subject == "other" else ("--api-key-file", self._key_file)
-        force = self.commands("outbox", "retry", *ids, "--force", *key)
-        advice = f"To keep the later value, run {discard}. To replace it, run {force}."
-        return found._replace(
-            cause=f"{found.cause}; a later write to the same key has replaced {named}",
-            advice=advice if is_all else f"{advice} For the others: {found.advice}",
-            is_replaced=is_all,
-        )
-
-    def _is_replaced(self, entry: Entry) -> bool:
-        """One that may be in DuckBrain can still be retried, since that only looks for its record."""
-        return not (entry.may_be_upstream or entry.removes) and self.troubles.is_overtaken(entry)
+        cause += f": {amiss.cause if amiss else first.cause}"
+        if first.parked_from and subject == "overtaken" and first.cause_code is not Code.OVERTAKEN:
+            cause += "; since then, a later write to its key has replaced it"
+        return Finding(what, cause, advice, code, subject)
 
     def _outbox(self, verb: str, *flags: str, by_finding: bool = False) -> str:
         """A command for these entries and no others."""
@@ -99,12 +78,9 @@ class _Wording:
             return self.commands("outbox", verb, "--named-by", finding_id(*group[:2]), *recent, *flags)
         return self.commands("outbox", verb, *self.ids, *flags)
 
-    @property
-    def _key_file(self) -> str:
-        return self.commands.key_file(self.first.namespace)
-
     def _retry_with_key(self, *flags: str) -> str:
-        return self._outbox("retry", *flags, "--api-key-file", self._key_file, by_finding=bool(flags))
+        key_file = self.commands.key_file(self.first.namespace)
+        return self._outbox("retry", *flags, "--api-key-file", key_file, by_finding=bool(flags))
 
     def _about_writes(self) -> tuple[str, str]:
         code, subject, count = self.group
@@ -140,7 +116,9 @@ class _Wording:
         _, subject, count = self.group
         what, discard = f"{is_or_are(count)} parked", self._outbox("discard", "--reason", "given up")
         if subject == "overtaken":
-            force = self._outbox("retry", "--force")
+            needs_key = self.first.cause_code in (Code.CREDENTIAL_REFUSED, Code.SECRET_LOST)
+            key = ("--api-key-file", self.commands.key_file(self.first.namespace)) if needs_key else ()
+            force = self._outbox("retry", "--force", *key)
             return what, f"To keep the later value, run {discard}. To replace it, run {force}."
         if subject == "other":
             when = _BEFORE_A_RETRY.get(self.first.cause_code, "Mend the cause")

@@ -64,8 +64,6 @@ class Finding(NamedTuple):
     subject: str = ""
     # Whether it only warns for the time being, though its code can be a problem.
     is_mild: bool = False
-    # Whether later writes have replaced all of its entries, so that a plain retry is declined.
-    is_replaced: bool = False
 
     @property
     def is_problem(self) -> bool:

@@ -35,6 +35,11 @@ class Status(StrEnum):
 
 
 GAPS = (Status.MISFILED, Status.MISSING)
+# A mark for several ticks, in a terminal or on the page, shows the first of these that any of them has.
+WORST_FIRST = (
+    *(Status.MISSING, Status.MISFILED, Status.STORE_ONLY, Status.DUPLICATED, Status.QUEUED),
+    *(Status.DELETED, Status.ORPHAN, Status.IN_FLIGHT, Status.NEVER_RAN, Status.PRESENT),
+)
 _PRESENT = Status.PRESENT
 
 

@@ -21,7 +21,7 @@ from proxy.server.headers import host_name, is_loopback
 from proxy.server.intercept import Intercept, Unread
 from proxy.server.mcp import Mcp
 from proxy.server.observer import Observer
-from proxy.server.page.gate import Gate
+from proxy.server.page.gate import Gate, has_console_cookie
 from proxy.server.page.routes import Page
 from proxy.server.passthrough import PassThrough, allow_pages, drop_added_headers
 from proxy.server.settings import Settings
@@ -39,6 +39,7 @@ class _Routes:
         streams: Client,
         watchers: Watchers,
         monitor: Monitor,
+        page: Page,
     ) -> None:
         self._monitor = monitor
         self._outbox = outbox
@@ -48,8 +49,7 @@ class _Routes:
         self._intercept = Intercept(driver.courier, settings.policy, watchers)
         observer = Observer(outbox, driver.courier.metrics, settings.policy)
         self._pass_through = PassThrough(streams, observer, timeout=settings.policy.upstream_timeout)
-        self._gate = Gate(settings.admin_token)
-        self._page = Page(outbox, self._gate, monitor)
+        self._page = page
         self._mcp = Mcp(self._intercept, self._pass_through, settings.policy)
         self._about = {"service": SERVICE, "version": version(SERVICE)}
 
@@ -107,8 +107,8 @@ class _Routes:
         if path == "/_proxy" or path.startswith("/_proxy/"):
             page = await self._page(request, path)
             return answers.error(404, "NOT_FOUND", "the proxy has no such route") if page is None else page
-        if self._gate.sees_token_in(request):
-            message = "this request carries the proxy's admin token, which is never sent on to DuckBrain"
+        if self._page.gate.sees_token_in(request) or has_console_cookie(request):
+            message = "this request carries the proxy's admin token or cookie, which never go on to DuckBrain"
             return answers.error(400, "ADMIN_TOKEN_MISDIRECTED", message)
         if is_mcp(request.method, path):
             return await self._mcp(request, target)
@@ -127,11 +127,12 @@ def make_app(
     streams: Client,
     watchers: Watchers,
     monitor: Monitor | None = None,
+    page: Page | None = None,
 ) -> web.Application:
     driver.courier.metrics.registry.register(logsink.DROPPED)
-    routes = _Routes(
-        settings, outbox, driver, streams, watchers, monitor or Monitor(outbox, driver.courier.link)
-    )
+    monitor = monitor or Monitor(outbox, driver.courier.link)
+    page = page or Page(outbox, Gate(settings.admin_token), monitor, watchers, driver.courier.link)
+    routes = _Routes(settings, outbox, driver, streams, watchers, monitor, page)
     app = web.Application()
     app.router.add_get("/_proxy/health", routes.health)
     app.router.add_get("/_proxy/ready", routes.ready)

@@ -24,6 +24,12 @@ from proxy.notify.monitor import Monitor
 from proxy.server.app import make_app
 from proxy.server.headers import is_loopback
 from proxy.server.listener import Listener, raise_file_limit
+from proxy.server.page.console import Console
+from proxy.server.page.gate import Gate
+from proxy.server.page.links import published
+from proxy.server.page.mending import Mender
+from proxy.server.page.outages import marking_outages
+from proxy.server.page.routes import Page, Urls
 from proxy.server.reloading import Reloader, keep_for_diagnosis
 from proxy.server.scrubber import scrubbing
 from proxy.server.settings import Endpoint, Settings
@@ -52,6 +58,7 @@ class Proxy(NamedTuple):
     monitor: Monitor | None = None
     checker: Checker | None = None
     reloader: Reloader | None = None
+    console_url: str | None = None
 
 
 @asynccontextmanager
@@ -79,7 +86,12 @@ async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIt
             Checker(outbox, driver.courier, settings.policy),
         )
 
-        app = make_app(settings, outbox, driver, streams, watchers, monitor)
+        page = Page(outbox, Gate(settings.admin_token), monitor, watchers, driver.courier.link)
+        console = Console(page, Mender(settings.outbox, settings.policy, secret))
+        console_url = await _serve_console(stack, console, settings)
+        await stack.enter_async_context(marking_outages(outbox, driver.courier.link))
+
+        app = make_app(settings, outbox, driver, streams, watchers, monitor, page)
         # First, as what a stop leaves undone is no news.
         app.on_shutdown.extend([lambda _: monitor.stop(), lambda _: checker.stop()])
         app.on_shutdown.append(lambda _: watchers.stop())
@@ -97,18 +109,15 @@ async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIt
             # Only event streams are left by then, and they never end by themselves.
             shutdown_timeout=0.25,
         )
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
-        assert runner.server
-        listener = await stack.enter_async_context(aclosing(Listener(runner.server)))
-        await _listen(listener, settings.listen)
+        listener = await _listen(stack, runner, settings.listen, "--listen")
         exposed = is_exposed(listener.addresses)
-        url = f"http://{settings.listen._replace(port=listener.addresses[0][1])}"
+        url = _url(listener, settings.listen)
+        page.urls = Urls(url, console_url)
         watchers.start()
         await monitor.start(settings.notify)
         await checker.configure(settings.checking, settings.watches)
         reloader = Reloader(settings, outbox, watchers, monitor, checker)
-        yield Proxy(url, outbox, driver, exposed, watchers, monitor, checker, reloader)
+        yield Proxy(url, outbox, driver, exposed, watchers, monitor, checker, reloader, console_url)
 
 
 def is_exposed(addresses: Iterable[Sequence[Any]]) -> bool:
@@ -116,16 +125,41 @@ def is_exposed(addresses: Iterable[Sequence[Any]]) -> bool:
     return not all(is_loopback(address[0]) for address in addresses)
 
 
-async def _listen(listener: Listener, endpoint: Endpoint) -> None:
+async def _serve_console(stack: AsyncExitStack, console: Console, settings: Settings) -> str:
+    # A preview of ticked entries has them all in its URL.
+    runner = web.AppRunner(
+        console.make_app(), access_log=None, max_line_size=LONGEST_HEAD, shutdown_timeout=0.25
+    )
+    url = _url(
+        await _listen(stack, runner, settings.console_listen, "--console-listen"), settings.console_listen
+    )
+    local = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+    try:
+        stack.enter_context(published(console.signer._replace(url=local), settings.outbox))
+    except OSError as error:  # a full disk, on which the proxy still delivers what it has
+        log.warning("console.no_links", cause=error.strerror)
+    return url
+
+
+def _url(listener: Listener, endpoint: Endpoint) -> str:
+    return f"http://{endpoint._replace(port=listener.addresses[0][1])}"
+
+
+async def _listen(stack: AsyncExitStack, runner: web.AppRunner, endpoint: Endpoint, flag: str) -> Listener:
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    assert runner.server
+    listener = await stack.enter_async_context(aclosing(Listener(runner.server)))
     try:
         await listener.listen(endpoint.host, endpoint.port)
     except (OSError, UnicodeError) as error:
         number = getattr(error, "errno", None) or 0
         if number == errno.EADDRINUSE:
-            why = "the port is already in use; stop what holds it, or give --listen another"
+            why = f"the port is already in use; stop what holds it, or give {flag} another"
         else:
             why = os.strerror(number).lower() if number > 0 else "it is not an address of this machine"
         raise CannotServe(f"cannot listen on {endpoint}: {why}") from None
+    return listener
 
 
 async def serve(settings: Settings, *, secret: bytes | None = None) -> None:
@@ -144,6 +178,7 @@ async def serve(settings: Settings, *, secret: bytes | None = None) -> None:
             open=sum(counts[state] for state in OPEN),
             parked=counts[State.PARKED],
             watched=len(settings.watches),
+            console=proxy.console_url,
         )
         if proxy.exposed:
             log.warning("proxy.exposed", advice=_EXPOSED)

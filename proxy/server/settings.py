@@ -56,3 +56,5 @@ class Settings(NamedTuple):
     # For the commands that the diagnosis advises.
     invocation: Invocation = Invocation()
     source: Source = Source()
+    # Any free port, so that two proxies can run on one machine. `page` finds it.
+    console_listen: Endpoint = Endpoint("127.0.0.1", 0)

@@ -16,16 +16,19 @@ from asyncio.subprocess import DEVNULL, PIPE
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from proxy.duckbrain.reads import Get, Reads
 from proxy.duckbrain.replies import Reply
-from proxy.reconcile.census import take_census
+from proxy.duckbrain.write import well_formed
+from proxy.reconcile.census import Census, take_census
 from proxy.reconcile.evidence import LocalOutbox, NoVerdict, gather, or_no_verdict, unfinished_entries
-from proxy.reconcile.ledger import STANDARD_INPUT
+from proxy.reconcile.ledger import STANDARD_INPUT, read_ledger
 from proxy.reconcile.project import Project
 from proxy.watch.findings import Findings, Order, find
+from proxy.watch.inspection import Inspection, from_census, from_ledger
 
+T = TypeVar("T")
 # Equal for a file that has not been touched in between. None for one that is not there.
 Stamp = tuple[int, ...] | None
 
@@ -45,6 +48,15 @@ class Taken(NamedTuple):
     findings: Findings
     # The ledger's, from before it was read.
     stamp: Stamp
+
+
+class Inquiry(NamedTuple):
+    """A job about one tick."""
+
+    job: Job
+    tick: int
+    # Why there is no census, if only the ledger is to be read.
+    no_verdict: str | None = None
 
 
 class _Read(NamedTuple):
@@ -75,6 +87,21 @@ def _environment() -> dict[str, str]:
 
 async def take(job: Job, get: Get) -> Taken:
     """Raises `NoVerdict`."""
+    return await _in_child(job, get, Taken)
+
+
+async def inspect(inquiry: Inquiry, get: Get) -> Inspection:
+    """Without a verdict it has what the ledger says, if that can be read."""
+    try:
+        return await _in_child(inquiry, get, Inspection)
+    except NoVerdict as error:
+        cause = well_formed(str(error))
+    with suppress(NoVerdict):
+        return await _in_child(inquiry._replace(no_verdict=cause), get, Inspection)
+    return Inspection(inquiry.tick, no_verdict=cause)
+
+
+async def _in_child(job: Job | Inquiry, get: Get, result: type[T]) -> T:
     try:
         child = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-c", f"from {__name__} import main; main()"),
@@ -94,10 +121,10 @@ async def take(job: Job, get: Get) -> Taken:
             async with asyncio.timeout(_LONGEST_SILENCE):
                 child.stdin.write(_framed(message))
                 size = int.from_bytes(await child.stdout.readexactly(_HEAD))
-                answer: _Read | Taken | str = pickle.loads(await child.stdout.readexactly(size))
+                answer = pickle.loads(await child.stdout.readexactly(size))
             if isinstance(answer, str):
                 raise NoVerdict(answer)
-            if isinstance(answer, Taken):
+            if isinstance(answer, result):
                 return answer
             with or_no_verdict():
                 reply = await get(*answer)
@@ -133,26 +160,47 @@ async def _get(target: str, max_bytes: int) -> Reply:
 
 
 async def take_here(job: Job, get: Get) -> Taken:
-    project = job.project
+    stamp = _ledger_stamp(job.project)
+    census = await _census(job, get)
+    return Taken(find(census, job.order, census.kept, now=time.time()), stamp)
+
+
+async def _inspect_here(inquiry: Inquiry, get: Get) -> Inspection:
+    job, tick, no_verdict = inquiry
+    _ledger_stamp(job.project)
+    if not no_verdict:
+        return from_census(await _census(job, get), tick, job.order.filling)
+    assert job.project.events
+    with or_no_verdict():
+        ledger = read_ledger(job.project.events)
+    found = from_ledger(ledger.with_runs if job.project.counts_runs else ledger, tick)
+    return found._replace(no_verdict=no_verdict)
+
+
+def _ledger_stamp(project: Project) -> Stamp:
+    """Raises `NoVerdict` for a ledger that cannot be read again and again."""
     if project.events is None:
         raise NoVerdict("its [[project]] has no `events`, the path of its ledger")
     stamp = stamp_of(project.events)
     if project.events == STANDARD_INPUT or (stamp and not stat.S_ISREG(stamp[0])):
         raise NoVerdict(f"the ledger {project.events} is not a plain file, so it cannot be watched")
-    outbox = LocalOutbox(job.outbox)
-    reads = Reads(get, project.namespace, hide=job.hide, emptied=outbox.emptied(project.namespace))
+    return stamp
+
+
+async def _census(job: Job, get: Get) -> Census:
+    project = job.project
+    reads = Reads(get, project.namespace, hide=job.hide)
     unfinished = partial(unfinished_entries, job.outbox, project.namespace, None)
-    census = take_census(project, await gather(project, reads, unfinished, outbox=outbox))
-    return Taken(find(census, job.order, census.kept, now=time.time()), stamp)
+    return take_census(project, await gather(project, reads, unfinished, outbox=LocalOutbox(job.outbox)))
 
 
 def main() -> None:
     with suppress(OSError):
         os.nice(10)  # on a busy machine, live writes get the processor first
     job = _receive()
-    assert isinstance(job, Job)
+    assert isinstance(job, Job | Inquiry)
     try:
-        _send(asyncio.run(take_here(job, _get)))
+        _send(asyncio.run(take_here(job, _get) if isinstance(job, Job) else _inspect_here(job, _get)))
     except NoVerdict as error:
         _send(str(error))
     except Exception as error:  # its type and place only, since its message can quote a record

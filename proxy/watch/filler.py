@@ -63,11 +63,12 @@ class Filler:
             if not project.events or await asyncio.to_thread(stamp_of, project.events) != taken.stamp:
                 return tried, "the ledger changed during the round, so backfills wait for the next"
             tried += 1
-            if error := await self._write(planned, started_at):
+            if error := (await self.write(planned, started_at)).error:
                 return tried, f"the backfill of tick {planned.tick} failed: {error}"
         return tried, findings.left if self._watch.backfill else None
 
-    async def _write(self, planned: Planned, started_at: float) -> str | None:
+    async def write(self, planned: Planned, started_at: float) -> Result:
+        """`started_at` is when the census began that it was planned from."""
         project, (tick, key, body, rivals) = self._watch.project, planned
         errand = Errand(project.namespace, body, "backfill", tick, rivals)
         try:
@@ -85,7 +86,7 @@ class Filler:
         elif result.memory_id:
             self._metrics.backfills["confirmed"].inc()
             log.info("watch.backfilled", **about, memory_id=result.memory_id)
-        return result.error
+        return result
 
     async def _unless_narrated(self, errand: Errand, key: str, started_at: float) -> Result:
         """The write's own condition covers its key, but the tick may have been narrated under another."""

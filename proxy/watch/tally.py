@@ -1,15 +1,16 @@
 """A census in the little that the proxy keeps of it, from which a gap can be struck off. No I/O."""
 
-from bisect import bisect_right
+from array import array
+from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 from outbox.entry import Entry
 from outbox.watched import Cell, Gap, Lasting, Watched
 from proxy.reconcile.backfill import Written
-from proxy.reconcile.census import Census, Status, Tick
+from proxy.reconcile.census import WORST_FIRST, Census, Status, Tick
 from proxy.reconcile.kept import arguments_for
 from proxy.reconcile.run import Run, Verdict, gaps_in
 from proxy.reconcile.spans import spans
@@ -17,11 +18,7 @@ from proxy.reconcile.spans import spans
 _FIRST_GAPS = 5
 _CELLS = 100
 _MOST_RETRIED = 20
-# What a cell of several ticks shows: the first of these that it has.
-_WORST_FIRST = (
-    *(Status.MISSING, Status.MISFILED, Status.STORE_ONLY, Status.DUPLICATED, Status.QUEUED),
-    *(Status.DELETED, Status.ORPHAN, Status.IN_FLIGHT, Status.NEVER_RAN, Status.PRESENT),
-)
+_RANKS = {status: rank for rank, status in enumerate(WORST_FIRST)}
 
 
 class Group(NamedTuple):
@@ -30,7 +27,7 @@ class Group(NamedTuple):
     statuses: Counter[Status]
 
     def cell(self) -> Cell:
-        worst = min(+self.statuses, key=_WORST_FIRST.index)
+        worst = min(+self.statuses, key=_RANKS.__getitem__)
         return Cell(self.first, self.last, worst.value, self.statuses[worst])
 
 
@@ -49,6 +46,9 @@ class Tally:
     def __init__(self, census: Census, gaps: list[Gap]) -> None:
         self._gaps = {gap.tick: gap for gap in gaps}
         self._groups = groups_of(census.ticks)
+        # Nine bytes a tick, so that the page can show any stretch of a long ledger.
+        self._numbers = array("q", (tick.number for tick in census.ticks))
+        self._ranks = bytearray(_RANKS[tick.status] for tick in census.ticks)
         self._tick_of = {key: tick for tick in self._gaps for key in census.keys_of(tick)}
         self._project = census.project
         self._timeline = census.by_time.timeline if census.by_time and gaps else None
@@ -65,6 +65,7 @@ class Tally:
         if gap:
             group = self._groups[bisect_right(self._groups, gap.tick, key=lambda each: each.first) - 1]
             group.statuses.update({Status(gap.status): -1, Status.PRESENT: 1})
+            self._ranks[bisect_left(self._numbers, gap.tick)] = _RANKS[Status.PRESENT]
         return gap is not None
 
     def _tick_by_time(self, entry: Entry) -> int | None:
@@ -95,6 +96,20 @@ class Tally:
 
     def strip(self) -> list[Cell]:
         return [group.cell() for group in self._groups]
+
+    def gaps(self) -> Iterable[Gap]:
+        return self._gaps.values()
+
+    def cells(self, first: int, count: int) -> list[Cell]:
+        """One for each of so many ticks, from `first` on."""
+        start = bisect_left(self._numbers, first)
+        ticks = zip(self._numbers[start : start + count], self._ranks[start : start + count], strict=True)
+        return [Cell(number, number, WORST_FIRST[rank].value, 1) for number, rank in ticks]
+
+    def beside(self, number: int, steps: int) -> int | None:
+        """The tick that is so many places later or earlier, or as far as there is one."""
+        place = min(max(bisect_left(self._numbers, number) + steps, 0), len(self._numbers) - 1)
+        return self._numbers[place] if self._numbers[place] != number else None
 
     def lasting(self) -> list[Lasting]:
         runs: list[Lasting] = []

@@ -14,7 +14,7 @@ from outbox.states import Move
 from outbox.store import Outbox
 from outbox.watched import Lasting, Watched
 from proxy.delivery.courier import Courier
-from proxy.delivery.errands import ThroughOutbox
+from proxy.delivery.errands import Result, ThroughOutbox
 from proxy.delivery.handover import Handover
 from proxy.delivery.policy import Policy
 from proxy.delivery.readback import secrets_in
@@ -24,7 +24,8 @@ from proxy.reconcile.evidence import NoVerdict
 from proxy.reconcile.project import Filling
 from proxy.watch import child
 from proxy.watch.filler import WAIT_FOR_BACKFILL, Filler
-from proxy.watch.findings import Findings, Order
+from proxy.watch.findings import Findings, Order, Planned
+from proxy.watch.inspection import Inspection
 from proxy.watch.keycheck import KeyCheck, WrongKey
 from proxy.watch.metrics import ProjectMetrics, WatchMetrics
 from proxy.watch.settings import Watch
@@ -51,7 +52,7 @@ class Watcher:
     ) -> None:
         self.check_key = KeyCheck(watch, metrics)
         self.watch = watch
-        self._watched, self._lasting = kept
+        self._watched, self.lasting = kept
         self._outbox = outbox
         self._metrics = metrics
         self._slots = slots
@@ -63,11 +64,11 @@ class Watcher:
         writer = ThroughOutbox(handover, policy, policy.max_attempts, WAIT_FOR_BACKFILL, watch.credential)
         reads = Reads(self._get, watch.project.namespace, hide=secrets_in(watch.credential))
         self._filler = Filler(watch, outbox, writer, reads, metrics, turns)
-        self._in_round = asyncio.Lock()
+        self._in_round, self._inspecting = asyncio.Lock(), asyncio.Lock()
         self._told: str | None = None
         self._saving: set[asyncio.Task[None]] = set()
         self._doubt: str | None = None
-        self._tally: Tally | None = None
+        self.tally: Tally | None = None
         # While a census is taken, the entries that are confirmed. Its listing may be older than they are.
         self._meanwhile: list[Entry] | None = None
         metrics.show(self._watched)
@@ -89,12 +90,35 @@ class Watcher:
                 await self._note_no_verdict(f"the round failed ({type(error).__name__}); see the proxy's log")
             return self._watched
 
+    async def inspect(self, tick: int) -> Inspection:
+        """From a census of its own, which changes nothing that the watch keeps."""
+        # One at a time, so that a reader's requests never queue up in front of the rounds.
+        async with self._inspecting, self._slots:
+            order = Order(self._watched, [], time.time(), self._filling)
+            return await child.inspect(child.Inquiry(self._job(order), tick), self._get)
+
+    async def backfill(self, tick: int, digest: str) -> Result:
+        """Write the backfill that an inspection gave, if it still would. Raises `NoVerdict` if not."""
+        async with self._in_round:
+            started_at, found = time.time(), await self.inspect(tick)
+            if why := found.no_verdict or found.not_filled:
+                raise NoVerdict(why)
+            if found.backfill is None:
+                raise NoVerdict("it is no gap")
+            if found.digest != digest:
+                raise NoVerdict("its backfill has changed since it was shown")
+            planned = Planned(tick, found.backfill.key, found.backfill.body, found.backfill.rivals)
+            return await self._filler.write(planned, started_at)
+
+    def _job(self, order: Order) -> child.Job:
+        return child.Job(self.watch.project, self._outbox.path, order, secrets_in(self.watch.credential))
+
     def note_confirmed(self, entry: Entry) -> None:
         """Closes the gap that the entry narrates, if there is one."""
         if self._meanwhile is not None:
             self._meanwhile.append(entry)
-        if self._tally and self._tally.close(entry):
-            self._keep_tally(self._tally, self._watched)
+        if self.tally and self.tally.close(entry):
+            self._keep_tally(self.tally, self._watched)
 
     async def _round(self) -> None:
         started_at = time.time()
@@ -108,17 +132,16 @@ class Watcher:
         filler = self._filler
         async with self._slots:
             order = Order(
-                self._watched, self._lasting, time.time(), self._filling, filler.plans, tuple(filler.failed)
+                self._watched, self.lasting, time.time(), self._filling, filler.plans, tuple(filler.failed)
             )
-            job = child.Job(self.watch.project, self._outbox.path, order, secrets_in(self.watch.credential))
             self._meanwhile = meanwhile = list[Entry]()
             try:
-                taken = await child.take(job, self._get)
+                taken = await child.take(self._job(order), self._get)
             finally:
                 self._meanwhile = None
         findings, tally = taken.findings, taken.findings.tally
         assert tally is not None
-        self._tally = tally
+        self.tally = tally
         for entry in meanwhile:
             tally.close(entry)
         self.check_key.learn(findings)
@@ -127,8 +150,8 @@ class Watcher:
         return taken
 
     def _keep_tally(self, tally: Tally, earlier: Watched) -> "asyncio.Task[None]":
-        self._lasting = tally.lasting()
-        change = partial(Edits.keep_census, strip=tally.strip(), lasting=self._lasting)
+        self.lasting = tally.lasting()
+        change = partial(Edits.keep_census, strip=tally.strip(), lasting=self.lasting)
         return self._keep(tally.watched(earlier), change)
 
     def _tell(self, findings: Findings) -> None:

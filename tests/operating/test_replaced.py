@@ -17,10 +17,12 @@ async def park_and_replace(rig):
 
 async def test_the_advice_says_so_and_its_first_command_works(rig, operator):
     await park_and_replace(rig)
-    [finding] = operator.json("status", exits=1)["problems"]
+    findings = {each["id"]: each for each in operator.json("status", exits=1)["problems"]}
+    finding = findings.pop("entries_parked:overtaken")
     command = shlex.split(re.findall("`(.*?)`", finding["advice"])[0])
 
-    assert finding["cause"].endswith("a later write to the same key has replaced entry 1")
+    assert list(findings) == ["entries_parked:other"]
+    assert finding["cause"].endswith("a later write to its key has replaced it")
     operator.run(*command[1 : command.index("--outbox")])
     assert operator.states() == ["discarded", "parked", "confirmed"]
 

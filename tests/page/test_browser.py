@@ -3,20 +3,10 @@
 from playwright.async_api import expect
 
 from outbox.states import State
-from tests.entries import add
+from tests.page.helpers import fits, park
 
 MARKUP = "</code></pre></title><script>alert(1)</script><img src=x onerror=alert(2)>\"'&amp;{{7*7}}`<b>`"
 LOGIN = {"http_credentials": {"username": "anyone", "password": "sesame"}}
-
-expect.set_options(timeout=30_000)
-
-
-async def fits(tab):
-    return await tab.evaluate("() => document.documentElement.scrollWidth <= innerWidth")
-
-
-async def park(rig, keys, **members):
-    await rig.outbox.write(lambda edits: [add(edits, State.PARKED, key, **members) for key in keys])
 
 
 async def test_an_empty_outbox_is_calm_in_light_and_dark(rig, open_tab):

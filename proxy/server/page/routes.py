@@ -1,42 +1,35 @@
-"""Answers the requests for the page, and for the status as JSON."""
+"""Answers the requests for the page, and for the status as JSON. Nothing here changes anything."""
 
-import re
+import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
-from pathlib import Path
-from urllib.parse import quote
+from typing import NamedTuple
+from urllib.parse import unquote
 
-import jinja2
 from aiohttp import web
-from markupsafe import Markup
+from yarl import URL
 
 from outbox.errors import OutboxError
 from outbox.queries import Queries
+from outbox.reader import read_only
 from outbox.store import Outbox
-from proxy.health import words
+from proxy.delivery.link import Link
+from proxy.duckbrain.address import is_host
 from proxy.notify.monitor import Monitor
 from proxy.server import answers
-from proxy.server.page import views
+from proxy.server.headers import host_name, is_loopback
+from proxy.server.page import rendering, views
 from proxy.server.page.gate import CHALLENGE, Gate
+from proxy.server.page.links import ROOT as ROOT
+from proxy.server.page.search import BadInput, Search, cursor, number
+from proxy.server.page.sessions import Session
+from proxy.server.page.ticks import Ticks
+from proxy.server.page.views import NotFound, View
+from proxy.watch.watcher import Watchers
 
-ROOT = "/_proxy/"
-
-_HERE = Path(__file__).parent
-_STATIC = {"page.css": "text/css", "page.js": "text/javascript", "icon.svg": "image/svg+xml"}
 _STATUS = "status"
-_ENTRY = re.compile(r"entries/([0-9]{1,18})")
-_HEADERS = {
-    "Content-Security-Policy": (
-        "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; connect-src 'self'; "
-        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
-    ),
-    "Cache-Control": "no-store",
-    "Cross-Origin-Opener-Policy": "same-origin",
-    "Cross-Origin-Resource-Policy": "same-origin",
-    "Referrer-Policy": "no-referrer",
-    "X-Content-Type-Options": "nosniff",
-}
 _NEEDS_TOKEN = (
     401,
     "ADMIN_TOKEN_NEEDED",
@@ -51,106 +44,199 @@ _NOT_LOCAL = (
 )
 
 
-def _shown(text: str, most: int = 300, keep: str = "") -> str:
-    """Autoescape deals with markup. This deals with length, and with characters that hide or reorder text."""
-    return words.printable(text[:most], keep=keep) + "\N{HORIZONTAL ELLIPSIS}" * (len(text) > most)
+class Visit(NamedTuple):
+    request: web.BaseRequest
+    # Its path, less the root.
+    name: str
+    sees_content: bool = False
+    # Only the console has one.
+    session: Session | None = None
 
 
-def _prose(text: str) -> Markup:
-    """The proxy's own words, in which backquotes mark a command."""
-    parts = enumerate(_shown(text, 4000).split("`"))
-    return Markup().join(Markup("<code>{}</code>").format(part) if at % 2 else part for at, part in parts)
+# Gives a template's name and its view. Raises `BadInput`, `NotFound` or `OutboxError`.
+Viewing = Callable[[Visit], Awaitable[tuple[str, View]]]
 
 
-def _templates() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_HERE / "templates"),
-        autoescape=True,
-        auto_reload=False,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.globals |= {"root": ROOT, "legend": views.LEGEND}
-    environment.filters |= {
-        "age": words.age,
-        "body_text": words.body_text,
-        "duration": words.duration,
-        "number": "{:,}".format,
-        "prose": _prose,
-        "quoted": partial(quote, safe=""),
-        "shown": _shown,
-        "utc": lambda at: time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(at)),
-    }
-    return environment
+class Urls(NamedTuple):
+    """Where the two ports listen. Neither is known before it is bound."""
+
+    proxy: str | None = None
+    console: str | None = None
 
 
 class Page:
-    def __init__(self, outbox: Outbox, gate: Gate, monitor: Monitor | None = None) -> None:
+    def __init__(
+        self,
+        outbox: Outbox,
+        gate: Gate,
+        monitor: Monitor | None = None,
+        watchers: Watchers | None = None,
+        link: Link | None = None,
+    ) -> None:
+        self.urls = Urls()
+        self.gate = gate
+        self.ticks = Ticks(outbox, watchers or Watchers({}))
+        self._link = link
         self._monitor = monitor
         self._outbox = outbox
-        self._gate = gate
-        self._templates = _templates()
-        self._static = {name: (_HERE / "static" / name).read_bytes() for name in _STATIC}
+        self._routes: dict[str, Viewing] = {
+            "": self._overview,
+            "activity": partial(self._plain, "activity", views.activity),
+            "entries": self._entries,
+            "projects": partial(self._plain, "fleet", views.fleet),
+            "project": self._project,
+            "tick": self._tick,
+        }
 
     async def __call__(self, request: web.BaseRequest, path: str) -> web.Response | None:
-        """None if `path` is none of the page's."""
+        """For the proxy's own port. None if `path` is none of the page's."""
         response = await self._answer(request, path) if request.method in ("GET", "HEAD") else None
         if response is not None:
-            response.headers.update(_HEADERS)
+            response.headers.update(rendering.HEADERS)
         return response
 
     async def _answer(self, request: web.BaseRequest, path: str) -> web.Response | None:
         if f"{path}/" == ROOT:
             # Asked for the token here, a browser would go on to offer it on every route of DuckBrain's.
             return web.Response(status=308, headers={"Location": ROOT})
-        name = path.removeprefix(ROOT)
-        if name in _STATIC:
-            return web.Response(body=self._static[name], content_type=_STATIC[name], charset="utf-8")
-        if (route := self._route(request, name)) is None:
+        visit = Visit(request, path.removeprefix(ROOT), self.gate.has_token)
+        if (file := rendering.static(visit.name)) is not None:
+            return file
+        is_for_a_person = "text/html" in request.headers.get("Accept", "")
+        if not (self._route(visit.name) or visit.name == _STATUS or is_for_a_person):
             return None
-        if not self._gate.admits(request):
-            return self._refusal(as_json=name == _STATUS)
+        if not self.gate.admits(request):
+            return self._refusal(as_json=visit.name == _STATUS)
+        return await self.show(visit)
 
-        template, query = route
+    async def show(self, visit: Visit, viewing: Viewing | None = None) -> web.Response:
+        """For whoever has been admitted."""
+        if visit.name == _STATUS:
+            return await self._status()
         try:
-            view = await self._outbox.read(query)
-        except OutboxError as error:
-            if name == _STATUS:
-                return answers.outbox_unavailable(str(error))
-            return self._notice(503, "The outbox cannot be read", str(error))
-        if name == _STATUS:
-            return web.json_response(view)
-        if view is None:
-            why = "Finished entries are pruned in time." if template == "entry" else "It is not watched."
-            return self._notice(404, f"There is no such {template}", why)
-        return self._render(200, template, view)
+            if (viewing := viewing or self._route(visit.name)) is None:
+                raise NotFound("page", "Check its address, or start from the overview.")
+            template, view = await viewing(visit)
+        except (BadInput, NotFound, OutboxError) as error:
+            return await self.trouble(visit, error)
+        status = view.get("status", 200)
+        return rendering.html(
+            status, template, await self._frame(visit) | {"refreshes": status == 200} | view
+        )
 
-    def _route(
-        self, request: web.BaseRequest, name: str
-    ) -> tuple[str, Callable[[Queries], views.View | None]] | None:
-        if name in ("", _STATUS):
-            view = views.status if name else views.overview
-            by = self._monitor.diagnosis() if self._monitor else None
-            return name or "overview", partial(view, outbox=self._outbox.path, by=by)
-        if name == "project":
-            return "project", partial(views.project, namespace=request.query.get("namespace", ""))
-        if match := _ENTRY.fullmatch(name):
-            return "entry", partial(views.entry, entry_id=int(match[1]), with_content=self._gate.has_token)
-        return None
+    async def trouble(self, visit: Visit, error: BadInput | NotFound | OutboxError) -> web.Response:
+        if isinstance(error, NotFound):
+            status, title, text = 404, f"There is no such {error.what}", error.why
+        elif isinstance(error, BadInput):
+            status, title, text = 400, "That cannot be done", str(error)
+        else:
+            status, title, text = 503, "The outbox cannot be used", str(error)
+        view = {"title": title, "text": text, "refreshes": status == 503 and visit.request.method != "POST"}
+        return rendering.html(status, "notice", await self._frame(visit) | view)
+
+    async def _frame(self, visit: Visit) -> View:
+        """What `base.html` shows around every view."""
+        request, session, outcome = visit.request, visit.session, None
+        if session and "Page-Refresh" not in request.headers:  # or another tab could swallow it
+            outcome, session.outcome = session.outcome, None
+        here = request.rel_url.raw_path_qs if request.method != "POST" else ROOT
+        console = None if session else _as_reached(self.urls.console, request)
+        paused, upstream = False, None
+        with suppress(OutboxError):  # the view says so
+            paused, upstream = await self._outbox.read(lambda it: (it.is_paused(), it.setting("upstream")))
+        return {
+            "is_admitted": True,
+            "paused": paused,
+            "upstream": upstream,
+            "session": session,
+            "outcome": outcome,
+            "sees_content": visit.sees_content,
+            "here": here,
+            "console": console and console + here,
+            "outage": self._monitor and self._monitor.live().outage,
+            "answered_at": self._link and self._link.answered_at,
+        }
+
+    def _route(self, name: str) -> Viewing | None:
+        return self.entry if is_entry(name) else self._routes.get(name.rstrip("/"))
+
+    async def _status(self) -> web.Response:
+        try:
+            return web.json_response(await self._diagnosed(views.status))
+        except OutboxError as error:
+            return answers.outbox_unavailable(str(error))
+
+    async def _diagnosed(self, view: Callable[..., View]) -> View:
+        by = self._monitor.diagnosis() if self._monitor else None
+        return await self._outbox.read(partial(view, outbox=self._outbox.path, by=by))
+
+    async def _plain(self, template: str, view: Callable[[Queries], View], _: Visit) -> tuple[str, View]:
+        return template, await self._outbox.read(view)
+
+    async def _overview(self, visit: Visit) -> tuple[str, View]:
+        # On the proxy's own port, the address that has worked for the reader.
+        own = None if visit.session else f"http://{visit.request.host}"
+        url = own or _as_reached(self.urls.proxy, visit.request) or self.urls.proxy
+        return "overview", await self._diagnosed(views.overview) | {"proxy_url": url}
+
+    async def _entries(self, visit: Visit) -> tuple[str, View]:
+        query = visit.request.query
+        search, wanted, mistake, before, after = Search.of(query), None, None, None, None
+        try:
+            before, after = cursor(query, "before"), cursor(query, "after")
+            wanted = search.as_filter(now=time.time())
+        except BadInput as error:  # the form stays, with what was typed
+            mistake = str(error)
+
+        def find() -> View:
+            with read_only(self._outbox.path) as queries, queries.snapshot():
+                return views.entries(queries, wanted=wanted, before=before, after=after)
+
+        # On a connection of its own, so that no write waits for a long search.
+        await self._outbox.check_in_place()
+        view = await asyncio.to_thread(find)
+        return "entries", view | {"search": search, "mistake": mistake, "status": 400 if mistake else 200}
+
+    async def entry(self, visit: Visit) -> tuple[str, View]:
+        try:
+            entry_id = number(unquote(visit.name).removeprefix("entries/").rstrip("/"), "an entry's id")
+        except BadInput as error:
+            raise NotFound("entry", f"{error} Entries can be found by key and by memory id, too.") from None
+        view = await self._outbox.read(
+            partial(views.entry, entry_id=entry_id, with_content=visit.sees_content)
+        )
+        if view is None:
+            raise NotFound(
+                "entry", f"Entry {entry_id} was never recorded, or is finished and has been pruned."
+            )
+        if view["request"]:
+            view |= await asyncio.to_thread(views.body, view["request"], view["original"])
+        return "entry", view
+
+    async def _project(self, visit: Visit) -> tuple[str, View]:
+        return "project", await self.ticks.project(visit.request.query)
+
+    async def _tick(self, visit: Visit) -> tuple[str, View]:
+        return "tick", await self.ticks.tick(visit.request.query, with_content=visit.sees_content)
 
     def _refusal(self, *, as_json: bool) -> web.Response:
-        status, code, title, text = _NEEDS_TOKEN if self._gate.has_token else _NOT_LOCAL
-        response = answers.error(status, code, text) if as_json else self._notice(status, title, text)
-        if self._gate.has_token:
+        status, code, title, text = _NEEDS_TOKEN if self.gate.has_token else _NOT_LOCAL
+        view = {"title": title, "text": text}
+        response = answers.error(status, code, text) if as_json else rendering.html(status, "notice", view)
+        if self.gate.has_token:
             response.headers["WWW-Authenticate"] = CHALLENGE
         return response
 
-    def _notice(self, status: int, title: str, text: str) -> web.Response:
-        return self._render(status, "notice", {"title": title, "text": text})
 
-    def _render(self, status: int, template: str, view: views.View) -> web.Response:
-        html = self._templates.get_template(f"{template}.html").render(
-            view, now=time.time(), refreshes=status in (200, 503)
-        )
-        return web.Response(status=status, text=html, content_type="text/html")
+def is_entry(name: str) -> bool:
+    return name.rstrip("/").startswith("entries/")
+
+
+def _as_reached(url: str | None, request: web.BaseRequest) -> str | None:
+    """One of our URLs as this reader must spell it. None if it is on loopback and the reader is not."""
+    if url is None:
+        return None
+    bound, theirs = URL(url), host_name(request.host)
+    if bound.host in ("0.0.0.0", "::"):
+        return str(bound.with_host(theirs)) if is_host(request.host) else None
+    return None if is_loopback(bound.host or "") and not is_loopback(theirs) else url

@@ -1,0 +1,73 @@
+"""What the tests of the console share."""
+
+import json
+from functools import cache
+
+from axe_playwright_python.async_playwright import Axe
+
+from outbox.entry import Request
+from outbox.states import State
+from proxy.server.page.links import signer_of
+from tests.entries import add
+from tests.harness import narration
+
+PHONE = {"width": 360, "has_touch": True}
+
+
+def sign_in_link(rig):
+    return signer_of(rig.outbox.path).link()
+
+
+def request_for(key, content="a narration"):
+    body = json.dumps(narration(key, content)).encode()
+    return Request("/api/memories?namespace=h3", (("Content-Type", "application/json"),), body)
+
+
+async def plant(rig, state, keys, **members):
+    """Entries that can be delivered, made without a caller."""
+    return await rig.outbox.write(
+        lambda edits: [add(edits, state, key, request=request_for(key), **members) for key in keys]
+    )
+
+
+async def park(rig, keys, **members):
+    return await plant(rig, State.PARKED, keys, **members)
+
+
+async def fits(tab):
+    return await tab.evaluate("() => document.documentElement.scrollWidth <= innerWidth")
+
+
+@cache
+def _axe():
+    return Axe()
+
+
+async def check(tab):
+    """That the page fits its window, and that axe finds nothing under any of its default rules."""
+    results = await _axe().run(tab)
+    found = [(each["id"], each["nodes"][0]["html"]) for each in results.response["violations"]]
+
+    assert (found, await fits(tab)) == ([], True)
+
+
+async def tab_to(tab, target):
+    """Press the Tab key until `target` has the focus."""
+    element = await target.element_handle()
+    for _ in range(80):
+        if await element.evaluate("(it) => it === document.activeElement"):
+            return
+        await tab.keyboard.press("Tab")
+    raise AssertionError(f"the Tab key never reaches {target}")
+
+
+async def press(tab, name, role="button"):
+    """Follow a link or send a form, by keyboard alone."""
+    await tab_to(tab, tab.get_by_role(role, name=name, exact=True).first)
+    async with tab.expect_navigation():
+        await tab.keyboard.press("Enter")
+
+
+async def type_in(tab, label, text):
+    await tab_to(tab, tab.get_by_label(label).first)
+    await tab.keyboard.insert_text(text)
