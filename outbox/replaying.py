@@ -41,3 +41,11 @@ class Replaying(Queries):
             AND state = 'pending' AND credential_id = :credential_id ORDER BY position""",
             _of(first, first=first.position, last=last.position),
         )
+
+    def unsent_repeats(self, entry: Entry, *, origin: str) -> list[Entry]:
+        """The pending entries of that origin which repeat `entry` and have never gone out."""
+        return self._entries(
+            """entries INDEXED BY queues WHERE state IN ('pending', 'unknown', 'posted') AND key = :key
+            AND repeat_of = :id AND origin = :origin AND first_sent_at IS NULL""",
+            _of(entry, id=entry.id, origin=origin),
+        )

@@ -79,6 +79,7 @@ def admit(
         return Doubt(earlier)
     if checked and checked.entry != earlier:
         checked = None
+    replays.withdraw_passed(edits, earlier, rewrite, at=at)
     if is_replay and not (checked and checked.is_served is False):
         draft = draft._replace(repeat_of=earlier.id)
         replays.defer(edits, draft, request, rewrite, is_down=is_down and not is_confirmed)

@@ -99,6 +99,13 @@ def defer(edits: Edits, draft: Entry, request: Request, rewrite: Entry | None, *
     edits.record(draft._replace(origin=ORIGIN, due_at=due_at, cause=None if is_down else _DEFERRED), request)
 
 
+def withdraw_passed(edits: Edits, repeated: Entry, rewrite: Entry | None, *, at: float) -> None:
+    """Its value is asked for again, so a rewrite of it that other writes have come behind is needless."""
+    for passed in Replaying(edits).unsent_repeats(repeated, origin=ORIGIN):
+        if not (rewrite and passed.id == rewrite.id):
+            _withdraw(edits, passed, at=at)
+
+
 def note_success(edits: Edits, repeated: Entry, *, at: float) -> None:
     """The caller has been told, so it goes on with its replay, now or in its next cycle."""
     known = Replaying(edits)

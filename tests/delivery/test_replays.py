@@ -252,3 +252,15 @@ async def test_two_programs_that_retry_by_turns_are_not_one_replay(down, brain):
     await down.post("/status", "A", headers={"User-Agent": "A"})
 
     assert contents(brain) == list("ABA")
+
+
+async def test_a_value_that_is_retried_between_conditional_writes_is_written_once(down, brain):
+    await ask(down, "ABAB")
+    for _ in range(3):
+        await ask(down, "A")
+        await down.post("/status", "C", headers={"If-None-Match": "*"})
+    await ask(down, "A")
+
+    await recover(down, brain)
+
+    assert contents(brain) == list("BA")
