@@ -21,7 +21,8 @@ from tests.delivery.helpers import (
 )
 from tests.harness import QUICK
 from tests.proof.checker import check
-from tests.proof.history import History, Write
+from tests.proof.history import History
+from tests.proof.writes import Write
 
 
 @pytest.mark.parametrize("step", ["post", "read"])

@@ -1,27 +1,25 @@
-"""Holds a history against the README's promises, once the faults have stopped and the outbox has drained.
-
-A second copy passes only if what really happened fits one of the README's limits, and each such event
-excuses one copy. The limits that no test provokes (a lost manifest, a deletion, a change of the default
-namespace) excuse nothing.
-"""
+"""Holds a history against the README's promises, once the faults have stopped and the outbox has drained."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from itertools import pairwise, permutations
 from typing import NamedTuple
 
+from outbox.causes import Code
 from outbox.states import State
+from tests.proof import changes
+from tests.proof.copies import Copies
+from tests.proof.trace import Trace
 
-LATE = "a POST landed after the proof of its absence"
-REPLAYED = "a value was replayed after it had been overwritten"
-UNHEARD = "a caller repeated a write whose 201 it never got"
-JUMPED = "a clock jumped between a send and its look"
-OVERRULED = "an operator forced or discarded a sent entry"
-LIMITS = (LATE, REPLAYED, UNHEARD, JUMPED, OVERRULED)
+# Seconds for which an entry whose turn it is may be left alone, while the proxy does nothing else. One that
+# gives a cause may be backing off, which takes up to 30 s.
+_MOST_IDLE = {False: 6, True: 40}
+# Of the lines of one kind in an entry's history, and of the rows of its credits.
+_MOST_ROWS = 20
 
 
 class Violation(NamedTuple):
-    # One of: false success, not read back, lost, stuck, invented, unrecorded, duplicate, out of order.
+    # One of those that docs/reliability.md lists.
     kind: str
     detail: str
 
@@ -33,184 +31,194 @@ class Verdict(NamedTuple):
 
 
 def check(history):
-    checker = _Checker(history)
+    trace = Trace(history)
+    copies = Copies(trace)
     found = [
-        *checker.successes(),
-        *checker.entries(),
-        *checker.origins(),
-        *checker.resends(),
-        *checker.repeats(),
-        *checker.order(),
+        *_successes(trace),
+        *_entries(trace),
+        *_refusals(trace),
+        *_growth(trace),
+        *_idling(history),
+        *_pauses(trace),
+        *_origins(trace),
+        *copies.violations(),
+        *changes.violations(trace, copies),
+        *_order(trace),
+        *_last_values(trace),
     ]
-    return Verdict([Violation(*each) for each in found], checker.excused)
+    return Verdict([Violation(*each) for each in found], copies.excused)
 
 
-def _value(record):
-    return (record["namespace"], record["key"], record["embedding_text"])
+def _successes(trace):
+    for call in trace.calls.values():
+        if not (call.succeeded and call.write.content):
+            continue
+        if not trace.holds(call.memory_id, call.write):
+            yield "false success", f"{call.tag} got {call.memory_id}, which is not {call.write.value}"
+        elif trace.history.served.get(call.memory_id, math.inf) > call.ended:
+            yield "not read back", f"{call.tag} was answered before {call.memory_id} was served"
 
 
-def _grouped(items, by):
-    groups = defaultdict(list)
-    for item in items:
-        groups[by(item)].append(item)
-    return groups
+def _entries(trace):
+    for call in trace.calls.values():
+        row = trace.rows.get(call.entry_id)
+        is_kept = row and row.body == trace.calls[row.tag].body
+        if call.entry_id and not (is_kept and trace.write_of(row).body() == call.write.body()):
+            yield "lost", f"{call.tag} was told of entry {call.entry_id}, which does not hold its write"
+    for row in trace.rows.values():
+        entry, write = row.entry, trace.write_of(row)
+        if entry.is_open:
+            yield "stuck", f"entry {entry.id} is still {entry.state}: {entry.cause}"
+        elif entry.state is State.CONFIRMED and write.content and not trace.holds(entry.memory_id, write):
+            yield "lost", f"entry {entry.id} is confirmed, but {entry.memory_id} is not {write.value}"
 
 
-class _Checker:
-    def __init__(self, history):
-        self.history = history
-        self.excused = Counter()
-        self.calls, self.rows = history.calls, history.rows
-        self.records = {record["id"]: record for record in history.records}
-        self.rank = {memory_id: number for number, memory_id in enumerate(self.records)}
-        self.posts = [post for post in history.posts if post.tag in self.calls]
-        self.post_of = {post.record_id: post for post in self.posts if post.record_id}
-        self.owners = {row.entry.memory_id: row for row in reversed(self.rows.values())}
-        self.discarded = Counter(
-            self.calls[tag].write.request
-            for entry, tag, *_ in self.rows.values()
-            if entry.state is State.DISCARDED and entry.attempts
-        )
-        self.forced = Counter(self.calls[tag].write.value for _, tag in history.forced)
-        self.calls_for = _grouped(self.calls.values(), lambda call: call.write.value)
-        self.posts_to = _grouped(self.posts, lambda post: self.calls[post.tag].write.place)
+def _refusals(trace):
+    for row in trace.rows.values():
+        place, began = trace.write_of(row).place, trace.calls[row.tag].began
+        # A refusal can be lost in a crash, but hardly three times over.
+        refused = sum(send.refused and send.tag == row.tag for send in trace.sends_at[place])
+        if refused > 3 + sum(tag == row.tag for _, tag in trace.history.retried):
+            yield "resent though refused", f"entry {row.entry.id} was refused {refused} times"
+        records = (line for line in trace.lines_at[place] if line.content)
+        is_free = all(trace.hidden_at(line.id) < began for line in records)
+        if row.entry.cause_code is Code.KEY_TAKEN and is_free:
+            yield "false failure", f"entry {row.entry.id} found {place} taken, which has no live record"
 
-    def holds(self, memory_id, write):
-        return memory_id in self.records and _value(self.records[memory_id]) == write.value
 
-    def successes(self):
-        for call in self.calls.values():
-            if call.succeeded and not self.holds(call.memory_id, call.write):
-                yield "false success", f"{call.tag} got {call.memory_id}, which is not {call.write.value}"
-            elif call.succeeded and self.history.served.get(call.memory_id, math.inf) > call.ended:
-                yield "not read back", f"{call.tag} was answered before {call.memory_id} was served"
+def _growth(trace):
+    for entry, _, _, events, credits in trace.rows.values():
+        if (rows := max([credits, *Counter(event.action for event in events).values()])) > _MOST_ROWS:
+            yield "unbounded", f"entry {entry.id} has {rows} rows of one kind"
 
-    def entries(self):
-        for call in self.calls.values():
-            row = self.rows.get(call.entry_id)
-            if call.entry_id and (row is None or row.body != call.write.body):
-                yield "lost", f"{call.tag} was told of entry {call.entry_id}, which does not hold its write"
-        for entry, tag, _, _ in self.rows.values():
-            write = self.calls[tag].write
-            if entry.is_open:
-                yield "stuck", f"entry {entry.id} is still {entry.state}: {entry.cause}"
-            elif entry.state is State.CONFIRMED and not self.holds(entry.memory_id, write):
-                yield "lost", f"entry {entry.id} is confirmed, but {entry.memory_id} is not {write.value}"
 
-    def origins(self):
-        recorded = {row.tag for row in self.rows.values()}
-        for post in self.history.posts:
-            call = self.calls.get(post.tag)
-            if call is None or (post.target, post.body) != (call.write.target, call.write.body):
-                yield "invented", f"no caller sent {post.body} to {post.target}"
-            elif post.tag not in recorded:
-                yield "unrecorded", f"{post.tag} went upstream, and is not in the outbox"
-        for memory_id in self.records.keys() - self.post_of.keys():
-            yield "invented", f"no caller's POST made {_value(self.records[memory_id])}"
+def _idling(history):
+    for (entry_id, has_cause), seconds in history.idle.items():
+        if seconds > _MOST_IDLE[has_cause]:
+            yield "idle", f"entry {entry_id} could have got on for {seconds:.0f} s, and was left alone"
 
-    def resends(self):
-        """A record that no entry owns is a copy that the proxy has made by itself."""
-        excuses = defaultdict(list)
-        for entry, tag, _, _ in self.rows.values():
-            given_up = entry.state is State.DISCARDED or (entry.parked_from and entry.may_be_upstream)
-            if given_up and entry.attempts and not entry.memory_id:
-                excuses[self.calls[tag].write.value].append(None)  # no copy: its id was never learnt
-        for post in self.post_of.values():
-            if limit := self.limit_met_by(post):
-                excuses[self.calls[post.tag].write.value].append(limit)
-        # By value, since an entry may adopt the record of an identical one and leave its own behind.
-        for memory_id, record in self.records.items():
-            if memory_id in self.owners or memory_id not in self.post_of:
-                continue
-            if not excuses[_value(record)] and self.forced[_value(record)]:
-                self.forced[_value(record)] -= 1
-                self.excused[OVERRULED] += 1
-            elif not excuses[_value(record)]:
-                yield "duplicate", f"{self.post_of[memory_id].tag} left a stray copy of {_value(record)}"
-            elif limit := excuses[_value(record)].pop(0):
-                self.excused[limit] += 1
 
-    def limit_met_by(self, post):
-        """Why the proxy could not know that this POST had stored a record, if it could not."""
-        call, history = self.calls[post.tag], self.history
-        if post.ended is not None:
-            misses = [at for at in history.looks.get(call.write.place, ()) if post.ended <= at <= post.landed]
-            if misses and misses[-1] - misses[0] >= min(history.settle, 1 if post.answered else math.inf):
-                return LATE
-        if post.record_id in self.owners:
-            return None
-        of_key = self.posts_to[call.write.place]
-        at = of_key.index(post)
-        since = max([call.began, *(earlier.sent for earlier in of_key[:at])])
-        until = of_key[at + 1].sent if of_key[at + 1 :] else math.inf
-        return JUMPED if any(since <= when <= until for when in history.jumps) else None
+def _pauses(trace):
+    """An entry that was marked as sent just before a pause may still go out, so only later calls count."""
+    for start, end in zip(trace.history.pauses[::2], trace.history.pauses[1::2], strict=True):
+        for send in trace.sends:
+            if start < trace.calls[send.tag].began and send.sent < end:
+                yield "sent in a pause", f"{send.tag} came and went out while delivery was paused"
 
-    def repeats(self):
-        """Entries own no more records of a request than callers meant to write."""
-        for records in _grouped(self.records.values(), lambda record: _value(record)[:2]).values():
-            copies, spent, earned, previous = Counter(), Counter(), Counter(), None
-            for record in records:
-                owner, post = self.owners.get(record["id"]), self.post_of.get(record["id"])
-                write = self.calls[owner.tag].write if owner and post else None
-                request = write and write.request
-                follows_another, previous = request != previous, request
-                if write is None:
-                    copies[post and self.calls[post.tag].write.request] += 1
-                    continue
-                calls = [
-                    call
-                    for call in self.calls_for[write.value]
-                    if call.write.request == request
-                    and call.began <= max(post.landed, self.calls[owner.tag].began)
-                ]
-                copies[request] += 1
-                earned[request, REPLAYED] += follows_another and copies[request] > 1
-                retries = sum(call.is_retry for call in calls)
-                # With an idempotency key there is no excuse: the proxy was told that it is the same write.
-                allowed = {None: len(calls) - retries} | (
-                    {}
-                    if "Idempotency-Key" in write.headers
-                    else {
-                        REPLAYED: min(earned[request, REPLAYED], retries),
-                        UNHEARD: sum(call.succeeded and not call.heard for call in calls),
-                        OVERRULED: min(self.discarded[request], retries) + self.forced[write.value],
-                    }
-                )
-                if limits := [limit for limit, most in allowed.items() if spent[request, limit] < most]:
-                    spent[request, limits[0]] += 1
-                    self.excused.update(filter(None, limits[:1]))
-                else:
-                    yield "duplicate", f"{owner.tag} repeats a request, and made another {write.value}"
 
-    def order(self):
-        """Records stand in the order of their entries, and in the order that callers could observe."""
-        traced = self.post_of.keys() & self.rank.keys()
+def _origins(trace):
+    """Only the change of a record that has gone already may pass through without an entry."""
+    recorded = {row.tag for row in trace.rows.values()}
+    for send in trace.history.sends:
+        call = trace.calls.get(send.tag)
+        asked = call and (call.write.method, call.write.target, call.body)
+        if (send.method, send.target, send.body) != asked and not (
+            call and changes.finishes_a_put(trace, send)
+        ):
+            yield "invented", f"no caller sent {send.body} to {send.target}"
+        elif send.tag not in recorded and trace.removed_at(call.write.old_id) > send.sent:
+            yield "unrecorded", f"{send.tag} went upstream, and is not in the outbox"
+    for memory_id in trace.history.on_disk - trace.records.keys():
+        yield "invented", f"no request made {memory_id}"
+
+
+def _order(trace):
+    """Records stand in the order of their entries, and in the order that callers could observe."""
+    for place, rows in trace.rows_at.items():
         landed = {
-            entry.id: entry
-            for entry, *_ in self.rows.values()
-            if entry.state is State.CONFIRMED and entry.memory_id in traced
+            entry.id: trace.records[entry.memory_id]
+            for entry, tag, *_ in sorted(rows, key=lambda row: row.entry.position)
+            if entry.state is State.CONFIRMED
+            and entry.memory_id in trace.records
+            and trace.calls[tag].write.content
         }
-        for entries in _grouped(landed.values(), lambda entry: (entry.namespace, entry.key)).values():
-            for first, second in pairwise(sorted(entries, key=lambda entry: entry.position)):
-                if self.rank[first.memory_id] > self.rank[second.memory_id]:
-                    yield "out of order", f"entry {second.id} landed before entry {first.id}"
+        for first, second in pairwise(landed):
+            if _has_passed(trace, trace.calls[trace.rows[second].tag], landed[second], landed[first]):
+                yield "out of order", f"entry {second} landed before entry {first}"
 
-        told = (call for call in self.calls.values() if call.entry_id in landed)
-        for calls in _grouped(told, lambda call: call.write.place).values():
-            for first, second in permutations(calls, 2):
-                ours, theirs = landed[first.entry_id], landed[second.entry_id]
-                if (
-                    first.ended < second.began
-                    and self.rank[ours.memory_id] > self.rank[theirs.memory_id]
-                    and not (second.is_retry and "Idempotency-Key" in second.write.headers)
-                    and not self.was_asked_again(ours, since=second.began)
-                ):
-                    yield "out of order", f"{second.tag} began after {first.tag} ended, and landed before it"
+        told = (call for call in trace.calls_at[place] if call.entry_id in landed)
+        for first, second in permutations(told, 2):
+            if (
+                first.ended < second.began
+                and _has_passed(trace, second, landed[second.entry_id], landed[first.entry_id])
+                and not _may_join_an_earlier(trace, second)
+                and not _was_asked_again(trace, first, landed[first.entry_id], since=second.began)
+            ):
+                yield "out of order", f"{second.tag} began after {first.tag} ended, and landed before it"
 
-    def was_asked_again(self, entry, *, since):
-        """Whether a repeat or an operator has sent the entry to the back of its queue, before it went out."""
-        tag, sent = self.rows[entry.id].tag, self.post_of[entry.memory_id].sent
-        return any(since <= when <= sent for when, forced in self.history.forced if forced == tag) or any(
-            call.tag != tag and call.began <= sent and since <= (call.ended or math.inf)
-            for call in self.calls_for[self.calls[tag].write.value]
+
+def _has_passed(trace, call, line, other):
+    """Whether the call's record stands before `other`, and a record of another value shows that.
+
+    A record from before the call is the newest again once those that followed it have been removed.
+    """
+    start, end = trace.rank[line], trace.rank[other]
+    return any(
+        start < trace.rank[each] <= end
+        and each.content not in (line.content, None)
+        and not (line.at < call.began and each.id in trace.removals)
+        for each in trace.lines_at[line.place]
+    )
+
+
+def _may_join_an_earlier(trace, call):
+    """Whether this call may be answered with a record that later ones have followed."""
+    write = call.write
+    if call.is_retry and write.is_known_again:
+        return True
+    # A replayed spool joins its entries where they stand. `_last_values` sees to it that it ends well.
+    mine = [each for each in trace.calls_at[write.place] if each.write.agent == write.agent]
+    asked = Counter(each.write.content for each in mine if each.began <= call.began)
+    return write.agent and asked[write.content] > 1 and sum(times > 1 for times in asked.values()) > 1
+
+
+def _was_asked_again(trace, call, line, *, since):
+    """Whether a repeat or an operator sent the call's entry to the back of its queue before it went out."""
+    tag, sent = trace.rows[call.entry_id].tag, line.send.sent if line.send else line.at
+    return any(since <= when <= sent for when, forced in trace.history.forced if forced == tag) or any(
+        other.tag != tag
+        and other.write.value == call.write.value
+        and other.began <= sent
+        and since <= (other.ended if other.status else math.inf)
+        for other in trace.calls_at[line.place]
+    )
+
+
+def _last_values(trace):
+    """The newest record that a key's entries own has the value that was asked for last."""
+    for place, calls in trace.calls_at.items():
+        last = calls[-1]
+        if (
+            last.entry_id not in trace.rows
+            or trace.rows[last.entry_id].entry.state is not State.CONFIRMED
+            or (last.is_retry and last.write.is_known_again)
+            or not last.write.content
+            or any(trace.calls[tag].write.place == place for _, tag in trace.history.forced)
+            or _has_yielded(trace, place)
+        ):
+            continue
+        held = {row.entry.memory_id for row in trace.rows_at[place]}
+        newest = max(
+            (
+                line
+                for line in trace.lines_at[place]
+                if line.content and line.id in held and not _is_gone(trace, line, by=last.began)
+            ),
+            key=trace.rank.get,
+            default=None,
         )
+        rivals = {call.write.content for call in calls if (call.ended or math.inf) >= last.began}
+        if not newest or newest.content not in rivals:
+            yield "wrong last value", f"{last.tag} asked for {last.write.value} last, and it does not stand"
+
+
+def _has_yielded(trace, place):
+    """Whether a replay's rewrite was dropped, since someone has changed the key behind the proxy."""
+    entries = (row.entry for row in trace.rows_at[place])
+    is_dropped = any(entry.origin == "replay" and entry.state is State.REJECTED for entry in entries)
+    return is_dropped and not all(line.send for line in trace.lines_at[place])
+
+
+def _is_gone(trace, line, *, by):
+    """Whether it had been removed through the proxy."""
+    return trace.hidden_at(line.id) < by and trace.removals[line.id].send is not None

@@ -3,7 +3,7 @@
 import asyncio
 import sqlite3
 from collections import deque
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -47,17 +47,23 @@ class Disk(Database):
         self.connection.executescript("PRAGMA synchronous = OFF; PRAGMA wal_autocheckpoint = 0")
         # The WAL's length at the last sync, and after each commit since.
         self._lengths = [0]
+        self._is_sync_due = False
         self.fault = None
         self.has_committed = False
+
+    def set_synced(self, is_synced):
+        self._is_synced = is_synced
 
     def commit(self, changes):
         self.has_committed, self.fault = True, self._weather.draw(OF_A_COMMIT)
         results = super().commit([*changes, _no_room] if self.fault == "failing commit" else changes)
         self._lengths.append(self._wal.stat().st_size)
+        # A commit that changed nothing writes nothing, and so syncs nothing.
+        self._is_sync_due = self._syncs and self._is_synced and self._lengths[-1] != self._lengths[-2]
         return results
 
     def sync(self):
-        if self._syncs:
+        if self._is_sync_due:
             self._lengths = self._lengths[-1:]
 
     def cut_power(self):
@@ -89,6 +95,7 @@ class Worker:
 
     def __init__(self, disk, life, weather, *, sync_time):
         self.outbox = Outbox(disk.path, disk, self)
+        self._committing = ExitStack()
         self._disk, self._life, self._weather, self._sync_time = disk, life, weather, sync_time
         self._loop = asyncio.get_running_loop()
         self._jobs = deque()
@@ -116,10 +123,12 @@ class Worker:
         elif disk.fault == "power cut in a commit":
             self._life.end()
         else:
+            self._committing.enter_context(self._life.busy())
             seconds = 5 if disk.fault == "stalling disk" else self._sync_time
             self._loop.call_later(weather.expovariate(1 / seconds), self._finish, result)
 
     def _finish(self, result):
+        self._committing.close()
         self._disk.sync()
         if self._life.is_over or (self._disk.has_committed and not self._life.survives_step()):
             return

@@ -1,55 +1,24 @@
 """What happened in a run, as the callers and DuckBrain saw it. `checker.py` judges it.
 
-Each request has a `User-Agent` of its own. The proxy records and forwards that header, and ignores it when
-it compares requests. So every entry, POST and record can be traced to the request that it stems from,
-without the proxy's word for it.
+Each request has an `X-Request-Id` of its own, its *tag*. The proxy records and forwards that header, and
+ignores it when it compares requests. So every entry, send and record can be traced to the request that it
+stems from, without the proxy's word for it.
 """
 
-import json
+import math
 import re
-from collections import Counter
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import aiohttp
 
 from outbox.entry import Entry, Event
 from outbox.listing import Filter
-from tests.harness import narration
+from tests.proof.writes import Write
 
+TAG = "X-Request-Id"
 _ID = re.compile(rb'"id":"([^"]+)"')
-
-
-@dataclass(eq=False)
-class Write:
-    """One thing that a caller wants stored, however many requests that takes."""
-
-    key: str
-    content: str
-    namespace: str | None = "h3"
-    domain: str = "event"
-    headers: dict = field(default_factory=dict)
-
-    @property
-    def target(self):
-        return "/api/memories" + (f"?namespace={self.namespace}" if self.namespace else "")
-
-    @property
-    def body(self):
-        return json.dumps(narration(self.key, self.content, domain=self.domain)).encode()
-
-    @property
-    def place(self):
-        return (self.namespace or "default", self.key)
-
-    @property
-    def value(self):
-        return (*self.place, self.content)
-
-    @property
-    def request(self):
-        """Equal for two writes that the proxy cannot tell apart."""
-        return (self.target, self.key, self.content, self.domain, *self.headers.items())
 
 
 @dataclass(eq=False)
@@ -60,9 +29,11 @@ class Call:
     write: Write
     began: float
     is_retry: bool
-    # The rest is set if the proxy answered.
+    # When it was answered, or its caller gave up.
     ended: float | None = None
+    # The rest is set if the proxy answered.
     status: int | None = None
+    succeeded: bool = False
     entry_id: int | None = None
     memory_id: str | None = None
     # False if the answer was lost on its way.
@@ -70,18 +41,21 @@ class Call:
 
     @property
     def headers(self):
-        return {"Content-Type": "application/json", "User-Agent": self.tag, **self.write.headers}
+        accept = {"Accept": "application/json, text/event-stream"} if self.write.by_mcp else {}
+        own = {"Content-Type": "application/json", "User-Agent": self.write.agent or self.tag, TAG: self.tag}
+        return own | accept | self.write.headers
 
     @property
-    def succeeded(self):
-        return self.status is not None and self.status < 300
+    def body(self):
+        return self.write.body(self.tag)
 
 
 @dataclass(eq=False)
-class Post:
-    """One POST to DuckBrain."""
+class Send:
+    """One write from the proxy to DuckBrain."""
 
     tag: str
+    method: str
     target: str
     body: bytes
     sent: float
@@ -89,8 +63,31 @@ class Post:
     ended: float | None = None
     # Whether DuckBrain itself replied.
     answered: bool = False
-    record_id: str | None = None
-    landed: float | None = None
+    # Whether it refused the write for good.
+    refused: bool = False
+    # Whether this life of the proxy had been told DuckBrain's time before the caller's request came.
+    is_dated: bool = False
+
+
+@dataclass(eq=False)
+class Line:
+    """One line in DuckBrain's files: a record, or the tombstone of the record with this id."""
+
+    id: str
+    place: tuple[str, str]
+    # None in a tombstone.
+    content: str | None
+    at: float
+    # None if it did not come through the proxy.
+    send: Send | None
+    # When it was cut loose, if it was glued to a torn line and skipped until then.
+    freed: float | None = None
+    # When the manifest came to list its folder, if that was later. August leaves that to the next POST.
+    listed: float = 0.0
+
+    @property
+    def value(self):
+        return (*self.place, self.content)
 
 
 class Row(NamedTuple):
@@ -98,25 +95,35 @@ class Row(NamedTuple):
     tag: str
     body: bytes
     events: list[Event]
+    # The rows that its credits take.
+    credits: int = 0
 
 
 class History:
-    def __init__(self, clock, *, settle):
+    def __init__(self, clock, *, settle, deadline=math.inf):
         self.clock = clock
-        self.settle = settle
+        self.settle, self.deadline = settle, deadline
         self.calls: dict[str, Call] = {}
-        self.posts: list[Post] = []
-        # When each record was first served, and when each key was listed.
+        self.sends: list[Send] = []
+        self.lines: list[Line] = []
+        # When each record was first served, when each key was listed, and when each id was asked for.
         self.served: dict[str, float] = {}
-        self.looks: dict[tuple[str, str], list[float]] = {}
+        self.looks: dict[tuple[str, str], list[float]] = defaultdict(list)
+        self.asked: dict[str, list[float]] = defaultdict(list)
         # When DuckBrain's clock jumped ahead of the proxy's.
         self.jumps: list[float] = []
-        # When an operator forced a resend, and of which request.
+        # When an operator retried an entry, and of which request. Those that were forced are in both.
+        self.retried: list[tuple[float, str]] = []
         self.forced: list[tuple[float, str]] = []
-        # The end: DuckBrain's disk in the order of writing, and the outbox.
-        self.records: list[dict] = []
+        # When delivery was paused and resumed, in turn.
+        self.pauses: list[float] = []
+        # The longest that each entry was left alone when it could have got on, by whether it gave a cause.
+        self.idle: dict[tuple[int, bool], float] = {}
+        # The end: the live records on DuckBrain's disk, and the outbox.
+        self.on_disk: set[str] = set()
         self.rows: dict[int, Row] = {}
         self._begun: set[Write] = set()
+        self._handling: Send | None = None
 
     def begin(self, write):
         call = Call(f"call-{len(self.calls) + 1}", write, self.clock(), write in self._begun)
@@ -127,41 +134,68 @@ class History:
     def answer(self, call, status, headers, body):
         call.ended, call.status = self.clock(), status
         call.entry_id = int(headers["Outbox-Id"]) if "Outbox-Id" in headers else None
-        call.memory_id = json.loads(body).get("id") if call.succeeded else None
+        call.succeeded, call.memory_id = call.write.read_answer(status, body)
 
     def send(self, request):
-        self.posts.append(Post(request.header("User-Agent"), request.target, request.body, self.clock()))
-        return self.posts[-1]
+        tag = request.header(TAG)
+        self.sends.append(Send(tag, request.method, request.target, request.body, self.clock()))
+        return self.sends[-1]
 
-    def land(self, post, response):
-        if response.status == 201:
-            post.record_id, post.landed = response.json()["id"], self.clock()
+    def tap(self, brain):
+        """Note each line that `brain` writes. Its replies would not do: they can be false."""
+        store = brain._state.store
+        append, places, unlisted = store.append, {}, defaultdict(list)
+
+        def tapped(namespace, partition, record, **options):
+            append(namespace, partition, record, **options)
+            place = places.setdefault(record["id"], (namespace, record["key"]))
+            content = None if record["action"] == "tombstone" else record["embedding_text"]
+            self.lines.append(line := Line(record["id"], place, content, self.clock(), self._handling))
+            if not content and f"{partition}/" not in store.partitions(namespace):
+                line.listed = math.inf
+                unlisted[namespace, partition].append(line)
+            else:
+                for earlier in unlisted.pop((namespace, partition), ()):
+                    earlier.listed = line.at
+
+        store.append = tapped
+
+    def land(self, send, handle):
+        """Gives the response of `handle`, whose lines are put down to `send`."""
+        self._handling = send
+        try:
+            return handle()
+        finally:
+            self._handling = None
 
     def read(self, request, response):
         for memory_id in _ID.findall(response.body):
             self.served.setdefault(memory_id.decode(), self.clock())
         if key := request.param("prefix"):
-            self.looks.setdefault((request.param("namespace"), key), []).append(self.clock())
+            self.looks[request.param("namespace"), key].append(self.clock())
+        elif request.path.startswith("/api/memories/"):
+            self.asked[request.path.rpartition("/")[2]].append(self.clock())
 
     def close(self, brain, queries):
-        self.records = [
-            record | {"namespace": folder.name}
-            for folder in sorted(brain.root.iterdir())
-            for record in brain.records(folder.name)
-        ]
+        self.on_disk = {
+            record["id"] for folder in brain.root.iterdir() for record in brain.records(folder.name)
+        }
         for entry in queries.matching(Filter()):
             request = queries.request(entry.id)
-            tag = dict(request.headers)["User-Agent"]
-            self.rows[entry.id] = Row(entry, tag, request.body, queries.history(entry.id))
+            tag = dict(request.headers)[TAG]
+            credits = queries._value("SELECT count(*) FROM credits WHERE entry_id = ?", [entry.id])
+            self.rows[entry.id] = Row(entry, tag, request.body, queries.history(entry.id), credits)
 
     def tally(self, verdict):
         """What occurred, by heading and name."""
         tally = Counter(("moves", event.action) for row in self.rows.values() for event in row.events)
         tally.update({("copies", limit): count for limit, count in verdict.excused.items()})
+        tally.update(("successes", call.write.name) for call in self.calls.values() if call.succeeded)
         tally["totals", "requests"] = len(self.calls)
         tally["totals", "successes"] = sum(call.succeeded for call in self.calls.values())
+        tally["totals", "runs of over 40 entries"] = int(len(self.rows) > 40)
         tally["totals", "entries"] = len(self.rows)
-        tally["totals", "records"] = len(self.records)
+        tally["totals", "records"] = sum(bool(line.send and line.content) for line in self.lines)
         return tally
 
     # Over real sockets
@@ -169,14 +203,14 @@ class History:
     def watch(self, stand_in):
         handle = stand_in.handle
 
-        def watched(request, *, stores=True, **flags):
-            response = handle(request, stores=stores, **flags)
-            if request.method == "GET":
-                self.read(request, response)
-            elif stores:
-                self.land(self.send(request), response)
+        def watched(request, **flags):
+            if request.method != "GET":
+                return self.land(self.send(request), lambda: handle(request, **flags))
+            response = handle(request, **flags)
+            self.read(request, response)
             return response
 
+        self.tap(stand_in)
         stand_in.handle = watched
         return self
 
@@ -184,8 +218,9 @@ class History:
         """Make one request, and give its `Call`."""
         call = self.begin(write)
         try:
-            answer = await caller.request("POST", write.target, data=write.body, headers=call.headers)
+            answer = await caller.request(write.method, write.target, data=call.body, headers=call.headers)
         except aiohttp.ClientError:
-            return call
-        self.answer(call, *answer)
+            call.ended = self.clock()
+        else:
+            self.answer(call, *answer)
         return call

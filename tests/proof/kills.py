@@ -6,8 +6,10 @@ import shutil
 import signal
 import time
 from collections import Counter
+from dataclasses import replace
 from random import Random
 
+from outbox.causes import Code
 from outbox.locks import beside
 from outbox.reader import read_only
 from outbox.states import OPEN, State
@@ -15,7 +17,8 @@ from proxy.testing import Fault, StandIn
 from tests.harness import QUICK, new_session
 from tests.process.conftest import Served
 from tests.proof.checker import Violation, check
-from tests.proof.history import History, Write
+from tests.proof.history import History
+from tests.proof.writes import Write
 
 _WRITERS = 8
 _KEY = "key-one"
@@ -51,7 +54,11 @@ async def kill_under_load(folder, *, kills, generation, seed=0):
                 damage.append(Violation("damaged", "the counts do not match the entries"))
     verdict = check(load.history)
     # Every caller has kept on until its success, and no POST can have been lost twelve times.
-    unconfirmed = [row.entry for row in load.history.rows.values() if row.entry.state is not State.CONFIRMED]
+    unconfirmed = [
+        entry
+        for entry, *_ in load.history.rows.values()
+        if entry.state is not State.CONFIRMED and entry.cause_code is not Code.NOT_CARRIED_OUT
+    ]
     damage += [Violation("stuck", f"entry {entry.id} is {entry.state}") for entry in unconfirmed]
     return verdict.violations + damage, load.tally + load.history.tally(verdict)
 
@@ -71,6 +78,7 @@ class _Load:
     async def live_and_kill(self):
         brain, random = self._brain, self._random
         brain.inject(random.choice([Fault.reset, Fault.lost_reply, Fault.false_201])())
+        brain.inject(random.choice([Fault.reset, Fault.lost_reply, Fault.half_put])(), on="put")
         enough = len(brain.requests) + random.randint(1, 60)
         await self.start()
         await brain.until(lambda: len(brain.requests) >= enough)
@@ -95,5 +103,15 @@ class _Load:
                 key, content = f"/status/{writer % 2}", self._random.choice(["A", "B", content])
             namespace = f"h{self.tally['totals', 'kills'] // _KILLS_A_NAMESPACE}"
             write = Write(key, content, namespace, headers={"X-API-Key": _KEY})
-            while await self._up.wait() and not (await self.history.call(self._served, write)).succeeded:
-                pass
+            made = await self._insist(write)
+            if key.startswith("/tick") and self._random.random() < 0.2:
+                content = self._random.choice([f"new {content}", None])
+                await self._insist(replace(write, content=content, old_id=made.memory_id))
+
+    async def _insist(self, write):
+        """The repeat of a change finds nothing to change, if only its success was lost."""
+        while True:
+            await self._up.wait()
+            call = await self.history.call(self._served, write)
+            if call.succeeded or (write.old_id and call.status == 404):
+                return call

@@ -2,18 +2,18 @@
 
 import asyncio
 import contextvars
-from contextlib import suppress
+from contextlib import contextmanager
 
 import async_solipsism
 
-from outbox.entry import Request
+from outbox.entry import Operation, Request
 from outbox.errors import OutboxError
 from proxy.delivery.driver import drive
-from proxy.delivery.submission import Parcel, Submission
+from proxy.delivery.submission import NotStarted, Parcel, Submission, Unprotected
 from proxy.server import answers
 from proxy.server.headers import credential_in, recorded_of
 from tests.proof.disk import Disk, Worker
-from tests.proof.network import Line
+from tests.proof.network import Client
 from tests.proof.weather import OF_A_STEP
 
 _LIFE = contextvars.ContextVar("life", default=None)
@@ -35,10 +35,12 @@ class Loop(async_solipsism.EventLoop):
 
 class Life:
     def __init__(self, world):
-        self.driver = None
+        self.driver = self.outbox = None
         self.is_over = False
         self.disk = Disk(world.path, world.weather)
         self._world = world
+        self._clock = world.history.clock
+        self._jobs, self._busy_until = 0, self._clock()
         self._over = asyncio.Event()
         self._tasks = {}
         self._context = contextvars.copy_context()
@@ -68,6 +70,18 @@ class Life:
         await asyncio.sleep(0.25)
         self.end()
 
+    @contextmanager
+    def busy(self):
+        """Around a request to DuckBrain, or a commit."""
+        self._jobs += 1
+        try:
+            yield
+        finally:
+            self._jobs, self._busy_until = self._jobs - 1, self._clock()
+
+    def idle_since(self):
+        return self._clock() if self._jobs else self._busy_until
+
     def survives_step(self):
         if not self.is_over and self._world.weather.draw(OF_A_STEP):
             self.end()
@@ -87,11 +101,15 @@ class Life:
             self._spawn(self._handle(self.driver.courier, call)) if self.driver and not self.is_over else None
         )
 
+    def edit_from_within(self, change):
+        """As the page does it: on the proxy's own connection, where only a published change is noticed."""
+        self._context.copy().run(self.outbox.write, change).add_done_callback(asyncio.Future.exception)
+
     def adopt(self, task):
         def ended(_):
             del self._tasks[task]
             error = None if task.cancelled() else task.exception()
-            if error and not isinstance(error, OutboxError):
+            if error and not isinstance(error, (OutboxError, NotStarted, Unprotected)):
                 self._world.defects.append(f"a task raised {error!r}")
 
         self._tasks[task] = None
@@ -102,26 +120,32 @@ class Life:
 
     async def _serve(self):
         world, weather = self._world, self._world.weather
-        outbox = Worker(self.disk, self, weather, sync_time=world.sync_time).outbox
-        line = Line(
+        self.outbox = outbox = Worker(self.disk, self, weather, sync_time=world.sync_time).outbox
+        client = Client(
             world.upstream, self, weather, world.history, timeout=world.policy.upstream_timeout, now=world.now
         )
         try:
-            async with drive(outbox, line, world.policy, now=world.now, random=weather) as self.driver:
+            async with drive(outbox, client, world.policy, now=world.now, random=weather) as self.driver:
                 await self._over.wait()
         finally:  # also if a commit fails at the start, which ends a real `serve` too
             self.end()
 
     async def _handle(self, courier, call):
-        headers = call.headers
+        headers, write = call.headers, call.write
+        request = Request(write.target, recorded_of(headers.items()), call.body)
         submission = Submission(
-            parcel=Parcel.of(Request(call.write.target, recorded_of(headers.items()), call.write.body)),
+            parcel=Parcel.of(request, Operation(write.operation)),
             credential=credential_in(headers.items()),
             idempotency_key=headers.get("Idempotency-Key"),
             if_absent="If-None-Match" in headers,
         )
-        with suppress(OutboxError):
+        try:
             async with courier.submit(submission, within=self._world.policy.deadline) as outcome:
                 self.step()
                 response = answers.about_write(outcome)
                 self._world.history.answer(call, response.status, response.headers, response.body)
+        except (OutboxError, NotStarted):
+            pass
+        except Unprotected:  # the server would pass it through, for DuckBrain to say that it has no such id
+            self.check()
+            self._world.history.answer(call, 404, {}, b"")

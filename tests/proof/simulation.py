@@ -1,6 +1,7 @@
 """Seeded runs of the real store, courier and sweeper on a virtual clock. A seed decides all of its run."""
 
 import os
+import shlex
 from collections import Counter
 from contextlib import closing
 from pathlib import Path
@@ -11,7 +12,8 @@ from structlog.testing import capture_logs
 
 from outbox.states import Move
 from proxy.testing.brain import GENERATIONS
-from tests.proof.checker import LIMITS, Violation, check
+from tests.proof.checker import Violation, check
+from tests.proof.copies import LIMITS
 from tests.proof.life import Loop
 from tests.proof.weather import FAULTS
 from tests.proof.world import World
@@ -25,15 +27,20 @@ class Run(NamedTuple):
     # What occurred, by heading and name.
     tally: Counter[tuple[str, str]]
     story: list[str]
+    # The arguments of `replay.py` that give this run.
+    arguments: list[str]
 
     def __str__(self):
         found = "".join(f"\n  {kind}: {detail}" for kind, detail in self.violations) or " no violation"
-        return f"seed {self.seed}:{found}\n  to replay it: python -m tests.proof.replay {self.seed}"
+        replay = f"python -m tests.proof.replay {shlex.join(self.arguments)}"
+        return f"seed {self.seed}:{found}\n  to replay it: {replay}"
 
 
-def simulate(seed):
+def simulate(seed, *, basic=False, only=()):
+    """The options are those of `Weather`."""
+
     async def run(folder):
-        world = World(seed, folder)
+        world = World(seed, folder, basic=basic, only=only)
         await world.run()
         return world
 
@@ -49,13 +56,14 @@ def simulate(seed):
     tally["runs", world.upstream.brain.generation] = 1
     tally.update({("faults", fault): count for fault, count in world.weather.struck.items()})
     violations = verdict.violations + [Violation("defect", each) for each in defects]
-    return Run(seed, violations, tally, world.story())
+    arguments = [str(seed), *["--basic"] * basic, *(f"--only={fault}" for fault in sorted(only))]
+    return Run(seed, violations, tally, world.story(), arguments)
 
 
-def simulate_all(seeds):
+def simulate_all(seeds, *, basic=False):
     """Gives a report of each run that failed, and the tally of all."""
     failures, tally = [], Counter()
-    for run in map(simulate, seeds):
+    for run in (simulate(seed, basic=basic) for seed in seeds):
         failures += [str(run)] if run.violations else []
         tally.update(run.tally)
     return failures, tally

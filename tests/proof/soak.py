@@ -26,11 +26,13 @@ def _kill(generation, kills):
 def _report(title, jobs):
     """Print what these jobs found, and give the number of their failures and their tally."""
     failures, tally = 0, Counter()
-    for job in jobs:
+    for done, job in enumerate(jobs, 1):
         found, counted = job.result()
         failures += len(found)
         tally.update(counted)
         print(*(f"{each}\n" for each in found), sep="", end="", flush=True)
+        if done % 10 == 0:
+            print(f"{done * _BLOCK:,} so far, {failures} failed", file=sys.stderr, flush=True)
     print(f"{title}: {failures} failed")
     for heading, lines in groupby(sorted(tally.items()), lambda line: line[0][0]):
         print(f"  {heading}", *(f"{count:12,} {name}" for (_, name), count in lines), sep="\n", flush=True)
@@ -39,19 +41,24 @@ def _report(title, jobs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=10_000)
+    parser.add_argument("--seeds", type=int, default=20_000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--basic", action="store_true", help="callers only POST and retry")
+    parser.add_argument("--processes", type=int, help="by default, one for each core")
     options, start = parser.parse_args(), time.monotonic()
     seeds = range(options.first, options.first + options.seeds)
     shares = zip(GENERATIONS, (options.kills // 2, options.kills - options.kills // 2), strict=True)
 
-    with ProcessPoolExecutor() as pool:
+    with ProcessPoolExecutor(options.processes) as pool:
         killing = [pool.submit(_kill, generation, kills) for generation, kills in shares if kills]
-        running = [pool.submit(simulate_all, seeds[at : at + _BLOCK]) for at in range(0, len(seeds), _BLOCK)]
+        running = [
+            pool.submit(simulate_all, seeds[at : at + _BLOCK], basic=options.basic)
+            for at in range(0, len(seeds), _BLOCK)
+        ]
         of_kills, _ = _report(f"{options.kills:,} kills", killing)
         of_seeds, tally = _report(f"{len(seeds):,} seeds", running)
-    missing = never_occurred(tally) if seeds else []
+    missing = never_occurred(tally) if seeds and not options.basic else []
     print(f"never occurred: {', '.join(missing) or 'nothing'}; {time.monotonic() - start:.0f} s")
     return bool(of_kills or of_seeds or missing)
 

@@ -6,8 +6,9 @@ import pytest
 
 from outbox.states import State
 from tests.entries import draft
-from tests.proof import checker
-from tests.proof.history import History, Post, Row, Write
+from tests.proof import checker, copies
+from tests.proof.history import History, Line, Row, Send
+from tests.proof.writes import SCHEDULER, Write
 
 
 class Script(History):
@@ -15,32 +16,49 @@ class Script(History):
 
     def __init__(self):
         self.now = 0
-        super().__init__(self.tick, settle=3)
+        super().__init__(self.tick, settle=3, deadline=5)
 
     def tick(self):
         self.now += 1
         return self.now
 
-    def post(self, call, *, lands_after_looks=0):
-        post = Post(call.tag, call.write.target, call.write.body, self.tick(), ended=self.tick())
-        self.looks.setdefault(call.write.place, []).extend(self.tick() for _ in range(lands_after_looks))
-        post.record_id, post.landed = f"m{len(self.posts)}", self.tick()
-        self.posts.append(post)
-        namespace, key, content = call.write.value
-        self.records.append(
-            {"id": post.record_id, "namespace": namespace, "key": key, "embedding_text": content}
-        )
-        return post.record_id
+    def look(self, write, times):
+        self.looks[write.place] += [self.tick() for _ in range(times)]
 
-    def deliver(self, call, *, status=201, state=State.CONFIRMED):
-        number, memory_id = int(call.tag.removeprefix("call-")), self.post(call)
+    def write(self, place, content, send=None, *, old_id=None):
+        self.lines.append(line := Line(old_id or f"m{len(self.lines)}", place, content, self.tick(), send))
+        (self.on_disk.add if content else self.on_disk.remove)(line.id)
+        return line
+
+    def post(self, call, *, lands_after_looks=0):
+        write = call.write
+        send = Send(call.tag, write.method, write.target, call.body, self.tick(), ended=self.tick())
+        self.sends.append(send)
+        self.look(write, lands_after_looks)
+        if write.old_id:
+            self.write(write.place, None, send, old_id=write.old_id)
+        return write.content and self.write(write.place, write.content, send)
+
+    def record(self, call, state, memory_id=None):
+        number = call.entry_id = int(call.tag.removeprefix("call-"))
         entry = draft(
             call.write.key, id=number, position=number, state=state, memory_id=memory_id, attempts=1
         )
-        self.rows[number] = Row(entry, call.tag, call.write.body, [])
-        self.served[memory_id] = self.tick()
-        call.ended, call.status, call.entry_id, call.memory_id = self.tick(), status, number, memory_id
+        self.rows[number] = Row(entry, call.tag, call.body, [])
+
+    def deliver(self, call, *, status=201, state=State.CONFIRMED):
+        line = self.post(call)
+        call.memory_id = line and line.id
+        self.record(call, state, call.memory_id or call.write.old_id)
+        self.served[call.memory_id] = self.tick()
+        self.asked[call.write.old_id].append(self.now)
+        call.ended, call.status, call.succeeded = self.tick(), status, status < 300
         return call
+
+    def join(self, write, earlier):
+        """A request that joins the entry of an earlier one, and fails."""
+        call = self.begin(write)
+        call.ended, call.status, call.entry_id = self.tick(), 503, earlier.entry_id
 
     def verdict(self):
         violations, excused = checker.check(self)
@@ -56,12 +74,18 @@ def script():
     ("spoil", "kinds"),
     [
         (lambda script: None, []),
-        (lambda script: script.records.clear(), ["false success", "lost"]),
-        (lambda script: script.records[0].update(key="/k/2"), ["false success", "lost"]),
+        (lambda script: script.on_disk.clear(), ["false success", "lost"]),
+        (
+            lambda script: setattr(script.lines[0], "content", "B"),
+            ["false success", "lost", "wrong last value"],
+        ),
         (lambda script: script.served.update(m0=99), ["not read back"]),
         (lambda script: script.rows.clear(), ["lost", "unrecorded", "duplicate"]),
-        (lambda script: setattr(script.posts[0], "body", b"{}"), ["invented"]),
-        (lambda script: script.records.append(script.records[0] | {"id": "other"}), ["invented"]),
+        (lambda script: setattr(script.sends[0], "body", b"{}"), ["invented"]),
+        (lambda script: script.on_disk.add("other"), ["invented"]),
+        (lambda script: script.idle.update({(1, False): 6, (1, True): 40}), []),
+        (lambda script: script.idle.update({(1, False): 7, (1, True): 41}), ["idle", "idle"]),
+        (lambda script: script.pauses.extend([0, 9]), ["sent in a pause"]),
     ],
 )
 def test_a_success_must_be_backed_by_everything_else(script, spoil, kinds):
@@ -77,7 +101,7 @@ def test_an_entry_may_not_stay_open(script):
     assert script.verdict() == {"stuck": 1}
 
 
-@pytest.mark.parametrize(("looks", "expected"), [(0, "duplicate"), (3, "duplicate"), (4, checker.LATE)])
+@pytest.mark.parametrize(("looks", "expected"), [(0, "duplicate"), (3, "duplicate"), (4, copies.LATE)])
 def test_a_landing_is_late_only_after_two_looks_with_time_to_settle_between(script, looks, expected):
     call = script.begin(Write("/k", "A"))
     script.post(call, lands_after_looks=looks)
@@ -92,31 +116,116 @@ def test_one_late_landing_excuses_one_copy(script):
     script.post(call)
     script.deliver(call)
 
-    assert script.verdict() == {checker.LATE: 1, "duplicate": 1}
+    assert script.verdict() == {copies.LATE: 1, "duplicate": 1}
 
 
-@pytest.mark.parametrize(("at", "expected"), [(0, "duplicate"), (4, checker.JUMPED), (9, "duplicate")])
-def test_a_jump_excuses_only_the_send_that_it_follows(script, at, expected):
+@pytest.mark.parametrize(("looks", "expected"), [(3, "duplicate"), (4, copies.MENDED)])
+def test_a_line_that_a_mend_freed_after_the_proof_is_no_late_landing(script, looks, expected):
     call = script.begin(Write("/k", "A"))
-    script.post(call)
+    glued = script.post(call)
+    script.look(call.write, looks)
+    glued.freed = script.tick()
+    script.deliver(call)
+
+    assert script.verdict() == {expected: 1}
+
+
+def test_a_late_landing_that_was_adopted_excuses_no_other_copy(script):
+    for looks in (0, 4):
+        call = script.begin(Write("/k", "A"))
+        line = script.post(call, lands_after_looks=looks)
+        script.record(call, State.CONFIRMED if looks else State.REJECTED, line.id if looks else None)
+        call.ended = script.tick()
+
+    assert script.verdict() == {"duplicate": 1}
+
+
+@pytest.mark.parametrize(
+    ("at", "is_served", "expected"),
+    [(0, True, "duplicate"), (4, True, copies.JUMPED), (4, False, "duplicate"), (9, True, "duplicate")],
+)
+def test_a_jump_excuses_only_a_record_that_it_made_look_old(script, at, is_served, expected):
+    call = script.begin(Write("/k", "A"))
+    line = script.post(call)
+    script.served[line.id] = script.tick() if is_served else 99
     script.deliver(call)
     script.jumps.append(at)
 
     assert script.verdict() == {expected: 1}
 
 
+@pytest.mark.parametrize(("looks", "expected"), [(0, "duplicate"), (4, copies.DELETED)])
+def test_an_outsiders_delete_excuses_a_resend_after_the_proof(script, looks, expected):
+    call = script.begin(Write("/k", "A"))
+    script.write(call.write.place, None, old_id=script.post(call).id)
+    script.look(call.write, looks)
+    script.deliver(call)
+
+    assert script.verdict() == {expected: 1}
+
+
 @pytest.mark.parametrize(
     ("between", "headers", "expected"),
-    [("", {}, "duplicate"), ("B", {}, checker.REPLAYED), ("B", {"Idempotency-Key": "1"}, "duplicate")],
+    [
+        ("", {}, "duplicate"),
+        ("A", {}, "duplicate"),
+        ("B", {}, copies.REPLAYED),
+        ("B", {"Idempotency-Key": "1"}, "duplicate"),
+    ],
 )
 def test_a_retry_may_add_a_copy_only_once_its_value_is_overwritten(script, between, headers, expected):
     write = Write("/k", "A", headers=headers)
     script.deliver(script.begin(write), status=503)
     for content in between:
-        script.deliver(script.begin(Write("/k", content)))
+        script.deliver(script.begin(Write("/k", content, headers={"X-API-Key": "another"})))
     script.deliver(script.begin(write))
 
     assert script.verdict() == {expected: 1}
+
+
+def test_a_retry_may_add_a_copy_of_a_value_that_landed_again_unseen(script):
+    write = Write("/k", "A")
+    script.deliver(script.begin(write), status=503)
+    retry = script.begin(write)
+    script.write(write.place, "A")
+    script.deliver(retry)
+
+    assert script.verdict() == {copies.TWINNED: 1}
+
+
+@pytest.mark.parametrize(("stops", "expected"), [(True, copies.REPLAYED), (False, "duplicate")])
+def test_a_spool_that_was_replayed_in_an_outage_adds_a_copy_only_where_it_stops(script, stops, expected):
+    writes = [Write("/k", content, agent=SCHEDULER) for content in "AB"]
+    firsts = [script.begin(write) for write in writes]
+    for call in firsts:
+        script.record(call, State.PENDING)
+    for call in firsts:
+        script.join(call.write, call)
+    for call in firsts:
+        script.deliver(call, status=503)
+    script.deliver(script.begin(writes[0]))
+    if not stops:
+        script.deliver(script.begin(Write("/k", "C", agent=SCHEDULER)))
+
+    assert script.verdict() == {expected: 1}
+
+
+@pytest.mark.parametrize(
+    ("spoil", "kinds"),
+    [
+        (lambda script: None, []),
+        (lambda script: setattr(script.lines[1], "at", 99), ["false success"]),
+        (lambda script: script.asked.clear(), ["not read back"]),
+        (lambda script: setattr(script, "deadline", 0), ["too late"]),
+        (lambda script: script.record(script.calls["call-2"], State.REJECTED), ["false failure"]),
+    ],
+)
+def test_a_removal_is_made_in_time_seen_and_told_as_it_was(script, spoil, kinds):
+    old_id = script.deliver(script.begin(Write("/k", "A"))).memory_id
+    script.deliver(script.begin(Write("/k", None, old_id=old_id)))
+    spoil(script)
+
+    assert script.verdict() == Counter(kinds)
 
 
 def test_two_writes_of_one_value_are_no_duplicate(script):
@@ -129,6 +238,7 @@ def test_two_writes_of_one_value_are_no_duplicate(script):
 def test_records_must_stand_in_the_order_of_their_writes(script):
     for content in "AB":
         script.deliver(script.begin(Write("/k", content)))
-    script.records.reverse()
+    script.lines.reverse()
 
-    assert script.verdict() == {"out of order": 2}  # by the outbox, and by what the callers saw
+    # By the outbox, and by what the callers saw.
+    assert script.verdict() == {"out of order": 2, "wrong last value": 1}

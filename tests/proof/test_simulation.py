@@ -3,18 +3,40 @@
 import os
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
 from tests.harness import ROOT
+from tests.proof.copies import LIMITS
 from tests.proof.simulation import never_occurred, simulate, simulate_all
+from tests.proof.weather import EXTRAS
 
 
-@pytest.mark.timeout(600)
-def test_the_promises_hold_through_every_fault_and_move():
-    failures, tally = simulate_all(range(250))
+@pytest.mark.parametrize("first", range(0, 120, 20))
+def test_the_promises_hold(first):
+    failures, _ = simulate_all(range(first, first + 20))
 
     assert not failures, "\n".join(failures)
+
+
+def test_the_promises_hold_for_a_long_backlog():
+    run = simulate(0, only={"long backlog", "reset after storing"})
+
+    assert not run.violations, str(run)
+    assert run.tally["totals", "runs of over 40 entries"] == 1
+
+
+def test_every_common_fault_and_every_move_occurs():
+    """The soak asks for the rare faults too, and for each limit."""
+    tally = Counter(("copies", limit) for limit in LIMITS)
+    tally.update(("faults", extra) for extra, share in EXTRAS.items() if share < 0.1)
+    for run in map(simulate, range(120, 400)):
+        assert not run.violations, str(run)
+        tally.update(run.tally)
+        if not never_occurred(tally):
+            break
+
     assert never_occurred(tally) == []
 
 

@@ -6,22 +6,24 @@ from functools import partial
 
 from outbox.listing import Filter
 from outbox.states import FINISHED, OPEN, Move, State
-from proxy.delivery import mending
+from proxy.delivery import mending, sweeper
 from proxy.delivery.policy import Policy
-from tests.proof.history import History, Write
+from tests.proof.callers import Callers
+from tests.proof.history import TAG, History
 from tests.proof.life import Life
-from tests.proof.network import API_KEYS, Upstream
-from tests.proof.weather import OF_A_CALL, Weather
+from tests.proof.network import HANGING, NAMESPACES, Upstream
+from tests.proof.weather import Weather
 
 _EPOCH = 1_786_000_000.0
 # Seconds of faults, and then the most that draining may take.
-_STORM, _CALM = 20, 1800
-_NAMESPACES = ("h3", "h3", "h3", "default")
+_STORM, _CALM = 20, 3600
+_POLL, _SLOW_POLL = sweeper._POLL, 5
+_HEADS = "SELECT id, version, cause IS NOT NULL FROM heads WHERE coalesce(due_at, 0) <= ? AND namespace != ?"
 
 
 class World:
-    def __init__(self, seed, folder):
-        self.weather = weather = Weather(seed)
+    def __init__(self, seed, folder, **options):
+        self.weather = weather = Weather(seed, **options)
         self.path = folder / "outbox.db"
         self.policy = Policy(
             deadline=weather.choice([1, 3, 8]),
@@ -32,7 +34,7 @@ class World:
         self.sync_time = weather.choice([0.0005, 0.005, 0.05])
         self.defects = []
         self._time = asyncio.get_running_loop().time
-        self.history = History(self._time, settle=self.policy.settle)
+        self.history = History(self._time, settle=self.policy.settle, deadline=self.policy.deadline)
         self.upstream = Upstream(
             folder / "namespaces",
             weather,
@@ -41,7 +43,8 @@ class World:
             clock=lambda: _EPOCH + self._time(),
         )
         self._clock_error = 0.0
-        self._life = None
+        self.life = None
+        self._is_paused = False
         self._callers = []
         self._notes = []
 
@@ -50,15 +53,18 @@ class World:
         return _EPOCH + self._time() + self._clock_error
 
     async def run(self):
+        try:
+            await self._run()
+        finally:
+            sweeper._POLL = _POLL
+
+    async def _run(self):
         weather = self.weather
         asyncio.get_running_loop().set_exception_handler(lambda _, context: self._unhandled(context))
-        if "clock skew" in weather.faults:
-            weather.struck["clock skew"] += 1
+        if weather.strikes("clock skew"):
             self.upstream.brain.clock_skew = weather.choice([-1, 1]) * weather.choice([1.5, 30, 3600])
-        supervisor = asyncio.create_task(self._supervise())
-        self._callers = callers = [
-            asyncio.create_task(self._caller(name)) for name in "pqr"[: weather.randint(2, 3)]
-        ]
+        background = [asyncio.create_task(each) for each in (self._supervise(), self._watch_for_idling())]
+        self._callers = callers = Callers(self).start()
         episodes = {
             "refused": self._outage,
             "blind namespace": self._blindness,
@@ -66,24 +72,30 @@ class World:
             "clock jump": self._jump,
             "orderly restart": self._restart,
             "operator": self._operate,
+            "pause": self._pause,
         }
+        # Polls for another process's changes would be a third of the cost of a run that has none.
+        sweeper._POLL = _POLL if weather.faults & {"operator", "pause"} else _SLOW_POLL
         await asyncio.gather(
             *(self._twice(act) for fault, act in episodes.items() if fault in weather.faults)
         )
+        sweeper._POLL = _SLOW_POLL
         await asyncio.wait(callers, timeout=max(_STORM - self._time(), 0))
         weather.clear()
         self._note("the faults stop")
         with suppress(TimeoutError):  # the checker then names what is stuck
             async with asyncio.timeout(_CALM):
                 await asyncio.gather(*callers)
-                while not self._is_drained():  # noqa: ASYNC110
+                while not self._is_drained():
+                    self._refill()
                     await asyncio.sleep(1)
-        while self._life.is_over:  # noqa: ASYNC110
+        while self.life.is_over:  # noqa: ASYNC110
             await asyncio.sleep(1)
-        self.history.close(self.upstream.brain, self._life.disk.edits)
-        supervisor.cancel()
-        with suppress(asyncio.CancelledError):
-            await supervisor
+        self.history.close(self.upstream.brain, self.life.disk.edits)
+        for task in background:
+            task.cancel()
+            with suppress(asyncio.CancelledError):
+                await task
 
     def _unhandled(self, context):
         # A life that is cut short leaves futures behind that nobody asks.
@@ -91,58 +103,38 @@ class World:
             self.defects.append(f"{context['message']}: {context.get('exception')!r}")
 
     def _is_drained(self):
-        if self._life.is_over or self.upstream.unhandled:
+        if self.life.is_over or self.upstream.unhandled:
             return False
-        counts = self._life.disk.edits.counts()
+        counts = self.life.disk.edits.counts()
         return not any(counts[state] for state in OPEN)
+
+    def _refill(self):
+        """An emptied namespace looks unreadable until the next write, unless the outbox saw it all."""
+        brain, lines = self.upstream.brain, self.history.lines
+        doubtful = {line.place[0] for line in lines if not (line.content or line.send)}
+        for namespace in sorted(doubtful | self.upstream.misreported):
+            if any(line.place[0] == namespace for line in lines) and not brain.records(namespace):
+                brain.seed(namespace, "/next", "the next write")
 
     async def _supervise(self):
         while True:
-            self._life = Life(self)
-            await self._life.live()
+            self.life = Life(self)
+            await self.life.live()
             self._note("the proxy is gone")
             await asyncio.sleep(self.weather.choice([0.05, 1, 3]))
 
-    # Callers
-
-    async def _caller(self, name):
-        """Writes ticks of its own, and a few values to a key that the callers share."""
-        weather = self.weather
-        credential = {"X-API-Key": weather.choice(API_KEYS)} if self.upstream.brain.api_keys else {}
-        patience, pause = weather.choice([1, 3, 8]), weather.choice([0.01, 0.5, 2])
-        for number in range(weather.randint(1, 3)):
-            await asyncio.sleep(weather.expovariate(1 / pause))
-            write = self._new_write(name, number, credential)
-            for _ in range(patience):
-                call = await self._call(write)
-                if call.heard and call.status and call.status not in (429, 503):
-                    break
-                await asyncio.sleep(weather.uniform(0.05, 3))
-
-    def _new_write(self, name, number, credential):
-        weather, chance = self.weather, self.weather.random()
-        write = Write("/status", weather.choice(["A", "A", "B", f"{name}{number}"]), headers=dict(credential))
-        if weather.random() < 0.35:
-            write = Write(f"/tick/{name}/{10**number}", f"{name}{number}", "h3", headers=dict(credential))
-            write.namespace = weather.choice(_NAMESPACES)
-        if chance < 0.1:
-            write.headers["Idempotency-Key"] = f"{name}{number}"
-        elif chance < 0.15:
-            write.headers["If-None-Match"] = "*"
-        elif chance < 0.2:
-            write.domain, write.content = "no such domain", "refused"
-        elif chance < 0.3 and write.key != "/status":
-            write.namespace = None
-        return write
-
-    async def _call(self, write):
-        call, fault = self.history.begin(write), self.weather.draw(OF_A_CALL)
-        call.heard = fault != "answer lost"
-        if handler := self._life.take(call):
-            patience = self.weather.choice([0.002, 0.05, 2]) * self.weather.random()
-            await asyncio.wait([handler], timeout=patience if fault == "caller hangs up" else None)
-            handler.cancel()
-        return call
+    async def _watch_for_idling(self):
+        """Notes how long the proxy does nothing at all, although it is some entry's turn."""
+        seen, idle = {}, self.history.idle
+        while True:
+            await asyncio.sleep(2)
+            life, now = self.life, self._time()
+            may_work = not (life.is_over or self._is_paused or self.upstream.outages)
+            heads = life.disk.connection.execute(_HEADS, [self.now(), HANGING]).fetchall() if may_work else ()
+            seen = {head: seen.get(head, now) for head in heads}
+            for (entry_id, _, has_cause), since in seen.items():
+                key = (entry_id, bool(has_cause))
+                idle[key] = max(idle.get(key, 0), now - max(since, life.idle_since()))
 
     # Episodes
 
@@ -159,17 +151,16 @@ class World:
         self._note("an episode ends")
 
     async def _outage(self):
-        self.upstream.is_down = True
-        await self._last()
-        self.upstream.is_down = False
+        with self.upstream.outage():
+            await self._last()
 
     async def _blindness(self):
-        self.upstream.blind.add(self.weather.choice(_NAMESPACES))
+        self.upstream.blind.add(self.weather.choice(NAMESPACES))
         await self._last()
         self.upstream.blind.clear()
 
     async def _tear(self):
-        self.upstream.tear(namespace := self.weather.choice(_NAMESPACES))
+        self.upstream.tear(namespace := self.weather.choice(NAMESPACES))
         await self._last()
         self.upstream.mend(namespace)
 
@@ -185,13 +176,27 @@ class World:
             self.history.jumps.append(self._time())
 
     async def _restart(self):
-        if self._life.driver and not self._life.is_over:
+        if self.life.driver and not self.life.is_over:
             self.weather.struck["orderly restart"] += 1
-            await self._life.stop()
+            await self.life.stop()
+
+    async def _pause(self):
+        self.weather.struck["pause"] += 1
+        await self._set_paused(True)
+        await self._last()
+        await self._set_paused(False)
+
+    async def _set_paused(self, paused):
+        while self._is_paused != paused:
+            if not self.life.is_over:
+                self.life.disk.edit_from_outside(partial(mending.set_paused, paused=paused))
+                self._is_paused = paused
+                self.history.pauses.append(self._time())
+            await asyncio.sleep(0.5)
 
     async def _operate(self):
-        weather, disk = self.weather, self._life.disk
-        if self._life.is_over:
+        weather, disk = self.weather, self.life.disk
+        if self.life.is_over:
             return
         entries = [entry for entry in disk.edits.matching(Filter()) if entry.state not in FINISHED]
         parked = [entry for entry in entries if entry.state is State.PARKED]
@@ -203,12 +208,19 @@ class World:
             change = partial(mending.discard, entry=entry, reason="not wanted", at=at)
         else:
             change = partial(mending.retry, entry=entry, how=mending.Retry(force=move is Move.FORCE), at=at)
-        with suppress(mending.Declined):
-            disk.edit_from_outside(change)
+
+        def noted(edits):
+            change(edits)
             weather.struck["operator"] += 1
-            if move is Move.FORCE:
-                tag = dict(disk.edits.request(entry.id).headers)["User-Agent"]
-                self.history.forced.append((self._time(), tag))
+            done = (self._time(), dict(edits.request(entry.id).headers)[TAG])
+            self.history.retried += [done] * (move is not Move.DISCARD)
+            self.history.forced += [done] * (move is Move.FORCE)
+
+        if self.life.driver and weather.strikes("operator within the process"):
+            self.life.edit_from_within(noted)
+        else:
+            with suppress(mending.Declined):
+                disk.edit_from_outside(noted)
 
     # For a reader of a replay
 
@@ -221,14 +233,18 @@ class World:
             lines.append((call.began, f"{call.tag} asks for {call.write}{' again' * call.is_retry}"))
             if call.status:
                 lines.append((call.ended, f"{call.tag} gets {call.status}, entry {call.entry_id}"))
-        for post in history.posts:
-            lines += [(post.sent, f"{post.tag} is posted"), (post.ended or 0, f"{post.tag}: the POST ends")]
-            if post.record_id:
-                lines.append((post.landed, f"{post.tag} lands as {post.record_id}"))
+        for send in history.sends:
+            lines += [
+                (send.sent, f"{send.tag}: a {send.method} goes out"),
+                (send.ended or 0, f"{send.tag}: it ends"),
+            ]
+        for line in history.lines:
+            what = f"writes {line.content} as" if line.content else "removes"
+            lines.append((line.at, f"{line.send.tag if line.send else 'an outsider'} {what} {line.id}"))
         lines += [(at, f"a look for {place}") for place, times in history.looks.items() for at in times]
         story = [f"{self.upstream.brain.generation}, {self.policy}"]
         story += [f"{at:11.6f} {text}" for at, text in sorted(lines)]
-        for entry, tag, _, events in history.rows.values():
+        for entry, tag, _, events, _ in history.rows.values():
             steps = ", ".join(f"{event.action} {event.at - _EPOCH:.3f}" for event in events)
             story.append(f"entry {entry.id} of {tag} is {entry.state} as {entry.memory_id}: {steps}")
         return story
