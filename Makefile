@@ -5,7 +5,7 @@ DEV := .venv/dev
 FUZZ := .venv/fuzz
 OLDEST := .venv/oldest
 
-.PHONY: run demo test pytest test-oldest soak fuzz test-image lint bench bench-reconcile bench-fleet bench-inspection bench-checking clean
+.PHONY: run demo test pytest test-oldest soak fuzz test-image lint bench bench-reconcile bench-fleet bench-inspection bench-checking bench-bridge clean
 
 # Flags go in ARGS: make run ARGS="--upstream http://127.0.0.1:3001"
 run: $(RUN)/installed
@@ -54,6 +54,9 @@ bench-reconcile: $(RUN)/installed
 
 bench-checking: $(RUN)/installed
 	$(RUN)/bin/python -m benchmarks.checking $(ARGS)
+
+bench-bridge: $(DEV)/installed
+	$(DEV)/bin/python -m benchmarks.bridge $(ARGS)
 
 bench-fleet: $(RUN)/installed
 	$(RUN)/bin/python -m benchmarks.fleet $(ARGS)

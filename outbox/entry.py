@@ -84,6 +84,7 @@ class Entry(NamedTuple):
     target_id: str | None = None
     halfway: bool = False
     sent_date: float | None = None
+    call_id: bytes | None = None
 
     @property
     def cause_code(self) -> Code | None:

@@ -117,6 +117,11 @@ class Queries(Listing, Room):
             [idempotency, credential_id],
         )
 
+    def with_call_id(self, call_id: bytes) -> Entry | None:
+        return self._first(
+            "entries WHERE call_id = ? AND state NOT IN ('rejected', 'discarded') ORDER BY id DESC", [call_id]
+        )
+
     def with_credit(self, fingerprint: bytes, *, since: float) -> Entry | None:
         """The latest entry for this write that has a credit and was not given up."""
         return self._first(

@@ -63,6 +63,8 @@ CREATE TABLE entries (
     halfway        INTEGER NOT NULL DEFAULT 0 CHECK (halfway IN (0, 1)),
     -- first_sent_at on DuckBrain's clock, if that was known then.
     sent_date      REAL,
+    -- A hash of the fingerprint and of its caller's name for this one call, by which a resend is known.
+    call_id        BLOB,
 
     CONSTRAINT read_back_has_an_id CHECK (
         state NOT IN ('posted', 'confirmed') OR (memory_id IS NOT NULL AND namespace != '')),
@@ -83,6 +85,7 @@ CREATE INDEX entries_by_age ON entries (created_at);
 CREATE INDEX entries_by_memory_id ON entries (memory_id) WHERE memory_id IS NOT NULL;
 CREATE INDEX entries_by_idempotency ON entries (idempotency) WHERE idempotency IS NOT NULL;
 CREATE INDEX entries_by_restores ON entries (restores) WHERE restores IS NOT NULL;
+CREATE INDEX entries_by_call ON entries (call_id) WHERE call_id IS NOT NULL;
 CREATE INDEX entries_by_target ON entries (target_id) WHERE target_id IS NOT NULL;
 CREATE INDEX queues ON entries (key, namespace, position) WHERE state IN ('pending', 'unknown', 'posted');
 
@@ -243,6 +246,14 @@ BEGIN
     SELECT 'pruned_until', old.updated_at WHERE old.memory_id IS NOT NULL OR old.first_sent_at IS NOT NULL
     ON CONFLICT DO UPDATE SET value = max(value, excluded.value);
 END;
+
+-- DuckBrain's last results for the requests that begin an MCP session. `answers.py` bounds them.
+CREATE TABLE answers (
+    credential_id BLOB NOT NULL,
+    request       TEXT NOT NULL,
+    result        BLOB NOT NULL,
+    UNIQUE (credential_id, request)
+) STRICT;
 
 -- Where DuckBrain put the last REST write that had no namespace in its query.
 CREATE TABLE landings (

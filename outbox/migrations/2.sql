@@ -11,6 +11,7 @@ ALTER TABLE entries ADD COLUMN
 ALTER TABLE entries ADD COLUMN target_id TEXT;
 ALTER TABLE entries ADD COLUMN halfway INTEGER NOT NULL DEFAULT 0 CHECK (halfway IN (0, 1));
 ALTER TABLE entries ADD COLUMN sent_date REAL;
+ALTER TABLE entries ADD COLUMN call_id BLOB;
 ALTER TABLE history ADD COLUMN cause_code TEXT;
 ALTER TABLE credits ADD COLUMN times INTEGER NOT NULL DEFAULT 1;
 ALTER TABLE accepted ADD COLUMN bytes INTEGER NOT NULL DEFAULT 0;
@@ -22,8 +23,16 @@ UPDATE accepted SET bytes = used.bytes
 FROM (SELECT credential_id, sum(size) AS bytes FROM entries GROUP BY credential_id) AS used
 WHERE used.credential_id = accepted.credential_id;
 
+CREATE INDEX entries_by_call ON entries (call_id) WHERE call_id IS NOT NULL;
 CREATE INDEX entries_by_target ON entries (target_id) WHERE target_id IS NOT NULL;
 CREATE INDEX accepted_unused ON accepted (last_pruned) WHERE bytes = 0;
+
+CREATE TABLE answers (
+    credential_id BLOB NOT NULL,
+    request       TEXT NOT NULL,
+    result        BLOB NOT NULL,
+    UNIQUE (credential_id, request)
+) STRICT;
 
 CREATE TABLE originals (
     entry_id INTEGER PRIMARY KEY REFERENCES entries ON DELETE CASCADE,

@@ -14,6 +14,7 @@ from proxy.cli.demo import demo
 from proxy.cli.doctor import doctor
 from proxy.cli.entries import export, list_entries, show
 from proxy.cli.init import init
+from proxy.cli.mcp import mcp
 from proxy.cli.mend import ack, discard, retry
 from proxy.cli.output import CannotTell
 from proxy.cli.page import page
@@ -55,7 +56,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[serve, demo, doctor, status, page, outbox, init, reconcile, check, record, verify],
+    commands=[serve, mcp, demo, doctor, status, page, outbox, init, reconcile, check, record, verify],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="duckbrain-proxy", message="duckbrain-proxy %(version)s")

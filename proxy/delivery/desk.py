@@ -41,6 +41,7 @@ BY_DESK = "desk"
 _LEAST_TIME_TO_RECORD = 1.0
 # A change that has not started is given up this long before its deadline, so that its caller learns of it.
 _TIME_TO_GIVE_UP = 0.25
+_MOST_UNHEARD = 1000
 LARGEST_KEPT = 2**20
 _CODES = {"WRONG_KEY": Code.WRONG_KEY, "IDEMPOTENCY_KEY_REUSED": Code.IDEMPOTENCY_KEY_REUSED}
 
@@ -70,6 +71,7 @@ class Desk:
         self.needs_sweep = False
         # The credits of callers that are still waiting, which no repeat may spend.
         self._held_credits: set[int] = set()
+        self._unheard: dict[str, Admitted] = {}
         # Writes to one key are recorded in the order of their arrival, though one may need a read first.
         self._doors: WeakValueDictionary[Key, asyncio.Lock] = WeakValueDictionary()
         self._chores: set[asyncio.Future[Any]] = set()
@@ -150,9 +152,9 @@ class Desk:
 
     async def _record(self, submission: Submission, deadline: float) -> Admitted:
         try:
-            if submission.parcel.write.operation == Operation.CREATE:
-                return await self._record_create(submission, deadline)
-            return await self._record_change(submission, deadline)
+            is_create = submission.parcel.write.operation == Operation.CREATE
+            admitted = await (self._record_create if is_create else self._record_change)(submission, deadline)
+            return admitted._replace(call_id=submission.call_id)
         except TimeoutError:
             self.needs_sweep = True
             raise unusable(
@@ -350,6 +352,11 @@ class Desk:
 
     def settle(self, admitted: Admitted) -> None:
         """The caller has had its success. Should this not reach the disk, a credit merely lasts its day."""
+        if admitted.call_id:  # it may yet die with the answer, and its own caller try again
+            self._unheard[admitted.call_id] = admitted._replace(call_id=None, receipt=None)
+            if len(self._unheard) > _MOST_UNHEARD:
+                del self._unheard[next(iter(self._unheard))]
+            return
         spare, since = frozenset(self._held_credits if admitted.is_repeat else ()), self._now() - CREDIT_LIFE
 
         def change(edits: Edits) -> None:
@@ -359,6 +366,11 @@ class Desk:
                 replays.note_success(edits, admitted.entry, at=self._now())
 
         self.write_lazily(change)
+
+    def hear(self, call_id: str) -> None:
+        """The success of this call has been passed on."""
+        if admitted := self._unheard.pop(call_id, None):
+            self.settle(admitted)
 
     def leave_credit(self, admitted: Admitted) -> None:
         """The caller has had no success."""

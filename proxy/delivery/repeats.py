@@ -31,6 +31,8 @@ class Admitted(NamedTuple):
     paused: bool = False
     # It is a new entry, and no other holds it up.
     is_head: bool = False
+    # Its caller passes the answer on, and says under this name when it has.
+    call_id: str | None = None
 
 
 class Doubt(NamedTuple):
@@ -67,6 +69,12 @@ def admit(
     if earlier and draft.idempotency:
         is_parked = earlier.state is State.PARKED
         return _join(edits, (is_parked and _rejoin(edits, earlier, at=at)) or earlier, at=at)
+    if sent_before := draft.call_id and edits.with_call_id(draft.call_id):
+        if sent_before.state is State.CONFIRMED and checked is None:
+            return Doubt(sent_before)
+        # Whatever has been written to its key since, but a record that is gone is no success.
+        if sent_before.state is not State.PARKED and not (checked and checked.is_served is False):
+            return _join(edits, sent_before, at=at)
     if earlier is None:
         return enter(edits, draft, request, may_send=may_send)
 

@@ -96,7 +96,10 @@ def defer(edits: Edits, draft: Entry, request: Request, rewrite: Entry | None, *
     if rewrite:
         _withdraw(edits, rewrite, at=draft.created_at)
     due_at = None if is_down else draft.created_at + QUIET
-    edits.record(draft._replace(origin=ORIGIN, due_at=due_at, cause=None if is_down else _DEFERRED), request)
+    edits.record(
+        draft._replace(origin=ORIGIN, call_id=None, due_at=due_at, cause=None if is_down else _DEFERRED),
+        request,
+    )
 
 
 def withdraw_passed(edits: Edits, repeated: Entry, rewrite: Entry | None, *, at: float) -> None:

@@ -61,6 +61,7 @@ class Resident(Handover):
         if_absent: bool = False,
         within: float | None = None,
         is_patient: bool = False,
+        call_id: str | None = None,
     ) -> AsyncIterator[Outcome]:
         """Guard a request and `submit` it, as `serve` does. Answer the caller inside the block.
 
@@ -75,7 +76,11 @@ class Resident(Handover):
                     request, max_body=policy.max_body, guard=policy.guard, operation=operation
                 )
                 submission = Submission(
-                    parcel=parcel, credential=credential, idempotency_key=idempotency_key, if_absent=if_absent
+                    parcel=parcel,
+                    credential=credential,
+                    idempotency_key=idempotency_key,
+                    if_absent=if_absent,
+                    call_id=call_id,
                 )
                 try:
                     outcome = await stack.enter_async_context(
@@ -93,6 +98,11 @@ class Resident(Handover):
                     )
                 raise RefusedHere(refusal, entry) from None
             yield outcome
+
+    def hear(self, call_id: str) -> None:
+        """As `Desk.hear`."""
+        for courier in filter(None, (self._courier, self._passive)):
+            courier.desk.hear(call_id)
 
     def _may_drive(self) -> bool:
         return True

@@ -90,6 +90,8 @@ class Submission:
     max_attempts: int | None = None
     # Until when its caller waits, if that is to be known to a driver in another process.
     awaited_until: float | None = None
+    # Marks every sending of one call. Unlike an idempotency key, a fresh one can still be a repeat.
+    call_id: str | None = None
 
     def draft(self, sealer: Sealer | None, *, at: float) -> Entry:
         """The entry that this would be as a new write. Only a credential needs `sealer`."""
@@ -115,6 +117,7 @@ class Submission:
             max_attempts=self.max_attempts,
             operation=Operation(write.operation),
             target_id=write.target_id or None,
+            call_id=_digest([self.call_id], fingerprint)[:16] if self.call_id else None,
         )
 
 

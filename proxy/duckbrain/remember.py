@@ -21,6 +21,7 @@ from proxy.duckbrain.write import (
 )
 
 TOOL = "remember"
+DOMAINS = ("person", "event", "concept", "message", "config", "raw_note")
 
 _JSON = ("Content-Type", "application/json")
 _STORED = ("content", "author")
@@ -65,6 +66,13 @@ def parse_remember(
     )
 
 
+def fault_in(call: rpc.Message) -> str | None:
+    """What the tool's schema refuses, of that which the guard leaves for DuckBrain to judge."""
+    if call.arguments.get("domain") not in DOMAINS:
+        return f"`domain` is none of {', '.join(DOMAINS)}"
+    return None if isinstance(call.arguments.get("attributes"), dict) else "`attributes` must be an object"
+
+
 def only_call(
     tool: str, headers: Iterable[tuple[str, str]], body: bytes, *, limit: int
 ) -> tuple[rpc.Message, bytes]:
@@ -101,9 +109,17 @@ def addressed_call(sending: Sending, write: Write, namespace: str) -> Sending:
     """Only the body can name a namespace, so a call that names none has to be written out anew."""
     if write.namespace:
         return sending
-    call = json.loads(write.text, parse_int=as_stored, parse_float=as_stored)
-    call["params"]["arguments"]["namespace"] = namespace
-    return sending[0], (("Accept", ", ".join(_ANSWER_TYPES)), _JSON), rpc.as_body(call)
+    target, headers, _ = sending
+    of_mcp = (pair for pair in headers if pair[0].lower().startswith("mcp-"))
+    body = rpc.as_body(in_namespace(write.text, namespace))
+    return target, (("Accept", ", ".join(_ANSWER_TYPES)), _JSON, *of_mcp), body
+
+
+def in_namespace(text: str, namespace: str) -> dict[str, Any]:
+    """The call of a tool in `text`, with this namespace among its arguments."""
+    call: dict[str, Any] = json.loads(text, parse_int=as_stored, parse_float=as_stored)
+    call["params"].setdefault("arguments", {})["namespace"] = namespace
+    return call
 
 
 def as_stored(literal: str) -> int | float | None:

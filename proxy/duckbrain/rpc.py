@@ -35,6 +35,15 @@ class Message(NamedTuple):
         return given if isinstance(given, str) else None
 
     @property
+    def method(self) -> str:
+        given = self.fields.get("method")
+        return given if isinstance(given, str) else ""
+
+    @property
+    def is_notification(self) -> bool:
+        return not self.has_id and self.method.startswith("notifications/")
+
+    @property
     def params(self) -> dict[str, Any]:
         return as_object(self.fields.get("params"))
 

@@ -18,6 +18,10 @@ def json_answer(status: int, body: Mapping[str, object]) -> web.Response:
     return web.Response(status=status, text=json.dumps(body), content_type="application/json")
 
 
+def body_of(response: web.Response) -> bytes:
+    return response.body if isinstance(response.body, bytes) else b""
+
+
 class OwnError(web.Response):
     """Made by the proxy, not by DuckBrain."""
 

@@ -17,6 +17,7 @@ from proxy.duckbrain.write import is_write
 from proxy.notify.monitor import Monitor
 from proxy.server import answers, logsink
 from proxy.server.connections import follow_answer
+from proxy.server.handshake import Handshake
 from proxy.server.headers import host_name, is_loopback
 from proxy.server.intercept import Intercept, Unread
 from proxy.server.mcp import Mcp
@@ -50,7 +51,7 @@ class _Routes:
         observer = Observer(outbox, driver.courier.metrics, settings.policy)
         self._pass_through = PassThrough(streams, observer, timeout=settings.policy.upstream_timeout)
         self._page = page
-        self._mcp = Mcp(self._intercept, self._pass_through, settings.policy)
+        self._mcp = Mcp(self._intercept, self._pass_through, settings.policy, Handshake(outbox))
         self._about = {"service": SERVICE, "version": version(SERVICE)}
 
     async def health(self, _: web.Request) -> web.Response:
@@ -104,6 +105,9 @@ class _Routes:
             return await self._metrics()
         if path == "/_proxy/outbox" and request.method in ("GET", "HEAD"):
             return await self._identity()
+        if path == "/_proxy/heard" and request.method == "POST":
+            self._driver.courier.desk.hear(request.headers.get("Outbox-Call-Id", ""))
+            return web.Response(status=204)
         if path == "/_proxy" or path.startswith("/_proxy/"):
             page = await self._page(request, path)
             return answers.error(404, "NOT_FOUND", "the proxy has no such route") if page is None else page

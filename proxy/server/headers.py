@@ -21,6 +21,8 @@ _RECORDED = (
     "Accept",
     "Content-Encoding",
     "Content-Type",
+    "Mcp-Method",
+    "Mcp-Name",
     "MCP-Protocol-Version",
     "Traceparent",
     "User-Agent",

@@ -106,10 +106,12 @@ class Intercept:
         except Refusal as refusal:
             return await self.refuse(request, refusal, recorded, deadline, operation)
         write, key = parcel.write, idempotency_key(request.headers.get("Idempotency-Key"))
+        call_id = request.headers.get("Outbox-Call-Id")
         submission = Submission(
             parcel=parcel,
             credential=credential_in(request.headers.items()),
             idempotency_key=f"{key}\n{part}" if key and part is not None else key,
+            call_id=call_id if part is None else None,
             if_absent=operation is Operation.CREATE and _is_conditional(request),
             origin=origin if (origin := request.headers.get("Outbox-Origin")) in _ORIGINS else "caller",
             max_attempts=self._max_attempts(request.headers.get("Outbox-Max-Attempts", "")),

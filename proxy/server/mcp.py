@@ -1,6 +1,7 @@
 """`POST /mcp`: `remember` and `forget` are writes like any other, and every other message passes through."""
 
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from typing import Any
 
 from aiohttp import web
@@ -8,23 +9,29 @@ from aiohttp import web
 from outbox.entry import Headers, Operation, Request
 from proxy.delivery.holds import monotonic
 from proxy.delivery.policy import Policy
-from proxy.duckbrain import bypass, changes, remember, rpc
+from proxy.duckbrain import bypass, changes, remember, results, rpc
 from proxy.duckbrain.body import Refusal, is_json
 from proxy.server import answers
 from proxy.server.connections import is_listening
-from proxy.server.headers import JSON_TYPE, OF_THE_BODY, end_to_end, recorded_of
+from proxy.server.handshake import Handshake
+from proxy.server.headers import JSON_TYPE, OF_THE_BODY, credential_in, end_to_end, recorded_of
 from proxy.server.intercept import Intercept, Unread, send
 from proxy.server.passthrough import PassThrough
 
 _LONGEST_BATCH = 100  # DuckBrain's own limit
 _TIME_TO_RECORD_THE_REST = 1.0
-_INVALID_REQUEST = -32600
-_SERVER_ERROR = -32000
 _WRITES = {remember.TOOL: Operation.CREATE, changes.FORGET: Operation.REMOVE}
 
 
 class Mcp:
-    def __init__(self, intercept: Intercept, pass_through: PassThrough, policy: Policy) -> None:
+    def __init__(
+        self,
+        intercept: Intercept,
+        pass_through: PassThrough,
+        policy: Policy,
+        handshake: Handshake | None = None,
+    ) -> None:
+        self._handshake = handshake
         self._intercept = intercept
         self._pass_through = pass_through
         self._policy = policy
@@ -51,7 +58,7 @@ class Mcp:
                 return _protocol_error(await self._intercept.refuse(request, refusal, recorded, deadline))
             return await self._pass_through(request, target, body)
         if not has_write:
-            return await self._pass_through(request, target, body, bypass.in_mcp(envelope.messages))
+            return await self._without_write(request, recorded, envelope)
 
         response = web.StreamResponse()
         with suppress(ConnectionError):  # the caller may have gone, so its credits stay
@@ -63,6 +70,26 @@ class Mcp:
                         request, recorded, envelope.messages[0], deadline, until_answered
                     )
                 await send(request, response)
+        return response
+
+    async def _without_write(
+        self, request: web.BaseRequest, recorded: Request, envelope: rpc.Envelope
+    ) -> web.StreamResponse:
+        """DuckBrain's own answer, or while that is down one that lets the session go on."""
+        target, headers, body = recorded
+        message = envelope.messages[0] if envelope.messages and not envelope.is_batch else rpc.Message({}, "")
+        version = results.version_of(message, headers)
+        # Its answer is held, not streamed, and that way takes only plain UTF-8.
+        if (
+            self._handshake
+            and results.is_handshake(message)
+            and body == message.text.encode(errors="replace")
+        ):
+            ask = partial(self._pass_through.part, request, target, body, ())
+            return await self._handshake.answer(message, version, credential_in(request.headers.items()), ask)
+        response = await self._pass_through(request, target, body, bypass.in_mcp(envelope.messages))
+        if isinstance(response, web.Response) and not response.prepared:
+            return answer_of_relayed(message, response, version)
         return response
 
     async def _batch(
@@ -91,7 +118,7 @@ class Mcp:
         answer = _together(envelope.messages, parts)
         if not begun.prepared:
             return answer
-        await begun.write(_body(answer))
+        await begun.write(answers.body_of(answer))
         return begun
 
     async def _alone(
@@ -105,14 +132,15 @@ class Mcp:
         part: int | None = None,
     ) -> web.Response:
         added: Headers = ()
+        version = results.version_of(message, alone.headers)
         # A write is worth keeping past the deadline, but a slow disk must not be waited for a hundred times.
         is_too_late = part is not None and monotonic() > deadline + _TIME_TO_RECORD_THE_REST
-        if (operation := _operation(message)) and not is_too_late:
+        if (operation := operation_of(message)) and not is_too_late:
             try:
                 taking = self._intercept.take(
                     request, alone, deadline, until_answered, part=part, operation=operation
                 )
-                return _answer(message, await taking)
+                return answer_to(message, await taking, version)
             except Unread as unread:
                 added = unread.added
         within = None if part is None else round(deadline - monotonic(), 2)
@@ -121,7 +149,7 @@ class Mcp:
         text, changed = message.text.encode(errors="backslashreplace"), bypass.in_mcp([message])
         response = await self._pass_through.part(request, alone.target, text, changed, within)
         response.headers.extend(added)
-        return response
+        return answer_of_relayed(message, response, version) if part is None else response
 
 
 async def _probe(request: web.BaseRequest, answer: web.StreamResponse) -> None:
@@ -131,7 +159,7 @@ async def _probe(request: web.BaseRequest, answer: web.StreamResponse) -> None:
         await answer.write(b" ")
 
 
-def _operation(message: rpc.Message) -> Operation | None:
+def operation_of(message: rpc.Message) -> Operation | None:
     return next((operation for tool, operation in _WRITES.items() if message.calls(tool)), None)
 
 
@@ -139,30 +167,46 @@ def _has_write(messages: list[rpc.Message]) -> bool:
     """Raises `Refusal` for a batch that DuckBrain would refuse whole, if it has a memory to keep."""
     # Taken apart, an array within the array would be a batch of its own.
     if len(messages) <= _LONGEST_BATCH and all(message.fields for message in messages):
-        return any(map(_operation, messages))
+        return any(map(operation_of, messages))
     if any(message.calls(remember.TOOL) for message in messages):
         rule = f"a batch must hold only JSON-RPC messages, and at most {_LONGEST_BATCH}"
         raise Refusal(400, "VALIDATION_ERROR", rule)
     return False
 
 
-def _answer(call: rpc.Message, taken: web.Response) -> web.Response:
+def answer_to(call: rpc.Message, taken: web.Response, version: str) -> web.Response:
     """What the intercept says of a write, in MCP's shape and with this caller's id."""
     if isinstance(taken, answers.OwnError):
         if not call.has_id:
             return _protocol_error(taken)
-        response = rpc.tool_result({"success": False, **taken.fields}, is_error=True)
+        response = results.failure(call, taken.fields, version)
     elif taken.status == 200:
         [response] = _responses(taken)
     else:
         return taken  # DuckBrain refused the request itself: its credential, its headers, its envelope
-    return _instead_of(taken, 200, response | {"id": call.id})
+    # It is about the key. A call that names no namespace is advised to name one, which is no fault of it.
+    if (warning := taken.headers.get("Outbox-Warning")) and call.arguments.get("namespace"):
+        response = results.warned(response, warning)
+    return _instead_of(taken, 200, results.answering(call, response, version))
+
+
+def answer_of_relayed(call: rpc.Message, relayed: web.Response, version: str) -> web.Response:
+    """A tool that DuckBrain did not answer has failed, but the session has not."""
+    if not (relayed.status in results.DOWN and call.method == "tools/call" and call.has_id):
+        return relayed
+    if not isinstance(relayed, answers.OwnError):
+        cause = f"DuckBrain, or a gateway before it, answered {relayed.status}"
+        relayed = answers.error(relayed.status, "UPSTREAM_UNAVAILABLE", cause)
+    elif relayed.fields["code"] != "UPSTREAM_UNAVAILABLE":
+        return relayed
+    doubt = {"code": results.OUTCOME_UNKNOWN} if results.is_write(call) else {}
+    return _instead_of(relayed, 200, results.failure(call, {**relayed.fields, **doubt}, version))
 
 
 def _protocol_error(taken: answers.OwnError) -> web.Response:
     """For a request that has no call to answer."""
-    error = {"code": _INVALID_REQUEST, "message": taken.fields["error"], "data": taken.fields}
-    return _instead_of(taken, taken.status, {"jsonrpc": "2.0", "error": error, "id": None})
+    error = results.error(results.INVALID_REQUEST, str(taken.fields["error"]), taken.fields)
+    return _instead_of(taken, taken.status, error)
 
 
 def _together(messages: list[rpc.Message], parts: list[web.Response]) -> web.Response:
@@ -173,9 +217,9 @@ def _together(messages: list[rpc.Message], parts: list[web.Response]) -> web.Res
         if found := _responses(part):
             responses.append(found[0] | {"id": message.id})
         elif part.status != 202:
-            said = _body(part).decode(errors="replace")[:500]
-            error = {"code": _SERVER_ERROR, "message": f"HTTP {part.status}: {said}"}
-            responses.append({"jsonrpc": "2.0", "error": error, "id": message.id})
+            said = answers.body_of(part).decode(errors="replace")[:500]
+            error = results.error(results.SERVER_ERROR, f"HTTP {part.status}: {said}")
+            responses.append(error | {"id": message.id})
     # DuckBrain, too, gives a lone response bare.
     body = rpc.as_body(responses[0] if len(responses) == 1 else responses)
     warnings = {each for part in parts for each in part.headers.getall("Outbox-Warning", ())}
@@ -184,12 +228,8 @@ def _together(messages: list[rpc.Message], parts: list[web.Response]) -> web.Res
     )
 
 
-def _body(response: web.Response) -> bytes:
-    return response.body if isinstance(response.body, bytes) else b""
-
-
 def _responses(response: web.Response) -> list[dict[str, Any]]:
-    return rpc.responses_in(response.headers.items(), _body(response))
+    return rpc.responses_in(response.headers.items(), answers.body_of(response))
 
 
 def _instead_of(taken: web.Response, status: int, body: object) -> web.Response:

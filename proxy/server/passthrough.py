@@ -1,7 +1,7 @@
 """Every other request: streamed to DuckBrain and back, unchanged, and sent once."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -75,7 +75,7 @@ class PassThrough:
         changes = changes or in_head(request.method, target.partition("?")[0])
         if not changes:
             return await forward(Observation(self._observer))
-        return await self._observing(request, changes, forward)
+        return await self._observing(request.method, changes, forward)
 
     async def part(
         self,
@@ -86,26 +86,40 @@ class PassThrough:
         within: float | None = None,
     ) -> web.Response:
         """Send one JSON message of a batch alone, with the batch's headers, and hold its answer."""
+        return await self.alone(request.headers.items(), target, body, changes, within)
+
+    async def alone(
+        self,
+        given: Iterable[tuple[str, str]],
+        target: str,
+        body: bytes,
+        changes: Sequence[Bypass],
+        within: float | None = None,
+    ) -> web.Response:
+        """Post one JSON message, with the `given` headers, and hold its answer."""
         dropped = ("host", "expect", "accept-encoding", *OF_THE_BODY)
-        headers = (*one_spelling(end_to_end(request.headers.items(), without=dropped)), JSON_TYPE)
+        headers = (*one_spelling(end_to_end(given, without=dropped)), JSON_TYPE)
 
         async def forward(observation: Observation) -> web.Response:
             try:
                 reply = await self._client.request("POST", target, headers, body, within=within)
             except (NoReply, TooLarge) as error:
                 await observation.end(was_sent=not isinstance(error, NoReply) or error.sent)
-                cause = str(error) or "DuckBrain's answer is too large for a batch; send the message alone"
+                cause = (
+                    str(error)
+                    or "DuckBrain's answer is too large to hold; if it is in a batch, send it alone"
+                )
                 log.warning("passthrough.failed", method="POST", cause=cause)
                 return answers.error(502, "UPSTREAM_UNAVAILABLE", cause)
             await observation.end(status=reply.status)
             kept = end_to_end(reply.headers, without=("content-length",))
             return web.Response(status=reply.status, headers=kept, body=reply.body)
 
-        return await self._observing(request, changes, forward)
+        return await self._observing("POST", changes, forward)
 
     async def _observing(
         self,
-        request: web.BaseRequest,
+        method: str,
         changes: Sequence[Bypass],
         forward: Callable[[Observation], Awaitable[_Answer]],
     ) -> _Answer | web.Response:
@@ -115,7 +129,7 @@ class PassThrough:
             return await forward(observation)
         except OutboxError as error:
             await observation.end(was_sent=False)
-            log.error("removal.unrecorded", method=request.method, cause=str(error))
+            log.error("removal.unrecorded", method=method, cause=str(error))
             return answers.outbox_unavailable(
                 f"the removal could not be recorded, so it was not forwarded: {error}"
             )

@@ -53,3 +53,22 @@ def everywhere(brain):
 def tool_reply(text, **result):
     content = [{"type": "text", "text": text if isinstance(text, str) else json.dumps(text)}]
     return {"jsonrpc": "2.0", "id": 1, "result": {"content": content, **result}}
+
+
+def request(method, call_id=1, **params):
+    return {"jsonrpc": "2.0", "id": call_id, "method": method, "params": params}
+
+
+def initialize(version="2025-11-25", call_id=1):
+    client = {"name": "a test", "version": "1"}
+    return request("initialize", call_id, protocolVersion=version, capabilities={}, clientInfo=client)
+
+
+def tool_names(response):
+    return [tool["name"] for tool in response["result"]["tools"]]
+
+
+def refusal(response):
+    """What a tool error says."""
+    assert response["result"]["isError"] is True
+    return output(response)["error"]

@@ -1,0 +1,213 @@
+"""One client's session: which lines are calls, what each call waits for, and which get an answer."""
+
+import asyncio
+import json
+import re
+import secrets
+from collections.abc import AsyncIterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from proxy.bridge.first import first_answer
+from proxy.bridge.namespace import SWITCH, Namespace, may_switch
+from proxy.bridge.relay import Down, Failed, Relay
+from proxy.bridge.stdio import Oversized, Send
+from proxy.duckbrain import remember, results, rpc
+from proxy.duckbrain.body import Refusal
+from proxy.duckbrain.results import Json
+
+_JSON = (("Content-Type", "application/json"),)
+# Once the input has ended, a call that changes nothing is waited for this long.
+_LAST_WAIT = 5.0
+_ASK_FOR_TOOLS_EVERY = 5.0
+_MOST_AT_ONCE = 64
+_ID = rb'"id"\s*:\s*(-?\d{1,15}|"[ !#-\[\]-~]*")\s*'
+_VERSION = rb'\s*"jsonrpc"\s*:\s*"2.0"\s*'
+_ID_FIRST = re.compile(rb"^\s*\{(?:%b,)?(?:\s*\"method\"\s*:\s*\"[\w/]*\"\s*,)?\s*%b," % (_VERSION, _ID))
+_ID_LAST = re.compile(rb",\s*%b(?:,%b)?\}\s*$" % (_ID, _VERSION))
+
+
+@dataclass(eq=False)
+class _Call:
+    message: rpc.Message
+    # Makes every sending of it one write.
+    call_id: str = field(default_factory=lambda: secrets.token_hex(16))
+    is_cancelled: bool = False
+    task: "asyncio.Task[Json]" = field(init=False)
+    # Ends when the line that it came in has been answered.
+    answering: "asyncio.Task[None]" = field(init=False)
+
+    @property
+    def subject(self) -> str | None:
+        """What a write is about: a key, or a record's id."""
+        named = self.message.arguments.get("key" if self.message.calls(remember.TOOL) else "id")
+        return named if results.is_write(self.message) and isinstance(named, str) else None
+
+    @property
+    def response(self) -> Json | None:
+        """Once its task is done. None if the client wants none."""
+        is_wanted = self.message.has_id and not (self.is_cancelled or self.task.cancelled())
+        return self.task.result() if is_wanted else None
+
+    @property
+    def must_finish(self) -> bool:
+        return results.is_write(self.message) or may_switch(self.message)
+
+
+class Session:
+    def __init__(self, relay: Relay, send: Send, namespace: str | None) -> None:
+        self._relay = relay
+        self._send = send
+        self._namespace = Namespace(namespace) if namespace else None
+        self._version = ""
+        self._calls: set[_Call] = set()
+        self._answering: set[asyncio.Task[None]] = set()
+        self._room = {is_write: asyncio.Semaphore(_MOST_AT_ONCE) for is_write in (False, True)}
+        self._last_switch: _Call | None = None
+        self._last_write: dict[str, _Call] = {}
+        self._waiting_for_tools: asyncio.Task[None] | None = None
+
+    async def run(self, lines: AsyncIterable[bytes | Oversized]) -> None:
+        """Until `lines` end, and every write among them has its answer."""
+        async for line in lines:
+            if isinstance(line, Oversized) or line.strip():
+                self._receive(line)
+        if self._answering:
+            await asyncio.wait(self._answering, timeout=_LAST_WAIT)
+        for call in self._calls:
+            if not call.must_finish:
+                call.task.cancel()
+        await asyncio.gather(*self._answering)
+        if self._waiting_for_tools:
+            self._waiting_for_tools.cancel()
+            await asyncio.wait([self._waiting_for_tools])
+
+    def _receive(self, line: bytes | Oversized) -> None:
+        opened = _open(line)
+        is_batch = isinstance(opened, rpc.Envelope) and opened.is_batch
+        parts = list(map(self._begin, opened.messages)) if isinstance(opened, rpc.Envelope) else [opened]
+        answering = asyncio.create_task(self._answer(parts, is_batch))
+        self._answering.add(answering)
+        answering.add_done_callback(self._answering.discard)
+        for part in parts:
+            if isinstance(part, _Call):
+                part.answering = answering
+
+    async def _answer(self, parts: Sequence[_Call | Json | None], is_batch: bool) -> None:
+        calls = [part for part in parts if isinstance(part, _Call)]
+        if calls:
+            await asyncio.wait([call.task for call in calls])
+        given = [(part, part.response if isinstance(part, _Call) else part) for part in parts]
+        responses = [response for _, response in given if response]
+        if responses and await self._send(rpc.as_body(responses if is_batch else responses[0])):
+            for part, response in given:
+                if isinstance(part, _Call) and part.subject and response and results.is_success(response):
+                    await self._relay.hear(part.call_id)
+        for call in calls:
+            self._calls.remove(call)
+            if call.subject and self._last_write.get(call.subject) is call:
+                del self._last_write[call.subject]
+
+    def _begin(self, message: rpc.Message) -> _Call | Json | None:
+        """A call that is under way, or the answer to a message that is none."""
+        fields = message.fields
+        if "method" not in fields and ("result" in fields or "error" in fields):
+            return None
+        has_bad_id = message.has_id and not isinstance(message.id, str | int)
+        if fields.get("jsonrpc") != "2.0" or not message.method or has_bad_id:
+            rule = 'a request needs "jsonrpc": "2.0", a method, and an id that is a string or an integer'
+            return results.error(results.INVALID_REQUEST, rule) | {"id": message.id}
+        # None is relayed. DuckBrain keeps no session, so the id in a cancellation could be anybody's.
+        if message.is_notification:
+            if message.method == "notifications/cancelled":
+                self._cancel(message.params.get("requestId"))
+            return None
+
+        call = _Call(message)
+        # A switch holds for the calls that follow it and for no other, and writes to a key keep their order.
+        before = [self._last_switch] if self._last_switch and message.method == "tools/call" else []
+        if may_switch(message):
+            before += [each for each in self._calls if each.must_finish]
+            self._last_switch = call
+        previous = None
+        if call.subject:
+            previous, self._last_write[call.subject] = self._last_write.get(call.subject), call
+        call.task = asyncio.create_task(self._carry_out(call, before, previous))
+        self._calls.add(call)
+        return call
+
+    def _cancel(self, request_id: object) -> None:
+        for call in self._calls:
+            if call.message.has_id and call.message.id == request_id:
+                call.is_cancelled = True
+                if not call.must_finish:
+                    call.task.cancel()
+
+    async def _carry_out(self, call: _Call, before: list[_Call], previous: _Call | None) -> Json:
+        if waited_for := [each.task for each in before if not each.task.done()]:
+            await asyncio.wait(waited_for)
+        version = results.version_of(call.message) or self._version
+        try:
+            return await self._respond(call, previous, version)
+        except Failed as failed:
+            return results.failure(call.message, failed.fields, version)
+        except Exception as error:  # its text could hold a key
+            fault = Failed(results.OUTCOME_UNKNOWN, f"the bridge met a {type(error).__name__}")
+            return results.failure(call.message, fault.fields, version)
+
+    async def _respond(self, call: _Call, previous: _Call | None, version: str) -> Json:
+        namespace = self._namespace
+        message = namespace.filled_in(call.message) if namespace else call.message
+        if previous:  # until that is heard, the same words again would count as its retry
+            await asyncio.wait(
+                [previous.task if previous.answering is call.answering else previous.answering]
+            )
+        if namespace and message.calls(SWITCH):
+            return await namespace.switch(message, version, self._relay.namespaces)
+        async with self._room[results.is_write(message)]:
+            response = await self._ask(message, version, call.call_id)
+        if message.method == "initialize":
+            self._version = results.as_version(rpc.as_object(response.get("result")).get("protocolVersion"))
+        return namespace.seen(message, response) if namespace else response
+
+    async def _ask(self, message: rpc.Message, version: str, call_id: str) -> Json:
+        try:
+            return await self._relay.ask(message, version, call_id)
+        except Down:
+            if not results.is_handshake(message):
+                raise
+        if message.method == "tools/list" and not self._waiting_for_tools:
+            self._waiting_for_tools = asyncio.create_task(self._wait_for_tools(message, version))
+        return first_answer(message, version)
+
+    async def _wait_for_tools(self, listing: rpc.Message, version: str) -> None:
+        """The client has only `remember`. Tell it when there is more."""
+        while self._waiting_for_tools:
+            await asyncio.sleep(_ASK_FOR_TOOLS_EVERY)
+            with suppress(Failed):
+                await self._relay.ask(listing, version)
+                await self._send(
+                    rpc.as_body({"jsonrpc": "2.0", "method": "notifications/tools/list_changed"})
+                )
+                self._waiting_for_tools = None
+
+
+def _open(line: bytes | Oversized) -> rpc.Envelope | Json:
+    """Its messages, or the error that answers it."""
+    if isinstance(line, Oversized):
+        # Without its id, a client would wait for the call's answer for ever.
+        found = _ID_FIRST.search(line.head) or _ID_LAST.search(line.tail)
+        error = results.error(results.INVALID_REQUEST, "the line is too long, so nothing of it is stored")
+        return error | {"id": found and json.loads(found[1])}
+    try:
+        line.decode()  # DuckBrain would store a replacement character
+        envelope = rpc.open_envelope(_JSON, line.strip(), limit=len(line))
+    except UnicodeDecodeError:
+        return results.error(results.PARSE_ERROR, "the line is not UTF-8")
+    except Refusal as refusal:
+        return results.error(results.INVALID_REQUEST, str(refusal))
+    if envelope.messages:
+        return envelope
+    if envelope.is_batch:
+        return results.error(results.INVALID_REQUEST, "the batch is empty")
+    return results.error(results.PARSE_ERROR, "the line is not valid JSON")

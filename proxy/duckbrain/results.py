@@ -1,0 +1,138 @@
+"""What the proxy itself answers in MCP, over HTTP and stdio alike. No I/O."""
+
+import base64
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from proxy.duckbrain import changes, remember, rpc
+from proxy.duckbrain.write import header
+
+Json = dict[str, Any]
+
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+NO_SUCH_METHOD = -32601
+SERVER_ERROR = -32000
+# The code of an error about a write that may have been carried out, and has no entry to show for it.
+OUTCOME_UNKNOWN = "OUTCOME_UNKNOWN"
+# What a gateway says for a DuckBrain that is down, as does the proxy.
+DOWN = (502, 503, 504)
+# The requests that a session begins with.
+OPENING = ("initialize", "server/discover", "tools/list")
+
+# The versions of the spec whose sessions begin with `initialize`, oldest first.
+HANDSHAKE_VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
+# From this one on, each request names its version, and each result its type.
+_FIRST_STATELESS = "2026-07-28"
+_VERSION_IN_META = "io.modelcontextprotocol/protocolVersion"
+_CACHEABLE = ("server/discover", "tools/list")
+_NAMED_BY = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
+_OPEN = ("pending", "unknown", "posted")
+
+
+def is_write(message: rpc.Message) -> bool:
+    return message.calls(remember.TOOL) or message.calls(changes.FORGET)
+
+
+def is_handshake(message: rpc.Message) -> bool:
+    return message.method in (*OPENING, "ping") if message.has_id else message.is_notification
+
+
+def is_success(response: Json) -> bool:
+    return "result" in response and not rpc.as_object(response["result"]).get("isError")
+
+
+def as_version(value: object) -> str:
+    return value if isinstance(value, str) and re.fullmatch(r"\d{4}-\d\d-\d\d", value, re.ASCII) else ""
+
+
+def version_of(call: rpc.Message, headers: Iterable[tuple[str, str]] = ()) -> str:
+    """Empty if the request does not say."""
+    in_meta = rpc.as_object(call.params.get("_meta")).get(_VERSION_IN_META)
+    return as_version(in_meta) or as_version(header(headers, "mcp-protocol-version"))
+
+
+def headers_for(call: rpc.Message, version: str) -> tuple[tuple[str, str], ...]:
+    """What HTTP has to say of a call that came without it."""
+    headers = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
+    if version and call.method != "initialize":
+        headers["MCP-Protocol-Version"] = version
+    headers["Mcp-Method"] = _as_header(call.method)
+    if isinstance(name := call.params.get(_NAMED_BY.get(call.method, "")), str):
+        headers["Mcp-Name"] = _as_header(name)
+    return tuple(headers.items())
+
+
+def _as_header(text: str) -> str:
+    """The spec's spelling for text that a header cannot hold."""
+    if re.fullmatch(r"[!-~]+", text) and not text.startswith("=?base64?"):
+        return text
+    return f"=?base64?{base64.b64encode(text.encode(errors='replace')).decode()}?="
+
+
+def answering(call: rpc.Message, response: Json, version: str) -> Json:
+    """The response with this call's id, and with what its version requires: it may stem from another's."""
+    result = response.get("result")
+    if isinstance(result, dict) and version >= _FIRST_STATELESS:
+        uncached = {"ttlMs": 0, "cacheScope": "private"} if call.method in _CACHEABLE else {}
+        response = response | {"result": {"resultType": "complete"} | result | uncached}
+    return response | {"jsonrpc": "2.0", "id": call.id}
+
+
+def error(code: int, message: str, data: object = None) -> Json:
+    """It has no id yet."""
+    said = {"code": code, "message": message} | ({} if data is None else {"data": data})
+    return {"jsonrpc": "2.0", "error": said, "id": None}
+
+
+def failure(call: rpc.Message, fields: Mapping[str, Any], version: str) -> Json:
+    """For one of the proxy's errors. A client shows its agent a tool's result, and often nothing else."""
+    if call.method != "tools/call":
+        return answering(call, error(SERVER_ERROR, fields["error"], fields), version)
+    said = f"{_verdict(call, fields)} Cause: {fields['error']}"
+    output = {"success": False, **fields, "error": said}
+    return answering(call, rpc.tool_result(output, is_error=True), version)
+
+
+def _verdict(call: rpc.Message, fields: Mapping[str, Any]) -> str:
+    state = rpc.as_object(fields.get("outbox")).get("state")
+    is_doubtful = fields.get("code") == OUTCOME_UNKNOWN
+    if call.calls(remember.TOOL):
+        if state in _OPEN and (fault := remember.fault_in(call)):
+            return (
+                f"The memory is not stored, and DuckBrain will refuse it, since {fault}. Send it corrected."
+            )
+        if state in _OPEN:
+            return "The memory is queued and need not be sent again. Reads will show it once it is delivered."
+        if is_doubtful:
+            return "The memory may or may not be stored."
+        if state == "parked":  # its record may be there, but nothing will go on to find out
+            return "The memory is not stored, as far as the proxy can tell, and waits for an operator."
+        return "The memory is not stored."
+    if call.calls(changes.FORGET):
+        if is_doubtful or state in (*_OPEN, "parked"):
+            return "The memory may or may not be forgotten; call again to learn which."
+        return "The memory is not forgotten."
+    return "The call got no result from DuckBrain, which says nothing about what is stored there."
+
+
+def warned(response: Json, warning: str) -> Json:
+    """In a text of its own, so that the tool's output stays as DuckBrain gave it."""
+    result = rpc.as_object(response.get("result"))
+    if not isinstance(content := result.get("content"), list):
+        return response
+    added = {"type": "text", "text": f"Warning: {warning}"}
+    return response | {"result": result | {"content": [*content, added]}}
+
+
+def from_earlier(call: rpc.Message, result: Json | None) -> Json | None:
+    """The response to a request of the handshake, without DuckBrain. `result` is its last, if any."""
+    if result is None:
+        # A client that is refused `server/discover` turns to `initialize`.
+        lacking = {"ping": {"result": {}}, "server/discover": error(NO_SUCH_METHOD, "Method not found")}
+        return lacking.get(call.method)
+    # DuckBrain speaks every version up to the one that it agreed to.
+    asked = call.params.get("protocolVersion")
+    is_spoken = asked in HANDSHAKE_VERSIONS and str(asked) <= as_version(result.get("protocolVersion"))
+    return {"result": result | {"protocolVersion": asked} if is_spoken else result}
