@@ -5,6 +5,7 @@ import tomllib
 import pytest
 
 from proxy.cli import logs
+from proxy.reconcile.discovery import discover, find_repositories
 from proxy.server import run as server
 from proxy.testing import Fault
 from tests.reconcile.helpers import event, repo, run, run_id
@@ -157,6 +158,16 @@ async def test_odd_paths_survive_and_a_repository_is_found_once(operator, init, 
     seed("h3", "/tick/{}")
 
     assert [each["repo"] for each in (await init()).projects.values()] == [str(src / 'a "b" \\ é' / "h3")]
+
+
+async def test_each_step_is_told_as_progress(src):
+    for name in ("a", "b"):
+        repo(src / name)
+    steps = []
+
+    await discover(find_repositories([src], progress=steps.append), reads=None, progress=steps.append)
+
+    assert steps[-3:] == ["searching: 2 ledgers in 3 folders", "1 of 2, a", "2 of 2, b"]
 
 
 async def test_it_overwrites_nothing_and_says_what_it_lacks(init, seed, src, tmp_path, brain):
