@@ -93,6 +93,7 @@ async def _compare(name: str, bridged: Caller, straight: Caller, namespace: str,
                 key = f"/{name}/{side}/{number}"
                 memory = {"domain": "event", "attributes": {"n": number}, "embedding_text": "a memory " * 50}
                 arguments = {"key": key, "namespace": namespace} | (memory if tool == "remember" else {})
+                await asyncio.sleep(0.02)  # so that no call pays for what the other left to do
                 began = time.perf_counter()
                 output = await call(tool, arguments)
                 seconds[call].append(time.perf_counter() - began)

@@ -10,7 +10,18 @@ from outbox.reader import read_only
 from proxy.server.settings import Endpoint
 from proxy.testing import Fault, StandIn
 from tests.delivery.helpers import contents
-from tests.mcp.calls import initialize, output, refusal, remember, request, sends, tool_call, tool_names
+from tests.mcp.calls import (
+    initialize,
+    output,
+    refusal,
+    remember,
+    request,
+    send,
+    sends,
+    stored,
+    tool_call,
+    tool_names,
+)
 
 
 def entries(rig):
@@ -159,6 +170,17 @@ async def test_a_write_whose_answer_was_lost_is_not_made_twice(rig, brain, bridg
 
     assert output(said)["id"] == brain.records("h3")[0]["id"]
     assert contents(brain) == ["a memory", "somebody else's"]
+
+
+async def test_a_call_id_joins_only_while_its_record_is_there(rig, brain):
+    async def sent():
+        return stored(await send(rig, remember(), headers={"Outbox-Call-Id": "a call"}))
+
+    first = await sent()
+    await rig.post("/k", "somebody else's")
+    assert await sent() == first
+    await rig.request("DELETE", f"/api/memories/{first}?namespace=h3")
+    assert await sent() != first
 
 
 async def test_nothing_is_queued_in_an_outbox_that_is_not_the_proxy_s(
