@@ -39,7 +39,8 @@ class Costs:
         if rows < _FEW_ROWS:
             self._scan = _blend(self._scan, seconds)
         elif self._scan is not None and seconds > self._scan:
-            self._row = _blend(self._row, (seconds - self._scan) / rows)
+            # One slow scan must not pass for dear rows: a listing that is avoided is never measured again.
+            self._row = _blend(self._row, min((seconds - self._scan) / rows, 2 * self._row))
         if prefix is not None and (is_cut or rows >= _FEW_ROWS):
             if len(self._rows) >= _MOST_PREFIXES:
                 self._rows.clear()

@@ -77,3 +77,11 @@ async def test_november_is_asked_only_for_what_is_newer_than_the_sends(rig, brai
         "2021" < listing.query["after"] < brain.records("h3", "/tick/1")[0]["timestamp"],
         "domain" in listing.query,
     ) == (True, False)
+
+
+def test_one_slow_listing_does_not_rule_its_prefix_out():
+    costs = measured(1)
+
+    costs.learn("/", 10_000, 5)
+
+    assert [read.prefix for read in costs.plan(TWO_FAMILIES)] == ["/"]
