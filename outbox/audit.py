@@ -10,6 +10,11 @@ from outbox.queries import Queries
 _LATER = """entries INDEXED BY entries_by_key
     WHERE key = :key AND namespace IN (:namespace, '') AND position > :position AND operation != 'remove'"""
 
+# The entry `e` has a record that DuckBrain should serve.
+STANDING = """state = 'confirmed' AND operation != 'remove'
+    AND NOT EXISTS (SELECT 1 FROM removed WHERE entry_id = e.id)
+    AND NOT EXISTS (SELECT 1 FROM history WHERE entry_id = e.id AND action = 'write_off')"""
+
 
 class Remnant(NamedTuple):
     """All that a namespace served just before a change. Once these records have gone, it is empty."""
@@ -69,6 +74,12 @@ class Audit(Queries):
         """How the entry's record was removed through the proxy, if it was or may have been."""
         how: str | None = self._value("SELECT how FROM removed WHERE entry_id = ?", [entry.id])
         return how
+
+    def standing(self, memory_id: str) -> Entry | None:
+        """The confirmed entry of this record, if DuckBrain should serve that."""
+        return self._first(
+            f"entries AS e INDEXED BY entries_by_memory_id WHERE memory_id = ? AND {STANDING}", [memory_id]
+        )
 
     def is_target_taken(self, entry: Entry) -> bool:
         """Whether some other request is known to have removed this entry's target, or its namespace."""

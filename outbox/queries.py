@@ -150,6 +150,9 @@ class Queries(Listing, Room):
 
         return nearest("<", "DESC"), nearest(">", "ASC")
 
+    def is_accepted(self, credential_id: bytes) -> bool:
+        return bool(self._value("SELECT 1 FROM accepted WHERE credential_id = ?", [credential_id]))
+
     def owned(self, namespace: str, memory_ids: Iterable[str]) -> set[str]:
         """Those of these records that belong to some entry."""
         sql = "SELECT 1 FROM entries INDEXED BY entries_by_memory_id WHERE memory_id = ? AND namespace = ?"

@@ -425,11 +425,13 @@ CREATE TRIGGER trouble_noted INSTEAD OF INSERT ON troubled
 BEGIN
     INSERT INTO troubles (entry_id, code, subject, at, key, namespace)
     SELECT id,
-        -- Anyone can have an entry parked, by hanging up before it is refused. Nothing was promised for it.
+        -- Anyone can have an entry parked, by hanging up or using up the rate limit before it is refused.
         iif(label IS NULL AND origin = 'caller' AND cause_code IN ('credential_refused', 'refused')
-                AND EXISTS (SELECT 1 FROM history WHERE entry_id = e.id AND action = 'send' AND at = created_at)
+                AND EXISTS (SELECT 1 FROM history WHERE entry_id = e.id
+                    AND action IN ('send', 'wait') AND at = created_at)
                 AND NOT EXISTS (SELECT 1 FROM history WHERE entry_id = e.id
-                    AND (action IN ('retry', 'force') OR cause_code != e.cause_code)),
+                    AND (action IN ('retry', 'force') AND cause_code IS NULL
+                        OR cause_code NOT IN (e.cause_code, 'throttled', 'waiting'))),
             'strangers_parked', 'entries_parked'),
         CASE
             WHEN cause_code = 'overtaken' OR (is_unsent AND EXISTS (
@@ -484,8 +486,10 @@ WHEN new.state = 'confirmed' AND EXISTS (SELECT 1 FROM troubles)
 BEGIN
     UPDATE troubles SET streak = NULL WHERE streak = new.credential_id;
     DELETE FROM troubles WHERE entry_id = new.restores;
-    DELETE FROM troubles WHERE code = 'records_returned'
-        AND entry_id IN (SELECT id FROM entries WHERE target_id = new.target_id);
+    -- A record that has been changed at last: one that had returned, or one whose change was refused.
+    DELETE FROM troubles WHERE code IN ('records_returned', 'credential_refused', 'refused_in_a_row', 'writes_refused')
+        AND entry_id IN (
+            SELECT id FROM entries WHERE target_id = new.target_id AND new.operation IN (operation, 'remove'));
     UPDATE troubles SET subject = 'overtaken', key = NULL
     WHERE key = new.key AND namespace IN (new.namespace, '')
         AND (SELECT state = 'parked' AND position < new.position FROM entries WHERE id = entry_id);

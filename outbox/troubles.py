@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from outbox.audit import STANDING
 from outbox.edits import Edits
 from outbox.entry import Entry
 from outbox.queries import Queries
@@ -10,6 +11,7 @@ from outbox.states import OPEN, State
 
 # The one code whose entries are named only for a time.
 _PASSING = "writes_refused"
+_LAST_ID = 2**63 - 1
 
 
 class Group(NamedTuple):
@@ -79,7 +81,7 @@ class Troubles(Queries):
                 (each, max(each.due_at or 0, each.first_sent_at or each.updated_at))
                 for each in self._entries(
                     "entries WHERE state = ? AND id < ? ORDER BY id LIMIT 100",
-                    [state, entry.id if entry else 2**62],
+                    [state, entry.id if entry else _LAST_ID],
                 )
             )
         return min(waits, key=lambda wait: (wait[1], wait[0].id), default=None)
@@ -104,21 +106,19 @@ class Troubles(Queries):
         )
         return [name for (name,) in rows]
 
-    def newest_standing(self, namespace: str) -> Entry | None:
-        """The latest confirmed entry whose record DuckBrain should serve."""
+    def newest_standing(self, namespace: str, *, up_to: int = _LAST_ID) -> Entry | None:
+        """The latest entry, up to that id, whose record DuckBrain should serve."""
         return self._first(
-            """entries AS e INDEXED BY entries_by_namespace
-            WHERE namespace = ? AND state = 'confirmed' AND operation != 'remove'
-            AND NOT EXISTS (SELECT 1 FROM removed WHERE entry_id = e.id)
-            AND NOT EXISTS (SELECT 1 FROM history WHERE entry_id = e.id AND action = 'write_off')
-            ORDER BY id DESC""",
-            [namespace],
+            f"""entries AS e INDEXED BY entries_by_namespace
+            WHERE namespace = ? AND id <= ? AND {STANDING} ORDER BY id DESC""",
+            [namespace, up_to],
         )
 
     def last_confirmed(self, namespace: str) -> Entry | None:
+        """By time, as a retried entry is confirmed after later ones. It walks through the namespace."""
         return self._first(
             """entries INDEXED BY entries_by_namespace
-            WHERE namespace = ? AND state = 'confirmed' ORDER BY id DESC""",
+            WHERE namespace = ? AND state = 'confirmed' ORDER BY updated_at DESC, id DESC""",
             [namespace],
         )
 

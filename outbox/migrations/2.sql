@@ -170,9 +170,11 @@ BEGIN
     INSERT INTO troubles (entry_id, code, subject, at, key, namespace)
     SELECT id,
         iif(label IS NULL AND origin = 'caller' AND cause_code IN ('credential_refused', 'refused')
-                AND EXISTS (SELECT 1 FROM history WHERE entry_id = e.id AND action = 'send' AND at = created_at)
+                AND EXISTS (SELECT 1 FROM history WHERE entry_id = e.id
+                    AND action IN ('send', 'wait') AND at = created_at)
                 AND NOT EXISTS (SELECT 1 FROM history WHERE entry_id = e.id
-                    AND (action IN ('retry', 'force') OR cause_code != e.cause_code)),
+                    AND (action IN ('retry', 'force') AND cause_code IS NULL
+                        OR cause_code NOT IN (e.cause_code, 'throttled', 'waiting'))),
             'strangers_parked', 'entries_parked'),
         CASE
             WHEN cause_code = 'overtaken' OR (is_unsent AND EXISTS (
@@ -226,8 +228,9 @@ WHEN new.state = 'confirmed' AND EXISTS (SELECT 1 FROM troubles)
 BEGIN
     UPDATE troubles SET streak = NULL WHERE streak = new.credential_id;
     DELETE FROM troubles WHERE entry_id = new.restores;
-    DELETE FROM troubles WHERE code = 'records_returned'
-        AND entry_id IN (SELECT id FROM entries WHERE target_id = new.target_id);
+    DELETE FROM troubles WHERE code IN ('records_returned', 'credential_refused', 'refused_in_a_row', 'writes_refused')
+        AND entry_id IN (
+            SELECT id FROM entries WHERE target_id = new.target_id AND new.operation IN (operation, 'remove'));
     UPDATE troubles SET subject = 'overtaken', key = NULL
     WHERE key = new.key AND namespace IN (new.namespace, '')
         AND (SELECT state = 'parked' AND position < new.position FROM entries WHERE id = entry_id);

@@ -49,10 +49,12 @@ class Direct:
             response = await self._handshake.answer(
                 call, version, self._credential, lambda within: forward(within or SHORT_TIMEOUT)
             )
-        elif (operation := operation_of(call)) and (
-            taken := await self._take(request, operation, call_id)
-        ) is not None:
-            response = answer_to(call, taken, version)
+        elif operation := operation_of(call):
+            try:
+                response = answer_to(call, await self._take(request, operation, call_id), version)
+            except Unprotected as change:
+                response = answer_of_relayed(call, relayed := await forward(None), version)
+                await change.answered(relayed.status)
         else:
             response = answer_of_relayed(call, await forward(None), version)
         return Reply(response.status, tuple(response.headers.items()), answers.body_of(response))
@@ -60,8 +62,8 @@ class Direct:
     def hear(self, call_id: str) -> None:
         self._resident.hear(call_id)
 
-    async def _take(self, request: Request, operation: Operation, call_id: str) -> web.Response | None:
-        """None for a change that is DuckBrain's alone to answer."""
+    async def _take(self, request: Request, operation: Operation, call_id: str) -> web.Response:
+        """Raises `Unprotected`."""
         within = None if await self.knows_upstream() else _JUST_TO_RECORD
         taking = self._resident.take(
             request, credential=self._credential, operation=operation, within=within, call_id=call_id
@@ -73,8 +75,6 @@ class Direct:
             return answers.error(refusal.status, refusal.code, str(refusal), entry=refusal.entry)
         except NotStarted as error:
             return answers.not_carried_out(str(error), error.cause)
-        except Unprotected:
-            return None
 
     async def _forward(self, call: rpc.Message, request: Request, within: float | None) -> web.Response:
         timeout = self._resident.policy.upstream_timeout

@@ -11,11 +11,13 @@ from itertools import islice
 
 import structlog
 
+from outbox.audit import Audit
 from outbox.edits import Edits
 from outbox.entry import Headers, Operation
 from outbox.errors import OutboxError
 from outbox.queries import Queries
 from outbox.reader import read_only
+from outbox.states import State
 from outbox.store import Outbox
 from outbox.troubles import Amiss, Check, Troubles
 from proxy.checking.examine import AMISS, Examined, Job, examine, no_longer_amiss, on_a_thread
@@ -220,8 +222,8 @@ class Checker:
         handover = Handover.within_driver(self._outbox, self._courier, policy)
         writer = ThroughOutbox(handover, policy, policy.max_attempts, _WAIT_FOR_A_REWRITE, own.credential)
         remedies = Remedies(self._outbox, writer, policy.max_attempts, own.credential)
-        rewrites = (each for each in findings if each.remedy is Remedy.REWRITE)
-        allowed = list(islice(rewrites, min(own.max_writes, this_round.writes_left)))
+        most = min(own.max_writes, this_round.writes_left)
+        allowed = await self._outbox.read(partial(_to_rewrite, findings=findings, most=most))
         this_round.writes_left -= len(allowed)
         for finding in (*allowed, *(each for each in findings if each.remedy is Remedy.WRITE_OFF)):
             if finding.remedy is Remedy.REWRITE:
@@ -232,6 +234,16 @@ class Checker:
                 log.error("verify.not_restored", **about)
             else:
                 log.warning("verify.mended", **about, fate=done.fate.value)
+
+
+def _to_rewrite(queries: Queries, *, findings: list[Finding], most: int) -> list[Finding]:
+    """A parked rewrite waits for the operator: each further try would end a problem and begin it anew."""
+
+    def is_due(finding: Finding) -> bool:
+        earlier = Audit(queries).rewrite(finding.entry)
+        return not (earlier and earlier.state is State.PARKED)
+
+    return list(islice((each for each in findings if each.remedy is Remedy.REWRITE and is_due(each)), most))
 
 
 def _revise(edits: Edits, *, found: list[Amiss], ended: list[int]) -> None:

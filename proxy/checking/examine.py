@@ -61,7 +61,9 @@ async def examine(job: Job, get: Get) -> Examined:
             return bool(await reads.by_id(str(entry.memory_id))) != (entry.operation is Operation.REMOVE)
 
         troubles = Troubles(queries)
-        newest, last = troubles.newest_standing(job.namespace), troubles.last_confirmed(job.namespace)
+        last = troubles.last_confirmed(job.namespace)
+        newest = last and troubles.newest_standing(job.namespace, up_to=last.id)
+        newest = newest or troubles.newest_standing(job.namespace)
         until = last.updated_at if last else job.since
         if job.since:
             samples = [newest] if newest else []

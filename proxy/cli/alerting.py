@@ -75,7 +75,10 @@ def with_alerting(command: F) -> F:
             help="How long a problem lasts before it is sent.",
         ),
         setting(
-            "--heartbeat", type=_Url(only_web=True), help="Fetched each minute while there is no problem."
+            "--heartbeat",
+            type=_Url(only_web=True),
+            show_default=False,
+            help="Fetched each minute while there is no problem.",
         ),
         setting(
             "--verify-interval",

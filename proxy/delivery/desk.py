@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -24,7 +24,7 @@ from proxy.delivery.holds import PAUSED, Held, monotonic
 from proxy.delivery.janitor import Janitor
 from proxy.delivery.link import Link
 from proxy.delivery.metrics import Metrics
-from proxy.delivery.originals import read_original
+from proxy.delivery.originals import read_original, write_off_unwanted
 from proxy.delivery.pacing import THROTTLED, Key, Turn, key_of
 from proxy.delivery.policy import Policy
 from proxy.delivery.readback import Denied, Readers
@@ -122,13 +122,15 @@ class Desk:
         cause: str,
         if_absent: bool,
         operation: Operation = Operation.CREATE,
+        target_id: str | None = None,
     ) -> Entry:
         """Keep the body of a write that will not be sent, since callers drop what fails."""
         at = self._now()
         draft = Entry(
             State.REJECTED, namespace, key, created_at=at, updated_at=at, cause=cause, operation=operation
         )
-        draft = draft._replace(credential_id=self._outbox.sealer.identify(credential), if_absent=if_absent)
+        credential_id = self._outbox.sealer.identify(credential)
+        draft = draft._replace(credential_id=credential_id, if_absent=if_absent, target_id=target_id)
         self._janitor.note_growth(request.size)
         recording = self._outbox.write(partial(Edits.record, draft=draft, request=request), by=BY_DESK)
         self.see_through(recording)
@@ -227,9 +229,11 @@ class Desk:
             namespace, original, remnant = await read_original(
                 self._link, self._readers, submission, draft.credential_id, until=start_by
             )
-        except (NotStarted, Unprotected):
+        except (NotStarted, Unprotected) as error:
             if joined := await commit(partial(join_change, draft=draft, even_confirmed=True)):
                 return joined
+            if isinstance(error, Unprotected):
+                error.answered = partial(self._note_passed, submission, error.missing_in)
             raise
         try:
             parcel = parcel.completed(original, guard=self._policy.guard)
@@ -253,6 +257,27 @@ class Desk:
         admitted = await commit(record)
         assert admitted
         return admitted
+
+    async def _note_passed(self, submission: Submission, missing_in: Sequence[str], status: int) -> None:
+        """What the answer to a change that had no entry means for the diagnosis, and for a restore."""
+        request, write = submission.parcel
+        # The answer stands, whether or not this is kept.
+        with suppress(OutboxError, TimeoutError):
+            async with asyncio.timeout(_LEAST_TIME_TO_RECORD):
+                if status in (401, 403) and len(request.body) <= LARGEST_KEPT:
+                    await self.keep_refused(
+                        request,
+                        submission.credential,
+                        namespace=write.namespace,
+                        key="",
+                        cause=Cause(Code.CREDENTIAL_REFUSED, f"DuckBrain refused it: {status}"),
+                        if_absent=False,
+                        operation=Operation(write.operation),
+                        target_id=write.target_id or None,
+                    )
+                elif status in (200, 404) and write.operation == Operation.REMOVE and missing_in:
+                    unwanted = partial(write_off_unwanted, memory_id=write.target_id, missing_in=missing_in)
+                    await self._outbox.write(partial(unwanted, at=self._now()), by=BY_DESK)
 
     def _allow_start(self, entry: Entry, *, until: float) -> None:
         delivery = self._dispatcher.get(entry.id, lane_of(entry))

@@ -220,6 +220,10 @@ class Link:
             self._note_up()
             return reply
 
+    def note_unreachable(self, error: NoReply) -> None:
+        """A request that passed through has found it out."""
+        self._note_unanswered(cause_of(error))
+
     def _hear(self, reply: Reply) -> None:
         if reply.is_loop or (reply.status >= 502 and not reply.is_from_duckbrain):
             self._note_unanswered(f"what stands in DuckBrain's place answers {reply.summary()}")

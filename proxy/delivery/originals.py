@@ -1,9 +1,11 @@
 """Reads the record that a replace or a remove names, with its caller's credential."""
 
 import asyncio
+from collections.abc import Sequence
 
-from outbox.audit import Remnant
+from outbox.audit import Audit, Remnant
 from outbox.causes import Cause, Code
+from outbox.edits import Edits
 from proxy.delivery.holds import Held
 from proxy.delivery.link import Link
 from proxy.delivery.pacing import THROTTLED
@@ -47,4 +49,11 @@ async def read_original(
     except TimeoutError:
         slow = Cause(Code.NO_REPLY, "DuckBrain did not serve its record within the deadline")
         raise NotStarted(THROTTLED if link.pacer.throttle(credential_id) else slow) from None
-    raise Unprotected(_NOT_SERVED)
+    raise Unprotected(_NOT_SERVED, places)
+
+
+def write_off_unwanted(edits: Edits, *, memory_id: str, missing_in: Sequence[str], at: float) -> None:
+    """A caller takes "not found" for the end of what it wanted deleted, so no restore may bring that back."""
+    entry = Audit(edits).standing(memory_id)
+    if entry and entry.namespace in missing_in:
+        edits.note(entry, "write_off", at=at, cause="its record was not served when a caller deleted it")

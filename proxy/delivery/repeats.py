@@ -76,7 +76,7 @@ def admit(
         if sent_before.state is not State.PARKED and not (checked and checked.is_served is False):
             return _join(edits, sent_before, at=at)
     if earlier is None:
-        return enter(edits, draft, request, may_send=may_send)
+        return enter(edits, draft, request, may_send=may_send, is_up=not is_down)
 
     is_confirmed, rewrite = earlier.state is State.CONFIRMED, replays.rewrite_behind(edits, earlier)
     is_replay = not draft.if_absent and replays.is_replay(
@@ -106,9 +106,8 @@ def admit(
     else:  # without an answer, neither dropping the write nor sending it is safe
         asks_again = not checked or checked.is_newest is None
     # One that asks again does so in its turn: it adopts the earlier one's record if that is still the newest.
-    return enter(
-        edits, draft._replace(repeat_of=earlier.id if asks_again else None), request, may_send=may_send
-    )
+    draft = draft._replace(repeat_of=earlier.id if asks_again else None)
+    return enter(edits, draft, request, may_send=may_send, is_up=not is_down)
 
 
 def join_change(edits: Edits, draft: Entry, *, even_confirmed: bool) -> Admitted | None:
@@ -128,7 +127,13 @@ def join_change(edits: Edits, draft: Entry, *, even_confirmed: bool) -> Admitted
 
 
 def enter(
-    edits: Edits, draft: Entry, request: Request, *, may_send: bool = False, original: bytes = b""
+    edits: Edits,
+    draft: Entry,
+    request: Request,
+    *,
+    may_send: bool = False,
+    original: bytes = b"",
+    is_up: bool = False,
 ) -> Admitted:
     """Record a new entry. Raises `Full`."""
     at, paused = draft.created_at, edits.is_paused()
@@ -140,6 +145,9 @@ def enter(
     if may_send and is_head and not (paused or draft.if_absent or draft.repeat_of):
         draft = draft.after(Move.SEND, at=at)
     entry = edits.record(draft, request, original)
+    if entry.state is State.PENDING and is_up and not (paused or edits.is_accepted(entry.credential_id)):
+        # A stranger can fill the queue, so the diagnosis must tell this wait from one for DuckBrain's return.
+        edits.note(entry, "wait", at=at, cause=replays.WAITING)
     return Admitted(entry, edits.add_credit(entry, at=at), entry.repeat_of is not None, None, paused, is_head)
 
 

@@ -26,7 +26,7 @@ _AFTER_SUCCESS = 2.5 * QUIET
 _BETWEEN_REQUESTS = 1.0
 # `Date` is rounded down to this.
 _DATE_STEP = 1.0
-_WAITING = Cause(Code.WAITING, "waiting for its turn")
+WAITING = Cause(Code.WAITING, "waiting for its turn")
 _DEFERRED = Cause(
     Code.DEFERRED, "its caller is replaying old values; it is written if that stops at this one"
 )
@@ -130,7 +130,7 @@ def make_way(edits: Edits, rewrite: Entry, draft: Entry) -> None:
         _withdraw(edits, rewrite, at=draft.created_at)
     elif rewrite.due_at:
         due = edits.revise(rewrite, rewrite._replace(due_at=None))
-        edits.explain(due, _WAITING, at=draft.created_at)
+        edits.explain(due, WAITING, at=draft.created_at)
 
 
 def steps_back(edits: Edits, entry: Entry, *, at: float) -> bool:
@@ -142,7 +142,7 @@ def steps_back(edits: Edits, entry: Entry, *, at: float) -> bool:
     if not (rewrite and rewrite.repeat_of == entry.id and rewrite.due_at is None):
         return False
     if 0 <= (age := at - rewrite.created_at) < _BETWEEN_REQUESTS:
-        raise Held(_WAITING, _BETWEEN_REQUESTS - age)
+        raise Held(WAITING, _BETWEEN_REQUESTS - age)
     _withdraw(edits, rewrite, at=at)
     edits.requeue(entry, at=at)
     return True

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -32,6 +33,14 @@ class NotStarted(Exception):
 
 class Unprotected(Exception):
     """The change can have no entry, and is for DuckBrain alone to answer. The message is a warning."""
+
+    # For whoever passes the change on, to be given the status of its answer. The desk sets it.
+    answered: Callable[[int], Awaitable[None]]
+
+    def __init__(self, warning: str, missing_in: Sequence[str] = ()) -> None:
+        super().__init__(warning)
+        # The namespaces that were read, and don't have its record.
+        self.missing_in = missing_in
 
 
 class Parcel(NamedTuple):

@@ -139,7 +139,10 @@ def _failed_checks(checks: list[Check], commands: Commands, *, running: bool) ->
     if running and (unchecked := [each for each in checks if each.code == FindingCode.CANNOT_CHECK]):
         first, others = unchecked[0], len(unchecked) - 1
         names = first.namespace + (f" or {counted(others, 'other namespace')}" if others else "")
-        advice = f"Mend the cause, and {commands.about(first.namespace, 'verify')} shows that it is over."
+        verify = commands.about(first.namespace, "verify")
+        advice = (
+            f"Mend the cause, and {verify} shows that it is over. The proxy reads a new key file at SIGHUP."
+        )
         what = f"the proxy can't check what DuckBrain holds of {names}"
         yield Finding(what, str(first.cause), advice, FindingCode.CANNOT_CHECK)
 

@@ -35,6 +35,10 @@ class Incident:
     told_at: float | None = None
     summary: str = ""
     cause: str = ""
+    advice: str = ""
+
+    def message(self, code: str) -> Message:
+        return Message("problem", code, self.summary, self.cause, self.advice, timestamp(self.told_at))
 
 
 def review(
@@ -65,9 +69,8 @@ def _update(incident: Incident, alike: list[Finding], now: float, after: float) 
     first, others = (fresh or ripe)[0], len(problems) - 1
     incident.told, incident.told_at = list(incident.since), now
     incident.summary = _short(first.what) + (f", and {others:,} more like it" if others else "")
-    incident.cause = _short(first.cause)
-    advice = printable(first.advice)
-    return Message("problem", first.code, incident.summary, incident.cause, advice, timestamp(now))
+    incident.cause, incident.advice = _short(first.cause), printable(first.advice)
+    return incident.message(first.code)
 
 
 def _short(text: str) -> str:

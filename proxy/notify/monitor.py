@@ -132,7 +132,7 @@ class Monitor:
     async def _follow_link(self) -> None:
         while True:
             await self._link.changed.wait(None)
-            self._down_since = self._down_since if self._link.silence else None
+            self._copy.keep(self.live().to_json())  # `status` need not wait for the next diagnosis
             self._stirred.set()
 
     async def _run(self) -> None:

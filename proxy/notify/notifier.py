@@ -64,6 +64,8 @@ class Notifier:
         # Each message with the ids of the targets that have it. A URL that replaces a dead one gets the rest.
         self._waiting: list[tuple[Message, list[str]]] = []
         self._senders: dict[str, asyncio.Task[None]] = {}
+        # The ids of the targets that have, or will get, each problem that stands.
+        self._informed: list[str] = []
         self._news = Signal()
 
     async def resume(self) -> None:
@@ -73,12 +75,20 @@ class Notifier:
             kept = json.loads(self._spare.read_bytes())
             self._spare.unlink()
         if kept:
-            incidents, waiting = kept
+            incidents, waiting, self._informed = kept
             self.incidents = {code: Incident(**members) for code, members in incidents.items()}
             self._waiting = [(Message(*message), taken) for message, taken in waiting]
 
     def send_to(self, targets: Sequence[Target]) -> None:
         wanted = {self._outbox.sealer.identify((("notify", each.url),)).hex(): each for each in targets}
+        if wanted.keys() - self._informed:  # a new URL must not wait a day to hear what is wrong
+            coming = {message.code for message, _ in self._waiting}
+            self._waiting += (
+                (incident.message(code), [*self._informed])
+                for code, incident in self.incidents.items()
+                if incident.told_at is not None and code not in coming
+            )
+        self._informed = list(wanted) or self._informed
         for target_id in self._senders.keys() - wanted:
             self._senders.pop(target_id).cancel()
         for target_id in wanted.keys() - self._senders:
@@ -100,7 +110,7 @@ class Notifier:
     def _save(self) -> None:
         self._waiting = [(message, taken) for message, taken in self._waiting if self._senders.keys() - taken]
         incidents = {code: asdict(incident) for code, incident in self.incidents.items()}
-        text = json.dumps([incidents, self._waiting])
+        text = json.dumps([incidents, self._waiting, self._informed])
         self._copy.keep(text)
         if self._outbox.damage:  # only a restart ends that, and its end must be told too
             with suppress(OSError):

@@ -49,7 +49,12 @@ class _Routes:
         self._allowed_hosts = {host_name(host) for host in settings.allowed_hosts}
         self._intercept = Intercept(driver.courier, settings.policy, watchers)
         observer = Observer(outbox, driver.courier.metrics, settings.policy)
-        self._pass_through = PassThrough(streams, observer, timeout=settings.policy.upstream_timeout)
+        self._pass_through = PassThrough(
+            streams,
+            observer,
+            timeout=settings.policy.upstream_timeout,
+            on_unreachable=driver.courier.link.note_unreachable,
+        )
         self._page = page
         self._mcp = Mcp(self._intercept, self._pass_through, settings.policy, Handshake(outbox))
         self._about = {"service": SERVICE, "version": version(SERVICE)}
@@ -121,7 +126,9 @@ class _Routes:
         try:
             return await self._intercept(request, target)
         except Unread as unread:
-            return await self._pass_through(request, target, unread.body, added=unread.added)
+            response = await self._pass_through(request, target, unread.body, added=unread.added)
+            await unread.answered(response.status)
+            return response
 
 
 def make_app(

@@ -50,10 +50,11 @@ def _is_conditional(request: web.BaseRequest) -> bool:
 class Unread(Exception):
     """A change whose record the proxy cannot read. It is to pass through, with `added` on its answer."""
 
-    def __init__(self, body: bytes, added: Headers) -> None:
+    def __init__(self, body: bytes, warning: Unprotected) -> None:
         super().__init__()
         self.body = body
-        self.added = added
+        self.added: Headers = (("Outbox-Warning", str(warning)),)
+        self.answered = warning.answered
 
 
 class Intercept:
@@ -135,7 +136,7 @@ class Intercept:
             log.warning("write.not_started", operation=operation.value, cause=error.cause)
             return answers.not_carried_out(str(error), error.cause)
         except Unprotected as warning:
-            raise Unread(recorded.body, (("Outbox-Warning", str(warning)),)) from None
+            raise Unread(recorded.body, warning) from None
         except KeyReused as error:
             refused = Refusal(422, "IDEMPOTENCY_KEY_REUSED", str(error))
             return await self._refuse_write(request, refused, parcel, deadline)

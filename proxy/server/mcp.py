@@ -6,7 +6,7 @@ from typing import Any
 
 from aiohttp import web
 
-from outbox.entry import Headers, Operation, Request
+from outbox.entry import Operation, Request
 from proxy.delivery.holds import monotonic
 from proxy.delivery.policy import Policy
 from proxy.duckbrain import bypass, changes, remember, results, rpc
@@ -131,7 +131,7 @@ class Mcp:
         *,
         part: int | None = None,
     ) -> web.Response:
-        added: Headers = ()
+        unread: Unread | None = None
         version = results.version_of(message, alone.headers)
         # A write is worth keeping past the deadline, but a slow disk must not be waited for a hundred times.
         is_too_late = part is not None and monotonic() > deadline + _TIME_TO_RECORD_THE_REST
@@ -141,14 +141,16 @@ class Mcp:
                     request, alone, deadline, until_answered, part=part, operation=operation
                 )
                 return answer_to(message, await taking, version)
-            except Unread as unread:
-                added = unread.added
+            except Unread as error:
+                unread = error
         within = None if part is None else round(deadline - monotonic(), 2)
         if within is not None and within <= 0:
             return answers.error(504, "NOT_SENT", "the batch's deadline passed before this was sent")
         text, changed = message.text.encode(errors="backslashreplace"), bypass.in_mcp([message])
         response = await self._pass_through.part(request, alone.target, text, changed, within)
-        response.headers.extend(added)
+        if unread:
+            response.headers.extend(unread.added)
+            await unread.answered(response.status)
         return answer_of_relayed(message, response, version) if part is None else response
 
 

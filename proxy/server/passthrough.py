@@ -54,8 +54,16 @@ async def allow_pages(request: web.Request, response: web.StreamResponse) -> Non
 
 
 class PassThrough:
-    def __init__(self, client: Client, observer: Observer, *, timeout: float) -> None:
+    def __init__(
+        self,
+        client: Client,
+        observer: Observer,
+        *,
+        timeout: float,
+        on_unreachable: Callable[[NoReply], None] = lambda _: None,
+    ) -> None:
         self._client = client
+        self._on_unreachable = on_unreachable
         self._observer = observer
         self._timeout = timeout
 
@@ -104,7 +112,7 @@ class PassThrough:
             try:
                 reply = await self._client.request("POST", target, headers, body, within=within)
             except (NoReply, TooLarge) as error:
-                await observation.end(was_sent=not isinstance(error, NoReply) or error.sent)
+                await self._note_failure(error, observation)
                 cause = (
                     str(error)
                     or "DuckBrain's answer is too large to hold; if it is in a batch, send it alone"
@@ -155,7 +163,7 @@ class PassThrough:
                     await _relay(upstream, response, request)
             return response
         except (NoReply, TimeoutError) as error:
-            await observation.end(was_sent=not isinstance(error, NoReply) or error.sent)
+            await self._note_failure(error, observation)
             cause = str(error if isinstance(error, NoReply) else self._client.timed_out(self._timeout))
         log.warning("passthrough.failed", method=request.method, cause=cause)
         if response is None and cors.is_preflight(request):
@@ -165,6 +173,13 @@ class PassThrough:
         if request.transport:  # ending the answer properly would pass half of it off as the whole
             request.transport.abort()
         return response
+
+    async def _note_failure(self, error: Exception, observation: Observation) -> None:
+        if isinstance(error, NoReply) and not error.sent:
+            self._on_unreachable(error)
+            await observation.end(was_sent=False)
+        else:
+            await observation.end()
 
     async def _upload(
         self, request: web.BaseRequest, begun: bytes, for_head: asyncio.Timeout

@@ -290,3 +290,38 @@ async def test_checks_leave_a_scarce_limit_to_the_callers():
         await throttle.get(get, "/", 1)
 
     assert time.monotonic() - began >= 2 * 50 * 60 / 6000
+
+
+async def test_the_newest_record_is_the_one_confirmed_last(rig, brain, key_file):
+    await rig.post("/before", headers=KEY_ONE)
+    brain.api_keys = ["key-two"]
+    await rig.post("/refused", headers=KEY_ONE)
+    brain.api_keys = None
+    await rig.post("/later")
+    await check(rig)
+    restore = back_up(brain)
+    await follow((await status(rig))["problems"][0], "retry", FILE=key_file)
+    await in_state(rig, State.CONFIRMED, 3)
+    restore()
+
+    assert await check(rig) == ["problem records_lost"]
+
+
+async def test_a_lost_record_that_a_caller_has_deleted_is_not_restored(idle_rig, brain):
+    rig = await idle_rig.start(checking=Checking(restore=True))
+    await lose(rig, brain, 2)
+    for entry_id, namespace in ((2, "h3"), (3, "elsewhere")):
+        target = f"/api/memories/{(await rig.entry(entry_id)).memory_id}?namespace={namespace}"
+        assert (await rig.request("DELETE", target)).status == 404
+
+    assert (await check(rig), contents(brain, "/tick/0"), contents(brain, "/tick/1")) == ([], [], ["text 1"])
+
+
+async def test_a_parked_rewrite_is_left_to_the_operator(idle_rig, brain):
+    rig = await idle_rig.start(checking=Checking(restore=True))
+    await lose(rig, brain, 1)
+    brain.inject(Fault.reply(403, {"error": "may not write"}), times=None)
+    for _ in range(2):
+        assert await check(rig) == ["problem entries_parked", "problem records_lost"]
+
+    assert len(brain.posts) == 3

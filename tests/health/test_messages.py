@@ -5,9 +5,11 @@ import sys
 import time
 
 import pytest
+from click.testing import CliRunner
 
 from outbox.errors import OutboxError
 from outbox.states import State
+from proxy.cli import main
 from proxy.health.findings import Finding
 from proxy.notify.incidents import Message, review
 from proxy.notify.settings import Notify
@@ -218,3 +220,20 @@ def test_without_apprise_the_extra_is_named(operator, monkeypatch):
     monkeypatch.setitem(sys.modules, "apprise", None)
 
     assert "duckbrain-proxy[notify]" in operator.run("serve --notify json://127.0.0.1:1", exits=2).output
+
+
+async def test_a_url_that_is_added_hears_of_the_problem_that_stands(idle_rig, receiver):
+    rig = await idle_rig.start(notify=Notify((receiver.url,), after=0))
+    await rig.outbox.write(lambda edits: add(edits, State.PARKED, "/a"))
+    first = await receiver.told("problem entries_parked")
+    rig.proxy.monitor.configure(Notify((receiver.url, f"{receiver.url}/added"), after=0))
+    await asyncio.sleep(10)
+
+    assert receiver.messages == [first, first]
+
+
+def test_help_shows_no_url_of_the_config_file(tmp_path):
+    (tmp_path / "c.toml").write_text('heartbeat = "https://h/s3cret"\nnotify = ["https://n/s3cret"]\n')
+    shown = CliRunner().invoke(main, ["serve", "--config", str(tmp_path / "c.toml"), "--help"]).output
+
+    assert ("--heartbeat" in shown, "s3cret" in shown) == (True, False)

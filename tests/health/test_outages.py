@@ -149,3 +149,12 @@ async def test_a_healthy_day_sends_nothing(idle_rig, brain, receiver, virtual_cl
     assert await findings(rig) == ["warning writes_refused"]
     assert (receiver.messages, [line for line in logged if line["event"] == "problem.began"]) == ([], [])
     assert receiver.beats >= tick
+
+
+async def test_a_read_that_cannot_connect_makes_the_outage_known(rig, brain):
+    await brain.stop()
+    assert (await rig.request("GET", "/api/keys")).status == 502
+    assert await findings(rig) == ["warning upstream_down"]
+
+    await brain.start()
+    await until_findings(rig)

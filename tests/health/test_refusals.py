@@ -166,3 +166,35 @@ async def test_many_credentials_are_ten_findings_and_one_for_the_rest(rig):
 
     assert (len(problems), problems[-1]["what"]) == (11, "5 entries more, in 5 findings like those")
     assert len(await follow(problems[-1], "list")) == 15
+
+
+@pytest.mark.parametrize("way", ["PUT", "DELETE", "forget"])
+async def test_a_change_with_a_rotated_key_is_a_problem_until_it_is_made(rotated, way):
+    memory_id = (await rotated.entry()).memory_id
+
+    async def change(key):
+        if way != "forget":
+            body = {"content": "changed"} if way == "PUT" else None
+            return await rotated.request(
+                way, f"/api/memories/{memory_id}?namespace=h3", json=body, headers=key
+            )
+        params = {"name": "forget", "arguments": {"id": memory_id, "namespace": "h3"}}
+        call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+        accept = {"Accept": "application/json, text/event-stream"}
+        return await rotated.request("POST", "/mcp", json=call, headers=key | accept)
+
+    assert ((await change(STRANGER)).status, await findings(rotated)) == (401, ["warning writes_refused"])
+    assert (await change(KEY_ONE)).status == 401
+    assert await findings(rotated) == ["problem credential_refused", "warning writes_refused"]
+    assert ((await change(KEY_TWO)).status < 300, await findings(rotated)) == (True, [])
+
+
+async def test_a_stranger_that_uses_up_the_rate_limit_only_warns(rotated, brain):
+    await rotated.start(deadline=1)
+    for parked in (2, 4):  # the second time, they repeat what is parked
+        brain.inject(Fault.reply(429, {"error": "slow down"}, headers={"Retry-After": "3"}))
+        answers = [await rotated.post(key, headers=STRANGER) for key in ("/sent", "/queued")]
+        await in_state(rotated, State.PARKED, parked)
+
+        assert [each.status for each in answers] == [429, 429]
+        assert await findings(rotated) == ["warning strangers_parked"]
