@@ -17,6 +17,7 @@ from contextlib import closing
 from pathlib import Path
 from random import Random
 
+from outbox.causes import Cause, Code
 from outbox.database import Database
 from outbox.entry import Entry
 from outbox.rows import COLUMNS
@@ -28,6 +29,8 @@ MOST_TIMES_BARE = 10
 DAYS = 30
 BODY = b'{"content": "%s"}' % (b"x" * 400)
 MEMORY_ID = str(uuid.UUID(int=1))
+CREDENTIAL = b"c" * 32
+CAUSES = (Cause(Code.UNREACHABLE, "DuckBrain cannot be reached"), Cause(Code.REFUSED, "DuckBrain refused it"))
 
 # Each kind of filter, matching most entries, few, only old ones or none; then the combinations.
 CASES = [
@@ -69,7 +72,7 @@ CASES = [
 ]
 
 
-def entries(count: int) -> Iterator[Entry]:
+def entries(count: int, backlog: State = State.PENDING) -> Iterator[Entry]:
     """A month of writes: a fifth from a project since retired, one busy key, and an outage at the end."""
     random, now = Random(0), time.time()
     for number in range(1, count + 1):
@@ -79,7 +82,7 @@ def entries(count: int) -> Iterator[Entry]:
             namespace, key = "scheduler", "/scheduler/heartbeat"
         state = {3: State.PARKED, 5: State.REJECTED}.get(number % 5000, State.CONFIRMED)
         if number > count * 0.95:
-            state = State.PENDING
+            state = backlog
         at = now - DAYS * 86400 * (1 - number / count)
         memory_id = MEMORY_ID if number == 7 else str(uuid.UUID(int=random.getrandbits(128)))
         yield Entry(
@@ -92,20 +95,24 @@ def entries(count: int) -> Iterator[Entry]:
             position=number,
             size=len(BODY) + 1024,
             fingerprint=random.randbytes(32),
-            credential_id=b"c" * 32,
+            credential_id=CREDENTIAL,
             memory_id=memory_id if state is State.CONFIRMED else None,
             parked_from=State.PENDING if state is State.PARKED else None,
-            cause=None if state is State.CONFIRMED else "DuckBrain cannot be reached",
+            cause=None if state is State.CONFIRMED else CAUSES[state is State.REJECTED],
         )
 
 
-def build(path: Path, count: int) -> None:
+def build(path: Path, count: int, backlog: State = State.PENDING) -> None:
     """In bulk, but through the real schema and its triggers."""
     with closing(Database(path)) as database:
         db = database.connection
         db.executescript("PRAGMA synchronous = OFF; PRAGMA cache_size = -500000; BEGIN")
         marks = ", ".join("?" * len(Entry._fields))
-        db.executemany(f"INSERT INTO entries ({COLUMNS}) VALUES ({marks})", entries(count))
+        db.execute("INSERT INTO accepted (credential_id) VALUES (?)", [CREDENTIAL])
+        rows = ((*each, each.cause_code) for each in entries(count, backlog))
+        db.executemany(f"INSERT INTO entries ({COLUMNS}, cause_code) VALUES ({marks}, ?)", rows)
+        db.execute("INSERT INTO troubled SELECT id, 0 FROM entries WHERE state = 'parked'")
+        db.execute("UPDATE activity SET confirmed = recorded - rejected, seconds = 0.05, slowest = 0.05")
         db.execute("""INSERT INTO requests SELECT id, '["/api/memories", []]', ? FROM entries""", [BODY])
         db.execute(
             """INSERT INTO history (entry_id, at, action, state)

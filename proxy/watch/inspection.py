@@ -48,8 +48,16 @@ class Inspection(NamedTuple):
 
 def from_ledger(ledger: Ledger, number: int) -> Inspection:
     rows = ledger.events(number)
-    events = [row | {"detail": detail_of(row)} if "detail" in row else row for row in rows[:_EVENTS]]
-    return Inspection(number, events, len(rows), ledger.first_run_ids.get(number))
+    return Inspection(
+        number, list(map(_unwrapped, rows[:_EVENTS])), len(rows), ledger.first_run_ids.get(number)
+    )
+
+
+def _unwrapped(row: Row) -> Row:
+    if not isinstance(detail := detail_of(row), dict):
+        return row | {"detail": detail} if "detail" in row else row
+    others = {name: value for name, value in row.items() if name != "detail"}
+    return others | {f"detail.{name}": value for name, value in detail.items()}
 
 
 def from_census(census: Census, number: int, filling: Filling) -> Inspection:

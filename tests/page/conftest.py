@@ -22,8 +22,9 @@ _FLAGS = [
     "--disable-background-networking",
     "--disable-back-forward-cache",
     "--disable-component-update",
-    # A new process for each page would cost more than the test.
-    "--disable-features=RenderDocument,SpareRendererForSitePerProcess,PaintHolding",
+    # Processes that no test needs, for each page and for the window around it.
+    "--disable-features=RenderDocument,SpareRendererForSitePerProcess,PaintHolding,InitialWebUI,"
+    "PreloadTopChromeWebUI,WebUIOmniboxPopup,WebUIOmniboxAimPopup,WebUIReloadButton",
 ]
 
 expect.set_options(timeout=30_000)

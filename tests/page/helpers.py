@@ -1,9 +1,8 @@
 """What the tests of the console share."""
 
 import json
-from functools import cache
 
-from axe_playwright_python.async_playwright import Axe
+from axe_playwright_python.base import AXE_SCRIPT
 
 from outbox.entry import Request
 from outbox.states import State
@@ -38,15 +37,14 @@ async def fits(tab):
     return await tab.evaluate("() => document.documentElement.scrollWidth <= innerWidth")
 
 
-@cache
-def _axe():
-    return Axe()
-
-
 async def check(tab):
     """That the page fits its window, and that axe finds nothing under any of its default rules."""
-    results = await _axe().run(tab)
-    found = [(each["id"], each["nodes"][0]["html"]) for each in results.response["violations"]]
+    await tab.evaluate(f"() => {{ {AXE_SCRIPT} }}")
+    # The package's own `run` would bring back every rule's result, which takes as long as the check.
+    found = await tab.evaluate("""async () => {
+        const results = await axe.run({ resultTypes: ["violations"], preload: false });
+        return results.violations.map((each) => [each.id, each.nodes[0].html]);
+    }""")
 
     assert (found, await fits(tab)) == ([], True)
 

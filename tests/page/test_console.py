@@ -37,7 +37,7 @@ async def test_an_empty_outbox_gives_a_write_that_works_and_an_outage_shows_at_o
     await tab.reload()
     await expect(tab.locator("h1")).to_contain_text("Warning: DuckBrain has not answered")
     await expect(tab.locator("#upstream")).to_contain_text("DuckBrain has not answered")
-    await expect(tab.locator("#last-hour .key")).to_contain_text("down in")
+    await expect(tab.locator("#last-hour .key")).to_contain_text("outage")
     await press(tab, "Activity", "link")
     await expect(tab.locator("#last-day .key a")).to_have_text(["1 confirmed", "1 waiting", "0 refused"])
     await tab.get_by_text("The last hour in numbers").tap()
@@ -64,6 +64,7 @@ async def test_any_of_three_hundred_writes_can_be_found_without_javascript(rig, 
     await expect(listed(tab).first).to_have_text("#100")
 
     await tab.get_by_label("Key starts with").fill("/refused/1")
+    await tab.get_by_text("By namespace").tap()
     await tab.get_by_label("Recorded since").fill("1h")
     await tab.keyboard.press("Enter")
     await expect(listed(tab)).to_have_text(["#300", "#275", "#50"])
@@ -196,6 +197,7 @@ async def test_a_refresh_keeps_ticks_and_half_filled_forms_even_of_what_has_gone
     tab = await open_tab(sign_in_link(rig), own_clock=True)
     await tab.get_by_role("link", name="Show the entries").click()
     await tab.get_by_label("Tick #1").check()
+    await tab.get_by_text("By namespace").click()
     await tab.get_by_label("Cause").select_option("other")
     await tab.get_by_label("Key starts with").fill("/half")
 

@@ -70,8 +70,8 @@ def _sentence(text: str) -> str:
 
 def _lapse(seconds: float) -> str:
     if seconds < 1:
-        return f"{seconds * 1000:.2g} ms" if seconds < 0.01 else f"{seconds * 1000:.0f} ms"
-    return f"{seconds:.2g} s" if seconds < 10 else words.duration(seconds)
+        return f"{seconds * 1000:.2g}ms" if seconds < 0.01 else f"{seconds * 1000:.0f}ms"
+    return f"{seconds:.2g}s" if seconds < 10 else words.duration(seconds)
 
 
 def _utc(at: float, form: str = "%Y-%m-%d %H:%M:%S UTC") -> str:

@@ -1,6 +1,6 @@
 """The views of a watched project and of one of its ticks, and the backfill of that tick."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import islice
 
@@ -36,8 +36,8 @@ class Ticks:
         if tally and first is not None and (cells := tally.cells(first, _TICKS)):
             earlier, later = tally.beside(cells[0].first, -_TICKS), tally.beside(cells[-1].last, 1)
             view |= {"is_range": True, "cells": cells, "earlier": earlier, "later": later}
-        # Until this process has taken a census, only the numbers of the gaps are known.
-        every = tally.gaps() if tally else _numbered(watcher.lasting)
+        # Until this process has taken a census, only the numbers of most gaps are known.
+        every = tally.gaps() if tally else _numbered(watcher.lasting, view["project"].first_gaps)
         gaps = list(islice((gap for gap in every if gap.tick >= gaps_from), _GAPS + 1))
         return view | {"gaps": gaps[:_GAPS], "next_gap": gaps[_GAPS].tick if gaps[_GAPS:] else None}
 
@@ -97,12 +97,12 @@ class Ticks:
         raise NotFound("project", _NOT_WATCHED)
 
 
-def _numbered(lasting: list[Lasting]) -> Iterator[Gap]:
-    return (
-        Gap(tick, "", "", run.since, run.is_overdue)
-        for run in lasting
-        for tick in range(run.first, run.last + 1)
-    )
+def _numbered(lasting: list[Lasting], known: Iterable[Gap]) -> Iterator[Gap]:
+    by_tick = {gap.tick: gap for gap in known}
+    for first, last, since, is_overdue in lasting:
+        yield from (
+            by_tick.get(tick) or Gap(tick, "", "", since, is_overdue) for tick in range(first, last + 1)
+        )
 
 
 def _entries_of(queries: Queries, tick: Inspection, namespace: str) -> list[Entry]:

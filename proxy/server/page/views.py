@@ -30,6 +30,7 @@ _STRIPS = 8
 _EVENTS = 200
 _OTHER_WRITES = 6
 _CHOICES = 100
+_LINE = 100
 
 # Each status of a tick: its sign, which is enough without the colour, and its meaning.
 LEGEND = {
@@ -70,10 +71,14 @@ class Readable(NamedTuple):
 
 
 def as_texts(members: object) -> dict[str, str]:
-    return {
-        name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=2)
-        for name, value in rpc.as_object(members).items()
-    }
+    return {name: _as_text(value) for name, value in rpc.as_object(members).items()}
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    line = json.dumps(value, ensure_ascii=False)
+    return line if len(line) <= _LINE else json.dumps(value, ensure_ascii=False, indent=2)
 
 
 def readable(fields: object) -> Readable | None:
