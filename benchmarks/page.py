@@ -144,9 +144,8 @@ def main() -> int:
         ratio = large[0] / small[0]
         missed |= (is_missed := view in VIEWS and ratio > MOST_TIMES_SMALL)
         times = " ".join(f"{seconds * 1000:9.1f} {listed:3}" for seconds, listed in (small, large))
-        print(
-            f"{times} {ratio:6.2f}  /_proxy/{view}{'  MISSED' * is_missed}{'  (no target)' * (view in COSTLY)}"
-        )
+        remark = "  MISSED" if is_missed else "  (no target)" if view in COSTLY else ""
+        print(f"{times} {ratio:6.2f}  /_proxy/{view}{remark}")
     return int(missed)
 
 

@@ -52,14 +52,18 @@ class Filter(NamedTuple):
         if self.created_after is not None:
             terms.append(("created_at >= ?", [self.created_after]))
         if self.finding is not None:
-            named = "".join(f" AND {column} = ?" for column in ("code", "subject")[: len(self.finding)])
-            terms.append((f"id IN (SELECT entry_id FROM troubles WHERE 1{named})", self.finding))
+            named = _of_finding(self.finding)
+            terms.append((f"EXISTS (SELECT 1 FROM troubles WHERE entry_id = id{named})", self.finding))
         if self.cause_code is not None:
             terms.append(("cause_code = ?", [self.cause_code]))
         if self.name is not None:
             either = "id IN (SELECT ? UNION ALL SELECT id FROM entries WHERE memory_id = ?)"
             terms.append((either, [_as_id(self.name), self.name]))
         return " AND ".join(term for term, _ in terms), [value for _, values in terms for value in values]
+
+
+def _of_finding(finding: tuple[str, ...]) -> str:
+    return "".join(f" AND {column} = ?" for column in ("code", "subject")[: len(finding)])
 
 
 def _parts(wanted: Filter) -> dict[str, Filter]:
@@ -168,9 +172,9 @@ class Listing(Rows):
     def _evident(self, wanted: Filter) -> str | None:
         """The best index, if that can be told without a sample: the only one, or one with few matches."""
         parts = _parts(wanted)
-        if wanted.name is not None or not parts:
+        if wanted.name is not None or wanted.finding is not None or not parts:
             return _BY_ID
-        if len(parts) == 1 and _BY_KEY not in parts and wanted.finding is None:
+        if len(parts) == 1 and _BY_KEY not in parts:
             return next(iter(parts))
         sizes = {}
         for index, part in parts.items():
@@ -203,9 +207,13 @@ class Listing(Rows):
 
     def _ids(self, wanted: Filter, span: range, index: str, order: str, limit: int) -> list[int]:
         where, values = wanted.as_sql()
+        source, column = f"entries {index}", "id"
+        if wanted.finding is not None:  # few entries have a trouble, and those are in the same order
+            troubles = f"SELECT entry_id FROM troubles NOT INDEXED WHERE 1{_of_finding(wanted.finding)}"
+            source, column = f"({troubles}) CROSS JOIN entries {_BY_ID} ON id = entry_id", "entry_id"
         rows = self._rows(
-            f"""SELECT id FROM entries {index} WHERE id >= ? AND id < ? AND {where}
-            ORDER BY id {order} LIMIT ?""",
-            [span.start, span.stop, *values, limit],
+            f"""SELECT id FROM {source} WHERE {column} >= ? AND {column} < ? AND {where}
+            ORDER BY {column} {order} LIMIT ?""",
+            [*(wanted.finding or ()), span.start, span.stop, *values, limit],
         )
         return [entry_id for (entry_id,) in rows]

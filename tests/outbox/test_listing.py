@@ -23,6 +23,9 @@ FILTERS = [
         [None, "other"],
     )
 ]
+FILTERS += [
+    each._replace(finding=finding) for each in FILTERS[::12] for finding in [(), ("entries_parked", "other")]
+]
 
 
 @pytest.mark.parametrize("set_back", [0, 30], ids=["steady clock", "clock set back"])

@@ -1,8 +1,12 @@
 """The strip of ticks."""
 
+from itertools import combinations
+
+import click
 from hypothesis import given
 from hypothesis import strategies as st
 
+from proxy.cli import findings
 from proxy.reconcile.census import Status, Tick
 from proxy.server.page.views import LEGEND
 from proxy.watch.findings import strip_of
@@ -22,3 +26,12 @@ def test_a_strip_is_short_has_every_tick_once_and_hides_none_behind_present_ones
 def test_every_status_has_a_sign_of_its_own():
     assert set(LEGEND) == set(Status)
     assert len({sign for sign, _ in LEGEND.values()}) == len(Status)
+
+
+def test_the_terminal_shows_the_status_that_the_page_shows():
+    for one, other in combinations(Status, 2):
+        ticks = [Tick(n, (one, other)[n % 2], "") for n in range(1, 801)]
+        report = {"backfilled": [], "ticks": [{"tick": n, "status": status} for n, status, _ in ticks]}
+        first_mark = click.unstyle(list(findings._strip(report))[1]).split()[1][0]
+
+        assert first_mark == findings._MARKS[strip_of(ticks)[0].status][0]
