@@ -65,7 +65,7 @@ async def open_proxy(
     stack = AsyncExitStack()
     try:
         with _translated():
-            credential = operator_credential(None) if api_key is None else key_credential(api_key, "api_key")
+            credential = operator_credential(None) if api_key is None else _credential(api_key)
             resident = await stack.enter_async_context(
                 open_resident(path, address, upstream_host=host, secret=outbox_secret())
             )
@@ -175,7 +175,7 @@ class Proxy:
         """
 
         def action(database: Database, entry: stored.Entry) -> actions.Action:
-            credential = () if api_key is None else key_credential(api_key, "api_key")
+            credential = () if api_key is None else _credential(api_key)
             # A rejected entry's credential is erased. Ours must not take the place of another caller's.
             is_erased = entry.state == "rejected" and not credential
             if is_erased and entry.credential_id == database.sealer.identify(self._credential):
@@ -286,6 +286,10 @@ def _text(kind: "click.ParamType[Any]", name: str, value: object) -> Any:
 
 def _optional(kind: "click.ParamType[Any]", name: str, value: object) -> Any:
     return None if value is None else _text(kind, name, value)
+
+
+def _credential(api_key: object) -> stored.Headers:
+    return key_credential(_text(click.STRING, "api_key", api_key), "api_key")
 
 
 def _path(name: str, value: AnyPath) -> Path:

@@ -60,7 +60,11 @@ class Direct:
         return Reply(response.status, tuple(response.headers.items()), answers.body_of(response))
 
     def hear(self, call_id: str) -> None:
-        self._resident.hear(call_id)
+        for desk in self._resident.desks:
+            desk.hear(call_id)
+
+    def is_waiting(self, call_id: str) -> bool:
+        return any(desk.is_waiting(call_id) for desk in self._resident.desks)
 
     async def _take(self, request: Request, operation: Operation, call_id: str) -> web.Response:
         """Raises `Unprotected`."""

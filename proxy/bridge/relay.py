@@ -86,10 +86,21 @@ class Relay:
         """The client has this write's success, so the same call again is no retry of it."""
         for direct in self._directs.values():
             direct.hear(call_id)
+        await self._about_call("POST", "/_proxy/heard", call_id)
+
+    async def is_waiting(self, call_id: str) -> bool:
+        """Whether this write is known to be recorded, with only its outcome to come."""
+        if any(direct.is_waiting(call_id) for direct in self._directs.values()):
+            return True
+        reply = await self._about_call("GET", "/_proxy/waiting", call_id)
+        return reply is not None and reply.member("waiting") is True
+
+    async def _about_call(self, method: str, target: str, call_id: str) -> Reply | None:
         if self._is_proxy:
             headers = (*self._route.credential, ("Outbox-Call-Id", call_id))
             with suppress(NoReply, TooLarge):
-                await self._client.request("POST", "/_proxy/heard", headers, within=SHORT_TIMEOUT)
+                return await self._client.request(method, target, headers, within=SHORT_TIMEOUT)
+        return None
 
     async def namespaces(self) -> Reply:
         """DuckBrain's listing. Raises `Failed`."""
@@ -97,10 +108,10 @@ class Relay:
         try:
             try:
                 client = await (await self._direct()).client() if self._is_duckbrain else self._client
-                reply = await client.request("GET", _NAMESPACES, credential)
+                reply = await client.request("GET", _NAMESPACES, credential, within=SHORT_TIMEOUT)
             except NoReply as error:
                 client = await (await self._instead_of_proxy(error, is_write=False)).client()
-                reply = await client.request("GET", _NAMESPACES, credential)
+                reply = await client.request("GET", _NAMESPACES, credential, within=SHORT_TIMEOUT)
         except (NoReply, OutboxError, TooLarge) as error:
             raise Down("UPSTREAM_UNAVAILABLE", str(error) or "the listing is too large") from None
         if reply.status != 200:

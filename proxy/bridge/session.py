@@ -21,6 +21,9 @@ _JSON = (("Content-Type", "application/json"),)
 _LAST_WAIT = 5.0
 _ASK_FOR_TOOLS_EVERY = 5.0
 _MOST_AT_ONCE = 64
+# A client kills its server a few seconds after closing the input, and with it any write still unrecorded.
+_PATIENCE = 1.0
+_ASK_IF_RECORDED_EVERY = 0.02
 _ID = rb'"id"\s*:\s*(-?\d{1,15}|"[ !#-\[\]-~]*")\s*'
 _VERSION = rb'\s*"jsonrpc"\s*:\s*"2.0"\s*'
 _ID_FIRST = re.compile(rb"^\s*\{(?:%b,)?(?:\s*\"method\"\s*:\s*\"[\w/]*\"\s*,)?\s*%b," % (_VERSION, _ID))
@@ -33,6 +36,10 @@ class _Call:
     # Makes every sending of it one write.
     call_id: str = field(default_factory=lambda: secrets.token_hex(16))
     is_cancelled: bool = False
+    # Set once no other call holds it up.
+    has_turn: asyncio.Event = field(default_factory=asyncio.Event)
+    # It has gone ahead without the answer to an earlier write.
+    is_hurried: bool = False
     task: "asyncio.Task[Json]" = field(init=False)
     # Ends when the line that it came in has been answered.
     answering: "asyncio.Task[None]" = field(init=False)
@@ -125,14 +132,16 @@ class Session:
 
         call = _Call(message)
         # A switch holds for the calls that follow it and for no other, and writes to a key keep their order.
-        before = [self._last_switch] if self._last_switch and message.method == "tools/call" else []
+        switch = self._last_switch if message.method == "tools/call" else None
+        writes = []
         if may_switch(message):
-            before += [each for each in self._calls if each.must_finish]
+            writes = [each for each in self._calls if results.is_write(each.message)]
             self._last_switch = call
-        previous = None
-        if call.subject:
-            previous, self._last_write[call.subject] = self._last_write.get(call.subject), call
-        call.task = asyncio.create_task(self._carry_out(call, before, previous))
+        elif call.subject:
+            writes = [self._last_write[call.subject]] if call.subject in self._last_write else []
+            self._last_write[call.subject] = call
+        call.task = asyncio.create_task(self._carry_out(call, switch, writes))
+        call.task.add_done_callback(lambda _: call.has_turn.set())
         self._calls.add(call)
         return call
 
@@ -143,32 +152,45 @@ class Session:
                 if not call.must_finish:
                     call.task.cancel()
 
-    async def _carry_out(self, call: _Call, before: list[_Call], previous: _Call | None) -> Json:
-        if waited_for := [each.task for each in before if not each.task.done()]:
-            await asyncio.wait(waited_for)
+    async def _carry_out(self, call: _Call, switch: _Call | None, writes: list[_Call]) -> Json:
+        if switch and not switch.task.done():
+            await asyncio.wait([switch.task])
         version = results.version_of(call.message) or self._version
         try:
-            return await self._respond(call, previous, version)
+            return await self._respond(call, writes, version)
         except Failed as failed:
             return results.failure(call.message, failed.fields, version)
         except Exception as error:  # its text could hold a key
             fault = Failed(results.OUTCOME_UNKNOWN, f"the bridge met a {type(error).__name__}")
             return results.failure(call.message, fault.fields, version)
 
-    async def _respond(self, call: _Call, previous: _Call | None, version: str) -> Json:
+    async def _respond(self, call: _Call, writes: list[_Call], version: str) -> Json:
         namespace = self._namespace
         message = namespace.filled_in(call.message) if namespace else call.message
-        if previous:  # until that is heard, the same words again would count as its retry
-            await asyncio.wait(
-                [previous.task if previous.answering is call.answering else previous.answering]
-            )
+        for write in writes:
+            if may_switch(message) and not (namespace or write.message.arguments.get("namespace")):
+                await asyncio.wait([write.task])  # it goes to the namespace that is active when it is sent
+            else:
+                await self._follow(call, write)
         if namespace and message.calls(SWITCH):
             return await namespace.switch(message, version, self._relay.namespaces)
         async with self._room[results.is_write(message)]:
+            call.has_turn.set()
             response = await self._ask(message, version, call.call_id)
         if message.method == "initialize":
             self._version = results.as_version(rpc.as_object(response.get("result")).get("protocolVersion"))
         return namespace.seen(message, response) if namespace else response
+
+    async def _follow(self, call: _Call, write: _Call) -> None:
+        """Wait until an earlier write is answered or, if that takes long, recorded."""
+        # Until its success is heard, the same words again would count as its retry.
+        answered = write.task if write.answering is call.answering else write.answering
+        await write.has_turn.wait()
+        while not await _ends(answered, within=_ASK_IF_RECORDED_EVERY):
+            if write.task.done() or await self._relay.is_waiting(write.call_id):
+                patience = 0 if call.is_hurried or write.is_hurried else _PATIENCE
+                call.is_hurried |= not await _ends(answered, within=patience)
+                return
 
     async def _ask(self, message: rpc.Message, version: str, call_id: str) -> Json:
         try:
@@ -190,6 +212,11 @@ class Session:
                     rpc.as_body({"jsonrpc": "2.0", "method": "notifications/tools/list_changed"})
                 )
                 self._waiting_for_tools = None
+
+
+async def _ends(task: "asyncio.Task[object]", *, within: float) -> bool:
+    await asyncio.wait([task], timeout=within)
+    return task.done()
 
 
 def _open(line: bytes | Oversized) -> rpc.Envelope | Json:

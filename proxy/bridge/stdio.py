@@ -13,6 +13,8 @@ from typing import BinaryIO, NamedTuple
 Send = Callable[[bytes], Awaitable[bool]]
 
 _ENDS_KEPT = 256
+# A signal can overtake a line that was sent before it.
+_TIME_TO_READ_ON = 0.1
 
 
 class Oversized(NamedTuple):
@@ -45,8 +47,9 @@ async def incoming(limit: int) -> AsyncIterator[bytes | Oversized]:
                     loop.call_soon_threadsafe(lines.put_nowait, line)
             loop.call_soon_threadsafe(lines.put_nowait, None)
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, lines.put_nowait, None)
+    is_under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not is_under_nohup)):
+        loop.add_signal_handler(number, loop.call_later, _TIME_TO_READ_ON, lines.put_nowait, None)
     threading.Thread(target=read, daemon=True).start()
     while (line := await lines.get()) is not None:
         yield line

@@ -69,8 +69,8 @@ class Desk:
         self._now = now
         # Set when a recording outlasts its time. It may be committed all the same, with nobody to start it.
         self.needs_sweep = False
-        # The credits of callers that are still waiting, which no repeat may spend.
-        self._held_credits: set[int] = set()
+        # The credits of callers that are still waiting, which no repeat may spend, with their call ids.
+        self._held_credits: dict[int, str | None] = {}
         self._unheard: dict[str, Admitted] = {}
         # Writes to one key are recorded in the order of their arrival, though one may need a read first.
         self._doors: WeakValueDictionary[Key, asyncio.Lock] = WeakValueDictionary()
@@ -335,11 +335,11 @@ class Desk:
             self._dispatcher.start(entry.id, delivery.lane)
         delivery.callers += 1
         wanted[key_of(entry)] += 1
-        self._held_credits.add(admitted.credit)
+        self._held_credits[admitted.credit] = admitted.call_id
         try:
             yield delivery
         finally:
-            self._held_credits.discard(admitted.credit)
+            self._held_credits.pop(admitted.credit, None)
             wanted[key_of(entry)] -= 1
             if not wanted[key_of(entry)]:
                 del wanted[key_of(entry)]
@@ -391,6 +391,10 @@ class Desk:
                 replays.note_success(edits, admitted.entry, at=self._now())
 
         self.write_lazily(change)
+
+    def is_waiting(self, call_id: str) -> bool:
+        """Whether this call's write is recorded, and its caller is waiting for the outcome."""
+        return call_id in self._held_credits.values()
 
     def hear(self, call_id: str) -> None:
         """The success of this call has been passed on."""

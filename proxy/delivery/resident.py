@@ -8,6 +8,7 @@ from outbox.edits import Edits
 from outbox.entry import Entry, Headers, Operation, Request
 from outbox.errors import OutboxError
 from proxy.delivery.binding import Served, bind_for_command, check_bound
+from proxy.delivery.desk import Desk
 from proxy.delivery.handover import Handover
 from proxy.delivery.policy import Policy
 from proxy.delivery.repeats import KeyReused
@@ -99,10 +100,10 @@ class Resident(Handover):
                 raise RefusedHere(refusal, entry) from None
             yield outcome
 
-    def hear(self, call_id: str) -> None:
-        """As `Desk.hear`."""
-        for courier in filter(None, (self._courier, self._passive)):
-            courier.desk.hear(call_id)
+    @property
+    def desks(self) -> list[Desk]:
+        """Those that may have taken a call of this process."""
+        return [courier.desk for courier in (self._courier, self._passive) if courier]
 
     def _may_drive(self) -> bool:
         return True

@@ -110,6 +110,9 @@ class _Routes:
             return await self._metrics()
         if path == "/_proxy/outbox" and request.method in ("GET", "HEAD"):
             return await self._identity()
+        if path == "/_proxy/waiting" and request.method == "GET":
+            is_waiting = self._driver.courier.desk.is_waiting(request.headers.get("Outbox-Call-Id", ""))
+            return web.json_response({"waiting": is_waiting})
         if path == "/_proxy/heard" and request.method == "POST":
             self._driver.courier.desk.hear(request.headers.get("Outbox-Call-Id", ""))
             return web.Response(status=204)

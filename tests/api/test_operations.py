@@ -183,6 +183,7 @@ async def test_a_bad_argument_is_named(path, brain):
             (proxy.entries(state="lost"), "'lost'"),
             (proxy.entries(limit=0), "limit: "),
             (proxy.discard(entry_id=1, reason=" "), "say why"),
+            (open_proxy(outbox=path, api_key=b"a key").__aenter__(), "api_key must be a str"),
             (proxy.retry(entry_id=2**70), "entry_id: "),
             (proxy.check(namespace="h3", events="e", key_template="/no-tick"), "key_template: "),
         ):

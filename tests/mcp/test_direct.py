@@ -128,6 +128,27 @@ async def test_the_same_memory_again_is_a_retry_unless_its_success_reached_the_c
     assert contents(brain) == ["a memory"] * copies
 
 
+@pytest.mark.parametrize("is_served", [False, True])
+@pytest.mark.parametrize("between", [[], [tool_call("switch_namespace", {"name": "h3"})]])
+async def test_writes_behind_one_that_hangs_are_recorded_before_it_is_answered(
+    rig, brain, bridges, is_served, between
+):
+    if not is_served:
+        await rig.stop()
+    held = brain.inject(Fault.hold(), on="remember")
+    bridge = bridges(namespace="h3")
+    bridge.send(remember(text="a", call_id="first"), *between)
+    bridge.send(*(remember(text=text, call_id=text) for text in "ba"))
+    async with asyncio.timeout(45):
+        while len(entries(rig)) < 3:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+
+    assert bridge.output.qsize() == len(between)
+    held.release()
+    assert all(output(each)["success"] for each in await bridge.end())
+    assert contents(brain) == ["a", "b", "a"]
+
+
 async def test_the_bridge_yields_to_a_starting_serve(rig, brain, bridges):
     bridge = bridges()
     await rig.stop()

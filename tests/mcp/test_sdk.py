@@ -99,13 +99,16 @@ async def test_standard_output_has_the_protocol_only(brain, tmp_path):
     assert "the-key" not in printed + said
 
 
-async def test_a_signal_ends_the_bridge_once_its_writes_are_answered(rig, brain):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
+async def test_a_signal_ends_the_bridge_once_its_writes_are_answered(rig, brain, number):
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN and number == signal.SIGHUP:
+        pytest.skip("under nohup, the bridge ignores it too")
     held = brain.inject(Fault.hold(), on="remember")
     flags = ["--api", rig.url, "--outbox", rig.settings.outbox]
     process = await asyncio.create_subprocess_exec(*BRIDGE, *flags, stdin=PIPE, stdout=PIPE, stderr=PIPE)
     process.stdin.write(json.dumps(remember()).encode() + b"\n")
     await held.reached.wait()
-    process.send_signal(signal.SIGINT)
+    process.send_signal(number)
     held.release()
 
     assert await process.wait() == 0
