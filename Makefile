@@ -4,8 +4,9 @@ RUN := .venv/run
 DEV := .venv/dev
 FUZZ := .venv/fuzz
 OLDEST := .venv/oldest
+LOCK := .venv/lock
 
-.PHONY: run demo test pytest test-oldest soak fuzz test-image lint bench bench-reconcile bench-fleet bench-inspection bench-checking bench-bridge clean
+.PHONY: run demo test pytest test-oldest soak fuzz test-image lock lint bench bench-reconcile bench-fleet bench-inspection bench-checking bench-bridge bench-page clean
 
 # Flags go in ARGS: make run ARGS="--upstream http://127.0.0.1:3001"
 run: $(RUN)/installed
@@ -39,6 +40,13 @@ fuzz: $(FUZZ)/installed
 test-image: $(RUN)/installed
 	$(RUN)/bin/python -m docker.check_image $(ARGS)
 
+# The versions that the image installs, for any platform and any Python from 3.11.
+lock:
+	$(PYTHON) -m venv $(LOCK)
+	$(LOCK)/bin/pip install --quiet --disable-pip-version-check uv
+	$(LOCK)/bin/uv pip compile --quiet --upgrade --universal --python-version 3.11 --extra notify \
+	  --annotation-style line --custom-compile-command 'make lock' --output-file docker/requirements.txt pyproject.toml
+
 lint: $(DEV)/installed
 	$(DEV)/bin/ruff check .
 	$(DEV)/bin/ruff format --check .
@@ -57,6 +65,9 @@ bench-checking: $(RUN)/installed
 
 bench-bridge: $(DEV)/installed
 	$(DEV)/bin/python -m benchmarks.bridge $(ARGS)
+
+bench-page: $(RUN)/installed
+	$(RUN)/bin/python -m benchmarks.page $(ARGS)
 
 bench-fleet: $(RUN)/installed
 	$(RUN)/bin/python -m benchmarks.fleet $(ARGS)

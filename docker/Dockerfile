@@ -6,13 +6,17 @@ ARG BASE_IMAGE=python:3.11-slim
 FROM ${BASE_IMAGE} AS build
 RUN python3 -m venv /opt/duckbrain-proxy
 WORKDIR /src
+COPY docker/requirements.txt ./
+# --no-deps, so that nothing comes in that is not pinned. `pip check` below fails if that leaves one out.
+RUN /opt/duckbrain-proxy/bin/pip install --no-cache-dir --no-deps --requirement requirements.txt
 COPY README.md pyproject.toml ./
 COPY duckbrain_proxy duckbrain_proxy
 COPY outbox outbox
 COPY proxy proxy
 COPY docker/healthcheck.py /opt/duckbrain-proxy/healthcheck.py
 # chmod, as the checkout's umask may have kept files from other users.
-RUN /opt/duckbrain-proxy/bin/pip install --no-cache-dir '.[notify]' \
+RUN /opt/duckbrain-proxy/bin/pip install --no-cache-dir --no-deps . \
+ && /opt/duckbrain-proxy/bin/pip check \
  && /opt/duckbrain-proxy/bin/pip uninstall --yes pip setuptools \
  && chmod -R a+rX /opt/duckbrain-proxy
 

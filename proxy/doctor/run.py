@@ -21,7 +21,7 @@ from proxy.duckbrain.address import Address
 from proxy.duckbrain.client import Client
 from proxy.duckbrain.store import namespace_folder
 from proxy.duckbrain.write import DEFAULT_NAMESPACE, well_formed
-from proxy.health.words import bar
+from proxy.health.words import Counted
 from proxy.reconcile.project import Project
 
 
@@ -85,7 +85,7 @@ async def _visit(set_up: SetUp, progress: Callable[[str], None]) -> list[tuple[P
     visits: list[tuple[Project, Seen]] = []
 
     def tell() -> None:
-        progress(f"{bar(len(visits), len(projects) + len(names))} namespaces")
+        progress(Counted(len(visits), len(projects) + len(names), "namespaces"))
 
     async with aclosing(Client(set_up.api, timeout=patience, host=set_up.upstream_host)) as client:
         for project, credential in projects:

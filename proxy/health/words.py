@@ -4,6 +4,7 @@ import re
 import time
 from contextlib import suppress
 from datetime import UTC, datetime
+from typing import Self
 
 from outbox.entry import Request
 from proxy.duckbrain.body import Refusal, decode, inflate
@@ -26,8 +27,16 @@ def is_or_are(entries: int) -> str:
     return f"{count_of(entries)} {'is' if entries == 1 else 'are'}"
 
 
-def bar(done: int, total: int) -> str:
-    return f"[{'#' * (20 * done // total):-<20}] {done:,} of {total:,}"
+class Counted(str):
+    """A step of a long run whose length is known. It is text like any step, and can be drawn as a bar."""
+
+    done: int
+    total: int
+
+    def __new__(cls, done: int, total: int, what: str) -> Self:
+        step = super().__new__(cls, f"{done:,} of {total:,} {what}")
+        step.done, step.total = done, total
+        return step
 
 
 def printable(text: str, *, keep: str = "") -> str:

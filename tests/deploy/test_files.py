@@ -7,6 +7,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from proxy.cli import main
 from proxy.cli.serve import serve
@@ -118,3 +119,15 @@ def test_nothing_rests_on_a_default_or_a_name_in_which_the_generations_differ():
     assert '"--auth=none"' in one(r"command: \[(.*)\]", service("duckbrain"))
     assert set(one(r"^After=(.*)", UNIT).split()) == {"duckbrain.service", "duckbrain-http.service"}
     assert all("DUCKBRAIN_API_KEY:" in service(name) for name in ("proxy", "proxy-on-host"))
+
+
+def test_the_lock_file_pins_what_pyproject_asks_for_and_names_no_host():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    wanted = [*map(Requirement, project["dependencies"] + project["optional-dependencies"]["notify"])]
+    lock = (ROOT / "docker/requirements.txt").read_text()
+    lines = [line for line in lock.splitlines() if not line.startswith("#")]
+    direct = dict(re.findall(r"^([\w-]+)==(\S+) .*\(pyproject.toml\)", lock, re.MULTILINE))
+
+    assert [line for line in lines if not re.fullmatch(r"[\w-]+==[^/@]+", line)] == []
+    assert set(direct) == {each.name for each in wanted}, "run `make lock`"
+    assert [each for each in wanted if direct[each.name] not in each.specifier] == [], "run `make lock`"

@@ -74,14 +74,14 @@ async def test_damage_that_only_the_running_proxy_can_see_is_a_fault(doctor, rig
     assert (await doctor()).says("integrity", "fault", "outbox.db-wal was removed")
 
 
-async def test_progress_is_a_bar(rig, brain, path):
+async def test_progress_counts_the_namespaces(rig, brain, path):
     for name in "abcd":
         await rig.post(namespace=name)
     steps, set_up = [], SetUp(parse_address(brain.url), None, 20, path, [], [], (Project(""), ()))
     await asyncio.to_thread(diagnose, set_up, steps.append)
 
-    assert steps[0] == "[--------------------] 0 of 4 namespaces"
-    assert steps[3].startswith("[############")
+    assert steps[0] == "0 of 4 namespaces"
+    assert (steps[3].done, steps[3].total) == (3, 5)  # DuckBrain's own list adds `default`
 
 
 async def test_a_trial_message_goes_to_each_url_and_a_failure_is_a_fault(
