@@ -42,7 +42,7 @@ def init(*, folders: tuple[Path, ...], output: Path | None, **options: Any) -> N
     """
     if output and os.path.lexists(output):
         raise click.UsageError(f"{output} exists, and init overwrites nothing; give --output a new file")
-    if output and not output.parent.is_dir():
+    if output and not os.path.isdir(output.parent):  # noqa: PTH112 - it never raises
         raise click.UsageError(f"there is no folder {output.parent} to write {output.name} in")
     access = Access(options["api"], Path(), upstream_host=options["upstream_host"])
     credential = operator_credential(options["api_key_file"])
@@ -71,8 +71,11 @@ def init(*, folders: tuple[Path, ...], output: Path | None, **options: Any) -> N
 
     text = config_text(found, access, key_file=options["api_key_file"], is_proxy=is_proxy).encode()
     if output:
-        with output.open("xb") as file:
-            file.write(text)
+        try:
+            with output.open("xb") as file:
+                file.write(text)
+        except OSError as error:
+            raise click.UsageError(f"cannot write {output}: {error.strerror}") from None
     else:
         click.echo(text, nl=False)
     for each in found:

@@ -1,8 +1,9 @@
 """A command's dealings with `--api` and the outbox. Slow to import, so commands do that when they run."""
 
+import asyncio
 import os
 from collections.abc import AsyncIterator, Sequence
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 from itertools import chain, groupby
 from operator import itemgetter
@@ -10,6 +11,8 @@ from operator import itemgetter
 import structlog
 
 from outbox.entry import Entry, Headers
+from outbox.errors import OutboxError
+from outbox.narrations import Narrations
 from outbox.reader import read_only
 from proxy.cli.access import Access, outbox_secret
 from proxy.delivery.errands import Errand, ThroughOutbox, Writer
@@ -28,6 +31,8 @@ from proxy.reconcile.evidence import (
 from proxy.reconcile.project import Filling, Project
 from proxy.reconcile.rivals import UnlessNarrated
 from proxy.reconcile.run import Run, reconcile
+
+_POLL = 0.05
 
 
 class Session:
@@ -63,6 +68,30 @@ class Session:
                     if queries.request(entry.id).body == errand.body:
                         return entry
         return None
+
+    async def settle_strangers(self, project: Project) -> None:
+        """Lets DuckBrain answer the open narrations of credentials that it has never accepted.
+
+        Each is a caller's first real text or else a write that blocks nothing, and only DuckBrain can say
+        which. It goes with its own credential, as it would if a proxy were running.
+        """
+        policy, doubtful = project.key_policy(), set[int]()
+
+        def any_open(narrations: Narrations) -> bool:
+            waiting = [each for each in narrations.unfinished(project.namespace) if each.is_open]
+            for entry in waiting:
+                _, _, is_accepted = narrations.room_for(entry.credential_id)
+                is_narration = policy.locate(entry.key) or project.is_timed(entry.key, policy)
+                if entry.origin == "caller" and is_narration and not is_accepted:
+                    doubtful.add(entry.id)
+            return any(each.id in doubtful for each in waiting) and not narrations.is_paused()
+
+        # The census meets whatever goes wrong here, and reports it.
+        with suppress(OutboxError, TimeoutError):
+            async with asyncio.timeout(self._access.wait):
+                while not self.is_proxy and await asyncio.to_thread(self._outbox.ask, any_open, False):
+                    await self._handover.ready()
+                    await asyncio.sleep(_POLL)
 
     async def reconcile(
         self,
@@ -129,6 +158,8 @@ async def reconcile_fleet(
         waiting = [project for project, _ in alike]
         try:
             async with connect(access, credential) as session:
+                for each in waiting if apply else ():
+                    await session.settle_strangers(each)
                 for each in waiting:
                     runs[each.name] = await session.reconcile(
                         each,

@@ -76,7 +76,8 @@ class Census:
 
     def keys_of(self, tick: int) -> list[str]:
         """All that count for it."""
-        return [*self.policy.keys(tick), *self.evidence.ledger.named_keys.get(tick, ())]
+        named = self.evidence.ledger.named_keys.get(tick, ())
+        return [*self.policy.keys(tick), *filterfalse(self.policy.is_foreign, named)]
 
     def having(self, *statuses: Status) -> list[Tick]:
         return sorted(tick for status in statuses for tick in self._by_status[status])

@@ -92,7 +92,8 @@ def run_of(levels: tuple[Row, ...]) -> str | None:
 
 def is_bootstrap(row: Row) -> bool:
     """Whether it is about the board itself, and so belongs to no tick."""
-    return row.get("tick_number") in (0, "0") or str(row.get("event_type")).startswith("board_")
+    is_tick_zero = any(row.get(name) in (0, "0") for name in _TICK_FIELDS)
+    return is_tick_zero or str(row.get("event_type")).startswith("board_")
 
 
 def time_of(row: Row) -> datetime | None:

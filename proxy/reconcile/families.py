@@ -22,6 +22,7 @@ _MOST_LEARNT = 20
 # The latest ticks, whose prose is searched for keys.
 _TICKS_READ = 1000
 _PATH = re.compile(rb"/(?<![\w./~:-]/)[\w./-]*[\w/]")
+_SAYS_TICK = re.compile(r"\bticks?\b", re.IGNORECASE)
 _FILE = re.compile(r"/(tmp|home|var|api)/.*|.*\.[a-z]+")
 
 
@@ -55,12 +56,17 @@ def slug(name: str) -> str:
     return re.sub(r"[^\w.]+", "-", name.lower()).strip("-")
 
 
-def names_of(ledger: Ledger, events: Path | None) -> list[str]:
-    """What the project calls itself: in its header, by its folder, and in its run ids."""
+def names_of(ledger: Ledger, events: Path | None, namespace: str | None = None) -> list[str]:
+    """What the project calls itself: in its header, by its folder, and in its run ids.
+
+    A guest puts its host's name before its own, as the folder shim is h3-shim in the namespace h3.
+    """
     is_in_a_repo = events and events.parent.match(str(BOARD))
     names = [ledger.title, events.absolute().parents[2].resolve().name if events and is_in_a_repo else None]
     names += [re.split(STAMP, row.run_id)[0] for row in ledger.run_rows[-1:]]
-    return [each for each in dict.fromkeys(map(slug, filter(None, names))) if each]
+    own = [each for each in dict.fromkeys(map(slug, filter(None, names))) if each]
+    host = slug(namespace or (ledger.header and ledger.header.namespace) or "")
+    return own + [f"{host}-{each}" for each in own if host and not each.startswith(host)]
 
 
 def mentions(ledger: Ledger) -> Iterator[tuple[int, str]]:
@@ -142,7 +148,9 @@ def doubt_about(
 ) -> Doubt | None:
     """Why backfills might land beside real narrations. `counted` has the ticks that the policy has found."""
     others = [each for each in families if not each.is_accepted]
-    names = {*names_of(ledger, project.events), project.name}
+    names = {*names_of(ledger, project.events, project.namespace)}
+    # A host's ledger may speak of its guest's ticks.
+    names |= {project.name, *(() if project.namespace in names else _names_in_keys(families))}
     has_no_ticks = not (ledger.numbered or project.counts_runs)
     is_told = bool(project.key_template or project.key_prefix)
     views = [ledger] if ledger is ledger.with_runs else [ledger, ledger.with_runs]
@@ -154,17 +162,24 @@ def doubt_about(
         if suspect := _suspect(project, names, others, ticks, found):
             return _doubt(project, suspect, names, ticks, found)._replace(blocks=has_no_ticks or not is_told)
         # A misfiled narration is copied, and what stands below a tick's key is none.
-        heads = {family.head for family in project.key_policy().accepted}
-        unfiled = (each for each in others if each.family.head not in heads and not each.is_filed)
+        unfiled = (each for each in others if each.family.width or not each.is_filed)
         if suspect := filling_in(unfiled, ticks, found, {project.namespace, *names}):
             # A change of keys leaves one stretch of ticks. Scattered ones may be anything.
             stretch = range(min(suspect.ticks), max(suspect.ticks))
             is_a_change = 10 * sum(tick in stretch for tick in found) <= len(suspect.ticks)
-            blocks = has_no_ticks or (is_a_change and not is_told)
+            is_sure = not found or (is_a_change and len(suspect.ticks) >= FEWEST)
+            blocks = has_no_ticks or (is_sure and not is_told)
             return _doubt(project, suspect, names, ticks, found)._replace(blocks=blocks)
     if has_no_ticks:
         return Doubt("the ledger has run ids and no tick numbers; give a --key-template with {run}")
     return None
+
+
+def _names_in_keys(families: Sequence[Coverage]) -> list[str]:
+    """The project in whose family the ticks most often name their own key."""
+    best = max(families, key=lambda each: (len(each.named), each.is_accepted), default=None)
+    name = project_named(best.family.head) if best and len(best.named) >= FEWEST else None
+    return [name] if name else []
 
 
 def _suspect(
@@ -178,6 +193,11 @@ def _suspect(
         if is_most(shown[each.family], ticks) and (is_own or not is_most(counted, ticks)):
             return each
     real = [each for each in widest if len(shown[each.family]) >= FEWEST]
+    # However little a guest has narrated, its gaps are not its host's.
+    for each in real:
+        is_own = project_named(each.family.head) in names - {project.namespace}
+        if is_own and _SAYS_TICK.search(each.family.head) and not each.is_filed:
+            return each
     together = set[int]().union(*(shown[each.family] for each in real))
     return real[0] if is_most(together, ticks) and not is_most(counted, ticks) else None
 
@@ -191,7 +211,8 @@ def filling_in(
     """
     for each in families:
         covered = each.ticks & ticks
-        is_apart = len(covered) >= FEWEST and 10 * len(covered & counted) <= len(covered)
+        fewest = 2 if _SAYS_TICK.search(each.family.head) else FEWEST
+        is_apart = len(covered) >= fewest and 10 * len(covered & counted) <= len(covered)
         if is_apart and project_named(each.family.head) in (None, *names):
             return each
     return None

@@ -164,7 +164,8 @@ def _choose(repo: Repository, namespace: str, families: Sequence[Coverage]) -> l
 def _is_below(each: Coverage, others: Sequence[Coverage]) -> bool:
     """As /tick/N/summary is below /tick/N."""
     bare = each.family._replace(tail="")
-    return bare != each.family and any(one.family == bare and len(one.ticks) >= FEWEST for one in others)
+    is_deeper = each.family.tail.startswith("/")
+    return is_deeper and any(one.family == bare and len(one.ticks) >= FEWEST for one in others)
 
 
 def _project(repo: Repository, namespace: str) -> Project:
@@ -183,11 +184,8 @@ def _by_key(
         template, last = _template(each.family), max(each.ticks)
         if each.family.is_run != current.family.is_run:
             # Each is alone in spelling its kind of tick, so it must reach the gaps among them too.
-            return (
-                template._replace(ticks=range(1, repo.ledger.last_number + 1))
-                if current.family.is_run
-                else template
-            )
+            numbered = range(1, max(repo.ledger.last_number, last) + 1)
+            return template._replace(ticks=numbered) if current.family.is_run else template
         is_in_use = last >= lately and last > min(current.ticks)
         return template._replace(ticks=range(min(each.ticks), template.ticks.stop if is_in_use else last + 1))
 

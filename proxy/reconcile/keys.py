@@ -217,7 +217,8 @@ class KeyPolicy:
             has_drifted = (
                 self._drift and head.startswith(self._drift) and head.endswith("/tick/") and not tail
             )
-            return Filing(int(number), Family(head, 0, tail), Fit.MISFILED if has_drifted else Fit.WRONG)
+            family = Family(head, len(number) if number[0] == "0" else 0, tail)
+            return Filing(int(number), family, Fit.MISFILED if has_drifted else Fit.WRONG)
         return None
 
     def _tick_of(self, text: str) -> int | None:

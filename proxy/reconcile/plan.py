@@ -18,7 +18,7 @@ SOURCE = "duckbrain-proxy reconcile"
 _HEADING = (("timestamp", "ts"), ("event_type", "event", "action", "kind", "type"), ("task_id",))
 _GIVEN = ("content", "embedding_text")
 # The members of a row that say nothing of its work, or that a backfill has already.
-_BOOKKEEPING = {"id", "actor", "detail", "tick", "tick_number", "attributes"}.union(*_HEADING)
+_BOOKKEEPING = {"id", "actor", "detail", "tick", "tick_number", "attributes", "timestamp", "ts"}
 _CUT = "\n[Cut to fit DuckBrain's limit. The ledger has the rest.]"
 
 
@@ -46,7 +46,7 @@ class Left(StrEnum):
     NO_KEY = "no key_template gives it a key"
     FOREIGN_KEY = "its key is another project's"
     UNSURE = (
-        "a record that no other tick needs was written near it, and may be its narration; "
+        "a record that is not plainly another tick's was written near it, and may be its narration; "
         "set --timezone if the ledger has local times, or else add --force"
     )
 
@@ -178,24 +178,42 @@ def _given(levels: list[Row]) -> tuple[str, str] | None:
 
 def _prose_beside(content: str, rows: list[Row], levels: list[Row]) -> list[str]:
     """What the events say beside the narration that one of them gives. A single word is a label."""
-    texts = [level.get(name) for level in levels for name in _GIVEN]
-    texts += [value for row in rows for value in (events.detail_of(row), *dict(_beside(row)).values())]
-    prose = (well_formed(text) for text in texts if isinstance(text, str) and len(text.split()) > 1)
+    # The other members of the detail that gives the narration are its data.
+    giver = next(level for level in levels if any(events.is_narration(level.get(name)) for name in _GIVEN))
+    values = [giver.get(name) for name in _GIVEN]
+    for row in rows:
+        detail = events.detail_of(row)
+        values += [None if detail == giver else detail, *dict(_beside(row)).values()]
+    prose = (well_formed(text) for text in _texts_in(values) if len(text.split()) > 1)
     return [text for text in dict.fromkeys(prose) if text not in content]
+
+
+def _texts_in(values: list[Any]) -> Iterator[str]:
+    """Without recursion, since a row may be nested a thousand deep."""
+    waiting = values[::-1]
+    while waiting:
+        if isinstance(value := waiting.pop(), str):
+            yield value
+        elif isinstance(value, dict):
+            waiting += [each for name, each in reversed(value.items()) if name != "attributes"]
+        elif isinstance(value, list):
+            waiting += reversed(value)
 
 
 def _beside(row: Row) -> Iterator[tuple[str, Any]]:
     """Ledgers keep prose under names of their own, so all that is not known to be something else is kept."""
-    return (
-        (name, value) for name, value in row.items() if name not in _BOOKKEEPING and value not in (None, "")
-    )
+    known = _BOOKKEEPING.union(_heading(row))
+    return ((name, value) for name, value in row.items() if name not in known and value not in (None, ""))
+
+
+def _heading(row: Row) -> list[str]:
+    """The members that give its time, type and task. An `action` beside an `event_type` may be prose."""
+    given = ([name for name in names if row.get(name) and isinstance(row[name], str)] for names in _HEADING)
+    return [names[0] for names in given if names]
 
 
 def _described(row: Row) -> str:
-    def first(names: tuple[str, ...]) -> str:
-        return next((row[name] for name in names if row.get(name) and isinstance(row[name], str)), "")
-
-    lines = [" ".join(filter(None, map(first, _HEADING))), _as_text(events.detail_of(row) or "")]
+    lines = [" ".join(row[name] for name in _heading(row)), _as_text(events.detail_of(row) or "")]
     for name, value in _beside(row):
         lines.append(_as_text(value) if name in ("title", "note") else f"{name}: {_as_text(value)}")
     return "\n".join(filter(None, lines)) or _as_text(row)

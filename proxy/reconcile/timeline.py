@@ -33,6 +33,8 @@ _FURTHEST_ZONE = 14 * _HOUR
 _LONGEST_TICK = 3 * _HOUR
 _IN_ORDER = 600
 _SAMPLE = 1000
+# A record is plainly its tick's only if it is this many times as far from a tick that has none.
+_CLEARLY_NEARER = 4
 # What a reading is worth. A tick beside a record earns 1, or down to half of that at the margin.
 _DISORDER, _STRETCH, _SWITCH = 1.0, 0.5, 0.05
 # Some zone explains any one stray record, so a zone that the ledger does not state must explain more.
@@ -78,7 +80,7 @@ class ByTime:
     deleted: dict[int, str] = field(default_factory=dict)
     # By tick, an entry of its own that has no record.
     kept: dict[int, Entry] = field(default_factory=dict)
-    # The ticks without a record that a spare one may belong to: one of no tick, or of a tick with several.
+    # The ticks without a record that one may belong to: a spare one, or one that is not much nearer its own.
     unsure: set[int] = field(default_factory=set)
 
 
@@ -136,7 +138,22 @@ def place(ledger: Ledger, records: Sequence[float], zone: tzinfo | None = None) 
         near = (each.record for each in _readings(row, records, zone or inferred) if each.record is not None)
         if any(narrated[owners[record] or 0] != 1 for record in near):
             unsure.add(row.tick)
+    unsure.update(_nearly_as_near(timeline, records, narrated))
     return ByTime(timeline, untimed, inferred, unsure=unsure)
+
+
+def _nearly_as_near(timeline: Timeline, records: Sequence[float], narrated: Container[int]) -> Iterator[int]:
+    """The ticks without a record that have a neighbour's lying well out toward them.
+
+    Where narrations come long after their rows, each is nearest to the next tick, and every gap is misplaced.
+    """
+    for at in records:
+        if 0 < (after := bisect_left(timeline.times, at)) < len(timeline.times):
+            (near, _), (far, tick) = sorted(
+                (abs(timeline.times[row] - at), timeline.ticks[row]) for row in (after - 1, after)
+            )
+            if tick not in narrated and near <= MARGIN and far < _CLEARLY_NEARER * near:
+                yield tick
 
 
 def _rows(ledger: Ledger) -> Iterator[_Row]:

@@ -188,10 +188,10 @@ def _ledger_stamp(project: Project) -> Stamp:
 
 
 async def _census(job: Job, get: Get) -> Census:
-    project = job.project
-    reads = Reads(get, project.namespace, hide=job.hide)
+    project, outbox = job.project, LocalOutbox(job.outbox)
+    reads = Reads(get, project.namespace, hide=job.hide, emptied=outbox.emptied(project.namespace))
     unfinished = partial(unfinished_entries, job.outbox, project.namespace, None)
-    return take_census(project, await gather(project, reads, unfinished, outbox=LocalOutbox(job.outbox)))
+    return take_census(project, await gather(project, reads, unfinished, outbox=outbox))
 
 
 def main() -> None:

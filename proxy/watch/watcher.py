@@ -17,7 +17,7 @@ from proxy.delivery.courier import Courier
 from proxy.delivery.errands import Result, ThroughOutbox
 from proxy.delivery.handover import Handover
 from proxy.delivery.policy import Policy
-from proxy.delivery.readback import secrets_in
+from proxy.delivery.readback import emptied_in, secrets_in
 from proxy.duckbrain.reads import Reads
 from proxy.duckbrain.write import Write, well_formed
 from proxy.reconcile.evidence import NoVerdict
@@ -62,7 +62,8 @@ class Watcher:
         )
         handover = Handover.within_driver(outbox, courier, policy)
         writer = ThroughOutbox(handover, policy, policy.max_attempts, WAIT_FOR_BACKFILL, watch.credential)
-        reads = Reads(self._get, watch.project.namespace, hide=secrets_in(watch.credential))
+        namespace, hide = watch.project.namespace, secrets_in(watch.credential)
+        reads = Reads(self._get, namespace, hide=hide, emptied=emptied_in(outbox, namespace))
         self._filler = Filler(watch, outbox, writer, reads, metrics, turns)
         self._in_round, self._inspecting = asyncio.Lock(), asyncio.Lock()
         self._told: str | None = None

@@ -107,6 +107,16 @@ async def test_nor_beside_the_second_record_of_a_close_neighbour(operator, brain
     assert (ticks_of(report, "gaps"), brain.posts) == ([2], [])
 
 
+@pytest.mark.parametrize(("beat", "lag", "filled"), [(0.5, 0.33, []), (1, 0.75, []), (0.25, 0.02, [5])])
+async def test_nor_where_narrations_come_so_late_that_each_is_nearer_the_next_tick(
+    operator, brain, beat, lag, filled
+):
+    operator.ledger(*(event(tick, timestamp=at(beat * tick).isoformat()) for tick in range(1, 9)))
+    rewrite(brain, *(beat * tick + lag for tick in range(1, 9) if tick != 5))
+
+    assert ticks_of(await operator.apply(*BY_TIME, "--key-template", "/t/{tick}"), "backfilled") == filled
+
+
 async def test_a_tick_without_a_time_is_said_not_to_be_judged(operator, brain):
     operator.ledger(row(1, 0), event(2, timestamp="yesterday"))
     rewrite(brain, 0)

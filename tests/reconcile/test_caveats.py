@@ -40,7 +40,7 @@ async def test_work_that_is_not_covered_or_is_told_two_ways_is_warned_of(operato
 
 
 async def test_a_sound_ledger_gets_no_warning(operator, brain):
-    bootstrap = [event(0), {"event_type": "board_migration", "detail": "moved"}]
+    bootstrap = [event(0), {"tick": 0, "type": "setup"}, {"event_type": "board_migration", "detail": "moved"}]
     operator.ledger(*bootstrap, event(1, {"tick": "1"}), 2, 1, run(1, tick_number=3), run(1), ticks_total=3)
     narrate(brain, 1, 2, 3)
 
@@ -54,7 +54,7 @@ async def test_a_typed_row_about_a_task_is_a_board_event(operator, brain):
     assert statuses(await operator.run("check", status=1))[2] == "missing"
 
 
-@pytest.mark.parametrize("name", ["worker_summary", "note", "title", "a_name_of_its_own"])
+@pytest.mark.parametrize("name", ["worker_summary", "note", "title", "action", "a_name_of_its_own"])
 @pytest.mark.parametrize(
     "detail", ['{"status": "complete"}', {"content": "its own text"}, "plain text", None]
 )
@@ -67,3 +67,13 @@ async def test_a_backfill_keeps_the_prose_beside_the_detail(operator, brain, nam
     content = json.loads(brain.posts[0].body)["content"]
     assert "replaced the gate latch" in content
     assert (detail["content"] if isinstance(detail, dict) else detail or "") in content
+
+
+async def test_a_given_narration_keeps_the_prose_of_the_ticks_other_events(operator, brain):
+    operator.ledger(1, event(2, {"content": "its own text"}, notes=["the pump leaks"]), event(2))
+    narrate(brain, 1)
+
+    await operator.apply()
+
+    content = json.loads(brain.posts[0].body)["content"]
+    assert content.split("\n\n") == ["its own text", "the pump leaks", "the work of tick 2"]

@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from proxy.cli.findings import render
-from tests.reconcile.helpers import event, narrate, ticks_of
+from tests.reconcile.helpers import event, narrate, repo, ticks_of
 
 TICKS = range(31, 41)
 
@@ -21,6 +21,7 @@ def family(report, name):
         ("/ticks/{}", "/ticks/{tick}"),
         ("/log/t{}/summary", "/log/t{tick}/summary"),
         ("/{}", "/{tick}"),
+        ("/tick/{:03d}", "/tick/{tick:03d}"),
         ("/project/h3/audit-{:04d}.md", "/project/h3/audit-{tick:04d}.md"),
         ("/project/h3/v2/tick/{}", "/project/h3/v2/tick/{tick}"),
     ],
@@ -85,7 +86,13 @@ async def test_a_siblings_family_beside_a_well_covered_project_blocks_nothing(op
     assert report["coverage"]["families"] == {"/tick/{tick}": 7, keys.format("{tick}"): 10}
 
 
-@pytest.mark.parametrize("others", [{"/ticks/{}": TICKS[:4]}, {"/a/{}": TICKS[:4], "/b/{}": TICKS[4:7]}])
+@pytest.mark.parametrize(
+    "others",
+    [
+        *({keys: TICKS[:4]} for keys in ("/ticks/{}", "/tick/{:03d}", "/tick/{}-done")),
+        {"/a/{}": TICKS[:4], "/b/{}": TICKS[4:7]},
+    ],
+)
 async def test_a_project_that_changed_its_keys_is_not_narrated_again(operator, brain, others):
     operator.ledger(*TICKS)
     for keys, ticks in others.items():
@@ -113,6 +120,37 @@ async def test_a_guests_ticks_are_not_written_under_its_hosts_keys(operator, bra
     report = await operator.apply(status=3)
 
     assert ("--key-template '/project/h3-shim/tick/{tick}'" in report["reason"], brain.posts) == (True, [])
+
+
+@pytest.mark.parametrize(
+    ("folder", "narrated", "says", "status"),
+    [
+        ("shim", TICKS, "", 3),
+        ("shim", TICKS[:3], "", 3),
+        ("checkout", TICKS, "wrote /project/h3-shim/tick/{}", 3),
+        ("h3", TICKS, "read /project/h3-shim/tick/{}", 0),
+    ],
+)
+async def test_a_guest_is_known_by_its_folder_or_by_the_keys_that_it_names(
+    operator, brain, tmp_path, folder, narrated, says, status
+):
+    repo(tmp_path / folder, *(event(tick, {"summary": says.format(tick)}) for tick in TICKS))
+    operator.events = tmp_path / folder / ".coding-hermes/board/events.jsonl"
+    narrate(brain, *TICKS[:-2])
+    narrate(brain, *narrated, family="/project/h3-shim/tick/{}")
+
+    await operator.apply(status=status)
+
+    assert len(brain.posts) == (0 if status else 2)
+
+
+async def test_two_narrations_are_enough_where_the_keys_say_tick_and_no_others_count(operator, brain):
+    operator.ledger(*TICKS)
+    narrate(brain, 31, 32, family="/ticks/{}")
+    assert "--key-template '/ticks/{tick}'" in (await operator.apply(status=3))["reason"]
+
+    narrate(brain, *TICKS[2:])
+    assert "/ticks/{tick} does not count" in (await operator.run("check", status=1))["warnings"][0]
 
 
 async def test_dates_and_digits_in_names_are_no_ticks(operator, brain):

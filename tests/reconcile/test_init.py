@@ -180,3 +180,26 @@ async def test_it_overwrites_nothing_and_says_what_it_lacks(init, seed, src, tmp
     brain.inject(Fault.reply(401, {"error": "no"}), on="read", times=None)
     assert "--api-key-file" in (await init("--output", tmp_path / "new.toml", status=3)).stderr
     assert (config.read_text(), (tmp_path / "new.toml").exists()) == ("mine", False)
+
+
+async def test_a_guest_is_found_under_its_hosts_name_and_its_folders(init, seed, src):
+    repo(src / "shim", *TICKS, namespace="h3")
+    seed("h3", "/tick/{}")
+    seed("h3", "/project/h3-shim/tick/{}", but=[13])
+
+    assert (await init()).projects["shim"]["key_template"] == "/project/h3-shim/tick/{tick}"
+
+
+async def test_runs_may_have_been_keyed_by_the_digits_of_their_time(init, seed, src):
+    repo(src / "garden", *map(run, range(1, 8)))
+    seed("garden", "/tick/202610{:02}093000", (1, 2, 3))
+    seed("garden", "/runs/{}", map(run_id, range(4, 8)))
+
+    assert (await init()).projects["garden"]["accept"] == ["/tick/{tick}@1-20261003093000"]
+
+
+async def test_an_output_that_cannot_be_written_is_named(init, seed, src):
+    repo(src / "h3", *TICKS)
+    seed("h3", "/tick/{}")
+
+    assert "cannot write" in (await init("--output", src / ("x" * 300), status=2)).stderr

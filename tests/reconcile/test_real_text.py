@@ -136,3 +136,20 @@ async def test_a_proxys_outbox_that_is_not_at_hand_is_warned_of(operator, brain,
     operator.api = (await idle_rig.start(outbox=tmp_path / "elsewhere.db")).url
 
     assert "give --outbox" in (await operator.run("reconcile"))["warnings"][0]
+
+
+@pytest.mark.parametrize(("credential", "is_real"), [("never accepted", False), ("new", True)])
+async def test_duckbrain_decides_on_an_open_write_from_a_credential_it_has_not_seen(
+    operator, brain, proxy, credential, is_real
+):
+    await proxy.start(deadline=0.1)
+    await brain.stop()
+    await proxy.post("/tick/2", "the caller's", headers=key(credential))
+    await proxy.stop()
+    await brain.start()
+    assert statuses(await operator.run("reconcile"))[2] == "queued"
+
+    report = await operator.apply()
+
+    [text] = texts(brain)
+    assert (report["verdict"], text == "the caller's") == ("VERIFIED", is_real)
