@@ -179,6 +179,7 @@ class Courier:
                     await trip.anchor(self.link.date_at)
                     return await self._search.looked(trip)
                 case Wait():
+                    await trip.anchor(self.link.date_at)  # a restart during the wait would lose the chance
                     await self._wait(trip, action)
                 case Commit():
                     await self._commit(trip, action)

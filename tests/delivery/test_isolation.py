@@ -79,8 +79,7 @@ async def test_a_clock_that_jumps_between_a_send_and_its_look_makes_no_copy(rig,
     await abandon(rig)
     await held_for(rig, "answered a read", 2 - is_first_write)
     brain.clock_skew = 3600
-    if not is_first_write:
-        await rig.start()
+    await rig.start()
 
     await rig.drained()
 
