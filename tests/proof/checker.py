@@ -87,14 +87,20 @@ def _refusals(trace):
 
 
 def _growth(trace):
-    for entry, _, _, events, credits in trace.rows.values():
-        if (rows := max([credits, *Counter(event.action for event in events).values()])) > _MOST_ROWS:
-            yield "unbounded", f"entry {entry.id} has {rows} rows of one kind"
+    for row in trace.rows.values():
+        # A crash leaves the credit of each waiting caller in a row of its own.
+        unanswered = sum(not call.status for call in trace.calls_at[trace.write_of(row).place])
+        rows = max([row.credits - unanswered, *Counter(event.action for event in row.events).values()])
+        if rows > _MOST_ROWS:
+            yield "unbounded", f"entry {row.entry.id} has {rows} rows of one kind"
 
 
 def _idling(history):
+    moved = {tag for _, tag in history.retried}
     for (entry_id, has_cause), seconds in history.idle.items():
-        if seconds > _MOST_IDLE[has_cause]:
+        # An operator's move clears the cause, but does not cut short a wait for a send to settle.
+        is_moved = any(row.entry.id == entry_id and row.tag in moved for row in history.rows.values())
+        if seconds > _MOST_IDLE[has_cause] + is_moved * history.settle:
             yield "idle", f"entry {entry_id} could have got on for {seconds:.0f} s, and was left alone"
 
 
@@ -174,7 +180,9 @@ def _may_join_an_earlier(trace, call):
 
 def _was_asked_again(trace, call, line, *, since):
     """Whether a repeat or an operator sent the call's entry to the back of its queue before it went out."""
-    tag, sent = trace.rows[call.entry_id].tag, line.send.sent if line.send else line.at
+    tag = trace.rows[call.entry_id].tag
+    sends = (send.sent for send in trace.sends_at[line.place] if send.tag == tag and send.sent <= line.at)
+    sent = max(sends, default=line.at)
     return any(since <= when <= sent for when, forced in trace.history.forced if forced == tag) or any(
         other.tag != tag
         and other.write.value == call.write.value
@@ -202,7 +210,7 @@ def _last_values(trace):
             (
                 line
                 for line in trace.lines_at[place]
-                if line.content and line.id in held and not _is_gone(trace, line, by=last.began)
+                if line.content and line.id in held and not _is_gone(trace, line, last)
             ),
             key=trace.rank.get,
             default=None,
@@ -219,6 +227,8 @@ def _has_yielded(trace, place):
     return is_dropped and not all(line.send for line in trace.lines_at[place])
 
 
-def _is_gone(trace, line, *, by):
-    """Whether it had been removed through the proxy."""
-    return trace.hidden_at(line.id) < by and trace.removals[line.id].send is not None
+def _is_gone(trace, line, last):
+    """A removed record of the last value still counts, unless the proxy had removed it before the call."""
+    if line.content != last.write.content:
+        return line.id in trace.removals
+    return trace.hidden_at(line.id) < last.began and trace.removals[line.id].send is not None

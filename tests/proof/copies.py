@@ -26,6 +26,13 @@ class Copies:
         self.excused = Counter()
         self._trace = trace
         self._forced = Counter(trace.calls[tag].write.value for _, tag in trace.history.forced)
+        # A force forgets the entry's record, so a repeat that was waiting to adopt that one writes as well.
+        forced = {
+            row.entry.id for row in trace.rows.values() for _, tag in trace.history.forced if tag == row.tag
+        }
+        self._forced.update(
+            trace.write_of(row).value for row in trace.rows.values() if row.entry.repeat_of in forced
+        )
         self._discarded = Counter(
             trace.write_of(row).request
             for row in trace.rows.values()
@@ -78,6 +85,10 @@ class Copies:
         removal = trace.removals.get(line.id)
         if removal and not removal.send and removal.at < resent and self._was_proved_absent(send, resent):
             return DELETED
+        # A PUT whose tombstone was glued stays unconfirmed, and its new record can be removed meanwhile.
+        halves = (each for each in trace.lines_at[line.place] if each.send is send and not each.content)
+        if removal and MENDED in map(self.why_unseen, halves):
+            return MENDED
         # A jump misleads only by making a served record look older than a send that has no `Date` to go by.
         since = max([trace.calls[send.tag].began, *(earlier.sent for earlier in before)])
         was_passed_over = history.served.get(line.id, math.inf) < resent

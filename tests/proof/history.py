@@ -80,6 +80,8 @@ class Line:
     at: float
     # None if it did not come through the proxy.
     send: Send | None
+    # Its domain and month.
+    folder: str = ""
     # When it was cut loose, if it was glued to a torn line and skipped until then.
     freed: float | None = None
     # When the manifest came to list its folder, if that was later. August leaves that to the next POST.
@@ -150,7 +152,9 @@ class History:
             append(namespace, partition, record, **options)
             place = places.setdefault(record["id"], (namespace, record["key"]))
             content = None if record["action"] == "tombstone" else record["embedding_text"]
-            self.lines.append(line := Line(record["id"], place, content, self.clock(), self._handling))
+            self.lines.append(
+                line := Line(record["id"], place, content, self.clock(), self._handling, partition)
+            )
             if not content and f"{partition}/" not in store.partitions(namespace):
                 line.listed = math.inf
                 unlisted[namespace, partition].append(line)

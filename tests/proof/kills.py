@@ -70,6 +70,7 @@ class _Load:
         self.is_over = False
         self._served, self._brain, self._random = served, brain, random
         self._up = asyncio.Event()
+        self._armed = {}
 
     async def start(self):
         await self._served.start()
@@ -77,8 +78,11 @@ class _Load:
 
     async def live_and_kill(self):
         brain, random = self._brain, self._random
-        brain.inject(random.choice([Fault.reset, Fault.lost_reply, Fault.false_201])())
-        brain.inject(random.choice([Fault.reset, Fault.lost_reply, Fault.half_put])(), on="put")
+        for target, special in (("post", Fault.false_201), ("put", Fault.half_put)):
+            # One at a time, or they would pile up until every write met one.
+            if target not in self._armed or self._armed[target].reached.is_set():
+                fault = random.choice([Fault.reset, Fault.lost_reply, special])()
+                self._armed[target] = brain.inject(fault, on=target)
         enough = len(brain.requests) + random.randint(1, 60)
         await self.start()
         await brain.until(lambda: len(brain.requests) >= enough)

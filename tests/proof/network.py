@@ -53,7 +53,7 @@ class Upstream:
         self._weather, self._history = weather, history
         self._latency = weather.choice([0.002, 0.02, 0.15])
         self._loop = asyncio.get_running_loop()
-        # The torn namespaces, each with the number of lines that had been written by then.
+        # For each torn namespace, its folder and the number of lines that had been written by then.
         self._torn = {}
 
     @contextmanager
@@ -67,14 +67,15 @@ class Upstream:
             end()
 
     def tear(self, namespace):
-        self.brain.tear(namespace)
-        self._torn[namespace] = len(self._history.lines)
+        folder = "/".join(self.brain.tear(namespace).parts[-3:-1])
+        self._torn[namespace] = (folder, len(self._history.lines))
         self._weather.struck["torn line"] += 1
 
     def mend(self, namespace):
         self.brain.mend(namespace)
-        since = self._history.lines[self._torn.pop(namespace) :]
-        glued = next((line for line in since if line.place[0] == namespace), None)
+        folder, written = self._torn.pop(namespace)
+        since = self._history.lines[written:]
+        glued = next((line for line in since if (line.place[0], line.folder) == (namespace, folder)), None)
         if glued and self.brain.generation == "november":
             glued.freed = self._history.clock()  # until now it was a bad line, which November skips
 

@@ -13,7 +13,7 @@ from tests.proof.simulation import never_occurred, simulate, simulate_all
 from tests.proof.weather import EXTRAS
 
 
-@pytest.mark.parametrize("first", range(0, 120, 20))
+@pytest.mark.parametrize("first", range(0, 80, 20))
 def test_the_promises_hold(first):
     failures, _ = simulate_all(range(first, first + 20))
 
@@ -31,7 +31,7 @@ def test_every_common_fault_and_every_move_occurs():
     """The soak asks for the rare faults too, and for each limit."""
     tally = Counter(("copies", limit) for limit in LIMITS)
     tally.update(("faults", extra) for extra, share in EXTRAS.items() if share < 0.1)
-    for run in map(simulate, range(120, 400)):
+    for run in map(simulate, range(80, 400)):
         assert not run.violations, str(run)
         tally.update(run.tally)
         if not never_occurred(tally):

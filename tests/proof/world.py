@@ -1,6 +1,7 @@
 """What surrounds a simulated proxy: callers that retry, an operator, and episodes of trouble."""
 
 import asyncio
+import math
 from contextlib import suppress
 from functools import partial
 
@@ -111,7 +112,12 @@ class World:
     def _refill(self):
         """An emptied namespace looks unreadable until the next write, unless the outbox saw it all."""
         brain, lines = self.upstream.brain, self.history.lines
-        doubtful = {line.place[0] for line in lines if not (line.content or line.send)}
+        # Removed behind the proxy, or by a request that it had given up on.
+        doubtful = {
+            line.place[0]
+            for line in lines
+            if not line.content and (not line.send or line.freed or line.at > (line.send.ended or math.inf))
+        }
         for namespace in sorted(doubtful | self.upstream.misreported):
             if any(line.place[0] == namespace for line in lines) and not brain.records(namespace):
                 brain.seed(namespace, "/next", "the next write")
