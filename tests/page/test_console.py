@@ -257,4 +257,7 @@ async def test_all_gaps_are_listed_and_any_tick_opens_and_can_be_backfilled(h3, 
     await expect(tab.locator("#entries")).to_contain_text("confirmed")
     await tab.get_by_role("link", name="h3").tap()
     await expect(tab.locator("#gaps a")).to_have_count(17)
+    brain.seed("h3", "/tick/10", "posted round the proxy")
+    await press(tab, "Take a census now")
+    await expect(tab.get_by_role("status")).to_have_text("The census found 16 gaps in 220 ticks.")
     assert (h3.posted, tab.faults) == (["/tick/3"], [])
