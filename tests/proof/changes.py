@@ -41,8 +41,13 @@ def _entry(trace, copies, row):
     own = [line for line in trace.lines_at[write.place] if line.send and line.send.tag == row.tag]
     if entry.state is State.CONFIRMED and trace.removed_at(write.old_id) == math.inf:
         yield "lost", f"entry {entry.id} is confirmed, but {write.old_id} is still there"
-    if entry.state is State.REJECTED and not all(map(copies.why_unseen, own)):
-        is_half = write.content and not any(line.content for line in own)
+    is_half = write.content and not any(line.content for line in own)
+    # While its tombstone was hidden, another request may have replaced or removed the record in full.
+    others = (each.entry for each in trace.rows_at[write.place] if each is not row)
+    is_moot = is_half and any(
+        each.target_id == write.old_id and each.state is State.CONFIRMED for each in others
+    )
+    if entry.state is State.REJECTED and not is_moot and not all(map(copies.why_unseen, own)):
         yield "lost" if is_half else "false failure", f"entry {entry.id} is rejected, but took effect"
 
     asked = [call.began for call in trace.calls_at[write.place] if call.write.request == write.request]
