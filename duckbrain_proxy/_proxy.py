@@ -34,6 +34,7 @@ from proxy.delivery.binding import WrongUpstream, served_with
 from proxy.delivery.logs import as_library
 from proxy.delivery.resident import RefusedHere, Resident, open_resident
 from proxy.delivery.submission import Outcome
+from proxy.duckbrain.body import JSON_TYPE
 from proxy.duckbrain.write import write_target
 from proxy.health.report import describe, read_status
 from proxy.health.words import printable
@@ -42,8 +43,6 @@ from proxy.reconcile.project import Filling
 from proxy.reconcile.report import make_report
 
 AnyPath = str | os.PathLike[str]
-
-_JSON = (("Content-Type", "application/json"),)
 
 
 @asynccontextmanager
@@ -112,7 +111,7 @@ class Proxy:
         # A lone surrogate goes as its JSON escape, for the guard to name.
         body = json.dumps(members, ensure_ascii=False).encode(errors="backslashreplace")
         taking = self._resident.take(
-            stored.Request(target, _JSON, body),
+            stored.Request(target, (JSON_TYPE,), body),
             credential=self._credential,
             idempotency_key=_optional(values.TOKEN, "idempotency_key", idempotency_key),
             if_absent=if_absent,

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, fields
 from datetime import datetime
 from typing import Any, Literal, TypeVar
 
+from outbox.states import OPEN
+
 State = Literal["pending", "unknown", "posted", "confirmed", "rejected", "parked", "discarded"]
 T = TypeVar("T")
 
@@ -29,7 +31,7 @@ class Entry:
     @property
     def is_open(self) -> bool:
         """Whether its delivery goes on by itself."""
-        return self.state in ("pending", "unknown", "posted")
+        return self.state in OPEN
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 from proxy.duckbrain import remember, results, rpc
 from proxy.duckbrain.results import Json
+from proxy.duckbrain.write import DOMAINS
 
 _REMEMBER = {
     "name": remember.TOOL,
@@ -10,7 +11,7 @@ _REMEMBER = {
         "type": "object",
         "properties": {
             "key": {"type": "string", "description": "A path that begins with a slash, such as /notes/1"},
-            "domain": {"type": "string", "enum": list(remember.DOMAINS)},
+            "domain": {"type": "string", "enum": list(DOMAINS)},
             "attributes": {"type": "object", "description": "Facts about the memory; may be empty"},
             "embedding_text": {"type": "string", "description": "The memory's text"},
             "namespace": {"type": "string"},

@@ -13,10 +13,9 @@ from proxy.bridge.namespace import SWITCH, Namespace, may_switch
 from proxy.bridge.relay import Down, Failed, Relay
 from proxy.bridge.stdio import Oversized, Send
 from proxy.duckbrain import remember, results, rpc
-from proxy.duckbrain.body import Refusal
+from proxy.duckbrain.body import JSON_TYPE, Refusal
 from proxy.duckbrain.results import Json
 
-_JSON = (("Content-Type", "application/json"),)
 # Once the input has ended, a call that changes nothing is waited for this long.
 _LAST_WAIT = 5.0
 _ASK_FOR_TOOLS_EVERY = 5.0
@@ -228,7 +227,7 @@ def _open(line: bytes | Oversized) -> rpc.Envelope | Json:
         return error | {"id": found and json.loads(found[1])}
     try:
         line.decode()  # DuckBrain would store a replacement character
-        envelope = rpc.open_envelope(_JSON, line.strip(), limit=len(line))
+        envelope = rpc.open_envelope([JSON_TYPE], line.strip(), limit=len(line))
     except UnicodeDecodeError:
         return results.error(results.PARSE_ERROR, "the line is not UTF-8")
     except Refusal as refusal:

@@ -29,9 +29,7 @@ class Throttle:
         try:
             reply = await get(target, max_bytes)
             if limit := reply.number("x-ratelimit-limit"):
-                left = reply.number("x-ratelimit-remaining")
-                is_scarce = left is not None and left < limit / 2
-                self._gap = 60 / (limit * (_SHARE_WHEN_SCARCE if is_scarce else _SHARE))
+                self._gap = 60 / (limit * (_SHARE_WHEN_SCARCE if reply.is_limit_half_used else _SHARE))
             return reply
         finally:
             # DuckBrain is one process, and each read is a scan. So the share holds for its time as well.

@@ -130,8 +130,7 @@ class _Visit:
         self._check = "namespace"
         reply = await self._get(f"{self._listing}&limit=1", self._credential)
         await self._read_namespace(await self._authenticate(reply) if reply.status in (401, 403) else reply)
-        limit, left = reply.number("x-ratelimit-limit"), reply.number("x-ratelimit-remaining")
-        if limit and left is not None and left < limit / 2:  # the other half is for the callers
+        if reply.is_limit_half_used and (limit := reply.number("x-ratelimit-limit")):
             await asyncio.sleep(min(2 * 60 / limit, self._patience))
 
     def reads(self) -> Reads:

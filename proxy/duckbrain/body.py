@@ -4,6 +4,8 @@ import codecs
 import re
 import zlib
 
+JSON_TYPE = ("Content-Type", "application/json")
+
 _PARAMETER = re.compile(r';([^=;]*)=[ \t]*("(?:[^"\\]|\\.)*+"|[^;]*)')
 # HTTP's white space. Python's takes in more, such as a no-break space, which DuckBrain does not strip.
 _SPACE = " \t"

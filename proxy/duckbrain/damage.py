@@ -16,9 +16,9 @@ import orjson
 
 from proxy.duckbrain.inference import SAMPLED_FILES, Found, Guess, Misfit, Place
 from proxy.duckbrain.jsonl import Row, loads, objects
+from proxy.duckbrain.write import DOMAINS
 
 MANIFEST = "manifest.json"
-_DOMAINS = ("person", "event", "concept", "message", "config", "raw_note")
 # Of each cause. One bad caller can leave the same fault in every line.
 _MOST_KEPT = 10
 
@@ -108,7 +108,7 @@ def _names(folder: Path) -> list[str]:
 def _partitions(examined: Examined) -> list[str]:
     """Those that the manifest lists or, if it is unusable, those that it should."""
     folder, on_disk = examined.folder, []
-    for partition in (f"{domain}/{month}" for domain in _DOMAINS for month in _names(folder / domain)):
+    for partition in (f"{domain}/{month}" for domain in DOMAINS for month in _names(folder / domain)):
         names = _names(folder / partition)
         if any(name.endswith(".jsonl") for name in names):
             on_disk.append(partition)

@@ -7,10 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from proxy.duckbrain import rpc
-from proxy.duckbrain.body import Refusal
+from proxy.duckbrain.body import JSON_TYPE, Refusal
 from proxy.duckbrain.records import Record
 from proxy.duckbrain.replies import PERMANENT, WROTE_NOTHING, Meaning, Reply, Ruling, as_id, ruling_on_post
 from proxy.duckbrain.write import (
+    DOMAINS,
     Sending,
     Write,
     checked_fields,
@@ -21,9 +22,7 @@ from proxy.duckbrain.write import (
 )
 
 TOOL = "remember"
-DOMAINS = ("person", "event", "concept", "message", "config", "raw_note")
 
-_JSON = ("Content-Type", "application/json")
 _STORED = ("content", "author")
 _ANSWER_TYPES = ("application/json", "text/event-stream")
 # JSON-RPC's codes for a message that was never run: unparsable, invalid, no such method, bad parameters.
@@ -112,7 +111,7 @@ def addressed_call(sending: Sending, write: Write, namespace: str) -> Sending:
     target, headers, _ = sending
     of_mcp = (pair for pair in headers if pair[0].lower().startswith("mcp-"))
     body = rpc.as_body(in_namespace(write.text, namespace))
-    return target, (("Accept", ", ".join(_ANSWER_TYPES)), _JSON, *of_mcp), body
+    return target, (("Accept", ", ".join(_ANSWER_TYPES)), JSON_TYPE, *of_mcp), body
 
 
 def in_namespace(text: str, namespace: str) -> dict[str, Any]:
@@ -187,11 +186,11 @@ def _saying(reply: Reply, error: dict[str, Any]) -> Reply:
 def _answering(reply: Reply, response: dict[str, Any]) -> Reply:
     """The one response as JSON, which every MCP client accepts, whatever it came in."""
     others = (pair for pair in reply.headers if pair[0].lower() not in ("content-type", "etag"))
-    return Reply(200, (_JSON, *others), rpc.as_body(response))
+    return Reply(200, (JSON_TYPE, *others), rpc.as_body(response))
 
 
 def as_remembered(record: Record, write: Write, namespace: str) -> Reply:
     """What either generation says of a write, less the partition, which no read shows."""
     output: dict[str, Any] = {"success": True, "id": record.id, "key": write.key, "namespace": namespace}
     output |= {name: value for name, value in record.fields.items() if name in ("timestamp", "author")}
-    return Reply(200, (_JSON,), rpc.as_body(rpc.tool_result(output)))
+    return Reply(200, (JSON_TYPE,), rpc.as_body(rpc.tool_result(output)))

@@ -79,6 +79,12 @@ class Reply:
         return None if seconds is None else min(seconds, _LONGEST_RETRY_AFTER)
 
     @property
+    def is_limit_half_used(self) -> bool:
+        """Whether less than half of DuckBrain's rate limit is left. Checks leave that half to the callers."""
+        limit, left = self.number("x-ratelimit-limit"), self.number("x-ratelimit-remaining")
+        return limit is not None and left is not None and left < limit / 2
+
+    @property
     def is_from_duckbrain(self) -> bool:
         """Whether DuckBrain itself has finished with the request, rather than a gateway given up on it."""
         return self.status not in (502, 504) and isinstance(self.json, dict)

@@ -14,6 +14,7 @@ from proxy.duckbrain.body import Refusal, decode, inflate
 
 BODY_LIMIT = 102_400  # DuckBrain's own
 DEFAULT_NAMESPACE = "default"
+DOMAINS = ("person", "event", "concept", "message", "config", "raw_note")
 MAX_NESTING = 200
 
 _ROUTE = re.compile(r"/api/memories/*", re.IGNORECASE | re.ASCII)

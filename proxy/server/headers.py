@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from outbox.entry import Headers
+from proxy.duckbrain.body import JSON_TYPE as JSON_TYPE
 
 _HOP_BY_HOP = frozenset(
     "connection keep-alive proxy-authenticate proxy-authorization proxy-connection "  # noqa: SIM905
     "te trailer transfer-encoding upgrade".split()
 )
-JSON_TYPE = ("Content-Type", "application/json")
 # These describe a body, so they do not hold for a part of it or for one that replaces it.
 OF_THE_BODY = ("content-encoding", "content-length", "content-type")
 _QUOTED = re.compile(r'"((?:[^"\\]|\\["\\])*+)"')
