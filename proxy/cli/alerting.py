@@ -47,14 +47,6 @@ class _Urls(Setting):
         return re.sub(rf",\s*(?={_SCHEME}|$)", " ", value).split() if value else None
 
 
-class _DurationOrZero(click.ParamType[float]):
-    name = "duration"
-
-    def convert(self, value: object, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        is_zero = re.fullmatch(r"0+(\.0*)? *(ms|[smhd])?", str(value).strip().lower())
-        return 0.0 if is_zero else values.DURATION.convert(value, param, ctx)
-
-
 notify_option: Callable[[F], F] = click.option(
     "--notify",
     cls=_Urls,
@@ -70,7 +62,7 @@ def with_alerting(command: F) -> F:
         notify_option,
         setting(
             "--notify-after",
-            type=_DurationOrZero(),
+            type=values.DURATION_OR_ZERO,
             default=f"{Notify.after / 60:g}m",
             help="How long a problem lasts before it is sent.",
         ),
@@ -82,7 +74,7 @@ def with_alerting(command: F) -> F:
         ),
         setting(
             "--verify-interval",
-            type=_DurationOrZero(),
+            type=values.DURATION_OR_ZERO,
             default=f"{Checking.interval / 60:g}m",
             help="How often to check that DuckBrain still holds what was confirmed; 0 turns it off.",
         ),

@@ -20,7 +20,17 @@ ENV_PREFIX = "DUCKBRAIN_PROXY_"
 PROJECTS = "duckbrain-proxy.projects"
 # And the file's path.
 CONFIG = "duckbrain-proxy.config"
+# And the command line, for a `CommandWithArguments`.
+ARGUMENTS = "duckbrain-proxy.arguments"
 LARGEST_CONFIG = 4 * 2**20
+
+
+class CommandWithArguments(click.Command):
+    """Keeps its arguments as they were typed, to read them again or to suggest the next command."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta[ARGUMENTS] = tuple(args)
+        return super().parse_args(ctx, args)
 
 
 class Setting(click.Option):

@@ -15,9 +15,8 @@ def demo(*, as_json: bool) -> None:
     """
     import asyncio
 
-    import structlog
-
     from proxy.cli.scenes import Result, play
+    from proxy.cli.session import silence_logs
     from proxy.server.run import CannotServe
 
     def tell(result: Result) -> None:
@@ -26,7 +25,7 @@ def demo(*, as_json: bool) -> None:
         verdict = "ok" if result.ok else f"FAILED: {result.fault}"
         click.echo(f"  DuckBrain   POSTs: {result.posts}, records: {result.records}  {verdict}")
 
-    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())  # the scenes tell the story
+    silence_logs()  # the scenes tell the story
     if not as_json:
         click.echo("The real proxy, on a temporary outbox, in front of a stand-in for DuckBrain.")
     try:

@@ -9,7 +9,7 @@ import click
 
 from proxy.cli import values
 from proxy.cli.access import access_from, with_access
-from proxy.cli.config import F, all_of, setting
+from proxy.cli.config import ARGUMENTS, CommandWithArguments, F, all_of, setting
 from proxy.cli.garbage import collect_every
 from proxy.cli.output import EXIT_STATUS, as_json_text, json_option
 from proxy.cli.projects import chosen_projects, with_keys, with_ledger
@@ -19,16 +19,7 @@ from proxy.reconcile.project import Filling
 if TYPE_CHECKING:
     from proxy.reconcile.run import Run
 
-_ARGUMENTS = "duckbrain-proxy.arguments"
 _WORTH_SHOWING = ("planned", "backfilled", "false_claims", "warnings")
-
-
-class _Command(click.Command):
-    """Keeps its arguments as they were typed, to suggest the next command."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        ctx.meta[_ARGUMENTS] = list(args)
-        return super().parse_args(ctx, args)
 
 
 def _with_options(command: F) -> F:
@@ -49,7 +40,7 @@ def _with_options(command: F) -> F:
     return all_of(options)(command)
 
 
-@click.command(cls=_Command)
+@click.command(cls=CommandWithArguments)
 @click.option("--apply", is_flag=True, help="Fill the gaps.")
 @_with_options
 @click.pass_context
@@ -65,7 +56,7 @@ def reconcile(ctx: click.Context, /, *, apply: bool, **_: Any) -> None:
     ctx.exit(2 if any(run.refused for run in runs) else 3 if any(run.no_verdict for run in runs) else 0)
 
 
-@click.command(cls=_Command)
+@click.command(cls=CommandWithArguments)
 @_with_options
 @click.pass_context
 def check(ctx: click.Context, /, **_: Any) -> None:
@@ -145,7 +136,7 @@ def _as_json(report: object) -> str:
 
 
 def _next_command(ctx: click.Context, run: "Run") -> str | None:
-    arguments = [each for each in ctx.meta[_ARGUMENTS] if each != "--apply"]
+    arguments = [each for each in ctx.meta[ARGUMENTS] if each != "--apply"]
     if run.project.owners or not ctx.params["namespace"]:
         arguments += [] if ctx.params["project"] else ["--project", run.project.name]
     if run.advice:

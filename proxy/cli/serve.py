@@ -13,7 +13,7 @@ from outbox.errors import OutboxError
 from proxy.cli import values
 from proxy.cli.access import outbox_secret, policy_from, with_delivery
 from proxy.cli.alerting import chosen_checking, chosen_invocation, chosen_notify, with_alerting
-from proxy.cli.config import setting, with_outbox
+from proxy.cli.config import ARGUMENTS, CommandWithArguments, setting, with_outbox
 from proxy.cli.garbage import WHILE_SERVING, collect_every
 from proxy.cli.output import Failure
 from proxy.cli.watches import chosen_watches, with_watch
@@ -21,17 +21,9 @@ from proxy.health.serving import Invocation
 from proxy.server.settings import BadSettings, Settings, Source
 
 _DEFAULTS = Settings(Path())
-# Where the context's `meta` keeps the command line, for a reload.
-_ARGUMENTS = "duckbrain-proxy.arguments"
 
 
-class _Serve(click.Command):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        ctx.meta[_ARGUMENTS] = tuple(args)
-        return super().parse_args(ctx, args)
-
-
-@click.command(cls=_Serve)
+@click.command(cls=CommandWithArguments)
 @setting(
     "--upstream", type=values.ADDRESS, default=str(_DEFAULTS.upstream), help="DuckBrain's URL, or unix:PATH."
 )
@@ -123,7 +115,7 @@ def _read_again(ctx: click.Context, files: Invocation) -> Settings:
             # A pipe would wait for a writer, or else pass for an empty file.
             if Path(name).is_fifo():
                 raise BadSettings(f"{name} is a pipe, which cannot be read again; restart the proxy")
-        with serve.make_context(ctx.info_name, list(ctx.meta[_ARGUMENTS]), ctx.parent) as again:
+        with serve.make_context(ctx.info_name, list(ctx.meta[ARGUMENTS]), ctx.parent) as again:
             return _chosen(again)
     except click.ClickException as error:
         raise BadSettings(error.format_message()) from None

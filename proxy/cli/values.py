@@ -56,6 +56,10 @@ def _duration(text: str) -> float:
     return seconds
 
 
+def _duration_or_zero(text: str) -> float:
+    return 0.0 if re.fullmatch(r"0+(\.0*)? *(ms|[smhd])?", text.strip().lower()) else _duration(text)
+
+
 def _size(text: str) -> int:
     size = int(_quantity(text, _BYTES, "a size; give bytes, or a number with KB, KiB, MB, MiB, GB or GiB"))
     if size < 1:
@@ -150,6 +154,7 @@ ACCEPTED = _Kind("template[@from-to]", parse_accepted)
 ADDRESS = _Kind("url", parse_address)
 COUNT = _Kind("number", _count)
 DURATION = _Kind("duration", _duration)
+DURATION_OR_ZERO = _Kind("duration", _duration_or_zero)
 ENTRY_ID = _Kind("id", _entry_id)
 ENDPOINT = _Kind("host:port", _endpoint)
 HOST = _Kind("host", _host)
