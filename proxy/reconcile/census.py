@@ -155,7 +155,7 @@ class _Judge:
         self._ran = self._ledger.ran
         self._in_flight = self._ledger.tick_in_flight
         self._served = evidence.served.live
-        self._stored = evidence.stored.live if evidence.stored else {}
+        self._stored = evidence.on_disk
         self._named = _named_filings(self._ledger, self.policy)
 
         self.filings = dict(self._file(evidence.keys))

@@ -23,6 +23,7 @@ from proxy.duckbrain.attributes import Columns
 from proxy.duckbrain.client import NoReply, TooLarge
 from proxy.duckbrain.inventory import Inventory, take_inventory
 from proxy.duckbrain.reads import Emptied, ReadFailed, Reads
+from proxy.duckbrain.records import Record
 from proxy.duckbrain.store import Stored, StoreError, namespace_folder, read_store
 from proxy.reconcile.ledger import Ledger, LedgerError, read_ledger
 from proxy.reconcile.project import Project
@@ -54,6 +55,11 @@ class Evidence:
     own_keys: Collection[str] | None = None
     # Gives the namespace's attribute columns, which its projects share.
     columns: Callable[[], Columns] | None = None
+
+    @property
+    def on_disk(self) -> dict[str, list[Record]]:
+        """The store's live records by key, or none without a store."""
+        return self.stored.live if self.stored else {}
 
     @property
     def keys(self) -> Collection[str]:

@@ -159,7 +159,7 @@ def _backfill(tick: Tick, census: Census, columns: Columns | None, max_body: int
 def _copied(number: int, census: Census) -> tuple[str, str] | None:
     """The newest misfiled narration. The disk comes first: DuckBrain can distort what it serves."""
     evidence = census.evidence
-    sources = [*([evidence.stored.live] if evidence.stored else []), evidence.served.live]
+    sources = [evidence.on_disk, evidence.served.live]
     records = [
         record
         for live in sources

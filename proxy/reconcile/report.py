@@ -65,7 +65,7 @@ def make_report(run: Run, *, strict: bool = False) -> Report:
 
 def _counts(census: Census) -> Report:
     served, ledger = census.evidence.served, census.evidence.ledger
-    stored = census.evidence.stored.live if census.evidence.stored else {}
+    stored = census.evidence.on_disk
     # By number and not by id, since a line in the store need not have one.
     unserved = sum(max(len(records) - len(served.live.get(key, ())), 0) for key, records in stored.items())
     return {

@@ -99,7 +99,7 @@ def match_by_time(project: Project, evidence: Evidence, policy: KeyPolicy) -> By
             for record in live.get(key, ())
             if (at := written.get(record.id) or record.time)
         ]
-        for live in (evidence.served.live, evidence.stored.live if evidence.stored else {})
+        for live in (evidence.served.live, evidence.on_disk)
     )
     ids = {record_id for _, _, record_id in (*served, *stored)}
     kept = [entry for entry in entries if entry.state is not State.CONFIRMED or entry.memory_id not in ids]

@@ -86,10 +86,10 @@ def from_census(census: Census, number: int, filling: Filling) -> Inspection:
 
 
 def _records(census: Census, number: int, own_keys: list[str], key: str) -> list[Record]:
-    served, stored = census.evidence.served.live, census.evidence.stored
+    served, stored = census.evidence.served.live, census.evidence.on_disk
 
     def under(key: str) -> list[Record]:
-        return served.get(key) or (stored.live.get(key, []) if stored else [])
+        return served.get(key) or stored.get(key, [])
 
     records = [record for each in own_keys for record in under(each)]
     if census.by_time and key not in own_keys:  # it may have a record of every tick
