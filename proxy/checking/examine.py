@@ -104,7 +104,6 @@ async def on_a_thread(work: Callable[[Get], Coroutine[Any, Any, T]], get: Get) -
         return thread.result()
     finally:
         is_over.set_result(None)
-        with suppress(
-            Exception, asyncio.CancelledError
-        ):  # its connection must be closed before the outbox is
+        # Its connection must be closed before the outbox is.
+        with suppress(Exception, asyncio.CancelledError):
             await thread

@@ -88,9 +88,8 @@ def _apprise_for(url: str, name: str) -> "Apprise":
     logging.getLogger("apprise").setLevel(logging.CRITICAL + 1)
     asset = AppriseAsset(app_id="duckbrain-proxy", app_desc="duckbrain-proxy", async_mode=False)
     apprise = Apprise(asset=asset)
-    with warnings.catch_warnings(
-        action="ignore", category=DeprecationWarning
-    ):  # of the plugins that it loads
+    # The warnings are those of the plugins that it loads.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         is_known = apprise.add([url])
     if not is_known:
         raise ValueError(f"{name} is no URL that Apprise can send to; check its scheme and its parts")

@@ -106,9 +106,8 @@ def as_time(value: object) -> datetime | None:
         if isinstance(value, str):
             moment = datetime.fromisoformat(value.strip().upper().replace("/", "-").replace(" UTC", "Z"))
             return moment if 1970 < moment.year < 9999 else None
-        if (
-            isinstance(value, int | float) and 1e9 < value < 1e13
-        ):  # since the epoch, in seconds or thousandths
+        # Since the epoch, in seconds or thousandths.
+        if isinstance(value, int | float) and 1e9 < value < 1e13:
             return datetime.fromtimestamp(value / 1000 if value > 1e11 else value, UTC)
     return None
 
