@@ -18,12 +18,14 @@ def violations(trace, copies):
 def finishes_a_put(trace, send):
     """Whether it is the one request that the proxy makes up: the POST after a PUT that stopped halfway."""
     write = trace.write_of(send)
+    has_put = any(each.tag == send.tag and each.method == "PUT" for each in trace.sends_at[write.place])
     return (
         (write.method, send.method) == ("PUT", "POST")
         and send.target == f"/api/memories?namespace={write.place[0]}"
         and json.loads(send.body).items() >= {"key": write.key, "content": write.content}.items()
         and trace.removed_at(write.old_id) <= send.sent
-        and any(each.tag == send.tag and each.method == "PUT" for each in trace.sends_at[write.place])
+        # If a crash kept its PUT from leaving, the proxy takes an outsider's delete for its work.
+        and (has_put or not trace.removals[write.old_id].send)
     )
 
 

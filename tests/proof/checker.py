@@ -221,10 +221,10 @@ def _last_values(trace):
 
 
 def _has_yielded(trace, place):
-    """Whether a replay's rewrite was dropped, since someone has changed the key behind the proxy."""
+    """Whether a replay's rewrite gave way to a line of no entry: an outsider's, or a late copy."""
     entries = (row.entry for row in trace.rows_at[place])
     is_dropped = any(entry.origin == "replay" and entry.state is State.REJECTED for entry in entries)
-    return is_dropped and not all(line.send for line in trace.lines_at[place])
+    return is_dropped and not all(line.send and line.id in trace.owners for line in trace.lines_at[place])
 
 
 def _is_gone(trace, line, last):

@@ -82,6 +82,10 @@ class Life:
     def idle_since(self):
         return self._clock() if self._jobs else self._busy_until
 
+    def is_throttled(self, credential_id):
+        """Waiting for the rate limit is not idling."""
+        return self.driver and self.driver.courier.link.pacer.throttle(credential_id)
+
     def survives_step(self):
         if not self.is_over and self._world.weather.draw(OF_A_STEP):
             self.end()

@@ -19,7 +19,9 @@ _EPOCH = 1_786_000_000.0
 # Seconds of faults, and then the most that draining may take.
 _STORM, _CALM = 20, 3600
 _POLL, _SLOW_POLL = sweeper._POLL, 5
-_HEADS = "SELECT id, version, cause IS NOT NULL FROM heads WHERE coalesce(due_at, 0) <= ? AND namespace != ?"
+# Under the rate limit a read-back lingers for up to 15 s, so a posted entry counts as having a cause.
+_HEADS = """SELECT id, version, cause IS NOT NULL OR state = 'posted', credential_id FROM heads
+    WHERE coalesce(due_at, 0) <= ? AND namespace != ?"""
 
 
 class World:
@@ -137,8 +139,8 @@ class World:
             life, now = self.life, self._time()
             may_work = not (life.is_over or self._is_paused or self.upstream.outages)
             heads = life.disk.connection.execute(_HEADS, [self.now(), HANGING]).fetchall() if may_work else ()
-            seen = {head: seen.get(head, now) for head in heads}
-            for (entry_id, _, has_cause), since in seen.items():
+            seen = {head: seen.get(head, now) for head in heads if not life.is_throttled(head[-1])}
+            for (entry_id, _, has_cause, _), since in seen.items():
                 key = (entry_id, bool(has_cause))
                 idle[key] = max(idle.get(key, 0), now - max(since, life.idle_since()))
 
