@@ -174,8 +174,8 @@ def _may_join_an_earlier(trace, call):
         return True
     # A replayed spool joins its entries where they stand. `_last_values` sees to it that it ends well.
     mine = [each for each in trace.calls_at[write.place] if each.write.agent == write.agent]
-    asked = Counter(each.write.content for each in mine if each.began <= call.began)
-    return write.agent and asked[write.content] > 1 and sum(times > 1 for times in asked.values()) > 1
+    asked = Counter(each.write.request for each in mine if each.began <= call.began)
+    return write.agent and asked[write.request] > 1 and sum(times > 1 for times in asked.values()) > 1
 
 
 def _was_asked_again(trace, call, line, *, since):
