@@ -41,6 +41,8 @@ VIEWS = [
     "entries/3",
     "preview?action=retry&pick=3&pick=5",
     "preview?action=discard&state=parked&until=29d",
+    # A preview tries the action on each entry that it lists, so both outboxes must list as many.
+    "preview?action=retry&state=parked&after={all_but_five}",
     "entries",
     "entries?before=60",
     "entries?after=0",
@@ -65,13 +67,9 @@ VIEWS = [
     "entries?state=confirmed&namespace=retired",
     "entries?state=rejected&key=/project/&since=29d",
     "entries?state=confirmed&namespace=h3&key=/project/h3/&since=20d&until=10d",
-]
-# These have no target. The first two read the index of a prefix that has 100,000 entries and no recent one.
-# The last tries the action on each entry that it lists, and the small outbox has few to list.
-COSTLY = [
+    # A fifth of all entries have this prefix, and no recent one does.
     "entries?key=/project/retired/",
     "entries?namespace=h3&key=/project/retired/",
-    "preview?action=retry&state=parked",
 ]
 
 
@@ -121,10 +119,11 @@ async def run(folder: Path, large: int, rounds: int) -> dict[str, list[tuple[flo
                 watches=(watch,),
                 checking=Checking(interval=0),
             )
-            sessions.append(await signed_in(stack, settings))
+            sessions.append((count, await signed_in(stack, settings)))
         least = {}
-        for view in VIEWS + COSTLY:
-            times = [[await measured(session, view) for session in sessions] for _ in range(rounds)]
+        for view in VIEWS:
+            asked = [(session, view.format(all_but_five=count - 5)) for count, session in sessions]
+            times = [[await measured(*each) for each in asked] for _ in range(rounds)]
             least[view] = [min(each) for each in zip(*times, strict=True)]
         return least
 
@@ -142,10 +141,9 @@ def main() -> int:
     missed = False
     for view, (small, large) in least.items():
         ratio = large[0] / small[0]
-        missed |= (is_missed := view in VIEWS and ratio > MOST_TIMES_SMALL)
+        missed |= (is_missed := ratio > MOST_TIMES_SMALL)
         times = " ".join(f"{seconds * 1000:9.1f} {listed:3}" for seconds, listed in (small, large))
-        remark = "  MISSED" if is_missed else "  (no target)" if view in COSTLY else ""
-        print(f"{times} {ratio:6.2f}  /_proxy/{view}{remark}")
+        print(f"{times} {ratio:6.2f}  /_proxy/{view}{'  MISSED' * is_missed}")
     return int(missed)
 
 
