@@ -58,13 +58,13 @@ def retry(
     """
     from proxy.operating import actions
 
-    _check_choice(ids, wanted, everything)
+    matching = _checked_filter(ids, wanted, everything)
     credential = operator_credential(api_key_file) if api_key_file else ()
     with editing(outbox, secret=outbox_secret()) as database:
         action = actions.retry(
             database, force=force, credential=credential, max_body=max_body, guard=not no_guard
         )
-        done = actions.apply(database, action, ids=ids or None, wanted=None if ids else wanted)
+        done = actions.apply(database, action, ids=ids or None, wanted=matching)
         if database.edits.is_paused():
             next_up = "Delivery is paused; `duckbrain-proxy outbox resume` lets them go."
         elif has_driver(outbox):
@@ -88,13 +88,13 @@ def discard(
     """
     from proxy.operating import actions
 
-    _check_choice(ids, wanted, everything)
+    matching = _checked_filter(ids, wanted, everything)
     try:
         action = actions.discard(reason)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--reason") from None
     with editing(outbox) as database:
-        done = actions.apply(database, action, ids=ids or None, wanted=None if ids else wanted)
+        done = actions.apply(database, action, ids=ids or None, wanted=matching)
     _report(done, action.past, _BODIES_KEPT, as_json=as_json)
 
 
@@ -109,20 +109,23 @@ def ack(*, ids: tuple[int, ...], wanted: Filter, everything: bool, outbox: Path,
     """
     from proxy.operating import actions
 
-    _check_choice(ids, wanted, everything)
+    matching = _checked_filter(ids, wanted, everything)
     action = actions.acknowledge()
     with editing(outbox) as database:
-        done = actions.apply(database, action, ids=ids or None, wanted=None if ids else wanted)
+        done = actions.apply(database, action, ids=ids or None, wanted=matching)
     _report(done, action.past, _BODIES_KEPT, as_json=as_json)
 
 
-def _check_choice(ids: Sequence[int], wanted: Filter, everything: bool) -> None:
+def _checked_filter(ids: Sequence[int], wanted: Filter, everything: bool) -> Filter | None:
+    """None if the ids alone say which entries. Beside ids, states leave any entry that has moved on."""
     # An empty prefix, as from an unset shell variable, would match everything.
-    is_filtered = wanted._replace(key_prefix=wanted.key_prefix or None) != Filter()
-    if ids and (is_filtered or everything):
-        raise click.UsageError("give entry ids or filters, not both")
+    given = wanted._replace(key_prefix=wanted.key_prefix or None)
+    is_filtered = given != Filter()
+    if ids and (given._replace(states=()) != Filter() or everything):
+        raise click.UsageError("give entry ids or filters, not both; only --state can go with ids")
     if not (ids or is_filtered or everything):
         raise click.UsageError("say which entries: their ids, a filter such as --state parked, or --all")
+    return wanted if is_filtered or everything else None
 
 
 def _report(done: Done, verb: str, next_up: str, *, as_json: bool) -> None:

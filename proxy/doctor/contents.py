@@ -95,7 +95,7 @@ def _hindrances(queries: Queries, outbox: Path) -> Iterator[Finding]:
     if queries.setting("secret_source") == "file" and not os.path.exists(key_file):  # noqa: PTH110
         what = f"the key file {key_file} is gone, so the next start parks the entries that have a credential"
         level = fault if queries.count(UNFINISHED) else warning
-        fix = "Restore it, or after that start run `outbox retry --state parked --api-key-file FILE`."
+        fix = "Restore it, or after that start run the commands that `status` gives for the parked entries."
         yield level("delivery", what, fix)
     if queries.is_paused():
         yield warning("delivery", "it is paused, so callers get 503", "Run `duckbrain-proxy outbox resume`.")

@@ -1,10 +1,11 @@
 """The findings that name entries: those that are parked, were refused, or whose record is amiss."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from outbox.causes import Code
 from outbox.entry import Entry
+from outbox.listing import Filter
 from outbox.troubles import Group, Troubles
 from proxy.health.findings import MOST_ALIKE, Finding, FindingCode, finding_id
 from proxy.health.serving import Commands
@@ -80,7 +81,13 @@ class _Wording:
 
     def _retry_with_key(self, *flags: str) -> str:
         key_file = self.commands.key_file(self.first.namespace)
-        return self._outbox("retry", *flags, "--api-key-file", key_file, by_finding=bool(flags))
+        return self._outbox("retry", *flags, "--api-key-file", key_file)
+
+    def _of_first_caller(self) -> "_Wording":
+        """For advice that lends the operator's key, where a finding can have the writes of any callers."""
+        entries = self.troubles.among(self.ids, Filter())
+        ids = [each.id for each in entries if each.credential_id == self.first.credential_id]
+        return replace(self, group=self.group._replace(entries=len(ids)), ids=ids)
 
     def _about_writes(self) -> tuple[str, str]:
         code, subject, count = self.group
@@ -116,22 +123,31 @@ class _Wording:
         _, subject, count = self.group
         what, discard = f"{is_or_are(count)} parked", self._outbox("discard", "--reason", "given up")
         if subject == "overtaken":
-            needs_key = self.first.cause_code in (Code.CREDENTIAL_REFUSED, Code.SECRET_LOST)
-            key = ("--api-key-file", self.commands.key_file(self.first.namespace)) if needs_key else ()
-            force = self._outbox("retry", "--force", *key)
+            force = self._outbox("retry", "--force")
+            if self.first.cause_code in (Code.CREDENTIAL_REFUSED, Code.SECRET_LOST):
+                force = self._of_first_caller()._retry_with_key("--force")
             return what, f"To keep the later value, run {discard}. To replace it, run {force}."
         if subject == "other":
             when = _BEFORE_A_RETRY.get(self.first.cause_code, "Mend the cause")
             return what, f"{when} and run {self._outbox('retry')}, or give up with {discard}."
-        retry = self._retry_with_key("--state", "parked")
         if subject == _STRANGERS:
-            listing = self._outbox("list", by_finding=True)
-            return f"{what}, of {_whose(subject)}", (
-                f"Read {listing}. If they are yours, put a key that can write and read in the file and run "
-                f"{retry}. If not, run {discard}."
-            )
+            return f"{what}, of {_whose(subject)}", self._for_strangers()
+        retry = self._retry_with_key("--state", "parked")
         advice = f"Put a key that can write and read in the file, and run {retry}."
         return f"{what}, of {_whose(subject)}", advice
+
+    def _for_strangers(self) -> str:
+        caller = self._of_first_caller()
+        retry = caller._retry_with_key("--state", "parked")
+        advice = (
+            f"Read {self.commands('outbox', 'show', self.first.id)}. If that caller is yours, put a key that "
+            f"can write and read in the file and run {retry}. "
+            f"If not, run {caller._outbox('discard', '--reason', 'given up')}."
+        )
+        if rest := self.group.entries - len(caller.ids):
+            listing = self._outbox("list", by_finding=True)
+            advice += f" That leaves {count_of(rest)}, perhaps of other callers; see {listing}."
+        return advice
 
     def _about_records(self, has_remedy: bool) -> tuple[str, str]:
         code, namespace, count = self.group

@@ -128,7 +128,11 @@ def is_exposed(addresses: Iterable[Sequence[Any]]) -> bool:
 async def _serve_console(stack: AsyncExitStack, console: Console, settings: Settings) -> str:
     # A preview of ticked entries has them all in its URL.
     runner = web.AppRunner(
-        console.make_app(), access_log=None, max_line_size=LONGEST_HEAD, shutdown_timeout=0.25
+        console.make_app(),
+        access_log=None,
+        auto_decompress=False,
+        max_line_size=LONGEST_HEAD,
+        shutdown_timeout=0.25,
     )
     url = _url(
         await _listen(stack, runner, settings.console_listen, "--console-listen"), settings.console_listen

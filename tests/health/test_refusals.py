@@ -1,5 +1,6 @@
 """Which refusals are problems, how long they last, and the commands that end them."""
 
+import json
 import time
 
 import pytest
@@ -10,7 +11,8 @@ from outbox.states import State
 from proxy.health.serving import Invocation
 from proxy.testing import Fault
 from tests.delivery.helpers import KEY_ONE, KEY_TWO, abandon, begin_outage, contents, in_state
-from tests.entries import add
+from tests.entries import REQUEST, add
+from tests.harness import narration
 from tests.health.helpers import findings, follow, status
 from tests.watching import Watching
 
@@ -198,3 +200,36 @@ async def test_a_stranger_that_uses_up_the_rate_limit_only_warns(rotated, brain)
 
         assert [each.status for each in answers] == [429, 429]
         assert await findings(rotated) == ["warning strangers_parked"]
+
+
+async def park_refused(rig, key, credential):
+    request = REQUEST._replace(body=json.dumps(narration(key)).encode())
+    members = {"credential_id": credential * 16, "cause": Cause(Code.CREDENTIAL_REFUSED, "401")}
+    await rig.outbox.write(lambda edits: add(edits, State.PARKED, key, request=request, **members))
+
+
+@pytest.mark.parametrize("when", ["before the advice", "since"])
+async def test_the_advice_for_an_unknown_caller_lends_the_key_to_no_other(rig, key_file, when):
+    await park_refused(rig, "/ours", b"a")
+    if when != "since":
+        await park_refused(rig, "/theirs", b"b")
+    await park_refused(rig, "/ours/too", b"a")
+    [finding] = (await status(rig))["findings"]
+    if when == "since":
+        await park_refused(rig, "/theirs", b"b")
+    done = await follow(finding, "retry", FILE=key_file)
+
+    assert [each["key"] for each in done["retried"]] == ["/ours", "/ours/too"]
+    assert ("That leaves 1 entry" in finding["advice"]) == (when != "since")
+    again = await follow(finding, "retry", exits=1, FILE=key_file)
+    assert (again["retried"], len(again["left"])) == ([], 2)
+
+
+async def test_replaced_writes_are_forced_with_a_key_for_one_caller_at_a_time(rig, key_file):
+    for key, credential in (("/ours", b"a"), ("/theirs", b"b")):
+        await park_refused(rig, key, credential)
+        await rig.post(key, "the later value")
+    [finding] = (await status(rig))["findings"]
+    done = await follow(finding, "--force", FILE=key_file)
+
+    assert [each["key"] for each in done["retried"]] == ["/ours"]

@@ -138,6 +138,32 @@ async def test_a_preview_has_the_commands_refusals_and_goes_on_where_it_ended(ri
 
 
 @pytest.mark.parametrize(
+    ("query", "ticked"),
+    [
+        ("action=retry", []),
+        ("action=retry&key=/ours", ["1"]),
+        ("action=retry&pick=1&pick=2", ["1", "2"]),
+        ("action=force&pick=1&pick=2", []),
+        ("action=discard", ["1", "2"]),
+    ],
+)
+async def test_a_preview_ticks_no_unknown_callers_write_along_with_anothers(rig, query, ticked):
+    for key in ("/ours", "/theirs"):
+        await park(rig, [key], credential_id=key.encode())
+    page = await (await signed_in(rig)).text(f"preview?{query}")
+
+    assert (page.count('name="entry"') > 0, re.findall(r'Tick #(\d)" checked', page)) == (True, ticked)
+
+
+async def test_a_form_that_is_not_what_its_headers_say_is_refused(rig):
+    answer = await Caller(rig.session, rig.proxy.console_url).request(
+        "POST", "/_proxy/sign-in", data=b"this is not compressed", headers={"Content-Encoding": "gzip"}
+    )
+
+    assert answer.status == 401
+
+
+@pytest.mark.parametrize(
     ("verb", "form", "said"),
     [
         ("discard", {"entry": "1:1", "reason": " "}, "Say why"),

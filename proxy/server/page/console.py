@@ -12,6 +12,7 @@ from urllib.parse import parse_qsl
 
 import structlog
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from multidict import MultiDict
 
 from outbox.errors import OutboxError
@@ -34,6 +35,7 @@ _FORGED = {
     "title": "That request did not come from this console",
     "text": "Nothing was done. If you have signed in anew since its page was loaded, load that again.",
 }
+_CUT_SHORT = {"title": "That form did not arrive whole", "text": "Nothing was done."}
 _SPENT = f"That link has been used, is over {links.LIFE // 60} minutes old, or is from before a restart."
 
 
@@ -71,7 +73,10 @@ class Console:
         name = path.removeprefix(ROOT)
         if (file := rendering.static(name)) is not None:
             return file
-        form = Form(parse_qsl((await request.read()).decode(errors="replace")) if is_post else ())
+        try:
+            form = Form(parse_qsl((await request.read()).decode(errors="replace")) if is_post else ())
+        except (ConnectionError, HttpProcessingError, web.RequestPayloadError):
+            return rendering.html(400, "notice", _CUT_SHORT)
         session = self._sessions.find(request.cookies.get(self._cookie, ""))
         if name == "sign-in":
             return self._sign_in(request, form, is_signed_in=session is not None)
