@@ -1,9 +1,13 @@
 import shutil
 import subprocess
+from contextlib import AsyncExitStack
 
 import pytest
+import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
+from proxy.testing import StandIn
+from tests.harness import Rig, new_session
 from tests.watching import Watching
 
 _BROWSERS = ("chromium", "chromium-browser", "google-chrome")
@@ -18,16 +22,50 @@ _FLAGS = [
     "--disable-extensions",
     "--disable-gpu",
     "--disable-quic",
+    "--disable-smooth-scrolling",
     "--disable-sync",
+    # No page lives long enough to repay a compiler's work.
+    "--js-flags=--max-optimized-bytecode-size=0 --no-maglev",
     "--disable-background-networking",
     "--disable-back-forward-cache",
     "--disable-component-update",
     # Processes that no test needs, for each page and for the window around it.
+    "--in-process-gpu",
+    "--disable-site-isolation-trials",
+    "--enable-features=NetworkServiceInProcess2",
     "--disable-features=RenderDocument,SpareRendererForSitePerProcess,PaintHolding,InitialWebUI,"
     "PreloadTopChromeWebUI,WebUIOmniboxPopup,WebUIOmniboxAimPopup,WebUIReloadButton",
 ]
 
 expect.set_options(timeout=30_000)
+
+# Playwright's driver is slow to start and is tied to an event loop. So the tests of a module share one loop,
+# and the fixtures of `tests/conftest.py` stand here again, to run in it.
+in_the_modules_loop = pytest_asyncio.fixture(loop_scope="module")
+
+
+@in_the_modules_loop
+async def brain(tmp_path):
+    async with StandIn(tmp_path / "namespaces") as stand_in:
+        yield stand_in
+
+
+@in_the_modules_loop
+async def session():
+    async with new_session() as opened:
+        yield opened
+
+
+@in_the_modules_loop
+async def idle_rig(tmp_path, brain, session):
+    rig = Rig(session, tmp_path / "state" / "outbox.db", brain.url)
+    yield rig
+    await rig.stop()
+
+
+@in_the_modules_loop
+async def rig(idle_rig):
+    return await idle_rig.start()
 
 
 @pytest.fixture
@@ -37,7 +75,7 @@ def h3(idle_rig, brain, tmp_path):
 
 @pytest.fixture(scope="package")
 def chromium(tmp_path_factory):
-    """One for all the tests, which each have an event loop of their own. Gives its address."""
+    """One for all the tests. Gives its address."""
     program = next(filter(None, map(shutil.which, _BROWSERS)), None)
     if program is None:
         pytest.skip(f"no browser to test the page in: none of {', '.join(_BROWSERS)} is on PATH")
@@ -51,14 +89,20 @@ def chromium(tmp_path_factory):
             process.terminate()
 
 
-@pytest.fixture
-async def open_tab(chromium):
-    """Opens a tab. Anything that the browser complains of, such as a breach of the policy, is in `faults`."""
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def browser(chromium):
     async with async_playwright() as playwright:
-        browser = await playwright.chromium.connect_over_cdp(chromium)
+        yield await playwright.chromium.connect_over_cdp(chromium)
+
+
+@in_the_modules_loop
+async def open_tab(browser):
+    """Opens a tab. Anything that the browser complains of, such as a breach of the policy, is in `faults`."""
+    async with AsyncExitStack() as stack:
 
         async def open_tab(url, *, own_clock=False, width=1100, **options):
             context = await browser.new_context(viewport={"width": width, "height": 700}, **options)
+            stack.push_async_callback(context.close)
             tab = await context.new_page()
             tab.faults = []
             tab.on("console", lambda message: tab.faults.append(message.text))
@@ -69,4 +113,3 @@ async def open_tab(chromium):
             return tab
 
         yield open_tab
-        await browser.close()

@@ -15,6 +15,8 @@ from proxy.server.page.routes import Page
 from proxy.watch.settings import Watch
 from tests.entries import add
 
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
 TOKEN = "s3:same"
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
 BASIC = {"Authorization": "Basic " + base64.b64encode(f"anyone:{TOKEN}".encode()).decode()}

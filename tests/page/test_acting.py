@@ -14,6 +14,8 @@ from proxy.server.page import links, mending, sessions
 from tests.harness import Caller, Rig
 from tests.page.helpers import park, plant, sign_in_link
 
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
 VERBS = ["retry", "force", "discard", "ack", "pause", "resume", "backfill", "census"]
 
 

@@ -1,9 +1,12 @@
 """The page in headless Chromium."""
 
+import pytest
 from playwright.async_api import expect
 
 from outbox.states import State
 from tests.page.helpers import fits, park
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 MARKUP = "</code></pre></title><script>alert(1)</script><img src=x onerror=alert(2)>\"'&amp;{{7*7}}`<b>`"
 LOGIN = {"http_credentials": {"username": "anyone", "password": "sesame"}}

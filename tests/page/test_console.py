@@ -3,6 +3,7 @@
 import shlex
 import time
 
+import pytest
 from playwright.async_api import expect
 
 from outbox.queries import Queries
@@ -10,6 +11,8 @@ from outbox.states import Move, State
 from tests.delivery.helpers import KEY_ONE, abandon, begin_outage, contents
 from tests.entries import make_move
 from tests.page.helpers import PHONE, check, park, plant, press, sign_in_link, tab_to, type_in
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 PROSE = "\U0001f469\u200d\U0001f4bb walked 10\u00a0km\n\u0645\u06cc\u200c\u0631\u0648\u0645"
 
