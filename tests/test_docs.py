@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 import pytest
 
+from outbox.causes import Code
 from outbox.states import INITIAL, MOVES, State
 from proxy.cli import main
 from proxy.cli.serve import serve
@@ -71,6 +72,30 @@ def test_every_log_event_is_documented():
 
     assert len(events) > 10
     assert {event for event in events if f"`{event}`" not in page("commands.md")} == set()
+
+
+def test_every_cause_is_documented():
+    causes = page("how-it-works.md").split("## Causes")[1].split("\n## ")[0]
+
+    assert set(re.findall(r"`(\w+)`", causes)) == {"cause_code", *Code}
+
+
+def test_the_http_reference_has_the_error_codes_and_headers_of_the_code():
+    codes = set(re.findall(r'\b[45]\d\d,\s+"([A-Z]+_[A-Z_]+)"', source()))
+    headers = set(re.findall(r'"(Outbox-[A-Z][\w-]*)"', source()))
+
+    assert min(len(codes), len(headers)) > 5
+    assert {name for name in codes | headers if f"`{name}`" not in page("http.md")} == set()
+
+
+def test_every_flag_in_an_example_is_one_of_its_command():
+    known = {name: {flag for each in command.params for flag in each.opts} for name, command in commands()}
+    manual = "".join(path.read_text() for path in PAGES)
+    examples = re.findall(rf"duckbrain-proxy ({'|'.join(known)})\b([^`#|\n]*)", manual)
+
+    assert len(examples) > 20
+    for name, rest in examples:
+        assert set(re.findall(r" (--?[a-z][\w-]*)", rest)) <= known[name], (name, rest)
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
