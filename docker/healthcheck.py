@@ -5,6 +5,7 @@ networking, a guess could also be answered by some other proxy.
 """
 
 import http.client
+import json
 import os
 import struct
 import sys
@@ -12,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from ipaddress import ip_address
 from pathlib import Path
+from urllib.parse import urlsplit
 
 _LISTEN = "0A"
 _TIMEOUT = 8
@@ -27,12 +29,20 @@ def servers() -> Iterator[Path]:
                 yield process
 
 
+def _console_ports(open_files: Iterable[str]) -> Iterator[int | None]:
+    """`serve` notes its console's address beside the outbox."""
+    for file in open_files:
+        with suppress(OSError, ValueError):
+            yield urlsplit(json.loads(Path(f"{file}.console").read_bytes())[0]).port
+
+
 def addresses(process: Path) -> Iterator[tuple[str, int]]:
-    """Where a process's listening sockets can be reached."""
+    """Where a process's listening sockets can be reached, apart from the console's."""
     held = set()
     for descriptor in process.glob("fd/*"):
         with suppress(OSError):
             held.add(str(descriptor.readlink()))
+    consoles = set(_console_ports(held))
     for table, loopback in (("net/tcp", "127.0.0.1"), ("net/tcp6", "::1")):
         with suppress(OSError):
             for row in map(str.split, (process / table).read_text().splitlines()[1:]):
@@ -41,7 +51,8 @@ def addresses(process: Path) -> Iterator[tuple[str, int]]:
                     # The kernel prints an address as 32-bit words in the machine's byte order.
                     words = struct.iter_unpack(">I", bytes.fromhex(digits))
                     host = ip_address(b"".join(struct.pack("=I", word) for (word,) in words))
-                    yield loopback if host.is_unspecified else str(host), int(port, 16)
+                    if int(port, 16) not in consoles:
+                        yield loopback if host.is_unspecified else str(host), int(port, 16)
 
 
 def fault(processes: Iterable[Path]) -> str | None:
