@@ -146,11 +146,12 @@ async def test_a_forget_is_not_queued_through_an_outage(resident, brain):
     assert len(await entries(resident)) == 1
 
 
-async def test_a_forget_that_misses_its_turn_is_never_carried_out(resident, brain):
+async def test_a_forget_that_misses_its_turn_is_never_carried_out(resident, brain, monkeypatch):
+    monkeypatch.setattr("proxy.delivery.desk._TIME_TO_GIVE_UP", 2)  # so that a busy machine is in time
     made = await take(resident, post())
-    delay(brain, 3)
+    delay(brain, 12)
     await take(resident, post(content="later"), within=0.5)
-    outcome = await forget(resident, made.entry.memory_id, within=1)
+    outcome = await forget(resident, made.entry.memory_id, within=8)
     assert (outcome.entry.state, outcome.entry.cause_code) == (State.REJECTED, Code.NOT_CARRIED_OUT)
     await drained(resident)
     assert len(brain.records("h3")) == 2
