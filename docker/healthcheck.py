@@ -57,17 +57,18 @@ def addresses(process: Path) -> Iterator[tuple[str, int]]:
 
 def fault(processes: Iterable[Path]) -> str | None:
     """Why the proxy takes no writes, if it doesn't."""
-    address = next((each for process in processes for each in addresses(process)), None)
-    if address is None:
-        return "the proxy is not listening"
-    try:
-        with closing(http.client.HTTPConnection(*address, timeout=_TIMEOUT)) as connection:
-            connection.request("GET", "/_proxy/ready")
-            reply = connection.getresponse()
-            body = reply.read(1000).decode(errors="replace")
-    except (OSError, http.client.HTTPException) as error:
-        return f"the proxy gave no answer on port {address[1]}: {error}"
-    return None if reply.status == 200 else f"the proxy answered {reply.status}: {body}"
+    for address in (each for process in processes for each in addresses(process)):
+        try:
+            with closing(http.client.HTTPConnection(*address, timeout=_TIMEOUT)) as connection:
+                connection.request("GET", "/_proxy/ready")
+                reply = connection.getresponse()
+                body = reply.read(1000).decode(errors="replace")
+        except (OSError, http.client.HTTPException) as error:
+            return f"the proxy gave no answer on port {address[1]}: {error}"
+        # Any other status is the console's, whose note may be unwritten or out of this process's sight.
+        if reply.status in (200, 503):
+            return None if reply.status == 200 else f"the proxy answered {reply.status}: {body}"
+    return "the proxy is not listening"
 
 
 if __name__ == "__main__":

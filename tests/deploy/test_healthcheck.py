@@ -46,3 +46,17 @@ async def test_it_fails_when_nothing_listens(rig):
     await rig.stop()
 
     assert await ask() == "the proxy is not listening"
+
+
+@pytest.mark.parametrize("hosts", [("127.0.0.1", "::1"), ("::1", "127.0.0.1")])
+async def test_the_console_is_not_taken_for_the_proxy_even_without_its_note(idle_rig, hosts):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this machine has no address ::1")
+    # IPv4 sockets are found first, so each of the two comes first once.
+    rig = await idle_rig.start(listen=Endpoint(hosts[0], 0), console_listen=Endpoint(hosts[1], 0))
+    rig.settings.outbox.with_suffix(".db.console").unlink()
+
+    assert len(list(addresses(SELF))) == 2
+    assert await ask() is None
