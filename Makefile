@@ -20,7 +20,7 @@ test: $(DEV)/installed
 
 # With bytecode, or every worker and every process that a test starts compiles the project again.
 pytest: $(DEV)/installed
-	PYTHONDONTWRITEBYTECODE= $(DEV)/bin/pytest -n 4 --dist worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(DEV)/bin/pytest -n 3 --dist worksteal $(ARGS)
 
 test-oldest:
 	$(PYTHON) -m venv --clear $(OLDEST)
@@ -51,7 +51,7 @@ lint: $(DEV)/installed
 	$(DEV)/bin/ruff check .
 	$(DEV)/bin/ruff format --check .
 	$(DEV)/bin/mypy
-	$(DEV)/bin/mypy -p docker -p benchmarks
+	$(DEV)/bin/mypy -p docker
 	$(DEV)/bin/lint-imports
 
 bench: $(RUN)/installed

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -14,6 +15,12 @@ settings.load_profile("seeded")
 
 _SETTINGS = ("DUCKBRAIN_PROXY_", "DUCKBRAIN_API", "DUCKBRAIN_STORE", "H3_EVENTS")
 _ON_THE_VIRTUAL_CLOCK = ("delivery", "mcp", "operating", "reconcile", "verify")
+
+
+def pytest_collection_finish():
+    """Or each full collection of garbage would walk through every test and every library again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

@@ -5,13 +5,24 @@ import pytest
 from tests.proof.mutations import WITHOUT
 from tests.proof.simulation import simulate
 
+# Where the search begins for those that few seeds miss. It goes on from there if the runs change.
+FIRST_SEED = {
+    "the knowledge of an emptied namespace": 13,
+    "the publishing of changes": 38,
+    "a change's wait for its key": 15,
+    "the order per key": 69,
+    "the recognition of a replay": 15,
+    "the withdrawal of that rewrite": 15,
+}
+
 
 @pytest.mark.parametrize("safeguard", WITHOUT)
 def test_without_a_safeguard_a_seed_fails_and_fails_again(monkeypatch, safeguard):
     patch, kind, faults = WITHOUT[safeguard]
     with monkeypatch.context() as mutated:
         mutated.setattr(*patch)
-        runs = (simulate(seed, only=faults) for seed in range(300))
+        first = FIRST_SEED.get(safeguard, 0)
+        runs = (simulate(seed, only=faults) for seed in range(first, first + 300))
         run = next((run for run in runs if any(each.kind == kind for each in run.violations)), None)
 
         assert run, f"no seed misses {safeguard}"
