@@ -79,9 +79,10 @@ clean:
 	rm -rf .venv
 
 $(DEV)/installed: EXTRAS := [dev]
+$(DEV)/installed: PIP_FLAGS := --no-compile
 $(FUZZ)/installed: EXTRAS := [fuzz]
 .venv/%/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --disable-pip-version-check --editable '.$(EXTRAS)'
+	$(@D)/bin/pip install --quiet --disable-pip-version-check $(PIP_FLAGS) --editable '.$(EXTRAS)'
 	@touch $@
