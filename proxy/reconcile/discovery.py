@@ -130,7 +130,9 @@ class _Namespaces:
                     return setup, []
                 # A wrong header can name a namespace whose host has the same numbers.
                 weak = weak or setup
-        return weak, reasons + [f"DuckBrain has no namespace {' or '.join(absent)}"] * bool(absent)
+        if absent:
+            reasons.append(f"DuckBrain has no namespace {' or '.join(absent)}")
+        return weak, reasons
 
     async def _holdings(self, namespace: str) -> Holdings | str | None:
         if namespace not in self._listed:

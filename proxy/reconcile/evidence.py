@@ -100,13 +100,16 @@ class LocalOutbox:
         except NoOutbox:
             return otherwise
 
+    def unfinished(self, namespace: str) -> list[Entry]:
+        return self.ask(lambda narrations: narrations.unfinished(namespace), [])
+
     def emptied(self, namespace: str) -> Emptied:
         """For `Reads`."""
         return lambda keys: asyncio.to_thread(self.ask, lambda each: each.saw_emptied(namespace, keys), False)
 
 
 def unfinished_entries(outbox: Path, namespace: str, upstream: Address | None) -> list[Entry]:
-    return LocalOutbox(outbox, upstream).ask(lambda narrations: narrations.unfinished(namespace), [])
+    return LocalOutbox(outbox, upstream).unfinished(namespace)
 
 
 class Survey:
@@ -131,7 +134,10 @@ class Survey:
     ) -> Evidence:
         for each in () if self._ledgers else self._projects:
             progress("reading the ledger")
-            self._ledgers[each.name] = await asyncio.to_thread(_ledger_of, each)
+            try:
+                self._ledgers[each.name] = await asyncio.to_thread(ledger_for, each)
+            except LedgerError as error:
+                self._ledgers[each.name] = error
         if isinstance(ledger := self._ledgers[project.name], LedgerError):
             raise ledger
         started_at = time.time()
@@ -178,13 +184,11 @@ class Survey:
         return by_owner.get(project.name, []) + by_owner.get(None, [])
 
 
-def _ledger_of(project: Project) -> Ledger | LedgerError:
+def ledger_for(project: Project) -> Ledger:
+    """Raises `LedgerError`."""
     if project.events is None:
-        return LedgerError("there is no ledger to go by; give --events FILE or --repo DIR")
-    try:
-        ledger = read_ledger(project.events)
-    except LedgerError as error:
-        return error
+        raise LedgerError("there is no ledger to go by; give --events FILE or --repo DIR")
+    ledger = read_ledger(project.events)
     return ledger.with_runs if project.counts_runs else ledger
 
 

@@ -152,27 +152,29 @@ def doubt_about(
     # A host's ledger may speak of its guest's ticks.
     names |= {project.name, *(() if project.namespace in names else _names_in_keys(families))}
     has_no_ticks = not (ledger.numbered or project.counts_runs)
-    is_told = bool(project.key_template or project.key_prefix)
+    # A misfiled narration is copied, and what stands below a tick's key is none.
+    unfiled = [each for each in others if each.family.width or not each.is_filed]
     views = [ledger] if ledger is ledger.with_runs else [ledger, ledger.with_runs]
     for view in views if others else ():
         ticks = (
             view.ran if project.from_tick == 1 else {each for each in view.ran if each >= project.from_tick}
         )
         found = counted & ticks
-        if suspect := _suspect(project, names, others, ticks, found):
-            return _doubt(project, suspect, names, ticks, found)._replace(blocks=has_no_ticks or not is_told)
-        # A misfiled narration is copied, and what stands below a tick's key is none.
-        unfiled = (each for each in others if each.family.width or not each.is_filed)
-        if suspect := filling_in(unfiled, ticks, found, {project.namespace, *names}):
-            # A change of keys leaves one stretch of ticks. Scattered ones may be anything.
-            stretch = range(min(suspect.ticks), max(suspect.ticks))
-            is_a_change = 10 * sum(tick in stretch for tick in found) <= len(suspect.ticks)
-            is_sure = not found or (is_a_change and len(suspect.ticks) >= FEWEST)
-            blocks = has_no_ticks or (is_sure and not is_told)
+        plain = _suspect(project, names, others, ticks, found)
+        if suspect := plain or filling_in(unfiled, ticks, found, {project.namespace, *names}):
+            is_sure = bool(plain) or not found or _is_no_chance(suspect, found)
+            blocks = has_no_ticks or (is_sure and not project.states_its_keys)
             return _doubt(project, suspect, names, ticks, found)._replace(blocks=blocks)
     if has_no_ticks:
         return Doubt("the ledger has run ids and no tick numbers; give a --key-template with {run}")
     return None
+
+
+def _is_no_chance(filling: Coverage, counted: Set[int]) -> bool:
+    """A change of keys leaves one stretch of ticks. Scattered ones may be anything, unless the keys say."""
+    stretch = range(min(filling.ticks), max(filling.ticks))
+    is_a_change = 10 * sum(tick in stretch for tick in counted) <= len(filling.ticks)
+    return len(filling.ticks) >= FEWEST and (is_a_change or bool(_SAYS_TICK.search(filling.family.head)))
 
 
 def _names_in_keys(families: Sequence[Coverage]) -> list[str]:
@@ -234,6 +236,6 @@ def _doubt(project: Project, suspect: Coverage, names: Set[str], ticks: Set[int]
     if not is_spellable(family):
         flags = ("--match", "time", "--key-prefix", family.head.partition(ANY)[0])
     advice = f"if it is this project's, give {shlex.join(flags)}"
-    if not (project.key_template or project.key_prefix):
+    if not project.states_its_keys:
         advice += ", and if not, give --key-template with the family that is"
     return Doubt(f"{said}; {advice}", flags)

@@ -15,7 +15,8 @@ def arguments_for(entries: list[Entry]) -> tuple[str, ...]:
     if entries[0].state is State.CONFIRMED:
         return ("verify", "--apply", "-n", entries[0].namespace)
     alike = [entry for entry in entries if entry.state is not State.CONFIRMED]
-    return ("outbox", "retry", *(str(each.id) for each in alike), *_KEY * any(map(_needs_a_key, alike)))
+    key = _KEY if any(map(_needs_a_key, alike)) else ()
+    return ("outbox", "retry", *(str(each.id) for each in alike), *key)
 
 
 def command_for(entry: Entry, outbox: Path | None) -> str:

@@ -96,8 +96,13 @@ class Ledger:
 
     @cached_property
     def later_runs(self) -> list[RunRow]:
-        """The rows of runs without a number that follow the last numbered tick."""
-        return [row for row in self.run_rows if row.tick is None and row.line > self.last_begun]
+        """The rows of runs that have no number to themselves, and follow the last numbered tick."""
+        return [
+            row
+            for row in self.run_rows
+            if row.line > self.last_begun
+            and (row.tick is None or self.run_ids.get(row.run_id) == run_number(row.run_id))
+        ]
 
     @cached_property
     def numbered(self) -> list[range]:
@@ -130,9 +135,10 @@ class Ledger:
         )
         for line, raw, run_id, number in self.run_rows:
             tick = view.run_ids[run_id] = numbers.get(run_number(run_id), run_number(run_id))
-            if tick != number:
-                if number in ticks:
-                    ticks[number].remove(raw)
+            before = number if number in self.ticks else None  # a stray number is no tick
+            if tick != before:
+                if before:
+                    ticks[before].remove(raw)
                 ticks.setdefault(tick, []).append(raw)
             levels = events.levels_of(loads(raw))
             view.note_keys(tick, events.named_keys(levels, run_id))

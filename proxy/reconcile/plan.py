@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from enum import StrEnum
+from itertools import chain
 from typing import Any, NamedTuple
 
 from outbox.entry import Entry
@@ -12,6 +13,7 @@ from proxy.duckbrain.jsonl import Row
 from proxy.duckbrain.write import well_formed
 from proxy.reconcile import events
 from proxy.reconcile.census import GAPS, Census, Status, Tick, require_full_sight
+from proxy.reconcile.evidence import NoVerdict
 from proxy.reconcile.project import Filling
 
 SOURCE = "duckbrain-proxy reconcile"
@@ -84,13 +86,10 @@ def make_plan(census: Census, filling: Filling) -> Plan:
     columns = None
     if not filling.all_attributes:
         columns = evidence.columns() if evidence.columns else Columns(evidence.served)
-    backfills = [
-        _backfill(tick, census, columns, filling.max_body)._replace(
-            rivals=frozenset(census.keys_of(tick.number)) - {tick.key}
-        )
-        for tick in ticks
-    ]
-    return Plan(backfills, resumed, left)
+    try:
+        return Plan([_backfill(tick, census, columns, filling.max_body) for tick in ticks], resumed, left)
+    except RecursionError:
+        raise NoVerdict("an event's attributes are nested too deeply for --all-attributes") from None
 
 
 def why_left(tick: Tick, census: Census, filling: Filling) -> Left | None:
@@ -135,25 +134,21 @@ def _backfill(tick: Tick, census: Census, columns: Columns | None, max_body: int
     namespace, ledger = census.project.namespace, census.evidence.ledger
     rows = ledger.events(tick.number)
     subject = f"Tick {ledger.first_run_ids.get(tick.number, tick.number)} of {census.project.name}"
-    levels = [level for row in rows for level in events.levels_of(row)]
     attributes: dict[str, Any] = {"tick": tick.number, "namespace": namespace, "source": SOURCE}
-    for level in levels:
+    for level in chain(*map(events.levels_of, rows)):
         if isinstance(own := level.get("attributes"), dict):
             attributes |= {name: value for name, value in own.items() if name not in attributes}
     attributes, left_out = columns.admit(attributes) if columns else (attributes, {})
 
-    if not rows:
-        content = f"[stub] {subject} never ran: the ledger has no board event for it."
-        return Backfill(tick.number, tick.key, content, "stub", attributes, left_out)
-    content, made_from = _copied(tick.number, census) or _given(levels) or ("", "ledger")
     room = max_body - len(body_of(tick.key, "", attributes))
-    if made_from == "event" and (more := _prose_beside(content, rows, levels)):
-        content = _cut_to_fit("\n\n".join([content, *more]), room=room)
-    elif not content:
-        first_line = f"[backfill] {subject}, rebuilt from the ledger."
-        content = well_formed("\n\n".join([first_line, *map(_described, rows)]))
-        content = _cut_to_fit(content, room=room)
-    return Backfill(tick.number, tick.key, content, made_from, attributes, left_out)
+    if rows:
+        content, made_from = (
+            _copied(tick.number, census) or _given(rows, room) or _rebuilt(subject, rows, room)
+        )
+    else:
+        content, made_from = f"[stub] {subject} never ran: the ledger has no board event for it.", "stub"
+    rivals = frozenset(census.keys_of(tick.number)) - {tick.key}
+    return Backfill(tick.number, tick.key, content, made_from, attributes, left_out, rivals)
 
 
 def _copied(number: int, census: Census) -> tuple[str, str] | None:
@@ -171,21 +166,27 @@ def _copied(number: int, census: Census) -> tuple[str, str] | None:
     return (newest.fields["content"], newest.key) if newest else None
 
 
-def _given(levels: list[Row]) -> tuple[str, str] | None:
-    texts = (level.get(name, "") for level in levels for name in _GIVEN)
-    return next(((well_formed(text), "event") for text in texts if events.is_narration(text)), None)
-
-
-def _prose_beside(content: str, rows: list[Row], levels: list[Row]) -> list[str]:
-    """What the events say beside the narration that one of them gives. A single word is a label."""
-    # The other members of the detail that gives the narration are its data.
-    giver = next(level for level in levels if any(events.is_narration(level.get(name)) for name in _GIVEN))
-    values = [giver.get(name) for name in _GIVEN]
-    for row in rows:
-        detail = events.detail_of(row)
-        values += [None if detail == giver else detail, *dict(_beside(row)).values()]
+def _given(rows: list[Row], room: int) -> tuple[str, str] | None:
+    """The narration that an event gives, and what the events say beside it. A single word is a label."""
+    details = list(map(events.detail_of, rows))
+    levels = (each for each in chain(*zip(details, rows, strict=True)) if isinstance(each, dict))
+    giver = next((each for each in levels if any(map(events.is_narration, map(each.get, _GIVEN)))), None)
+    if giver is None:
+        return None
+    values: list[Any] = [giver.get(name) for name in _GIVEN]
+    content = well_formed(next(filter(events.is_narration, values)))
+    for row, detail in zip(rows, details, strict=True):
+        # The other members of the detail that gives the narration are its data. `==` could recurse too deep.
+        values += [None if _as_text(detail) == _as_text(giver) else detail, *dict(_beside(row)).values()]
     prose = (well_formed(text) for text in _texts_in(values) if len(text.split()) > 1)
-    return [text for text in dict.fromkeys(prose) if text not in content]
+    if more := [text for text in dict.fromkeys(prose) if text not in content]:
+        content = _cut_to_fit("\n\n".join([content, *more]), room=room)
+    return content, "event"
+
+
+def _rebuilt(subject: str, rows: list[Row], room: int) -> tuple[str, str]:
+    parts = [f"[backfill] {subject}, rebuilt from the ledger.", *map(_described, rows)]
+    return _cut_to_fit(well_formed("\n\n".join(parts)), room=room), "ledger"
 
 
 def _texts_in(values: list[Any]) -> Iterator[str]:

@@ -51,6 +51,11 @@ class Project(NamedTuple):
             each and each.is_run for each in (self.key_template, *self.accept)
         )
 
+    @property
+    def states_its_keys(self) -> bool:
+        """Whether the operator has said how it narrates, which outweighs what the keys suggest."""
+        return bool(self.key_template or self.key_prefix)
+
     def key_policy(self, run_ids: Mapping[str, int] | None = None) -> KeyPolicy:
         return KeyPolicy(
             self.namespace,

@@ -64,12 +64,10 @@ class Run:
             return Verdict.UNVERIFIED, f"{counted(queued, 'tick')} still in the outbox"
         if self.failed:
             return Verdict.UNVERIFIED, f"{counted(len(self.failed), 'backfill')} not confirmed"
-        if lines := len(census.evidence.ledger.unreadable):
-            return (
-                Verdict.UNVERIFIED,
-                f"{counted(lines, 'ledger line')} could not be read, and may hide a tick",
-            )
         ledger = census.evidence.ledger
+        if ledger.unreadable:
+            lines = counted(len(ledger.unreadable), "ledger line")
+            return Verdict.UNVERIFIED, f"{lines} could not be read, and may hide a tick"
         if ledger.later_runs and not (ledger.run_ids or self.project.ticks):
             runs = counted(len({row.run_id for row in ledger.later_runs}), "later run")
             reason = f"the numbers stop at tick {ledger.last_number}, which leaves {runs} not judged"

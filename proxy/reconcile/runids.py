@@ -6,13 +6,14 @@ from datetime import datetime
 
 # When the run began. The seconds may be left out.
 STAMP = r"2[0-9]{3}(?:-[0-9]{2}){4,5}"
-RUN_ID = rf"(?:[\w.-]{{1,200}}?-)?{STAMP}"
+_NAME = r"(?:[\w.-]{1,200}?-)?"
+RUN_ID = f"{_NAME}{STAMP}"
 
-_RUN_ID = re.compile(rf"(?:[\w.-]{{1,200}}?-)?({STAMP})")
+_RUN_ID = re.compile(f"{_NAME}({STAMP})")
 
 
-def is_run_id(text: object) -> bool:
-    return isinstance(text, str) and _RUN_ID.fullmatch(text) is not None
+def is_run_id(text: str) -> bool:
+    return _RUN_ID.fullmatch(text) is not None
 
 
 def run_number(run_id: str) -> int:

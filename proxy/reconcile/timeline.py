@@ -123,22 +123,19 @@ def place(ledger: Ledger, records: Sequence[float], zone: tzinfo | None = None) 
     if not rows:
         raise NoVerdict("no row of the ledger has a `timestamp` or `ts` that can be read, to match by")
     inferred = None if zone else _infer_zone(rows[:: -(-len(rows) // _SAMPLE)], records)
-    _, readings = _read(rows, records, zone or inferred)
+    zone = zone or inferred
+    _, readings = _read(rows, records, zone)
     ordered = sorted((each.at, each.tick) for each in readings)
     timeline = Timeline([at for at, _ in ordered], [tick for _, tick in ordered])
     untimed = ledger.ran.difference(timeline.ticks)
     owners = list(map(timeline.tick_at, records))
     narrated = Counter(filter(None, owners))
-    unsure = set(
-        _between_neighbours(
-            readings, narrated, [at for at, tick in zip(records, owners, strict=True) if not tick]
-        )
-    )
+    strays = [at for at, tick in zip(records, owners, strict=True) if not tick]
+    unsure = {*_between_neighbours(readings, narrated, strays), *_nearly_as_near(timeline, records, narrated)}
     for row in (row for row in rows if row.tick not in narrated):
-        near = (each.record for each in _readings(row, records, zone or inferred) if each.record is not None)
+        near = (each.record for each in _readings(row, records, zone) if each.record is not None)
         if any(narrated[owners[record] or 0] != 1 for record in near):
             unsure.add(row.tick)
-    unsure.update(_nearly_as_near(timeline, records, narrated))
     return ByTime(timeline, untimed, inferred, unsure=unsure)
 
 
@@ -215,10 +212,10 @@ def _read(
 
 
 def _infer_zone(rows: Sequence[_Row], records: Sequence[float]) -> tzinfo | None:
-    plain, in_utc = _read(rows, records, None)
-    is_in_order = all(after.at >= before.at - _IN_ORDER for before, after in pairwise(in_utc))
     if all(row.at.tzinfo for row in rows) or not records:
         return None
+    plain, in_utc = _read(rows, records, None)
+    is_in_order = all(after.at >= before.at - _IN_ORDER for before, after in pairwise(in_utc))
     stated = {row.at.utcoffset() for row in rows}
     zone, (worth, path) = max(
         ((each, _read(rows, records, each)) for each in _ZONES), key=lambda each: each[1][0]

@@ -22,8 +22,8 @@ from proxy.duckbrain.reads import Get, Reads
 from proxy.duckbrain.replies import Reply
 from proxy.duckbrain.write import well_formed
 from proxy.reconcile.census import Census, take_census
-from proxy.reconcile.evidence import LocalOutbox, NoVerdict, gather, or_no_verdict, unfinished_entries
-from proxy.reconcile.ledger import STANDARD_INPUT, read_ledger
+from proxy.reconcile.evidence import LocalOutbox, NoVerdict, gather, ledger_for, or_no_verdict
+from proxy.reconcile.ledger import STANDARD_INPUT
 from proxy.reconcile.project import Project
 from proxy.watch.findings import Findings, Order, find
 from proxy.watch.inspection import Inspection, from_census, from_ledger
@@ -170,11 +170,8 @@ async def _inspect_here(inquiry: Inquiry, get: Get) -> Inspection:
     _ledger_stamp(job.project)
     if not no_verdict:
         return from_census(await _census(job, get), tick, job.order.filling)
-    assert job.project.events
     with or_no_verdict():
-        ledger = read_ledger(job.project.events)
-    found = from_ledger(ledger.with_runs if job.project.counts_runs else ledger, tick)
-    return found._replace(no_verdict=no_verdict)
+        return from_ledger(ledger_for(job.project), tick)._replace(no_verdict=no_verdict)
 
 
 def _ledger_stamp(project: Project) -> Stamp:
@@ -190,7 +187,7 @@ def _ledger_stamp(project: Project) -> Stamp:
 async def _census(job: Job, get: Get) -> Census:
     project, outbox = job.project, LocalOutbox(job.outbox)
     reads = Reads(get, project.namespace, hide=job.hide, emptied=outbox.emptied(project.namespace))
-    unfinished = partial(unfinished_entries, job.outbox, project.namespace, None)
+    unfinished = partial(outbox.unfinished, project.namespace)
     return take_census(project, await gather(project, reads, unfinished, outbox=outbox))
 
 

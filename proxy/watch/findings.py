@@ -81,8 +81,13 @@ def find(census: Census, order: Order, vanished: Container[int], *, now: float) 
     overdue = [gap for gap in gaps if gap.is_overdue]
     newly = [gap for gap in overdue if not (gap.tick in before and before[gap.tick].is_overdue)]
     tally = Tally(census, gaps)
+    doubt = census.doubt.message if census.doubt else None
+    # An operator reads that warning beside the plan. Here nobody does.
+    held_by = None if census.project.states_its_keys else doubt
     reasons = {
-        gap.tick: Left.KEPT if gap.tick in vanished else why_left(_tick(gap), census, order.filling)
+        gap.tick: Left.KEPT
+        if gap.tick in vanished
+        else held_by or why_left(_tick(gap), census, order.filling)
         for gap in (gaps if order.plans else ())
     }
     lost = spans(
@@ -104,7 +109,7 @@ def find(census: Census, order: Order, vanished: Container[int], *, now: float) 
         highest_narrated(census.filings.values(), up_to=keys.highest_tick or 0),
         tally,
         _why_left({gap.tick: why for gap in overdue if (why := reasons.get(gap.tick))}, lost),
-        census.doubt.message if census.doubt else None,
+        doubt,
     )
 
 
@@ -112,7 +117,7 @@ def _tick(gap: Gap) -> Tick:
     return Tick(gap.tick, Status(gap.status), gap.key)
 
 
-def _why_left(reasons: dict[int, Left], lost: str) -> str | None:
+def _why_left(reasons: dict[int, str], lost: str) -> str | None:
     if not reasons:
         return None
     if lost:

@@ -230,8 +230,11 @@ class Watchers:
         assert self._maker is not None
         wanted = {watch.project.name: watch for watch in watches}
         same = {name: each for name, each in self.by_name.items() if each.watch == wanted.get(name)}
-        # First, or a round that ends meanwhile would save a project that has just been forgotten.
-        await self._end([each for name, each in self.by_name.items() if name not in same])
+        # First, or a round that ends or a gap that closes would save a project that has just been forgotten.
+        ended = [each for name, each in self.by_name.items() if name not in same]
+        await self._end(ended)
+        for each in ended:
+            each.tally = None
         try:
             made = await self._maker.make([each for name, each in wanted.items() if name not in same], same)
             for name in self.by_name.keys() - wanted.keys():

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import sys
 
 import pytest
 
@@ -77,3 +78,15 @@ async def test_a_given_narration_keeps_the_prose_of_the_ticks_other_events(opera
 
     content = json.loads(brain.posts[0].body)["content"]
     assert content.split("\n\n") == ["its own text", "the pump leaks", "the work of tick 2"]
+
+
+async def test_a_detail_that_is_nested_to_the_limit_gets_a_backfill_or_a_reason(operator, brain):
+    detail = '{"content": "its own text", "attributes": {"deep": %s}}' % ("[" * 1020 + "]" * 1020)
+    operator.ledger(1, event(2) | {"detail": detail})
+    narrate(brain, 1)
+
+    if sys.version_info < (3, 12):  # later ones can write it as JSON
+        assert "too deeply" in (await operator.apply("--all-attributes", status=3))["reason"]
+    await operator.apply()
+
+    assert [json.loads(each.body)["content"] for each in brain.posts] == ["its own text"]

@@ -110,6 +110,15 @@ async def test_a_family_that_has_scattered_gaps_is_warned_of(operator, brain):
     assert "/notes/{tick} does not count" in (await operator.run("check", status=1))["warnings"][0]
 
 
+async def test_a_family_of_ticks_that_has_scattered_gaps_is_not_written_beside(operator, brain):
+    operator.ledger(*TICKS)
+    narrate(brain, *(tick for tick in TICKS if tick % 3))
+    narrate(brain, 33, 36, 39, family="/ticks/{}")
+
+    assert "--accept '/ticks/{tick}'" in (await operator.apply(status=3))["reason"]
+    assert brain.posts == []
+
+
 @pytest.mark.parametrize("host_has", [TICKS[:4], TICKS])
 async def test_a_guests_ticks_are_not_written_under_its_hosts_keys(operator, brain, host_has):
     operator.ledger(*TICKS, 41)

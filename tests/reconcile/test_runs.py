@@ -80,6 +80,23 @@ async def test_the_last_run_is_the_one_in_flight(operator, brain):
     assert ticks_of(await operator.apply(*RUNS, "--ticks", run_id(2)), "backfilled") == [20261002093000]
 
 
+async def test_where_the_number_stands_still_the_last_run_is_in_flight_and_not_the_first(operator, brain):
+    operator.ledger(*(run(day, tick_number=5) for day in (1, 2, 3)), ticks_total=5)
+    narrate(brain, run_id(2))
+
+    assert list(statuses(await operator.apply(*RUNS)).values()) == ["missing", "present", "in_flight"]
+    assert copies(brain).keys() == {f"/tick/{run_id(day)}" for day in (1, 2)}
+
+
+async def test_a_stray_number_that_is_a_runs_time_hides_no_run(operator, brain):
+    operator.ledger(1, 2, 3, *(run(day, tick_number=20261001093000) for day in (1, 2)))
+    narrate(brain, 1, 2, 3)
+
+    report = await operator.run("check", *RUNS, status=1)
+
+    assert [each["run"] for each in report["gaps"]] == [run_id(1), run_id(2)]
+
+
 async def test_a_run_is_recorded_by_its_id(operator, brain):
     assert "with {run}" in await operator.run("record", run_id(1), input="text", status=2)
     for _ in range(2):

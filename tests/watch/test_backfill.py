@@ -184,3 +184,16 @@ async def test_a_narration_refused_after_a_key_rotation_is_not_rebuilt_and_a_str
     assert any(
         "Run `duckbrain-proxy outbox retry 3 --api-key-file" in each.advice for each in diagnosis.problems
     )
+
+
+async def test_keys_that_only_warn_an_operator_hold_the_watch_back(h3):
+    h3.narrated(4, 5, 7, 8)
+    h3.append(3, 6, 9)
+    for tick in (3, 6, 9):
+        h3.brain.seed("h3", f"/notes/{tick}", "the real text")
+    await h3.start(backfill=True)
+
+    watched = await h3.rounds(3)
+
+    assert (h3.posted, watched.overdue) == ([], 3)
+    assert "--accept '/notes/{tick}'" in watched.not_filled

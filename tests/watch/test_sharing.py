@@ -1,5 +1,7 @@
 """Projects that share a namespace, and a set of projects that changes while the proxy runs."""
 
+import asyncio
+
 import pytest
 
 from outbox.queries import Queries
@@ -53,3 +55,17 @@ async def test_replacing_the_projects_keeps_the_unchanged_and_forgets_the_remove
     assert watchers.by_name["h3"] is first
     assert [h3.metric("watch_gaps", project=name) for name in ("shim", "hilo")] == [None, 0]
     assert h3.metric("wrong_keys_total", project="shim", action="warn") is None
+
+
+async def test_a_gap_that_closes_during_a_reload_brings_no_removed_project_back(h3, watches):
+    await h3.start_with(watches=watches)
+    watchers = h3.rig.proxy.watchers
+    await h3.rig.post("/shim/9")
+    await watchers.by_name["shim"].round()
+    confirmed = (await h3.rig.entry(1))._replace(key="/shim/2")
+
+    asyncio.get_running_loop().call_soon(watchers.by_name["shim"].note_confirmed, confirmed)
+    await watchers.replace(watches[:1])
+    await h3.rounds()
+
+    assert [each.name for each in await h3.rig.outbox.read(Queries.watched)] == ["h3"]
