@@ -258,8 +258,9 @@ def _forget_checks(edits: Edits, *, but: Sequence[str]) -> None:
 
 def _first_amiss(troubles: Troubles) -> dict[str, int]:
     """One entry of each namespace that has any whose record is amiss."""
-    groups = (each for each in troubles.groups(refused_since=math.inf) if each.code in AMISS.values())
-    return {each.subject: troubles.members(each, 1, refused_since=0)[0] for each in groups}
+    with troubles.snapshot():
+        groups = (each for each in troubles.groups(refused_since=math.inf) if each.code in AMISS.values())
+        return {each.subject: troubles.members(each, 1, refused_since=0)[0] for each in groups}
 
 
 def _missing_records(queries: Queries) -> list[tuple[Check, str]]:

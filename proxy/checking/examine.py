@@ -4,7 +4,7 @@ It blocks on the outbox and parses whole listings, so it runs on a thread, with 
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
@@ -85,23 +85,18 @@ def no_longer_amiss(queries: Queries, namespace: str, findings: Iterable[Finding
 async def on_a_thread(work: Callable[[Get], Coroutine[Any, Any, T]], get: Get) -> T:
     """Runs `work` apart from this loop, and makes its requests here. Cancelling ends it at its next one."""
     loop, is_over = asyncio.get_running_loop(), Future[None]()
-    asked: asyncio.Queue[tuple[str, int, Future[Reply]] | None] = asyncio.Queue()
 
-    async def ask(target: str, max_bytes: int) -> Reply:
-        answer: Future[Reply] = Future()
+    async def request(target: str, max_bytes: int) -> Reply:
+        return await get(target, max_bytes)
+
+    def ask(target: str, max_bytes: int) -> Awaitable[Reply]:
+        answer = asyncio.run_coroutine_threadsafe(request(target, max_bytes), loop)
         is_over.add_done_callback(lambda _: answer.cancel())
-        loop.call_soon_threadsafe(asked.put_nowait, (target, max_bytes, answer))
-        return await asyncio.wrap_future(answer)
+        return asyncio.wrap_future(answer)
 
     thread = asyncio.ensure_future(asyncio.to_thread(lambda: asyncio.run(work(ask))))
-    thread.add_done_callback(lambda _: asked.put_nowait(None))
     try:
-        while request := await asked.get():
-            try:
-                request[2].set_result(await get(*request[:2]))
-            except Exception as error:
-                request[2].set_exception(error)
-        return thread.result()
+        return await asyncio.shield(thread)
     finally:
         is_over.set_result(None)
         # Its connection must be closed before the outbox is.

@@ -21,6 +21,8 @@ from proxy.health.diagnosis import diagnose
 from proxy.health.findings import FindingCode
 
 _RESTORE = "If it is damaged: stop the proxy, move the outbox's files aside, and restore a backup."
+_SEE_STATUS = "`duckbrain-proxy status` says what to do."
+_LEFT_TO_OTHER_CHECKS = {FindingCode.ENTRIES_PARKED, FindingCode.ENTRIES_OVERDUE, FindingCode.DISK_FULL}
 
 
 @dataclass
@@ -99,16 +101,9 @@ def _hindrances(queries: Queries, outbox: Path) -> Iterator[Finding]:
         yield level("delivery", what, fix)
     if queries.is_paused():
         yield warning("delivery", "it is paused, so callers get 503", "Run `duckbrain-proxy outbox resume`.")
-    problems = {each.code for each in diagnose(queries, outbox, running=has_driver(outbox)).problems}
-    # Those left out show in other checks, here or of the way to DuckBrain.
-    if problems := problems - {
-        FindingCode.ENTRIES_PARKED,
-        FindingCode.ENTRIES_OVERDUE,
-        FindingCode.DISK_FULL,
-    }:
-        what = f"there are problems: {', '.join(sorted(problems))}"
-        yield warning("delivery", what, "`duckbrain-proxy status` says what to do.")
+    with queries.snapshot():
+        problems = diagnose(queries, outbox, running=has_driver(outbox)).problems
+    if codes := sorted({each.code for each in problems} - _LEFT_TO_OTHER_CHECKS):
+        yield warning("delivery", f"there are problems: {', '.join(codes)}", _SEE_STATUS)
     if parked := queries.counts()[State.PARKED]:
-        yield warning(
-            "delivery", f"entries are parked ({parked})", "`duckbrain-proxy status` says what to do."
-        )
+        yield warning("delivery", f"entries are parked ({parked})", _SEE_STATUS)

@@ -55,7 +55,7 @@ def diagnose(
     config: Path | None = None,
     damage: OutboxError | None = None,
 ) -> Diagnosis:
-    """Its cost does not grow with the outbox or with a ledger.
+    """Call it in a snapshot, since a command may end a finding. Its cost does not grow with the outbox.
 
     `serve` gives `live`; any other process reads it in the outbox. `config` is for the commands in the
     advice, if `serve` had none.
@@ -185,10 +185,8 @@ def _unsure(project: Watched, commands: Commands) -> Finding | None:
 
 def _hindrances(queries: Queries, outbox: Path, commands: Commands, *, running: bool) -> Iterator[Finding]:
     if not has_room(outbox):
-        what, cause = (
-            "the outbox's disk is full, so new writes are refused",
-            f"no room is left beside {outbox}",
-        )
+        what = "the outbox's disk is full, so new writes are refused"
+        cause = f"no room is left beside {outbox}"
         advice = f"Free some space. After that, {commands('outbox', 'prune')} applies the outbox's bounds."
         yield Finding(what, cause, advice, FindingCode.DISK_FULL, is_mild=not running)
     full = {

@@ -112,12 +112,11 @@ class _Wording:
         what = f"{writes} of {_whose(subject)} {was} refused, five or more in a row"
         if code == FindingCode.NARRATION_REFUSED:
             what = f"{counted(count, 'narration')} of {subject} {was} refused"
-        advice = f"Mend the caller and have it write again; {self.commands('outbox', 'show', self.first.id)} "
+        show = self.commands("outbox", "show", self.first.id)
+        advice = f"Mend the caller and have it write again; {show} shows what it sent."
         if self.first.cause_code is Code.REFUSED and not self.first.removes:
-            advice += f"has a body. If DuckBrain was at fault, run {retry}. "
-        else:
-            advice += "has a body. "
-        return what, f"{advice}To give the writes up, run {ack}."
+            advice += f" If DuckBrain was at fault, run {retry}."
+        return what, f"{advice} To give the writes up, run {ack}."
 
     def _about_parked(self) -> tuple[str, str]:
         _, subject, count = self.group

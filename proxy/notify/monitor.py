@@ -106,9 +106,13 @@ class Monitor:
 
     def diagnosis(self) -> Callable[[Queries], Diagnosis]:
         """A query for `Outbox.read`."""
-        return partial(
-            diagnose, outbox=self._outbox.path, running=True, live=self.live(), damage=self._outbox.damage
-        )
+        live, damage = self.live(), self._outbox.damage
+
+        def query(queries: Queries) -> Diagnosis:
+            with queries.snapshot():
+                return diagnose(queries, self._outbox.path, running=True, live=live, damage=damage)
+
+        return query
 
     async def measure(self) -> None:
         """Bring the gauges up to date. Raises `OutboxError`."""
@@ -181,16 +185,17 @@ class Monitor:
 
     async def _findings(self) -> tuple[list[Finding], bool]:
         """With whether they are all there are. Never raises, since that would be silence."""
-        failures = (FindingCode.OUTBOX_UNUSABLE, FindingCode.DIAGNOSIS_FAILED)
+        defect = FindingCode.DIAGNOSIS_FAILED
+        failures = (FindingCode.OUTBOX_UNUSABLE, defect)
         try:
             diagnosis = await self._diagnose()
         except OutboxError as error:
             failure = unusable_outbox(error, self._commands)
         except Exception as error:
-            if failures[1] not in self._problems:
+            if defect not in self._problems:
                 log.exception("diagnosis.failed")
             cause = f"a defect in the proxy ({type(error).__name__})"
-            failure = Finding("the proxy cannot tell how it is", cause, "See the proxy's log.", failures[1])
+            failure = Finding("the proxy cannot tell how it is", cause, "See the proxy's log.", defect)
         else:
             for code in failures:
                 self._reported.pop(code, None)

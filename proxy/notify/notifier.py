@@ -54,8 +54,6 @@ class Notifier:
     def __init__(self, outbox: Outbox, on_change: Callable[[], None]) -> None:
         """`on_change` is called when `failures` has changed."""
         self.incidents: dict[str, Incident] = {}
-        # Why each target, by its name, does not take its next message.
-        self.failures: dict[str, str] = {}
         self._outbox = outbox
         self._on_change = on_change
         self._copy = Copy(outbox, _SETTING)
@@ -63,10 +61,18 @@ class Notifier:
         self._spare = outbox.path.with_name(f".{outbox.path.name}.messages")
         # Each message with the ids of the targets that have it. A URL that replaces a dead one gets the rest.
         self._waiting: list[tuple[Message, list[str]]] = []
+        # All three by the target's id. Its name has its place among the URLs, which a reload can change.
+        self._targets: dict[str, Target] = {}
+        self._failures: dict[str, str] = {}
         self._senders: dict[str, asyncio.Task[None]] = {}
         # The ids of the targets that have, or will get, each problem that stands.
         self._informed: list[str] = []
         self._news = Signal()
+
+    @property
+    def failures(self) -> dict[str, str]:
+        """Why each target, by its name, does not take its next message."""
+        return {each.name: cause for key, each in self._targets.items() if (cause := self._failures.get(key))}
 
     async def resume(self) -> None:
         """Take up what an earlier run left. Raises `OutboxError`."""
@@ -88,11 +94,12 @@ class Notifier:
                 for code, incident in self.incidents.items()
                 if incident.told_at is not None and code not in coming
             )
-        self._informed = list(wanted) or self._informed
+        self._targets, self._informed = wanted, list(wanted) or self._informed
         for target_id in self._senders.keys() - wanted:
             self._senders.pop(target_id).cancel()
+            self._failures.pop(target_id, None)
         for target_id in wanted.keys() - self._senders:
-            self._senders[target_id] = asyncio.create_task(self._send_all(wanted[target_id], target_id))
+            self._senders[target_id] = asyncio.create_task(self._send_all(target_id))
 
     async def stop(self) -> None:
         senders = list(self._senders.values())
@@ -117,35 +124,33 @@ class Notifier:
                 self._spare.touch(mode=0o600)
                 self._spare.write_text(text)
 
-    async def _send_all(self, target: Target, target_id: str) -> None:
+    async def _send_all(self, target_id: str) -> None:
         """In order, so that no `resolved` comes before its `problem`."""
         pause = 1.0
-        try:
-            while True:
-                due = next((each for each in self._waiting if target_id not in each[1]), None)
-                if due is None:
-                    await self._news.wait(None)
-                elif await self._send(target, due[0]):
-                    due[1].append(target_id)
-                    self._save()
-                    pause = 1.0
-                else:
-                    await asyncio.sleep(pause)
-                    pause = min(pause * 1.5, _LONGEST_PAUSE)
-        finally:
-            self.failures.pop(target.name, None)
+        while True:
+            due = next((each for each in self._waiting if target_id not in each[1]), None)
+            if due is None:
+                await self._news.wait(None)
+            elif await self._send(target_id, due[0]):
+                due[1].append(target_id)
+                self._save()
+                pause = 1.0
+            else:
+                await asyncio.sleep(pause)
+                pause = min(pause * 1.5, _LONGEST_PAUSE)
 
-    async def _send(self, target: Target, message: Message) -> bool:
+    async def _send(self, target_id: str, message: Message) -> bool:
+        target = self._targets[target_id]
         try:
             await target.send(message)
         except Exception as error:  # a library's own error could quote the URL, and must not end the sender
             cause = str(error) if isinstance(error, Undelivered) else f"it failed ({type(error).__name__})"
-            if self.failures.get(target.name) != cause:
+            if self._failures.get(target_id) != cause:
                 log.warning("notify.failed", target=target.name, cause=cause)
-                self.failures[target.name] = cause
+                self._failures[target_id] = cause
                 self._on_change()
             return False
         log.info("notify.sent", target=target.name, kind=message.event, code=message.code)
-        if self.failures.pop(target.name, None):
+        if self._failures.pop(target_id, None):
             self._on_change()
         return True

@@ -1,15 +1,21 @@
 """What reaches a receiver, and when."""
 
 import asyncio
+import sqlite3
 import sys
 import time
+from contextlib import closing
 
 import pytest
 from click.testing import CliRunner
 
 from outbox.errors import OutboxError
 from outbox.states import State
+from outbox.troubles import Amiss, Troubles
 from proxy.cli import main
+from proxy.doctor.contents import check_contents
+from proxy.doctor.upstream import Seen
+from proxy.duckbrain.address import parse_address
 from proxy.health.findings import Finding
 from proxy.notify.incidents import Message, review
 from proxy.notify.settings import Notify
@@ -237,3 +243,39 @@ def test_help_shows_no_url_of_the_config_file(tmp_path):
     shown = CliRunner().invoke(main, ["serve", "--config", str(tmp_path / "c.toml"), "--help"]).output
 
     assert ("--heartbeat" in shown, "s3cret" in shown) == (True, False)
+
+
+async def test_a_url_that_fails_is_named_by_its_place_after_a_reload(idle_rig, receiver):
+    rig = await idle_rig.start(notify=Notify((receiver.url,), after=0))
+    rig.proxy.monitor.configure(Notify((f"{receiver.url}/added", receiver.url), after=0))
+    receiver.status = 500
+    await park(rig)
+    await receiver.until(lambda: receiver.refused > 3)
+
+    assert sorted((await status(rig))["warnings"]) == [
+        f"--notify URL {number} (http://) takes no message" for number in (1, 2)
+    ]
+
+
+@pytest.mark.parametrize("reader", ["status", "checks", "doctor"])
+async def test_a_finding_may_end_while_it_is_being_read(rig, brain, monkeypatch, reader):
+    await rig.post()
+    lost = Amiss(1, "records_lost", "it is gone", None)
+    await rig.outbox.write(lambda edits: Troubles(edits).keep_amiss([lost], at=1))
+    await rig.proxy.monitor.stop()
+    groups, path = Troubles.groups, rig.settings.outbox
+
+    def and_then_an_ack(troubles, **options):
+        found = groups(troubles, **options)
+        with closing(sqlite3.connect(path, isolation_level=None)) as other:
+            other.execute("DELETE FROM troubles")
+        return found
+
+    monkeypatch.setattr(Troubles, "groups", and_then_an_ack)
+    if reader == "status":
+        assert await findings(rig) == ["problem records_lost"]
+    elif reader == "checks":
+        await rig.proxy.checker.round()
+        assert (await status(rig))["last_checked_at"]
+    else:
+        assert "records_lost" in str(check_contents(path, parse_address(brain.url), (), Seen()).findings)
