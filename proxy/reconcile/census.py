@@ -74,6 +74,11 @@ class Census:
     def policy(self) -> KeyPolicy:
         return self.project.key_policy(self.evidence.ledger.run_ids)
 
+    @property
+    def open_doubt(self) -> str | None:
+        """A warning about the keys that no setting answers. Only one who has read it may write past it."""
+        return self.doubt.message if self.doubt and not self.project.states_its_keys else None
+
     def keys_of(self, tick: int) -> list[str]:
         """All that count for it."""
         named = self.evidence.ledger.named_keys.get(tick, ())

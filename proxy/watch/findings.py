@@ -81,13 +81,10 @@ def find(census: Census, order: Order, vanished: Container[int], *, now: float) 
     overdue = [gap for gap in gaps if gap.is_overdue]
     newly = [gap for gap in overdue if not (gap.tick in before and before[gap.tick].is_overdue)]
     tally = Tally(census, gaps)
-    doubt = census.doubt.message if census.doubt else None
-    # An operator reads that warning beside the plan. Here nobody does.
-    held_by = None if census.project.states_its_keys else doubt
     reasons = {
         gap.tick: Left.KEPT
         if gap.tick in vanished
-        else held_by or why_left(_tick(gap), census, order.filling)
+        else census.open_doubt or why_left(_tick(gap), census, order.filling)
         for gap in (gaps if order.plans else ())
     }
     lost = spans(
@@ -109,7 +106,7 @@ def find(census: Census, order: Order, vanished: Container[int], *, now: float) 
         highest_narrated(census.filings.values(), up_to=keys.highest_tick or 0),
         tally,
         _why_left({gap.tick: why for gap in overdue if (why := reasons.get(gap.tick))}, lost),
-        doubt,
+        census.doubt.message if census.doubt else None,
     )
 
 

@@ -197,3 +197,4 @@ async def test_keys_that_only_warn_an_operator_hold_the_watch_back(h3):
 
     assert (h3.posted, watched.overdue) == ([], 3)
     assert "--accept '/notes/{tick}'" in watched.not_filled
+    assert "does not count" in (await h3.rig.proxy.watchers.by_name["h3"].inspect(3)).not_filled
