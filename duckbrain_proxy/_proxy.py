@@ -18,7 +18,7 @@ from duckbrain_proxy._errors import (
     WriteRefused,
     WriteUnconfirmed,
 )
-from duckbrain_proxy._results import Check, Entry, Finding, Record, State, Status, made_from
+from duckbrain_proxy._results import Check, Entry, Finding, Record, State, Status, T, made_from
 from outbox import entry as stored
 from outbox.causes import Code
 from outbox.database import Database
@@ -35,7 +35,8 @@ from proxy.delivery.logs import as_library
 from proxy.delivery.resident import RefusedHere, Resident, open_resident
 from proxy.delivery.submission import Outcome
 from proxy.duckbrain.body import JSON_TYPE
-from proxy.duckbrain.write import write_target
+from proxy.duckbrain.rpc import as_body
+from proxy.duckbrain.write import MAX_NESTING, write_target
 from proxy.health.report import describe, read_status
 from proxy.health.words import printable
 from proxy.operating import actions
@@ -107,15 +108,19 @@ class Proxy:
         target = write_target(_text(values.NAMESPACE, "namespace", namespace))
         members: dict[str, object] = {"key": key, "domain": domain, "content": content}
         if attributes is not None:
-            members["attributes"] = dict(attributes)
-        # A lone surrogate goes as its JSON escape, for the guard to name.
-        body = json.dumps(members, ensure_ascii=False).encode(errors="backslashreplace")
+            members["attributes"] = dict(_of_type(Mapping, "attributes", attributes))
+        try:
+            body = as_body(members)
+        except RecursionError:
+            raise ValueError(f"attributes: they are nested over {MAX_NESTING} levels deep") from None
+        if wait is not None and not 0 < wait < 1e10:
+            raise ValueError("wait: give a number of seconds, more than zero and less than 300 years")
         taking = self._resident.take(
             stored.Request(target, (JSON_TYPE,), body),
             credential=self._credential,
             idempotency_key=_optional(values.TOKEN, "idempotency_key", idempotency_key),
-            if_absent=if_absent,
-            within=None if wait is None else _parsed(values.DURATION, "wait", f"{float(wait):f}"),
+            if_absent=_of_type(bool, "if_absent", if_absent),
+            within=None if wait is None else float(wait),
             is_patient=wait is not None,
         )
         with _translated():
@@ -172,6 +177,7 @@ class Proxy:
 
         `force` sends without proof of absence, or over a later write. `api_key` replaces the entry's key.
         """
+        _of_type(bool, "force", force)
 
         def action(database: Database, entry: stored.Entry) -> actions.Action:
             credential = () if api_key is None else _credential(api_key)
@@ -231,6 +237,7 @@ class Proxy:
 
         The arguments are that command's flags, and `key_prefix` stands for `--match time` too.
         """
+        _of_type(bool, "strict", strict)
         templates = [accept] if isinstance(accept, str) else accept
         settings = {
             "events": _path("events", events),
@@ -277,10 +284,15 @@ def _parsed(kind: "click.ParamType[Any]", name: str, value: object) -> Any:
         raise ValueError(f"{name}: {error.message}") from None
 
 
+def _of_type(kind: type, name: str, value: T) -> T:
+    """Or None would be taken for the word, and "no" for true."""
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
+    return value
+
+
 def _text(kind: "click.ParamType[Any]", name: str, value: object) -> Any:
-    if not isinstance(value, str):  # or None would be taken for the word
-        raise TypeError(f"{name} must be a str, not {type(value).__name__}")
-    return _parsed(kind, name, value)
+    return _parsed(kind, name, _of_type(str, name, value))
 
 
 def _optional(kind: "click.ParamType[Any]", name: str, value: object) -> Any:

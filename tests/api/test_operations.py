@@ -1,6 +1,7 @@
 import asyncio
 import json
 import pickle
+from functools import reduce
 
 import pytest
 from click.testing import CliRunner
@@ -180,6 +181,11 @@ async def test_a_bad_argument_is_named(path, brain):
             (proxy.write(**TICK | {"namespace": "a/b"}), "namespace: "),
             (proxy.write(**TICK | {"namespace": None}), "namespace must be a str"),
             (proxy.write(**TICK, wait=-1), "wait: "),
+            (proxy.write(**TICK, wait=10**400), "wait: "),
+            (proxy.write(**TICK, attributes=reduce(lambda inner, _: {"a": inner}, range(50_000))), "nested"),
+            (proxy.write(**TICK, attributes=["ab"]), "attributes must be a Mapping"),
+            (proxy.write(**TICK, if_absent=None), "if_absent must be a bool"),
+            (proxy.retry(entry_id=1, force="no"), "force must be a bool"),
             (proxy.entries(state="lost"), "'lost'"),
             (proxy.entries(limit=0), "limit: "),
             (proxy.discard(entry_id=1, reason=" "), "say why"),
