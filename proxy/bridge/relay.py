@@ -104,14 +104,13 @@ class Relay:
 
     async def namespaces(self) -> Reply:
         """DuckBrain's listing. Raises `Failed`."""
-        credential = self._route.credential
         try:
             try:
                 client = await (await self._direct()).client() if self._is_duckbrain else self._client
-                reply = await client.request("GET", _NAMESPACES, credential, within=SHORT_TIMEOUT)
+                reply = await self._get(_NAMESPACES, client)
             except NoReply as error:
-                client = await (await self._instead_of_proxy(error, is_write=False)).client()
-                reply = await client.request("GET", _NAMESPACES, credential, within=SHORT_TIMEOUT)
+                direct = await self._instead_of_proxy(error, is_write=False)
+                reply = await self._get(_NAMESPACES, await direct.client())
         except (NoReply, OutboxError, TooLarge) as error:
             raise Down("UPSTREAM_UNAVAILABLE", str(error) or "the listing is too large") from None
         if reply.status != 200:
@@ -119,7 +118,8 @@ class Relay:
         return reply
 
     async def _reply(self, call: rpc.Message, request: Request, call_id: str) -> Reply:
-        is_write, changes = results.is_write(call), results.is_write(call) or bypass.in_mcp([call])
+        is_write = results.is_write(call)
+        changes = is_write or bypass.in_mcp([call])
         may_have_arrived = False
         try:
             try:
@@ -178,8 +178,10 @@ class Relay:
         except (NoReply, TooLarge) as error:  # the call itself has not been sent
             raise NoReply(str(error) or f"{self._route.api} is no proxy or DuckBrain", sent=False) from None
 
-    async def _get(self, target: str) -> Reply:
-        return await self._client.request("GET", target, self._route.credential, within=SHORT_TIMEOUT)
+    async def _get(self, target: str, client: Client | None = None) -> Reply:
+        return await (client or self._client).request(
+            "GET", target, self._route.credential, within=SHORT_TIMEOUT
+        )
 
     def _compare_outbox(self, identity: str) -> None:
         """While the proxy can be asked. A write left in another outbox would never be delivered."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from proxy.bridge.first import first_answer
 from proxy.bridge.namespace import SWITCH, Namespace, may_switch
 from proxy.bridge.relay import Down, Failed, Relay
-from proxy.bridge.stdio import Oversized, Send
+from proxy.bridge.stdio import Oversized, Send, ends_of
 from proxy.duckbrain import remember, results, rpc
 from proxy.duckbrain.body import JSON_TYPE, Refusal
 from proxy.duckbrain.results import Json
@@ -23,7 +23,7 @@ _MOST_AT_ONCE = 64
 # A client kills its server a few seconds after closing the input, and with it any write still unrecorded.
 _PATIENCE = 1.0
 _ASK_IF_RECORDED_EVERY = 0.02
-_ID = rb'"id"\s*:\s*(-?\d{1,15}|"[ !#-\[\]-~]*")\s*'
+_ID = rb'"id"\s*:\s*(-?(?:0|[1-9]\d{0,14})|"[ !#-\[\]-~]*")\s*'
 _VERSION = rb'\s*"jsonrpc"\s*:\s*"2.0"\s*'
 _ID_FIRST = re.compile(rb"^\s*\{(?:%b,)?(?:\s*\"method\"\s*:\s*\"[\w/]*\"\s*,)?\s*%b," % (_VERSION, _ID))
 _ID_LAST = re.compile(rb",\s*%b(?:,%b)?\}\s*$" % (_ID, _VERSION))
@@ -221,19 +221,22 @@ async def _ends(task: "asyncio.Task[object]", *, within: float) -> bool:
 def _open(line: bytes | Oversized) -> rpc.Envelope | Json:
     """Its messages, or the error that answers it."""
     if isinstance(line, Oversized):
-        # Without its id, a client would wait for the call's answer for ever.
-        found = _ID_FIRST.search(line.head) or _ID_LAST.search(line.tail)
-        error = results.error(results.INVALID_REQUEST, "the line is too long, so nothing of it is stored")
-        return error | {"id": found and json.loads(found[1])}
+        return _unread(results.INVALID_REQUEST, "the line is too long, so nothing of it is stored", *line)
     try:
         line.decode()  # DuckBrain would store a replacement character
         envelope = rpc.open_envelope([JSON_TYPE], line.strip(), limit=len(line))
     except UnicodeDecodeError:
-        return results.error(results.PARSE_ERROR, "the line is not UTF-8")
+        return _unread(results.PARSE_ERROR, "the line is not UTF-8", *ends_of(line))
     except Refusal as refusal:
-        return results.error(results.INVALID_REQUEST, str(refusal))
+        return _unread(results.INVALID_REQUEST, str(refusal), *ends_of(line))
     if envelope.messages:
         return envelope
     if envelope.is_batch:
         return results.error(results.INVALID_REQUEST, "the batch is empty")
     return results.error(results.PARSE_ERROR, "the line is not valid JSON")
+
+
+def _unread(code: int, message: str, head: bytes, tail: bytes) -> Json:
+    """Without its id, a client would wait for the call's answer for ever."""
+    found = _ID_FIRST.search(head) or _ID_LAST.search(tail)
+    return results.error(code, message) | {"id": found and json.loads(found[1])}

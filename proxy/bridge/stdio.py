@@ -24,12 +24,16 @@ class Oversized(NamedTuple):
     tail: bytes
 
 
+def ends_of(line: bytes) -> tuple[bytes, bytes]:
+    return line[:_ENDS_KEPT], line[-_ENDS_KEPT:]
+
+
 def read_lines(file: BinaryIO, limit: int) -> Iterator[bytes | Oversized]:
     while line := file.readline(limit + 1):
         if len(line) <= limit or line.endswith(b"\n"):
             yield line
             continue
-        head, tail = line[:_ENDS_KEPT], line[-_ENDS_KEPT:]
+        head, tail = ends_of(line)
         while not tail.endswith(b"\n") and (more := file.readline(limit)):
             tail = (tail + more)[-_ENDS_KEPT:]
         yield Oversized(head, tail)

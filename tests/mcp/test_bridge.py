@@ -178,7 +178,8 @@ async def test_cancelled_calls_keep_a_b_a(bridge, brain):
     ("line", "code", "call_id"),
     [
         (b'{"jsonrpc": "2.0", "id": 1, "meth', -32700, None),
-        (json.dumps(remember(text="é"), ensure_ascii=False).encode("latin-1"), -32700, None),
+        (json.dumps(remember(text="é"), ensure_ascii=False).encode("latin-1"), -32700, 1),
+        (b'{"id": 7, "params": ' + b"[" * 100_000, -32600, 7),
         (b"[" * 100_000, -32600, None),
         (b"[]", -32600, None),
         (b"5", -32600, None),
@@ -202,6 +203,7 @@ async def test_a_broken_line_gets_an_error_and_the_session_goes_on(bridge, brain
         ('{"jsonrpc": "2.0", "id": 7, "params": {"id": 1, "text": "%s"}}', 7),
         ('{"method":"tools/call","params":{"text":"%s","id":1},"jsonrpc":"2.0","id":"b"}', "b"),
         ('{"params": {"id": 1, "text": "%s", "id": 1}}', None),
+        ('{"id": 007, "params": {"text": "%s"}}', None),
     ],
 )
 async def test_an_oversized_line_gets_an_error_with_its_id(bridge, text, call_id):
