@@ -5,6 +5,7 @@ them import them when they are called.
 """
 
 import io
+import os
 import sys
 from typing import Any
 
@@ -34,6 +35,9 @@ def outbox() -> None:
 
 class _Commands(click.Group):
     def main(self, *args: Any, **options: Any) -> Any:
+        for name in ("stdout", "stderr"):
+            if getattr(sys, name) is None:  # closed by the caller, who still goes by the exit status
+                setattr(sys, name, open(os.devnull, "w"))  # noqa: PTH123, SIM115
         if isinstance(sys.stdout, io.TextIOWrapper):  # a key can hold what the locale cannot show
             sys.stdout.reconfigure(errors="backslashreplace")
         try:

@@ -12,7 +12,8 @@ import click
 from proxy.checking.settings import Checking
 from proxy.cli import values
 from proxy.cli.access import api_key_file_option, operator_credential
-from proxy.cli.config import CONFIG, PROJECTS, F, Setting, all_of, setting
+from proxy.cli.config import CONFIG, PROJECTS, F, Setting, all_of, setting, without_flags
+from proxy.cli.projects import store_option
 from proxy.health.serving import Invocation
 from proxy.notify.settings import Notify
 
@@ -35,7 +36,8 @@ class _Url(click.ParamType[str]):
         if url.partition(":")[0].lower() not in _WEB:
             return self.fail("it must start with http:// or https://", param, ctx) if self._only_web else url
         with suppress(ValueError):
-            if (parts := urlsplit(url)).hostname and parts.port != 0:
+            parts = urlsplit(url)
+            if (parts.hostname or "").encode("idna") and parts.port != 0:
                 return url
         return self.fail("its host or port is missing or not valid", param, ctx)
 
@@ -106,15 +108,9 @@ def chosen_checking(ctx: click.Context) -> Checking:
                 "--restore mends what the checks find, and --verify-interval 0 turns them off"
             )
         return Checking(interval=0)
-    store = _store.make_context(ctx.info_name, [], ctx.parent, default_map=ctx.default_map).params["store"]
+    store = without_flags(ctx, store_option())["store"]
     credential = operator_credential(params["api_key_file"])
     return Checking(params["verify_interval"], params["restore"], params["max_writes"], credential, store)
-
-
-@click.command()
-@setting("--store", type=values.PATH, also="DUCKBRAIN_STORE")
-def _store(**_: Any) -> None:
-    """Never run. It reads the variables and the top-level setting that `verify` has a flag for."""
 
 
 def chosen_invocation(ctx: click.Context) -> Invocation:

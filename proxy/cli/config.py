@@ -83,6 +83,12 @@ def all_of(decorators: Iterable[Callable[[Any], Any]]) -> Callable[[F], F]:
     return decorate
 
 
+def without_flags(ctx: click.Context, *options: Callable[[Any], Any]) -> dict[str, Any]:
+    """What the variables and the config file give for options that only other commands have."""
+    command = click.command()(all_of(options)(lambda: None))
+    return command.make_context(ctx.info_name, [], ctx.parent, default_map=ctx.default_map).params
+
+
 def default_outbox() -> str:
     state = os.environ.get("XDG_STATE_HOME", "")
     return f"{state if state.startswith('/') else '~/.local/state'}/duckbrain-proxy/outbox.db"

@@ -11,9 +11,9 @@ from click.core import ParameterSource
 from proxy.cli import values
 from proxy.cli.access import operator_credential, upstream_host_option, with_api
 from proxy.cli.alerting import checked_urls, notify_option
-from proxy.cli.config import PROJECTS, setting, with_outbox
+from proxy.cli.config import PROJECTS, with_outbox
 from proxy.cli.output import as_json_text, json_option
-from proxy.cli.projects import chosen_projects, project_from
+from proxy.cli.projects import chosen_projects, events_option, project_from, store_option
 from proxy.doctor.findings import Finding, Status
 from proxy.health.words import counted, printable
 from proxy.reconcile.project import BOARD
@@ -25,14 +25,8 @@ if TYPE_CHECKING:
 @click.command()
 @click.option("-n", "--namespace", type=values.NAMESPACE, help="Only this namespace.")
 @with_api
-@setting(
-    "--store",
-    type=values.PATH,
-    also="DUCKBRAIN_STORE",
-    per_project=True,
-    help="The folder that holds DuckBrain's namespaces/, to find damage in its files.",
-)
-@setting("--events", type=values.PATH, also="H3_EVENTS", per_project=True, help="The ledger.")
+@store_option(help="The folder that holds DuckBrain's namespaces/, to find damage in its files.")
+@events_option(help="The ledger.")
 @click.option("--repo", type=values.PATH, help=f"A repository with its ledger in {BOARD}.")
 @upstream_host_option
 @click.option(

@@ -54,9 +54,10 @@ def init(*, folders: tuple[Path, ...], output: Path | None, **options: Any) -> N
     from proxy.reconcile.discovery import discover, find_repositories
     from proxy.reconcile.evidence import NoVerdict
 
-    async def run() -> tuple[list["Found"], bool]:
+    async def run() -> tuple[list["Found"], str]:
         async with connect(access, credential) as session:
-            return await discover(repositories, session.api.reads, progress=progress), session.is_proxy
+            found = await discover(repositories, session.api.reads, progress=progress)
+            return found, await session.upstream()
 
     silence_logs()
     with progress_line("init") as progress:
@@ -65,11 +66,11 @@ def init(*, folders: tuple[Path, ...], output: Path | None, **options: Any) -> N
                 f"no repository below {', '.join(map(str, folders))} has {BOARD}/events.jsonl"
             )
         try:
-            found, is_proxy = asyncio.run(run())
+            found, upstream = asyncio.run(run())
         except NoVerdict as error:
             raise CannotTell(str(error)) from None
 
-    text = config_text(found, access, key_file=options["api_key_file"], is_proxy=is_proxy).encode()
+    text = config_text(found, access, key_file=options["api_key_file"], upstream=upstream).encode()
     if output:
         try:
             with output.open("xb") as file:
@@ -88,13 +89,13 @@ def init(*, folders: tuple[Path, ...], output: Path | None, **options: Any) -> N
     )
 
 
-def config_text(found: Sequence["Found"], access: Access, *, key_file: Path | None, is_proxy: bool) -> str:
+def config_text(found: Sequence["Found"], access: Access, *, key_file: Path | None, upstream: str) -> str:
     """A file that `check`, `reconcile` and `serve` take as it is."""
     lines = ["# Made by `duckbrain-proxy init`.", _setting("api", access.api)]
-    if is_proxy:
-        lines.append("# That is the proxy. For `serve`, add DuckBrain's URL as `upstream`.")
+    if upstream:
+        lines.append(_setting("upstream", upstream))
     else:
-        lines.append(_setting("upstream", access.api))
+        lines.append("# That proxy does not say where DuckBrain is. For `serve`, add `upstream`.")
     lines += [_setting("upstream_host", access.upstream_host)] if access.upstream_host else []
     lines += [_setting("api_key_file", key_file.absolute())] if key_file else []
     for each in found:

@@ -53,7 +53,7 @@ def _without_exception_text(_: WrappedLogger, __: str, event: EventDict) -> Even
 
 def configure_logs() -> None:
     processors: list[Processor] = [structlog.processors.add_log_level, _without_exception_text]
-    if sys.stderr and sys.stderr.isatty():
+    if sys.stderr.isatty():
         processors += [
             structlog.processors.TimeStamper(fmt="%H:%M:%S", utc=False),
             # `repr` escapes the control characters that a key may hold.

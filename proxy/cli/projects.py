@@ -1,6 +1,7 @@
 """Which projects a command is about, from its flags, the environment and the `[[project]]` tables."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,16 @@ Tables = dict[str, dict[str, Any]]
 
 _USUAL_EVENTS = "~/h3/events.jsonl"
 _USUAL_STORE = "~/duckbrain"
+
+events_option = partial(setting, "--events", type=values.PATH, also="H3_EVENTS", per_project=True)
+store_option = partial(
+    setting,
+    "--store",
+    type=values.PATH,
+    also="DUCKBRAIN_STORE",
+    per_project=True,
+    help="The folder that holds DuckBrain's namespaces/.",
+)
 
 
 def _once(_: click.Context, option: click.Parameter, given: tuple[object, ...]) -> object:
@@ -54,13 +65,8 @@ def with_keys(command: F) -> F:
 def with_ledger(command: F) -> F:
     """Adds the ledger, the store and the ticks to judge."""
     options = [
-        setting(
-            "--events",
-            type=values.PATH,
-            also="H3_EVENTS",
-            per_project=True,
-            show_default=f"{_USUAL_EVENTS}, if it exists",
-            help="The ledger, or - for standard input.",
+        events_option(
+            show_default=f"{_USUAL_EVENTS}, if it exists", help="The ledger, or - for standard input."
         ),
         click.option(
             "--repo",
@@ -69,14 +75,7 @@ def with_ledger(command: F) -> F:
             callback=_once,
             help=f"A repository with its ledger in {BOARD}.",
         ),
-        setting(
-            "--store",
-            type=values.PATH,
-            also="DUCKBRAIN_STORE",
-            per_project=True,
-            show_default=f"{_USUAL_STORE}, if it exists",
-            help="The folder that holds DuckBrain's namespaces/.",
-        ),
+        store_option(show_default=f"{_USUAL_STORE}, if it exists"),
         setting(
             "--match",
             type=click.Choice(("key", "time")),

@@ -33,6 +33,7 @@ from proxy.reconcile.rivals import UnlessNarrated
 from proxy.reconcile.run import Run, reconcile
 
 _POLL = 0.05
+_STATUS_BYTES = 2**24
 
 
 class Session:
@@ -56,6 +57,14 @@ class Session:
 
     def reads(self, namespace: str) -> Reads:
         return self.api.reads(namespace, self._outbox.emptied(namespace))
+
+    async def upstream(self) -> str:
+        """DuckBrain's address. Empty if `--api` is a proxy that does not show its status to this caller."""
+        if not self.is_proxy:
+            return str(self._access.api)
+        with suppress(NoVerdict), or_no_verdict():
+            return (await self.api.get("/_proxy/status", _STATUS_BYTES)).text("upstream")
+        return ""
 
     def unfinished(self, namespace: str) -> list[Entry]:
         return unfinished_entries(self._outbox.path, namespace, self._outbox.upstream)

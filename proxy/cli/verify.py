@@ -12,9 +12,8 @@ from outbox.errors import OutboxError, explained, unusable
 from outbox.locks import has_server
 from proxy.cli import values
 from proxy.cli.access import Access, access_from, operator_credential, outbox_secret, with_access
-from proxy.cli.config import setting
 from proxy.cli.output import EXIT_STATUS, as_json_text, inspecting, json_option
-from proxy.cli.projects import settings_of
+from proxy.cli.projects import settings_of, store_option
 from proxy.cli.selection import namespace_option
 from proxy.duckbrain.address import is_same_server, parse_address
 
@@ -27,13 +26,7 @@ if TYPE_CHECKING:
 @click.option("--apply", is_flag=True, help="Write lost records again, and write off superseded ones.")
 @namespace_option
 @click.option("--since", type=values.DURATION, help="Only entries confirmed within this time.")
-@setting(
-    "--store",
-    type=values.PATH,
-    also="DUCKBRAIN_STORE",
-    per_project=True,
-    help="The folder that holds DuckBrain's namespaces/.",
-)
+@store_option()
 @click.option("--force", is_flag=True, help="Take a record for gone although it may be elsewhere.")
 @json_option
 @with_access
@@ -139,7 +132,7 @@ async def _check_upstream(audit: Audit, access: Access, session: "Session", *, a
     from proxy.delivery.binding import outbox_identity
 
     upstream, advice = audit.setting("upstream"), "leave --api out, or give --outbox another path"
-    if await session.api.is_proxy():
+    if session.is_proxy:
         if (await session.api.get("/_proxy/outbox", 2**16)).text("id") != outbox_identity(audit):
             raise OutboxError(
                 f"the proxy at {access.api} does not serve the outbox {access.outbox}; {advice}"

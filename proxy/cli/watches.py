@@ -7,7 +7,7 @@ from click.core import ParameterSource
 
 from proxy.cli import values
 from proxy.cli.access import operator_credential, with_api
-from proxy.cli.config import PROJECTS, F, all_of, setting
+from proxy.cli.config import PROJECTS, F, all_of, setting, without_flags
 from proxy.cli.projects import fleet_from, project_from, with_keys, with_ledger
 from proxy.reconcile.project import Project
 from proxy.watch.settings import WRONG_KEY, Watch
@@ -52,14 +52,6 @@ def with_watch(command: F) -> F:
     return all_of(options)(command)
 
 
-@click.command()
-@with_keys
-@with_ledger
-@with_api
-def _census(**_: Any) -> None:
-    """Never run. It reads the variables and top-level settings that `check` has flags for."""
-
-
 def chosen_watches(ctx: click.Context) -> tuple[Watch, ...]:
     tables: dict[str, dict[str, Any]] = ctx.meta.get(PROJECTS, {})
     own = {name: ctx.params[name] for name in OPTIONS}
@@ -71,7 +63,7 @@ def chosen_watches(ctx: click.Context) -> tuple[Watch, ...]:
             flag = next(iter(flags)).replace("_", "-")
             raise click.UsageError(f"--{flag} needs a --config file with [[project]] tables")
         return ()
-    shared = _census.make_context(ctx.info_name, [], ctx.parent, default_map=ctx.default_map).params
+    shared = without_flags(ctx, with_keys, with_ledger, with_api)
     if key_file := ctx.params.get("api_key_file"):  # the flag of `serve`, which yields to a project's own
         shared["api_key_file"] = key_file
     settings = {name: shared | own | table | flags for name, table in tables.items()}

@@ -31,6 +31,7 @@ def parse_address(text: str) -> Address:
     try:
         url = urlsplit(text.strip())
         port = url.port
+        (url.hostname or "").encode("idna")  # as the resolver will, which refuses an empty or a long label
     except ValueError:
         raise ValueError(f"its host or port is not valid; {_FORMS}") from None
     if "@" in url.netloc:
@@ -51,7 +52,5 @@ def is_host(text: str) -> bool:
 
 def is_same_server(one: str, other: str) -> bool:
     """For two addresses as `Address` prints them. DuckBrain answers to both of its loopback names."""
-    return (
-        len({re.sub(r"^(https?://)localhost(?=[:/]|$)", r"\g<1>127.0.0.1", each) for each in (one, other)})
-        == 1
-    )
+    a, b = (re.sub(r"^(https?://)localhost(?=[:/]|$)", r"\g<1>127.0.0.1", each) for each in (one, other))
+    return a == b

@@ -210,6 +210,8 @@ async def test_the_heartbeat_is_at_the_start_and_stops_for_a_problem(
         (["--notify", "s3cret.example/hook"], "it is no URL"),
         (["--notify", "http://[s3cret/"], "host or port"),
         (["--notify", "http://s3cret:port/"], "host or port"),
+        (["--heartbeat", "http://s3cret..example/"], "host or port"),
+        (["--upstream", "http://127.0.0..1:3000/s3cret"], "host or port"),
         (["--notify", "nonsense://s3cret"], "no URL that Apprise can send to"),
         (["--heartbeat", "json://s3cret"], "must start with http"),
         (["--notify-after", "-1"], "not a duration"),

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+import sys
 from asyncio.subprocess import PIPE
 from contextlib import suppress
 
@@ -147,6 +148,15 @@ async def test_a_faulty_config_file_gets_a_message(operator, tmp_path, text, cau
 async def test_a_faulty_flag_gets_a_message(operator, brain, flags, cause):
     assert cause in await operator.run("reconcile", *flags, status=2)
     assert brain.requests == []
+
+
+async def test_closed_output_leaves_the_exit_status_as_it_is(operator, brain):
+    operator.ledger(1)
+    narrate(brain, 1)
+    command = (sys.executable, "-m", "proxy", *operator.arguments("check"))
+    process = await asyncio.create_subprocess_exec("sh", "-c", 'exec "$@" >&- 2>&-', "sh", *command, cwd=ROOT)
+
+    assert await process.wait() == 0
 
 
 def read_to_the_end(terminal):

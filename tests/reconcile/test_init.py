@@ -90,6 +90,21 @@ async def test_init_then_apply_fills_exactly_the_gaps_of_a_mixed_fleet(
     assert (str(started[0].upstream), len(started[0].watches)) == (brain.url, 7)
 
 
+@pytest.mark.parametrize("admin_token", [None, "token"])
+async def test_a_proxy_names_its_upstream_unless_its_status_is_closed(
+    operator, idle_rig, brain, init, seed, src, admin_token
+):
+    repo(src / "h3", *TICKS)
+    seed("h3", "/tick/{}")
+    await idle_rig.start(admin_token=admin_token)
+    operator.api = idle_rig.url
+
+    text = (await init()).stdout
+
+    assert tomllib.loads(text).get("upstream") == (None if admin_token else brain.url)
+    assert ("add `upstream`" in text) == bool(admin_token)
+
+
 async def test_a_wrong_header_does_not_lead_to_anothers_keys(init, seed, src):
     repo(src / "hilo", *TICKS, namespace="h3")
     seed("h3", "/tick/{}")
