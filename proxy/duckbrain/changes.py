@@ -31,11 +31,11 @@ from proxy.duckbrain.write import (
 
 FORGET = "forget"
 OPERATIONS = {"PUT": "replace", "DELETE": "remove"}
+REST_JSON = (("Content-Type", "application/json; charset=utf-8"),)
 
 # Express ignores letter case and a trailing slash.
 _ROUTE = re.compile(r"/api/memories/+([^/]+)/*", re.IGNORECASE | re.ASCII)
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE | re.ASCII)
-_JSON = (("Content-Type", "application/json; charset=utf-8"),)
 _NOTHING_TO_FORGET = re.compile(r"(Memory|Namespace) '.*' not found|No partitions found")
 _FALSY = (None, "", 0)
 
@@ -123,7 +123,7 @@ def _attributes(write: Write) -> dict[str, Any]:
 def as_post(write: Write, namespace: str) -> Sending:
     """The POST that writes the record which a completed PUT stands for."""
     fields = {"key": write.key, "domain": write.domain, "content": write.content}
-    return write_target(namespace), _JSON, rpc.as_body(fields | {"attributes": _attributes(write)})
+    return write_target(namespace), REST_JSON, rpc.as_body(fields | {"attributes": _attributes(write)})
 
 
 def ruling_on_put(reply: Reply, write: Write) -> Ruling:
@@ -155,7 +155,7 @@ def ruling_on_forget(reply: Reply, write: Write) -> Ruling:
 
 def as_updated(record: Record, write: Write, _namespace: str) -> Reply:
     echoed = {"content": write.content, "attributes": _attributes(write), "action": "update"}
-    return Reply(200, _JSON, rpc.as_body(record.fields | echoed))
+    return Reply(200, REST_JSON, rpc.as_body(record.fields | echoed))
 
 
 def as_deleted(_record: Record, _write: Write, _namespace: str) -> Reply:
@@ -164,4 +164,4 @@ def as_deleted(_record: Record, _write: Write, _namespace: str) -> Reply:
 
 def as_forgotten(record: Record, _write: Write, _namespace: str) -> Reply:
     output = {"success": True, "id": record.id, "tombstoned": True}
-    return Reply(200, _JSON, rpc.as_body(rpc.tool_result(output)))
+    return Reply(200, REST_JSON, rpc.as_body(rpc.tool_result(output)))

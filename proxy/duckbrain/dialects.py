@@ -33,7 +33,7 @@ class Dialect(NamedTuple):
 
 
 def _as_created(record: Record, write: Write, _namespace: str) -> Reply:
-    return Reply(201, (("Content-Type", "application/json; charset=utf-8"),), record.as_created(write))
+    return Reply(201, changes.REST_JSON, record.as_created(write))
 
 
 def _addressed_post(sending: Sending, _write: Write, namespace: str) -> Sending:

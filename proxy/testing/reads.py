@@ -14,8 +14,8 @@ from proxy.testing.store import DOMAINS
 _NOVEMBER_MAX_LIMIT = 1000
 # The second row is accepted, as by DuckBrain, and has no effect here.
 _NOVEMBER_PARAMETERS = {
-    *("prefix", "domain", "author", "historical", "limit", "offset", "namespace"),
-    *("q", "contains", "after", "before", "between", "as_of", "allNamespaces", "debug"),
+    *("prefix", "domain", "author", "historical", "limit", "offset", "namespace", "after"),
+    *("q", "contains", "before", "between", "as_of", "allNamespaces", "debug"),
 }
 
 

@@ -13,7 +13,7 @@ from proxy.testing.javascript import stringify
 from proxy.testing.moments import Moment, moment_of, read_moment
 
 _MAX_DEPTH = 32
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _LOOSE_UUID = re.compile(r"(\{)?(-*[0-9a-f]){32}-*(?(1)\})", re.IGNORECASE)
 
 
@@ -48,7 +48,7 @@ def shape_of(value: Any, depth: int = 0) -> Shape:
             return "float"
         case str():
             if _LOOSE_UUID.fullmatch(value):
-                return "uuid" if _UUID.fullmatch(value) else "loose"
+                return "uuid" if UUID.fullmatch(value) else "loose"
             return moment_of(value) or "text"
         case list() if depth < _MAX_DEPTH:
             return ListOf(merge_all([shape_of(item, depth + 1) for item in value]))

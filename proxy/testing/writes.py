@@ -7,6 +7,7 @@ from proxy.testing.chunks import Record
 from proxy.testing.javascript import parse_time, spread, truthy, type_name
 from proxy.testing.messages import Refusal, Response, internal_error, invalid_input, not_found
 from proxy.testing.scan import VALIDITY, Scan, as_item
+from proxy.testing.shapes import UUID
 from proxy.testing.state import Call, partition_of
 from proxy.testing.store import DOMAINS
 
@@ -14,7 +15,6 @@ _PLACEHOLDERS = ("", "null", "undefined", "n/a")
 _UTC_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d(:\d\d(\.\d+)?)?Z")
 _VALIDITY_ALIASES = {"valid_from": "validFrom", "valid_until": "validUntil"}
 _KEY_RULE = "Key must be a filesystem-style path starting with / (e.g., /projects/mcp)"
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _UNKNOWN = {"key": "/unknown", "domain": "raw_note", "author": "system", "content": "", "attributes": {}}
 
 
@@ -177,7 +177,7 @@ def forget(call: Call, namespace: str, record_id: str, reason: str = "", domain:
 
 
 def is_uuid(value: Any) -> bool:
-    return isinstance(value, str) and _UUID.fullmatch(value) is not None
+    return isinstance(value, str) and UUID.fullmatch(value) is not None
 
 
 def _invalid(message: str) -> Refusal:
