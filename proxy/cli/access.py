@@ -11,11 +11,11 @@ from proxy.cli import values
 from proxy.cli.config import ENV_PREFIX, F, all_of, setting, with_outbox
 from proxy.delivery.policy import Policy
 from proxy.duckbrain.address import Address
+from proxy.operating import inputs
 from proxy.server.settings import Settings
 
 _DEFAULTS = Settings(Path())
 _POLICY = _DEFAULTS.policy
-_LONGEST_KEY = 8192
 
 upstream_host_option = setting(
     "--upstream-host", type=values.HOST, help="The Host header for DuckBrain, if not its URL's."
@@ -139,17 +139,17 @@ def operator_credential(key_file: Path | None) -> Headers:
         where = f"the key file {key_file}"
         try:
             with key_file.open("rb") as file:
-                key = as_utf8(file.read(4 * _LONGEST_KEY)).decode(errors="replace")
+                key = as_utf8(file.read(4 * inputs.LONGEST_API_KEY)).decode(errors="replace")
         except OSError as error:
             raise click.UsageError(f"cannot read {where}: {error.strerror}") from None
     return key_credential(key, where)
 
 
 def key_credential(key: str, where: str) -> Headers:
-    key = key.strip()
-    if not (0 < len(key) <= _LONGEST_KEY and key.isascii() and key.isprintable()):
-        raise click.UsageError(f"{where} must hold the API key alone: one line of ASCII")
-    return (("X-API-Key", key),)
+    try:
+        return inputs.credential(key, where)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
 
 
 def outbox_secret() -> bytes | None:

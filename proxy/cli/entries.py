@@ -92,12 +92,16 @@ def show(*, name: str, namespace: str | None, outbox: Path, as_json: bool) -> No
         click.echo(as_json_text(_in_full(entry, request, history) | earlier))
         return
     from proxy.duckbrain.dialects import dialect_of
+    from proxy.operating.content import readable_json
 
     method = dialect_of(request.target, entry.operation).method
     facts = describe(entry) | {"request": f"{method} {request.target}"}
     rows = [[label.replace("_", " "), str(value)] for label, value in facts.items() if value is not None]
     click.echo(table(rows))
-    click.echo("\nBody\n" + printable(body_text(request), keep="\n\t"))
+    body = body_text(request)
+    if (memory := readable_json(body)) and memory.content not in body:  # JSON's escapes hide it
+        click.echo("\nContent\n" + printable(memory.content, keep="\n\t"))
+    click.echo("\nBody\n" + printable(body, keep="\n\t"))
     click.echo("\nHistory\n" + table([_history_row(event) for event in history], indent="  "))
     if others:
         named = ", ".join(f"{other.id} ({other.state}, {other.namespace or '-'})" for other in others)

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
-from urllib.parse import unquote
 
 import click
 
@@ -12,19 +11,8 @@ from outbox.listing import Filter
 from outbox.states import State, states_named
 from proxy.cli import values
 from proxy.cli.config import all_of
-from proxy.health.findings import FindingCode
 
 namespace_option = click.option("-n", "--namespace", type=values.TEXT, help="Only this namespace.")
-
-
-def _finding(_: click.Context, __: click.Parameter, text: str | None) -> tuple[str, ...] | None:
-    if text is None:
-        return None
-    code, has_subject, subject = text.partition(":")
-    if code not in list(FindingCode):
-        raise click.BadParameter(f"{code!r} is no finding's code; `status --json` gives each finding's id")
-    return (code, unquote(subject)) if has_subject else (code,)
-
 
 _options = all_of(
     [
@@ -46,9 +34,7 @@ _options = all_of(
         click.option(
             "--named-by",
             "finding",
-            metavar="FINDING",
-            type=values.TEXT,
-            callback=_finding,
+            type=values.FINDING,
             help="Only the entries of this finding, by its id in `status --json`.",
         ),
     ]

@@ -19,16 +19,9 @@ def _set_paused(outbox: Path, paused: bool, *, as_json: bool) -> None:
     from proxy.operating.actions import set_paused
 
     with editing(outbox) as database:
-        _, changed, waiting = set_paused(database, paused)
-    if as_json:
-        click.echo(as_json_text({"paused": paused, "changed": changed, "open": waiting}))
-    elif paused:
-        click.echo(
-            f"{'Paused' if changed else 'Already paused'}, with {count_of(waiting)} open. Writes are "
-            "recorded and answered with 503 until `duckbrain-proxy outbox resume`."
-        )
-    else:
-        click.echo(f"{'Resumed' if changed else 'It was not paused'}, with {count_of(waiting)} to deliver.")
+        result = set_paused(database, paused)
+    meanwhile = " Writes are recorded and answered with 503 until `duckbrain-proxy outbox resume`."
+    click.echo(as_json_text(result._asdict()) if as_json else result.sentence + meanwhile * paused)
 
 
 @click.command()

@@ -1,6 +1,5 @@
 """The kinds of value that a setting takes. Each reads a flag, a variable and a TOML value alike."""
 
-import math
 import os
 import re
 from collections.abc import Callable
@@ -13,11 +12,11 @@ import click
 from proxy.duckbrain.address import is_host, parse_address
 from proxy.duckbrain.body import Refusal
 from proxy.duckbrain.write import checked_namespace
+from proxy.operating.inputs import duration, finding, quantity
 from proxy.reconcile.keys import parse_accepted, parse_prefix, parse_template, parse_ticks
 from proxy.reconcile.runids import is_run_id
 from proxy.server.settings import Endpoint
 
-_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _BYTES = {"": 1, "b": 1} | {
     letter + ending: base**power
     for power, letter in enumerate("kmg", start=1)
@@ -42,26 +41,12 @@ class _FileName(_Kind):
         return click.Path().shell_complete(ctx, param, incomplete)
 
 
-def _quantity(text: str, units: dict[str, Any], forms: str) -> float:
-    match = re.fullmatch(r"(\d+\.?\d*|\.\d+) *([a-z]*)", text.strip().lower(), re.ASCII)
-    if not match or match[2] not in units or not math.isfinite(float(match[1])):
-        raise ValueError(f"{text!r} is not {forms}")
-    return float(float(match[1]) * units[match[2]])
-
-
-def _duration(text: str) -> float:
-    seconds = _quantity(text, _SECONDS, "a duration; give seconds, or a number with s, m, h or d")
-    if not 0 < seconds < 1e10:
-        raise ValueError(f"{text!r} is out of range; a duration is more than zero and less than 300 years")
-    return seconds
-
-
 def _duration_or_zero(text: str) -> float:
-    return 0.0 if re.fullmatch(r"0+(\.0*)? *(ms|[smhd])?", text.strip().lower()) else _duration(text)
+    return 0.0 if re.fullmatch(r"0+(\.0*)? *(ms|[smhd])?", text.strip().lower()) else duration(text)
 
 
 def _size(text: str) -> int:
-    size = int(_quantity(text, _BYTES, "a size; give bytes, or a number with KB, KiB, MB, MiB, GB or GiB"))
+    size = int(quantity(text, _BYTES, "a size; give bytes, or a number with KB, KiB, MB, MiB, GB or GiB"))
     if size < 1:
         raise ValueError(f"{text!r} is less than one byte")
     if size >= 2**63:
@@ -153,10 +138,11 @@ def _namespace(text: str) -> str:
 ACCEPTED = _Kind("template[@from-to]", parse_accepted)
 ADDRESS = _Kind("url", parse_address)
 COUNT = _Kind("number", _count)
-DURATION = _Kind("duration", _duration)
+DURATION = _Kind("duration", duration)
 DURATION_OR_ZERO = _Kind("duration", _duration_or_zero)
 ENTRY_ID = _Kind("id", _entry_id)
 ENDPOINT = _Kind("host:port", _endpoint)
+FINDING = _Kind("finding", lambda text: finding(_text(text)))
 HOST = _Kind("host", _host)
 LIMIT = _Kind("number", lambda text: 0 if text.strip() == "0" else _count(text))
 NAME = _Kind("name", _name)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from outbox.entry import Entry
+from proxy.health.words import count_of
 
 
 class Done(NamedTuple):
@@ -17,3 +18,9 @@ class Paused(NamedTuple):
     changed: bool
     # How many entries are yet to be delivered.
     open: int
+
+    @property
+    def sentence(self) -> str:
+        if self.paused:
+            return f"{'Paused' if self.changed else 'Already paused'}, with {count_of(self.open)} open."
+        return f"{'Resumed' if self.changed else 'It was not paused'}, with {count_of(self.open)} to deliver."

@@ -131,3 +131,12 @@ def test_joiners_and_spaces_are_text_and_are_not_escaped(run, edits):
     add(edits, key=f"/{text}\u200f\u2066\u2028")
 
     assert rf"/{text}\u200f\u2066\u2028" in run("outbox", "list").stdout
+
+
+def test_content_that_its_json_escapes_is_shown_as_text(run, edits):
+    content = "\U0001f469\u200d\U0001f4bb 10\u00a0km\n\x1b[2J"
+    add(edits, request=REQUEST._replace(body=json.dumps({"content": content}).encode()))
+    add(edits)
+
+    assert f"\nContent\n{content[:-4]}\\x1b[2J\n\nBody\n" in run("outbox", "show", 1).stdout
+    assert "Content" not in run("outbox", "show", 2).stdout

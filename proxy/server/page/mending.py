@@ -13,14 +13,13 @@ from outbox.states import State
 from proxy.delivery.mending import NEEDS_FORCE, NEEDS_KEY, Declined
 from proxy.delivery.policy import Policy
 from proxy.health.words import count_of
-from proxy.operating import actions
+from proxy.operating import actions, inputs
 from proxy.server.page.search import BadInput, number
 from proxy.server.page.sessions import Outcome
 
 VERBS = ("retry", "force", "discard", "ack")
 # That one preview shows, and so that one action takes.
 MOST = 500
-_LONGEST_KEY = 8192
 _ANY_KEY = (("X-API-Key", "only for a preview"),)
 _WITHOUT_FLAGS = {
     NEEDS_KEY: "its credential was erased when it was rejected, so it needs another key",
@@ -78,12 +77,14 @@ class Mender:
             raise BadInput("An open entry is not sent anyway, since a POST of its own may be in flight.")
         if not versions:
             raise BadInput("No entry was ticked, so nothing was done.")
-        if not (len(key) <= _LONGEST_KEY and key.isascii() and key.isprintable()):
-            raise BadInput("An API key is one line of ASCII. Nothing was done.")
+        try:
+            credential = inputs.credential(key, "The field") if key else ()
+        except ValueError as error:
+            raise BadInput(f"{error}. Nothing was done.") from None
         if not reason.strip() and verb == "discard":
             raise BadInput("Say why, for whoever reads the history. Nothing was done.")
         with self._editing() as database:
-            action = self._action(database, verb, reason, (("X-API-Key", key),) if key else ())
+            action = self._action(database, verb, reason, credential)
             done = actions.apply(database, _only_as_shown(action, versions), ids=list(versions))
         text = f"{action.past.capitalize()} {count_of(len(done.changed))}."
         left = tuple((entry_id, _WITHOUT_FLAGS.get(why, why)) for entry_id, why in done.left)
@@ -91,12 +92,7 @@ class Mender:
 
     def set_paused(self, paused: bool) -> Outcome:
         with self._editing() as database:
-            _, changed, waiting = actions.set_paused(database, paused)
-        if paused:
-            return Outcome(f"{'Paused' if changed else 'Already paused'}, with {count_of(waiting)} open.")
-        return Outcome(
-            f"{'Resumed' if changed else 'It was not paused'}, with {count_of(waiting)} to deliver."
-        )
+            return Outcome(actions.set_paused(database, paused).sentence)
 
     def _editing(self) -> AbstractContextManager[Database]:
         """As a command does, so the driver learns of a change in the one way that it knows."""

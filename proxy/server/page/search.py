@@ -4,19 +4,17 @@ import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import NamedTuple, Self
-from urllib.parse import unquote, urlencode
+from urllib.parse import urlencode
 
 from multidict import MultiMapping
 
 from outbox.causes import Code
 from outbox.listing import Filter
-from outbox.states import OPEN, State
+from outbox.states import State, states_named
 from proxy.duckbrain.write import well_formed
-from proxy.health.findings import FindingCode
+from proxy.operating import inputs
 
-_AGO = re.compile(r"(\d{1,9}(?:\.\d+)?) *([smhd])", re.ASCII | re.IGNORECASE)
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-_STATES = {"open": OPEN} | {state.value: (state,) for state in State}
+_STATES = ("open", *State)
 
 
 class BadInput(Exception):
@@ -52,16 +50,19 @@ class Search(NamedTuple):
             raise BadInput(f"“{unknown[0]}” is no state. The states are {', '.join(_STATES)}.")
         if self.cause and self.cause.lower() not in list(Code):
             raise BadInput(f"“{self.cause}” is no cause's code. Choose one from the list.")
-        code, has_subject, subject = self.finding.partition(":")
-        if self.finding and code not in list(FindingCode):
-            raise BadInput(f"“{code}” is no finding's code. The overview links each finding to its entries.")
+        try:
+            finding = inputs.finding(self.finding) if self.finding else None
+        except ValueError:
+            raise BadInput(
+                f"“{self.finding}” is no finding. The overview links each to its entries."
+            ) from None
         return Filter(
-            tuple(dict.fromkeys(state for name in names for state in _STATES[name])),
+            tuple(dict.fromkeys(states_named(names))),
             self.namespace or None,
             self.key or None,
             created_before=_moment(self.until, now),
             created_after=_moment(self.since, now),
-            finding=((code, unquote(subject)) if has_subject else (code,)) if code else None,
+            finding=finding,
             cause_code=self.cause.lower() or None,
             name=self.id.removeprefix("#").lower() or None,
         )
@@ -86,9 +87,10 @@ def cursor(query: MultiMapping[str], name: str) -> int | None:
 def _moment(text: str, now: float) -> float | None:
     if not text:
         return None
-    if ago := _AGO.fullmatch(text):
-        return now - float(ago[1]) * _SECONDS[ago[2].lower()]
-    try:  # as the page shows times, too
+    try:
+        if text[-1] in "smhdSMHD":  # a bare number could as well be a year or a date
+            return now - inputs.duration(text)
+        # As the page shows times, too.
         moment = datetime.fromisoformat(text.upper().removesuffix("UTC").strip())
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     except (ValueError, OverflowError):

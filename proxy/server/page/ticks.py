@@ -10,6 +10,7 @@ from outbox.entry import Entry
 from outbox.queries import Queries
 from outbox.store import Outbox
 from outbox.watched import Gap, Lasting
+from proxy.operating.content import as_texts, readable
 from proxy.reconcile.evidence import NoVerdict
 from proxy.server.page import views
 from proxy.server.page.search import Search, cursor, number
@@ -58,10 +59,10 @@ class Ticks:
                 "Next gap": tally and next((gap.tick for gap in tally.gaps() if gap.tick > wanted), None),
             },
             "entries": await self._outbox.read(partial(_entries_of, tick=tick, namespace=namespace)),
-            "records": [(each, with_content and views.readable(each.fields)) for each in tick.records],
+            "records": [(each, with_content and readable(each.fields)) for each in tick.records],
             "backfill": backfill
-            and views.readable({"content": backfill.content, "attributes": backfill.attributes}),
-            "events": list(map(views.as_texts, tick.events)),
+            and readable({"content": backfill.content, "attributes": backfill.attributes}),
+            "events": list(map(as_texts, tick.events)),
             # Each look reads the ledger and lists the namespace.
             "refreshes": False,
         }
@@ -84,7 +85,7 @@ class Ticks:
         watched = await self._watcher(form).round()
         if watched.no_verdict:
             return Outcome(f"No verdict: {watched.no_verdict}.", is_whole=False)
-        return Outcome(f"The census found {watched.reason}.")
+        return Outcome(f"The census found {watched.reason}.", is_whole=not watched.gaps)
 
     def _watcher(self, query: MultiMapping[str]) -> Watcher:
         if watcher := self._watchers.by_name.get(Search.of(query).namespace):

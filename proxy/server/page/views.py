@@ -1,11 +1,9 @@
 """What each page shows. Most share the outbox's thread with live writes, so every query is bounded."""
 
-import json
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from outbox.entry import Request
 from outbox.listing import Filter
@@ -13,11 +11,11 @@ from outbox.queries import Queries
 from outbox.states import OPEN, State
 from outbox.troubles import Troubles
 from outbox.watched import Watched
-from proxy.duckbrain import rpc
 from proxy.duckbrain.dialects import dialect_of
 from proxy.health.diagnosis import Diagnosis, diagnose
 from proxy.health.report import status_report
 from proxy.health.words import body_text
+from proxy.operating.content import readable_json
 from proxy.server.page.chart import charts
 
 View = dict[str, Any]
@@ -30,7 +28,6 @@ _STRIPS = 8
 _EVENTS = 200
 _OTHER_WRITES = 6
 _CHOICES = 100
-_LINE = 100
 
 # Each status of a tick: its sign, which is enough without the colour, and its meaning.
 LEGEND = {
@@ -59,42 +56,6 @@ MEANINGS = {
 class NotFound(Exception):
     def __init__(self, what: str, why: str) -> None:
         self.what, self.why = what, why
-
-
-class Readable(NamedTuple):
-    """A memory as a person reads it."""
-
-    content: str
-    domain: str | None
-    # Each value as text.
-    attributes: dict[str, str]
-
-
-def as_texts(members: object) -> dict[str, str]:
-    return {name: _as_text(value) for name, value in rpc.as_object(members).items()}
-
-
-def _as_text(value: object) -> str:
-    if isinstance(value, str):
-        return value
-    line = json.dumps(value, ensure_ascii=False)
-    return line if len(line) <= _LINE else json.dumps(value, ensure_ascii=False, indent=2)
-
-
-def readable(fields: object) -> Readable | None:
-    """Of a body, a call of `remember` or a record, whether or not DuckBrain would take it."""
-    fields = rpc.as_object(fields)
-    fields = rpc.as_object(rpc.as_object(fields.get("params")).get("arguments")) or fields
-    content, domain = fields.get("content", fields.get("embedding_text")), fields.get("domain")
-    if not isinstance(content, str):
-        return None
-    return Readable(content, domain if isinstance(domain, str) else None, as_texts(fields.get("attributes")))
-
-
-def _readable_json(text: str | bytes) -> Readable | None:
-    with suppress(ValueError, RecursionError):
-        return readable(json.loads(text))
-    return None
 
 
 def _diagnosis(queries: Queries, outbox: Path, by: Diagnose | None) -> Diagnosis:
@@ -189,4 +150,4 @@ def entry(queries: Queries, *, entry_id: int, with_content: bool) -> View | None
 def body(request: Request, original: bytes | None) -> View:
     """Apart from `entry`, since a large body takes a while to parse and needs no outbox."""
     text = body_text(request)
-    return {"raw": text, "memory": _readable_json(text), "original": original and _readable_json(original)}
+    return {"raw": text, "memory": readable_json(text), "original": original and readable_json(original)}
