@@ -4,7 +4,7 @@ import pytest
 from playwright.async_api import expect
 
 from outbox.states import State
-from tests.page.helpers import fits, park
+from tests.page.helpers import fits, park, sign_in_link
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -71,6 +71,21 @@ async def test_five_thousand_ticks_fit_a_phone_and_hide_no_gap(h3, open_tab):
     await expect(tab.locator(".legend li")).to_have_text(["4,998 present", "! 1 missing", "? 1 misfiled"])
     assert await tab.locator("meta[http-equiv=refresh]").count() == 1
     assert await fits(tab)
+
+
+async def test_without_javascript_the_first_link_stops_the_reloading(rig, open_tab):
+    tab = await open_tab(f"{rig.url}/_proxy/", width=360, java_script_enabled=False)
+    reloading = tab.locator("meta[http-equiv=refresh]")
+    assert (await reloading.count(), await tab.locator("form").count()) == (1, 0)
+
+    await tab.keyboard.press("Tab")
+    await expect(tab.get_by_role("link", name="Stop reloading")).to_be_focused()
+    await tab.keyboard.press("Enter")
+    await expect(tab.locator("header")).to_contain_text("This page stays as it was at", use_inner_text=True)
+    assert await reloading.count() == 0
+
+    await tab.goto(sign_in_link(rig))  # the console's overview has forms
+    assert (await reloading.count(), await tab.locator("form").count()) == (0, 2)
 
 
 async def test_a_refresh_keeps_the_readers_place_focus_and_selection(rig, open_tab):

@@ -177,7 +177,8 @@ class Page:
         # On the proxy's own port, the address that has worked for the reader.
         own = None if visit.session else f"http://{visit.request.host}"
         url = own or _as_reached(self.urls.proxy, visit.request) or self.urls.proxy
-        return "overview", await self._diagnosed(views.overview) | {"proxy_url": url}
+        reloads = not visit.session and visit.request.query.get("reload") != "off"
+        return "overview", await self._diagnosed(views.overview) | {"proxy_url": url, "reloads": reloads}
 
     async def _entries(self, visit: Visit) -> tuple[str, View]:
         query = visit.request.query
