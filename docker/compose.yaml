@@ -1,7 +1,7 @@
 # Choose one layout; docs/deployment.md explains both.
 #
-#   docker compose --profile host up -d --build                         DuckBrain on the host's loopback
-#   DUCKBRAIN_IMAGE=... docker compose --profile sibling up -d --build  DuckBrain as a service here
+#   --profile host     DuckBrain on the host's loopback
+#   --profile sibling  DuckBrain as a service here; needs DUCKBRAIN_IMAGE and DUCKBRAIN_AUTH
 
 name: duckbrain-proxy
 
@@ -34,6 +34,7 @@ services:
     environment:
       DUCKBRAIN_PROXY_LISTEN: 127.0.0.1:${PROXY_PORT:-8765}
       DUCKBRAIN_PROXY_UPSTREAM: http://127.0.0.1:${DUCKBRAIN_PORT:-3000}
+      DUCKBRAIN_API: http://127.0.0.1:${PROXY_PORT:-8765}
       DUCKBRAIN_API_KEY: ${DUCKBRAIN_API_KEY:-}
 
   proxy:
@@ -52,20 +53,23 @@ services:
       DUCKBRAIN_PROXY_UPSTREAM_HOST: localhost
       # The names by which other containers call the proxy.
       DUCKBRAIN_PROXY_ALLOWED_HOST: proxy,duckbrain-proxy
+      # For the commands of `docker exec`, which would look for DuckBrain on this container's loopback.
+      DUCKBRAIN_API: http://127.0.0.1:8765
       DUCKBRAIN_API_KEY: ${DUCKBRAIN_API_KEY:-}
 
   duckbrain:
     profiles: [sibling]
     # Your own image of DuckBrain. Not marked as required, which would bind the host layout too.
     image: ${DUCKBRAIN_IMAGE:-}
-    # The generations differ in their default: November's asks for API keys, and a new container has none.
-    command: [http, --port=3000, --bind-all, "--auth=${DUCKBRAIN_AUTH:-none}"]
-    # No published port and a network of its own, so that callers don't go round the proxy.
+    # No default is right: `apikey`, November's, refuses everybody until keys are mounted, and `none`, August's,
+    # would silently open a server that has keys. So whoever gives an image must choose.
+    command: [http, --port=3000, --bind-all, "--auth=${DUCKBRAIN_IMAGE:+${DUCKBRAIN_AUTH:?apikey or none}}"]
+    # No published port and a network of its own: callers must not go round the proxy, and --bind-all turns
+    # off DuckBrain's check of Host.
     networks: [upstream]
     environment:
       # Otherwise the records go to its working directory, and are lost with the container.
       DUCKBRAIN_NAMESPACES_PATH: /data/namespaces
-      DUCKBRAIN_AUTH_FILE: ${DUCKBRAIN_AUTH_FILE:-}
     volumes:
       - duckbrain:/data
     restart: unless-stopped

@@ -36,7 +36,7 @@ def settings_of(monkeypatch):
     """What a command makes of the variables of the image and of a service."""
 
     def parse(command, name):
-        for variable, value in re.findall(r"(DUCKBRAIN_PROXY_\w+)(?:=|: )(\S+)", DOCKERFILE + service(name)):
+        for variable, value in re.findall(r"(DUCKBRAIN_\w+)(?:=|: )(\S+)", DOCKERFILE + service(name)):
             monkeypatch.setenv(variable, value)
         return command.make_context(command.name, []).params
 
@@ -71,6 +71,13 @@ def test_serve_and_status_share_an_outbox_on_the_volume(settings_of, name):
 
     assert settings_of(status, name)["outbox"] == outbox
     assert str(outbox.parent) == one(r"^VOLUME (.*)", DOCKERFILE) == one(r"- outbox:(.*)", COMPOSE)
+
+
+@pytest.mark.parametrize("name", ["proxy", "proxy-on-host"])
+def test_the_commands_in_a_container_ask_its_proxy(settings_of, name):
+    port = settings_of(serve, name)["listen"].port
+
+    assert str(settings_of(main.commands["doctor"], name)["api"]) == f"http://127.0.0.1:{port}"
 
 
 def test_on_the_hosts_network_the_proxy_listens_on_loopback(settings_of):
@@ -116,7 +123,7 @@ def test_the_build_is_given_all_that_the_package_is_made_from():
 
 
 def test_nothing_rests_on_a_default_or_a_name_in_which_the_generations_differ():
-    assert '"--auth=none"' in one(r"command: \[(.*)\]", service("duckbrain"))
+    assert re.search(r'"--auth=\$\{DUCKBRAIN_IMAGE:\+\$\{DUCKBRAIN_AUTH:\?', service("duckbrain"))
     assert set(one(r"^After=(.*)", UNIT).split()) == {"duckbrain.service", "duckbrain-http.service"}
     assert all("DUCKBRAIN_API_KEY:" in service(name) for name in ("proxy", "proxy-on-host"))
 
