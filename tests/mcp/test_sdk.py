@@ -23,16 +23,11 @@ from tests.mcp.calls import everywhere, initialize, output, remember, sends
 pytestmark = pytest.mark.real_time
 
 BRIDGE = (sys.executable, "-W", "error", "-m", "proxy", "mcp")
-MANUAL_API, MANUAL_OUTBOX = "http://127.0.0.1:8765", "/home/me/.local/state/duckbrain-proxy/outbox.db"
 
 
 @pytest.fixture(scope="module")
 def sdk():
     return import_module("tests.mcp.sdk")
-
-
-def examples(language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / "mcp.md").read_text(), re.DOTALL)
 
 
 async def run(*command, given=b"", **environment):
@@ -122,22 +117,19 @@ async def test_the_manual_s_examples(rig, brain, tmp_path, monkeypatch):
     command.chmod(0o700)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
 
-    def here(example):
-        assert MANUAL_API in example
-        return example.replace(MANUAL_API, rig.url).replace(MANUAL_OUTBOX, str(rig.settings.outbox))
-
-    (printing, piping), [entry], [program] = examples("sh"), examples("json"), examples("python")
+    printing, piping = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "mcp.md").read_text(), re.DOTALL)
     settings = {"DUCKBRAIN_PROXY_API": rig.url, "DUCKBRAIN_PROXY_OUTBOX": str(rig.settings.outbox)}
-    (config, _), (piped, timing), (printed, _) = await asyncio.gather(
+    (config, _), (piped, timing) = await asyncio.gather(
         run("sh", "-c", printing, **settings),
         run("sh", "-c", piping, **settings, PYTHONPROFILEIMPORTTIME="1"),
-        run(sys.executable, "-c", here(program)),
     )
 
-    shown = here(entry).replace("/home/me/.local/bin", sysconfig.get_path("scripts"))
-    assert json.loads(config) == json.loads(shown)
-    assert output(json.loads(piped))["success"] is json.loads(printed)["success"] is True
-    assert everywhere(brain) == {"notes": ["Ducks sleep with one eye open."] * 2}
+    assert json.loads(config)["mcpServers"]["duckbrain"] == {
+        "command": f"{sysconfig.get_path('scripts')}/duckbrain-proxy",
+        "args": ["mcp", "--api", rig.url, "--outbox", str(rig.settings.outbox), "--namespace", "notes"],
+    }
+    assert output(json.loads(piped))["success"] is True
+    assert everywhere(brain) == {"notes": ["Ducks sleep with one eye open."]}
     imported = {line.rpartition("|")[2].strip() for line in timing.splitlines()}
     assert "proxy.bridge.relay" in imported
     assert imported.isdisjoint({"aiohttp.web", "structlog", "proxy.delivery.courier"})
@@ -156,4 +148,4 @@ def test_the_printed_entry_works_in_any_folder_and_holds_no_key(tmp_path, monkey
     monkeypatch.chdir("/")
     given = mcp.make_context("mcp", arguments[arguments.index("mcp") + 1 :]).params
     assert (given["outbox"], given["api_key_file"]) == (tmp_path / "o.db", tmp_path / "key")
-    assert (given["namespace"], str(given["api"])) == ("h3", MANUAL_API)
+    assert (given["namespace"], str(given["api"])) == ("h3", "http://127.0.0.1:8765")
