@@ -5,6 +5,7 @@ one is the worst for the other. So the index is chosen here, from a sample.
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from outbox.entry import Entry
@@ -12,7 +13,7 @@ from outbox.rows import Rows
 from outbox.states import State
 
 _PAGE = 500
-# Ids found with one choice of an index. That of keys is read whole each time, as it is not in their order.
+# Ids found with one choice of an index.
 _ROUND = 20_000
 # So many of the newest entries are simply tried, which settles any filter that they often match.
 _GLANCE = 2000
@@ -22,7 +23,9 @@ _FEW = 2000
 _IS_FINISHED = "(state = 'confirmed' OR state = 'rejected' OR state = 'discarded')"
 # A range, not LIKE: `%` and `_` are ordinary characters in a key. No UTF-8 byte is 0xff.
 _HAS_PREFIX = "key >= ? AND key < ? || x'ff'"
-_BY_ID, _BY_KEY = "NOT INDEXED", "INDEXED BY entries_by_key"
+_BY_ID, _BY_KEY, _BY_BLOCK = "NOT INDEXED", "INDEXED BY entries_by_key", "INDEXED BY entries_by_block"
+# The ids in one block of that index.
+_BLOCK = 4096
 
 
 class Filter(NamedTuple):
@@ -84,10 +87,12 @@ def _as_id(name: str) -> int | None:
 class Listing(Rows):
     def matching(self, wanted: Filter, *, after: int = 0) -> Iterator[Entry]:
         """Oldest first, a page at a time: a slow consumer holds no snapshot that would grow the WAL."""
-        while span := self._span(wanted, after=after):
-            ids = self._ids(wanted, span, self._narrowest(wanted, span), "ASC", _ROUND)
+        while True:
+            ids = self.oldest_ids(wanted, _ROUND, after=after)
             yield from self.among(ids, wanted)
-            after = ids[-1] if len(ids) == _ROUND else span[-1]
+            if len(ids) < _ROUND:
+                return
+            after = ids[-1]
 
     def oldest_ids(self, wanted: Filter, count: int, *, after: int = 0) -> list[int]:
         span = self._span(wanted, after=after)
@@ -102,15 +107,7 @@ class Listing(Rows):
             return self._ids(wanted, span, index, "DESC", count)[::-1]
         ids = self._ids(wanted, span[-_GLANCE:], _BY_ID, "DESC", count)
         if len(ids) < count and (span := span[:-_GLANCE]):
-            index = self._narrowest(wanted, span)
-            if index == _BY_KEY:  # sorting all of a prefix is slow, and its entries often lie together
-                where, values = Filter(namespace=wanted.namespace, key_prefix=wanted.key_prefix).as_sql()
-                last = self._value(f"SELECT max(id) FROM entries {index} WHERE {where}", values) or 0
-                span = range(span.start, min(span.stop, last + 1))
-                ids += self._ids(wanted, span[-_GLANCE:], _BY_ID, "DESC", count - len(ids))
-                span = span[:-_GLANCE]
-            if len(ids) < count and span:
-                ids += self._ids(wanted, span, index, "DESC", count - len(ids))
+            ids += self._ids(wanted, span, self._narrowest(wanted, span), "DESC", count - len(ids))
         return ids[::-1]
 
     def among(self, ids: Sequence[int], wanted: Filter) -> Iterator[Entry]:
@@ -188,10 +185,8 @@ class Listing(Rows):
         """The index through which the fewest entries must be tried, as a clause."""
         sizes: dict[str, float] = {_BY_ID: len(span)}
         for index, part in _parts(wanted).items():
-            if part.states:
-                sizes[index] = self.count(part.states)
-            else:  # the index of keys cannot be entered at an id
-                sizes[index] = self._estimate(part, self._span(Filter()) if index == _BY_KEY else span)
+            size = self.count(part.states) if part.states else self._estimate(part, span)
+            sizes[_BY_BLOCK if index == _BY_KEY else index] = size
         return min(sizes, key=sizes.__getitem__)
 
     def _estimate(self, wanted: Filter, span: range) -> float:
@@ -211,9 +206,13 @@ class Listing(Rows):
         if wanted.finding is not None:  # few entries have a trouble, and those are in the same order
             troubles = f"SELECT entry_id FROM troubles NOT INDEXED WHERE 1{_of_finding(wanted.finding)}"
             source, column = f"({troubles}) CROSS JOIN entries {_BY_ID} ON id = entry_id", "entry_id"
-        rows = self._rows(
-            f"""SELECT id FROM {source} WHERE {column} >= ? AND {column} < ? AND {where}
-            ORDER BY {column} {order} LIMIT ?""",
-            [*(wanted.finding or ()), span.start, span.stop, *values, limit],
-        )
-        return [entry_id for (entry_id,) in rows]
+        sql = f"SELECT id FROM {source} WHERE {column} >= ? AND {column} < ? AND {where}"
+        values = [*(wanted.finding or ()), span.start, span.stop, *values]
+        if index != _BY_BLOCK:
+            return [
+                each for (each,) in self._rows(f"{sql} ORDER BY {column} {order} LIMIT ?", [*values, limit])
+            ]
+        sql += f" AND id / {_BLOCK} = ? ORDER BY id {order} LIMIT ?"
+        blocks = range(span[0] // _BLOCK, span[-1] // _BLOCK + 1)[:: -1 if order == "DESC" else 1]
+        ids = (each for block in blocks for (each,) in self._rows(sql, [*values, block, limit]))
+        return list(islice(ids, limit))

@@ -34,6 +34,10 @@ def test_every_filter_finds_what_a_scan_finds(database, edits, monkeypatch, set_
         monkeypatch.setattr(listing, name, value)
     random = Random(0)
     for number in range(150):
+        if number in (30, 60):  # on to the edge of the next block, and then past an empty one
+            database.connection.execute(
+                "UPDATE sqlite_sequence SET seq = ? WHERE name = 'entries'", [4090 if number == 30 else 13000]
+            )
         add(
             edits,
             random.choice([*State, *[State.CONFIRMED] * 9]),
@@ -51,6 +55,24 @@ def test_every_filter_finds_what_a_scan_finds(database, edits, monkeypatch, set_
         found += bool(ids)
         assert [entry.id for entry in edits.matching(wanted)] == ids, wanted
         assert edits.newest_ids(wanted, 4) == ids[-4:], wanted
-        assert edits.newest_ids(wanted, 4, before=70) == [each for each in ids if each < 70][-4:], wanted
-        assert edits.oldest_ids(wanted, 4, after=70) == [each for each in ids if each > 70][:4], wanted
+        assert edits.newest_ids(wanted, 4, before=4100) == [each for each in ids if each < 4100][-4:], wanted
+        assert edits.oldest_ids(wanted, 4, after=4093) == [each for each in ids if each > 4093][:4], wanted
     assert found > 50
+
+
+def test_the_newest_of_an_old_prefix_cost_the_same_however_many_it_has(database, edits, monkeypatch):
+    monkeypatch.setattr(listing, "_GLANCE", 5)
+    monkeypatch.setattr(listing, "_FEW", 20)
+    for prefix, blocks in (("/few/", 1), ("/many/", 8), ("/live/", 1)):
+        for _ in range(blocks):
+            for number in range(40):
+                last = add(edits, State.CONFIRMED, f"{prefix}{number}")
+            database.connection.execute("UPDATE sqlite_sequence SET seq = seq + 4056 WHERE name = 'entries'")
+
+    def steps(prefix):
+        taken = []
+        database.connection.set_progress_handler(lambda: taken.append(1), 1)
+        assert len(edits.newest_ids(Filter(key_prefix=prefix), 4, before=last.id)) == 4
+        return len(taken)
+
+    assert steps("/many/") < 1.2 * steps("/few/")
