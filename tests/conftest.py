@@ -2,6 +2,7 @@ import gc
 import os
 
 import pytest
+import trustme
 from hypothesis import HealthCheck, settings
 
 from proxy.testing import StandIn
@@ -16,11 +17,20 @@ settings.load_profile("seeded")
 _SETTINGS = ("DUCKBRAIN_PROXY_", "DUCKBRAIN_API", "DUCKBRAIN_STORE", "H3_EVENTS")
 _ON_THE_VIRTUAL_CLOCK = ("delivery", "mcp", "operating", "reconcile", "verify")
 
+gc.set_threshold(20_000)
+
 
 def pytest_collection_finish():
     """Or each full collection of garbage would walk through every test and every library again."""
     gc.freeze()
-    gc.set_threshold(20_000)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _one_authority():
+    """No test needs the public ones, and reading them is a sixth of the cost of starting a process."""
+    with trustme.CA().cert_pem.tempfile() as path, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SSL_CERT_FILE", path)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,6 @@ lands before the time to settle is over and before its entry is parked, or never
 """
 
 from collections import Counter
-from dataclasses import astuple
 from itertools import product
 from typing import NamedTuple
 
@@ -183,7 +182,7 @@ def _tell(world, slot, event):
         action = action._replace(answer=None)  # a record cannot be hashed
     # With its type, since tuples of different types can be equal.
     action = None if isinstance(action, protocol.Done) else (type(action), action)
-    return world.put(slot._replace(learnt=(astuple(view.progress), *view[3:]), action=action))
+    return world.put(slot._replace(learnt=(tuple(vars(view.progress).values()), *view[3:]), action=action))
 
 
 def _come_due(world, slot):

@@ -13,6 +13,16 @@ FIRST_SEED = {
     "the order per key": 69,
     "the recognition of a replay": 15,
     "the withdrawal of that rewrite": 15,
+    "the look for a change's target": 3,
+    "a change's deadline": 8,
+    "the POST that finishes a PUT": 4,
+    "the look after a PUT's refusal": 4,
+    "the look after a PUT's 503": 5,
+    "the check for a later month's tombstone": 5,
+    "the rewrite after half a replay": 6,
+    "the dating of a send by DuckBrain's clock": 7,
+    "the adoption of altered content": 4,
+    "November's codes of refusal": 5,
 }
 
 
