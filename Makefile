@@ -6,7 +6,16 @@ FUZZ := .venv/fuzz
 OLDEST := .venv/oldest
 LOCK := .venv/lock
 
-.PHONY: run demo test pytest test-oldest soak fuzz test-image lock lint bench bench-reconcile bench-fleet bench-inspection bench-checking bench-bridge bench-page clean
+# UV=uv installs in a tenth of pip's time. It reads none of pip's settings, so it is not the default.
+ifdef UV
+VENV = $(UV) venv --quiet --allow-existing --python $(PYTHON)
+install_in = $(UV) pip install --quiet --python $(1)
+else
+VENV = $(PYTHON) -m venv
+install_in = $(1)/bin/pip install --quiet --disable-pip-version-check
+endif
+
+.PHONY: run demo test pytest compiled test-oldest soak fuzz test-image lock lint bench bench-reconcile bench-fleet bench-inspection bench-checking bench-bridge bench-page clean
 
 # Flags go in ARGS: make run ARGS="--upstream http://127.0.0.1:3001"
 run: $(RUN)/installed
@@ -22,10 +31,15 @@ test: $(DEV)/installed
 pytest: $(DEV)/installed
 	PYTHONDONTWRITEBYTECODE= $(DEV)/bin/pytest -n 3 --dist worksteal $(ARGS)
 
+# The tests and what they import, once. Without this, each worker of a first run compiles them all.
+compiled: $(DEV)/installed
+	PYTHONDONTWRITEBYTECODE= $(DEV)/bin/pytest --collect-only -q | tail -n 1
+
 test-oldest:
-	$(PYTHON) -m venv --clear $(OLDEST)
+	rm -rf $(OLDEST)
+	$(VENV) $(OLDEST)
 	$(PYTHON) -m tests.oldest pins >$(OLDEST)/pins.txt
-	$(OLDEST)/bin/pip install --quiet --disable-pip-version-check --no-compile --requirement $(OLDEST)/pins.txt .
+	$(call install_in,$(OLDEST)) --no-compile --requirement $(OLDEST)/pins.txt .
 	$(OLDEST)/bin/python -m tests.oldest
 
 soak: $(DEV)/installed
@@ -51,7 +65,7 @@ lint: $(DEV)/installed
 	$(DEV)/bin/ruff check .
 	$(DEV)/bin/ruff format --check .
 	$(DEV)/bin/mypy
-	$(DEV)/bin/mypy -p docker
+	$(DEV)/bin/mypy -p docker -p benchmarks
 	$(DEV)/bin/lint-imports
 
 bench: $(RUN)/installed
@@ -83,6 +97,6 @@ $(DEV)/installed: PIP_FLAGS := --no-compile
 $(FUZZ)/installed: EXTRAS := [fuzz]
 .venv/%/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --disable-pip-version-check $(PIP_FLAGS) --editable '.$(EXTRAS)'
+	$(VENV) $(@D)
+	$(call install_in,$(@D)) $(PIP_FLAGS) --editable '.$(EXTRAS)'
 	@touch $@
