@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Container, Iterable, Sequence
 
 from outbox.causes import code_of
-from outbox.entry import Entry, Event, Receipt, Request, Update
+from outbox.entry import Entry, Receipt, Request, Update
 from outbox.errors import Stale
 from outbox.queries import Queries
 from outbox.rows import COLUMNS
@@ -24,6 +24,8 @@ class Edits(Queries):
         super().__init__(db)
         # What the open transaction has done, to be published if it is committed.
         self.updates: list[Update] = []
+        # Who is making the change under way.
+        self.by: str | None = None
 
     def record(self, draft: Entry, request: Request, original: bytes = b"") -> Entry:
         """Add an entry at the back of its key's queue."""
@@ -113,7 +115,7 @@ class Edits(Queries):
         was_paused = self.is_paused()
         self.keep_setting("paused", paused)
         if was_paused != paused:
-            self.updates.append(Update("pause" if paused else "resume"))
+            self.updates.append(Update("pause" if paused else "resume", by=self.by))
         return was_paused != paused
 
     def forget_cause(self, cause: str) -> None:
@@ -130,9 +132,9 @@ class Edits(Queries):
     ) -> None:
         self._db.execute(
             "INSERT INTO history VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)",
-            (entry.id, *Event(at, action, entry.state, status, cause), code_of(cause)),
+            (entry.id, at, action, entry.state, status, cause, code_of(cause)),
         )
-        self.updates.append(Update(action, entry))
+        self.updates.append(Update(action, entry, self.by))
         # A caller can retry without end. Each move raises the version, so a plain delivery is spared this.
         if entry.version > _LINES_KEPT or action not in _NOTED_ONCE_A_VERSION:
             self._db.execute(

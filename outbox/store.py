@@ -10,6 +10,7 @@ import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar, cast
@@ -50,6 +51,16 @@ class _Connection(aiosqlite.Connection):
 
     async def run(self, function: Callable[[], T]) -> T:
         return cast(T, await self.execute_fetchall("", cast(Any, function)))
+
+
+def _publish(updates: list[Update], subscribers: list[Callable[[Update], None]]) -> None:
+    for update, subscriber in product(updates, subscribers):
+        try:
+            subscriber(update)
+        except Exception as error:  # the others must still hear of it
+            asyncio.get_running_loop().call_exception_handler(
+                {"message": "a subscriber of the outbox failed", "exception": error}
+            )
 
 
 class Outbox:
@@ -136,11 +147,9 @@ class Outbox:
         self._check_open()
         done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
 
-        def apply(edits: Edits) -> T | None:
-            first = len(edits.updates)
-            result = None if done.cancelled() else change(edits)
-            edits.updates[first:] = [update._replace(by=by) for update in edits.updates[first:]]
-            return result
+        def apply(edits: Edits) -> object:
+            edits.by = by
+            return None if done.cancelled() else change(edits)
 
         self._queue.append((apply, done))
         self._needs_sync |= synced
@@ -186,9 +195,7 @@ class Outbox:
             self._has_failed = True
             results = [error] * len(batch)
         else:
-            for update in self._database.edits.updates:
-                for subscriber in self._subscribers:  # each apart, so that one's fault stops no commit
-                    asyncio.get_running_loop().call_soon(subscriber, update)
+            asyncio.get_running_loop().call_soon(_publish, self._database.edits.updates, [*self._subscribers])
         for (_, done), result in zip(batch, results, strict=True):
             if done.cancelled():
                 continue

@@ -99,7 +99,7 @@ def checked_fields(
 
 def well_formed(text: str) -> str:
     """`text` with any lone surrogate replaced, so that it can be stored and printed."""
-    return _SURROGATE.sub("\ufffd", text)
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
 def invalid(message: str) -> NoReturn:
@@ -141,7 +141,7 @@ def required_text(fields: dict[str, Any], name: str, needs: str) -> str:
 
 
 def _check_text(text: str, where: str) -> None:
-    if _SURROGATE.search(text):
+    if not text.isascii() and _SURROGATE.search(text):
         invalid(f"there is a lone surrogate (half a character) in {where}, which DuckBrain cannot read back")
 
 

@@ -2,7 +2,7 @@
 
 import ipaddress
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from outbox.entry import Headers
@@ -15,20 +15,23 @@ _HOP_BY_HOP = frozenset(
 # These describe a body, so they do not hold for a part of it or for one that replaces it.
 OF_THE_BODY = ("content-encoding", "content-length", "content-type")
 _QUOTED = re.compile(r'"((?:[^"\\]|\\["\\])*+)"')
-_CREDENTIALS = ("Authorization", "X-API-Key")
+_CREDENTIALS = {name.lower(): name for name in ("Authorization", "X-API-Key")}
 # A write's headers are stored in the clear, so only those go along that cannot hold a secret.
-_RECORDED = (
-    "Accept",
-    "Content-Encoding",
-    "Content-Type",
-    "Mcp-Method",
-    "Mcp-Name",
-    "MCP-Protocol-Version",
-    "Traceparent",
-    "User-Agent",
-    "Via",
-    "X-Request-Id",
-)
+_RECORDED = {
+    name.lower(): name
+    for name in (
+        "Accept",
+        "Content-Encoding",
+        "Content-Type",
+        "Mcp-Method",
+        "Mcp-Name",
+        "MCP-Protocol-Version",
+        "Traceparent",
+        "User-Agent",
+        "Via",
+        "X-Request-Id",
+    )
+}
 
 
 def end_to_end(headers: Iterable[tuple[str, str]], *, without: Iterable[str] = ()) -> Headers:
@@ -47,10 +50,10 @@ def one_spelling(headers: Headers) -> Headers:
     return tuple((spellings.setdefault(name.lower(), name), value) for name, value in headers)
 
 
-def _only(headers: Iterable[tuple[str, str]], names: Iterable[str]) -> Headers:
+def _only(headers: Iterable[tuple[str, str]], names: Mapping[str, str]) -> Headers:
     """In one order and spelling, so that equal credentials have equal HMACs."""
-    pairs = [(name.lower(), value) for name, value in headers]
-    return tuple((name, value) for name in names for each, value in pairs if each == name.lower())
+    found = [(names[lower], value) for name, value in headers if (lower := name.lower()) in names]
+    return tuple(sorted(found, key=lambda pair: pair[0].lower()))
 
 
 def credential_in(headers: Iterable[tuple[str, str]]) -> Headers:

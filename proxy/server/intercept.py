@@ -188,6 +188,7 @@ class Intercept:
         body, pause = bytearray(), self._policy.deadline
         end = deadline or monotonic() + _LONGEST_UPLOAD
         try:
+            body += request.content.read_nowait()  # most bodies come with their head, and need no timer
             while len(body) <= self.most and not request.content.at_eof():
                 async with asyncio.timeout_at(min(monotonic() + pause, end)):
                     body += await request.content.readany()

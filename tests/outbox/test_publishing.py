@@ -40,3 +40,15 @@ async def test_a_change_that_is_rolled_back_is_not_published_and_its_neighbours_
             await failed
 
     assert [each.entry.key for each in heard] == ["/tick/1"] * 2
+
+
+async def test_a_subscriber_that_fails_is_reported_and_keeps_nothing_from_the_others(path):
+    heard, reported = [], []
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: reported.append(context["exception"]))
+    async with open_outbox(path) as outbox:
+        outbox.subscribe(lambda _: 1 / 0)
+        outbox.subscribe(heard.append)
+        await outbox.write(lambda edits: add(edits, State.PARKED))
+
+    assert [each.action for each in heard] == ["record", "park"]
+    assert [type(each) for each in reported] == [ZeroDivisionError] * 2
