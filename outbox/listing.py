@@ -87,12 +87,11 @@ def _as_id(name: str) -> int | None:
 class Listing(Rows):
     def matching(self, wanted: Filter, *, after: int = 0) -> Iterator[Entry]:
         """Oldest first, a page at a time: a slow consumer holds no snapshot that would grow the WAL."""
-        while True:
-            ids = self.oldest_ids(wanted, _ROUND, after=after)
+        while span := self._span(wanted, after=after):
+            index = self._evident(wanted) or self._narrowest(wanted, span)
+            ids = self._ids(wanted, span, index, "ASC", _ROUND)
             yield from self.among(ids, wanted)
-            if len(ids) < _ROUND:
-                return
-            after = ids[-1]
+            after = ids[-1] if len(ids) == _ROUND else span[-1]
 
     def oldest_ids(self, wanted: Filter, count: int, *, after: int = 0) -> list[int]:
         span = self._span(wanted, after=after)
