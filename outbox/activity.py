@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from outbox.queries import Queries
+from outbox.queries import Topic
 
 
 class Period(NamedTuple):
@@ -21,12 +21,7 @@ class Period(NamedTuple):
     minutes_down: int = 0
 
 
-class Activity(Queries):
-    """More statements on the connection of `queries`. The one that changes it belongs in `Outbox.write`."""
-
-    def __init__(self, queries: Queries) -> None:
-        super().__init__(queries._db)
-
+class Activity(Topic):
     def periods(self, count: int, minutes: int, *, now: float) -> list[Period]:
         """The last `count` of so many `minutes` each, oldest first. The last one is under way."""
         first = int(now // 60 // minutes) - count + 1

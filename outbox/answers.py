@@ -1,17 +1,12 @@
 """DuckBrain's last answers to the requests that begin an MCP session, for each credential."""
 
-from outbox.rows import Rows
+from outbox.queries import Topic
 
 MOST_ANSWERS = 128
 LARGEST_ANSWER = 256 * 1024
 
 
-class Answers(Rows):
-    """More statements on the connection of `rows`. Those that change it belong in `Outbox.write`."""
-
-    def __init__(self, rows: Rows) -> None:
-        super().__init__(rows._db)
-
+class Answers(Topic):
     def given_to(self, credential_id: bytes) -> dict[str, bytes]:
         """By request."""
         return dict(

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from outbox.entry import Entry
-from outbox.queries import Queries
+from outbox.queries import Topic
 
 _LATER = """entries INDEXED BY entries_by_key
     WHERE key = :key AND namespace IN (:namespace, '') AND position > :position AND operation != 'remove'"""
@@ -24,12 +24,7 @@ class Remnant(NamedTuple):
     keys: int
 
 
-class Audit(Queries):
-    """More statements on the connection of `queries`. Those that change it belong in `Outbox.write`."""
-
-    def __init__(self, queries: Queries) -> None:
-        super().__init__(queries._db)
-
+class Audit(Topic):
     # Removals
 
     def concerns(self, memory_id: str | None, namespace: str | None) -> bool:

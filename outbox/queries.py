@@ -220,3 +220,10 @@ class Queries(Listing, Room):
         """The oldest or the newest entries of one state, at a cost that does not grow with the outbox."""
         order = "DESC" if newest else "ASC"
         return self._entries(f"entries WHERE state = ? ORDER BY id {order} LIMIT ?", [state, limit])
+
+
+class Topic(Queries):
+    """More statements on the connection of `queries`. Those that change it belong in `Outbox.write`."""
+
+    def __init__(self, queries: Queries) -> None:
+        super().__init__(queries._db)

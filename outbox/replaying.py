@@ -1,7 +1,7 @@
 """What the outbox knows of callers that replay their failed writes. `proxy.delivery.replays` uses it."""
 
 from outbox.entry import Entry
-from outbox.queries import Queries
+from outbox.queries import Topic
 
 _QUEUE = """entries INDEXED BY entries_by_key
     WHERE key = :key AND (namespace IN (:namespace, '') OR :namespace = '')"""
@@ -13,11 +13,8 @@ def _of(entry: Entry, **more: object) -> dict[str, object]:
     return {"key": entry.key, "namespace": namespace, "credential_id": entry.credential_id, **more}
 
 
-class Replaying(Queries):
-    """More statements on the connection of `queries`. Each is about the key and the credential of `entry`."""
-
-    def __init__(self, queries: Queries) -> None:
-        super().__init__(queries._db)
+class Replaying(Topic):
+    """Each is about the key and the credential of `entry`."""
 
     def is_marked(self, entry: Entry, *, at: float) -> bool:
         return bool(self._value(f"SELECT 1 FROM replays WHERE {_WHO} AND until > :at", _of(entry, at=at)))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from outbox.audit import STANDING
 from outbox.edits import Edits
 from outbox.entry import Entry
-from outbox.queries import Queries
+from outbox.queries import Topic
 from outbox.states import OPEN, State
 
 # The one code whose entries are named only for a time.
@@ -41,12 +41,7 @@ class Check(NamedTuple):
     cause: str | None = None
 
 
-class Troubles(Queries):
-    """More statements on the connection of `queries`. Those that change it belong in `Outbox.write`."""
-
-    def __init__(self, queries: Queries) -> None:
-        super().__init__(queries._db)
-
+class Troubles(Topic):
     def groups(self, *, refused_since: float) -> list[Group]:
         """The largest first."""
         rows = self._rows(

@@ -1,14 +1,11 @@
 """The callers that wait on an entry from outside `serve`. Whichever process drives learns of them here."""
 
 from outbox.entry import Entry
-from outbox.queries import Queries
+from outbox.queries import Topic
 
 
-class Waiters(Queries):
-    """More statements on the connection of `queries`. A waiter goes by the id of its credit."""
-
-    def __init__(self, queries: Queries) -> None:
-        super().__init__(queries._db)
+class Waiters(Topic):
+    """A waiter goes by the id of its credit."""
 
     def add(self, entry: Entry, credit: int, *, at: float, until: float) -> None:
         self._db.execute("DELETE FROM waiters WHERE until <= ?", (at,))  # those whose process died

@@ -29,10 +29,9 @@ from proxy.delivery.pacing import THROTTLED, Key, Turn, key_of
 from proxy.delivery.policy import Policy
 from proxy.delivery.readback import Denied, Readers
 from proxy.delivery.repeats import CREDIT_LIFE, Admitted, Checked, Doubt, admit, enter, join_change
-from proxy.delivery.submission import REFUSED_HERE, NotStarted, Outcome, Parcel, Submission, Unprotected
+from proxy.delivery.submission import NotStarted, Outcome, Parcel, Submission, Unprotected
 from proxy.delivery.trip import tell_outcome
 from proxy.duckbrain.body import Refusal
-from proxy.duckbrain.write import query_namespaces, well_formed
 
 T = TypeVar("T")
 
@@ -43,7 +42,6 @@ _LEAST_TIME_TO_RECORD = 1.0
 _TIME_TO_GIVE_UP = 0.25
 _MOST_UNHEARD = 1000
 LARGEST_KEPT = 2**20
-_CODES = {"WRONG_KEY": Code.WRONG_KEY, "IDEMPOTENCY_KEY_REUSED": Code.IDEMPOTENCY_KEY_REUSED}
 
 
 class Desk:
@@ -85,32 +83,6 @@ class Desk:
         recording = asyncio.create_task(self._record(submission, deadline))
         self.see_through(recording)
         return await asyncio.shield(recording)
-
-    async def keep_refusal(
-        self,
-        refusal: Refusal,
-        request: Request,
-        credential: Headers,
-        *,
-        if_absent: bool,
-        operation: Operation,
-    ) -> Entry | None:
-        """`keep_refused`, for one of the proxy's own refusals. None if the body is too large to keep."""
-        if len(request.body) > LARGEST_KEPT:
-            return None
-        namespace = refusal.namespace
-        if namespace is None:
-            namespace = well_formed(next(iter(query_namespaces(request.target)), ""))
-        said = f"{REFUSED_HERE}: {refusal.status} {refusal.code}: {well_formed(str(refusal))}"
-        return await self.keep_refused(
-            request,
-            credential,
-            namespace=namespace,
-            key=refusal.key,
-            cause=Cause(_CODES.get(refusal.code, Code.GUARD), said),
-            if_absent=if_absent,
-            operation=operation,
-        )
 
     async def keep_refused(
         self,
@@ -242,9 +214,14 @@ class Desk:
             raise
         at = self._now()
         draft = draft._replace(
-            namespace=namespace, body_namespace=None, key=original.key, target_id=original.id
+            namespace=namespace,
+            body_namespace=None,
+            key=original.key,
+            target_id=original.id,
+            created_at=at,
+            updated_at=at,
         )
-        draft, kept = draft._replace(created_at=at, updated_at=at), json.dumps(original.fields).encode()
+        kept = json.dumps(original.fields).encode()
 
         def record(edits: Edits) -> Admitted:
             if joined := join_change(edits, draft, even_confirmed=False):

@@ -11,6 +11,7 @@ from proxy.delivery.binding import Served, bind_for_command, check_bound
 from proxy.delivery.desk import Desk
 from proxy.delivery.handover import Handover
 from proxy.delivery.policy import Policy
+from proxy.delivery.refusals import as_refusal, keep_refusal
 from proxy.delivery.repeats import KeyReused
 from proxy.delivery.submission import Outcome, Parcel, Submission
 from proxy.duckbrain.address import Address, parse_address
@@ -88,14 +89,12 @@ class Resident(Handover):
                         self.submit(submission, within=within, is_patient=is_patient)
                     )
                 except KeyReused as error:
-                    refused = Refusal(422, "IDEMPOTENCY_KEY_REUSED", str(error))
-                    refused.key, refused.namespace = parcel.write.key, parcel.write.namespace
-                    raise refused from None
+                    raise as_refusal(error, parcel.write) from None
             except Refusal as refusal:
                 entry = None
                 with suppress(OutboxError):  # the refusal stands, whether or not the body is kept
-                    entry = await desk.keep_refusal(
-                        refusal, request, credential, if_absent=if_absent, operation=operation
+                    entry = await keep_refusal(
+                        desk, refusal, request, credential, if_absent=if_absent, operation=operation
                     )
                 raise RefusedHere(refusal, entry) from None
             yield outcome

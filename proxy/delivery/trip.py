@@ -234,8 +234,8 @@ class Trip:
             # Asked here, to spare the usual case a read.
             return entry, edits.heads(*key_of(entry)) if entry.state is State.CONFIRMED else None
 
-        # If a power cut undoes these, a look finds the record again. The caller's answer is followed by a
-        # sync at once, for its credit.
+        # If a power cut undoes these, a look finds the record again. They are synced with the next change,
+        # which is usually the drop of the caller's credit.
         can_be_found = before.names_namespace and commit.moves in ((Move.ACCEPT,), (Move.CONFIRM,))
         try:
             entry, self._next = await self._insist(

@@ -14,6 +14,7 @@ from proxy.delivery.courier import Courier
 from proxy.delivery.desk import LARGEST_KEPT
 from proxy.delivery.holds import monotonic
 from proxy.delivery.policy import Policy
+from proxy.delivery.refusals import as_refusal, keep_refusal
 from proxy.delivery.repeats import KeyReused
 from proxy.delivery.submission import NotStarted, Parcel, Submission, Unprotected
 from proxy.duckbrain.body import Refusal, too_large
@@ -138,8 +139,7 @@ class Intercept:
         except Unprotected as warning:
             raise Unread(recorded.body, warning) from None
         except KeyReused as error:
-            refused = Refusal(422, "IDEMPOTENCY_KEY_REUSED", str(error))
-            return await self._refuse_write(request, refused, parcel, deadline)
+            return await self.refuse(request, as_refusal(error, write), recorded, deadline, operation)
         except OutboxError as error:
             self._courier.metrics.writes.labels("unrecorded").inc()
             log.error(
@@ -211,7 +211,8 @@ class Intercept:
         if recorded:
             with suppress(OutboxError, TimeoutError):  # the refusal stands, whether or not the body is kept
                 async with asyncio.timeout_at(max(deadline, monotonic() + _LEAST_TIME_TO_KEEP)):
-                    entry = await self._courier.desk.keep_refusal(
+                    entry = await keep_refusal(
+                        self._courier.desk,
                         refusal,
                         recorded,
                         credential_in(request.headers.items()),
