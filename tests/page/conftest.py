@@ -1,13 +1,14 @@
 import shutil
 import subprocess
-from contextlib import AsyncExitStack
 
 import pytest
 import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
 from proxy.testing import StandIn
+from proxy.watch import child
 from tests.harness import Rig, new_session
+from tests.page.helpers import sign_in_link
 from tests.watching import Watching
 
 _BROWSERS = ("chromium", "chromium-browser", "google-chrome")
@@ -69,11 +70,17 @@ async def rig(idle_rig):
 
 
 @pytest.fixture
-def h3(idle_rig, brain, tmp_path):
+def h3(idle_rig, brain, tmp_path, monkeypatch):
+    """Its censuses are taken in this process, since starting one for each is slow."""
+
+    def here(job, get, result):
+        return (child.take_here if result is child.Taken else child._inspect_here)(job, get)
+
+    monkeypatch.setattr(child, "_in_child", here)
     return Watching(idle_rig, brain, tmp_path / "events.jsonl")
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def chromium(tmp_path_factory):
     """One for all the tests. Gives its address."""
     program = next(filter(None, map(shutil.which, _BROWSERS)), None)
@@ -90,26 +97,39 @@ def chromium(tmp_path_factory):
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def browser(chromium):
-    async with async_playwright() as playwright:
-        yield await playwright.chromium.connect_over_cdp(chromium)
+async def tab_with(chromium):
+    """Gives the one tab that has these options, since a new one costs as much as four pages."""
+    tabs = {}
 
-
-@in_the_modules_loop
-async def open_tab(browser):
-    """Opens a tab. Anything that the browser complains of, such as a breach of the policy, is in `faults`."""
-    async with AsyncExitStack() as stack:
-
-        async def open_tab(url, *, own_clock=False, width=1100, **options):
-            context = await browser.new_context(viewport={"width": width, "height": 700}, **options)
-            stack.push_async_callback(context.close)
-            tab = await context.new_page()
+    async def tab_with(**options):
+        if str(options) not in tabs:
+            tab = tabs[str(options)] = await browser.new_page(has_touch=True, **options)
             tab.faults = []
             tab.on("console", lambda message: tab.faults.append(message.text))
             tab.on("pageerror", lambda error: tab.faults.append(str(error)))
-            if own_clock:
-                await tab.clock.install()
-            await tab.goto(url)
-            return tab
+        return tabs[str(options)]
 
-        yield open_tab
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.connect_over_cdp(chromium)
+        yield tab_with
+
+
+@in_the_modules_loop
+async def open_tab(tab_with, idle_rig):
+    """Shows a page, on a phone unless told. What the browser complains of is in the tab's `faults`."""
+    used = set()
+
+    async def open_tab(url, *, signed_in=False, width=360, color_scheme="light", **options):
+        used.add(tab := await tab_with(**options))
+        await tab.set_viewport_size({"width": width, "height": 700})
+        await tab.emulate_media(color_scheme=color_scheme)
+        tab.faults.clear()
+        if signed_in:  # `url` is a path on the console
+            await tab.request.get(sign_in_link(idle_rig), max_redirects=0)
+            url = idle_rig.proxy.console_url + url
+        await tab.goto(url)
+        return tab
+
+    yield open_tab
+    for tab in used:  # before the proxy stops, or the page would go on asking its port
+        await tab.goto("about:blank")

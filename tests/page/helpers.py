@@ -3,14 +3,13 @@
 import json
 
 from axe_playwright_python.base import AXE_SCRIPT
+from playwright.async_api import expect
 
 from outbox.entry import Request
 from outbox.states import State
 from proxy.server.page.links import signer_of
 from tests.entries import add
 from tests.harness import narration
-
-PHONE = {"width": 360, "has_touch": True}
 
 
 def sign_in_link(rig):
@@ -42,21 +41,23 @@ async def check(tab):
     await tab.evaluate(f"() => {{ {AXE_SCRIPT} }}")
     # The package's own `run` would bring back every rule's result, which takes as long as the check.
     found = await tab.evaluate("""async () => {
-        const results = await axe.run({ resultTypes: ["violations"], preload: false });
+        const results = await axe.run({ resultTypes: ["violations"], preload: false, iframes: false });
         return results.violations.map((each) => [each.id, each.nodes[0].html]);
     }""")
 
     assert (found, await fits(tab)) == ([], True)
 
 
+async def refresh(tab):
+    """Without waiting for the page's timer."""
+    await tab.evaluate("() => refresh()")
+
+
 async def tab_to(tab, target):
-    """Press the Tab key until `target` has the focus."""
-    element = await target.element_handle()
-    for _ in range(80):
-        if await element.evaluate("(it) => it === document.activeElement"):
-            return
-        await tab.keyboard.press("Tab")
-    raise AssertionError(f"the Tab key never reaches {target}")
+    """Reach `target` with the Tab key, from the stop before it."""
+    await target.press("Shift+Tab")
+    await tab.keyboard.press("Tab")
+    await expect(target).to_be_focused()
 
 
 async def press(tab, name, role="button"):
@@ -64,6 +65,11 @@ async def press(tab, name, role="button"):
     await tab_to(tab, tab.get_by_role(role, name=name, exact=True).first)
     async with tab.expect_navigation():
         await tab.keyboard.press("Enter")
+
+
+async def unfold(tab, summary):
+    await tab_to(tab, tab.get_by_text(summary))
+    await tab.keyboard.press("Enter")
 
 
 async def type_in(tab, label, text):

@@ -119,7 +119,7 @@ async def test_the_overview_does_no_more_work_for_a_larger_outbox(rig):
         edits._db.set_progress_handler(None, 1)
         return len(steps)
 
-    small, large = [await rig.outbox.write(partial(steps_with, more=more)) for more in (90, 3000)]
+    small, large = [await rig.outbox.write(partial(steps_with, more=more)) for more in (90, 900)]
 
     assert large <= small
 

@@ -139,22 +139,20 @@ async def test_a_preview_has_the_commands_refusals_and_goes_on_where_it_ended(ri
     assert "so it needs another key" in await operator.text()
 
 
-@pytest.mark.parametrize(
-    ("query", "ticked"),
-    [
-        ("action=retry", []),
-        ("action=retry&key=/ours", ["1"]),
-        ("action=retry&pick=1&pick=2", ["1", "2"]),
-        ("action=force&pick=1&pick=2", []),
-        ("action=discard", ["1", "2"]),
-    ],
-)
-async def test_a_preview_ticks_no_unknown_callers_write_along_with_anothers(rig, query, ticked):
+async def test_a_preview_ticks_no_unknown_callers_write_along_with_anothers(rig):
     for key in ("/ours", "/theirs"):
         await park(rig, [key], credential_id=key.encode())
-    page = await (await signed_in(rig)).text(f"preview?{query}")
+    operator = await signed_in(rig)
 
-    assert (page.count('name="entry"') > 0, re.findall(r'Tick #(\d)" checked', page)) == (True, ticked)
+    for query, ticked in {
+        "action=retry": [],
+        "action=retry&key=/ours": ["1"],
+        "action=retry&pick=1&pick=2": ["1", "2"],
+        "action=force&pick=1&pick=2": [],
+        "action=discard": ["1", "2"],
+    }.items():
+        page = await operator.text(f"preview?{query}")
+        assert ('name="entry"' in page, re.findall(r'Tick #(\d)" checked', page)) == (True, ticked), query
 
 
 async def test_a_form_that_is_not_what_its_headers_say_is_refused(rig):
@@ -165,22 +163,20 @@ async def test_a_form_that_is_not_what_its_headers_say_is_refused(rig):
     assert answer.status == 401
 
 
-@pytest.mark.parametrize(
-    ("verb", "form", "said"),
-    [
+async def test_a_bad_form_is_explained_and_changes_nothing(rig):
+    await park(rig, ["/a"])
+    operator = await signed_in(rig)
+
+    for verb, form, said in [
         ("discard", {"entry": "1:1", "reason": " "}, "Say why"),
         ("discard", {"reason": "x"}, "No entry was ticked"),
         ("retry", {"entry": "one"}, "is not an entry's id"),
         ("retry", {"entry": "1:1", "key": "two\nlines"}, "one line of ASCII"),
         ("force", {"entry": "1:"}, "An open entry is not sent anyway"),
         ("delete", {"entry": "1:1"}, "is no action"),
-    ],
-)
-async def test_a_bad_form_is_explained_and_changes_nothing(rig, verb, form, said):
-    await park(rig, ["/a"])
-    answer = await (await signed_in(rig)).act(verb, **form)
-
-    assert (answer.status, said in html.unescape(answer.body.decode())) == (400, True)
+    ]:
+        answer = await operator.act(verb, **form)
+        assert (answer.status, said in html.unescape(answer.body.decode())) == (400, True), said
     assert await states(rig) == ["parked"]
 
 

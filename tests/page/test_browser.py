@@ -1,27 +1,115 @@
-"""The page in headless Chromium."""
+"""The page in headless Chromium, at a phone's width. One module, since each would start a driver and tabs."""
+
+import re
+import shlex
+import time
 
 import pytest
 from playwright.async_api import expect
 
-from outbox.states import State
-from tests.page.helpers import fits, park, sign_in_link
+from outbox.queries import Queries
+from outbox.states import Move, State
+from tests.delivery.helpers import KEY_ONE, abandon, begin_outage, contents
+from tests.entries import make_move
+from tests.page.helpers import check, fits, park, plant, press, refresh, sign_in_link, tab_to, type_in, unfold
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 MARKUP = "</code></pre></title><script>alert(1)</script><img src=x onerror=alert(2)>\"'&amp;{{7*7}}`<b>`"
 LOGIN = {"http_credentials": {"username": "anyone", "password": "sesame"}}
+PROSE = "\U0001f469\u200d\U0001f4bb walked 10\u00a0km\n\u0645\u06cc\u200c\u0631\u0648\u0645"
 
 
-async def test_an_empty_outbox_is_calm_in_light_and_dark(rig, open_tab):
-    backgrounds = set()
-    for scheme in ("light", "dark"):
-        tab = await open_tab(f"{rig.url}/_proxy", color_scheme=scheme)
-        await expect(tab.locator("h1")).to_have_text("OK: nothing is open or parked.")
-        await expect(tab.locator(".counts dd")).to_have_text(["0"] * len(State))
-        backgrounds.add(await tab.evaluate("() => getComputedStyle(document.body).backgroundColor"))
-        assert tab.faults == []
+def listed(tab, within="#rows"):
+    return tab.locator(f"{within} li > a")
 
-    assert len(backgrounds) == 2
+
+async def test_an_empty_outbox_gives_a_write_that_works_and_an_outage_shows_at_once(rig, brain, open_tab):
+    tab = await open_tab(f"{rig.url}/_proxy")
+    await expect(tab.locator("h1")).to_have_text("OK: nothing is open or parked.")
+    await expect(tab.locator(".counts dd")).to_have_text(["0"] * len(State))
+    background = "() => getComputedStyle(document.body).backgroundColor"
+    light = await tab.evaluate(background)
+    await tab.emulate_media(color_scheme="dark")
+    assert await tab.evaluate(background) != light
+    await expect(tab.locator("#start .url")).to_have_text(rig.url)
+    await expect(tab.locator("#counts")).to_contain_text("parked stuck until an operator decides")
+    await check(tab)
+
+    _, url, _, header, _, body = shlex.split(
+        (await tab.locator("#start pre").inner_text()).replace("\\\n", "")
+    )
+    sample = await rig.session.post(url, data=body, headers=dict([header.split(": ")]))
+    assert sample.status == 201
+    await refresh(tab)
+    await expect(tab.locator("#upstream")).to_contain_text("DuckBrain answered")
+
+    await begin_outage(rig, brain)
+    await abandon(rig, "/tick/1", "written in the outage")
+    await refresh(tab)
+    await expect(tab.locator("h1")).to_contain_text("Warning: DuckBrain has not answered")
+    await expect(tab.locator("#upstream")).to_contain_text("DuckBrain has not answered")
+    await expect(tab.locator("#last-hour .key")).to_contain_text("outage")
+    await press(tab, "Activity", "link")
+    await expect(tab.locator("#last-day .key a")).to_have_text(["1 confirmed", "1 waiting", "0 refused"])
+    await unfold(tab, "The last day in numbers")
+    await check(tab)
+    await tab.get_by_role("link", name="1 waiting").first.tap()
+    await expect(listed(tab)).to_have_text(["#2"])
+    assert tab.faults == []
+
+
+async def test_any_of_three_hundred_writes_can_be_found_without_javascript_or_reloading(rig, open_tab):
+    for hundreds in range(12):
+        await plant(rig, State.CONFIRMED, [f"/tick/{25 * hundreds + n}" for n in range(1, 25)])
+        await plant(rig, State.REJECTED, [f"/refused/{hundreds}"], at=time.time())
+    tab = await open_tab(f"{rig.url}/_proxy/", java_script_enabled=False)
+
+    reloading = tab.locator("meta[http-equiv=refresh]")
+    assert (await reloading.count(), await tab.locator("form").count()) == (1, 0)
+    await tab.keyboard.press("Tab")
+    await expect(tab.locator(":focus")).to_have_text("Stop reloading")
+    await tab.keyboard.press("Enter")
+    await expect(tab.locator("header")).to_contain_text("This page stays as it was at", use_inner_text=True)
+    assert await reloading.count() == 0
+
+    await press(tab, "rejected", "link")
+    await expect(listed(tab)).to_have_text([f"#{n}" for n in range(300, 0, -25)])
+    await tab.locator("#state-all").tap()
+    await press(tab, "Older", "link")
+    await expect(listed(tab)).to_have_text([f"#{n}" for n in range(250, 200, -1)])
+    for link, first in (("#newer", 300), ("#oldest", 50)):
+        page = await tab.request.get(rig.url + await tab.locator(link).get_attribute("href"))
+        assert re.findall(r'id="entry-(\d+)', await page.text()) == [str(first - n) for n in range(50)]
+
+    await type_in(tab, "Key starts with", "/refused/1")
+    await unfold(tab, "By namespace")
+    await type_in(tab, "Recorded since", "1h")
+    await tab.keyboard.press("Enter")
+    await expect(listed(tab)).to_have_text(["#300", "#275", "#50"])
+    assert "key=%2Frefused%2F1&" in tab.url
+    assert await reloading.count() == 0
+
+
+async def test_content_is_readable_once_signed_in_and_a_bad_address_gets_a_page(rig, brain, open_tab):
+    await rig.post(content=PROSE + "\u202e")
+    tab = await open_tab(f"{rig.url}/_proxy/entries/abc")
+    await expect(tab.locator("main")).to_contain_text("“abc” is not an entry's id")
+    await check(tab)
+
+    await press(tab, "Sign in", "link")
+    await expect(tab.locator("main")).to_contain_text("duckbrain-proxy page")
+    await check(tab)
+    await tab.goto(sign_in_link(rig))
+    await tab.get_by_label("Entry 1").tap()
+
+    assert await tab.locator(".content").text_content() == PROSE + r"\u202e"
+    await expect(tab.locator("#raw pre")).to_be_hidden()
+    await unfold(tab, "Raw body")
+    await expect(tab.locator("#raw pre")).to_be_visible()
+
+    await tab.goto(f"{rig.url}/health")
+    assert [seen.headers.get("Cookie") for seen in brain.requests if seen.path == "/health"] == [None]
 
 
 async def test_markup_stays_text_and_the_token_stays_with_the_page(h3, brain, open_tab):
@@ -35,7 +123,7 @@ async def test_markup_stays_text_and_the_token_stays_with_the_page(h3, brain, op
     await park(h3.rig, ["/right-to-left\u202e"], namespace=h3.namespace, cause=MARKUP)
     brain.requests.clear()
 
-    tab = await open_tab(f"{h3.rig.url}/_proxy/", width=360, **LOGIN)
+    tab = await open_tab(f"{h3.rig.url}/_proxy/", **LOGIN)
     await expect(tab.locator("h3")).to_have_text(h3.namespace)
     await expect(tab.locator(".gaps code")).to_have_text(key)
     await expect(tab.locator("#parked")).to_contain_text(MARKUP)
@@ -48,6 +136,8 @@ async def test_markup_stays_text_and_the_token_stays_with_the_page(h3, brain, op
     await expect(tab.locator("pre")).to_contain_text("<h1>big</h1><script>alert(4)</script>")
     await expect(tab.locator(".history b")).to_have_text(["record", "send", "accept", "confirm"])
     assert await tab.locator("main :is(script, img, pre *)").count() == 0
+    state, time = [await tab.locator(f".history {each}").last.bounding_box() for each in (".tag", ".when")]
+    assert time["y"] >= state["y"] + state["height"]  # side by side, they would run into each other
     assert await fits(tab)
     assert (tab.faults, brain.requests) == ([], [])
 
@@ -56,13 +146,210 @@ async def test_markup_stays_text_and_the_token_stays_with_the_page(h3, brain, op
     assert not any("Authorization" in seen.headers for seen in brain.requests)
 
 
+async def test_a_replaced_write_is_offered_what_works_and_then_heads_the_finished(rig, brain, open_tab):
+    await park(rig, ["/a", "/b"])
+    for key in ("/a", "/b", *(f"/other/{number}" for number in range(8))):
+        await rig.post(key, "the later value")
+    tab = await open_tab(sign_in_link(rig))
+    await expect(tab.locator("#health")).to_contain_text("a later write to its key has replaced it")
+    await expect(tab.locator("#health a")).to_have_text(["Show the entries", "Discard…", "Send anyway…"])
+    await unfold(tab, "Pause delivery")
+    await check(tab)
+
+    await tab.get_by_label("Entry 1", exact=True).tap()
+    await expect(tab.locator("#replaced")).to_contain_text("A later write to this key, #3, has replaced it.")
+    await expect(tab.locator("#actions button")).to_have_text(["Discard", "Send anyway"])
+    await check(tab)
+    await type_in(tab, "Reason", "an old value")
+    await press(tab, "Discard")
+    await expect(tab.get_by_role("status")).to_have_text("Discarded 1 entry.")
+    await expect(tab.locator(".history li").last).to_contain_text("an old value")
+
+    await tab.goto(tab.url[:-1] + "2")
+    await unfold(tab, "Send it anyway")
+    await press(tab, "Send anyway")
+    await rig.drained()
+    await press(tab, "Overview", "link")
+    assert (await listed(tab, "#finished").all_inner_texts())[:3] == ["#2", "#1", "#12"]
+    assert contents(brain, "/b") == ["the later value", "a narration"]
+    assert tab.faults == []
+
+
+async def test_a_retry_with_the_operators_key_sends_only_what_was_shown_and_ticked(rig, brain, open_tab):
+    await rig.post("/known", "known", headers=KEY_ONE)
+    await begin_outage(rig, brain)
+    await abandon(rig, "/ours", "ours", headers=KEY_ONE)
+    await abandon(rig, "/theirs", "a stranger's", headers={"X-API-Key": "made-up"})
+    brain.api_keys = ["key-two"]
+    await brain.start()
+    await rig.drained()
+    tab = await open_tab("/_proxy/entries?state=parked", signed_in=True, color_scheme="dark")
+
+    await expect(listed(tab)).to_have_text(["#3", "#2"])
+    await press(tab, "Retry…")
+    await expect(tab.get_by_label("Tick #2")).to_be_checked()
+    await expect(tab.get_by_label("Tick #3")).not_to_be_checked()
+    await expect(tab.locator("#entry-3")).to_contain_text("credential never accepted")
+    await check(tab)
+    await park(rig, ["/since-the-preview"])
+    await type_in(tab, "Another API key", "key-two")
+    await press(tab, "Retry the ticked")
+
+    await expect(tab.get_by_role("status")).to_have_text("Retried 1 entry.")
+    assert [each.state for each in await rig.drained()] == ["confirmed", "confirmed", "parked", "parked"]
+    assert (contents(brain), "retry" in await rig.actions(2)) == (["known", "ours"], True)
+
+    await tab_to(tab, tab.get_by_label("Tick #3"))
+    await tab.keyboard.press("Space")
+    await tab.get_by_role("button", name="Discard…").tap()
+    await type_in(tab, "Reason", "not ours")
+    await rig.outbox.write(lambda edits: edits.set_paused(True))  # so that the check has its line too
+    await press(tab, "Discard the ticked")
+    await expect(listed(tab)).to_have_text(["#4"])
+    await check(tab)
+
+    await press(tab, "Entry 4", "link")
+    await press(tab, "Retry")
+    await expect(tab.locator(".history b")).to_contain_text(["park", "retry"])
+    assert tab.faults == []
+
+
+async def test_acknowledging_pausing_and_resuming_need_no_javascript(idle_rig, open_tab):
+    rig = await idle_rig.start(admin_token="sesame")
+    await rig.post("no slash")
+    await rig.post("none either")
+    tab = await open_tab(f"{rig.proxy.console_url}/_proxy/entries/1", java_script_enabled=False)
+
+    await type_in(tab, "admin token", "sesame")
+    await press(tab, "Sign in")
+    await press(tab, "Acknowledge")
+    await expect(tab.locator(".history b")).to_have_text(["record", "ack"])
+
+    await press(tab, "Overview", "link")
+    assert await tab.locator("meta[http-equiv=refresh]").count() == 0
+    await unfold(tab, "Pause delivery")
+    await press(tab, "Pause")
+    await expect(tab.locator("#health")).to_contain_text("delivery is paused")
+    # As the driver does at its next poll.
+    rig.proxy.driver.courier.link.set_paused(await rig.outbox.read(Queries.is_paused))
+    assert (await rig.post()).status == 503
+    await press(tab, "Resume")
+    await expect(tab.get_by_role("status")).to_have_text("Resumed, with 1 entry to deliver.")
+    assert (await rig.drained())[2].state == "confirmed"
+    history = await tab.request.get(f"{tab.url}entries/3")
+    assert "delivery is paused" in await history.text()
+
+    await press(tab, "Acknowledge…", "link")
+    await press(tab, "Acknowledge the ticked")
+    await expect(tab.get_by_role("status")).to_have_text("Acknowledged 1 entry.")
+    assert await rig.actions(2) == ["record", "ack"]
+    await press(tab, "Sign out")
+    await expect(tab.locator("h1")).to_have_text("Sign in to the console")
+
+
+async def test_a_refresh_keeps_the_readers_place_and_tells_of_a_stopped_proxy(rig, open_tab):
+    await park(rig, [f"/key/{number}" for number in range(1, 19)])
+    tab = await open_tab(f"{rig.url}/_proxy/", width=1100)
+    await tab.locator("#entry-12 a").focus()
+    await tab.evaluate("() => getSelection().selectAllChildren(document.querySelector('#entry-12 code'))")
+    await tab.evaluate("() => scrollTo(0, 800)")
+    before = await tab.locator("#entry-12").bounding_box()
+
+    await rig.outbox.write(lambda edits: edits.set_paused(True))  # its warning pushes everything down
+    await park(rig, ["/key/19"])  # the page's own timer brings that
+    await expect(tab.locator("h1")).to_have_text("Not OK: 19 entries are parked.")
+
+    await expect(tab.locator("#entry-12 a")).to_be_focused()
+    assert await tab.evaluate("() => getSelection().toString()") == "/key/12"
+    assert abs((await tab.locator("#entry-12").bounding_box())["y"] - before["y"]) <= 1
+    refreshed = await tab.locator("main").inner_text()
+    await tab.reload()
+    assert refreshed == await tab.locator("main").inner_text()
+    assert tab.faults == []
+
+    await expect(tab.get_by_role("alert")).to_be_hidden()
+    await rig.stop()
+    await expect(tab.get_by_role("alert")).to_contain_text("out of date")
+
+
+async def test_a_refresh_keeps_ticks_and_half_filled_forms_even_of_what_has_gone(rig, open_tab):
+    await park(rig, ["/a", "/b", "/c"])
+    tab = await open_tab("/_proxy/entries?finding=entries_parked", signed_in=True)
+    await tab.get_by_label("Tick #1").check()
+    await tab.get_by_text("By namespace").click()
+    await tab.get_by_label("Cause").select_option("other")
+    await tab.get_by_label("Key starts with").fill("/half")
+
+    await rig.outbox.write(lambda edits: [make_move(edits, edits.entry(n), Move.DISCARD) for n in (1, 2)])
+    await park(rig, ["/d"])
+    await refresh(tab)
+
+    await expect(listed(tab)).to_have_text(["#4", "#3", "#1"])
+    await expect(tab.get_by_label("Tick #1")).to_be_checked()
+    await expect(tab.get_by_label("Cause")).to_have_value("other")
+    await expect(tab.get_by_label("Key starts with")).to_have_value("/half")
+    await expect(tab.get_by_label("Key starts with")).to_be_focused()
+
+    await tab.get_by_label("Entry 3").click()
+    await tab.get_by_text("Raw body").click()
+    await tab.get_by_label("Reason").fill("half a reas")
+    await rig.post("/c", "a later value")
+    await refresh(tab)
+
+    await expect(tab.locator("#actions button")).to_have_text(["Discard", "Send anyway"])
+    await expect(tab.get_by_label("Reason")).to_have_value("half a reas")
+    await expect(tab.get_by_label("Reason")).to_be_focused()
+    await expect(tab.locator("#raw pre")).to_be_visible()
+    assert tab.faults == []
+
+
+async def test_all_gaps_are_listed_and_any_tick_opens_and_can_be_backfilled(h3, brain, open_tab):
+    gaps = [3, *range(10, 180, 10)]
+    h3.narrated(*(tick for tick in range(1, 221) if tick not in gaps))
+    h3.append(*gaps)
+    brain.seed("h3", "/project/h3/h3/tick/3", "the misfiled text")
+    await (await h3.start()).rounds(2)
+    tab = await open_tab("/_proxy/projects", signed_in=True)
+
+    await expect(tab.locator("#fleet")).to_contain_text("18 overdue")
+    await check(tab)
+    await press(tab, "h3", "link")
+    await expect(tab.locator("#gaps a")).to_have_text([f"Tick {tick}" for tick in gaps])
+    await check(tab)
+    await tab.get_by_label("ticks 1\N{EN DASH}2: 2 present").tap()
+    await expect(tab.get_by_label("tick 4: present")).to_have_text("4")
+    await tab.get_by_role("link", name="To the gaps").press("Tab")  # a strip is one stop
+    await expect(tab.get_by_label("tick 200: present")).to_be_focused()
+    for key in ("Home", "ArrowRight", "ArrowRight", "Enter"):
+        await tab.keyboard.press(key)
+
+    await expect(tab.locator("h1")).to_have_text("Tick 3 of h3")
+    await expect(tab.locator(".facts")).to_contain_text("Misfiled under/project/h3/h3/tick/3")
+    await expect(tab.locator("#events")).to_contain_text("the work of tick 3")
+    await expect(tab.locator("#backfill .content")).to_have_text("the misfiled text")
+    await check(tab)
+    assert h3.posted == []
+
+    await press(tab, "Write this backfill")
+    await expect(tab.get_by_role("status")).to_have_text("The backfill of tick 3 was written and read back.")
+    await expect(tab.locator("#facts .tag")).to_have_text("present")
+    await expect(tab.locator("#entries")).to_contain_text("confirmed")
+    await tab.get_by_role("link", name="h3").tap()
+    await expect(tab.locator("#gaps a")).to_have_count(17)
+    brain.seed("h3", "/tick/10", "posted round the proxy")
+    await press(tab, "Take a census now")
+    await expect(tab.get_by_role("status")).to_have_text("The census found 16 gaps in 220 ticks.")
+    await expect(tab.get_by_role("status")).to_have_class("card health warn")
+    assert (h3.posted, tab.faults) == (["/tick/3"], [])
+
+
 async def test_five_thousand_ticks_fit_a_phone_and_hide_no_gap(h3, open_tab):
     h3.narrated(*(tick for tick in range(1, 5001) if tick not in (77, 4990)))
     h3.append(77, 4990)
     h3.brain.seed("h3", "/project/h3/h3/tick/4990", "drifted")
     await (await h3.start()).rounds(2)
 
-    tab = await open_tab(f"{h3.rig.url}/_proxy/", width=360, java_script_enabled=False)
+    tab = await open_tab(f"{h3.rig.url}/_proxy/", java_script_enabled=False)
 
     await expect(tab.locator("h1")).to_have_text("Not OK: h3 has 2 overdue gaps.")
     await expect(tab.locator(".strip li")).to_have_count(200)
@@ -71,48 +358,3 @@ async def test_five_thousand_ticks_fit_a_phone_and_hide_no_gap(h3, open_tab):
     await expect(tab.locator(".legend li")).to_have_text(["4,998 present", "! 1 missing", "? 1 misfiled"])
     assert await tab.locator("meta[http-equiv=refresh]").count() == 1
     assert await fits(tab)
-
-
-async def test_without_javascript_the_first_link_stops_the_reloading(rig, open_tab):
-    tab = await open_tab(f"{rig.url}/_proxy/", width=360, java_script_enabled=False)
-    reloading = tab.locator("meta[http-equiv=refresh]")
-    assert (await reloading.count(), await tab.locator("form").count()) == (1, 0)
-
-    await tab.keyboard.press("Tab")
-    await expect(tab.get_by_role("link", name="Stop reloading")).to_be_focused()
-    await tab.keyboard.press("Enter")
-    await expect(tab.locator("header")).to_contain_text("This page stays as it was at", use_inner_text=True)
-    assert await reloading.count() == 0
-
-    await tab.goto(sign_in_link(rig))  # the console's overview has forms
-    assert (await reloading.count(), await tab.locator("form").count()) == (0, 2)
-
-
-async def test_a_refresh_keeps_the_readers_place_focus_and_selection(rig, open_tab):
-    await park(rig, [f"/key/{number}" for number in range(1, 19)])
-    tab = await open_tab(f"{rig.url}/_proxy/", own_clock=True)
-    await tab.locator("#entry-12 a").focus()
-    await tab.evaluate("() => getSelection().selectAllChildren(document.querySelector('#entry-12 code'))")
-    await tab.evaluate("() => scrollTo(0, 800)")
-    before = await tab.locator("#entry-12").bounding_box()
-
-    await rig.outbox.write(lambda edits: edits.set_paused(True))  # its warning pushes everything down
-    await park(rig, ["/key/19"])
-    await tab.clock.fast_forward(5000)
-    await expect(tab.locator("h1")).to_have_text("Not OK: 19 entries are parked.")
-
-    await expect(tab.locator("#entry-12 a")).to_be_focused()
-    assert await tab.evaluate("() => getSelection().toString()") == "/key/12"
-    assert abs((await tab.locator("#entry-12").bounding_box())["y"] - before["y"]) <= 1
-    fresh = await open_tab(f"{rig.url}/_proxy/")
-    assert await tab.locator("main").inner_text() == await fresh.locator("main").inner_text()
-    assert tab.faults == []
-
-
-async def test_a_page_whose_proxy_has_stopped_says_that_it_is_out_of_date(rig, open_tab):
-    tab = await open_tab(f"{rig.url}/_proxy/", own_clock=True)
-    await expect(tab.get_by_role("alert")).to_be_hidden()
-    await rig.stop()
-    await tab.clock.fast_forward(5000)
-
-    await expect(tab.get_by_role("alert")).to_contain_text("out of date")
