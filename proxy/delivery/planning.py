@@ -15,13 +15,14 @@ from proxy.duckbrain.reads import common_prefix
 # A listing with fewer rows costs about a scan, and so says nothing of what a row costs.
 _FEW_ROWS = 500
 _MOST_PREFIXES = 256
+_FASTEST_RISE = 1.5
 
 
 class Read(NamedTuple):
     # How many of the keys it is for, in their order. One alone is read by id.
     keys: int
     prefix: str
-    # The rows beyond which narrower reads would have been quicker. None if that is not known.
+    # The rows beyond which narrower reads would have been quicker. None for a read by id.
     most_rows: int | None = None
 
 
@@ -37,10 +38,11 @@ class Costs:
     def learn(self, prefix: str | None, rows: int, seconds: float, *, is_cut: bool = False) -> None:
         """`prefix` is None for a read by id. `is_cut` if the listing was left unfinished at `rows`."""
         if rows < _FEW_ROWS:
-            self._scan = _blend(self._scan, seconds)
+            # A read that queued behind writes took their time too, so only a lasting rise counts.
+            self._scan = min(seconds, _FASTEST_RISE * (self._scan or seconds))
         elif self._scan is not None and seconds > self._scan:
             # One slow scan must not pass for dear rows: a listing that is avoided is never measured again.
-            self._row = _blend(self._row, min((seconds - self._scan) / rows, 2 * self._row))
+            self._row = min((self._row + (seconds - self._scan) / rows) / 2, _FASTEST_RISE * self._row)
         if prefix is not None and (is_cut or rows >= _FEW_ROWS):
             if len(self._rows) >= _MOST_PREFIXES:
                 self._rows.clear()
@@ -69,8 +71,4 @@ class Costs:
             return apart, [read for _, reads in parts for read in reads]
         # A listing whose size is known is read to its end, even if it has grown a little.
         most_rows = math.ceil(max((apart - 1) * rows_in_a_scan, 1.5 * rows))
-        return together, [Read(len(keys), prefix, most_rows if self._scan is not None else None)]
-
-
-def _blend(before: float | None, measured: float) -> float:
-    return measured if before is None else (before + measured) / 2
+        return together, [Read(len(keys), prefix, most_rows)]

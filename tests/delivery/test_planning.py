@@ -52,7 +52,10 @@ def test_keys_that_each_extend_the_last_do_not_exhaust_the_stack():
 
 async def test_writes_to_two_families_of_a_crowded_namespace_are_read_narrowly(rig, brain, monkeypatch):
     monkeypatch.setattr(planning, "_FEW_ROWS", 20)
-    monkeypatch.setattr(planning, "_blend", lambda before, _: before or 1e-6)
+    learn = Costs.learn
+    monkeypatch.setattr(
+        Costs, "learn", lambda costs, prefix, rows, _, **more: learn(costs, prefix, rows, 1e-6, **more)
+    )
     for number in range(50):
         brain.seed("h3", f"/c/{number}", "crowds the listing")
     await rig.post("/measured")
@@ -85,3 +88,19 @@ def test_one_slow_listing_does_not_rule_its_prefix_out():
     costs.learn("/", 10_000, 5)
 
     assert [read.prefix for read in costs.plan(TWO_FAMILIES)] == ["/"]
+
+
+def test_the_first_listing_is_bounded_too():
+    [wide] = Costs().plan(TWO_FAMILIES)
+
+    assert (wide.prefix, wide.most_rows) == ("/", 500)
+
+
+@pytest.mark.parametrize(("slow_reads", "expected"), [(1, ["/status/", "/tick/"]), (10, ["/"])])
+def test_slow_reads_make_a_wide_listing_pay_only_once_they_last(slow_reads, expected):
+    costs = measured(0.05, 10_000)
+
+    for _ in range(slow_reads):
+        costs.learn(None, 1, 2)
+
+    assert [read.prefix for read in costs.plan(TWO_FAMILIES)] == expected
