@@ -42,11 +42,8 @@ class Narrations(Audit):
             entry
             for entry in self.matching(Filter(UNFINISHED, namespace))
             if entry.operation is not Operation.REMOVE
-            and (entry.is_open or entry.origin != "caller" or self._is_trusted(entry))
+            and (entry.is_open or entry.origin != "caller" or self.is_accepted(entry.credential_id))
         ]
-
-    def _is_trusted(self, entry: Entry) -> bool:
-        return bool(self._value(f"SELECT {_IS_TRUSTED} FROM entries WHERE id = ?", [entry.id]))
 
     def finished(self, namespace: str, is_wanted: Callable[[str], bool], *, before: float) -> Finished:
         """One that was confirmed after `before` is left out: a listing from then need not have its record."""

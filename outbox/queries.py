@@ -12,8 +12,8 @@ from outbox.states import OPEN, State
 from outbox.watched import Cell, Lasting, Watched
 
 # Spelled as in the index `queues`, or SQLite will not use that.
-_IS_OPEN = "state IN ('pending', 'unknown', 'posted')"
-_SHARES_QUEUE = "key = :key AND (namespace IN (:namespace, '') OR :namespace = '')"
+IS_OPEN = "state IN ('pending', 'unknown', 'posted')"
+SHARES_QUEUE = "key = :key AND (namespace IN (:namespace, '') OR :namespace = '')"
 # How far along its key's entries a write's twin is looked for. A key can have very many.
 _NEAR = 200
 
@@ -72,7 +72,7 @@ class Queries(Listing, Room):
         return [entry for entry in found if entry]
 
     def _first_open_ids(self, namespace: str, key: str) -> list[int]:
-        select = f"SELECT id, min(position) FROM entries INDEXED BY queues WHERE {_IS_OPEN} AND key = ?"
+        select = f"SELECT id, min(position) FROM entries INDEXED BY queues WHERE {IS_OPEN} AND key = ?"
         if namespace:
             both = f"{select} AND namespace = ? UNION ALL {select} AND namespace = ''"
             rows = self._rows(both, [key, namespace, key])
@@ -84,7 +84,7 @@ class Queries(Listing, Room):
         """Whether no later entry of its key is, or may yet be, upstream."""
         return not self._value(
             f"""SELECT 1 FROM entries INDEXED BY entries_by_key
-            WHERE {_SHARES_QUEUE} AND position > :position
+            WHERE {SHARES_QUEUE} AND position > :position
             AND state NOT IN ('rejected', 'discarded') LIMIT 1""",
             {"key": entry.key, "namespace": entry.namespace, "position": entry.position},
         )
@@ -94,7 +94,7 @@ class Queries(Listing, Room):
         return bool(
             self._value(
                 f"""SELECT 1 FROM entries INDEXED BY entries_by_key
-                WHERE {_SHARES_QUEUE} AND position > :position
+                WHERE {SHARES_QUEUE} AND position > :position
                 AND coalesce(parked_from, state) IN ('unknown', 'posted', 'confirmed') LIMIT 1""",
                 {"key": entry.key, "namespace": entry.namespace, "position": entry.position},
             )
@@ -171,7 +171,7 @@ class Queries(Listing, Room):
     def has_written(self, namespace: str, keys: Iterable[str], *, since: float) -> bool:
         """Whether a write to one of these keys is unfinished, or was confirmed after `since`."""
         sql = f"""SELECT 1 FROM entries INDEXED BY entries_by_key WHERE key = ? AND namespace IN (?, '')
-            AND ({_IS_OPEN} OR state = 'parked' OR (state = 'confirmed' AND updated_at >= ?)) LIMIT 1"""
+            AND ({IS_OPEN} OR state = 'parked' OR (state = 'confirmed' AND updated_at >= ?)) LIMIT 1"""
         return any(self._value(sql, [key, namespace, since]) for key in keys)
 
     def strip(self, namespace: str) -> list[Cell]:

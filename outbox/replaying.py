@@ -1,10 +1,9 @@
 """What the outbox knows of callers that replay their failed writes. `proxy.delivery.replays` uses it."""
 
 from outbox.entry import Entry
-from outbox.queries import Topic
+from outbox.queries import IS_OPEN, SHARES_QUEUE, Topic
 
-_QUEUE = """entries INDEXED BY entries_by_key
-    WHERE key = :key AND (namespace IN (:namespace, '') OR :namespace = '')"""
+_QUEUE = f"entries INDEXED BY entries_by_key WHERE {SHARES_QUEUE}"
 _WHO = "key = :key AND namespace = :namespace AND credential_id = :credential_id"
 
 
@@ -42,7 +41,7 @@ class Replaying(Topic):
     def unsent_repeats(self, entry: Entry, *, origin: str) -> list[Entry]:
         """The pending entries of that origin which repeat `entry` and have never gone out."""
         return self._entries(
-            """entries INDEXED BY queues WHERE state IN ('pending', 'unknown', 'posted') AND key = :key
+            f"""entries INDEXED BY queues WHERE {IS_OPEN} AND key = :key
             AND repeat_of = :id AND origin = :origin AND first_sent_at IS NULL""",
             _of(entry, id=entry.id, origin=origin),
         )

@@ -9,6 +9,7 @@ from aiohttp import web
 from outbox.entry import Operation, Request
 from outbox.store import Outbox
 from proxy.bridge.route import SHORT_TIMEOUT, Route
+from proxy.delivery.handover import UNKNOWN_UPSTREAM
 from proxy.delivery.metrics import Metrics
 from proxy.delivery.resident import RefusedHere, Resident, open_resident
 from proxy.delivery.submission import NotStarted, Unprotected
@@ -39,7 +40,7 @@ class Direct:
     async def client(self) -> Client:
         if client := await self._resident.client():
             return client
-        raise NoReply("it is not known where DuckBrain is; start `duckbrain-proxy serve`", sent=False)
+        raise NoReply(UNKNOWN_UPSTREAM, sent=False)
 
     async def ask(self, call: rpc.Message, request: Request, call_id: str) -> Reply:
         """What the proxy would answer. Raises `NoReply` or `OutboxError`."""

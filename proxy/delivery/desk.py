@@ -14,6 +14,7 @@ from outbox.causes import Cause, Code
 from outbox.edits import Edits
 from outbox.entry import Entry, Headers, Operation, Request
 from outbox.errors import OutboxError, unusable
+from outbox.narrations import BACKFILL
 from outbox.queries import Queries
 from outbox.states import State
 from outbox.store import Outbox
@@ -36,7 +37,6 @@ from proxy.duckbrain.body import Refusal
 T = TypeVar("T")
 
 BY_DESK = "desk"
-# However short the deadline, one sync must fit.
 _LEAST_TIME_TO_RECORD = 1.0
 # A change that has not started is given up this long before its deadline, so that its caller learns of it.
 _TIME_TO_GIVE_UP = 0.25
@@ -138,7 +138,7 @@ class Desk:
     async def _record_create(self, submission: Submission, deadline: float) -> Admitted:
         start, write = monotonic(), submission.parcel.write
         door = self._doors.setdefault((write.namespace, write.key), asyncio.Lock())
-        async with _time_to_record(deadline), door:
+        async with time_to_record(deadline), door:
             result = await self._admit(submission, None)
             while isinstance(result, Doubt):
                 checked = await self._check(result.entry, submission, until=(start + deadline) / 2)
@@ -188,7 +188,7 @@ class Desk:
         start_by = last_start(deadline)
 
         async def commit(change: Callable[[Edits], Admitted | None]) -> Admitted | None:
-            async with _time_to_record(deadline):
+            async with time_to_record(deadline):
                 admitted = await self._commit(submission, change)
             if admitted and admitted.entry.is_open:
                 self._allow_start(admitted.entry, until=start_by)
@@ -293,7 +293,7 @@ class Desk:
                     after=steps.look_after(earlier, None),
                     about=earlier.memory_id,
                 )
-            is_served = any(record.id == earlier.memory_id for record in look.records)
+            is_served = look.with_id(earlier.memory_id) is not None
             alike = steps.newest_alike(look, earlier.memory_id)
             if alike and alike.id != earlier.memory_id:
                 return Checked(earlier, None, is_served)  # an entry of its own can adopt that one
@@ -305,7 +305,7 @@ class Desk:
         """Count a caller as waiting on its entry."""
         entry = admitted.entry
         # A backfill is late already, so whoever waits on it does not move it ahead of the backlog.
-        wanted = Counter[Key]() if entry.origin == "backfill" else self._link.pacer.wanted
+        wanted = Counter[Key]() if entry.origin == BACKFILL else self._link.pacer.wanted
         delivery = self._dispatcher.get(entry.id, lane_of(entry))
         delivery.see(entry)
         if entry.is_open and delivery.task is None:
@@ -393,7 +393,8 @@ def last_start(deadline: float) -> float:
     return deadline - min(_TIME_TO_GIVE_UP, (deadline - monotonic()) / 4)
 
 
-def _time_to_record(deadline: float) -> asyncio.Timeout:
+def time_to_record(deadline: float) -> asyncio.Timeout:
+    """Even past the deadline, which a batch shares, there is time for one sync."""
     return asyncio.timeout_at(max(deadline, monotonic() + _LEAST_TIME_TO_RECORD))
 
 

@@ -9,7 +9,7 @@ from outbox.states import State
 from proxy.delivery.handover import Handover
 from proxy.delivery.policy import Policy
 from proxy.delivery.submission import Parcel, Submission
-from proxy.duckbrain.body import Refusal
+from proxy.duckbrain.body import JSON_TYPE, Refusal
 from proxy.duckbrain.write import parse_write, write_target
 
 
@@ -23,7 +23,7 @@ class Errand(NamedTuple):
 
     @property
     def request(self) -> Request:
-        return Request(write_target(self.namespace), (("Content-Type", "application/json"),), self.body)
+        return Request(write_target(self.namespace), (JSON_TYPE,), self.body)
 
 
 class Result(NamedTuple):

@@ -37,7 +37,7 @@ from proxy.duckbrain.client import Client, NoReply
 from proxy.duckbrain.replies import Reply
 
 _POLL = 0.02
-_UNKNOWN_UPSTREAM = "it is not known where DuckBrain is; start `duckbrain-proxy serve`"
+UNKNOWN_UPSTREAM = "it is not known where DuckBrain is; start `duckbrain-proxy serve`"
 
 
 class _NoClient(Client):
@@ -47,7 +47,7 @@ class _NoClient(Client):
         pass
 
     async def request(self, *_: object, **__: object) -> Reply:
-        raise NoReply(_UNKNOWN_UPSTREAM, sent=False, code=Code.UNREACHABLE)
+        raise NoReply(UNKNOWN_UPSTREAM, sent=False, code=Code.UNREACHABLE)
 
 
 class Handover:
@@ -235,7 +235,8 @@ class Handover:
         except _Pruned:
             raise
         except OutboxError as error:  # to raise it would tell the caller that nothing was recorded
-            return Outcome(admitted.entry._replace(state=State.UNKNOWN, cause=_failed(error)))
+            cause = Cause(Code.OUTBOX_FAILED, str(error))
+            return Outcome(admitted.entry._replace(state=State.UNKNOWN, cause=cause))
 
     async def _poll(self, entry: Entry) -> Entry:
         assert self._outbox
@@ -253,7 +254,7 @@ class Handover:
         if entry.is_open and queries.is_paused():
             entry = entry._replace(cause=PAUSED)
         elif entry.is_open and not has_driver(self._path) and self._client is None:
-            entry = entry._replace(cause=Cause(Code.UNREACHABLE, _UNKNOWN_UPSTREAM))
+            entry = entry._replace(cause=Cause(Code.UNREACHABLE, UNKNOWN_UPSTREAM))
         cause = entry.cause or (Cause(Code.WAITING, "waiting for its delivery") if entry.is_open else None)
         return Outcome(entry._replace(cause=cause), throttled=entry.cause_code is Code.THROTTLED)
 
@@ -264,10 +265,6 @@ class _Unbound(OutboxError):
 
 class _Pruned(OutboxError):
     pass
-
-
-def _failed(error: OutboxError) -> Cause:
-    return Cause(Code.OUTBOX_FAILED, str(error))
 
 
 def _give_up_change(edits: Edits, entry: Entry) -> Entry:

@@ -180,6 +180,10 @@ class View(NamedTuple):
         """With nothing learnt. Forgetting is always safe, and only costs reads."""
         return cls(entry, policy, Progress())
 
+    @property
+    def has_spent_attempts(self) -> bool:
+        return self.entry.attempts >= (self.entry.max_attempts or self.policy.max_attempts)
+
     def having(self, **learnt: bool) -> "View":
         return self._replace(progress=replace(self.progress, **learnt))
 
@@ -349,7 +353,7 @@ def _absent(view: View, looked: Looked) -> Commit:
         return Commit(park, Cause(Code.REMOVED, f"{absent}, but a caller has asked to remove it"))
     if looked.is_overtaken:  # while it was parked
         return Commit(park, Cause(Code.OVERTAKEN, f"{absent}, but {OVERTAKEN}"))
-    if entry.attempts >= (entry.max_attempts or view.policy.max_attempts):
+    if view.has_spent_attempts:
         flag = "--retries" if entry.max_attempts else "--max-attempts"
         return Commit(park, Cause(Code.ATTEMPTS_SPENT, f"{absent}, and that was the last ({flag})"))
     return Commit((Move.MISS,), Cause(Code.ABSENT, f"{absent}; it will be sent again"), backs_off=True)
@@ -374,6 +378,6 @@ def _without_effect(view: View, looked: Looked) -> Commit:
         cause = "DuckBrain has taken it, but still serves the old record"
         return Commit((Move.PARK,), Cause(Code.STILL_SERVED, cause))
     untouched = f"attempt {entry.attempts} left the record as it was"
-    if looked.is_overtaken or entry.attempts >= (entry.max_attempts or view.policy.max_attempts):
+    if looked.is_overtaken or view.has_spent_attempts:
         return _give_up(view, (Move.MISS,), untouched)
     return Commit((Move.MISS,), Cause(Code.ABSENT, untouched), backs_off=True)

@@ -121,7 +121,7 @@ def note_success(edits: Edits, repeated: Entry, *, at: float) -> None:
 def make_way(edits: Edits, rewrite: Entry, draft: Entry) -> None:
     """Another write has come for the key. Unless that makes the rewrite needless, it goes out first."""
     if draft.operation is Operation.CREATE:
-        *_, is_accepted = edits.room_for(draft.credential_id)
+        is_accepted = edits.is_accepted(draft.credential_id)
         is_needless = not draft.if_absent and (is_accepted or draft.credential_id == rewrite.credential_id)
     else:
         repeated = edits.entry(rewrite.repeat_of or 0)
@@ -152,7 +152,7 @@ def obsolete(queries: Queries, rewrite: Entry, repeated: Entry, look: Look) -> s
     """Why a rewrite that is due must not be made. Not every later write or removal has an entry."""
     if repeated.state is not State.CONFIRMED:
         return None
-    if all(record.id != repeated.memory_id for record in look.records):
+    if not look.with_id(repeated.memory_id):
         return f"the record of entry {repeated.id}, which it would write again, is no longer served"
     newest = max(look.records, key=lambda record: record.time or 0)
     is_later = (newest.time or 0) > rewrite.created_at + look.skew + _DATE_STEP

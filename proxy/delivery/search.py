@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from outbox.audit import Audit
 from outbox.entry import Entry
+from outbox.narrations import BACKFILL
 from outbox.queries import Queries
 from outbox.store import Outbox
 from proxy.delivery import replays, rewrites, steps
@@ -76,7 +77,7 @@ class Search:
 
     async def _within(self, trip: Trip, namespace: str) -> Finding:
         entry = trip.entry
-        aside = entry.origin == "backfill" and not entry.may_be_upstream
+        aside = entry.origin == BACKFILL and not entry.may_be_upstream
         reader = self._readers.get(namespace, entry.credential_id, trip.credential(), aside=aside)
         write = (await trip.parcel()).write
         original = Record(write.target_id, entry.key, write.original) if write.original else None
@@ -98,7 +99,7 @@ class Search:
 def _looked(entry: Entry, write: Write, finding: Finding, queries: Queries) -> Looked:
     audit, (namespace, look, own) = Audit(queries), finding
     earlier = queries.entry(entry.repeat_of) if entry.repeat_of else None
-    target = next((record for record in look.records if record.id == entry.target_id), None)
+    target = look.with_id(entry.target_id)
     obsolete = None
     if rewrites.is_conditional(entry):
         try:

@@ -102,7 +102,7 @@ def own_record(
     if entry.operation is Operation.REMOVE:
         return None
     if entry.state is State.POSTED:
-        return next((record for record in look.records if record.id == entry.memory_id), None)
+        return look.with_id(entry.memory_id)
     recent = since_send(entry, look)
     # The slack can reach back past an earlier entry's record. Adopting from there would end A, B, A at B.
     floor = 0 if overtaken else max((each.time or 0 for each in recent if each.id in owned), default=0)
@@ -119,7 +119,7 @@ def own_record(
 
 def newest(look: Look, memory_id: str | None) -> Record | None:
     """The record with this id, if it is later than every other of its key."""
-    record = next((record for record in look.records if record.id == memory_id), None)
+    record = look.with_id(memory_id)
     if record is None:
         return None
     others = (other.time for other in look.records if other is not record)
@@ -128,7 +128,7 @@ def newest(look: Look, memory_id: str | None) -> Record | None:
 
 def newest_alike(look: Look, memory_id: str | None) -> Record | None:
     """The key's newest record, if it is the one with this id or holds the same as that."""
-    own = next((record for record in look.records if record.id == memory_id), None)
+    own = look.with_id(memory_id)
     last = max(look.records, key=lambda record: record.time or 0, default=None)
     if own is None or last is None or not newest(look, last.id):
         return None

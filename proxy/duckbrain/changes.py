@@ -16,6 +16,7 @@ from proxy.duckbrain.body import Refusal, decode, inflate
 from proxy.duckbrain.records import Record
 from proxy.duckbrain.replies import Meaning, Reply, Ruling, ruling_on_post
 from proxy.duckbrain.write import (
+    FALSY,
     Sending,
     Write,
     check_attributes,
@@ -37,7 +38,6 @@ REST_JSON = (("Content-Type", "application/json; charset=utf-8"),)
 _ROUTE = re.compile(r"/api/memories/+([^/]+)/*", re.IGNORECASE | re.ASCII)
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE | re.ASCII)
 _NOTHING_TO_FORGET = re.compile(r"(Memory|Namespace) '.*' not found|No partitions found")
-_FALSY = (None, "", 0)
 
 
 def is_change(method: str, raw_path: str) -> bool:
@@ -68,9 +68,9 @@ def parse_put(
     plain = inflate(body, header(headers, "content-encoding"), limit=max_body)
     text = decode(plain, header(headers, "content-type"))
     fields = fields_in(text, "content or attributes")
-    if fields.get("content") in _FALSY and fields.get("attributes") in _FALSY:
+    if fields.get("content") in FALSY and fields.get("attributes") in FALSY:
         invalid("a PUT needs content or attributes")
-    content = "" if fields.get("content") in _FALSY else required_text(fields, "content", "")
+    content = "" if fields.get("content") in FALSY else required_text(fields, "content", "")
     check_attributes(fields.get("attributes"), guard=guard)
     write = _change("replace", _target_id(target), namespaces_of(target, fields), plain, text)
     return write._replace(content=content)

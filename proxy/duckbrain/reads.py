@@ -75,6 +75,9 @@ class Look(NamedTuple):
     # When it was taken, on DuckBrain's clock.
     date: float = 0.0
 
+    def with_id(self, memory_id: str | None) -> Record | None:
+        return next((record for record in self.records if record.id == memory_id), None)
+
 
 class Namespaces(NamedTuple):
     active: str

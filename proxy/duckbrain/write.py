@@ -16,6 +16,7 @@ BODY_LIMIT = 102_400  # DuckBrain's own
 DEFAULT_NAMESPACE = "default"
 DOMAINS = ("person", "event", "concept", "message", "config", "raw_note")
 MAX_NESTING = 200
+FALSY = (None, "", 0)  # with `false`, which equals 0, what JavaScript calls so
 
 _ROUTE = re.compile(r"/api/memories/*", re.IGNORECASE | re.ASCII)
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -146,7 +147,7 @@ def _check_text(text: str, where: str) -> None:
 
 
 def check_attributes(attributes: object, *, guard: bool) -> None:
-    if attributes in (None, "", 0):  # with `false`, what JavaScript calls falsy; stored as {}
+    if attributes in FALSY:  # stored as {}
         return
     if not isinstance(attributes, dict):
         invalid("attributes must be an object")

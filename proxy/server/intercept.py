@@ -10,8 +10,9 @@ from aiohttp.http import HttpProcessingError
 
 from outbox.entry import Headers, Operation, Request
 from outbox.errors import OutboxError
+from outbox.narrations import BACKFILL
 from proxy.delivery.courier import Courier
-from proxy.delivery.desk import LARGEST_KEPT
+from proxy.delivery.desk import LARGEST_KEPT, time_to_record
 from proxy.delivery.holds import monotonic
 from proxy.delivery.policy import Policy
 from proxy.delivery.refusals import as_refusal, keep_refusal
@@ -27,9 +28,7 @@ from proxy.watch.watcher import Watchers
 
 log = structlog.get_logger()
 
-_ORIGINS = ("backfill", "record")
-# Even past the deadline, which a batch shares, a refused body gets the time for one sync.
-_LEAST_TIME_TO_KEEP = 1.0
+_ORIGINS = (BACKFILL, "record")
 _LONGEST_UPLOAD = 300.0  # as in DuckBrain
 
 
@@ -210,7 +209,7 @@ class Intercept:
         message, entry = well_formed(str(refusal)), None
         if recorded:
             with suppress(OutboxError, TimeoutError):  # the refusal stands, whether or not the body is kept
-                async with asyncio.timeout_at(max(deadline, monotonic() + _LEAST_TIME_TO_KEEP)):
+                async with time_to_record(deadline):
                     entry = await keep_refusal(
                         self._courier.desk,
                         refusal,
