@@ -235,8 +235,9 @@ class Trip:
             return entry, edits.heads(*key_of(entry)) if entry.state is State.CONFIRMED else None
 
         # If a power cut undoes these, a look finds the record again. They are synced with the next change,
-        # which is usually the drop of the caller's credit.
-        can_be_found = before.names_namespace and commit.moves in ((Move.ACCEPT,), (Move.CONFIRM,))
+        # which is usually the drop of the caller's credit. No look finds one that is served as `altered`.
+        is_plain = commit.moves in ((Move.ACCEPT,), (Move.CONFIRM,)) and not commit.cause
+        can_be_found = before.names_namespace and is_plain
         try:
             entry, self._next = await self._insist(
                 change, synced=not (can_be_found and self.delivery.callers)

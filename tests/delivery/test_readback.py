@@ -227,3 +227,25 @@ async def test_a_parked_entry_does_not_hold_up_its_key(rig, brain):
 
     assert [(await first).status, (await second).status] == [503, 201]
     assert len(listings(brain)) == 1
+
+
+@pytest.mark.parametrize(("served", "is_synced"), [("a narration", False), ("something else", True)])
+async def test_a_confirmation_that_no_look_could_repeat_is_synced_before_the_answer(
+    rig, brain, monkeypatch, served, is_synced
+):
+    stored = brain.seed("h3", "/tick/1", served)
+    brain.inject(Fault.reply(201, {"id": stored["id"]}))
+    write, synced_by_action = rig.outbox.write, {}
+
+    def noting(change, *, synced=True, **options):
+        def noted(edits):
+            before, result = len(edits.updates), change(edits)
+            synced_by_action.update((each.action, synced) for each in edits.updates[before:])
+            return result
+
+        return write(noted, synced=synced, **options)
+
+    monkeypatch.setattr(rig.outbox, "write", noting)
+
+    assert (await rig.post()).status == 201
+    assert synced_by_action == {"record": True, "send": True, "accept": False, "confirm": is_synced}
