@@ -82,8 +82,8 @@ class Bench:
             if self.restart:
                 subprocess.run(self.restart, shell=True, check=True)
                 wait_for(f"{self.duckbrain}/health")
-            warm_up = load.write_and_check(name, size=_NARRATION)
-            load.run(self.duckbrain, lambda caller, n: warm_up(caller, 400_000 + n), callers=1, jobs=2)
+            warm_up = load.numbered_from(400_000, load.write_and_check(name, size=_NARRATION))
+            load.run(self.duckbrain, warm_up, callers=1, jobs=2)
             yield name
         finally:
             shutil.rmtree(self.store / name, ignore_errors=True)
@@ -150,10 +150,19 @@ def small(bench: Bench) -> list[Finding]:
 
 
 def single(bench: Bench) -> list[Finding]:
-    ways = (partial(_direct, checks=True), _by_proxy)
-    theirs, ours = bench.medians(*(partial(way, bench, Layout(100), 1, 200) for way in ways))
-    more = (ours[1] - theirs[1]) * 1000
-    measured = f"{ours[1] * 1000:.1f} ms against {theirs[1] * 1000:.1f} ms: {more:+.1f} ms"
+    def measure() -> tuple[float, ...]:
+        """The two take turns on one server and namespace, since its own pace varies by more than 3 ms."""
+        waits: tuple[list[float], ...] = ([], [])
+        with bench.namespace(Layout(100)) as name, proxy(bench.duckbrain, bench.outbox()) as ours:
+            for turn in range(20):
+                url, way = (ours.url, load.write) if turn % 2 else (bench.duckbrain, load.write_and_check)
+                job = load.numbered_from(20 * turn, way(name, size=_NARRATION))
+                waits[turn % 2].extend(load.run(url, job, callers=1, jobs=20).latencies)
+        return tuple(map(median, waits))
+
+    [(theirs, ours)] = bench.medians(measure)
+    more = (ours - theirs) * 1000
+    measured = f"{ours * 1000:.1f} ms against {theirs * 1000:.1f} ms: {more:+.1f} ms"
     return [Finding("100 records, one writer", measured, "at most +3 ms", more <= 3)]
 
 
@@ -163,7 +172,7 @@ def _against_minimal(bench: Bench, what: str, job: load.Job, *, jobs: int, at_le
             peer("instant") as upstream,
             proxy(upstream.url, bench.outbox()) if is_ours else peer("minimal", upstream.url) as middle,
         ):
-            load.run(middle.url, lambda caller, n: job(caller, jobs + n), callers=64, jobs=500)  # to warm up
+            load.run(middle.url, load.numbered_from(jobs, job), callers=64, jobs=500)  # to warm up
             before = middle.cpu_seconds(), middle.cpu_seconds(of_loop=True)
             done = load.run(middle.url, job, callers=64, jobs=jobs)
             after = middle.cpu_seconds(), middle.cpu_seconds(of_loop=True)

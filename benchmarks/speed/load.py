@@ -87,6 +87,10 @@ def write_and_check(namespace: str, *, size: int) -> Job:
     return job
 
 
+def numbered_from(first: int, job: Job) -> Job:
+    return lambda connection, number: job(connection, first + number)
+
+
 def run(url: str, job: Job, *, callers: int, jobs: int) -> Load:
     """Have `callers` share `jobs`, each starting its next when its last is done."""
     address, numbers, latencies = urlsplit(url), count(), []
