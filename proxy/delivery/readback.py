@@ -79,6 +79,8 @@ class Reader:
         self._asks: list[_Ask] = []
         self._asked = Signal()
         self._read_seconds = 0.0
+        # By the latest read. The callers of a plan's earlier reads have had the time to write again.
+        self._last_answered = 0
         self._task: asyncio.Task[None] | None = None
         self._trouble: Backoff | None = None
         self._costs = Costs()
@@ -196,7 +198,7 @@ class Reader:
                     for ask in batch:
                         if not ask.answer.done():
                             ask.answer.set_exception(failure)
-                self._read_seconds, expected = monotonic() - started, len(self._asks) + len(batch)
+                self._read_seconds, expected = monotonic() - started, len(self._asks) + self._last_answered
         finally:
             self._task = None
 
@@ -247,8 +249,11 @@ class Reader:
             self._costs.rule_out(read.prefix)
         else:
             self._costs.learn(read.prefix, len(records), monotonic() - started, is_cut=is_cut)
-        served = {record.id for record in records} if is_cut else None
-        self._give([ask for ask in asks if served is None or ask.entry.memory_id in served], records)
+        # It may also show entries that asked after it was planned. That it lacks one of those means nothing.
+        served = {record.id for record in records}
+        sure, others = ([], asks + self._asks) if is_cut else (asks, self._asks)
+        self._give(sure + [ask for ask in others if ask.entry.memory_id in served], records)
+        self._asks = [ask for ask in self._asks if not ask.answer.done()]
         return [ask for ask in asks if not ask.answer.done()]
 
     def _give(self, batch: list[_Ask], records: list[Record]) -> None:
@@ -256,6 +261,7 @@ class Reader:
         for entry, answer in batch:
             if not answer.done():
                 answer.set_result(served.get((entry.memory_id or "", entry.key)))
+        self._last_answered = len(batch)
         if records:
             self._mended()
 

@@ -63,6 +63,31 @@ async def test_the_entries_behind_a_read_share_one_listing_of_their_common_prefi
     assert [seen.query.get("prefix") for seen in reads(brain)] == [None, "/tick/"]
 
 
+@both
+async def test_a_listing_confirms_the_later_entries_that_it_shows_and_no_others(rig, brain):
+    first = brain.inject(Fault.hold(), on="read")
+    postings = [asyncio.create_task(rig.post("/first"))]
+    await first.reached.wait()
+    postings += [asyncio.create_task(rig.post(key)) for key in ("/tick/1", "/tick/2")]
+    await in_state(rig, State.POSTED, 3)
+    listing = brain.inject(Fault.hold(), on="read")
+    first.release()
+    await listing.reached.wait()
+    await postings[0]
+    postings += [asyncio.create_task(rig.post(key)) for key in ("/tick/3", "/status/3")]
+    await in_state(rig, State.POSTED, 4)
+
+    listing.release()
+    answers = await asyncio.gather(*postings)
+
+    assert {answer.status for answer in answers} == {201}
+    [_, shared, own] = reads(brain)
+    assert (shared.query["prefix"], own.target) == (
+        "/tick/",
+        f"/api/memories/{answers[-1].json['id']}?namespace=h3",
+    )
+
+
 async def held_post(rig, brain, monkeypatch):
     """A write whose POST is in flight, after a read whose time lets the next wait for as long as it may."""
     monkeypatch.setattr(readback, "_FOR_POSTS", 10**9)
