@@ -31,6 +31,7 @@ class Costs:
 
     def __init__(self) -> None:
         self._scan: float | None = None
+        self._scans = 0
         self._row = 40e-6  # August's, until one has been measured
         # A prefix that has not been listed is taken for narrow. `most_rows` bounds what that can cost.
         self._rows: dict[str, float] = {}
@@ -40,6 +41,10 @@ class Costs:
         if rows < _FEW_ROWS:
             # A read that queued behind writes took their time too, so only a lasting rise counts.
             self._scan = min(seconds, _FASTEST_RISE * (self._scan or seconds))
+            self._scans += 1
+        elif self._scan and self._scans == 1:
+            # The first read often queues so. Taken at its word, it would make rows seem cheap for good.
+            self._scan = min(self._scan, max(seconds - rows * self._row, seconds / 2))
         elif self._scan is not None and seconds > self._scan:
             # One slow scan must not pass for dear rows: a listing that is avoided is never measured again.
             self._row = min((self._row + (seconds - self._scan) / rows) / 2, _FASTEST_RISE * self._row)

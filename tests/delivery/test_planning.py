@@ -84,10 +84,32 @@ async def test_november_is_asked_only_for_what_is_newer_than_the_sends(rig, brai
 
 def test_one_slow_listing_does_not_rule_its_prefix_out():
     costs = measured(1)
+    costs.learn(None, 1, 1)
 
     costs.learn("/", 10_000, 5)
 
     assert [read.prefix for read in costs.plan(TWO_FAMILIES)] == ["/"]
+
+
+@pytest.mark.parametrize(
+    ("first_read", "listing", "expected"),
+    [(0.5, 0.45, ["/status/", "/tick/"]), (0.5, 0.3, ["/status/", "/tick/"]), (1.3, 1.7, ["/"])],
+    ids=["it had queued", "and rows are cheaper than thought", "scans are dear"],
+)
+def test_a_wide_listing_shows_whether_the_first_read_was_a_true_scan(first_read, listing, expected):
+    costs = measured(first_read)
+
+    costs.learn("/", 10_000, listing)
+
+    assert [read.prefix for read in costs.plan(TWO_FAMILIES)] == expected
+
+
+def test_rows_that_are_cheaper_than_thought_do_not_lead_to_a_scan_for_each_key():
+    costs = measured(1.4)
+
+    costs.learn("/", 50_000, 1.9)
+
+    assert [read.prefix for read in costs.plan(UNRELATED)] == ["/"]
 
 
 def test_the_first_listing_is_bounded_too():
