@@ -1,7 +1,7 @@
 # Choose one layout; docs/deployment.md explains both.
 #
 #   --profile host     DuckBrain on the host's loopback
-#   --profile sibling  DuckBrain as a service here; needs DUCKBRAIN_IMAGE and DUCKBRAIN_AUTH
+#   --profile sibling  DuckBrain as a service here; set DUCKBRAIN_IMAGE, and DUCKBRAIN_AUTH to none or apikey
 
 name: duckbrain-proxy
 
@@ -61,9 +61,9 @@ services:
     profiles: [sibling]
     # Your own image of DuckBrain. Not marked as required, which would bind the host layout too.
     image: ${DUCKBRAIN_IMAGE:-}
-    # No default is right: `apikey`, November's, refuses everybody until keys are mounted, and `none`, August's,
-    # would silently open a server that has keys. So whoever gives an image must choose.
-    command: [http, --port=3000, --bind-all, "--auth=${DUCKBRAIN_IMAGE:+${DUCKBRAIN_AUTH:?apikey or none}}"]
+    # November asks for API keys by default, so it needs DUCKBRAIN_AUTH=none or its keys mounted. A default
+    # of `none` here would silently open a server that has keys.
+    command: [http, --port=3000, --bind-all, "${DUCKBRAIN_AUTH:+--auth=${DUCKBRAIN_AUTH}}"]
     # No published port and a network of its own: callers must not go round the proxy, and --bind-all turns
     # off DuckBrain's check of Host.
     networks: [upstream]

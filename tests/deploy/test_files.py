@@ -122,8 +122,8 @@ def test_the_build_is_given_all_that_the_package_is_made_from():
     assert needed <= set(" ".join(copies).split()) <= set(let_in)
 
 
-def test_nothing_rests_on_a_default_or_a_name_in_which_the_generations_differ():
-    assert re.search(r'"--auth=\$\{DUCKBRAIN_IMAGE:\+\$\{DUCKBRAIN_AUTH:\?', service("duckbrain"))
+def test_either_generation_can_be_deployed():
+    assert '"${DUCKBRAIN_AUTH:+--auth=${DUCKBRAIN_AUTH}}"]' in service("duckbrain")
     assert set(one(r"^After=(.*)", UNIT).split()) == {"duckbrain.service", "duckbrain-http.service"}
     assert all("DUCKBRAIN_API_KEY:" in service(name) for name in ("proxy", "proxy-on-host"))
 
