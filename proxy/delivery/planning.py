@@ -31,18 +31,18 @@ class Costs:
 
     def __init__(self) -> None:
         self._scan: float | None = None
-        self._scans = 0
+        self._reads = 0
         self._row = 40e-6  # August's, until one has been measured
         # A prefix that has not been listed is taken for narrow. `most_rows` bounds what that can cost.
         self._rows: dict[str, float] = {}
 
     def learn(self, prefix: str | None, rows: int, seconds: float, *, is_cut: bool = False) -> None:
         """`prefix` is None for a read by id. `is_cut` if the listing was left unfinished at `rows`."""
+        self._reads += 1
         if rows < _FEW_ROWS:
             # A read that queued behind writes took their time too, so only a lasting rise counts.
             self._scan = min(seconds, _FASTEST_RISE * (self._scan or seconds))
-            self._scans += 1
-        elif self._scan and self._scans == 1:
+        elif self._scan and self._reads == 2:
             # The first read often queues so. Taken at its word, it would make rows seem cheap for good.
             self._scan = min(self._scan, max(seconds - rows * self._row, seconds / 2))
         elif self._scan is not None and seconds > self._scan:

@@ -112,6 +112,15 @@ def test_rows_that_are_cheaper_than_thought_do_not_lead_to_a_scan_for_each_key()
     assert [read.prefix for read in costs.plan(UNRELATED)] == ["/"]
 
 
+def test_rows_are_found_dear_although_every_read_is_wide():
+    costs = measured(0.3)
+
+    for _ in range(3):
+        costs.learn("/", 5000, 1.8)
+
+    assert [read.prefix for read in costs.plan(TWO_FAMILIES)] == ["/status/", "/tick/"]
+
+
 def test_the_first_listing_is_bounded_too():
     [wide] = Costs().plan(TWO_FAMILIES)
 
