@@ -147,7 +147,7 @@ def _order(trace):
             if (
                 first.ended < second.began
                 and _has_passed(trace, second, landed[second.entry_id], landed[first.entry_id])
-                and not _may_join_an_earlier(trace, second)
+                and not _may_join_an_earlier(trace, second, landed[second.entry_id])
                 and not _was_asked_again(trace, first, landed[first.entry_id], since=second.began)
             ):
                 yield "out of order", f"{second.tag} began after {first.tag} ended, and landed before it"
@@ -167,15 +167,19 @@ def _has_passed(trace, call, line, other):
     )
 
 
-def _may_join_an_earlier(trace, call):
+def _may_join_an_earlier(trace, call, line):
     """Whether this call may be answered with a record that later ones have followed."""
     write = call.write
     if call.is_retry and write.is_known_again:
         return True
     # A replayed spool joins its entries where they stand. `_last_values` sees to it that it ends well.
     mine = [each for each in trace.calls_at[write.place] if each.write.agent == write.agent]
-    asked = Counter(each.write.request for each in mine if each.began <= call.began)
-    return write.agent and asked[write.request] > 1 and sum(times > 1 for times in asked.values()) > 1
+    is_repeat = any(
+        each is not call and each.began <= call.began and write.may_repeat(each.write) for each in mine
+    )
+    # Only the second repeat shows a replay. It puts the first one's entry back, if that is still to be sent.
+    asked = Counter(each.write.request for each in mine if each.began <= max(call.began, line.at))
+    return write.agent and is_repeat and sum(times > 1 for times in asked.values()) > 1
 
 
 def _was_asked_again(trace, call, line, *, since):

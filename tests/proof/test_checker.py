@@ -242,3 +242,25 @@ def test_records_must_stand_in_the_order_of_their_writes(script):
 
     # By the outbox, and by what the callers saw.
     assert script.verdict() == {"out of order": 2, "wrong last value": 1}
+
+
+@pytest.mark.parametrize(("repeated", "expected"), [("AB", 0), ("A", 2)])
+def test_a_repeat_may_land_before_later_writes_only_in_a_replay(script, repeated, expected):
+    firsts = {content: script.begin(Write("/k", content, agent=SCHEDULER)) for content in "ABC"}
+    for call in firsts.values():
+        script.record(call, State.PENDING)
+        call.ended, call.status = script.tick(), 503
+    for content in repeated:
+        script.join(firsts[content].write, firsts[content])
+    for call in firsts.values():
+        script.record(call, State.CONFIRMED, script.post(call).id)
+
+    assert script.verdict()["out of order"] == expected
+
+
+def test_a_write_without_an_idempotency_key_may_repeat_one_with_a_key_but_not_the_reverse():
+    plain, keyed = Write("/k", "A"), Write("/k", "A", headers={"Idempotency-Key": "a"})
+
+    assert plain.may_repeat(keyed)
+    assert not keyed.may_repeat(plain)
+    assert not Write("/k", "B").may_repeat(keyed)

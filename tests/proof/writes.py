@@ -1,7 +1,7 @@
 """What a caller wants done, and how its requests and their answers are spelt in REST and in MCP."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 # It has its key to itself, and replays what failed in order.
 SCHEDULER = "scheduler"
@@ -83,6 +83,11 @@ class Write:
     def request(self):
         """Equal for two writes that the proxy cannot tell apart."""
         return (self.method, self.target, self.body(), *self.headers.items())
+
+    def may_repeat(self, earlier):
+        """Without an `Idempotency-Key`, it may also join a write that had one."""
+        unkeyed = {name: value for name, value in earlier.headers.items() if name != "Idempotency-Key"}
+        return self.request in (earlier.request, replace(earlier, headers=unkeyed).request)
 
     @property
     def is_known_again(self):
