@@ -70,6 +70,7 @@ VIEWS = [
     # A fifth of all entries have this prefix, and no recent one does.
     "entries?key=/project/retired/",
     "entries?namespace=h3&key=/project/retired/",
+    "entries?namespace=h3&key=/project/h3/",
 ]
 
 

@@ -24,7 +24,8 @@ _IS_FINISHED = "(state = 'confirmed' OR state = 'rejected' OR state = 'discarded
 # A range, not LIKE: `%` and `_` are ordinary characters in a key. No UTF-8 byte is 0xff.
 _HAS_PREFIX = "key >= ? AND key < ? || x'ff'"
 _BY_ID, _BY_KEY, _BY_BLOCK = "NOT INDEXED", "INDEXED BY entries_by_key", "INDEXED BY entries_by_block"
-# The ids in one block of that index.
+_BY_NAMESPACE_BLOCK = "INDEXED BY entries_by_namespace_block"
+# The ids in one block of those two indexes.
 _BLOCK = 4096
 
 
@@ -172,6 +173,8 @@ class Listing(Rows):
             return _BY_ID
         if len(parts) == 1 and _BY_KEY not in parts:
             return next(iter(parts))
+        if len(parts) == 2 and wanted.namespace is not None and wanted.key_prefix:
+            return _BY_NAMESPACE_BLOCK
         sizes = {}
         for index, part in parts.items():
             where, values = part.as_sql()
@@ -207,11 +210,11 @@ class Listing(Rows):
             source, column = f"({troubles}) CROSS JOIN entries {_BY_ID} ON id = entry_id", "entry_id"
         sql = f"SELECT id FROM {source} WHERE {column} >= ? AND {column} < ? AND {where}"
         values = [*(wanted.finding or ()), span.start, span.stop, *values]
-        if index != _BY_BLOCK:
+        if index not in (_BY_BLOCK, _BY_NAMESPACE_BLOCK):
             return [
                 each for (each,) in self._rows(f"{sql} ORDER BY {column} {order} LIMIT ?", [*values, limit])
             ]
         sql += f" AND id / {_BLOCK} = ? ORDER BY id {order} LIMIT ?"
-        blocks = range(span[0] // _BLOCK, span[-1] // _BLOCK + 1)[:: -1 if order == "DESC" else 1]
+        blocks = range(span.start // _BLOCK, span.stop // _BLOCK + 1)[:: -1 if order == "DESC" else 1]
         ids = (each for block in blocks for (each,) in self._rows(sql, [*values, block, limit]))
         return list(islice(ids, limit))

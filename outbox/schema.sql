@@ -1,4 +1,4 @@
--- Format 3 of the outbox. Times are seconds since the epoch. `migrations/` must lead to the same.
+-- Format 4 of the outbox. Times are seconds since the epoch. `migrations/` must lead to the same.
 
 CREATE TABLE settings (
     name  TEXT PRIMARY KEY,
@@ -83,6 +83,7 @@ CREATE INDEX entries_by_namespace ON entries (namespace, id, key);
 CREATE INDEX entries_by_key ON entries (key, position, namespace);
 -- The keys of each block of ids, so that a prefix's newest entries are found without reading all of its own.
 CREATE INDEX entries_by_block ON entries (id / 4096, key, namespace);
+CREATE INDEX entries_by_namespace_block ON entries (id / 4096, namespace, key);
 CREATE INDEX entries_by_age ON entries (created_at);
 CREATE INDEX entries_by_memory_id ON entries (memory_id) WHERE memory_id IS NOT NULL;
 CREATE INDEX entries_by_idempotency ON entries (idempotency) WHERE idempotency IS NOT NULL;

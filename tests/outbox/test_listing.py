@@ -76,3 +76,18 @@ def test_the_newest_of_an_old_prefix_cost_the_same_however_many_it_has(database,
         return len(taken)
 
     assert steps("/many/") < 1.2 * steps("/few/")
+
+
+def test_a_prefix_costs_nothing_for_the_entries_that_it_has_in_other_namespaces(database, edits, monkeypatch):
+    monkeypatch.setattr(listing, "_FEW", 20)
+    for number in range(200):
+        add(edits, State.CONFIRMED, f"/own/{number}", namespace="h3")
+        add(edits, State.CONFIRMED, f"/other/{number}", namespace="other")
+
+    def steps(prefix):
+        taken = []
+        database.connection.set_progress_handler(lambda: taken.append(1), 1)
+        assert edits.newest_ids(Filter(namespace="h3", key_prefix=prefix), 4) == []
+        return len(taken)
+
+    assert steps("/other/") < 1.2 * steps("/none/")
