@@ -90,8 +90,9 @@ class Trip:
             entry, is_head = await self._outbox.read(self._load)
             if entry is None:
                 return None
-            if entry.removes and (left := await self._outbox.read(self._time_left)):
-                delivery.start_by = max(delivery.start_by, monotonic() + left)
+            asked = monotonic()  # or a slow read would move `start_by` past the desk's timer for it
+            if entry.removes and (left := await self._outbox.read(partial(self._time_left, at=self._now()))):
+                delivery.start_by = max(delivery.start_by, asked + left)
             self._is_head = is_head
             self._see(entry)
         is_changed = version != self._version
@@ -111,8 +112,8 @@ class Trip:
         entry = queries.entry(self.delivery.entry_id)
         return entry, entry is not None and (entry.state is not State.PENDING or queries.is_head(entry))
 
-    def _time_left(self, queries: Queries) -> float:
-        return Waiters(queries).time_left(self.delivery.entry_id, at=self._now())
+    def _time_left(self, queries: Queries, at: float | None = None) -> float:
+        return Waiters(queries).time_left(self.delivery.entry_id, at=at or self._now())
 
     async def is_awaited_elsewhere(self) -> bool:
         with suppress(OutboxError):  # the reply must not be lost over it

@@ -13,6 +13,7 @@ from outbox.listing import Filter
 from outbox.locks import DriverBusy, has_driver, has_server, standby_lock
 from outbox.states import State
 from outbox.store import open_outbox
+from outbox.waiters import Waiters
 from proxy.delivery.binding import WrongUpstream
 from proxy.delivery.resident import RefusedHere, open_resident
 from proxy.delivery.submission import NotStarted
@@ -155,6 +156,24 @@ async def test_a_forget_that_misses_its_turn_is_never_carried_out(resident, brai
     assert (outcome.entry.state, outcome.entry.cause_code) == (State.REJECTED, Code.NOT_CARRIED_OUT)
     await drained(resident)
     assert len(brain.records("h3")) == 2
+
+
+async def test_a_slow_read_does_not_put_off_giving_up_a_forget(alone, brain, virtual_clock, monkeypatch):
+    monkeypatch.setattr("proxy.delivery.desk._TIME_TO_GIVE_UP", 2)
+    made = await take(alone, post())
+    delay(brain, 12)
+    await take(alone, post(content="later"), within=0.5)
+    time_left, stalls = Waiters.time_left, [1.5]
+
+    def slow_once(*arguments, **options):
+        left = time_left(*arguments, **options)
+        virtual_clock.leap(stalls.pop() if stalls else 0)
+        return left
+
+    monkeypatch.setattr(Waiters, "time_left", slow_once)
+    outcome = await forget(alone, made.entry.memory_id, within=8)
+
+    assert (outcome.entry.cause_code, stalls) == (Code.NOT_CARRIED_OUT, [])
 
 
 @pytest.mark.parametrize("seconds", [1, 4], ids=["within the grace", "past the grace"])
