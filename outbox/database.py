@@ -136,10 +136,14 @@ class Database:
         """Call between the transactions of a long job. The write lock has no queue, and a server polls it."""
         time.sleep(5 * POLL)
 
-    def shrink(self) -> None:
-        """Pruned pages leave the file only at a checkpoint, and an idle outbox would not come to one."""
+    def shrink(self) -> bool:
+        """Pruned pages leave the file only at a checkpoint, and an idle outbox would not come to one.
+
+        Gives False if a reader held it up.
+        """
         with explained(self._path), self._lock.held():
-            self.connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+            [(busy, logged, moved)] = self.connection.execute("PRAGMA wal_checkpoint(PASSIVE)")
+        return not busy and moved == logged
 
     def _apply(self, changes: Sequence[Change], failed: dict[int, Exception]) -> list[object] | None:
         """A change that fails is undone alone. A disk that fails takes the whole batch with it.

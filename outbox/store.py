@@ -171,9 +171,9 @@ class Outbox:
         if size == _ROOM_FOR_A_WRITE:
             self._has_failed = False
 
-    async def shrink(self) -> None:
+    async def shrink(self) -> bool:
         self._check_open()
-        await self._run(self._database.shrink)
+        return await self._run(self._database.shrink)
 
     async def _write_queued(self) -> None:
         try:

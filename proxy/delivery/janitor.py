@@ -29,6 +29,7 @@ class Janitor:
 
     async def run(self) -> None:
         """Runs for ever."""
+        is_shrunk = True
         while True:
             self._grown = 0
             self._due.clear()
@@ -39,8 +40,8 @@ class Janitor:
                     lambda edits: prune_some(edits, self._bounds, now=self._now())
                 ):
                     pruned += some
-                if pruned:
-                    await self._outbox.shrink()
+                if pruned or not is_shrunk:
+                    is_shrunk = await self._outbox.shrink()
             if pruned:
                 log.info("outbox.pruned", entries=pruned)
             with suppress(TimeoutError):

@@ -1,6 +1,10 @@
 """A running proxy within its bounds, and `outbox prune`."""
 
+import sqlite3
+from contextlib import closing
+
 import pytest
+from structlog.testing import capture_logs
 
 from outbox.bounds import Bounds, remembered
 from outbox.errors import OutboxError
@@ -75,7 +79,8 @@ async def test_the_proxy_prunes_for_age_by_itself(idle_rig):
     assert await rig.until(lambda entries: not entries) == []
 
 
-async def test_the_proxy_prunes_for_size_by_itself_and_the_file_shrinks(rig):
+async def test_the_proxy_prunes_for_size_by_itself_and_the_file_shrinks(rig, monkeypatch):
+    monkeypatch.setattr("proxy.delivery.janitor._LONGEST_PAUSE", 1)
     for number in range(20):
         await rig.post(f"/tick/{number}", TEXT)
     await rig.stop()
@@ -85,6 +90,23 @@ async def test_the_proxy_prunes_for_size_by_itself_and_the_file_shrinks(rig):
 
     await eventually(lambda: rig.settings.outbox.stat().st_size < before / 2)
     assert (await rig.entries())[-1].key == "/tick/19"
+
+
+async def test_the_file_shrinks_once_a_reader_of_the_pruned_entries_has_gone(rig, monkeypatch):
+    monkeypatch.setattr("proxy.delivery.janitor._LONGEST_PAUSE", 1)
+    for number in range(20):
+        await rig.post(f"/tick/{number}", TEXT)
+    await rig.stop()
+    before = rig.settings.outbox.stat().st_size
+
+    with closing(sqlite3.connect(rig.settings.outbox)) as reader, capture_logs() as logs:
+        reader.execute("BEGIN")
+        reader.execute("SELECT count(*) FROM entries").fetchall()
+        await rig.start(bounds=Bounds(max_size=200_000))
+        await eventually(lambda: any(each["event"] == "outbox.pruned" for each in logs))
+        assert rig.settings.outbox.stat().st_size >= before
+
+    await eventually(lambda: rig.settings.outbox.stat().st_size < before / 2)
 
 
 async def test_prune_beside_an_idle_proxy_shrinks_the_file_and_keeps_what_is_open(rig, operator):
