@@ -161,9 +161,11 @@ async def test_a_run_after_one_that_died_in_mid_post_adds_no_copy(rig, brain, ve
 
 async def test_a_parked_rewrite_is_resumed(rig, brain, verify):
     await lose_one(rig, brain)
-    brain.inject(Fault.reply(403, {"error": "Forbidden", "code": "FORBIDDEN"}))
+    # It lasts, since a rewrite that is parked before `verify` begins to wait for it is retried at once.
+    brain.inject(Fault.reply(403, {"error": "Forbidden", "code": "FORBIDDEN"}), times=None)
 
     assert "parked" in (await verify("--apply"))["lost"][0]["cause"]
+    brain.clear_faults()
     assert (await verify("--apply"))["exit"] == 0
     assert (len(await rig.entries()), contents(brain, "/lost")) == (3, ["about /lost"])
 
