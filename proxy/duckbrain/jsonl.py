@@ -20,7 +20,8 @@ _TRIES_A_LINE = 16
 
 # With the BOM that joining two files leaves in the middle, and the end-of-file mark of DOS.
 _FILLER = re.compile(rb"(?:[ \t,\x1a\x1e]|\xef\xbb\xbf)*+")
-_EMPTY_LINES = re.compile(rb"(?:%(filler)s(?:\[[\s,]*+\]%(filler)s)*+\n)*+" % {b"filler": _FILLER.pattern})
+# The groups are atomic because before Python 3.11.5 a possessive repeat keeps part of a round that failed.
+_EMPTY_LINES = re.compile(rb"(?>%(filler)s(?>\[[\s,]*+\]%(filler)s)*+\n)*+" % {b"filler": _FILLER.pattern})
 _TOKEN = re.compile(rb'"(?:[^"\\\n]++|\\.)*+"|[{}\[\]"]')
 _VALUE_MAY_FOLLOW = re.compile(rb"[:,\[]\s*+\Z")
 _OPENING = re.compile(rb'\{(?=\s*+")')
