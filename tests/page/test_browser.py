@@ -175,6 +175,26 @@ async def test_a_replaced_write_is_offered_what_works_and_then_heads_the_finishe
     assert tab.faults == []
 
 
+async def test_sending_anyway_from_a_finding_takes_only_the_ticked(rig, brain, open_tab):
+    await park(rig, ["/a", "/b"])
+    for key in ("/a", "/b"):
+        await rig.post(key, "the later value")
+    tab = await open_tab(sign_in_link(rig))
+
+    await press(tab, "Send anyway…", "link")
+    await expect(tab.get_by_label("Tick #2")).to_be_checked()
+    await tab_to(tab, tab.get_by_label("Tick #1"))
+    await tab.keyboard.press("Space")
+    await check(tab)
+    await press(tab, "Send anyway the ticked")
+
+    await expect(tab.get_by_role("status")).to_contain_text("1 entry")
+    assert [each.state for each in await rig.drained()] == ["parked", "confirmed", "confirmed", "confirmed"]
+    assert contents(brain, "/a") == ["the later value"]
+    assert contents(brain, "/b") == ["the later value", "a narration"]
+    assert tab.faults == []
+
+
 async def test_a_retry_with_the_operators_key_sends_only_what_was_shown_and_ticked(rig, brain, open_tab):
     await rig.post("/known", "known", headers=KEY_ONE)
     await begin_outage(rig, brain)
