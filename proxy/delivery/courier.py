@@ -16,7 +16,7 @@ from outbox.sealing import Unsealable
 from outbox.states import Move, State
 from outbox.store import Outbox
 from proxy.delivery import protocol, replays, rewrites, steps
-from proxy.delivery.desk import BY_DESK, Desk
+from proxy.delivery.desk import Desk
 from proxy.delivery.dispatch import Delivery, Dispatcher, lane_of
 from proxy.delivery.holds import Held, Signal, monotonic
 from proxy.delivery.janitor import Janitor
@@ -26,6 +26,7 @@ from proxy.delivery.pacing import THROTTLED, Turn, key_of
 from proxy.delivery.policy import Policy
 from proxy.delivery.protocol import Action, Barred, Blocked, Commit, Event, View, Wait
 from proxy.delivery.readback import Denied, Reader, Readers, secrets_in
+from proxy.delivery.recorder import BY_DESK
 from proxy.delivery.repeats import Admitted
 from proxy.delivery.search import Nowhere, Search
 from proxy.delivery.submission import Outcome, Parcel, Submission, receipt_of

@@ -24,12 +24,13 @@ from outbox.store import Outbox, open_outbox
 from outbox.waiters import Waiters
 from proxy.delivery.binding import Served, bind_for_command, check_bound, served_with
 from proxy.delivery.courier import Courier
-from proxy.delivery.desk import Desk, last_start
+from proxy.delivery.desk import Desk
 from proxy.delivery.dispatch import lane_of
 from proxy.delivery.holds import PAUSED, monotonic
 from proxy.delivery.link import Link
 from proxy.delivery.policy import Policy
 from proxy.delivery.protocol import not_carried_out
+from proxy.delivery.recorder import last_start
 from proxy.delivery.repeats import Admitted
 from proxy.delivery.standby import Standby
 from proxy.delivery.submission import Outcome, Submission

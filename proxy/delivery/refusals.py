@@ -2,7 +2,8 @@
 
 from outbox.causes import Cause, Code
 from outbox.entry import Entry, Headers, Operation, Request
-from proxy.delivery.desk import LARGEST_KEPT, Desk
+from proxy.delivery.desk import Desk
+from proxy.delivery.recorder import LARGEST_KEPT
 from proxy.delivery.repeats import KeyReused
 from proxy.delivery.submission import REFUSED_HERE
 from proxy.duckbrain.body import Refusal

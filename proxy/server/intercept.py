@@ -12,9 +12,9 @@ from outbox.entry import Headers, Operation, Request
 from outbox.errors import OutboxError
 from outbox.narrations import BACKFILL
 from proxy.delivery.courier import Courier
-from proxy.delivery.desk import LARGEST_KEPT, time_to_record
 from proxy.delivery.holds import monotonic
 from proxy.delivery.policy import Policy
+from proxy.delivery.recorder import LARGEST_KEPT, time_to_record
 from proxy.delivery.refusals import as_refusal, keep_refusal
 from proxy.delivery.repeats import KeyReused
 from proxy.delivery.submission import NotStarted, Parcel, Submission, Unprotected

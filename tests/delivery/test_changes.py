@@ -276,7 +276,7 @@ async def test_a_change_of_a_record_whose_entry_is_open_stands(rig, brain, way, 
 async def test_a_change_that_cannot_start_in_time_fails_and_is_never_carried_out(
     rig, brain, way, monkeypatch
 ):
-    monkeypatch.setattr("proxy.delivery.desk._TIME_TO_GIVE_UP", 2)  # so that a busy machine is in time
+    monkeypatch.setattr("proxy.delivery.recorder._TIME_TO_GIVE_UP", 2)  # so that a busy machine is in time
     old = await v1(rig)
     await rig.start(deadline=8)
     held = brain.inject(Fault.hold())

@@ -148,7 +148,7 @@ async def test_a_forget_is_not_queued_through_an_outage(resident, brain):
 
 
 async def test_a_forget_that_misses_its_turn_is_never_carried_out(resident, brain, monkeypatch):
-    monkeypatch.setattr("proxy.delivery.desk._TIME_TO_GIVE_UP", 2)  # so that a busy machine is in time
+    monkeypatch.setattr("proxy.delivery.recorder._TIME_TO_GIVE_UP", 2)  # so that a busy machine is in time
     made = await take(resident, post())
     delay(brain, 12)
     await take(resident, post(content="later"), within=0.5)
@@ -159,7 +159,7 @@ async def test_a_forget_that_misses_its_turn_is_never_carried_out(resident, brai
 
 
 async def test_a_slow_read_does_not_put_off_giving_up_a_forget(alone, brain, virtual_clock, monkeypatch):
-    monkeypatch.setattr("proxy.delivery.desk._TIME_TO_GIVE_UP", 2)
+    monkeypatch.setattr("proxy.delivery.recorder._TIME_TO_GIVE_UP", 2)
     made = await take(alone, post())
     delay(brain, 12)
     await take(alone, post(content="later"), within=0.5)
