@@ -6,6 +6,7 @@ the manifest, in its order, and one whole object to a line.
 
 import codecs
 import os
+from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -14,11 +15,12 @@ from typing import NamedTuple
 
 import orjson
 
-from proxy.duckbrain.inference import SAMPLED_FILES, Found, Guess, Misfit, Place
+from proxy.duckbrain.inference import File, Guess, Misfit
 from proxy.duckbrain.jsonl import Row, loads, objects
 from proxy.duckbrain.write import DOMAINS
 
 MANIFEST = "manifest.json"
+LACKS_NEWLINE = "lacks its newline, so the next write will be glued to it"
 # Of each cause. One bad caller can leave the same fault in every line.
 _MOST_KEPT = 10
 
@@ -65,35 +67,48 @@ class Examined:
             self.damage.append(damage)
 
 
+class Partitions(NamedTuple):
+    # What a usable manifest lists, as it spells them.
+    listed: list[str]
+    # The other partitions that have files.
+    unlisted: list[str]
+    damage: list[Damage]
+
+    @property
+    def read(self) -> list[str]:
+        """The folders of `listed`, in the order in which DuckBrain reads them."""
+        return [os.path.normpath(each.lstrip("/")) for each in self.listed]
+
+
 def examine(folder: Path, *, has_columns: bool, progress: Callable[[str], None] = lambda _: None) -> Examined:
     """With `has_columns`, as for August, records are held against the guessed types. Raises `OSError`."""
-    examined, guess = Examined(folder), Guess()
-    files = [
-        f"{partition}/{name}"
-        for partition in _partitions(examined)
-        for name in _names(folder / partition)
-        if name.endswith(".jsonl")
+    examined, guess, found = Examined(folder), Guess(), partitions(folder)
+    for damage in found.damage:
+        examined.note(damage)
+    has_manifest = not any(damage.file == MANIFEST for damage in found.damage)
+    names = [
+        name for each in (found.read if has_manifest else found.unlisted) for name in chunks(folder, each)
     ]
-    added, removed = set[str](), set[str]()
-
-    def note(found: Iterator[Found] | list[Found]) -> None:
-        for cause, place, what in found:
-            examined.note(Damage(cause, *place, what))
-
-    def rows(names: list[str]) -> Iterator[tuple[Row, Place]]:
-        for name in names:
-            examined.files += 1
-            progress(f"reading the store: {examined.files:,} of {len(files):,} files")
-            for row, place in _rows(examined, name):
-                (removed if row.get("action") == "tombstone" else added).add(str(row.get("id")))
-                if has_columns:
-                    yield row, place
-
-    for row, place in rows(files[:SAMPLED_FILES]):
-        guess.learn(row, place)
-    note(guess.settle())
-    for row, place in rows(files[SAMPLED_FILES:]):
-        note(guess.misfits(row, place))
+    added, removed, files = set[str](), set[str](), list[File]()
+    for name in names:
+        examined.files += 1
+        progress(f"reading the store: {examined.files:,} of {len(names):,} files")
+        shapes, numbers = array("I"), array("I")
+        for number, _, line in lines(folder, name):
+            row = parse(line)
+            if not isinstance(row, dict):
+                examined.note(Damage(row[0], name, number, row[1]))
+                continue
+            if not line.endswith(b"\n"):
+                examined.note(Damage(Harm.NO_NEWLINE, name, number, LACKS_NEWLINE))
+            (removed if row.get("action") == "tombstone" else added).add(str(row.get("id")))
+            if has_columns:
+                shapes.append(guess.shape(row))
+                numbers.append(number)
+        files.append(File(name, shapes, numbers))
+    for misfit in guess.misfits(files):
+        other = f" ({misfit.other})" if misfit.other else ""
+        examined.note(Damage(misfit.cause, *misfit.place, misfit.what + other))
     examined.live_records, examined.tombstones = len(added - removed), len(removed)
     return examined
 
@@ -105,57 +120,61 @@ def _names(folder: Path) -> list[str]:
         return []
 
 
-def _partitions(examined: Examined) -> list[str]:
-    """Those that the manifest lists or, if it is unusable, those that it should."""
-    folder, on_disk = examined.folder, []
+def chunks(folder: Path, partition: str) -> list[str]:
+    """The files of a partition that DuckBrain reads, in its order, relative to `folder`."""
+    return [f"{partition}/{name}" for name in _names(folder / partition) if name.endswith(".jsonl")]
+
+
+def partitions(folder: Path) -> Partitions:
+    on_disk, damage = [], []
     for partition in (f"{domain}/{month}" for domain in DOMAINS for month in _names(folder / domain)):
         names = _names(folder / partition)
         if any(name.endswith(".jsonl") for name in names):
             on_disk.append(partition)
         for name in (name for name in names if name.endswith(".parquet")):
-            examined.note(Damage(Harm.PARQUET, f"{partition}/{name}", None, "is Parquet, which no read sees"))
+            damage.append(Damage(Harm.PARQUET, f"{partition}/{name}", None, "is Parquet, which no read sees"))
+
+    def unusable(cause: Harm, what: str, line: int | None = None) -> Partitions:
+        return Partitions([], on_disk, [*damage, Damage(cause, MANIFEST, line, what)])
+
     try:
         manifest = loads((folder / MANIFEST).read_bytes())
     except FileNotFoundError:
-        if on_disk:
-            examined.note(Damage(Harm.NO_MANIFEST, MANIFEST, None, "is missing, so no partition is read"))
-        return on_disk
+        if not on_disk:
+            return Partitions([], [], damage)
+        return unusable(Harm.NO_MANIFEST, "is missing, so no partition is read")
     except ValueError as error:
-        examined.note(
-            Damage(Harm.BAD_MANIFEST, MANIFEST, getattr(error, "lineno", None), "is not valid JSON")
-        )
-        return on_disk
+        return unusable(Harm.BAD_MANIFEST, "is not valid JSON", getattr(error, "lineno", None))
     listed = manifest.get("partitions") if isinstance(manifest, dict) else None
     if not isinstance(listed, list) or not all(
         isinstance(each, str) and each.isprintable() for each in listed
     ):
-        examined.note(Damage(Harm.BAD_MANIFEST, MANIFEST, None, "has no list of partitions"))
-        return on_disk
-    partitions = [os.path.normpath(each.lstrip("/")) for each in listed]
-    for partition in (each for each in on_disk if each not in partitions):
-        examined.note(Damage(Harm.UNLISTED, partition, None, f"is not in {MANIFEST}, so it is not read"))
-    return partitions
+        return unusable(Harm.BAD_MANIFEST, "has no list of partitions")
+    read = set(Partitions(listed, [], []).read)
+    unlisted = [each for each in on_disk if each not in read]
+    damage += (
+        Damage(Harm.UNLISTED, each, None, f"is not in {MANIFEST}, so it is not read") for each in unlisted
+    )
+    return Partitions(listed, unlisted, damage)
 
 
-def _rows(examined: Examined, name: str) -> Iterator[tuple[Row, Place]]:
-    path = examined.folder / name
-    if not path.is_file():  # opening a pipe would block
+def lines(folder: Path, name: str) -> Iterator[tuple[int, int, bytes]]:
+    """Each line that is not blank, after its number and the byte at which it starts."""
+    path = f"{folder}/{name}"
+    if not os.path.isfile(path):  # noqa: PTH113 - opening a pipe would block
         return
-    with path.open("rb") as file:
+    with open(path, "rb") as file:  # noqa: PTH123 - a Path costs more than reading a one-line file
+        end = 0
         for number, line in enumerate(file, start=1):
-            if not line.strip():
-                continue
-            row = _parse(line.removeprefix(codecs.BOM_UTF8) if number == 1 else line)
-            if not isinstance(row, dict):
-                examined.note(Damage(row[0], name, number, row[1]))
-                continue
-            if not line.endswith(b"\n"):
-                what = "lacks its newline, so the next write will be glued to it"
-                examined.note(Damage(Harm.NO_NEWLINE, name, number, what))
-            yield row, Place(name, number)
+            end += len(line)
+            if number == 1:
+                line = line.removeprefix(codecs.BOM_UTF8)
+            if line and not line.isspace():
+                yield number, end - len(line), line
 
 
-def _parse(line: bytes) -> Row | tuple[Harm, str]:
+def parse(line: bytes) -> Row | tuple[Harm, str]:
+    """The row, or why DuckBrain cannot read the line."""
     try:
         row = orjson.loads(line)
     except orjson.JSONDecodeError:

@@ -14,7 +14,7 @@ _PROGRESS_EVERY = 500
 
 
 class StoreError(Exception):
-    """The store cannot be read in full. The message names the cause."""
+    """The store cannot be read in full, or changed. The message names the cause."""
 
 
 @dataclass
@@ -56,7 +56,7 @@ def _read(folder: Path, progress: Callable[[str], None]) -> Stored:
     latest: dict[str, Record] = {}
     tombstones: dict[str, Record] = {}
     without_id: list[Record] = []
-    for count, name in enumerate(_files(str(folder), "", {os.path.realpath(folder)})):
+    for count, name in enumerate(data_files(folder)):
         if not count % _PROGRESS_EVERY:
             progress(f"reading the store: {count:,} files")
         if name.endswith(".parquet"):
@@ -87,7 +87,12 @@ def _is_later(record: Record, other: Record) -> bool:
     return time is not None and other_time is not None and time > other_time
 
 
-def _files(root: str, below: str, visited: set[str]) -> Iterator[str]:
+def data_files(folder: Path) -> Iterator[str]:
+    """The JSONL and Parquet files that hold a namespace's records, relative to `folder`. Raises `OSError`."""
+    return _walk(str(folder), "", {os.path.realpath(folder)})
+
+
+def _walk(root: str, below: str, visited: set[str]) -> Iterator[str]:
     """Plain strings, since a `Path` for each of tens of thousands of files costs more than reading them."""
     with os.scandir(f"{root}/{below}") as found:
         entries = sorted(found, key=lambda entry: entry.name)
@@ -98,7 +103,7 @@ def _files(root: str, below: str, visited: set[str]) -> Iterator[str]:
         if entry.is_dir():
             if (real := os.path.realpath(entry.path)) not in visited:
                 visited.add(real)
-                yield from _files(root, f"{name}/", visited)
+                yield from _walk(root, f"{name}/", visited)
         elif name.endswith((".jsonl", ".parquet")) and not name.endswith(".tmp.jsonl") and entry.is_file():
             yield name
 

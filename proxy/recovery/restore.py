@@ -1,0 +1,293 @@
+"""Adds lines to a namespace's files, whether DuckBrain runs or not. Blocking code.
+
+- It only adds: one new file for each partition, and those partitions to the manifest.
+- A line that the files already hold is not added again. So after a crash, or beside another run, a run adds
+  just what is still missing, and a file of ours that was lost or cut is made good like any other.
+- The lines of one memory go in together or not at all, so no record comes back without its tombstone.
+- On August the result is judged as DuckBrain would read it before anything is written.
+"""
+
+import hashlib
+import os
+import re
+import tempfile
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from proxy.duckbrain import damage
+from proxy.duckbrain.damage import MANIFEST, Harm
+from proxy.duckbrain.inference import File, Found, Guess
+from proxy.duckbrain.store import StoreError
+from proxy.duckbrain.write import DOMAINS
+from proxy.recovery import fitting, writing
+
+# The first sorts before DuckBrain's own files, so it stays in August's sample as the partition grows. The
+# second sorts after them, for when the first would push a file that is needed out of the sample.
+_PREFIXES = ("0000-restored-", "restored-")
+RESTORED = re.compile(r"/(?:0000-)?restored-(\d+)-\w+\.jsonl\Z")
+_PARTITION = re.compile(rf"(?:{'|'.join(DOMAINS)})/\w[\w.-]*", re.ASCII)
+_PROGRESS_EVERY = 2000
+_MANIFEST_TRIES = 10
+
+
+class Addition(NamedTuple):
+    memory_id: str
+    # Such as "event/2026-08".
+    partition: str
+    # One or two JSON lines, each ending in a newline: a record, its tombstone, or both.
+    lines: bytes
+
+
+def is_writable(folder: Path) -> bool:
+    """Whether `add` can work on this namespace's folder. It and its parents need not exist yet."""
+    try:
+        there = writing.nearest(folder)
+        model = writing.model_for(folder, "") if there == folder else there
+        may_write = there.is_dir() and os.access(there, os.R_OK | os.W_OK | os.X_OK)
+        return may_write and all(writing.can_hand_over(each.stat()) for each in (there, model))
+    except OSError:
+        return False
+
+
+def add(
+    folder: Path,
+    additions: Iterable[Addition],
+    *,
+    has_columns: bool,
+    progress: Callable[[str], None] = lambda _: None,
+) -> dict[str, str]:
+    """Takes the oldest first. Gives the memory ids that it withheld, each with why. Raises `StoreError`."""
+    with writing.explained(folder), tempfile.TemporaryFile(dir=writing.nearest(folder)) as spool:
+        new = _New(spool, Guess() if has_columns else None)
+        for count, addition in enumerate(additions):
+            if not count % _PROGRESS_EVERY:
+                progress(f"restoring: {count:,} records")
+            new.take(addition)
+        if new.partitions:
+            writing.make_namespace(folder)
+            with writing.locked(folder) as staging:
+                _add(folder, new, staging, progress)
+        return {name: new.withheld[owner] for name, owner in new.ids.items() if owner in new.withheld}
+
+
+class _New:
+    """The lines to add. Their text waits in a file, and a line is its position in these arrays."""
+
+    def __init__(self, spool: IO[bytes], guess: Guess | None) -> None:
+        self.guess = guess
+        self.partitions: dict[str, Sequence[int]] = {}
+        # A line's owner is the number of its memory id.
+        self.ids: dict[str, int] = {}
+        self.withheld: dict[int, str] = {}
+        self.owners, self.shapes, self.hashes = array("I"), array("I"), array("q")
+        self._taken: dict[str, array[int]] = {}
+        self._starts = array("Q", [0])
+        self._spool = spool
+
+    def take(self, addition: Addition) -> None:
+        memory_id, partition, text = addition
+        owner = self.ids.setdefault(memory_id, len(self.ids))
+        if partition not in self._taken:
+            if not _PARTITION.fullmatch(partition):
+                self.withheld[owner] = f"{partition[:80]!r} is not the name of a partition."
+                return
+            self.partitions[partition] = self._taken[partition] = array("I")
+        for line in text.removesuffix(b"\n").split(b"\n"):
+            row = damage.parse(line)
+            if not isinstance(row, dict):
+                self.withheld[owner] = f"DuckBrain could not read its line, which {row[1]}."
+                return
+            self._taken[partition].append(len(self.owners))
+            self.owners.append(owner)
+            self.shapes.append(self.guess.shape(row) if self.guess else 0)
+            self.hashes.append(hash(line))
+            self._starts.append(self._starts[-1] + self._spool.write(line + b"\n"))
+
+    def keep(self, is_wanted: Callable[[int], bool]) -> None:
+        kept = ((name, array("I", filter(is_wanted, lines))) for name, lines in self.partitions.items())
+        self.partitions = {name: lines for name, lines in kept if lines}
+
+    def in_order(self, lines: Sequence[int]) -> Sequence[int]:
+        return fitting.examples_first(lines, self.shapes, self.owners) if self.guess else lines
+
+    def texts(self, lines: Sequence[int]) -> Iterator[bytes]:
+        for line in lines:
+            self._spool.seek(self._starts[line])
+            yield self._spool.read(self._starts[line + 1] - self._starts[line])
+
+
+def _add(folder: Path, new: _New, staging: Path, progress: Callable[[str], None]) -> None:
+    found = _partitions(folder)
+    order = [*found.read, *found.unlisted]
+    present = _read(folder, order, new, progress)
+    order += _most_needed_first([name for name in new.partitions if name not in present], new)
+    prefix = _fit(folder, order, present, new, new.guess) if new.guess else _PREFIXES[0]
+    order = [name for name in dict.fromkeys(order) if name in new.partitions or name in found.unlisted]
+
+    for partition in order:
+        writing.make_folder(folder / partition, staging)
+    # First, because a file in a partition that is not listed would be in the store and not served.
+    _list(folder, order, staging)
+    for partition in (name for name in order if name in new.partitions):
+        progress(f"restoring: writing {partition}")
+        lines, digest = new.in_order(new.partitions[partition]), hashlib.sha256()
+        staging.mkdir()
+        texts = _digested(new.texts(lines), digest.update)
+        writing.write(staging / "lines", texts, writing.model_for(folder, partition))
+        # The hash keeps a backup's file, when that is put back, from replacing another of the same number.
+        name = f"{_stem(partition, prefix, damage.chunks(folder, partition))}-{digest.hexdigest()[:12]}.jsonl"
+        writing.move(staging / "lines", folder / name)
+        staging.rmdir()
+    _list(folder, order, staging)
+
+
+def _digested(texts: Iterator[bytes], update: Callable[[bytes], None]) -> Iterator[bytes]:
+    for text in texts:
+        update(text)
+        yield text
+
+
+def _stem(partition: str, prefix: str, names: Iterable[str]) -> str:
+    """Numbered past every file of ours, so that it is new, and its place among them is known in advance."""
+    numbers = (int(match[1]) for name in names if (match := RESTORED.search(name)))
+    return f"{partition}/{prefix}{max(numbers, default=0) + 1:04}"
+
+
+def _unreadable(folder: Path, file: str, line: int | None, what: str) -> StoreError:
+    return StoreError(
+        f"DuckBrain cannot read the namespace: {folder / file}{f', line {line}' if line else ''} {what}. "
+        "Stop DuckBrain, and `duckbrain-proxy recover --apply` repairs it"
+    )
+
+
+def _partitions(folder: Path) -> damage.Partitions:
+    found = damage.partitions(folder)
+    for each in found.damage:
+        if each.cause is Harm.BAD_MANIFEST:
+            raise _unreadable(folder, each.file, each.line, each.what)
+    return found
+
+
+def _list(folder: Path, needed: list[str], staging: Path) -> None:
+    """DuckBrain rewrites the manifest without a lock, so either of us can drop what the other has added."""
+    for _ in range(_MANIFEST_TRIES):
+        found = _partitions(folder)
+        read = set(found.read)
+        missing = [f"{name}/" for name in dict.fromkeys([*needed, *found.unlisted]) if name not in read]
+        if not missing:
+            return
+        staging.mkdir()
+        text = writing.manifest_text(folder, [*found.listed, *missing])
+        writing.write(staging / MANIFEST, [text], writing.model_for(folder, ""))
+        writing.move(staging / MANIFEST, folder / MANIFEST)
+        staging.rmdir()
+    raise StoreError(f"another process keeps rewriting {folder / MANIFEST}. Try again")
+
+
+def _read(
+    folder: Path, partitions: list[str], new: _New, progress: Callable[[str], None]
+) -> dict[str, list[File]]:
+    """Each partition's files. What they hold already is taken out of `new`."""
+    present: dict[str, list[File]] = {}
+    missing = set(new.hashes)
+    for partition in dict.fromkeys(partitions):
+        progress(f"restoring: reading {partition}")
+        present[partition] = []
+        for name in damage.chunks(folder, partition):
+            shapes, numbers = array("I"), array("I")
+            for number, _, line in damage.lines(folder, name):
+                missing.discard(hash(line.removesuffix(b"\n")))
+                if new.guess:
+                    row = damage.parse(line)
+                    if not isinstance(row, dict):
+                        if line.endswith(b"\n") or _is_still_there(folder, name, line):
+                            raise _unreadable(folder, name, number, row[1])
+                        break
+                    shapes.append(new.guess.shape(row))
+                    numbers.append(number)
+            present[partition].append(File(name, shapes, numbers))
+    new.keep(lambda line: new.hashes[line] in missing and new.owners[line] not in new.withheld)
+    return present
+
+
+def _is_still_there(folder: Path, name: str, last: bytes) -> bool:
+    """A line that DuckBrain is appending can be seen half written."""
+    return (folder / name).read_bytes().endswith(last)
+
+
+def _most_needed_first(partitions: list[str], new: _New) -> list[str]:
+    """Of more than 32 partitions August samples the first, so those that show it something new lead."""
+    seen: set[int] = set()
+    is_known = {}
+    for name in partitions:
+        shapes = {new.shapes[line] for line in new.partitions[name]}
+        is_known[name] = shapes <= seen
+        seen |= shapes
+    return sorted(partitions, key=is_known.__getitem__)
+
+
+def _fit(folder: Path, order: list[str], present: dict[str, list[File]], new: _New, guess: Guess) -> str:
+    """Takes the lines that would do harm out of `new`, and gives the prefix for the files' names."""
+
+    def misfits(prefix: str, added: dict[str, Sequence[int]]) -> Iterator[Found]:
+        files = []
+        for partition in order:
+            there = present.get(partition, [])
+            if lines := new.in_order(added.get(partition, ())):
+                name = _stem(partition, prefix, (file.name for file in there))
+                ours = File(name, [new.shapes[line] for line in lines], lines)
+                there = sorted([*there, ours], key=lambda file: file.name)
+            files += there
+        return guess.misfits(files)
+
+    for prefix in _PREFIXES:
+        if not any(misfits(prefix, new.partitions)):
+            return prefix
+
+    groups = _groups(new)
+
+    def without_harm(prefix: str) -> dict[int, Found]:
+        def trial(taken: set[int]) -> list[tuple[Found, int | None]]:
+            added: dict[str, Sequence[int]] = {
+                name: [line for line in lines if groups[new.owners[line]] in taken]
+                for name, lines in new.partitions.items()
+            }
+            return [
+                (each, groups[new.owners[each.place.line]] if _is_late_and_ours(each) else None)
+                for each in misfits(prefix, added)
+            ]
+
+        out = fitting.left_out(sorted(set(groups.values())), trial)
+        return {owner: out[group] for owner, group in groups.items() if group in out}
+
+    prefix, out = min(((each, without_harm(each)) for each in _PREFIXES), key=lambda pair: len(pair[1]))
+    new.keep(lambda line: new.owners[line] not in out)
+    for misfit in misfits(prefix, new.partitions):
+        raise _unreadable(folder, *misfit.place, misfit.what)
+    reasons = {misfit: _why(misfit) for misfit in set(out.values())}
+    new.withheld |= {owner: reasons[misfit] for owner, misfit in out.items()}
+    return prefix
+
+
+def _groups(new: _New) -> dict[int, int]:
+    """Memories whose lines have the same shapes and partitions share a fate. The oldest has group 0."""
+    looks: dict[int, tuple[str | int, ...]] = {}
+    for name, lines in new.partitions.items():
+        for line in lines:
+            looks[new.owners[line]] = (*looks.get(new.owners[line], ()), name, new.shapes[line])
+    numbers: dict[tuple[str | int, ...], int] = {}
+    return {owner: numbers.setdefault(looks[owner], len(numbers)) for owner in sorted(looks)}
+
+
+def _is_late_and_ours(misfit: Found) -> bool:
+    return not misfit.is_sampled and not misfit.place.file.endswith(".jsonl")
+
+
+def _why(misfit: Found) -> str:
+    harm = "With it DuckBrain could not read the namespace"
+    if misfit.is_sampled:
+        return f"{harm}, since a record {misfit.what}."
+    subject = "it" if _is_late_and_ours(misfit) else f"then {misfit.place}"
+    return f"{harm}, since {subject} {misfit.what}; merging the namespace's files can make room for it."
