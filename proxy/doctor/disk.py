@@ -1,4 +1,4 @@
-"""The checks of where the outbox lies, or will: permissions, free space and file system. Blocking code."""
+"""The checks of where the outbox lies, or will: permissions, space, file system and disk. Blocking code."""
 
 import os
 import re
@@ -13,6 +13,7 @@ from outbox.locks import beside
 from proxy.doctor.findings import Finding, fault, ok, skipped, warning
 
 MOUNTS = Path("/proc/self/mountinfo")
+DEVICES = Path("/sys/dev/block")
 _IN_MEMORY = {"tmpfs", "ramfs", "devtmpfs"}
 _ON_THE_NETWORK = {
     *("nfs", "nfs4", "cifs", "smb3", "smbfs", "9p", "afs", "ceph", "lustre", "vboxsf", "davfs"),
@@ -104,6 +105,31 @@ def check_file_system(outbox: Path) -> Finding:
     if kind.startswith("fuse") or kind == "virtiofs":
         return warning("file-system", f"{kind} may not honour syncs and locks", _MOVE)
     return ok("file-system", kind)
+
+
+def check_apart(outbox: Path, stores: Iterable[Path]) -> Finding:
+    """The outbox and the store are each other's copy, which one disk's failure must not take together."""
+    found = sorted({store for store in stores if os.path.isdir(store)})  # noqa: PTH112
+    if not found:
+        return skipped("disk", "DuckBrain's store is not known; give --store")
+    own = _disks(nearest_folder(outbox).stat().st_dev)
+    for store in found:
+        if own & _disks(store.stat().st_dev):
+            what = f"the outbox and DuckBrain's store {store} are on one disk, so its failure loses both"
+            return warning("disk", what, _MOVE.replace("a local disk", "another local disk"))
+    return ok("disk", "the outbox and DuckBrain's store are on different devices")
+
+
+def _disks(device: int) -> set[Path]:
+    return _beneath(DEVICES / f"{os.major(device)}:{os.minor(device)}")
+
+
+def _beneath(device: Path) -> set[Path]:
+    """The whole disks under a partition, logical volume or array. Any other device stands for itself."""
+    device = device.resolve()
+    if os.path.exists(device / "partition"):  # noqa: PTH110
+        device = device.parent
+    return {disk for part in device.glob("slaves/*") for disk in _beneath(part)} or {device}
 
 
 def _file_system(folder: Path, mounts: str) -> str | None:

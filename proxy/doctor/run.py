@@ -71,6 +71,8 @@ def diagnose(set_up: SetUp, progress: Callable[[str], None]) -> Diagnosis:
     findings += disk.check_permissions(set_up.outbox, set_up.api_key_files)
     findings.append(disk.check_space(set_up.outbox, may_grow_by=contents.may_grow_by))
     findings.append(disk.check_file_system(set_up.outbox))
+    stores = (namespace_folder(each.store, each.namespace).parent for each in projects if each.store)
+    findings.append(disk.check_apart(set_up.outbox, stores))
     return Diagnosis(
         findings, {True: "november", False: "august", None: None}[is_november], visits[0].is_proxy
     )

@@ -5,6 +5,7 @@ import os
 import shutil
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +14,7 @@ from outbox import bounds
 from outbox.database import Database
 from outbox.locks import beside
 from outbox.states import State
+from proxy.doctor import disk
 from tests.entries import add
 
 
@@ -204,3 +206,26 @@ async def test_a_project_of_a_fleet_needs_no_ledger_and_is_given_no_others(comma
     findings = json.loads((await command("--config", config, "--json")).stdout)["findings"]
 
     assert [each["status"] for each in findings if each["check"] == "ledger"] == ["skipped"] * 2
+
+
+async def test_a_store_on_the_outboxs_disk_is_a_warning(doctor, brain):
+    brain.root.mkdir(exist_ok=True)
+
+    assert (await doctor("--store", brain.root)).says("disk", "warning", "on one disk")
+    assert (await doctor())["disk"]["status"] == "skipped"
+
+
+@pytest.mark.parametrize(("volume_on", "status"), [("sda/sda2", "warning"), ("sdb/sdb1", "ok")])
+def test_partitions_and_logical_volumes_count_as_their_disk(tmp_path, monkeypatch, volume_on, status):
+    store = Path("/dev")  # any folder of another device
+    for partition in ("sda/sda1", volume_on):
+        (tmp_path / partition).mkdir(parents=True)
+        (tmp_path / partition / "partition").touch()
+    (tmp_path / "dm-0/slaves").mkdir(parents=True)
+    (tmp_path / "dm-0/slaves/part").symlink_to(tmp_path / volume_on)
+    for folder, device in ((tmp_path, "sda/sda1"), (store, "dm-0")):
+        number = folder.stat().st_dev
+        (tmp_path / f"{os.major(number)}:{os.minor(number)}").symlink_to(tmp_path / device)
+    monkeypatch.setattr(disk, "DEVICES", tmp_path)
+
+    assert disk.check_apart(tmp_path / "outbox.db", [store]).status == status
