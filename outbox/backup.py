@@ -37,7 +37,7 @@ def back_up(path: Path, target: Path) -> dict[State, int]:
 
 def _finish(copy: Path, *, began: float) -> dict[State, int]:
     with closing(sqlite3.connect(copy, isolation_level=None)) as db:
-        # The outbox goes on to deliver these. Once restored, they must be looked for before they are sent.
+        # The outbox goes on to deliver these, and `doubt.py` has their records looked for from this time on.
         db.execute(
             """UPDATE entries SET first_sent_at = ?
             WHERE state IN ('pending', 'parked') AND first_sent_at IS NULL""",

@@ -39,6 +39,7 @@ class Code(StrEnum):
     NOWHERE = "nowhere"
     OVERTAKEN = "overtaken"
     REMOVED = "removed"
+    FROM_BACKUP = "from_backup"
     STILL_SERVED = "still_served"
     ATTEMPTS_SPENT = "attempts_spent"
     DEFECT = "defect"

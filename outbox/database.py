@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar, cast
 
-from outbox import schema
+from outbox import doubt, schema
 from outbox.edits import Edits
 from outbox.errors import OutboxError, explained, unusable
 from outbox.integrity import OpenFiles
@@ -80,6 +80,8 @@ class Database:
         is_blank = schema.is_blank(db, self._path)
         if is_blank:  # it can be chosen only before the first page is written
             db.execute("PRAGMA auto_vacuum = INCREMENTAL")
+        else:
+            doubt.disown_if_copy(db, self._lock)
         if db.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
             raise unusable(self._path, "its file system cannot hold a SQLite WAL; use a local disk")
         db.execute("PRAGMA synchronous = FULL")
@@ -95,6 +97,7 @@ class Database:
             if not self._drives and has_driver(self._path):
                 raise unusable(self._path, "an older release is serving it; restart the proxy with this one")
             schema.upgrade(db)
+        doubt.settle_in(db, self._lock)
 
     def set_synced(self, is_synced: bool) -> None:
         """Whether the commits that follow wait for the disk. One that does takes all before it along."""
@@ -110,14 +113,22 @@ class Database:
             while True:
                 self.edits.updates = []
                 self.connection.execute("BEGIN IMMEDIATE")
+                rows_changed = self.connection.total_changes
                 try:
                     if (results := self._apply(changes, failed)) is not None:
+                        has_changed = self.connection.total_changes != rows_changed
+                        number = doubt.count_commit(self.connection) if has_changed else None
                         self.connection.execute("COMMIT")
                         self._files.check_committed()
+                        if number and self._is_synced:
+                            self._note_synced(number)
                         return results
                 finally:
                     if self.connection.in_transaction:
                         self.connection.execute("ROLLBACK")
+
+    def _note_synced(self, number: int) -> None:
+        self._lock.note_commit(number)
 
     def commit_one(self, change: Callable[[Edits], T]) -> T:
         [result] = self.commit([change])

@@ -17,6 +17,8 @@ _SHORT_WAIT = 0.25
 # What a standby is given to finish its sends and let go.
 _TIME_TO_YIELD = 20.0
 _YIELDS = b"yields"
+# Linux's FS_IOC_GETVERSION.
+_GET_GENERATION = 0x80087601
 
 
 class DriverBusy(OutboxError):
@@ -55,7 +57,23 @@ class WriteLock:
     def __init__(self, path: Path, *, wait: float) -> None:
         self._path = path
         self._wait = wait
+        self.is_new = not beside(path, ".lock").exists()
         self._descriptor = _open(beside(path, ".lock"))
+
+    def identity(self) -> str:
+        """Differs for a copy of the file. Unlike its device and times, it outlasts a mount and a chown."""
+        generation = bytearray(8)
+        with suppress(OSError):  # ext4 gives a deleted file's inode to the next, and counts that here
+            fcntl.ioctl(self._descriptor, _GET_GENERATION, generation)
+        return f"{os.fstat(self._descriptor).st_ino}:{generation.hex()}"
+
+    def last_commit(self) -> int:
+        return int.from_bytes(os.pread(self._descriptor, 7, 0))
+
+    def note_commit(self, number: int) -> None:
+        """Only once that commit is synced, so that no power cut leaves this file ahead of the outbox."""
+        with suppress(OSError):  # a full disk must not stop delivery
+            os.pwrite(self._descriptor, number.to_bytes(7), 0)
 
     @contextmanager
     def held(self) -> Iterator[None]:

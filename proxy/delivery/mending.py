@@ -6,6 +6,7 @@ Each runs inside one transaction and talks to nobody. The driver notices the cha
 from typing import NamedTuple
 
 from outbox.causes import Cause, Code
+from outbox.doubt import Doubts
 from outbox.edits import Edits
 from outbox.entry import Entry, Headers, Operation
 from outbox.sealing import Sealer
@@ -52,7 +53,9 @@ def retry(edits: Edits, entry: Entry, how: Retry, *, at: float) -> Entry:
     draft = _draft(edits, entry, how, at=at) if entry.state is State.REJECTED or how.credential else None
     if draft and entry.state is State.REJECTED:  # the guard may have stopped short of reading these
         named = entry._replace(key=draft.key, namespace=draft.namespace, body_namespace=draft.body_namespace)
-        entry = edits.revise(entry, named._replace(first_sent_at=None))
+        # One from a backup may have been retried there too, so it must be looked for.
+        since = entry.updated_at if Doubts(edits).holds(entry) else None
+        entry = edits.revise(entry, named._replace(first_sent_at=since))
     # One that may be upstream is only looked for. Should it prove absent, the courier asks this again.
     if not (entry.may_be_upstream or entry.removes or how.force) and edits.is_overtaken(entry):
         raise Declined(NEEDS_FORCE)

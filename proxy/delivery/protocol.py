@@ -14,6 +14,9 @@ A *create* has happened when its record is served, a *remove* when its target no
 when both hold. The last two are sent only while their caller could still be waiting. DuckBrain replaces in
 two steps, the removal first. A replace that is proved to have stopped *halfway* goes on as a create,
 however long that takes, since the memory is lost otherwise.
+
+For an entry from a backup, absence is not enough: it may have landed after the backup was made, and been
+deleted or replaced. It is sent only if DuckBrain has never had a record under its key, and parks otherwise.
 """
 
 from dataclasses import replace
@@ -29,6 +32,11 @@ from proxy.delivery.submission import KEY_TAKEN, OVERTAKEN
 from proxy.duckbrain.records import Record
 from proxy.duckbrain.replies import Meaning
 from proxy.duckbrain.write import Write
+
+_FROM_BACKUP = Cause(
+    Code.FROM_BACKUP,
+    "it comes from a backup and its record is not served; it may have been deleted or replaced since",
+)
 
 # Events
 
@@ -96,6 +104,14 @@ class Looked(NamedTuple):
     is_target_old: bool = False
     # Another request has removed that target, or the record of a create.
     is_removed: bool = False
+    # It comes from a backup, and its key has or may have had a record.
+    may_have_landed: bool = False
+
+
+class Unseen(NamedTuple):
+    """A look for an entry from a backup met a namespace that serves nothing, as after its last deletion."""
+
+    why: str
 
 
 class Blocked(NamedTuple):
@@ -111,7 +127,7 @@ class Barred(NamedTuple):
     cause: Cause
 
 
-Event = Due | Replied | Unanswered | Served | Looked | Blocked | Barred
+Event = Due | Replied | Unanswered | Served | Looked | Unseen | Blocked | Barred
 
 # Actions
 
@@ -205,6 +221,8 @@ def decide(view: View, event: Event) -> tuple[View, Action]:
             return _confirm(view, record, write)
         case Looked():
             return _looked(view, event)
+        case Unseen(why):
+            return decide(view, Barred(Cause(Code.FROM_BACKUP, f"it comes from a backup, and {why}")))
         case Blocked(cause, seconds):
             # Two misses with a failed read between them are no proof, and the record may be there by now.
             return view.having(unseen=False, missed=False, cleared=False), Wait(seconds, cause)
@@ -329,6 +347,8 @@ def _looked(view: View, looked: Looked) -> tuple[View, Action]:
         return _commit(
             view, Commit((Move.REJECT,), Cause(Code.KEY_TAKEN, f"{KEY_TAKEN} ({looked.taken_by})"), 412)
         )
+    if looked.may_have_landed and not entry.removes:
+        return decide(view, Barred(_FROM_BACKUP))
     return view.having(cleared=True), Wait()
 
 
@@ -353,6 +373,8 @@ def _absent(view: View, looked: Looked) -> Commit:
         return Commit(park, Cause(Code.REMOVED, f"{absent}, but a caller has asked to remove it"))
     if looked.is_overtaken:  # while it was parked
         return Commit(park, Cause(Code.OVERTAKEN, f"{absent}, but {OVERTAKEN}"))
+    if looked.may_have_landed:
+        return Commit(park, _FROM_BACKUP)
     if view.has_spent_attempts:
         flag = "--retries" if entry.max_attempts else "--max-attempts"
         return Commit(park, Cause(Code.ATTEMPTS_SPENT, f"{absent}, and that was the last ({flag})"))
@@ -367,6 +389,9 @@ def _halfway(entry: Entry, looked: Looked) -> Commit:
     gone = "DuckBrain removed the old record and wrote no new one"
     if looked.is_overtaken:
         return Commit((*miss, Move.PARK), Cause(Code.OVERTAKEN, f"{gone}, but {OVERTAKEN}"), is_halfway=True)
+    if looked.may_have_landed:
+        neither = "it comes from a backup, and DuckBrain serves neither the old record nor the new one"
+        return Commit((*miss, Move.PARK), Cause(Code.FROM_BACKUP, neither), is_halfway=True)
     return Commit(miss, Cause(Code.HALFWAY, f"{gone}; a POST will finish it"), is_halfway=True)
 
 

@@ -107,6 +107,20 @@ class Reader:
         async with self._proving():
             return await self._reads.look(key, since=since, after=after, about=about)
 
+    async def is_unused(self, key: str, *, known: str | None) -> bool:
+        """Whether DuckBrain shows that `key` has never had a record. Raises as `look` does.
+
+        Its list of keys counts only if it has `known`. Else the namespace was deleted, lost or compacted.
+        """
+        async with self._proving():
+            reads = self._reads
+            if await reads.lists(key):
+                return False
+            if known:
+                return await reads.lists(known)
+            # A server that serves records and lists no key has no such list.
+            return bool(await reads.keys(limit=1)) or not await reads.check_readable()
+
     async def find(self, memory_id: str) -> Record | None:
         """Raises as `look` does. A caller's own request is waiting for it, so no back-off holds it up."""
         try:

@@ -7,6 +7,7 @@ two apart is a *credit*: the trace of an identical request that was never answer
 from typing import NamedTuple
 
 from outbox.bounds import check_room
+from outbox.doubt import Doubts
 from outbox.edits import Edits
 from outbox.entry import Entry, Receipt, Request
 from outbox.states import Move, State
@@ -77,6 +78,10 @@ def admit(
             return _join(edits, sent_before, at=at)
     if earlier is None:
         return enter(edits, draft, request, may_send=may_send, is_up=not is_down)
+
+    if earlier.state is not State.CONFIRMED and Doubts(edits).holds(earlier):
+        # An entry from a backup may park, or adopt a record that is no longer the newest.
+        return enter(edits, draft._replace(repeat_of=earlier.id), request, is_up=not is_down)
 
     is_confirmed, rewrite = earlier.state is State.CONFIRMED, replays.rewrite_behind(edits, earlier)
     is_replay = not draft.if_absent and replays.is_replay(

@@ -4,14 +4,16 @@ from functools import partial
 from typing import NamedTuple
 
 from outbox.audit import Audit
-from outbox.entry import Entry
+from outbox.causes import Code, code_of
+from outbox.doubt import Doubts
+from outbox.entry import Entry, Operation
 from outbox.narrations import BACKFILL
 from outbox.queries import Queries
 from outbox.store import Outbox
 from proxy.delivery import replays, rewrites, steps
 from proxy.delivery.holds import Held
-from proxy.delivery.protocol import Looked
-from proxy.delivery.readback import Denied, Readers
+from proxy.delivery.protocol import Looked, Unseen
+from proxy.delivery.readback import Denied, Reader, Readers
 from proxy.delivery.trip import Trip
 from proxy.duckbrain.reads import Look, is_of_earlier_month
 from proxy.duckbrain.records import Record
@@ -30,6 +32,7 @@ class Finding(NamedTuple):
     namespace: str
     look: Look
     record: Record | None
+    may_have_landed: bool = False
 
 
 class Search:
@@ -37,9 +40,15 @@ class Search:
         self._outbox = outbox
         self._readers = readers
 
-    async def looked(self, trip: Trip) -> Looked:
+    async def looked(self, trip: Trip) -> Looked | Unseen:
         """Raises as a call does."""
-        finding, write = await self(trip), (await trip.parcel()).write
+        try:
+            finding, write = await self(trip), (await trip.parcel()).write
+        except Held as held:
+            is_unreadable = code_of(held.cause) is Code.UNREADABLE
+            if is_unreadable and await self._outbox.read(lambda queries: Doubts(queries).holds(trip.entry)):
+                return Unseen(held.cause)
+            raise
         return await self._outbox.read(partial(_looked, trip.entry, write, finding))
 
     async def __call__(self, trip: Trip) -> Finding:
@@ -73,7 +82,9 @@ class Search:
             raise trouble
         if known is None:
             raise Nowhere(_NO_LIST)
-        return misses[known.active]
+        return misses[known.active]._replace(
+            may_have_landed=any(each.may_have_landed for each in misses.values())
+        )
 
     async def _within(self, trip: Trip, namespace: str) -> Finding:
         entry = trip.entry
@@ -88,16 +99,36 @@ class Search:
             about=entry.target_id if entry.removes else None,
         )
         recent = [record.id for record in steps.since_send(entry, look)]
-        owned, overtaken = await self._outbox.read(
-            lambda queries: (queries.owned(namespace, recent), queries.is_overtaken(entry))
+        owned, overtaken, in_doubt = await self._outbox.read(
+            lambda queries: (
+                queries.owned(namespace, recent),
+                queries.is_overtaken(entry),
+                Doubts(queries).holds(entry),
+            )
         )
-        return Finding(
-            namespace, look, steps.own_record(entry, write, look, owned=owned, overtaken=overtaken)
+        own = steps.own_record(entry, write, look, owned=owned, overtaken=overtaken, in_doubt=in_doubt)
+        if own or not in_doubt:
+            return Finding(namespace, look, own)
+        return Finding(namespace, look, None, not await self._never_landed(entry, namespace, look, reader))
+
+    async def _never_landed(self, entry: Entry, namespace: str, look: Look, reader: Reader) -> bool:
+        """Whether DuckBrain shows that an entry from a backup was never stored, nor any later write."""
+        if entry.operation is not Operation.CREATE or entry.memory_id:
+            return False
+        was_cleared, known, owned = await self._outbox.read(
+            lambda queries: (
+                Doubts(queries).was_key_cleared(entry, namespace),
+                Doubts(queries).known_key(entry, namespace),
+                queries.owned(namespace, [record.id for record in look.records]),
+            )
         )
+        if any(record.id not in owned for record in look.records):
+            return False
+        return was_cleared or await reader.is_unused(entry.key, known=known)
 
 
 def _looked(entry: Entry, write: Write, finding: Finding, queries: Queries) -> Looked:
-    audit, (namespace, look, own) = Audit(queries), finding
+    audit, (namespace, look, own, may_have_landed) = Audit(queries), finding
     earlier = queries.entry(entry.repeat_of) if entry.repeat_of else None
     target = look.with_id(entry.target_id)
     obsolete = None
@@ -119,4 +150,5 @@ def _looked(entry: Entry, write: Write, finding: Finding, queries: Queries) -> L
         target=target,
         is_target_old=target is not None and is_of_earlier_month(target.time, look.date),
         is_removed=audit.is_target_taken(entry) if entry.removes else audit.removal(entry) is not None,
+        may_have_landed=may_have_landed,
     )

@@ -96,7 +96,7 @@ def since_send(entry: Entry, look: Look) -> list[Record]:
 
 
 def own_record(
-    entry: Entry, write: Write, look: Look, *, owned: Container[str], overtaken: bool
+    entry: Entry, write: Write, look: Look, *, owned: Container[str], overtaken: bool, in_doubt: bool = False
 ) -> Record | None:
     """The record that this entry's POST made: the one with its id, or else one that it may adopt."""
     if entry.operation is Operation.REMOVE:
@@ -114,7 +114,8 @@ def own_record(
         and record.could_be(write)
         and (record.time or 0) >= floor
     ]
-    return max(candidates, key=lambda record: record.time or 0, default=None)
+    # In a backup, the key's later entries may have landed too. Of A, B, A the first must leave them theirs.
+    return (min if in_doubt else max)(candidates, key=lambda record: record.time or 0, default=None)
 
 
 def newest(look: Look, memory_id: str | None) -> Record | None:

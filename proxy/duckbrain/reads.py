@@ -241,10 +241,10 @@ class Reads:
         keys = [key for key in keys if key != _NO_KEY]
         return bool(keys and self._emptied and await self._emptied(keys))
 
-    async def keys(self, *, limit: int = _EVERYTHING) -> list[str]:
+    async def keys(self, *, limit: int = _EVERYTHING, prefix: str = "") -> list[str]:
         """Keys, those of deleted records included. None from a server without the route."""
         # This route does report a failed query, and reads the keys even when the rest cannot be parsed.
-        reply = await self._ask("/api/keys/flat", limit=limit)
+        reply = await self._ask("/api/keys/flat", limit=limit, prefix=prefix)
         if reply.status in _NO_ROUTE or reply.lacks_namespace:
             return []
         if reply.status == 500:
@@ -258,6 +258,10 @@ class Reads:
         if limit == _EVERYTHING and reply.member("hasMore"):
             raise ReadFailed("DuckBrain's list of keys is incomplete")
         return [str(key) for key in keys]
+
+    async def lists(self, key: str) -> bool:
+        """Whether the key has, or has had, a record."""
+        return key in await self.keys(prefix=common_prefix([key]))
 
     async def namespaces(self) -> Namespaces | None:
         """None if the upstream has no such route, or does not serve it to this credential."""

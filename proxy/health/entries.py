@@ -126,6 +126,8 @@ class _Wording:
             if self.first.cause_code in (Code.CREDENTIAL_REFUSED, Code.SECRET_LOST):
                 force = self._of_first_caller()._retry_with_key("--force")
             return what, f"To keep the later value, run {discard}. To replace it, run {force}."
+        if subject == "other" and self.first.cause_code is Code.FROM_BACKUP:
+            return what, self._for_backup()
         if subject == "other":
             when = _BEFORE_A_RETRY.get(self.first.cause_code, "Mend the cause")
             return what, f"{when} and run {self._outbox('retry')}, or give up with {discard}."
@@ -134,6 +136,24 @@ class _Wording:
         retry = self._retry_with_key("--state", "parked")
         advice = f"Put a key that can write and read in the file, and run {retry}."
         return f"{what}, of {_whose(subject)}", advice
+
+    def _for_backup(self) -> str:
+        """The finding can have entries that parked for other causes, which must not be forced with these."""
+        first = self.first
+        entries = self.troubles.among(self.ids, Filter())
+        ids = [
+            each.id
+            for each in entries
+            if (each.cause_code, each.removes) == (first.cause_code, first.removes)
+        ]
+        alike = replace(self, group=self.group._replace(entries=len(ids)), ids=ids)
+        retry = f"To write all the same, run {alike._outbox('retry', '--force')}."
+        if first.removes:
+            retry = f"To look again once the namespace serves a record, run {alike._outbox('retry')}."
+        return (
+            f"Compare {self.commands('outbox', 'show', first.id)} with what DuckBrain has under its key. "
+            f"To leave DuckBrain as it is, run {alike._outbox('discard', '--reason', 'given up')}. {retry}"
+        )
 
     def _for_strangers(self) -> str:
         caller = self._of_first_caller()

@@ -24,7 +24,7 @@ async def test_a_restored_copy_of_a_live_outbox_leaves_each_write_stored_once(
 ):
     rig = await idle_rig.start(secret=b"secret")
     brain.api_keys = ["key-one"]
-    await rig.post(content="first", headers=KEY_ONE)
+    await rig.post("/tick/0", content="first", headers=KEY_ONE)
     await begin_outage(rig, brain)
     await abandon(rig, content="second", headers=KEY_ONE)
     await abandon(rig, content="third", headers=KEY_ONE)

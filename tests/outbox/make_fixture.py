@@ -52,7 +52,10 @@ def contents(queries):
                 for name in ("id", "state", "namespace", "key", "memory_id", "cause")
             },
             "body": queries.request(entry.id).body.decode(),
-            "history": " ".join(event.action for event in queries.history(entry.id)),
+            # A fixture is a copy, and opening one adds that line.
+            "history": " ".join(
+                each.action for each in queries.history(entry.id) if each.action != "from_backup"
+            ),
             "answer": (receipt := queries.receipt(entry.id)) and receipt.body.decode(),
         }
         for entry in queries.matching(Filter())

@@ -47,7 +47,7 @@ class Disk(Database):
         self.connection.executescript("PRAGMA synchronous = OFF; PRAGMA wal_autocheckpoint = 0")
         # The WAL's length at the last sync, and after each commit since.
         self._lengths = [0]
-        self._is_sync_due = False
+        self._is_sync_due, self._number = False, 0
         self.fault = None
         self.has_committed = False
 
@@ -62,8 +62,12 @@ class Disk(Database):
         self._is_sync_due = self._syncs and self._is_synced and self._lengths[-1] != self._lengths[-2]
         return results
 
+    def _note_synced(self, number):
+        self._number = number
+
     def sync(self):
         if self._is_sync_due:
+            super()._note_synced(self._number)
             self._lengths = self._lengths[-1:]
 
     def cut_power(self):
