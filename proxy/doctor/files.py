@@ -4,35 +4,17 @@ from collections.abc import Callable, Iterator
 
 from proxy.doctor.findings import Finding, Status, fault, ok, skipped, warning
 from proxy.doctor.upstream import Seen, Served
-from proxy.duckbrain.damage import MANIFEST, Damage, Examined, Harm, examine
-from proxy.duckbrain.inference import SAMPLED_FILES, Misfit
+from proxy.duckbrain.damage import Damage, Examined, Harm, examine
+from proxy.duckbrain.inference import Misfit
 from proxy.duckbrain.store import namespace_folder
 from proxy.reconcile.ledger import LedgerError, read_ledger
 from proxy.reconcile.project import Project
 
 _LINES_SHOWN = 10
-_DELETE = "Delete that line. It may have held a confirmed write, so run `duckbrain-proxy verify` afterwards."
-_REBUILD = f'Write {MANIFEST} anew, with every DOMAIN/YYYY-MM folder in "partitions", before the next write.'
-_FIXES: dict[Harm | Misfit, str] = {
-    Harm.TORN: _DELETE,
-    Harm.ZEROS: _DELETE,
-    Harm.GLUED: "Remove the line's start, up to that byte, and keep the record.",
-    Harm.FUSED: "Put a newline after that byte.",
-    Harm.SURROGATE: r"Replace the unpaired escape (\ud800 to \udfff) with \ufffd.",
-    Harm.NO_NEWLINE: "End the file with a newline.",
-    Harm.NO_MANIFEST: _REBUILD,
-    Harm.BAD_MANIFEST: _REBUILD,
-    Harm.UNLISTED: f'Add it to "partitions" in {MANIFEST}.',
-    Harm.PARQUET: "Restore that partition's JSONL files from the namespace's git history.",
-    Misfit.CASE_CLASH: "Give both names one spelling, in every line that has them.",
-    Misfit.HUGE_INTEGER: "Put the number in quotes.",
-    Misfit.DATE_FORMATS: "Write both in one format, in every line that has them.",
-    Misfit.LATE_NAME: "Remove the member, or add it as null to the first line of the manifest's first file.",
-    Misfit.LATE_TYPE: f"Give the value the type that it has in the first {SAMPLED_FILES} files.",
-}
+_MEND = "Run `duckbrain-proxy recover` to see the repair. Then stop DuckBrain, and run it with --apply."
+_PARQUET = "Restore that partition's JSONL files from the namespace's git history."
 _MANIFEST_HARMS = {Harm.NO_MANIFEST, Harm.BAD_MANIFEST, Harm.UNLISTED}
 _HARMLESS = {Harm.NO_NEWLINE, Harm.PARQUET}
-_MEND = "Run `duckbrain-proxy outbox pause`, stop DuckBrain, copy the files aside, mend what `store` names."
 _WRONG_STORE = "Give --store the folder that holds this DuckBrain's namespaces/."
 _WRONG_FOLDER = "Start DuckBrain in the folder that holds its namespaces/, or correct --store."
 
@@ -94,7 +76,8 @@ def _about_damage(examined: Examined, seen: Seen) -> Iterator[Finding]:
         ):
             what += f" (and {more:,} more like it)"
         status = Status.WARNING if is_skipped or cause in _HARMLESS else Status.FAULT
-        yield Finding("store", status, what, _FIXES[cause], cause=cause, file=path, line=damage.line)
+        fix = _PARQUET if cause is Harm.PARQUET else _MEND
+        yield Finding("store", status, what, fix, cause=cause, file=path, line=damage.line)
 
 
 def check_ledger(project: Project) -> list[Finding]:

@@ -20,6 +20,7 @@ from proxy.duckbrain.jsonl import Row, loads, objects
 from proxy.duckbrain.write import DOMAINS
 
 MANIFEST = "manifest.json"
+HAS_SURROGATE = "has a lone surrogate (half a character) in a string"
 LACKS_NEWLINE = "lacks its newline, so the next write will be glued to it"
 # Of each cause. One bad caller can leave the same fault in every line.
 _MOST_KEPT = 10
@@ -183,7 +184,7 @@ def parse(line: bytes) -> Row | tuple[Harm, str]:
         except ValueError:
             return _break_in(line)
         if _has_surrogate(row):
-            return Harm.SURROGATE, "has a lone surrogate (half a character) in a string"
+            return Harm.SURROGATE, HAS_SURROGATE
     return row if isinstance(row, dict) else (Harm.TORN, "is not a JSON object")
 
 

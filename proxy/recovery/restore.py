@@ -134,19 +134,13 @@ def _add(folder: Path, new: _New, staging: Path, progress: Callable[[str], None]
         progress(f"restoring: writing {partition}")
         lines, digest = new.in_order(new.partitions[partition]), hashlib.sha256()
         staging.mkdir()
-        texts = _digested(new.texts(lines), digest.update)
+        texts = writing.digested(new.texts(lines), digest.update)
         writing.write(staging / "lines", texts, writing.model_for(folder, partition))
         # The hash keeps a backup's file, when that is put back, from replacing another of the same number.
         name = f"{_stem(partition, prefix, damage.chunks(folder, partition))}-{digest.hexdigest()[:12]}.jsonl"
         writing.move(staging / "lines", folder / name)
         staging.rmdir()
     _list(folder, order, staging)
-
-
-def _digested(texts: Iterator[bytes], update: Callable[[bytes], None]) -> Iterator[bytes]:
-    for text in texts:
-        update(text)
-        yield text
 
 
 def _stem(partition: str, prefix: str, names: Iterable[str]) -> str:

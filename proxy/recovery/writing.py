@@ -10,7 +10,7 @@ import fcntl
 import os
 import shutil
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -120,6 +120,12 @@ def write(path: Path, pieces: Iterable[bytes], model: Path) -> None:
         file.writelines(pieces)
         file.flush()
         os.fsync(file.fileno())
+
+
+def digested(texts: Iterator[bytes], update: Callable[[bytes], None]) -> Iterator[bytes]:
+    for text in texts:
+        update(text)
+        yield text
 
 
 def move(staged: Path, path: Path) -> None:
