@@ -40,6 +40,10 @@ class Flaw(NamedTuple):
     cause: str
 
 
+class StoreError(Exception):
+    """The store cannot be read in full, or changed. The message names the cause."""
+
+
 class TooManyFlaws(Exception):
     pass
 

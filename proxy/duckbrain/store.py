@@ -6,15 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from proxy.duckbrain.jsonl import Flaw, Row, as_utf8, objects
+from proxy.duckbrain.jsonl import StoreError as StoreError
+from proxy.duckbrain.parquet import compacted
 from proxy.duckbrain.records import Record
 from proxy.duckbrain.replies import as_id
 
 _NOT_MEMORIES = ("_audit", "tables")
 _PROGRESS_EVERY = 500
-
-
-class StoreError(Exception):
-    """The store cannot be read in full, or changed. The message names the cause."""
 
 
 @dataclass
@@ -27,8 +25,10 @@ class Stored:
     # The key of each id that is tombstoned.
     deleted: dict[str, str] = field(default_factory=dict)
     torn: list[tuple[str, Flaw]] = field(default_factory=list)
-    # Compaction moves records into these, where neither DuckBrain nor this reader sees them.
-    parquet: list[str] = field(default_factory=list)
+    # The ids that are in a Parquet file. DuckBrain does not serve those, and may have deleted some.
+    compacted: set[str] = field(default_factory=set)
+    # The Parquet files that could not be read, each with why.
+    parquet: dict[str, str] = field(default_factory=dict)
 
 
 def namespace_folder(root: Path, namespace: str) -> Path:
@@ -59,11 +59,9 @@ def _read(folder: Path, progress: Callable[[str], None]) -> Stored:
     for count, name in enumerate(data_files(folder)):
         if not count % _PROGRESS_EVERY:
             progress(f"reading the store: {count:,} files")
-        if name.endswith(".parquet"):
-            stored.parquet.append(name)
-            continue
         flaws: list[Flaw] = []
-        for record, is_tombstone in _lines(f"{folder}/{name}", flaws):
+        rows = _compacted(stored, name) if name.endswith(".parquet") else _lines(f"{folder}/{name}", flaws)
+        for record, is_tombstone in _records(rows, flaws):
             lines = tombstones if is_tombstone else latest
             if not record.id and not is_tombstone:
                 without_id.append(record)
@@ -108,11 +106,24 @@ def _walk(root: str, below: str, visited: set[str]) -> Iterator[str]:
             yield name
 
 
-def _lines(path: str, flaws: list[Flaw]) -> Iterator[tuple[Record, bool]]:
-    """Each record, and whether it is a tombstone."""
+def _compacted(stored: Stored, name: str) -> Iterator[tuple[int, Row]]:
+    try:
+        for number, row in enumerate(compacted(stored.folder / name), start=1):
+            stored.compacted.add(as_id(row.get("id")) or "")
+            yield number, row
+    except StoreError as error:
+        stored.parquet[name] = str(error)
+
+
+def _lines(path: str, flaws: list[Flaw]) -> Iterator[tuple[int, Row]]:
     with open(path, "rb", buffering=0) as file:  # noqa: PTH123
         data = as_utf8(file.readall())
-    for line, _, row in objects(data, flaws, is_row=_is_row):
+    return ((line, row) for line, _, row in objects(data, flaws, is_row=_is_row))
+
+
+def _records(rows: Iterator[tuple[int, Row]], flaws: list[Flaw]) -> Iterator[tuple[Record, bool]]:
+    """Each record, and whether it is a tombstone."""
+    for line, row in rows:
         payload = row.get("payload")
         fields = payload | _given(row) if isinstance(payload, dict) else row
         key = fields.get("key")

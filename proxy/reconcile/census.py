@@ -147,8 +147,8 @@ def take_census(project: Project, evidence: Evidence) -> Census:
 def require_full_sight(evidence: Evidence) -> None:
     """Raises `NoVerdict` unless a record that the evidence lacks is known never to have been written."""
     if evidence.stored and evidence.stored.parquet:
-        path = evidence.stored.folder / evidence.stored.parquet[0]
-        raise NoVerdict(f"a gap could be hidden in the Parquet file {path}, which DuckBrain does not serve")
+        why = next(iter(evidence.stored.parquet.values()))
+        raise NoVerdict(f"a gap cannot be told from a compacted record: {why}")
     if evidence.served.keys_failure:
         raise NoVerdict(f"a gap cannot be told from a deleted record: {evidence.served.keys_failure}")
 
@@ -161,6 +161,7 @@ class _Judge:
         self._in_flight = self._ledger.tick_in_flight
         self._served = evidence.served.live
         self._stored = evidence.on_disk
+        self._compacted = evidence.stored.compacted if evidence.stored else set()
         self._named = _named_filings(self._ledger, self.policy)
 
         self.filings = dict(self._file(evidence.keys))
@@ -237,7 +238,8 @@ class _Judge:
         found = None
         for key in keys:
             served = len(self._served.get(key, ()))
-            if served > 1 or len(self._stored.get(key, ())) > 1:
+            # Parquet keeps the record that a PUT replaced, so a second one there is no duplicate.
+            if served > 1 or sum(each.id not in self._compacted for each in self._stored.get(key, ())) > 1:
                 return Tick(number, Status.DUPLICATED, key)
             if served and (found is None or key < found):
                 found = key

@@ -130,7 +130,8 @@ def test_either_generation_can_be_deployed():
 
 def test_the_lock_file_pins_what_pyproject_asks_for_and_names_no_host():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    wanted = [*map(Requirement, project["dependencies"] + project["optional-dependencies"]["notify"])]
+    extras = project["optional-dependencies"]
+    wanted = [*map(Requirement, project["dependencies"] + extras["notify"] + extras["parquet"])]
     lock = (ROOT / "docker/requirements.txt").read_text()
     lines = [line for line in lock.splitlines() if not line.startswith("#")]
     direct = dict(re.findall(r"^([\w-]+)==(\S+) .*\(pyproject.toml\)", lock, re.MULTILINE))
