@@ -19,10 +19,10 @@ import aiohttp
 from benchmarks.inspection import MEMORY_ID, SMALL, build
 from outbox.bounds import Bounds
 from outbox.states import State
-from proxy.checking.settings import Checking
 from proxy.cli.session import silence_logs
 from proxy.duckbrain.address import parse_address
 from proxy.reconcile.project import Project
+from proxy.recovery.settings import Checking
 from proxy.server.page.links import signer_of
 from proxy.server.run import running
 from proxy.server.settings import Endpoint, Settings

@@ -18,6 +18,7 @@ tests:
       - {series: 'duckbrain_proxy_problems{code="records_unclear"}', values: 0 1 1 1 0}
       - {series: 'duckbrain_proxy_problems{code="records_returned"}', values: 0 1 1 1 0}
       - {series: 'duckbrain_proxy_problems{code="namespace_unreadable"}', values: 0 1 1 1 0}
+      - {series: 'duckbrain_proxy_problems{code="copy_cut_short"}', values: 0 1 1 1 0}
       - {series: 'duckbrain_proxy_problems{code="gaps_overdue"}', values: 0 1 1 1 0}
       - {series: 'duckbrain_proxy_problems{code="disk_full"}', values: 0 1 1 1 0}
       - {series: 'duckbrain_proxy_problems{code="outbox_unusable"}', values: 0 1 1 1 0}
@@ -39,6 +40,7 @@ tests:
           - {labels: '{alertname="DuckBrainProxyProblem", code="records_unclear"}', value: 1}
           - {labels: '{alertname="DuckBrainProxyProblem", code="records_returned"}', value: 1}
           - {labels: '{alertname="DuckBrainProxyProblem", code="namespace_unreadable"}', value: 1}
+          - {labels: '{alertname="DuckBrainProxyProblem", code="copy_cut_short"}', value: 1}
           - {labels: '{alertname="DuckBrainProxyProblem", code="gaps_overdue"}', value: 1}
           - {labels: '{alertname="DuckBrainProxyProblem", code="disk_full"}', value: 1}
           - {labels: '{alertname="DuckBrainProxyProblem", code="outbox_unusable"}', value: 1}

@@ -1,4 +1,4 @@
-"""What becomes of confirmed entries: the removals seen passing through, and the questions of `verify`."""
+"""The removals that pass through the proxy, and what they mean for delivery."""
 
 import json
 from collections.abc import Iterable
@@ -6,14 +6,6 @@ from typing import NamedTuple
 
 from outbox.entry import Entry
 from outbox.queries import Topic
-
-_LATER = """entries INDEXED BY entries_by_key
-    WHERE key = :key AND namespace IN (:namespace, '') AND position > :position AND operation != 'remove'"""
-
-# The entry `e` has a record that DuckBrain should serve.
-STANDING = """state = 'confirmed' AND operation != 'remove'
-    AND NOT EXISTS (SELECT 1 FROM removed WHERE entry_id = e.id)
-    AND NOT EXISTS (SELECT 1 FROM history WHERE entry_id = e.id AND action = 'write_off')"""
 
 
 class Remnant(NamedTuple):
@@ -25,14 +17,11 @@ class Remnant(NamedTuple):
 
 
 class Audit(Topic):
-    # Removals
-
     def concerns(self, memory_id: str | None, namespace: str | None) -> bool:
-        """Whether some entry has this record, or else is in this namespace."""
+        """Whether the outbox knows this record, or else this namespace."""
         column = "memory_id" if memory_id else "namespace"
-        return bool(
-            self._value(f"SELECT 1 FROM entries WHERE {column} = ? LIMIT 1", [memory_id or namespace])
-        )
+        sql = f"SELECT 1 FROM entries WHERE {column} = ?1 UNION ALL SELECT 1 FROM records WHERE {column} = ?1"
+        return bool(self._value(f"{sql} LIMIT 1", [memory_id or namespace]))
 
     def begin_removal(
         self, request: bytes, memory_id: str | None, namespace: str | None, *, how: str, at: float
@@ -69,12 +58,6 @@ class Audit(Topic):
         """How the entry's record was removed through the proxy, if it was or may have been."""
         how: str | None = self._value("SELECT how FROM removed WHERE entry_id = ?", [entry.id])
         return how
-
-    def standing(self, memory_id: str) -> Entry | None:
-        """The confirmed entry of this record, if DuckBrain should serve that."""
-        return self._first(
-            f"entries AS e INDEXED BY entries_by_memory_id WHERE memory_id = ? AND {STANDING}", [memory_id]
-        )
 
     def is_target_taken(self, entry: Entry) -> bool:
         """Whether some other request is known to have removed this entry's target, or its namespace."""
@@ -134,46 +117,7 @@ class Audit(Topic):
                 AND memory_id IS NOT NULL AND operation != 'remove' AND NOT EXISTS ({removed}))"""
         return all(self._value(sql, {"namespace": namespace, "key": key}) for key in keys)
 
-    # Verifying
-
-    def confirmed_namespaces(self, *, since: float) -> list[str]:
-        sql = "SELECT DISTINCT namespace FROM entries WHERE state = 'confirmed' AND updated_at >= ?"
-        return sorted(namespace for (namespace,) in self._rows(sql, [since]))
-
-    def confirmed(self, namespace: str, *, since: float, after: int, limit: int) -> list[Entry]:
-        return self._entries(
-            """entries INDEXED BY entries_by_namespace
-            WHERE namespace = ? AND id > ? AND state = 'confirmed' AND updated_at >= ? ORDER BY id LIMIT ?""",
-            [namespace, after, since, limit],
-        )
-
-    def was_confirmed(self, namespace: str, keys: Iterable[str], *, before: float) -> bool:
-        sql = """SELECT 1 FROM entries INDEXED BY entries_by_key
-            WHERE key = ? AND namespace = ? AND state = 'confirmed' AND operation != 'remove'
-            AND updated_at < ? LIMIT 1"""
-        return any(self._value(sql, [key, namespace, before]) for key in keys)
-
-    def successor(self, entry: Entry, *, besides: int = 0) -> Entry | None:
-        """A later entry of its key that is, or may yet be, upstream; a confirmed one if there is any."""
-        values = {**entry._asdict(), "besides": besides}
-        return self._first(f"{_LATER} AND state = 'confirmed'", values) or self._first(
-            f"{_LATER} AND state NOT IN ('rejected', 'discarded') AND id != :besides", values
-        )
-
-    def rewrite(self, entry: Entry) -> Entry | None:
-        """The entry that writes this one's lost record again, unless that was given up."""
-        return self._first(
-            "entries WHERE restores = ? AND state NOT IN ('rejected', 'discarded') ORDER BY id DESC",
-            [entry.id],
-        )
-
-    def has_record_in_doubt(self, namespace: str, key: str) -> bool:
-        """Whether an unfinished entry of this key has been sent, so that it may yet own a record."""
-        return bool(
-            self._value(
-                """SELECT 1 FROM entries INDEXED BY entries_by_key
-                WHERE key = ? AND namespace IN (?, '') AND first_sent_at IS NOT NULL
-                AND state NOT IN ('confirmed', 'rejected', 'discarded') LIMIT 1""",
-                [key, namespace],
-            )
-        )
+    def withdraw_namespace_removal(self, namespace: str) -> None:
+        """For one that has ended, and turns out to have removed nothing."""
+        sql = "DELETE FROM removals WHERE memory_id IS NULL AND namespace = ? AND request IS NULL"
+        self._db.execute(sql, [namespace])

@@ -12,10 +12,10 @@ whole disk, which therefore cannot be told.
 import sqlite3
 import time
 
-from outbox.audit import STANDING
 from outbox.entry import Entry
 from outbox.locks import WriteLock
 from outbox.queries import Topic
+from outbox.records import STANDING
 
 # The line of an entry's history that puts it in doubt.
 _DOUBTED = "from_backup"
@@ -98,8 +98,8 @@ class Doubts(Topic):
     def known_key(self, entry: Entry, namespace: str) -> str | None:
         """The key of a record that was stored in this namespace before the entry, and not removed."""
         key: str | None = self._value(
-            f"""SELECT key FROM entries AS e INDEXED BY entries_by_namespace
-            WHERE namespace = ? AND id < ? AND {STANDING} ORDER BY id DESC LIMIT 1""",
-            [namespace, entry.id],
+            f"""SELECT key FROM records INDEXED BY records_by_key
+            WHERE namespace = ? AND coalesce(entry_id < ?, known_at < ?) AND {STANDING} LIMIT 1""",
+            [namespace, entry.id, entry.created_at],
         )
         return key

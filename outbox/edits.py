@@ -107,6 +107,9 @@ class Edits(Queries):
     def delete(self, entry_ids: Iterable[int]) -> None:
         """Remove finished entries with all that belongs to them, and give the room back to the disk."""
         self._db.executemany("DELETE FROM entries WHERE id = ?", ((each,) for each in entry_ids))
+        self.vacuum()
+
+    def vacuum(self) -> None:
         for _ in range(self._value("PRAGMA freelist_count")):
             self._db.execute("PRAGMA incremental_vacuum(1)").close()  # Python takes only its first step
 

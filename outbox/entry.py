@@ -85,6 +85,7 @@ class Entry(NamedTuple):
     halfway: bool = False
     sent_date: float | None = None
     call_id: bytes | None = None
+    tick_keys: str | None = None
 
     @property
     def cause_code(self) -> Code | None:

@@ -57,7 +57,7 @@ class Filter(NamedTuple):
             terms.append(("created_at >= ?", [self.created_after]))
         if self.finding is not None:
             named = _of_finding(self.finding)
-            terms.append((f"EXISTS (SELECT 1 FROM troubles WHERE entry_id = id{named})", self.finding))
+            terms.append((f"EXISTS (SELECT 1 FROM named WHERE entry_id = id{named})", self.finding))
         if self.cause_code is not None:
             terms.append(("cause_code = ?", [self.cause_code]))
         if self.name is not None:
@@ -206,7 +206,9 @@ class Listing(Rows):
         where, values = wanted.as_sql()
         source, column = f"entries {index}", "id"
         if wanted.finding is not None:  # few entries have a trouble, and those are in the same order
-            troubles = f"SELECT entry_id FROM troubles NOT INDEXED WHERE 1{_of_finding(wanted.finding)}"
+            is_of_records = not wanted.finding or wanted.finding[0].startswith("records_")
+            table = "named" if is_of_records else "troubles NOT INDEXED"
+            troubles = f"SELECT entry_id FROM {table} WHERE 1{_of_finding(wanted.finding)}"
             source, column = f"({troubles}) CROSS JOIN entries {_BY_ID} ON id = entry_id", "entry_id"
         sql = f"SELECT id FROM {source} WHERE {column} >= ? AND {column} < ? AND {where}"
         values = [*(wanted.finding or ()), span.start, span.stop, *values]

@@ -6,10 +6,13 @@ from dataclasses import dataclass, field
 from outbox.audit import Audit
 from outbox.entry import Entry, Operation
 from outbox.listing import Filter
+from outbox.records import Records
 from outbox.states import UNFINISHED, State
 
 # The origin of an entry whose text was rebuilt.
 BACKFILL = "backfill"
+# The `source` among the attributes of such a record.
+REBUILT_BY = "duckbrain-proxy reconcile"
 
 # Anyone who can reach the proxy can have a write refused, and must not hold up a backfill by that.
 _IS_TRUSTED = "credential_id IN (SELECT credential_id FROM accepted)"
@@ -19,9 +22,9 @@ _OF_KEY = "entries INDEXED BY entries_by_key WHERE key = :key"
 
 @dataclass
 class Finished:
-    # Those that were rejected, or confirmed and not seen to be removed.
+    # Those that were rejected, or confirmed and neither removed, written again nor written off.
     standing: list[Entry] = field(default_factory=list)
-    # The others that were confirmed, and the removals themselves.
+    # Those whose record was removed, and the removals themselves.
     removed: list[Entry] = field(default_factory=list)
 
     @property
@@ -58,11 +61,21 @@ class Narrations(Audit):
                 AND ({_IS_REFUSED} OR state = 'confirmed' AND updated_at < :before)""",
                 {"key": key, "namespace": namespace, "before": before},
             ):
-                is_removed = entry.operation is Operation.REMOVE or (
-                    entry.state is State.CONFIRMED and self.removal(entry)
-                )
-                (found.removed if is_removed else found.standing).append(entry)
+                record = Records(self).of_entry(entry)
+                if entry.operation is Operation.REMOVE or (record and record.deleted_at):
+                    found.removed.append(entry)
+                elif not record or record.is_standing:
+                    found.standing.append(entry)
         return found
+
+    def undelivered(self, namespace: str, keys: Iterable[str]) -> Entry | None:
+        """A real narration under one of these keys that is on its way, parked, or was refused."""
+        sql = f"""{_OF_KEY} AND namespace IN (:namespace, '') AND operation = 'create'
+            AND origin != '{BACKFILL}' AND (state IN ('pending', 'unknown', 'posted')
+                OR state IN ('parked', 'rejected') AND cause_code NOT IN ('key_taken', 'obsolete')
+                    AND {_IS_TRUSTED})"""
+        found = (self._first(sql, {"key": key, "namespace": namespace}) for key in keys)
+        return next(filter(None, found), None)
 
     def has_narrated(self, namespace: str, keys: Iterable[str], *, since: float) -> bool:
         """Whether a census that began at `since` may have missed a write to one of these keys."""

@@ -52,6 +52,11 @@ class Queries(Listing, Room):
             coalesce('by entry ' || remover, how || ' passed through') FROM removed WHERE entry_id = ?""",
             [Code.REMOVED, entry_id],
         )
+        rows += self._rows(
+            """SELECT restored_at, 'restore', 'confirmed', NULL, NULL, NULL FROM records
+            WHERE entry_id = ? AND restored_at IS NOT NULL""",
+            [entry_id],
+        )
         return [
             Event(at, action, State(state), status, stored_cause(code, cause))
             for at, action, state, status, code, cause in rows

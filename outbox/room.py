@@ -7,8 +7,8 @@ _UNFINISHED_BYTES = f"SELECT sum(bytes) FROM counts WHERE state NOT IN {_FINISHE
 _ACCEPTED = "(SELECT credential_id FROM accepted)"
 _SAME_KEY = "SELECT 1 FROM entries INDEXED BY entries_by_key WHERE key = e.key"
 # A key's last confirmed entry stays while an earlier one could still be retried: it is what keeps that
-# one from replacing the newer value. And a removal stays while its record's entry does, or `verify` would
-# take that record for lost.
+# one from replacing the newer value. And a removal stays while its record's entry does, or `reconcile`
+# would take that record for lost.
 _MAY_GO = f"""(target_id IS NULL OR NOT EXISTS (
     SELECT 1 FROM entries INDEXED BY entries_by_memory_id
     WHERE memory_id = e.target_id AND operation != 'remove' AND e.state != 'rejected'))
@@ -51,7 +51,7 @@ class Room(Rows):
         rows = self._rows(
             f"""SELECT id FROM entries AS e INDEXED BY entries_by_age
             WHERE created_at < :before AND updated_at < :before AND state IN {_FINISHED} AND {_MAY_GO}
-            AND NOT EXISTS (SELECT 1 FROM troubles WHERE entry_id = e.id AND code != 'writes_refused')
+            AND NOT EXISTS (SELECT 1 FROM named WHERE entry_id = e.id AND code != 'writes_refused')
             ORDER BY created_at LIMIT :limit""",
             {"before": finished_before, "limit": limit},
         )

@@ -7,7 +7,7 @@ from pathlib import Path
 from outbox.errors import unusable
 
 APPLICATION_ID = int.from_bytes(b"DBPX")
-FORMAT = 4
+FORMAT = 5
 _OLDEST_SQLITE = (3, 37)  # STRICT tables
 
 

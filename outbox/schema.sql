@@ -1,4 +1,4 @@
--- Format 4 of the outbox. Times are seconds since the epoch. `migrations/` must lead to the same.
+-- Format 5 of the outbox. Times are seconds since the epoch. `migrations/` must lead to the same.
 
 CREATE TABLE settings (
     name  TEXT PRIMARY KEY,
@@ -35,7 +35,7 @@ CREATE TABLE entries (
     if_absent      INTEGER NOT NULL CHECK (if_absent IN (0, 1)),
     -- Write only if that confirmed entry's record is no longer the key's newest.
     repeat_of      INTEGER,
-    -- The confirmed entry whose lost record this one writes again. `if_absent` then means no newer record.
+    -- The confirmed entry whose lost record this one writes again, if that record had an entry.
     restores       INTEGER,
     memory_id      TEXT,
     -- POSTs that may have stored a record.
@@ -65,6 +65,8 @@ CREATE TABLE entries (
     sent_date      REAL,
     -- A hash of the fingerprint and of its caller's name for this one call, by which a resend is known.
     call_id        BLOB,
+    -- For a backfill: a JSON array of the keys under which the outbox must hold no real narration.
+    tick_keys      TEXT,
 
     CONSTRAINT read_back_has_an_id CHECK (
         state NOT IN ('posted', 'confirmed') OR (memory_id IS NOT NULL AND namespace != '')),
@@ -355,8 +357,8 @@ CREATE TABLE projects (
     lasting   TEXT NOT NULL DEFAULT '[]'
 ) STRICT;
 
--- The entries that the diagnosis names, each with its finding's code and subject. Triggers keep the parked
--- and the refused; `serve` adds the confirmed ones whose record it has found amiss.
+-- The entries that the diagnosis names, each with its finding's code and subject. Triggers keep them: the
+-- parked and the refused.
 CREATE TABLE troubles (
     entry_id  INTEGER PRIMARY KEY REFERENCES entries ON DELETE CASCADE,
     code      TEXT NOT NULL,
@@ -367,17 +369,14 @@ CREATE TABLE troubles (
     key       TEXT,
     namespace TEXT,
     -- For a refusal: its accepted credential, until a write with that is confirmed.
-    streak    BLOB,
-    -- For a record that is amiss: why, and what `verify --apply` would do.
-    cause     TEXT,
-    remedy    TEXT
+    streak    BLOB
 ) STRICT;
 
 CREATE INDEX troubles_by_code ON troubles (code, subject, at);
 CREATE INDEX troubles_by_key ON troubles (key, namespace) WHERE key IS NOT NULL;
 CREATE INDEX troubles_by_streak ON troubles (streak, code) WHERE streak IS NOT NULL;
 
--- Kept by triggers, so that a diagnosis costs the same however many entries it names.
+-- Kept by triggers, so that a diagnosis costs the same however many entries or records it names.
 CREATE TABLE trouble_counts (
     code    TEXT NOT NULL,
     subject TEXT NOT NULL,
@@ -488,9 +487,8 @@ CREATE TRIGGER trouble_mended AFTER UPDATE OF state ON entries
 WHEN new.state = 'confirmed' AND EXISTS (SELECT 1 FROM troubles)
 BEGIN
     UPDATE troubles SET streak = NULL WHERE streak = new.credential_id;
-    DELETE FROM troubles WHERE entry_id = new.restores;
-    -- A record that has been changed at last: one that had returned, or one whose change was refused.
-    DELETE FROM troubles WHERE code IN ('records_returned', 'credential_refused', 'refused_in_a_row', 'writes_refused')
+    -- A record whose change was refused has been changed at last.
+    DELETE FROM troubles WHERE code IN ('credential_refused', 'refused_in_a_row', 'writes_refused')
         AND entry_id IN (
             SELECT id FROM entries WHERE target_id = new.target_id AND new.operation IN (operation, 'remove'));
     UPDATE troubles SET subject = 'overtaken', key = NULL
@@ -505,18 +503,26 @@ BEGIN
             AND new.operation != 'remove' AND tick != '' AND e.key || '/' GLOB '*[^0-9]' || tick || '[^0-9]*');
 END;
 
-CREATE TRIGGER loss_written_off AFTER INSERT ON history WHEN new.action = 'write_off'
-BEGIN DELETE FROM troubles WHERE entry_id = new.entry_id; END;
-
--- How far `serve` has got with checking each namespace.
+-- What the latest checks found of each namespace as a whole.
 CREATE TABLE checks (
     namespace     TEXT PRIMARY KEY,
-    -- When the newest entry that has been checked was confirmed, and when all of them last were checked.
-    checked_until REAL NOT NULL,
-    surveyed_at   REAL NOT NULL,
+    -- When the newest entry that has been checked was confirmed, and when all records last were checked.
+    checked_until REAL NOT NULL DEFAULT 0,
+    surveyed_at   REAL NOT NULL DEFAULT 0,
     -- The finding of the latest check, if that could not be completed.
     code          TEXT,
-    cause         TEXT
+    cause         TEXT,
+    -- Rises whenever verdicts are stored, so that older evidence cannot overwrite them.
+    revision      INTEGER NOT NULL DEFAULT 0,
+    -- A digest of its files' names, sizes and times, if the store was read.
+    stamp         BLOB,
+    -- How many live records it had, and how many of those the outbox had no copy of.
+    records       INTEGER,
+    uncovered     INTEGER,
+    -- The room that it would take to hold the records which were given up for --max-size.
+    evicted_bytes INTEGER NOT NULL DEFAULT 0,
+    -- Whether its missing records are part of a loss of the whole store, or it alone is gone.
+    loss          TEXT CHECK (loss IN ('emptied', 'rolled_back', 'gone'))
 ) STRICT, WITHOUT ROWID;
 
 -- The writes of each minute of the last day, by what they have become since. Pruning leaves it as it is.
@@ -558,3 +564,122 @@ END;
 CREATE INDEX entries_by_finish ON entries (updated_at)
 WHERE state = 'confirmed' OR state = 'rejected' OR state = 'discarded';
 CREATE INDEX entries_by_cause ON entries (cause_code) WHERE cause_code IS NOT NULL;
+
+-- What DuckBrain should hold: a row for each record that was confirmed or copied, which outlasts its entry.
+CREATE TABLE records (
+    -- AUTOINCREMENT, so that a check can tell the rows that came after its listing.
+    id          INTEGER PRIMARY KEY AUTOINCREMENT,
+    namespace   TEXT NOT NULL,
+    memory_id   TEXT NOT NULL,
+    key         TEXT NOT NULL,
+    -- Its timestamp, on DuckBrain's clock.
+    stored_at   REAL NOT NULL,
+    -- When it was confirmed or copied.
+    known_at    REAL NOT NULL,
+    -- The entry that wrote it. NULL for a copy, and once that entry has been pruned.
+    entry_id    INTEGER REFERENCES entries ON DELETE SET NULL,
+    -- Not NULL for a backfill: a JSON array of its tick's keys, as far as they are known.
+    tick_keys   TEXT,
+    -- 0 while the outbox has it only as August serves it, with altered attributes, or lacks its text.
+    is_exact    INTEGER NOT NULL DEFAULT 1,
+    -- It was deleted, or its key has had a later record. Such rows are the first to go at --max-size.
+    is_spare    INTEGER NOT NULL DEFAULT 0,
+    -- When it became known that it was deleted, and on what evidence.
+    deleted_at  REAL,
+    deleted_by  TEXT CHECK (deleted_by IN ('request', 'tombstone', 'namespace')),
+    -- What is amiss with it, and why: as a code of the judgement's, and in words.
+    verdict     TEXT CHECK (verdict IN ('lost', 'unclear', 'returned', 'written_off')),
+    reason      TEXT,
+    cause       TEXT,
+    -- When it was last put back into the store.
+    restored_at REAL,
+    -- The entry that writes it again over HTTP, and the record which that made.
+    rewrite_id  INTEGER REFERENCES entries ON DELETE SET NULL,
+    restored_as TEXT,
+    -- For the record of such an entry: the id and the timestamp that it had at first.
+    first_id    TEXT,
+    first_at    REAL,
+    UNIQUE (memory_id, namespace)
+) STRICT;
+
+CREATE INDEX records_by_key ON records (namespace, key, stored_at);
+CREATE INDEX records_by_age ON records (is_spare, stored_at);
+CREATE INDEX records_by_entry ON records (entry_id) WHERE entry_id IS NOT NULL;
+CREATE INDEX records_by_rewrite ON records (rewrite_id) WHERE rewrite_id IS NOT NULL;
+CREATE INDEX records_by_verdict ON records (verdict, namespace) WHERE verdict IS NOT NULL;
+
+-- A record as lines of DuckBrain's files. While a record has its entry, its line is made from that instead.
+CREATE TABLE lines (
+    record_id  INTEGER PRIMARY KEY REFERENCES records ON DELETE CASCADE,
+    line       BLOB,
+    tombstone  BLOB,
+    -- As in `records`. The text of a deleted record goes when history does, and its deletion stays known.
+    deleted_at REAL
+) STRICT;
+
+CREATE INDEX lines_by_deletion ON lines (deleted_at) WHERE deleted_at IS NOT NULL;
+
+CREATE TRIGGER record_superseded AFTER INSERT ON records
+BEGIN
+    UPDATE records SET is_spare = 1 WHERE id = coalesce(
+        (SELECT new.id FROM records WHERE namespace = new.namespace AND key = new.key AND stored_at > new.stored_at),
+        (SELECT id FROM records WHERE namespace = new.namespace AND key = new.key AND id != new.id
+            ORDER BY stored_at DESC));
+END;
+
+CREATE TRIGGER record_deleted AFTER UPDATE OF deleted_at ON records
+BEGIN
+    UPDATE lines SET deleted_at = new.deleted_at WHERE record_id = new.id;
+    UPDATE records SET is_spare = 1, verdict = NULL, reason = NULL, cause = NULL WHERE id = new.id;
+END;
+
+CREATE TRIGGER record_judged AFTER UPDATE OF verdict ON records WHEN old.verdict IS NOT new.verdict
+BEGIN
+    INSERT INTO trouble_counts SELECT 'records_' || new.verdict, new.namespace, 1 WHERE new.verdict != 'written_off'
+    ON CONFLICT DO UPDATE SET entries = entries + 1;
+    UPDATE trouble_counts SET entries = entries - 1
+    WHERE old.verdict IS NOT NULL AND code = 'records_' || old.verdict AND subject = old.namespace;
+    DELETE FROM trouble_counts
+    WHERE old.verdict IS NOT NULL AND code = 'records_' || old.verdict AND subject = old.namespace AND entries = 0;
+END;
+
+CREATE TRIGGER records_amiss_stay BEFORE DELETE ON records WHEN old.verdict != 'written_off'
+BEGIN SELECT RAISE(ABORT, 'a record that is amiss cannot be forgotten'); END;
+
+CREATE TRIGGER record_confirmed AFTER UPDATE OF state ON entries
+WHEN new.state = 'confirmed' AND new.operation != 'remove'
+BEGIN
+    INSERT INTO records (namespace, memory_id, key, stored_at, known_at, entry_id, tick_keys)
+    VALUES (new.namespace, new.memory_id, new.key, coalesce(new.stored_at, new.updated_at), new.updated_at, new.id,
+        iif(new.origin = 'backfill', coalesce(new.tick_keys, '[]'), NULL))
+    ON CONFLICT DO UPDATE SET entry_id = excluded.entry_id WHERE entry_id IS NULL;
+END;
+
+CREATE TRIGGER record_rewritten AFTER INSERT ON records WHEN new.entry_id IS NOT NULL
+    AND EXISTS (SELECT 1 FROM records WHERE rewrite_id = new.entry_id)
+BEGIN
+    UPDATE records SET (first_id, first_at, tick_keys) = (
+        SELECT coalesce(first_id, memory_id), coalesce(first_at, stored_at), tick_keys
+        FROM records WHERE rewrite_id = new.entry_id)
+    WHERE id = new.id;
+    -- A caller that repeats a write asks for it now, so its record is as new as its timestamp says.
+    UPDATE records SET first_at = NULL
+    WHERE id = new.id AND (SELECT origin != 'verify' FROM entries WHERE id = new.entry_id);
+    UPDATE records SET restored_as = new.memory_id, verdict = NULL, reason = NULL, cause = NULL
+    WHERE rewrite_id = new.entry_id;
+END;
+
+CREATE TRIGGER record_removed AFTER UPDATE OF state, halfway ON entries
+WHEN new.target_id IS NOT NULL AND (new.halfway > old.halfway OR (new.state = 'confirmed' AND NOT new.halfway))
+BEGIN
+    INSERT INTO records (namespace, memory_id, key, stored_at, known_at, is_exact, is_spare, deleted_at, deleted_by)
+    VALUES (new.namespace, new.target_id, new.key, new.created_at, new.updated_at, 0, 1, new.updated_at, 'request')
+    ON CONFLICT DO UPDATE SET deleted_at = excluded.deleted_at, deleted_by = excluded.deleted_by;
+END;
+
+-- Every entry that a finding names, for its own trouble or for its record's.
+CREATE VIEW named (entry_id, code, subject) AS
+SELECT entry_id, code, subject FROM troubles
+UNION ALL
+SELECT entry_id, 'records_' || verdict, namespace FROM records
+WHERE verdict IN ('lost', 'unclear', 'returned') AND entry_id IS NOT NULL;

@@ -221,19 +221,20 @@ class Outbox:
 
 @asynccontextmanager
 async def open_outbox(
-    path: Path, *, secret: bytes | None = None, drive: bool = False, lock_wait: float = 5
+    path: Path, *, secret: bytes | None = None, drive: bool = False, seals: bool = True, lock_wait: float = 5
 ) -> AsyncIterator[Outbox]:
     """Open an outbox for writing, and make it if there is none.
 
-    Credentials are sealed with `secret`, or else with a key file beside the outbox. With `drive`, hold
-    the driver lock until the end, or raise `DriverBusy`.
+    Credentials are sealed with `secret`, or else with a key file beside the outbox; a user that
+    `seals` none needs neither. With `drive`, hold the driver lock until the end, or raise `DriverBusy`.
     """
     database = await asyncio.to_thread(Database, path, secret=secret, drive=drive, lock_wait=lock_wait)
     connection = _Connection()
     outbox = Outbox(path, database, connection)
     try:
         await connection
-        await connection.run(lambda: database.sealer)  # now, so that a bad secret is told at the start
+        if seals:  # now, so that a bad secret is told at the start
+            await connection.run(lambda: database.sealer)
         yield outbox
     finally:
         await asyncio.shield(outbox._close())

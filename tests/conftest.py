@@ -15,7 +15,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 _SETTINGS = ("DUCKBRAIN_PROXY_", "DUCKBRAIN_API", "DUCKBRAIN_STORE", "H3_EVENTS")
-_ON_THE_VIRTUAL_CLOCK = ("delivery", "mcp", "operating", "reconcile", "verify")
+_ON_THE_VIRTUAL_CLOCK = ("delivery", "mcp", "operating", "reconcile", "recovery")
 
 gc.set_threshold(20_000)
 

@@ -21,10 +21,10 @@ from proxy.cli.output import CannotTell
 from proxy.cli.page import page
 from proxy.cli.reconcile import check, reconcile
 from proxy.cli.record import record
+from proxy.cli.recover import recover, verify
 from proxy.cli.serve import serve
 from proxy.cli.status import status
 from proxy.cli.upkeep import backup, pause, prune, resume
-from proxy.cli.verify import verify
 from proxy.health.words import printable
 
 
@@ -60,7 +60,21 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[serve, mcp, demo, doctor, status, page, outbox, init, reconcile, check, record, verify],
+    commands=[
+        serve,
+        mcp,
+        demo,
+        doctor,
+        status,
+        page,
+        outbox,
+        init,
+        reconcile,
+        check,
+        record,
+        verify,
+        recover,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="duckbrain-proxy", message="duckbrain-proxy %(version)s")

@@ -9,13 +9,13 @@ from urllib.parse import urlsplit
 
 import click
 
-from proxy.checking.settings import Checking
 from proxy.cli import values
 from proxy.cli.access import api_key_file_option, operator_credential
-from proxy.cli.config import CONFIG, PROJECTS, F, Setting, all_of, setting, without_flags
+from proxy.cli.config import CONFIG, PROJECTS, F, Setting, all_of, setting
 from proxy.cli.projects import store_option
 from proxy.health.serving import Invocation
 from proxy.notify.settings import Notify
+from proxy.recovery.settings import Checking
 
 _SCHEME = r"[A-Za-z][A-Za-z0-9+.-]{0,19}://"
 _WEB = ("http", "https")
@@ -59,6 +59,11 @@ notify_option: Callable[[F], F] = click.option(
 )
 
 
+no_copy_option = setting(
+    "--no-copy", is_flag=True, help="Keep no copy of records that didn't pass the proxy."
+)
+
+
 def with_alerting(command: F) -> F:
     options = [
         notify_option,
@@ -80,7 +85,9 @@ def with_alerting(command: F) -> F:
             default=f"{Checking.interval / 60:g}m",
             help="How often to check that DuckBrain still holds what was confirmed; 0 turns it off.",
         ),
-        setting("--restore", is_flag=True, help="Write lost records back, as `verify --apply` would."),
+        setting("--restore", is_flag=True, help="Restore lost records unasked, as `verify --apply` would."),
+        store_option(),
+        no_copy_option,
         api_key_file_option,
     ]
     return all_of(options)(command)
@@ -102,15 +109,16 @@ def chosen_notify(ctx: click.Context) -> Notify:
 
 def chosen_checking(ctx: click.Context) -> Checking:
     params = ctx.params
-    if not params["verify_interval"]:
-        if params["restore"]:
-            raise click.UsageError(
-                "--restore mends what the checks find, and --verify-interval 0 turns them off"
-            )
-        return Checking(interval=0)
-    store = without_flags(ctx, store_option())["store"]
-    credential = operator_credential(params["api_key_file"])
-    return Checking(params["verify_interval"], params["restore"], params["max_writes"], credential, store)
+    if params["restore"] and not params["verify_interval"]:
+        raise click.UsageError("--restore mends what the checks find, and --verify-interval 0 turns them off")
+    return Checking(
+        params["verify_interval"],
+        params["restore"],
+        params["max_writes"],
+        operator_credential(params["api_key_file"]),
+        params["store"],
+        copy=not params["no_copy"],
+    )
 
 
 def chosen_invocation(ctx: click.Context) -> Invocation:
@@ -126,4 +134,5 @@ def chosen_invocation(ctx: click.Context) -> Invocation:
             for each in tables
             if "api_key_file" in each
         },
+        store=absolute(ctx.params["store"]),
     )

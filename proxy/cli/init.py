@@ -51,8 +51,8 @@ def init(*, folders: tuple[Path, ...], output: Path | None, **options: Any) -> N
 
     from proxy.cli.progress import progress_line
     from proxy.cli.session import connect, silence_logs
+    from proxy.delivery.failures import NoVerdict
     from proxy.reconcile.discovery import discover, find_repositories
-    from proxy.reconcile.evidence import NoVerdict
 
     async def run() -> tuple[list["Found"], str]:
         async with connect(access, credential) as session:

@@ -1,85 +1,166 @@
-"""What `verify` found, as the members of its JSON report and for a terminal."""
+"""What `recover` and `verify` found and did, for a terminal."""
 
+import shlex
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from outbox.entry import Entry
+from outbox.records import Expected
 from proxy.cli.output import table
-from proxy.delivery.verify.survey import Survey
-from proxy.health.words import count_of, printable, timestamp
+from proxy.health.records import name_of
+from proxy.health.words import counted, printable
+from proxy.recovery import judge, plan
+from proxy.recovery.judge import Fate
+from proxy.recovery.report import SECTIONS, describe, findings, summary
+from proxy.recovery.run import Outcome
+from proxy.recovery.survey import Finding, Remedy, Survey
 
-_SECTIONS = {
-    "lost": "Lost",
-    "came_back": "Deleted, and served again",
-    "unclear": "Not served, and perhaps not lost",
-    "extra": "Extra copies",
-    "restored": "Restored",
-    "written_off": "Written off",
-    "deleted": "Deleted or replaced on purpose",
+_TITLES = {
+    Fate.LOST: "Lost",
+    Fate.CAME_BACK: "Deleted, and served again",
+    Fate.UNCLEAR: "Not served, and perhaps not lost",
+    Fate.RESTORED: "Restored",
+    Fate.WRITTEN_OFF: "Written off",
+    Fate.DELETED: "Deleted or replaced on purpose",
 }
-# With those that are served, these add up to the entries checked.
-_FATES = [name for name in _SECTIONS if name != "extra"]
-# Of the sections that need nothing from the operator, and grow with every run.
-_SETTLED_ROWS = 20
+_ROWS = 20
+# Doubts that the store would settle.
+_WITHOUT_STORE = (judge.MAYBE_DELETED, judge.MAYBE_COMPACTED, judge.MAYBE_UNLISTED)
 
 
-def _describe(entry: Entry) -> dict[str, object]:
-    return {
-        "entry": entry.id,
-        "namespace": entry.namespace,
-        "key": entry.key,
-        "memory_id": entry.memory_id,
-        "confirmed_at": timestamp(entry.updated_at),
-    }
-
-
-def make_report(survey: Survey) -> dict[str, Any]:
-    found: dict[str, list[dict[str, object]]] = {name: [] for name in _SECTIONS}
-    for each in sorted(survey.findings, key=lambda finding: finding.entry.id):
-        more = {"cause": each.cause, "remedy": each.remedy, "restored_as": each.restored_as}
-        found[each.fate].append(_describe(each.entry) | more)
-    found["extra"] = [_describe(each.entry) | {"copy": each.memory_id} for each in survey.extras.values()]
-    is_in_doubt = survey.unverified or found["unclear"]
-    return {
-        "verdict": "FAILED"
-        if found["lost"] or found["came_back"]
-        else "UNVERIFIED"
-        if is_in_doubt
-        else "VERIFIED",
-        "checked": survey.checked,
-        "served": survey.checked - len(survey.findings),
-        **found,
-        "unverified": [each._asdict() for each in survey.unverified],
-    }
-
-
-def render(report: dict[str, Any], *, applied: bool) -> str:
-    lines = []
-    for name, title in _SECTIONS.items():
-        rows = report[name]
-        shown = rows if name in ("lost", "came_back", "unclear", "extra") else rows[-_SETTLED_ROWS:]
-        if rows:
-            part = f"; the last {len(shown)} follow, and --json has all" if len(shown) < len(rows) else ""
-            cells = [
-                [str(row["entry"]), row["namespace"], row["key"], row.get("cause") or f"also {row['copy']}"]
-                for row in shown
-            ]
-            heading = ["ENTRY", "NAMESPACE", "KEY", "CAUSE"]
-            lines += [f"{title} ({len(rows)}{part})", table([heading, *cells], indent="  "), ""]
-    for each in report["unverified"]:
-        where = f" for {each['namespace']}" if each["namespace"] else ""
-        lines.append(printable(f"No verdict{where}: {each['cause']}"))
-    if report["checked"]:
-        fates = [f"{len(report[fate])} {fate.replace('_', ' ')}" for fate in _FATES if report[fate]]
-        sums = ", ".join([f"{report['served']} served as confirmed", *fates])
-        lines.append(f"Checked {count_of(report['checked'])}: {sums}.")
-    elif not report["unverified"]:
-        lines.append("No confirmed entry matches.")
-    remedies = [row["remedy"] for row in report["lost"]]
-    if any(remedies) and not applied:
-        again, off = remedies.count("rewrite"), remedies.count("write_off")
-        lines.append(
-            f"--apply writes {again} again" + (f", and writes off {off} superseded." if off else ".")
+def render(outcome: Outcome, flags: Sequence[str], *, narrowing: Sequence[str], applied: bool) -> str:
+    """`flags` go into every command that it advises, and `narrowing` into the one that repeats this run."""
+    report, lines = (
+        summary(outcome),
+        [printable(f"{outcome.whole_loss}.\n", keep="\n")] * bool(outcome.whole_loss),
+    )
+    found = {fate: findings(outcome, fate) for fate in SECTIONS}
+    for fate, some in found.items():
+        lines += _section(
+            _TITLES[fate], [(each.record, str(describe(each)["cause"])) for each in some[-_ROWS:]], len(some)
         )
-    if report["came_back"]:
-        lines.append("The proxy deletes nothing. Send a DELETE for each record that should go.")
-    return "\n".join([*lines, f"VERDICT: {report['verdict']}"])
+    extras = [(record, f"also {name}") for each in outcome.surveys for name, record in each.extras.items()]
+    lines += _section("Extra copies", extras[-_ROWS:], len(extras))
+    for survey in outcome.surveys:
+        lines += _repairs(survey)
+    told = _Advice(outcome, found, flags, narrowing)
+    sentences = [*_doubts(report), *_sums(report, found), *told.next_steps(applied=applied)]
+    return "\n".join([*lines, *map(printable, sentences), f"VERDICT: {report['verdict']}"])
+
+
+def _section(title: str, rows: list[tuple[Expected, str]], count: int) -> list[str]:
+    part = f"; the last {len(rows)} follow, and --json has all" if len(rows) < count else ""
+    cells = [[name_of(record), record.namespace, record.key, cause] for record, cause in rows]
+    heading = ["ID", "NAMESPACE", "KEY", "CAUSE"]
+    return [f"{title} ({count:,}{part})", table([heading, *cells], indent="  "), ""] if rows else []
+
+
+def _repairs(survey: Survey) -> Iterator[str]:
+    if not (survey.repairs and survey.repairs.repairs):
+        return
+    yield printable(f"{'Repaired' if survey.kept_in else 'To repair'} in {survey.namespace}")
+    yield table([[each.file, each.what] for each in survey.repairs.repairs], indent="  ")
+    if aside := survey.repairs.set_aside:
+        yield (
+            "  Set aside:"
+            if survey.kept_in
+            else "  To set aside, since DuckBrain can't read the namespace with it:"
+        )
+        yield table(
+            [[f"{each.file}, line {each.line}", each.key or "(a fragment)", each.why] for each in aside],
+            indent="    ",
+        )
+    if any(each.memory_id and not each.is_deleted for each in aside):
+        where = (
+            survey.kept_in / "set-aside.jsonl" if survey.kept_in else "set-aside.jsonl beside the kept files"
+        )
+        yield printable(
+            f"  Each such record is a line of {where}. To have it back, correct it and POST its key, domain "
+            "and attributes, with its embedding_text as content."
+        )
+    if survey.kept_in:
+        yield printable(f"  The files are kept as they were in {survey.kept_in}.")
+    elif survey.not_repaired:
+        yield printable(f"  Not repaired: {survey.not_repaired}.")
+    yield ""
+
+
+def _doubts(report: dict[str, Any]) -> Iterator[str]:
+    by_cause: dict[str, list[str]] = {}
+    for each in report["unverified"]:
+        by_cause.setdefault(each["cause"], []).append(each["namespace"])
+    for cause, (first, *others) in by_cause.items():
+        more = f" and {counted(len(others), 'other namespace')}" if others else ""
+        yield f"No verdict{f' for {first}{more}' if first else ''}: {cause}"
+
+
+def _sums(report: dict[str, Any], found: dict[Fate, list[Finding]]) -> Iterator[str]:
+    if report["checked"]:
+        parts = [f"{report['served']:,} served"]
+        parts += [f"{report['in_store']:,} in the store and not read back"] * bool(report["in_store"])
+        parts += (f"{len(some):,} {fate.replace('_', ' ')}" for fate, some in found.items() if some)
+        yield f"Checked {counted(report['checked'], 'record')}: {', '.join(parts)}."
+    copied = f" It has just copied {report['copied']:,}." if report["copied"] else ""
+    records = counted(report["records"], "record")
+    yield f"The outbox's copy covers {report['covered']:,} of DuckBrain's {records}.{copied}"
+    yield f"Store: {', '.join(report['stores']) or 'not found; --store names it'}"
+
+
+class _Advice:
+    def __init__(
+        self,
+        outcome: Outcome,
+        found: dict[Fate, list[Finding]],
+        flags: Sequence[str],
+        narrowing: Sequence[str],
+    ) -> None:
+        self._surveys = outcome.surveys
+        self._amiss = [*found[Fate.LOST], *found[Fate.CAME_BACK]]
+        self._unclear = found[Fate.UNCLEAR]
+        self._flags = flags
+        self._narrowing = narrowing
+
+    def _command(self, *words: str) -> str:
+        return f"`{shlex.join(['duckbrain-proxy', 'recover', *words, *self._flags])}`"
+
+    def next_steps(self, *, applied: bool) -> Iterator[str]:
+        again, amiss = self._command(*self._narrowing, "--apply"), self._amiss
+        if any(each.repairs and each.repairs.repairs and not each.kept_in for each in self._surveys):
+            yield f"To repair the files, run {again} while DuckBrain is stopped."
+        elif any(each.unverified and each.counts for each in self._surveys) and applied:
+            yield f"Once DuckBrain serves the store, {self._command(*self._narrowing)} reads it all back."
+        steps = [*self._planned(Remedy.RESTORE, "puts {} back into the store, unchanged")]
+        steps += self._planned(Remedy.REWRITE, "writes {} again over HTTP, with a new id and time")
+        if steps:
+            yield f"{again} {', and '.join(steps)}."
+        if altered := sum(each.fate is Fate.LOST and not each.record.is_exact for each in amiss):
+            yield f"{counted(altered, 'lost record')} came from a listing, in which August alters attributes."
+        for name in dict.fromkeys(
+            each.record.namespace for each in amiss if each.obstacle == plan.NEEDS_NAMING
+        ):
+            command = self._command("-n", name, "--apply")
+            yield f"The namespace {name} no longer exists. If nobody deleted it on purpose, run {command}."
+        if any(each.obstacle in (plan.NEEDS_STORE, plan.NEEDS_DELETE, plan.NEEDS_EITHER) for each in amiss):
+            command = self._command(*self._narrowing, "--apply", "--store", "DIR")
+            yield f"The rest needs DuckBrain's folder. As a user who may write to it, run {command}."
+        yield from self._about_unclear()
+
+    def _planned(self, remedy: Remedy, what: str) -> Iterator[str]:
+        due = [each for each in self._amiss if each.remedy is remedy]
+        lost = sum(each.fate is Fate.LOST for each in due)
+        parts = [
+            counted(count, noun) for count, noun in ((lost, "record"), (len(due) - lost, "deletion")) if count
+        ]
+        if parts:
+            yield what.format(" and ".join(parts))
+
+    def _about_unclear(self) -> Iterator[str]:
+        if any(each.reason is judge.ON_DISK for each in self._unclear):
+            yield "For what is in the store but not served, see that DuckBrain runs in the store's folder."
+        if any(each.reason in _WITHOUT_STORE for each in self._unclear):
+            yield f"DuckBrain's files would tell what is unclear: run {self._command('--store', 'DIR')}."
+        names = [name_of(each.record) for each in self._unclear if each.reason is not judge.ON_DISK][-_ROWS:]
+        if names:
+            yield (
+                f"If you know that unclear records are lost, name them: {self._command(*names, '--apply')}. "
+                f"If they were deleted, run {self._command('--write-off', *names)}."
+            )

@@ -44,7 +44,7 @@ def record(ctx: click.Context, /, *, tick: int | str, content_file: Path | None,
     import asyncio
 
     from proxy.cli.session import connect, silence_logs
-    from proxy.reconcile.evidence import NoVerdict
+    from proxy.delivery.failures import NoVerdict
     from proxy.reconcile.narrate import Narrated, NotRecorded, narrate
 
     async def run() -> Narrated:

@@ -35,8 +35,8 @@ _DEFAULTS = Settings(Path())
 @setting(
     "--retention",
     type=values.DURATION,
-    default=f"{_DEFAULTS.bounds.retention / 86400:g}d",
-    help="How long finished entries are kept.",
+    show_default=f"{_DEFAULTS.bounds.history / 86400:g}d, and live records for good",
+    help="How long finished entries and the copies of their records are kept.",
 )
 @setting(
     "--max-size",

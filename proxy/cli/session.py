@@ -14,23 +14,21 @@ from outbox.entry import Entry, Headers
 from outbox.errors import OutboxError
 from outbox.narrations import Narrations
 from outbox.reader import read_only
+from outbox.records import Records
+from outbox.store import open_outbox
 from proxy.cli.access import Access, outbox_secret
 from proxy.delivery.errands import Errand, ThroughOutbox, Writer
+from proxy.delivery.failures import NoVerdict, or_no_verdict
 from proxy.delivery.handover import Handover
 from proxy.delivery.remote import Api, ThroughProxy
 from proxy.duckbrain.client import Client
 from proxy.duckbrain.reads import Reads
-from proxy.reconcile.evidence import (
-    LocalOutbox,
-    NoVerdict,
-    Progress,
-    Survey,
-    or_no_verdict,
-    unfinished_entries,
-)
+from proxy.reconcile.evidence import LocalOutbox, Progress, Survey, unfinished_entries
 from proxy.reconcile.project import Filling, Project
 from proxy.reconcile.rivals import UnlessNarrated
 from proxy.reconcile.run import Run, reconcile
+from proxy.recovery.check import Checker, Source
+from proxy.recovery.survey import Scope
 
 _POLL = 0.05
 _STATUS_BYTES = 2**24
@@ -111,23 +109,30 @@ class Session:
         progress: Progress = lambda _: None,
         survey: Survey | None = None,
     ) -> Run:
-        is_blind = self.is_proxy and not os.path.exists(self._outbox.path)  # noqa: ASYNC240, PTH110
-        run = await reconcile(
+        return await reconcile(
             project,
             self.reads(project.namespace),
             partial(self.unfinished, project.namespace),
             filling=filling,
             writer=self.writer if apply else None,
+            has_loss=partial(self._has_loss, project),
             progress=progress,
             outbox=self._outbox,
             survey=survey,
         )
-        if is_blind and run.census and run.plan.backfills:
-            run.census.evidence.warnings.append(
-                f"the proxy's outbox is not at {self._outbox.path}, so a real narration that it holds "
-                "cannot be seen; give --outbox"
-            )
-        return run
+
+    async def _has_loss(self, project: Project) -> bool:
+        """A proxy checks for itself, against its own outbox, when the first backfill reaches it."""
+        namespace = project.namespace
+        source = Source(
+            self.api.get, self.api.credential, None if project.store_is_a_guess else project.store
+        )
+        with suppress(OutboxError):  # the first write meets that too, and reports it
+            if not self.is_proxy and self._outbox.ask(lambda each: Records(each).newest(namespace), None):
+                async with open_outbox(self._outbox.path, seals=False) as outbox:
+                    await Checker(outbox, lambda _: source).check(namespace, Scope())
+                    return await outbox.read(lambda queries: Records(queries).has_missing(namespace))
+        return False
 
 
 @asynccontextmanager

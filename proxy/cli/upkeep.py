@@ -1,6 +1,7 @@
 """`outbox pause`, `resume`, `prune` and `backup`: the commands for the outbox as a whole."""
 
 import time
+from functools import partial
 from pathlib import Path
 
 import click
@@ -45,7 +46,9 @@ def resume(*, outbox: Path, as_json: bool) -> None:
 
 @click.command()
 @setting(
-    "--retention", type=values.DURATION, help="Keep finished entries this long.  [default: as serve had it]"
+    "--retention",
+    type=values.DURATION,
+    help="Keep finished entries and their records this long.  [default: as serve had it]",
 )
 @setting("--max-size", type=values.SIZE, help="Prune down to this size.  [default: as serve had it]")
 @with_outbox
@@ -55,15 +58,17 @@ def prune(*, retention: float | None, max_size: int | None, outbox: Path, as_jso
 
     Open and parked entries are never removed.
     """
+    from outbox.pruning import prune_some
+    from proxy.delivery.lines import line_of
+
     with editing(outbox) as database:
-        served = bounds.remembered(database.edits)
+        served, before = bounds.remembered(database.edits), sum(database.edits.counts().values())
         wanted = bounds.Bounds(retention or served.retention, max_size or served.max_size)
-        pruned = 0
-        while some := database.commit_one(lambda edits: bounds.prune_some(edits, wanted, now=time.time())):
-            pruned += some
+        while database.commit_one(partial(prune_some, bounds=wanted, now=time.time(), line_of=line_of)):
             database.give_way()
         database.shrink()
         kept, size = sum(database.edits.counts().values()), database.edits.bytes_in_use()
+    pruned = max(before - kept, 0)
     if as_json:
         click.echo(as_json_text({"pruned": pruned, "kept": kept, "bytes": size}))
     else:

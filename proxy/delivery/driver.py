@@ -79,7 +79,7 @@ async def drive(
     if bounds:  # only now, so that a start that is refused leaves the bounds as they were
         await outbox.write(partial(remember, bounds=bounds))
     courier = Courier(outbox, Link(client), policy, now=now, random=random or Random())
-    driver = Driver(courier, Sweeper(outbox, courier, now=now))
+    driver = Driver(courier, Sweeper(outbox, courier))
     try:
         yield driver
     finally:

@@ -20,6 +20,8 @@ class Errand(NamedTuple):
     # The tick that it narrates, and that tick's other accepted keys.
     tick: int = 0
     rivals: frozenset[str] = frozenset()
+    # The keys under which the outbox must hold no real narration, if it is a backfill.
+    tick_keys: tuple[str, ...] | None = None
 
     @property
     def request(self) -> Request:
@@ -74,6 +76,7 @@ class ThroughOutbox:
             if_absent=True,
             origin=errand.origin,
             max_attempts=self.attempts,
+            tick_keys=errand.tick_keys,
         )
         return Result.of(await self.handover.deliver(submission, within=self.wait))
 

@@ -3,9 +3,10 @@
 import asyncio
 from collections.abc import Sequence
 
-from outbox.audit import Audit, Remnant
+from outbox.audit import Remnant
 from outbox.causes import Cause, Code
 from outbox.edits import Edits
+from outbox.records import Records
 from proxy.delivery.holds import Held
 from proxy.delivery.link import Link
 from proxy.delivery.pacing import THROTTLED
@@ -54,6 +55,9 @@ async def read_original(
 
 def write_off_unwanted(edits: Edits, *, memory_id: str, missing_in: Sequence[str], at: float) -> None:
     """A caller takes "not found" for the end of what it wanted deleted, so no restore may bring that back."""
-    entry = Audit(edits).standing(memory_id)
-    if entry and entry.namespace in missing_in:
-        edits.note(entry, "write_off", at=at, cause="its record was not served when a caller deleted it")
+    records, cause = Records(edits), "a caller deleted it while DuckBrain did not have it"
+    for namespace in missing_in:
+        if (record := records.with_memory_id(namespace, memory_id.lower())) and record.is_standing:
+            records.write_off(record, cause)
+            if entry := edits.entry(record.entry_id or 0):
+                edits.note(entry, "write_off", at=at, cause=cause)

@@ -93,7 +93,7 @@ class Looked(NamedTuple):
     own: Record | None = None
     # The key's newest record, if that holds what the entry which this one repeats has written.
     repeated: Record | None = None
-    # The id of any live record under the key.
+    # The id of any live record under the key, unless the entry is a rewrite, which `obsolete` is for.
     taken_by: str | None = None
     # Why a rewrite must no longer be made.
     obsolete: str | None = None
@@ -343,7 +343,7 @@ def _looked(view: View, looked: Looked) -> tuple[View, Action]:
         return _missed(view, looked, is_gone=is_gone)
     if looked.obsolete:
         return decide(view, Barred(Cause(Code.OBSOLETE, looked.obsolete)))
-    if entry.if_absent and entry.restores is None and looked.taken_by:
+    if entry.if_absent and looked.taken_by:
         return _commit(
             view, Commit((Move.REJECT,), Cause(Code.KEY_TAKEN, f"{KEY_TAKEN} ({looked.taken_by})"), 412)
         )

@@ -3,7 +3,9 @@
 import asyncio
 import secrets
 from dataclasses import dataclass
+from urllib.parse import urlencode
 
+from outbox.causes import Code
 from outbox.entry import Entry, Headers
 from outbox.states import OPEN
 from proxy.delivery.errands import Errand, Result, ThroughOutbox
@@ -69,6 +71,8 @@ class ThroughProxy:
             ("Outbox-Origin", errand.origin),
             ("Outbox-Max-Attempts", str(self.local.attempts)),
         )
+        if errand.tick_keys is not None:
+            headers += (("Outbox-Tick-Keys", urlencode({"key": errand.tick_keys}, doseq=True)),)
         deadline, said = monotonic() + self.local.wait, None
         while (left := deadline - monotonic()) > 0:
             try:
@@ -76,7 +80,7 @@ class ThroughProxy:
             except (NoReply, TooLarge) as error:
                 said, pause = said or str(error), _PAUSE
             else:
-                if reply.status == 412:
+                if reply.status == 412 and header(reply.headers, "outbox-cause-code") != Code.OBSOLETE:
                     return Result()
                 state = header(reply.headers, "outbox-state")
                 if 200 <= reply.status < 300 and state == "confirmed" and as_id(reply.member("id")):

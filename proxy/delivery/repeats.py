@@ -10,6 +10,7 @@ from outbox.bounds import check_room
 from outbox.doubt import Doubts
 from outbox.edits import Edits
 from outbox.entry import Entry, Receipt, Request
+from outbox.records import Expected, Records
 from outbox.states import Move, State
 from proxy.delivery import replays
 
@@ -67,6 +68,8 @@ def admit(
     there is no room.
     """
     at, earlier = draft.created_at, _earlier(edits, draft)
+    if earlier and draft.idempotency and (lost := _lost_record(edits, earlier)):
+        return _write_again(edits, draft, request, lost, may_send=may_send)
     if earlier and draft.idempotency:
         is_parked = earlier.state is State.PARKED
         return _join(edits, (is_parked and _rejoin(edits, earlier, at=at)) or earlier, at=at)
@@ -113,6 +116,22 @@ def admit(
     # One that asks again does so in its turn: it adopts the earlier one's record if that is still the newest.
     draft = draft._replace(repeat_of=earlier.id if asks_again else None)
     return enter(edits, draft, request, may_send=may_send, is_up=not is_down)
+
+
+def _lost_record(edits: Edits, earlier: Entry) -> Expected | None:
+    """The record of a confirmed entry, if DuckBrain is known not to serve it although nobody deleted it."""
+    record = Records(edits).of_entry(earlier) if earlier.state is State.CONFIRMED else None
+    return record if record and not record.deleted_at and (record.verdict or record.restored_as) else None
+
+
+def _write_again(edits: Edits, draft: Entry, request: Request, lost: Expected, *, may_send: bool) -> Admitted:
+    """The old answer would be a false success. The new entry stands in for the record, so none is doubled."""
+    rewrite = edits.entry(lost.rewrite_id or 0)
+    if rewrite and rewrite.state not in (State.REJECTED, State.DISCARDED):
+        return enter(edits, draft._replace(repeat_of=rewrite.id), request)
+    entered = enter(edits, draft._replace(restores=lost.entry_id), request, may_send=may_send)
+    Records(edits).link_rewrite(lost, entered.entry)
+    return entered
 
 
 def join_change(edits: Edits, draft: Entry, *, even_confirmed: bool) -> Admitted | None:

@@ -1,45 +1,66 @@
-"""The condition of a *rewrite*: the entry that writes a lost record again.
+"""The conditions of the writes that the proxy makes on its own account.
 
-`verify` has checked it, but callers go on writing and deleting. So the outbox's half is checked again in
-the transactions that record and send the rewrite, and DuckBrain's half in the look before each send.
+A *rewrite* posts a lost record again, and must bury no later value. A *backfill* posts a rebuilt narration,
+and must not stand in for a real one that can still be had. Whoever plans such a write has checked that, but
+callers go on writing and deleting. So the outbox's half is checked again in the transaction that sends the
+write, and DuckBrain's half in the look before each send.
 """
 
-from collections.abc import Iterable
+import json
 
-from outbox.audit import Audit
 from outbox.entry import Entry
+from outbox.narrations import BACKFILL, Narrations
 from outbox.queries import Queries
-from proxy.duckbrain.records import Record
+from outbox.records import Expected, Records
+from proxy.duckbrain.lines import has_expired
+from proxy.duckbrain.reads import Look
+
+# The origin of a rewrite.
+ORIGIN = "verify"
+UNSETTLED = "its namespace has lost records; run `duckbrain-proxy recover` to restore or write off those"
 
 
 class Obsolete(Exception):
-    """The lost record must not be written again. The message says why."""
+    """The write must not be made. The message says why."""
 
 
-def is_conditional(entry: Entry) -> bool:
+def is_rewrite(entry: Entry) -> bool:
     """Whether it is a rewrite whose condition holds for it. `retry --force` lifts that."""
-    return entry.restores is not None and entry.if_absent
+    return entry.origin == ORIGIN and entry.if_absent
 
 
-def is_newer(time: float | None, than: float | None) -> bool:
-    """A tie or an unknown time counts as newer, since the mistake to avoid is replacing a later value."""
-    return time is None or than is None or time >= than
+def check_before_send(queries: Queries, entry: Entry) -> None:
+    """Raises `Obsolete`."""
+    if is_rewrite(entry):
+        check(queries, Records(queries).rewritten_by(entry.id))
+    elif entry.origin == BACKFILL and entry.if_absent:
+        _check_backfill(queries, entry)
 
 
-def check(
-    queries: Queries, lost_id: int | None, *, rewrite_id: int = 0, live: Iterable[Record] = ()
-) -> Entry:
-    """Gives the lost entry, or raises `Obsolete`. `live` is what DuckBrain has just served under its key."""
-    audit, lost = Audit(queries), queries.entry(lost_id or 0)
-    if lost is None:
-        raise Obsolete(f"entry {lost_id} has been pruned")
-    if how := audit.removal(lost):
-        raise Obsolete(f"the record of entry {lost.id} was removed by {how}")
-    if later := audit.successor(lost, besides=rewrite_id):
-        raise Obsolete(f"entry {later.id} is a later write to its key")
-    for record in live:
-        if record.id == lost.memory_id:
-            raise Obsolete(f"the record of entry {lost.id} is served again")
-        if is_newer(record.time, lost.stored_at):
+def check(queries: Queries, lost: Expected | None, look: Look | None = None) -> None:
+    """Raises `Obsolete` unless the record may be written again. `look` is what its key has just served."""
+    records = Records(queries)
+    if lost is None or not lost.is_standing:
+        raise Obsolete("its record has been deleted, restored or written off meanwhile")
+    if later := records.unfinished_after(lost):
+        raise Obsolete(f"entry {later.id} is a later write to its key, and is {later.state}")
+    for record in look.records if look else ():
+        if record.id in (lost.memory_id, lost.first_id):
+            raise Obsolete("its record is served again")
+        known = records.with_memory_id(lost.namespace, record.id)
+        written_at = known.first_at if known and known.first_at else record.time
+        # A tie or an unknown time counts as newer, since the mistake to avoid is replacing a later value.
+        is_newer = written_at is None or written_at >= lost.written_at
+        if is_newer and look and not has_expired(record.fields, at=look.date):
             raise Obsolete(f"its key has a newer record ({record.id})")
-    return lost
+
+
+def _check_backfill(queries: Queries, entry: Entry) -> None:
+    records, keys = Records(queries), json.loads(entry.tick_keys or "[]")
+    if records.has_missing(entry.namespace):
+        raise Obsolete(UNSETTLED)
+    for key in {entry.key, *keys}:
+        if any(each.tick_keys is None for each in records.standing_under(entry.namespace, key)):
+            raise Obsolete(f"the outbox has the tick's narration, as {key}; run `duckbrain-proxy recover`")
+    if real := Narrations(queries).undelivered(entry.namespace, keys):
+        raise Obsolete(f"entry {real.id} is the tick's narration, and is {real.state}")

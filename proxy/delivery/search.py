@@ -9,6 +9,7 @@ from outbox.doubt import Doubts
 from outbox.entry import Entry, Operation
 from outbox.narrations import BACKFILL
 from outbox.queries import Queries
+from outbox.records import Records
 from outbox.store import Outbox
 from proxy.delivery import replays, rewrites, steps
 from proxy.delivery.holds import Held
@@ -132,9 +133,9 @@ def _looked(entry: Entry, write: Write, finding: Finding, queries: Queries) -> L
     earlier = queries.entry(entry.repeat_of) if entry.repeat_of else None
     target = look.with_id(entry.target_id)
     obsolete = None
-    if rewrites.is_conditional(entry):
+    if rewrites.is_rewrite(entry):
         try:
-            rewrites.check(queries, entry.restores, rewrite_id=entry.id, live=look.records)
+            rewrites.check(queries, Records(queries).rewritten_by(entry.id), look)
         except rewrites.Obsolete as reason:
             obsolete = str(reason)
     elif earlier and entry.origin == replays.ORIGIN:
@@ -144,7 +145,7 @@ def _looked(entry: Entry, write: Write, finding: Finding, queries: Queries) -> L
         write,
         own,
         repeated=earlier and steps.newest_alike(look, earlier.memory_id),
-        taken_by=look.records[0].id if look.records else None,
+        taken_by=look.records[0].id if look.records and not rewrites.is_rewrite(entry) else None,
         obsolete=obsolete,
         is_overtaken=queries.is_overtaken(entry),
         target=target,

@@ -77,12 +77,9 @@ class Parcel(NamedTuple):
         """For a change, once its record has been read. Raises `Refusal`."""
         return self._replace(write=changes.completed(self.write, original, guard=guard))
 
-    def addressed_to(self, namespace: str) -> Request:
-        return Request(*self.dialect.addressed(self.request, self.write, namespace))
-
     def as_create(self, namespace: str) -> "Parcel":
         """What finishes a replace that has stopped halfway. Its caller's own headers go along."""
-        post = self.addressed_to(namespace)
+        post = Request(*changes.as_post(self.write, namespace))
         others = (pair for pair in self.request.headers if not pair[0].lower().startswith("content-"))
         return Parcel.of(post._replace(headers=(*post.headers, *others)))
 
@@ -101,6 +98,8 @@ class Submission:
     awaited_until: float | None = None
     # Marks every sending of one call. Unlike an idempotency key, a fresh one can still be a repeat.
     call_id: str | None = None
+    # For a backfill: the keys under which the outbox must hold no real narration.
+    tick_keys: Sequence[str] | None = None
 
     def draft(self, sealer: Sealer | None, *, at: float) -> Entry:
         """The entry that this would be as a new write. Only a credential needs `sealer`."""
@@ -127,6 +126,7 @@ class Submission:
             operation=Operation(write.operation),
             target_id=write.target_id or None,
             call_id=_digest([self.call_id], fingerprint)[:16] if self.call_id else None,
+            tick_keys=None if self.tick_keys is None else json.dumps(list(self.tick_keys)),
         )
 
 

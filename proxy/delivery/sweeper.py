@@ -1,7 +1,6 @@
 """Finds the open entries that nobody is delivering: after a start, and after another process's change."""
 
 import asyncio
-from collections.abc import Callable
 from functools import partial
 
 from outbox.edits import Edits
@@ -22,10 +21,9 @@ _PAGE = 1000
 
 
 class Sweeper:
-    def __init__(self, outbox: Outbox, courier: Courier, *, now: Callable[[], float]) -> None:
+    def __init__(self, outbox: Outbox, courier: Courier) -> None:
         self._outbox = outbox
         self._courier = courier
-        self._now = now
 
     async def run(self) -> None:
         """Runs for ever. It outlasts a failing disk; any other error is a defect and ends it."""
@@ -48,7 +46,8 @@ class Sweeper:
                     next_round = monotonic() + _ROUND
                     self._courier.readers.forget_idle()
                     self._courier.link.pacer.forget_idle()
-                    await self._outbox.write(partial(Edits.expire_credits, before=self._now() - CREDIT_LIFE))
+                    before = self._courier.janitor.believed_time() - CREDIT_LIFE
+                    await self._outbox.write(partial(Edits.expire_credits, before=before))
                 failing = False
             except OutboxError as error:
                 if not failing:

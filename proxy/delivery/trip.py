@@ -146,8 +146,7 @@ class Trip:
         def change(edits: Edits) -> Entry | None:
             if edits.is_paused():  # so that no POST starts once `pause` has returned
                 raise Held(PAUSED, LONGEST_REST)
-            if rewrites.is_conditional(before):
-                rewrites.check(edits, before.restores, rewrite_id=before.id)
+            rewrites.check_before_send(edits, before)
             if not is_awaited and replays.steps_back(edits, before, at=self._now()):
                 return None
             entry = before._replace(active_namespace=active_namespace, sent_date=sent_date)

@@ -11,8 +11,8 @@ from outbox.integrity import noted_damage
 from outbox.locks import beside, has_driver
 from outbox.queries import Queries
 from outbox.reader import NoOutbox, read_only
+from outbox.records import Records
 from outbox.states import UNFINISHED, State
-from outbox.troubles import Troubles
 from proxy.delivery.binding import outbox_identity
 from proxy.doctor.findings import Finding, Status, fault, ok, skipped, warning
 from proxy.doctor.upstream import Seen
@@ -59,7 +59,7 @@ def _unusable(finding: Finding) -> Contents:
 
 
 def _was_written(queries: Queries, namespace: str) -> bool:
-    return Troubles(queries).newest_standing(namespace) is not None
+    return Records(queries).newest(namespace) is not None
 
 
 def _upstream(queries: Queries, outbox: Path, api: Address, seen: Seen) -> Finding:

@@ -11,7 +11,7 @@ from outbox.audit import Audit
 from outbox.entry import Headers
 from outbox.errors import OutboxError
 from outbox.reader import read_only
-from outbox.troubles import Troubles
+from outbox.records import Records
 from proxy.doctor import disk
 from proxy.doctor.contents import check_contents
 from proxy.doctor.files import check_ledger, check_store
@@ -56,7 +56,7 @@ def diagnose(set_up: SetUp, progress: Callable[[str], None]) -> Diagnosis:
         is_gone = seen.served in (Served.MISSING, Served.NOTHING) and project.namespace in contents.written_to
         if is_gone and namespace.status is not Status.FAULT:
             fix = (
-                "Check the folder that DuckBrain was started in, and --store; then `duckbrain-proxy verify`."
+                "Check the folder that DuckBrain was started in, and --store; then `duckbrain-proxy recover`."
             )
             namespace = fault("namespace", f"{namespace.what}, yet writes to it were confirmed", fix)
         progress("reading the ledger")
@@ -141,8 +141,8 @@ def _known_here(set_up: SetUp) -> set[str]:
     names: set[str] = set()
     if set_up.others:
         with suppress(OutboxError), read_only(set_up.outbox) as queries:
-            troubles = Troubles(queries)
-            names.update(filter(troubles.newest_standing, troubles.written_namespaces()))
+            records = Records(queries)
+            names.update(filter(records.newest, records.namespaces()))
         other = set_up.others[0]
         if other.store and not other.store_is_a_guess:
             with suppress(OSError):  # its own check says so

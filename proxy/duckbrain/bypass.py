@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from proxy.duckbrain.rpc import Message
+from proxy.duckbrain.replies import Reply
+from proxy.duckbrain.rpc import Message, as_object, responses_in, tool_output
 from proxy.duckbrain.write import well_formed
 
 ROUTES = ("mcp", "put", "delete")
@@ -44,6 +45,19 @@ def in_mcp(messages: Iterable[Message]) -> list[Bypass]:
             case {"name": str(name), "confirm": True} if message.calls("delete_namespace"):
                 found.append(Bypass("mcp", "an MCP delete_namespace", namespace=_name(name)))
     return found
+
+
+def has_succeeded(changes: Iterable[Bypass], status: int | None, reply: Reply | None) -> bool | None:
+    """Whether DuckBrain's answer says that it made these changes. None if it leaves that open."""
+    if status is None or not (200 <= status < 300 or 400 <= status < 500):
+        return None
+    if status >= 400 or all(each.route != "mcp" for each in changes):
+        return status < 300
+    # A tool that refuses answers 200 too.
+    for response in responses_in(reply.headers, reply.body) if reply else ():
+        output = tool_output(response)
+        return output.get("success") is True and not as_object(response.get("result")).get("isError")
+    return None
 
 
 def _id(text: str) -> str | None:

@@ -33,7 +33,7 @@ async def take_inventory(reads: Reads, *, progress: Callable[[str], None] = lamb
     records: dict[str, Record] = {}
     async for page in reads.pages(""):
         inventory.exists = not page.reply.lacks_namespace
-        inventory.is_november = all(page.reply.member(name) is not None for name in ("items", "memories"))
+        inventory.is_november = page.is_november
         records.update({record.id: record for record in page.records})
         progress(f"listing the namespace: {len(records):,} records")
     if inventory.exists and not records and (keys or inventory.keys_failure):

@@ -7,7 +7,7 @@ one that does not proves nothing, until the namespace has been shown to be reada
 import os
 import re
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
 from typing import NamedTuple
 from urllib.parse import quote, urlencode
 
@@ -27,7 +27,7 @@ _MIB = 2**20
 # August cannot page, so the only way to list everything is to ask for more than there is.
 _EVERYTHING = 10_000_000
 _LOOK_BYTES = 256 * _MIB
-_NEWEST_ROWS = 1000  # a page of November's
+SAMPLE_ROWS = 1000  # a page of November's
 _GLANCE_ROWS = 100_000
 _FEW_ROWS = 16
 _GLANCE_BYTES = 64 * _MIB
@@ -60,6 +60,10 @@ class Page(NamedTuple):
     has_more: bool | None
     reply: Reply
 
+    @property
+    def is_november(self) -> bool:
+        return all(self.reply.member(name) is not None for name in ("items", "memories"))
+
     def reaches_back_to(self, moment: float) -> bool:
         """Whether it lists the newest first, as November does, and has got past `moment`."""
         times = [time for record in self.records if (time := record.time)]
@@ -83,6 +87,8 @@ class Namespaces(NamedTuple):
     active: str
     # Those that can be switched to. One that was made by a write is not among them.
     listed: list[str]
+    # Their folders, from DuckBrain's working directory.
+    paths: Sequence[str] = ()
 
 
 def common_prefix(keys: Sequence[str]) -> str:
@@ -129,12 +135,16 @@ class Reads:
             return [], True
         return page.records, bool(page.has_more) and page.rows >= limit
 
+    async def sample(self) -> Page:
+        """Some of the namespace's records, or all if it has few, in one read of either generation."""
+        return await self._page(_LOOK_BYTES, limit=SAMPLE_ROWS)
+
     async def find(self, memory_id: str) -> Record | None:
         """The live record with this id, if it is served or among the newest. Raises as `look` does."""
         if (record := await self.by_id(memory_id)) and record.id.lower() == memory_id.lower():
             return record
         # November reads no record by id that has expired or is not valid yet, but does delete it.
-        page = await self._page(_GLANCE_BYTES, limit=_NEWEST_ROWS)
+        page = await self._page(_GLANCE_BYTES, limit=SAMPLE_ROWS)
         if not page.rows:
             await self.check_readable()
         return next((record for record in page.records if record.id == memory_id), None)
@@ -204,7 +214,7 @@ class Reads:
                 break
         return Look(list(found.values()), skew, date), readable
 
-    async def pages(self, prefix: str) -> AsyncIterator[Page]:
+    async def pages(self, prefix: str) -> AsyncGenerator[Page, None]:
         """A listing to its end. Pages may overlap."""
         offset, expected, last = 0, set[str](), None
         while True:
@@ -273,7 +283,12 @@ class Reads:
         if not active or not isinstance(items, list):
             return None
         names = (item.get("name") if isinstance(item, dict) else item for item in items)
-        return Namespaces(active, [well_formed(name) for name in names if name and isinstance(name, str)])
+        paths = (item.get("path") for item in items if isinstance(item, dict))
+        return Namespaces(
+            active,
+            [well_formed(name) for name in names if name and isinstance(name, str)],
+            [path for path in paths if isinstance(path, str) and path.isprintable()],
+        )
 
     def _unreadable(self, detail: str) -> str:
         return f"namespace {self._namespace!r} is unreadable in DuckBrain: {detail}"

@@ -21,6 +21,15 @@ _TIME = re.compile(r"\s*(\d{1,9}):(\d\d?)(?::(\d\d?)(?:\.(\d*))?)?\s*", re.ASCII
 _UUID = re.compile(r"\{?(-*[0-9a-f]){32}-*\}?", re.IGNORECASE)
 
 
+def time_of(timestamp: Any) -> float | None:
+    """Stores mix `Z` with offsets, so their text does not compare."""
+    try:
+        moment = datetime.fromisoformat(timestamp)
+        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
 class Record(NamedTuple):
     id: str
     key: str
@@ -28,12 +37,8 @@ class Record(NamedTuple):
 
     @property
     def time(self) -> float | None:
-        """When it was stored, on DuckBrain's clock. Stores mix `Z` with offsets, so text does not compare."""
-        try:
-            moment = datetime.fromisoformat(self.fields["timestamp"])
-            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-        except (KeyError, TypeError, ValueError, OverflowError):
-            return None
+        """When it was stored, on DuckBrain's clock."""
+        return time_of(self.fields.get("timestamp"))
 
     def has_content(self, sent: str) -> bool:
         """Whether it holds `sent`, as far as a read can tell."""

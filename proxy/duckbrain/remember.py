@@ -12,7 +12,6 @@ from proxy.duckbrain.records import Record
 from proxy.duckbrain.replies import PERMANENT, WROTE_NOTHING, Meaning, Reply, Ruling, as_id, ruling_on_post
 from proxy.duckbrain.write import (
     DOMAINS,
-    Sending,
     Write,
     checked_fields,
     checked_namespace,
@@ -102,16 +101,6 @@ def identity_of(message: rpc.Message, accept: str) -> bytes:
         return json.dumps(same, sort_keys=True).encode()
     except RecursionError:
         invalid("the body is nested too deep")
-
-
-def addressed_call(sending: Sending, write: Write, namespace: str) -> Sending:
-    """Only the body can name a namespace, so a call that names none has to be written out anew."""
-    if write.namespace:
-        return sending
-    target, headers, _ = sending
-    of_mcp = (pair for pair in headers if pair[0].lower().startswith("mcp-"))
-    body = rpc.as_body(in_namespace(write.text, namespace))
-    return target, (("Accept", ", ".join(_ANSWER_TYPES)), JSON_TYPE, *of_mcp), body
 
 
 def in_namespace(text: str, namespace: str) -> dict[str, Any]:

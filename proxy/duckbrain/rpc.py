@@ -125,6 +125,16 @@ def tool_result(output: dict[str, Any], *, is_error: bool = False) -> dict[str, 
     return {"result": result, "jsonrpc": "2.0", "id": None}
 
 
+def tool_output(response: dict[str, Any]) -> dict[str, Any]:
+    """The JSON that a tool has put into the text of its response. Empty if there is none."""
+    content = as_object(response.get("result")).get("content")
+    text = as_object(content[0]).get("text") if isinstance(content, list) and content else None
+    try:
+        return as_object(json.loads(text)) if isinstance(text, str) else {}
+    except (ValueError, RecursionError):
+        return {}
+
+
 def as_body(value: object) -> bytes:
     # A lone surrogate, which an id may hold, comes out as its JSON escape.
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode(errors="backslashreplace")

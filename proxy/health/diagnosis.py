@@ -3,6 +3,7 @@
 `status`, the page, the metrics and the messages all show this one diagnosis.
 """
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,13 +11,16 @@ from typing import NamedTuple
 
 from outbox.bounds import is_nearly_full, is_nearly_full_for_strangers
 from outbox.causes import Code
+from outbox.checks import Check, Checks
 from outbox.errors import OutboxError, has_room
 from outbox.queries import Queries
+from outbox.records import Records
 from outbox.states import OPEN, State
-from outbox.troubles import Check, Troubles
+from outbox.troubles import Troubles
 from outbox.watched import Watched
 from proxy.health.entries import about_entries
 from proxy.health.findings import MOST_ALIKE, Finding, FindingCode
+from proxy.health.records import about_copy, about_records
 from proxy.health.serving import Commands, Live, Outage
 from proxy.health.words import age, counted, is_or_are
 
@@ -31,7 +35,7 @@ _ADVICE: dict[str | None, str] = {
     Code.DROPPED: f"Check that DuckBrain is up. {_GO_OUT}",
     Code.NO_REPLY: f"Check that DuckBrain is not stuck, and that --upstream is right. {_GO_OUT}",
     Code.THROTTLED: "Wait, or raise DuckBrain's --rate-limit.",
-    Code.UNREADABLE: "Mend the namespace's files in DuckBrain. The entries then confirm by themselves.",
+    Code.UNREADABLE: "Repair it with `duckbrain-proxy recover`. The entries then confirm by themselves.",
 }
 
 
@@ -64,13 +68,16 @@ def diagnose(
         live = Live.of_driver(queries, outbox) if running else Live()
     troubles, commands = Troubles(queries), Commands.of(queries, outbox, config)
     projects, paused = queries.watched(), queries.is_paused()
+    checks, records = Checks(queries).noteworthy(), Records(queries)
     findings = [
         *([unusable_outbox(damage, commands)] if damage else []),
         *(each for each in live.findings if not (damage and each.code == FindingCode.OUTBOX_UNUSABLE)),
         *([_outage(live.outage, commands, paused=paused)] if live.outage else []),
         *_overdue(troubles, commands, running=running, paused=paused),
         *about_entries(troubles, commands, now=time.time()),
-        *_failed_checks(troubles.checks(failed=True), commands, running=running),
+        *about_records(records, troubles.groups(refused_since=math.inf), checks, commands),
+        *_failed_checks(checks, commands, running=running),
+        *about_copy(records, checks, commands),
         *(_gaps(each, commands) for each in projects if each.overdue),
         *_hindrances(queries, outbox, commands, running=running),
         *filter(None, (_unsure(each, commands) for each in projects)),
@@ -129,12 +136,12 @@ def _failed_checks(checks: list[Check], commands: Commands, *, running: bool) ->
     # With the proxy stopped, nothing would notice that one has been mended.
     was = "is unreadable" if running else "was unreadable when the proxy last ran"
     for each in unreadable[:MOST_ALIKE]:
-        doctor = commands.about(each.namespace, "doctor")
-        advice = f"Mend its files in DuckBrain. {doctor} names the file and line if you add --store."
+        plan, apply = (commands.about(each.namespace, "recover", *flag) for flag in ((), ("--apply",)))
+        advice = f"{plan} names the damage. Stop DuckBrain, run {apply} to repair it, and start it again."
         what = f"namespace {each.namespace} {was}"
         yield Finding(what, str(each.cause), advice, str(each.code), each.namespace, not running)
     if rest := unreadable[MOST_ALIKE:]:
-        what, advice = f"each of {counted(len(rest), 'more namespace')} {was}", f"Run {commands('doctor')}."
+        what, advice = f"each of {counted(len(rest), 'more namespace')} {was}", f"Run {commands('recover')}."
         yield Finding(what, str(rest[0].cause), advice, str(rest[0].code), "", not running)
     if running and (unchecked := [each for each in checks if each.code == FindingCode.CANNOT_CHECK]):
         first, others = unchecked[0], len(unchecked) - 1

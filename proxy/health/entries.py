@@ -1,4 +1,4 @@
-"""The findings that name entries: those that are parked, were refused, or whose record is amiss."""
+"""The findings that name entries: those that are parked, or were refused."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -7,6 +7,7 @@ from outbox.causes import Code
 from outbox.entry import Entry
 from outbox.listing import Filter
 from outbox.troubles import Group, Troubles
+from proxy.health import records
 from proxy.health.findings import MOST_ALIKE, Finding, FindingCode, finding_id
 from proxy.health.serving import Commands
 from proxy.health.words import count_of, counted, is_or_are
@@ -25,7 +26,7 @@ _BEFORE_A_RETRY: dict[Code | None, str] = {
 
 def about_entries(troubles: Troubles, commands: Commands, *, now: float) -> Iterator[Finding]:
     groups = troubles.groups(refused_since=now - _DAY)
-    for code in FindingCode:
+    for code in (each for each in FindingCode if each not in records.CODES):
         alike = [group for group in groups if group.code == code]
         for group in alike[:MOST_ALIKE]:
             ids = troubles.members(group, _MOST_IDS, refused_since=now - _DAY)
@@ -41,8 +42,6 @@ def _the_rest(code: FindingCode, rest: list[Group], commands: Commands) -> Findi
         f"{count_of(sum(each.entries for each in rest))} more, in {counted(len(rest), 'finding')} like those"
     )
     advice = f"{commands('outbox', 'list', '--named-by', code)} lists the entries of them all."
-    if code is FindingCode.RECORDS_LOST:
-        advice += f" {commands('verify', '--apply')} mends every namespace."
     return Finding(what, f"only the {MOST_ALIKE} largest of {code} are named", advice, code)
 
 
@@ -61,12 +60,11 @@ class _Wording:
 
     def finding(self) -> Finding:
         code, subject, _ = self.group
-        first, amiss = self.first, self.troubles.amiss(self.first.id)
-        what, advice = self._about_records(bool(amiss.remedy)) if amiss else self._about_writes()
+        first, (what, advice) = self.first, self._about_writes()
         cause = f"entry {first.id}"
         if first.key and code != FindingCode.ENTRIES_PARKED:
             cause += f" ({first.key[:120]}{f' in {first.namespace[:80]}' if first.namespace else ''})"
-        cause += f": {amiss.cause if amiss else first.cause}"
+        cause += f": {first.cause}"
         if first.parked_from and subject == "overtaken" and first.cause_code is not Code.OVERTAKEN:
             cause += "; since then, a later write to its key has replaced it"
         return Finding(what, cause, advice, code, subject)
@@ -167,23 +165,3 @@ class _Wording:
             listing = self._outbox("list", by_finding=True)
             advice += f" That leaves {count_of(rest)}, perhaps of other callers; see {listing}."
         return advice
-
-    def _about_records(self, has_remedy: bool) -> tuple[str, str]:
-        code, namespace, count = self.group
-        records, ack = counted(count, "confirmed record"), self._outbox("ack")
-        verify = self.commands.about(namespace, "verify")
-        if code == FindingCode.RECORDS_RETURNED:
-            return (
-                f"DuckBrain serves {counted(count, 'deleted record')} of {namespace} again",
-                f"{verify} names them. Delete them again, or keep them with {ack}.",
-            )
-        if code == FindingCode.RECORDS_UNCLEAR:
-            return (
-                f"DuckBrain does not serve {records} of {namespace}, though it may have the files",
-                f"{verify} gives each cause. Mend it, or give the records up with {ack}.",
-            )
-        mend = f"{self.commands.about(namespace, 'verify', '--apply')} writes back what it safely can."
-        if not has_remedy:
-            force = self.commands.about(namespace, "verify", "--apply", "--force")
-            mend = f"{verify} gives each cause. If DuckBrain really lacks the files, run {force}."
-        return f"DuckBrain has lost {records} of {namespace}", f"{mend} To accept the loss, run {ack}."

@@ -21,6 +21,7 @@ class FindingCode(StrEnum):
     RECORDS_UNCLEAR = "records_unclear"
     RECORDS_RETURNED = "records_returned"
     NAMESPACE_UNREADABLE = "namespace_unreadable"
+    COPY_CUT_SHORT = "copy_cut_short"
     GAPS_OVERDUE = "gaps_overdue"
     DISK_FULL = "disk_full"
     OUTBOX_UNUSABLE = "outbox_unusable"
@@ -31,6 +32,7 @@ class FindingCode(StrEnum):
     WRITES_UNRECORDED = "writes_unrecorded"
     STRANGERS_PARKED = "strangers_parked"
     CANNOT_CHECK = "cannot_check"
+    COPY_INCOMPLETE = "copy_incomplete"
     WATCH_UNSURE = "watch_unsure"
     OUTBOX_FULL = "outbox_full"
     PAUSED = "paused"
@@ -45,6 +47,7 @@ ONLY_WARNINGS = frozenset(
         FindingCode.WRITES_UNRECORDED,
         FindingCode.STRANGERS_PARKED,
         FindingCode.CANNOT_CHECK,
+        FindingCode.COPY_INCOMPLETE,
         FindingCode.WATCH_UNSURE,
         FindingCode.OUTBOX_FULL,
         FindingCode.PAUSED,

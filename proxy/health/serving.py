@@ -13,7 +13,7 @@ from outbox.rows import Rows
 from proxy.health.findings import Finding
 
 # The commands that talk to DuckBrain.
-_ONLINE = ("verify", "reconcile", "doctor")
+_ONLINE = ("verify", "recover", "reconcile", "doctor")
 
 
 class Outage(NamedTuple):
@@ -51,6 +51,7 @@ class Invocation(NamedTuple):
     key_files: Mapping[str, str] = {}
     upstream_host: str | None = None
     listen: str | None = None
+    store: str | None = None
 
     def to_json(self) -> str:
         return json.dumps(self._asdict())
@@ -87,6 +88,8 @@ class Commands(NamedTuple):
             has_own_key = namespace in served.key_files if namespace else served.key_files
             key_file = None if has_own_key else served.api_key_file
             flags |= {"--upstream-host": served.upstream_host, "--api-key-file": key_file}
+            # A config file has it too, and the flag would outrank a project's own store.
+            flags["--store"] = None if served.config else served.store
         flags |= {"--outbox": str(self.outbox.absolute()), "--config": served.config}
         given = [each for flag, value in flags.items() if value for each in (flag, value)]
         return f"`{shlex.join(['duckbrain-proxy', *map(str, words), *given])}`"

@@ -21,6 +21,7 @@ from outbox.entry import Entry, Headers
 from outbox.errors import OutboxError, sqlite_explained
 from outbox.listing import Filter
 from outbox.reader import read_only
+from outbox.records import Expected, Records, accept
 from outbox.states import OPEN, UNFINISHED, State
 from proxy.delivery import mending
 from proxy.delivery.mending import Declined
@@ -185,6 +186,22 @@ def _change(action: Action, wanted: Filter | None, entry_id: int, edits: Edits) 
     if wanted is not None and entry.state not in wanted.states:
         raise Declined(f"it has become {entry.state} meanwhile")
     return action.decide(edits, entry, at=time.time(), is_named=wanted is None)
+
+
+def write_off(database: Database, records: Sequence[Expected]) -> list[Expected]:
+    """Accept that these records are gone, or are back. Gives those with which something was amiss."""
+
+    def change(ids: list[int], edits: Edits) -> list[Expected]:
+        return [each for each in Records(edits).with_ids(ids) if accept(edits, each, at=time.time())]
+
+    done: list[Expected] = []
+    for start in range(0, len(records), 10 * _BATCH):
+        if start:
+            database.give_way()
+        done += database.commit_one(
+            partial(change, [each.id for each in records[start : start + 10 * _BATCH]])
+        )
+    return done
 
 
 def set_paused(database: Database, paused: bool) -> Paused:

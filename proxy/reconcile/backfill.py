@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 from outbox.errors import OutboxError
 from proxy.delivery.errands import Errand, Result, Writer
+from proxy.delivery.failures import NoVerdict, or_no_verdict
+from proxy.delivery.rewrites import UNSETTLED
 from proxy.duckbrain.reads import Reads, Unreadable
 from proxy.health.words import counted
 from proxy.reconcile.census import Census
-from proxy.reconcile.evidence import NoVerdict, Progress, or_no_verdict
+from proxy.reconcile.evidence import Progress
 from proxy.reconcile.plan import Plan
 from proxy.reconcile.project import Filling
 
@@ -40,12 +42,13 @@ def refusal(census: Census, plan: Plan, filling: Filling) -> str | None:
 
 
 async def fill(
-    namespace: str, plan: Plan, writer: Writer, reads: Reads, *, progress: Progress = lambda _: None
+    namespace: str, plan: Plan, writer: Writer, reads: Reads, *, force: bool, progress: Progress
 ) -> list[Written]:
     """What became of each write of the plan."""
     steps = [(tick, entry.key, partial(writer.resume, entry)) for tick, entry in plan.resumed.items()]
     for each in plan.backfills:
-        errand = Errand(namespace, each.body, "backfill", each.tick, each.rivals)
+        tick_keys = () if force else (each.key, *sorted(each.rivals))
+        errand = Errand(namespace, each.body, "backfill", each.tick, each.rivals, tick_keys)
         steps.append((each.tick, each.key, partial(writer.write, errand)))
     written: list[Written] = []
     trouble = None
@@ -60,7 +63,7 @@ async def fill(
             result = Result(error=(trouble := str(error)))
         else:
             if result.error:
-                trouble = await _trouble(reads)
+                trouble = UNSETTLED if UNSETTLED in result.error else await _trouble(reads)
         written.append(Written(tick, key, result.memory_id, result.error))
     return written
 

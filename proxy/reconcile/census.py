@@ -10,8 +10,9 @@ from typing import NamedTuple
 from outbox.entry import Entry
 from outbox.narrations import BACKFILL
 from outbox.states import UNFINISHED, State
+from proxy.delivery.failures import NoVerdict
 from proxy.reconcile.events import Claim
-from proxy.reconcile.evidence import Evidence, NoVerdict
+from proxy.reconcile.evidence import Evidence
 from proxy.reconcile.families import Coverage, Doubt, doubt_about, learn
 from proxy.reconcile.keys import Family, Filing, Fit, KeyPolicy, highest_narrated
 from proxy.reconcile.ledger import LONGEST_JUMP, Ledger

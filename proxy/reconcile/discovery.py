@@ -8,12 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from proxy.delivery.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.body import Refusal
 from proxy.duckbrain.inventory import take_inventory
 from proxy.duckbrain.reads import ReadFailed, Reads
 from proxy.duckbrain.write import checked_namespace, well_formed
 from proxy.health.words import printable
-from proxy.reconcile.evidence import NoVerdict, Progress, or_no_verdict
+from proxy.reconcile.evidence import Progress
 from proxy.reconcile.inference import Holdings, Repository, Setup, Unsettled, infer
 from proxy.reconcile.ledger import LedgerError, read_ledger
 from proxy.reconcile.owners import KeysShared

@@ -6,38 +6,27 @@ that order finds it somewhere, wherever it is on its way.
 
 import asyncio
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
 
 from outbox.entry import Entry
-from outbox.errors import OutboxError
 from outbox.narrations import Finished, Narrations
 from outbox.reader import NoOutbox, read_only
-from proxy.delivery.holds import Held
+from proxy.delivery.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.address import Address, is_same_server
 from proxy.duckbrain.attributes import Columns
-from proxy.duckbrain.client import NoReply, TooLarge
 from proxy.duckbrain.inventory import Inventory, take_inventory
-from proxy.duckbrain.reads import Emptied, ReadFailed, Reads
+from proxy.duckbrain.reads import Emptied, Reads
 from proxy.duckbrain.records import Record
-from proxy.duckbrain.store import Stored, StoreError, namespace_folder, read_store
+from proxy.duckbrain.store import Stored, namespace_folder, read_store
 from proxy.reconcile.ledger import Ledger, LedgerError, read_ledger
 from proxy.reconcile.project import Project
 
 T = TypeVar("T")
 Progress = Callable[[str], None]
-
-
-class NoVerdict(Exception):
-    """The evidence is incomplete, so nothing may be concluded or written. The message names the cause."""
-
-    @property
-    def is_denied(self) -> bool:
-        return isinstance(self.__cause__, ReadFailed) and self.__cause__.denied
 
 
 @dataclass
@@ -66,20 +55,6 @@ class Evidence:
         if self.own_keys is not None:
             return self.own_keys
         return self.served.live | self.stored.live if self.stored else self.served.live
-
-
-@contextmanager
-def or_no_verdict() -> Iterator[None]:
-    """Turns every failure to get at the evidence into `NoVerdict`."""
-    try:
-        yield
-    except ReadFailed as error:
-        advice = "; give a key that may read the namespace, in DUCKBRAIN_API_KEY or --api-key-file"
-        raise NoVerdict(f"{error}{advice if error.denied else ''}") from error
-    except TooLarge as error:
-        raise NoVerdict("a reply from DuckBrain is too large to read") from error
-    except (Held, NoReply, LedgerError, StoreError, OutboxError) as error:
-        raise NoVerdict(str(error)) from error
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+from proxy.delivery.failures import NoVerdict
 from proxy.duckbrain.inventory import Inventory
 from proxy.health.words import counted
-from proxy.reconcile.evidence import NoVerdict
 from proxy.reconcile.families import (
     FEWEST,
     Coverage,

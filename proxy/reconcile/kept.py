@@ -13,7 +13,7 @@ _KEY = ("--api-key-file", "FILE")
 def arguments_for(entries: list[Entry]) -> tuple[str, ...]:
     """Of the command that sends the first of these entries, and those like it. They leave out `--outbox`."""
     if entries[0].state is State.CONFIRMED:
-        return ("verify", "--apply", "-n", entries[0].namespace)
+        return ("recover", "--apply", "-n", entries[0].namespace)
     alike = [entry for entry in entries if entry.state is not State.CONFIRMED]
     key = _KEY if any(map(_needs_a_key, alike)) else ()
     return ("outbox", "retry", *(str(each.id) for each in alike), *key)

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from proxy.delivery.failures import NoVerdict
 from proxy.duckbrain.jsonl import Flaw, Row, TooManyFlaws, as_utf8, loads, objects
 from proxy.reconcile import events
 from proxy.reconcile.events import Claim
@@ -28,7 +29,7 @@ _NAMES = ("namespace", "project")
 _HEADER_BYTES = 2**20
 
 
-class LedgerError(Exception):
+class LedgerError(NoVerdict):
     """The ledger cannot be read, or yields no tick. The message names the cause."""
 
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from outbox.entry import Entry
 from proxy.delivery.errands import Errand, Writer
+from proxy.delivery.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.reads import Reads, common_prefix
 from proxy.duckbrain.records import Record
-from proxy.reconcile.evidence import NoVerdict, or_no_verdict
 from proxy.reconcile.keys import KeyPolicy, highest_narrated
 from proxy.reconcile.ledger import LONGEST_JUMP
 from proxy.reconcile.plan import body_of

@@ -7,16 +7,15 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from outbox.entry import Entry
-from outbox.narrations import BACKFILL
+from outbox.narrations import BACKFILL, REBUILT_BY
+from proxy.delivery.failures import NoVerdict
 from proxy.duckbrain.attributes import Columns
 from proxy.duckbrain.jsonl import Row
 from proxy.duckbrain.write import well_formed
 from proxy.reconcile import events
 from proxy.reconcile.census import GAPS, Census, Status, Tick, require_full_sight
-from proxy.reconcile.evidence import NoVerdict
 from proxy.reconcile.project import Filling
 
-SOURCE = "duckbrain-proxy reconcile"
 _HEADING = (("timestamp", "ts"), ("event_type", "event", "action", "kind", "type"), ("task_id",))
 _GIVEN = ("content", "embedding_text")
 # The members of a row that say nothing of its work, or that a backfill has already.
@@ -134,7 +133,7 @@ def _backfill(tick: Tick, census: Census, columns: Columns | None, max_body: int
     namespace, ledger = census.project.namespace, census.evidence.ledger
     rows = ledger.events(tick.number)
     subject = f"Tick {ledger.first_run_ids.get(tick.number, tick.number)} of {census.project.name}"
-    attributes: dict[str, Any] = {"tick": tick.number, "namespace": namespace, "source": SOURCE}
+    attributes: dict[str, Any] = {"tick": tick.number, "namespace": namespace, "source": REBUILT_BY}
     for level in chain(*map(events.levels_of, rows)):
         if isinstance(own := level.get("attributes"), dict):
             attributes |= {name: value for name, value in own.items() if name not in attributes}

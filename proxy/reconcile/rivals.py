@@ -14,9 +14,9 @@ from outbox.entry import Entry
 from outbox.errors import unusable
 from outbox.locks import named_lock
 from proxy.delivery.errands import Errand, Result, Writer
+from proxy.delivery.failures import NoVerdict, or_no_verdict
 from proxy.delivery.holds import monotonic
 from proxy.duckbrain.reads import Reads, common_prefix
-from proxy.reconcile.evidence import NoVerdict, or_no_verdict
 
 _POLL = 0.02
 

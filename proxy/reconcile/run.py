@@ -1,16 +1,18 @@
 """One project from end to end: evidence, census, plan and, if there is a writer, backfills."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
 
 from outbox.entry import Entry
 from proxy.delivery.errands import Writer
+from proxy.delivery.failures import NoVerdict
+from proxy.delivery.rewrites import UNSETTLED
 from proxy.duckbrain.reads import Reads
 from proxy.health.words import counted
 from proxy.reconcile.backfill import Written, fill, refusal
 from proxy.reconcile.census import GAPS, Census, KeysInDoubt, Status, take_census
-from proxy.reconcile.evidence import LocalOutbox, NoVerdict, Progress, Survey, gather
+from proxy.reconcile.evidence import LocalOutbox, Progress, Survey, gather
 from proxy.reconcile.families import Coverage
 from proxy.reconcile.plan import Plan, make_plan
 from proxy.reconcile.project import Filling, Project
@@ -84,11 +86,12 @@ async def reconcile(
     *,
     filling: Filling,
     writer: Writer | None = None,
+    has_loss: Callable[[], Awaitable[bool]] | None = None,
     progress: Progress = lambda _: None,
     outbox: LocalOutbox | None = None,
     survey: Survey | None = None,
 ) -> Run:
-    """A dry run, unless it is given a `writer`."""
+    """A dry run, unless it is given a `writer`. `has_loss` checks the namespace for lost records."""
     try:
         evidence = await gather(project, reads, unfinished, progress=progress, outbox=outbox, survey=survey)
         census = take_census(project, evidence)
@@ -99,6 +102,10 @@ async def reconcile(
         return Run(project, no_verdict=str(error))
     if writer:
         run.refused = refusal(census, run.plan, filling)
+        if run.plan.backfills and not run.refused and has_loss and await has_loss():
+            run.refused = UNSETTLED
         if not run.refused:
-            run.written = await fill(project.namespace, run.plan, writer, reads, progress=progress)
+            run.written = await fill(
+                project.namespace, run.plan, writer, reads, force=filling.force, progress=progress
+            )
     return run

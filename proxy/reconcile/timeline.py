@@ -17,8 +17,9 @@ from typing import NamedTuple
 
 from outbox.entry import Entry, Operation
 from outbox.states import State
+from proxy.delivery.failures import NoVerdict
 from proxy.reconcile import events
-from proxy.reconcile.evidence import Evidence, NoVerdict
+from proxy.reconcile.evidence import Evidence
 from proxy.reconcile.keys import KeyPolicy
 from proxy.reconcile.ledger import Ledger
 from proxy.reconcile.project import Project

@@ -15,6 +15,7 @@ from proxy.duckbrain.client import Client
 from proxy.duckbrain.rpc import is_mcp
 from proxy.duckbrain.write import is_write
 from proxy.notify.monitor import Monitor
+from proxy.recovery.periodic import Rounds
 from proxy.server import answers, logsink
 from proxy.server.connections import follow_answer
 from proxy.server.handshake import Handshake
@@ -22,7 +23,7 @@ from proxy.server.headers import host_name, is_loopback
 from proxy.server.intercept import Intercept, Unread
 from proxy.server.mcp import Mcp
 from proxy.server.observer import Observer
-from proxy.server.page.gate import Gate, has_console_cookie
+from proxy.server.page.gate import has_console_cookie
 from proxy.server.page.routes import Page
 from proxy.server.passthrough import PassThrough, allow_pages, drop_added_headers
 from proxy.server.settings import Settings
@@ -39,6 +40,7 @@ class _Routes:
         driver: Driver,
         streams: Client,
         watchers: Watchers,
+        rounds: Rounds,
         monitor: Monitor,
         page: Page,
     ) -> None:
@@ -47,7 +49,7 @@ class _Routes:
         self._driver = driver
         self._via = streams.via
         self._allowed_hosts = {host_name(host) for host in settings.allowed_hosts}
-        self._intercept = Intercept(driver.courier, settings.policy, watchers)
+        self._intercept = Intercept(driver.courier, settings.policy, watchers, rounds)
         observer = Observer(outbox, driver.courier.metrics, settings.policy)
         self._pass_through = PassThrough(
             streams,
@@ -140,13 +142,12 @@ def make_app(
     driver: Driver,
     streams: Client,
     watchers: Watchers,
-    monitor: Monitor | None = None,
-    page: Page | None = None,
+    rounds: Rounds,
+    monitor: Monitor,
+    page: Page,
 ) -> web.Application:
     driver.courier.metrics.registry.register(logsink.DROPPED)
-    monitor = monitor or Monitor(outbox, driver.courier.link)
-    page = page or Page(outbox, Gate(settings.admin_token), monitor, watchers, driver.courier.link)
-    routes = _Routes(settings, outbox, driver, streams, watchers, monitor, page)
+    routes = _Routes(settings, outbox, driver, streams, watchers, rounds, monitor, page)
     app = web.Application()
     app.router.add_get("/_proxy/health", routes.health)
     app.router.add_get("/_proxy/ready", routes.ready)

@@ -3,6 +3,8 @@
 import asyncio
 import re
 from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
+from urllib.parse import parse_qsl
 
 import structlog
 from aiohttp import web
@@ -21,6 +23,7 @@ from proxy.delivery.submission import NotStarted, Parcel, Submission, Unprotecte
 from proxy.duckbrain.body import Refusal, too_large
 from proxy.duckbrain.changes import OPERATIONS
 from proxy.duckbrain.write import well_formed
+from proxy.recovery.periodic import Rounds
 from proxy.server import answers
 from proxy.server.connections import is_listening, leaving
 from proxy.server.headers import credential_in, idempotency_key, recorded_of
@@ -47,6 +50,11 @@ def _is_conditional(request: web.BaseRequest) -> bool:
     return request.headers.get("If-None-Match", "").strip() == "*"
 
 
+def _tick_keys(request: web.BaseRequest, key: str) -> list[str]:
+    given = request.headers.get("Outbox-Tick-Keys")
+    return [key] if given is None else [well_formed(each) for _, each in parse_qsl(given)]
+
+
 class Unread(Exception):
     """A change whose record the proxy cannot read. It is to pass through, with `added` on its answer."""
 
@@ -58,7 +66,8 @@ class Unread(Exception):
 
 
 class Intercept:
-    def __init__(self, courier: Courier, policy: Policy, watchers: Watchers) -> None:
+    def __init__(self, courier: Courier, policy: Policy, watchers: Watchers, rounds: Rounds) -> None:
+        self._rounds = rounds
         self._courier = courier
         self._watchers = watchers
         self._policy = policy
@@ -117,6 +126,11 @@ class Intercept:
             origin=origin if (origin := request.headers.get("Outbox-Origin")) in _ORIGINS else "caller",
             max_attempts=self._max_attempts(request.headers.get("Outbox-Max-Attempts", "")),
         )
+        if submission.origin == BACKFILL:
+            submission = replace(submission, tick_keys=_tick_keys(request, write.key))
+            if not await self._has_looked_for_loss(write.namespace, deadline):
+                why = "a backfill waits until its namespace has been checked for lost records; send it again"
+                return answers.outbox_unavailable(why)
         try:
             wrong_key = await self._watchers.check_key(write) if operation is Operation.CREATE else None
         except asyncio.CancelledError:
@@ -154,6 +168,14 @@ class Intercept:
             log.warning("namespace.missing", entry=outcome.entry.id, advice=parcel.dialect.advice)
             response.headers["Outbox-Warning"] = parcel.dialect.advice
         return response
+
+    async def _has_looked_for_loss(self, namespace: str, deadline: float) -> bool:
+        """What the look finds is in the outbox then, which stops the backfill before it is sent."""
+        with suppress(TimeoutError, OutboxError):
+            async with asyncio.timeout_at(deadline):
+                await self._rounds.has_loss(namespace)
+                return True
+        return False
 
     async def _take_unanswered(
         self, request: web.BaseRequest, submission: Submission, deadline: float

@@ -169,7 +169,8 @@ def _has_write(messages: list[rpc.Message]) -> bool:
     """Raises `Refusal` for a batch that DuckBrain would refuse whole, if it has a memory to keep."""
     # Taken apart, an array within the array would be a batch of its own.
     if len(messages) <= _LONGEST_BATCH and all(message.fields for message in messages):
-        return any(map(operation_of, messages))
+        # The answer to a removal has to be read, so that one too goes alone.
+        return any(map(operation_of, messages)) or bool(bypass.in_mcp(messages))
     if any(message.calls(remember.TOOL) for message in messages):
         rule = f"a batch must hold only JSON-RPC messages, and at most {_LONGEST_BATCH}"
         raise Refusal(400, "VALIDATION_ERROR", rule)

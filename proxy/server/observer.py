@@ -1,7 +1,8 @@
 """Observes what passes through, for the changes that the outbox does not protect.
 
-All are counted. One that removes an entry's record is also recorded, before DuckBrain can act on it, or
-`verify` could take the removal for a loss and undo it.
+All are counted. One that removes a known record is also recorded, before DuckBrain can act on it, or
+recovery could take the removal for a loss and undo it. It counts as a deletion only once DuckBrain says
+that it succeeded, and stays in doubt if there is no clear answer.
 """
 
 import asyncio
@@ -13,11 +14,13 @@ from contextlib import suppress
 from outbox.audit import Audit
 from outbox.edits import Edits
 from outbox.errors import OutboxError, unusable
+from outbox.records import Records
 from outbox.store import Outbox
 from proxy.delivery.metrics import Metrics
 from proxy.delivery.policy import Policy
 from proxy.duckbrain import bypass
 from proxy.duckbrain.bypass import Bypass
+from proxy.duckbrain.replies import Reply
 
 _LEAST_PATIENCE = 1.0
 
@@ -38,6 +41,7 @@ class Observation:
         self._observer = observer
         # Names this request's removals in the outbox, while it has any.
         self._token: bytes | None = None
+        self._removals: set[Bypass] = set()
 
     async def see(self, changes: Sequence[Bypass]) -> None:
         """Call it before the request goes on. Raises `OutboxError` if it must not."""
@@ -46,18 +50,22 @@ class Observation:
         for change in changes:
             self._observer.unprotected.labels(change.route).inc()
 
-    async def end(self, *, status: int | None = None, was_sent: bool = True) -> None:
-        """Only the first call counts. Should this not reach the disk, the removals stand: the safe side."""
-        is_refused = not was_sent or 400 <= (status or 0) < 500
+    async def end(
+        self, *, status: int | None = None, reply: Reply | None = None, was_sent: bool = True
+    ) -> None:
+        """Only the first call counts. Should this not reach the disk, the removals stay in doubt."""
+        has_succeeded = bypass.has_succeeded(self._removals, status, reply) if was_sent else False
         token, self._token = self._token, None
         if token is None:
             return
 
         def change(edits: Edits) -> None:
-            if is_refused:
-                Audit(edits).withdraw_removals(token)
-            else:
-                Audit(edits).end_removals(token, status=status, at=time.time())
+            if has_succeeded is False:
+                return Audit(edits).withdraw_removals(token)
+            Audit(edits).end_removals(token, status=status, at=time.time())
+            for each in self._removals if has_succeeded else ():
+                Records(edits).note_removed(each.memory_id, each.namespace, at=time.time())
+            return None
 
         with suppress(OutboxError):
             done = self._observer.outbox.write(change)
@@ -75,14 +83,14 @@ class Observation:
 
         try:
             async with asyncio.timeout(self._observer.patience):
-                # Asked first, so that removing what no entry wrote costs no sync and works on a full disk.
+                # Asked first, so that removing an unknown record costs no sync and works on a full disk.
                 matters = await outbox.read(
                     lambda queries: any(
                         Audit(queries).concerns(each.memory_id, each.namespace) for each in removals
                     )
                 )
                 if matters:
-                    self._token = token
+                    self._token, self._removals = token, removals
                     await outbox.write(change)
         except TimeoutError:
             raise unusable(outbox.path, "it did not take the removal in time; the disk is stalling") from None

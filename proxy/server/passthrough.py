@@ -119,7 +119,7 @@ class PassThrough:
                 )
                 log.warning("passthrough.failed", method="POST", cause=cause)
                 return answers.error(502, "UPSTREAM_UNAVAILABLE", cause)
-            await observation.end(status=reply.status)
+            await observation.end(status=reply.status, reply=reply)
             kept = end_to_end(reply.headers, without=("content-length",))
             return web.Response(status=reply.status, headers=kept, body=reply.body)
 

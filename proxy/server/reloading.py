@@ -11,9 +11,9 @@ from outbox.edits import Edits
 from outbox.errors import OutboxError
 from outbox.store import Outbox
 from outbox.troubles import Troubles
-from proxy.checking.checker import Checker
 from proxy.health.findings import Finding, FindingCode
 from proxy.notify.monitor import Monitor
+from proxy.recovery.periodic import Rounds
 from proxy.server.settings import BadSettings, Settings
 from proxy.watch.watcher import Watchers
 
@@ -24,13 +24,13 @@ _RELOADED = ("watches", "notify", "checking", "invocation")
 
 class Reloader:
     def __init__(
-        self, settings: Settings, outbox: Outbox, watchers: Watchers, monitor: Monitor, checker: Checker
+        self, settings: Settings, outbox: Outbox, watchers: Watchers, monitor: Monitor, rounds: Rounds
     ) -> None:
         self._settings = settings
         self._outbox = outbox
         self._watchers = watchers
         self._monitor = monitor
-        self._checker = checker
+        self._rounds = rounds
 
     async def run(self, asked: asyncio.Event) -> None:
         """Runs for ever. Signals that come during a reload make one more."""
@@ -59,7 +59,7 @@ class Reloader:
         await self._watchers.replace(new.watches)
         self._monitor.configure(new.notify)
         if (new.checking, new.watches) != (old.checking, old.watches):  # it would start its round over
-            await self._checker.configure(new.checking, new.watches)
+            await self._rounds.configure(new.checking, new.checking_of_projects())
         self._settings = new
         self._monitor.withdraw(FindingCode.RELOAD_REFUSED)
         self._monitor.withdraw(FindingCode.RESTART_NEEDED)

@@ -15,12 +15,12 @@ from aiohttp import web
 from outbox.queries import Queries
 from outbox.states import OPEN, State
 from outbox.store import Outbox, open_outbox
-from proxy.checking.checker import Checker
 from proxy.delivery.binding import keep_served
 from proxy.delivery.driver import Driver, drive
 from proxy.delivery.holds import PAUSED
 from proxy.duckbrain.client import LONGEST_HEAD, Client
 from proxy.notify.monitor import Monitor
+from proxy.recovery.periodic import Rounds
 from proxy.server.app import make_app
 from proxy.server.headers import is_loopback
 from proxy.server.listener import Listener, raise_file_limit
@@ -56,7 +56,7 @@ class Proxy(NamedTuple):
     watchers: Watchers
     # `running` always gives these.
     monitor: Monitor | None = None
-    checker: Checker | None = None
+    rounds: Rounds | None = None
     reloader: Reloader | None = None
     console_url: str | None = None
 
@@ -78,22 +78,22 @@ async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIt
             drive(outbox, writes, settings.policy, rebind=settings.rebind, bounds=settings.bounds)
         )
         await outbox.write(partial(keep_served, upstream_host=host, policy=settings.policy))
-        watchers = await make_watchers(settings.watches, outbox, driver.courier, settings.policy)
+        rounds = Rounds(outbox, driver.courier, settings.policy)
+        watchers = await make_watchers(
+            settings.watches, outbox, driver.courier, settings.policy, rounds.has_loss
+        )
 
         await outbox.write(partial(keep_for_diagnosis, settings=settings))
-        monitor, checker = (
-            Monitor(outbox, driver.courier.link),
-            Checker(outbox, driver.courier, settings.policy),
-        )
+        monitor = Monitor(outbox, driver.courier.link)
 
         page = Page(outbox, Gate(settings.admin_token), monitor, watchers, driver.courier.link)
         console = Console(page, Mender(settings.outbox, settings.policy, secret))
         console_url = await _serve_console(stack, console, settings)
         await stack.enter_async_context(marking_outages(outbox, driver.courier.link))
 
-        app = make_app(settings, outbox, driver, streams, watchers, monitor, page)
+        app = make_app(settings, outbox, driver, streams, watchers, rounds, monitor, page)
         # First, as what a stop leaves undone is no news.
-        app.on_shutdown.extend([lambda _: monitor.stop(), lambda _: checker.stop()])
+        app.on_shutdown.extend([lambda _: monitor.stop(), lambda _: rounds.stop()])
         app.on_shutdown.append(lambda _: watchers.stop())
         # This runs once the port is closed and before handlers are ended, so waiting callers get an answer.
         app.on_shutdown.append(lambda _: driver.stop(grace=settings.stop_grace))
@@ -109,15 +109,16 @@ async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIt
             # Only event streams are left by then, and they never end by themselves.
             shutdown_timeout=0.25,
         )
+        stack.push_async_callback(rounds.stop)
+        await rounds.configure(settings.checking, settings.checking_of_projects())
         listener = await _listen(stack, runner, settings.listen, "--listen")
         exposed = is_exposed(listener.addresses)
         url = _url(listener, settings.listen)
         page.urls = Urls(url, console_url)
         watchers.start()
         await monitor.start(settings.notify)
-        await checker.configure(settings.checking, settings.watches)
-        reloader = Reloader(settings, outbox, watchers, monitor, checker)
-        yield Proxy(url, outbox, driver, exposed, watchers, monitor, checker, reloader, console_url)
+        reloader = Reloader(settings, outbox, watchers, monitor, rounds)
+        yield Proxy(url, outbox, driver, exposed, watchers, monitor, rounds, reloader, console_url)
 
 
 def is_exposed(addresses: Iterable[Sequence[Any]]) -> bool:
@@ -184,6 +185,9 @@ async def serve(settings: Settings, *, secret: bytes | None = None) -> None:
             watched=len(settings.watches),
             console=proxy.console_url,
         )
+        assert proxy.rounds
+        if not await proxy.outbox.read(partial(Queries.setting, name="checked_at")):
+            proxy.rounds.begin_round()  # a new outbox protects nothing until it has its copy
         if proxy.exposed:
             log.warning("proxy.exposed", advice=_EXPOSED)
         if await proxy.outbox.read(Queries.is_paused):

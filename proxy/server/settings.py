@@ -1,16 +1,16 @@
 """What a running proxy is told. Light to import, since the command line shows these defaults."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from outbox.bounds import Bounds
-from proxy.checking.settings import Checking
 from proxy.delivery.policy import Policy
 from proxy.duckbrain.address import Address
 from proxy.health.serving import Invocation
 from proxy.notify.settings import Notify
+from proxy.recovery.settings import Checking
 from proxy.watch.settings import Watch
 
 
@@ -58,3 +58,15 @@ class Settings(NamedTuple):
     source: Source = Source()
     # Any free port, so that two proxies can run on one machine. `page` finds it.
     console_listen: Endpoint = Endpoint("127.0.0.1", 0)
+
+    def checking_of_projects(self) -> dict[str, Checking]:
+        """A watched namespace is checked with the key, the store and the bound of its first project."""
+        return {
+            each.project.namespace: replace(
+                self.checking,
+                credential=each.credential,
+                store=self.checking.store if each.project.store_is_a_guess else each.project.store,
+                max_writes=each.max_writes,
+            )
+            for each in reversed(self.watches)
+        }

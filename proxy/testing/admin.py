@@ -11,13 +11,14 @@ _NAMESPACE_NAME = re.compile(r"[a-z0-9_-]+")
 
 def health(call: Call) -> Response:
     status, word = (200, "healthy") if call.state.healthy else (503, "degraded")
-    return Response.of(status, {"status": word, "timestamp": call.state.timestamp()})
+    uptime = max(call.state.clock() - call.state.started_at, 0)
+    return Response.of(status, {"status": word, "uptime": uptime, "timestamp": call.state.timestamp()})
 
 
 def list_namespaces(call: Call) -> Response:
     state = call.state
     namespaces = [
-        {"name": name, "path": str(state.store.folder(name)), "isDefault": name == state.default_namespace}
+        {"name": name, "path": f"{state.reported_root}/{name}", "isDefault": name == state.default_namespace}
         for name in dict.fromkeys(["default", *state.registered])
     ]
     return Response.of(200, {"namespaces": namespaces, "currentNamespace": state.default_namespace})
@@ -35,7 +36,7 @@ def create_namespace(call: Call) -> Response:
     state.registered.append(name)
     if is_default := bool(call.fields().get("setDefault")):
         state.default_namespace = name
-    return Response.of(201, {"name": name, "path": str(state.store.folder(name)), "isDefault": is_default})
+    return Response.of(201, {"name": name, "path": f"{state.reported_root}/{name}", "isDefault": is_default})
 
 
 def switch_namespace(call: Call) -> Response:

@@ -78,6 +78,7 @@ class Brain:
             november=november,
             clock=clock,
             new_id=new_id,
+            started_at=clock(),
             auto_create=auto_create,
             api_keys=access.grants(api_keys),
         )
@@ -130,6 +131,19 @@ class Brain:
     @node_api.setter
     def node_api(self, node_api: bool) -> None:
         self._state.node_api = node_api
+
+    @property
+    def reported_root(self) -> str:
+        """`root` as `/api/namespaces` names it. By default it is relative, as DuckBrain's own is."""
+        return self._state.reported_root
+
+    @reported_root.setter
+    def reported_root(self, path: str) -> None:
+        self._state.reported_root = path
+
+    def restart(self) -> None:
+        """Count the uptime in `/health` anew, as after a restart that no caller has noticed."""
+        self._state.started_at = self._state.clock()
 
     def stream_mcp_replies(self) -> None:
         """Answer MCP with event streams, which the protocol allows and neither generation does."""

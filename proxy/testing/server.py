@@ -73,6 +73,7 @@ class StandIn(Brain):
     async def start(self) -> None:
         """Listen, after a `stop` at the same address as before."""
         if self._http is None:
+            self.restart()
             self._http = web.Server(
                 self._serve,
                 handler_cancellation=True,

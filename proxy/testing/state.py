@@ -21,6 +21,8 @@ class State:
     new_id: Callable[[], str]
     auto_create: bool
     api_keys: dict[str, Grant] | None
+    started_at: float
+    reported_root: str = "namespaces"
     clock_skew: float = 0.0
     default_namespace: str = "default"
     healthy: bool = True

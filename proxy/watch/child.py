@@ -18,11 +18,12 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from proxy.delivery.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.reads import Get, Reads
 from proxy.duckbrain.replies import Reply
 from proxy.duckbrain.write import well_formed
 from proxy.reconcile.census import Census, take_census
-from proxy.reconcile.evidence import LocalOutbox, NoVerdict, gather, ledger_for, or_no_verdict
+from proxy.reconcile.evidence import LocalOutbox, gather, ledger_for
 from proxy.reconcile.ledger import STANDARD_INPUT
 from proxy.reconcile.project import Project
 from proxy.watch.findings import Findings, Order, find

@@ -1,6 +1,7 @@
 """Fills one project's overdue gaps, with more caution than an operator who has just read the plan."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 
 import structlog
@@ -8,9 +9,10 @@ import structlog
 from outbox.narrations import Narrations
 from outbox.store import Outbox
 from proxy.delivery.errands import Errand, Result, Writer
+from proxy.delivery.failures import NoVerdict, or_no_verdict
+from proxy.delivery.rewrites import UNSETTLED
 from proxy.duckbrain.reads import Reads
 from proxy.duckbrain.write import well_formed
-from proxy.reconcile.evidence import NoVerdict, or_no_verdict
 from proxy.reconcile.rivals import has_served_rival, turn_at_tick
 from proxy.watch.child import Taken, stamp_of
 from proxy.watch.findings import Planned
@@ -20,6 +22,8 @@ from proxy.watch.settings import Watch
 log = structlog.get_logger()
 
 WAIT_FOR_BACKFILL = 60.0
+# Checks a namespace, and gives whether it has lost records.
+HasLoss = Callable[[str], Awaitable[bool]]
 
 
 class Filler:
@@ -31,6 +35,7 @@ class Filler:
         reads: Reads,
         metrics: ProjectMetrics,
         turns: asyncio.Lock,
+        has_loss: HasLoss,
     ) -> None:
         """All projects share `turns`, since a process may have only one turn at a tick."""
         self._watch = watch
@@ -38,6 +43,7 @@ class Filler:
         self._writer = writer
         self._reads = reads
         self._turns = turns
+        self._has_loss = has_loss
         self._metrics = metrics
         self._planned_before: set[Planned] = set()
         # The ticks whose backfill failed, the latest last. They wait, so that one cannot hold up the rest.
@@ -70,7 +76,7 @@ class Filler:
     async def write(self, planned: Planned, started_at: float) -> Result:
         """`started_at` is when the census began that it was planned from."""
         project, (tick, key, body, rivals) = self._watch.project, planned
-        errand = Errand(project.namespace, body, "backfill", tick, rivals)
+        errand = Errand(project.namespace, body, "backfill", tick, rivals, (key, *sorted(rivals)))
         try:
             with or_no_verdict():
                 result = await self._unless_narrated(errand, key, started_at)
@@ -90,6 +96,8 @@ class Filler:
 
     async def _unless_narrated(self, errand: Errand, key: str, started_at: float) -> Result:
         """The write's own condition covers its key, but the tick may have been narrated under another."""
+        if await self._has_loss(errand.namespace):
+            return Result(error=UNSETTLED)
         async with AsyncExitStack() as stack:
             if errand.rivals:
                 await stack.enter_async_context(self._turns)

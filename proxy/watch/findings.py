@@ -120,7 +120,7 @@ def _why_left(reasons: dict[int, str], lost: str) -> str | None:
     if lost:
         return (
             f"the outbox has confirmed narrations that DuckBrain no longer has ({lost}), "
-            "so the watch leaves them; `verify --apply` restores those that were not removed on purpose"
+            "so the watch leaves them; `recover --apply` restores those that were not removed on purpose"
         )
     first = next(iter(reasons.values()))
     said = f"tick {spans(tick for tick, why in reasons.items() if why is first)} is not backfilled: {first}"

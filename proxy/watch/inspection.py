@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from proxy.delivery.failures import NoVerdict
 from proxy.duckbrain.jsonl import Row
 from proxy.duckbrain.records import Record
 from proxy.reconcile.backfill import refusal
 from proxy.reconcile.census import Census
 from proxy.reconcile.events import detail_of
-from proxy.reconcile.evidence import NoVerdict
 from proxy.reconcile.ledger import Ledger
 from proxy.reconcile.plan import Backfill, make_plan
 from proxy.reconcile.project import Filling

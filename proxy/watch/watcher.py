@@ -15,15 +15,15 @@ from outbox.store import Outbox
 from outbox.watched import Lasting, Watched
 from proxy.delivery.courier import Courier
 from proxy.delivery.errands import Result, ThroughOutbox
+from proxy.delivery.failures import NoVerdict
 from proxy.delivery.handover import Handover
 from proxy.delivery.policy import Policy
 from proxy.delivery.readback import emptied_in, secrets_in
 from proxy.duckbrain.reads import Reads
 from proxy.duckbrain.write import Write, well_formed
-from proxy.reconcile.evidence import NoVerdict
 from proxy.reconcile.project import Filling
 from proxy.watch import child
-from proxy.watch.filler import WAIT_FOR_BACKFILL, Filler
+from proxy.watch.filler import WAIT_FOR_BACKFILL, Filler, HasLoss
 from proxy.watch.findings import Findings, Order, Planned
 from proxy.watch.inspection import Inspection
 from proxy.watch.keycheck import KeyCheck, WrongKey
@@ -49,6 +49,7 @@ class Watcher:
         metrics: ProjectMetrics,
         slots: asyncio.Semaphore,
         turns: asyncio.Lock,
+        has_loss: HasLoss,
     ) -> None:
         self.check_key = KeyCheck(watch, metrics)
         self.watch = watch
@@ -64,7 +65,7 @@ class Watcher:
         writer = ThroughOutbox(handover, policy, policy.max_attempts, WAIT_FOR_BACKFILL, watch.credential)
         namespace, hide = watch.project.namespace, secrets_in(watch.credential)
         reads = Reads(self._get, namespace, hide=hide, emptied=emptied_in(outbox, namespace))
-        self._filler = Filler(watch, outbox, writer, reads, metrics, turns)
+        self._filler = Filler(watch, outbox, writer, reads, metrics, turns, has_loss)
         self._in_round, self._inspecting = asyncio.Lock(), asyncio.Lock()
         self._told: str | None = None
         self._saving: set[asyncio.Task[None]] = set()
@@ -261,7 +262,8 @@ class Watchers:
 class _Maker:
     """Has what all watchers share."""
 
-    def __init__(self, outbox: Outbox, courier: Courier, policy: Policy) -> None:
+    def __init__(self, outbox: Outbox, courier: Courier, policy: Policy, has_loss: HasLoss) -> None:
+        self._has_loss = has_loss
         self.metrics = WatchMetrics(courier.metrics)
         self._delivery = outbox, courier, policy
         self._slots, self._turns = asyncio.Semaphore(_CENSUSES_AT_ONCE), asyncio.Lock()
@@ -273,7 +275,9 @@ class _Maker:
         for watch, kept in zip(watches, earlier, strict=True):
             name = watch.project.name
             own = ProjectMetrics(self.metrics, name)
-            watchers[name] = Watcher(watch, kept, outbox, courier, policy, own, self._slots, self._turns)
+            watchers[name] = Watcher(
+                watch, kept, outbox, courier, policy, own, self._slots, self._turns, self._has_loss
+            )
         return watchers
 
 
@@ -304,10 +308,10 @@ def _take_up(
 
 
 async def make_watchers(
-    watches: Sequence[Watch], outbox: Outbox, courier: Courier, policy: Policy
+    watches: Sequence[Watch], outbox: Outbox, courier: Courier, policy: Policy, has_loss: HasLoss
 ) -> Watchers:
     """Raises `OutboxError`."""
-    maker = _Maker(outbox, courier, policy)
+    maker = _Maker(outbox, courier, policy, has_loss)
     watchers = Watchers(await maker.make(watches), maker)
     outbox.subscribe(watchers.note)
     return watchers

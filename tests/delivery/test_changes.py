@@ -23,7 +23,7 @@ from tests.delivery.helpers import (
     november,
 )
 from tests.mcp.calls import failed, output, send, tool_call
-from tests.verify.helpers import behind, delete
+from tests.recovery.helpers import behind, delete
 
 LONG_AGO = "2020-01-01T00:00:00.000Z"
 each_way = pytest.mark.parametrize("way", ["put", "delete", "forget"])

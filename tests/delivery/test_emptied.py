@@ -8,7 +8,7 @@ from outbox.causes import Code
 from proxy.testing import Fault
 from tests.delivery.helpers import abandon, both, contents, held_for
 from tests.delivery.test_changes import change, put, succeeded, v1
-from tests.verify.helpers import behind, delete
+from tests.recovery.helpers import behind, delete
 
 
 @pytest.fixture(params=["/other", "/k"])

@@ -7,7 +7,7 @@ import pytest
 from outbox.causes import Code
 from proxy.delivery.replays import QUIET
 from tests.delivery.helpers import KEY_TWO, begin_outage, both, contents, eventually
-from tests.verify.helpers import behind, delete
+from tests.recovery.helpers import behind, delete
 
 
 class Scheduler:

@@ -8,27 +8,17 @@ from itertools import pairwise
 import pytest
 
 from outbox.states import State
-from proxy.checking import checker
-from proxy.checking.settings import Checking
-from proxy.checking.throttle import Throttle
 from proxy.duckbrain.replies import Reply
 from proxy.notify.settings import Notify
+from proxy.recovery import periodic
+from proxy.recovery.pacing import Throttle
+from proxy.recovery.settings import Checking
 from proxy.testing import Fault, StandIn
 from tests.delivery.helpers import KEY_ONE, arrival_times, both, contents, in_state, reads
 from tests.harness import Rig
 from tests.health.helpers import findings, follow, status, until_findings
+from tests.recovery.helpers import back_up
 from tests.watching import Watching
-
-
-def back_up(brain):
-    """Gives a function that restores DuckBrain's disk to this moment."""
-    backup = shutil.copytree(brain.root, brain.root.with_name(f"backup-{time.time()}"))
-
-    def restore():
-        shutil.rmtree(brain.root)
-        shutil.copytree(backup, brain.root, copy_function=shutil.copyfile)
-
-    return restore
 
 
 async def lose(rig, brain, count):
@@ -40,7 +30,7 @@ async def lose(rig, brain, count):
 
 
 async def check(rig):
-    await rig.proxy.checker.round()
+    await rig.proxy.rounds.round()
     return await findings(rig)
 
 
@@ -50,17 +40,38 @@ async def test_a_restored_disk_is_told_and_the_advice_ends_it(idle_rig, brain, r
     await lose(rig, brain, 11)
     message = await receiver.told("problem records_lost")
     assert len(brain.posts) == 12
-    report = await follow(message, "verify --apply")
+    report = await follow(message, "--apply")
     await receiver.told("resolved records_lost")
 
     assert (message["summary"], len(report["restored"])) == (
-        "DuckBrain has lost 11 confirmed records of h3",
+        "DuckBrain has lost 11 records of h3",
         11,
     )
     assert await check(rig) == []
 
 
-async def test_a_healthy_round_is_one_read_and_a_day_brings_a_survey(rig, brain, virtual_clock):
+@pytest.mark.parametrize("has_store", [False, True])
+async def test_a_round_in_which_nothing_is_new_is_one_read_and_any_loss_shows_in_the_next(
+    rig, brain, has_store
+):
+    brain.reported_root = str(brain.root) if has_store else "elsewhere"
+    await rig.post("/old", namespace="default")
+    await rig.post("/new", namespace="default")
+    await check(rig)
+    brain.requests.clear()
+
+    assert await check(rig) == []
+    by_id = f"/api/memories/{(await rig.entry(2)).memory_id}"
+    assert [seen.path for seen in brain.requests] == [by_id if has_store else "/api/memories"]
+    [file] = brain.root.glob("default/*/*/*.jsonl")
+    file.write_text(file.read_text().splitlines(keepends=True)[1])
+    assert await check(rig) == ["problem records_lost"]
+
+
+async def test_a_large_namespace_without_the_store_is_one_read_and_a_day_brings_a_full_check(
+    rig, brain, virtual_clock, monkeypatch
+):
+    monkeypatch.setattr(periodic, "SAMPLE_ROWS", 2)
     await rig.post("/old")
     await rig.post("/new")
     await check(rig)
@@ -69,7 +80,9 @@ async def test_a_healthy_round_is_one_read_and_a_day_brings_a_survey(rig, brain,
     brain.requests.clear()
 
     assert await check(rig) == []
-    assert [seen.path for seen in reads(brain)] == [f"/api/memories/{(await rig.entry(2)).memory_id}"]
+    assert [seen.path for seen in reads(brain) if seen.query["namespace"] == "h3"] == [
+        f"/api/memories/{(await rig.entry(2)).memory_id}"
+    ]
     virtual_clock.leap(86400)
     assert await check(rig) == ["problem records_lost"]
 
@@ -89,9 +102,9 @@ async def test_a_loss_outlasts_the_proxy_and_ack_writes_it_off(rig, brain, opera
     await rig.stop()
     assert operator.json("outbox ack --all")["acknowledged"] == []
     [problem] = operator.json("status", exits=1)["problems"]
-    await follow(problem, "outbox ack")
+    assert len(operator.json("outbox ack --named-by", problem["id"])["acknowledged"]) == 2
 
-    assert len((await follow(problem, "verify"))["written_off"]) == 2
+    assert len((await follow(problem, "recover"))["written_off"]) == 2
     assert await check(await rig.start()) == []
 
 
@@ -117,8 +130,8 @@ async def test_an_unreadable_namespace_is_told_with_its_end(
     brain.tear("h3")
     assert await check(rig) == ["problem namespace_unreadable"]
     message = await receiver.told("problem namespace_unreadable")
-    assert not (await follow(message, "doctor", exits=1))["ok"]
-    brain.inject(Fault.reply(401, {"error": "Unauthorized"}), on="read")
+    assert (await follow(message, "recover", exits=3))["unverified"][0]["namespace"] == "h3"
+    brain.inject(Fault.reply(403, {"error": "Forbidden"}), on=lambda seen: "h3" in seen.target)
     assert await check(rig) == ["problem namespace_unreadable"]
     await rig.stop()
     assert "was unreadable when the proxy last ran" in operator.run("status").stdout
@@ -141,7 +154,7 @@ async def test_without_a_key_that_may_read_it_says_so_and_never_borrows_a_caller
         "the proxy can't check what DuckBrain holds of a or 2 other namespaces"
     ]
     assert [seen.status for seen in reads(brain)] == [401]
-    await rig.proxy.checker.configure(Checking(credential=(("X-API-Key", "operator"),)))
+    await rig.proxy.rounds.configure(Checking(credential=(("X-API-Key", "operator"),)))
     assert await check(rig) == []
 
 
@@ -160,17 +173,17 @@ async def test_restore_keeps_to_max_writes_and_to_the_rules_of_verify(idle_rig, 
 
     assert await check(rig) == ["problem records_lost"]
     assert len(contents(brain)) == 4
-    assert await check(rig) == []
+    assert await check(rig) == ["problem records_unclear"]
     assert contents(brain) == ["a narration", "a later value", "text 1", "text 2", "text 3"]
 
 
-async def test_restore_leaves_what_needs_force(idle_rig, brain):
+async def test_restore_leaves_a_namespace_that_is_gone_while_it_lacks_the_store(idle_rig, brain):
     rig = await idle_rig.start(checking=Checking(restore=True))
     await rig.post()
     shutil.rmtree(brain.root / "h3")
 
     assert (await check(rig), len(brain.posts)) == (["problem records_lost"], 1)
-    await follow((await status(rig))["problems"][0], "--force")
+    await follow((await status(rig))["problems"][0], "--apply")
     assert (await findings(rig), contents(brain)) == ([], ["a narration"])
 
 
@@ -185,6 +198,7 @@ async def test_restore_leaves_what_is_unclear(idle_rig, brain):
 
 
 async def test_a_record_that_was_deleted_on_purpose_is_no_loss(rig, brain):
+    brain.reported_root = str(brain.root)
     ids = [(await rig.post(f"/tick/{number}")).json["id"] for number in range(3)]
     assert (await rig.request("DELETE", f"/api/memories/{ids[2]}?namespace=h3")).status == 204
     await rig.session.delete(f"{brain.url}/api/memories/{ids[1]}?namespace=h3")
@@ -203,9 +217,9 @@ async def test_a_deleted_record_that_came_back_is_a_problem(rig, brain, operator
     assert await check(rig) == ["problem records_returned"]
 
     [problem] = (await status(rig))["problems"]
-    await (follow(problem, "outbox ack") if way_out == "ack" else rig.request("DELETE", target))
+    await (follow(problem, "--write-off") if way_out == "ack" else rig.request("DELETE", target))
     assert (await findings(rig), await check(rig)) == ([], [])
-    assert (await follow(problem, "verify"))["verdict"] == "VERIFIED"
+    assert (await follow(problem, "--apply"))["verdict"] == "VERIFIED"
 
 
 async def test_with_the_proxy_stopped_the_advice_ends_a_loss_that_is_over(rig, brain, operator):
@@ -217,14 +231,14 @@ async def test_with_the_proxy_stopped_the_advice_ends_a_loss_that_is_over(rig, b
     await check(rig)
     await rig.stop()
     newer()
-    await follow(operator.json("status", exits=1)["problems"][0], "verify --apply")
+    await follow(operator.json("status", exits=1)["problems"][0], "--apply")
 
     assert (operator.json("status")["findings"], len(brain.posts)) == ([], 2)
 
 
 async def test_one_failed_read_does_not_stay_a_problem_for_a_long_round(idle_rig, brain, monkeypatch):
-    monkeypatch.setattr(checker, "_SOON", 0)
-    rig = await idle_rig.start(checking=Checking(interval=0))
+    monkeypatch.setattr(periodic, "_SOON", 0)
+    rig = await idle_rig.start(checking=Checking(interval=0, copy=False))
     for namespace in "abc":
         await rig.post(namespace=namespace)
     brain.inject(Fault.reply(500, {"error": "the connection was closed"}), on="read")
@@ -238,7 +252,7 @@ async def test_a_pause_holds_the_checks_and_a_stop_does_not_wait_for_them(rig, b
     operator.run("outbox pause")
     await asyncio.sleep(1)
     brain.requests.clear()
-    checking = asyncio.create_task(rig.proxy.checker.round())
+    checking = asyncio.create_task(rig.proxy.rounds.round())
     await asyncio.sleep(6)
     assert (reads(brain), checking.done()) == ([], False)
 

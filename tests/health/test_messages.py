@@ -10,8 +10,9 @@ import pytest
 from click.testing import CliRunner
 
 from outbox.errors import OutboxError
+from outbox.records import Records
 from outbox.states import State
-from outbox.troubles import Amiss, Troubles
+from outbox.troubles import Troubles
 from proxy.cli import main
 from proxy.doctor.contents import check_contents
 from proxy.doctor.upstream import Seen
@@ -259,25 +260,23 @@ async def test_a_url_that_fails_is_named_by_its_place_after_a_reload(idle_rig, r
     ]
 
 
-@pytest.mark.parametrize("reader", ["status", "checks", "doctor"])
+@pytest.mark.parametrize("reader", ["status", "doctor"])
 async def test_a_finding_may_end_while_it_is_being_read(rig, brain, monkeypatch, reader):
     await rig.post()
-    lost = Amiss(1, "records_lost", "it is gone", None)
-    await rig.outbox.write(lambda edits: Troubles(edits).keep_amiss([lost], at=1))
+    await rig.outbox.write(
+        lambda edits: Records(edits).keep_verdict([1], "lost", "key_unknown", "it is gone")
+    )
     await rig.proxy.monitor.stop()
     groups, path = Troubles.groups, rig.settings.outbox
 
     def and_then_an_ack(troubles, **options):
         found = groups(troubles, **options)
         with closing(sqlite3.connect(path, isolation_level=None)) as other:
-            other.execute("DELETE FROM troubles")
+            other.execute("UPDATE records SET verdict = NULL")
         return found
 
     monkeypatch.setattr(Troubles, "groups", and_then_an_ack)
     if reader == "status":
         assert await findings(rig) == ["problem records_lost"]
-    elif reader == "checks":
-        await rig.proxy.checker.round()
-        assert (await status(rig))["last_checked_at"]
     else:
         assert "records_lost" in str(check_contents(path, parse_address(brain.url), (), Seen()).findings)

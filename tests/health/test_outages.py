@@ -10,8 +10,8 @@ from outbox.bounds import Bounds
 from outbox.database import Database
 from outbox.locks import beside, driver_lock
 from outbox.states import State
-from proxy.checking.settings import Checking
 from proxy.notify.settings import Notify
+from proxy.recovery.settings import Checking
 from proxy.testing import Fault
 from tests.delivery.helpers import KEY_ONE, begin_outage
 from tests.entries import add

@@ -5,9 +5,11 @@ import time
 
 import pytest
 
-from outbox.bounds import Bounds, prune_some
+from outbox.bounds import Bounds
 from outbox.causes import Cause, Code
+from outbox.pruning import prune_some
 from outbox.states import State
+from proxy.delivery.lines import line_of
 from proxy.health.serving import Invocation
 from proxy.testing import Fault
 from tests.delivery.helpers import KEY_ONE, KEY_TWO, abandon, begin_outage, contents, in_state
@@ -151,7 +153,9 @@ async def test_parked_entries_get_a_key_only_if_they_are_named(rig, brain, key_f
 async def test_age_prunes_no_entry_that_a_problem_names(rotated):
     await rotated.post("/ours", headers=KEY_ONE)
     await rotated.post("/theirs", headers=STRANGER)
-    await rotated.outbox.write(lambda edits: prune_some(edits, Bounds(retention=1), now=time.time() + 5))
+    await rotated.outbox.write(
+        lambda edits: prune_some(edits, Bounds(retention=1), now=time.time() + 5, line_of=line_of)
+    )
 
     assert [entry.key for entry in await rotated.entries()] == ["/ours"]
 

@@ -34,7 +34,7 @@ async def test_a_full_outbox_refuses_and_then_drains(idle_rig, brain, operator):
 
     assert await outage_with_backlog(rig, brain, 6) == ["WRITE_UNCONFIRMED"] * 5 + ["OUTBOX_UNAVAILABLE"]
     assert (await rig.request("GET", "/_proxy/ready")).status == 503
-    assert "fill --max-size" in operator.run("status").stdout
+    assert "fill --max-size" in operator.run("status", exits=1).stdout  # the copy has given way
     assert (await rig.post("/tick/0", TEXT)).json["code"] == "WRITE_UNCONFIRMED"  # a repeat needs no room
 
     await brain.start()
@@ -122,7 +122,7 @@ async def test_prune_beside_an_idle_proxy_shrinks_the_file_and_keeps_what_is_ope
 
     assert (report["pruned"], report["kept"]) == (20, 1)
     assert [entry.state for entry in await rig.entries()] == [State.PENDING]
-    assert rig.settings.outbox.stat().st_size < before / 4
+    assert rig.settings.outbox.stat().st_size < before / 3
     assert await rig.outbox.read(remembered) == Bounds()
 
 

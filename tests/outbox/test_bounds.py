@@ -6,10 +6,12 @@ from random import Random
 
 import pytest
 
-from outbox.bounds import Bounds, Full, check_room, prune_some, remember
+from outbox.bounds import Bounds, Full, check_room, remember
 from outbox.errors import Stale
 from outbox.listing import Filter
+from outbox.pruning import prune_some
 from outbox.states import FINISHED, MOVES, Move, State
+from proxy.delivery.lines import line_of
 from tests.entries import REQUEST, add, make_move
 
 LARGE = REQUEST._replace(body=b"x" * 20_000)
@@ -17,7 +19,7 @@ LARGE = REQUEST._replace(body=b"x" * 20_000)
 
 def prune(edits, bounds, now=5000.0):
     """Gives the ids that are left."""
-    while prune_some(edits, bounds, now=now):
+    while prune_some(edits, bounds, now=now, line_of=line_of):
         pass
     return [entry.id for entry in edits.matching(Filter())]
 

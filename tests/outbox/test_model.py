@@ -12,13 +12,15 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from outbox.bounds import Bounds, prune_some
+from outbox.bounds import Bounds
 from outbox.database import Database
 from outbox.edits import Edits
 from outbox.entry import Request
 from outbox.errors import OutboxError, Stale
 from outbox.listing import Filter
+from outbox.pruning import prune_some
 from outbox.states import FINISHED, MOVES, OPEN, IllegalMove, Move, State
+from proxy.delivery.lines import line_of
 from tests.entries import REQUEST, draft, make_move
 
 KEYS, NAMESPACES = ("/a", "/a_"), ("h3", "other", "")
@@ -161,7 +163,7 @@ class Store(RuleBasedStateMachine):
                 and not any(each.state is State.CONFIRMED for each in later)
             )
 
-        self.database.commit_one(partial(prune_some, bounds=Bounds(retention=1), now=9000))
+        self.database.commit_one(partial(prune_some, bounds=Bounds(retention=1), now=9000, line_of=line_of))
         self.queue = list(filter(stays, self.queue))
 
     @invariant()

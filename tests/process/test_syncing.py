@@ -55,7 +55,7 @@ async def test_a_write_whose_sync_fails_is_not_forwarded(served, strace, brain):
 
     assert (refused.status, refused.json["code"]) == (503, "OUTBOX_UNAVAILABLE")
     assert "I/O error" in refused.json["error"]
-    assert brain.requests == []
+    assert brain.posts == []
     assert (await served.post("/after")).status == 201
     assert [record["key"] for record in brain.records("h3")] == ["/after"]
 

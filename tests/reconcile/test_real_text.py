@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 import pytest
 
 from proxy.testing import Fault
-from tests.reconcile.helpers import event, narrate, statuses, ticks_of
-from tests.verify.helpers import lose
+from tests.reconcile.helpers import event, statuses, ticks_of
+from tests.recovery.helpers import lose
 
 
 def key(name):
@@ -40,11 +40,15 @@ async def test_it_is_named_with_a_command_that_sends_it_and_is_not_sent_unasked(
     if fate == "lost":
         lose(brain, answer.json["id"])
 
-    report = await operator.apply()
+    report = await operator.apply(status=2 if fate == "lost" else 0)
 
     [kept] = report["in_outbox"]
     assert (kept["tick"], kept["state"], kept["entry"]) == (2, fate, answer.entry_id)
-    assert (ticks_of(report, "backfilled"), texts(brain), report["verdict"] != "VERIFIED") == ([3], [], True)
+    assert (ticks_of(report, "backfilled"), texts(brain), report["verdict"] != "VERIFIED") == (
+        [3] * (fate != "lost"),
+        [],
+        True,
+    )
     sent = await operator.bare(*shlex.split(kept["command"])[1:])
     assert sent.exit_code == 0, sent.output
     await brain.until(lambda: texts(brain))
@@ -101,7 +105,9 @@ async def test_the_lost_text_of_a_put_is_no_removal(operator, brain, proxy):
     for record in (first, second):
         lose(brain, record["id"])
 
-    assert [(each["tick"], each["state"]) for each in (await operator.apply())["in_outbox"]] == [(2, "lost")]
+    assert [(each["tick"], each["state"]) for each in (await operator.run("reconcile"))["in_outbox"]] == [
+        (2, "lost")
+    ]
 
 
 async def test_a_namespace_that_was_emptied_through_the_proxy_is_not_unreadable(operator, brain, proxy):
@@ -128,14 +134,6 @@ async def test_by_time_an_entry_belongs_to_the_tick_in_which_it_was_made(operato
     report = await operator.apply("--match", "time", "--key-prefix", "/status", "--key-template", "/t/{tick}")
 
     assert (ticks_of(report, "in_outbox"), report["backfilled"]) == ([1], [])
-
-
-async def test_a_proxys_outbox_that_is_not_at_hand_is_warned_of(operator, brain, idle_rig, tmp_path):
-    operator.ledger(1, 2)
-    narrate(brain, 1)
-    operator.api = (await idle_rig.start(outbox=tmp_path / "elsewhere.db")).url
-
-    assert "give --outbox" in (await operator.run("reconcile"))["warnings"][0]
 
 
 @pytest.mark.parametrize(("credential", "is_real"), [("never accepted", False), ("new", True)])

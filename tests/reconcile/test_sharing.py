@@ -119,7 +119,8 @@ async def test_a_fleet_ends_with_one_table_and_its_namespace_is_listed_once(
         for seen in brain.requests
         if "prefix" not in seen.query and seen.query.get("limit", "1") != "1"
     ]
-    assert whole == ["/api/keys/flat", "/api/memories"]
+    # The second project looks for a loss of what the first has just written.
+    assert whole == ["/api/keys/flat", "/api/memories", *["/api/memories"] * ("--apply" in command)]
 
 
 async def test_a_key_that_a_ledger_names_is_not_written_if_it_is_anothers(fleet, brain, tmp_path):

@@ -61,7 +61,7 @@ async def test_a_rotated_key_is_taken_up_by_the_watch_and_the_checks(files, idle
     brain.requests.clear()
 
     await idle_rig.proxy.reloader.reload()
-    await idle_rig.proxy.checker.round()
+    await idle_rig.proxy.rounds.round()
 
     assert watched(idle_rig) == {"a": "key-two", "b": "key-two"}
     assert {seen.headers["X-API-Key"] for seen in brain.requests if "h3" in seen.target} == {"key-two"}

@@ -9,7 +9,7 @@ from outbox.states import State
 from proxy.delivery.mending import set_paused
 from proxy.health.diagnosis import diagnose
 from proxy.testing import Fault
-from tests.verify.helpers import lose
+from tests.recovery.helpers import lose
 from tests.watching import LONG
 
 
@@ -121,16 +121,16 @@ async def test_a_backfill_that_fails_ends_the_round_but_does_not_hold_up_the_oth
 
 
 @pytest.mark.parametrize("key", ["/tick/3", "/project/h3/tick/3"])
-async def test_a_lost_narration_is_left_to_verify_and_holds_up_no_other_gap(h3, key):
+async def test_a_lost_narration_is_left_to_recover_and_holds_up_every_backfill(h3, key):
     h3.append(3, 4)
     await h3.start(backfill=True, max_writes=1)
     lose(h3.brain, (await h3.rig.post(key)).json["id"])
     after = await h3.rounds(2)
 
-    assert (h3.posted, after.overdue_ticks) == ([key, "/tick/4"], "3")
-    assert "no longer has (3), so the watch leaves them; `verify --apply`" in after.not_filled
+    assert (h3.posted, after.overdue_ticks) == ([key], "3-4")
+    assert "its namespace has lost records" in after.not_filled
     diagnosis = await h3.rig.proxy.outbox.read(partial(diagnose, outbox=h3.rig.settings.outbox, running=True))
-    assert "verify --apply" in diagnosis.problems[0].advice
+    assert [("recover" in each.advice) for each in diagnosis.problems] == [True, True]
 
 
 async def test_a_round_that_meets_a_pause_records_nothing(h3):

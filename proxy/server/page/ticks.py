@@ -10,8 +10,8 @@ from outbox.entry import Entry
 from outbox.queries import Queries
 from outbox.store import Outbox
 from outbox.watched import Gap, Lasting
+from proxy.delivery.failures import NoVerdict
 from proxy.operating.content import as_texts, readable
-from proxy.reconcile.evidence import NoVerdict
 from proxy.server.page import views
 from proxy.server.page.search import Search, cursor, number
 from proxy.server.page.sessions import Outcome

@@ -8,8 +8,8 @@ from typing import Any
 from outbox.entry import Request
 from outbox.listing import Filter
 from outbox.queries import Queries
+from outbox.records import Records
 from outbox.states import OPEN, State
-from outbox.troubles import Troubles
 from outbox.watched import Watched
 from proxy.duckbrain.dialects import dialect_of
 from proxy.health.diagnosis import Diagnosis, diagnose
@@ -139,7 +139,7 @@ def entry(queries: Queries, *, entry_id: int, with_content: bool) -> View | None
         "method": dialect_of(request.target, found.operation).method,
         "history": history[-_EVENTS:],
         "has_earlier": len(history) > _EVENTS,
-        "amiss": Troubles(queries).amiss(entry_id),
+        "amiss": record if (record := Records(queries).of_entry(found)) and record.is_amiss else None,
         "others": [each for each in of_key if each.id != entry_id and each.key == found.key],
         "is_replaced": found.state in (State.PARKED, State.REJECTED) and queries.is_overtaken(found),
         "request": request if with_content else None,

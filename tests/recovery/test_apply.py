@@ -1,4 +1,4 @@
-"""`verify --apply` restores what is lost, once, and nothing else."""
+"""Without the store, `verify --apply` writes again what is lost, once, and only where that buries nothing."""
 
 import asyncio
 import gzip
@@ -8,14 +8,13 @@ import time
 
 import pytest
 
-from outbox.states import State
 from proxy.delivery.link import Link
-from proxy.delivery.verify.remedy import Remedies
+from proxy.recovery.rewrite import Rewriter
 from proxy.testing import Fault, Grant
-from tests.delivery.helpers import KEY_ONE, both, contents, in_state, plant
+from tests.delivery.helpers import KEY_ONE, both, contents, plant
 from tests.harness import narration
-from tests.mcp.calls import everywhere, remember, send, stored
-from tests.verify.helpers import behind, call, delete, is_mcp, keys, lose, lose_one, write
+from tests.mcp.calls import everywhere, remember, send, stored, tool_reply
+from tests.recovery.helpers import back_up, behind, call, delete, is_mcp, keys, lose, lose_one, write
 
 
 def is_look(seen):
@@ -42,20 +41,20 @@ async def test_lost_records_are_restored_and_a_later_run_passes(rig, brain, veri
 
 @both
 @pytest.mark.parametrize("namespace", ["default", None])
-async def test_a_lost_mcp_write_is_restored_where_it_was_over_an_older_record(rig, brain, verify, namespace):
+async def test_a_lost_mcp_write_is_restored_where_it_was_over_an_older_record(rig, brain, recover, namespace):
     brain.seed("default", "/k", "older", timestamp=time.time() - 60)
     call = json.dumps(remember(namespace=namespace, attributes={"n": 7, "huge": "H"})).replace('"H"', "1e400")
     lose(brain, stored(await send(rig, call.encode())))
     brain.default_namespace = "other"
 
-    report = await verify("--apply", "--force")
+    report = await recover(1, "--apply")
 
     assert (keys(report, "restored"), everywhere(brain)) == (["/k"], {"default": ["older", "a memory"]})
     assert brain.records("default")[1]["attributes"] == {"n": 7, "huge": None}
 
 
 @both
-async def test_the_same_bytes_go_to_the_namespace_where_they_landed(rig, brain, verify):
+async def test_the_same_record_goes_to_the_namespace_where_it_landed(rig, brain, verify):
     await write(rig, "/kept", namespace=None)
     body, headers = gzip.compress(json.dumps(narration()).encode()), {"Content-Encoding": "gzip"}
     first = await rig.request(
@@ -65,7 +64,7 @@ async def test_the_same_bytes_go_to_the_namespace_where_they_landed(rig, brain, 
     brain.default_namespace = "elsewhere"
 
     assert (await verify("--apply"))["exit"] == 0
-    assert (brain.posts[-1].body, brain.posts[-1].target) == (body, "/api/memories?namespace=default")
+    assert (json.loads(brain.posts[-1].body), brain.posts[-1].query["namespace"]) == (narration(), "default")
 
 
 async def test_the_operators_key_reads_and_writes(rig, brain, verify, monkeypatch):
@@ -79,37 +78,73 @@ async def test_the_operators_key_reads_and_writes(rig, brain, verify, monkeypatc
 
 
 @both
-async def test_an_older_record_does_not_stop_the_latest_value(rig, brain, verify):
+async def test_a_value_over_an_older_record_is_written_only_on_the_operators_word(rig, brain, recover):
     brain.seed("h3", "/k", "old", timestamp="2020-01-01T00:00:00Z")
     await write(rig, "/kept")
     lose(brain, *await write(rig, "/k", content="new"))
 
-    assert (await verify("--apply"))["exit"] == 0
-    assert contents(brain, "/k") == ["old", "new"]
+    assert (keys(await recover("--apply", "--force"), "unclear"), contents(brain, "/k")) == (["/k"], ["old"])
+    assert ((await recover(2, "--apply"))["exit"], contents(brain, "/k")) == (0, ["old", "new"])
 
 
 @both
-@pytest.mark.parametrize("by", ["an entry", "a lost entry", "a record"])
-async def test_a_superseded_loss_fails_until_it_is_written_off(rig, brain, verify, by):
-    await lose_one(rig, brain)
-    later = await write(behind(rig, brain) if by == "a record" else rig, "/lost", content="later")
-    if by == "a lost entry":
-        lose(brain, *later)
+@pytest.mark.parametrize("by", ["an entry", "a record"])
+async def test_a_loss_under_a_later_value_stays_lost_until_the_store_is_at_hand(rig, brain, recover, by):
+    lost = await lose_one(rig, brain)
+    await recover()
+    await write(behind(rig, brain) if by == "a record" else rig, "/lost", content="later")
 
-    before, applied, after = await verify(), await verify("--apply"), await verify()
+    report, text = await recover("--apply"), (await recover(as_json=False))["text"]
 
-    assert (before["exit"], before["lost"][0]["remedy"]) == (1, "write_off")
-    assert [(each["exit"], keys(each, "written_off")) for each in (applied, after)] == [(0, ["/lost"])] * 2
-    assert (contents(brain, "/lost"), (await rig.actions(2))[-1]) == (["later"], "write_off")
+    assert (report["exit"], report["lost"][0]["remedy"], contents(brain, "/lost")) == (1, None, ["later"])
+    assert "--apply --store DIR" in text
+    assert (await recover("--apply", "--store", brain.root))["restored"][0]["restored_as"] == lost
+    assert contents(brain, "/lost") == ["about /lost", "later"]
 
 
-async def test_a_copy_stands_in_for_a_lost_record(rig, brain, verify):
-    await lose_one(rig, brain)
-    [copy] = await write(behind(rig, brain), "/lost")
+@both
+async def test_all_lost_values_of_a_key_go_in_order_also_over_two_runs(rig, brain, recover):
+    await write(rig, "/kept")
+    lose(brain, *[(await write(rig, "/k", content=each))[0] for each in "ABA"])
+    brain.inject(Fault.reply(403), on=lambda seen: seen.is_post and b'"B"' in seen.body, times=None)
 
-    report = await verify("--apply")
+    assert ((await recover("--apply"))["exit"], contents(brain, "/k")) == (1, ["A"])
+    brain.clear_faults()
+    assert ((await recover("--apply"))["exit"], contents(brain, "/k")) == (0, ["A", "B", "A"])
 
-    assert (report["exit"], report["restored"][0]["restored_as"], len(brain.posts)) == (0, copy, 3)
+
+async def test_a_later_value_is_not_restored_beneath_an_earlier_one_that_was_written_again(
+    rig, brain, recover
+):
+    await write(rig, "/kept")
+    lose(brain, *[(await write(rig, "/k", content=each))[0] for each in "AB"])
+    await recover(2, "--apply")
+
+    report = await recover("--apply", "--store", brain.root)
+
+    newest = max(brain.records("h3", "/k"), key=lambda each: each["timestamp"])
+    assert (report["exit"], newest["embedding_text"], len(brain.records("h3", "/k"))) == (0, "B", 2)
+
+
+async def test_a_rewrite_is_not_restored_beside_its_original(rig, brain, verify):
+    await write(rig, "/kept", "/lost")
+    put_back = back_up(brain)
+    lose(brain, (await rig.entry(2)).memory_id)
+    await verify("--apply")
+    put_back()
+
+    assert (await verify("--apply", "--store", brain.root))["exit"] == 0
+    assert contents(brain, "/lost") == ["about /lost"]
+
+
+async def test_an_original_has_come_back_if_its_rewrite_was_deleted(rig, brain, verify):
+    await write(rig, "/kept", "/lost")
+    put_back = back_up(brain)
+    lose(brain, (await rig.entry(2)).memory_id)
+    await delete(rig, (await verify("--apply"))["restored"][0]["restored_as"])
+    put_back()
+
+    assert keys(await verify(), "came_back") == ["/lost"]
 
 
 async def test_a_rewrite_that_is_lost_in_turn_is_written_again(rig, brain, verify):
@@ -173,17 +208,17 @@ async def test_a_parked_rewrite_is_resumed(rig, brain, verify):
 @both
 async def test_a_write_before_the_rewrite_is_recorded_wins(rig, brain, verify, monkeypatch):
     await lose_one(rig, brain)
-    loop, apply = asyncio.get_running_loop(), Remedies.apply
+    loop, apply = asyncio.get_running_loop(), Rewriter.rewrite
 
     async def overtaken(*arguments, **options):
         writing = asyncio.run_coroutine_threadsafe(write(rig, "/lost", content="later"), loop)
         await asyncio.wrap_future(writing)
         return await apply(*arguments, **options)
 
-    monkeypatch.setattr(Remedies, "apply", overtaken)
+    monkeypatch.setattr(Rewriter, "rewrite", overtaken)
 
-    assert "later write" in (await verify("--apply"))["lost"][0]["cause"]
-    assert (len(await rig.entries()), contents(brain, "/lost")) == (3, ["later"])
+    assert "newer record" in (await verify("--apply"))["lost"][0]["cause"]
+    assert contents(brain, "/lost") == ["later"]
 
 
 @both
@@ -199,10 +234,12 @@ async def test_a_record_that_lands_before_the_couriers_look_wins(rig, brain, ver
     assert contents(brain, "/lost") == ["later"]
 
 
-@pytest.mark.parametrize(("change", "left"), [("write", ["later"]), ("forget", [])])
-async def test_a_change_between_the_look_and_the_send_wins(rig, brain, verify, monkeypatch, change, left):
+@pytest.mark.parametrize(("change", "left"), [("write", ["about /lost", "later"]), ("forget", [])])
+async def test_a_change_between_the_look_and_the_send_has_the_last_word(
+    rig, brain, verify, monkeypatch, change, left
+):
     lost, send_turn = await lose_one(rig, brain), Link.send_turn
-    brain.inject(Fault.reply(200, {}), on=is_mcp)
+    brain.inject(Fault.reply(200, tool_reply({"success": True})), on=is_mcp)
 
     async def interrupted(*arguments):
         monkeypatch.setattr(Link, "send_turn", send_turn)
@@ -214,9 +251,9 @@ async def test_a_change_between_the_look_and_the_send_wins(rig, brain, verify, m
 
     monkeypatch.setattr(Link, "send_turn", interrupted)
 
-    assert (await verify("--apply"))["exit"] == 1
-    await in_state(rig, State.CONFIRMED, 2 + len(left))
-    assert ((await rig.entry(3)).state, contents(brain, "/lost")) == (State.REJECTED, left)
+    await verify("--apply")
+    await rig.drained()
+    assert contents(brain, "/lost") == left
 
 
 async def test_nothing_is_recorded_while_paused(rig, brain, verify):
@@ -228,12 +265,18 @@ async def test_nothing_is_recorded_while_paused(rig, brain, verify):
 
 
 @both
-async def test_a_namespace_that_is_gone_is_made_again_only_with_force(rig, brain, verify):
+async def test_a_namespace_that_alone_is_gone_is_made_again_only_if_it_is_named(rig, brain, verify):
     await write(rig, "/k")
+    await write(rig, "/k", namespace="two")
     shutil.rmtree(brain.root / "h3")
 
-    assert ((await verify("--apply", "--store", brain.root))["exit"], contents(brain)) == (1, [])
-    assert ((await verify("--apply", "--force"))["exit"], contents(brain)) == (0, ["about /k"])
+    assert ((await verify("--apply"))["exit"], contents(brain)) == (1, [])
+    await write(rig, "/later")  # that makes it exist again, and says nothing of the old records
+    assert ((await verify("--apply", "--store", brain.root))["exit"], contents(brain)) == (
+        1,
+        ["about /later"],
+    )
+    assert ((await verify("--apply", "-n", "h3"))["exit"], contents(brain, "/k")) == (0, ["about /k"])
 
 
 @both
@@ -250,12 +293,15 @@ async def test_a_removal_through_the_proxy_holds_even_if_its_tombstone_is_lost(r
 
 
 @both
-async def test_a_key_that_is_still_listed_was_deleted_on_purpose(rig, brain, verify):
+async def test_a_key_that_is_still_listed_stays_unclear_even_after_a_wipe(rig, brain, verify):
     await delete(behind(rig, brain), (await write(rig, "/kept", "/gone"))[1])
 
     report = await verify("--apply", "--force")
+    assert (report["exit"], keys(report, "unclear"), len(brain.posts)) == (3, ["/gone"], 2)
 
-    assert (report["exit"], keys(report, "deleted"), len(brain.posts)) == (0, ["/gone"], 2)
+    shutil.rmtree(brain.root / "h3")
+    report = await verify("--apply", "--store", brain.root)
+    assert (keys(report, "unclear"), contents(brain)) == (["/gone"], ["about /kept"])
 
 
 @both
@@ -296,7 +342,7 @@ async def test_the_sum_accounts_for_a_restored_entry(rig, brain, verify):
     await lose_one(rig, brain)
     await verify("--apply")
 
-    assert "Checked 3 entries: 2 served as confirmed, 1 restored." in (await verify(as_json=False))["text"]
+    assert "Checked 3 records: 2 served, 1 restored." in (await verify(as_json=False))["text"]
 
 
 async def test_each_project_is_read_and_restored_with_its_own_key(rig, brain, verify, tmp_path):

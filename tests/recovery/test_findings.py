@@ -6,16 +6,16 @@ import time
 
 import pytest
 
-from proxy.delivery.verify import survey
 from proxy.duckbrain.address import parse_address
+from proxy.recovery import survey
 from proxy.testing import Fault, StandIn
-from tests.delivery.helpers import both, contents, is_listing, november, reads, waiting_caller
+from tests.delivery.helpers import both, contents, november, reads, waiting_caller
 from tests.harness import Rig
-from tests.verify.helpers import keys, lose, lose_one, write
+from tests.recovery.helpers import keys, lose, lose_one, write
 
 
 @both
-async def test_a_sound_namespace_costs_one_narrowed_listing(rig, brain, verify):
+async def test_a_sound_namespace_costs_one_listing(rig, brain, verify):
     await write(rig, "/tick/1", "/tick/2", "/tick/2")
     await write(rig, "/other", namespace="two")
     brain.requests.clear()
@@ -24,10 +24,7 @@ async def test_a_sound_namespace_costs_one_narrowed_listing(rig, brain, verify):
 
     assert (report["exit"], report["verdict"], report["checked"], report["served"]) == (0, "VERIFIED", 4, 4)
     assert report["extra"] == []
-    assert [(seen.query["namespace"], seen.query["prefix"]) for seen in reads(brain)] == [
-        ("h3", "/tick/"),
-        ("two", "/other"),
-    ]
+    assert [seen.query["namespace"] for seen in reads(brain)] == ["default", "h3", "two"]
 
 
 @both
@@ -48,13 +45,13 @@ async def test_the_readable_report_escapes_keys(rig, brain, verify):
     text = (await verify(as_json=False))["text"]
 
     assert "/a\\x1b[2J" in text
-    assert text.endswith("--apply writes 1 again.\nVERDICT: FAILED")
+    assert text.endswith("` writes 1 record again over HTTP, with a new id and time.\nVERDICT: FAILED")
 
 
 async def test_since_and_namespace_narrow_the_run(rig, brain, verify):
     await lose_one(rig, brain)
     await write(rig, "/other", namespace="two")
-    await rig.outbox.write(lambda edits: edits._db.execute("UPDATE entries SET updated_at = 1 WHERE id = 2"))
+    await rig.outbox.write(lambda edits: edits._db.execute("UPDATE records SET known_at = 1 WHERE id = 2"))
 
     runs = [await verify(*each) for each in (("-n", "two"), ("--since", "1h"), ("-n", "h3"), ("-n", "none"))]
 
@@ -63,7 +60,7 @@ async def test_since_and_namespace_narrow_the_run(rig, brain, verify):
 
 @both
 async def test_entries_are_judged_a_batch_at_a_time(rig, brain, verify, monkeypatch):
-    monkeypatch.setattr(survey, "BATCH", 2)
+    monkeypatch.setattr(survey, "_PAGE", 2)
     ids = await write(rig, *(f"/k/{n}" for n in range(5)))
     lose(brain, ids[1], ids[4])
 
@@ -73,13 +70,13 @@ async def test_entries_are_judged_a_batch_at_a_time(rig, brain, verify, monkeypa
 
 
 @november
-async def test_paging_stops_once_all_are_found_and_goes_on_while_not(rig, brain, verify):
+async def test_paging_stops_at_the_time_given_and_otherwise_goes_on(rig, brain, verify):
     for n in range(1100):
-        brain.seed("h3", f"/k/old{n}", "old", timestamp=time.time() - 60 - n)
+        brain.seed("h3", f"/k/old{n}", "old", timestamp=time.time() - 600 - n)
     _, second = await write(rig, "/k/a", "/k/b")
     brain.requests.clear()
 
-    assert ((await verify())["exit"], len(reads(brain))) == (0, 1)
+    assert ((await verify("--since", "1m", "-n", "h3"))["exit"], len(reads(brain))) == (0, 1)
     lose(brain, second)
     assert keys(await verify(), "lost") == ["/k/b"]
     assert any("offset" in seen.query for seen in reads(brain))
@@ -88,8 +85,8 @@ async def test_paging_stops_once_all_are_found_and_goes_on_while_not(rig, brain,
 @both
 async def test_a_write_confirmed_after_the_listing_is_not_lost(rig, brain, verify):
     await write(rig, "/k/1")
-    stale = brain.inject(Fault.hold(store_first=True), on=is_listing)
-    running = asyncio.create_task(verify())
+    stale = brain.inject(Fault.hold(store_first=True), on="read")
+    running = asyncio.create_task(verify("-n", "h3"))
     await stale.reached.wait()
     await write(rig, "/k/1", "/k/2")
     stale.release()
@@ -146,7 +143,7 @@ async def test_a_pruned_entrys_record_is_not_extra(rig, verify):
 
     report = await verify()
 
-    assert (report["checked"], report["extra"]) == (1, [])
+    assert (report["checked"], report["extra"]) == (2, [])
 
 
 async def test_an_unreadable_namespace_has_no_verdict_and_others_are_still_judged(rig, brain, verify):
@@ -217,13 +214,13 @@ async def test_a_record_that_the_manifest_hides_is_not_written_again(rig, brain,
 
     blind, sighted = await verify("--apply"), await verify("--apply", "--force", "--store", brain.root)
 
-    assert (blind["exit"], "give --store" in blind["lost"][0]["cause"]) == (1, True)
+    assert (blind["exit"], keys(blind, "unclear")) == (3, ["/hidden"])
     assert (sighted["exit"], keys(sighted, "unclear")) == (3, ["/hidden"])
     assert contents(brain, "/hidden") == ["about /hidden"]
 
 
-@pytest.mark.parametrize(("month", "status", "posts"), [(None, 3, 2), ("2001-01", 0, 3)])
-async def test_parquet_hides_only_its_own_partition(rig, brain, verify, month, status, posts):
+@pytest.mark.parametrize(("month", "status", "left"), [(None, 3, 1), ("2001-01", 0, 2)])
+async def test_unreadable_parquet_hides_only_its_own_partition(rig, brain, verify, month, status, left):
     await lose_one(rig, brain)
     [partition] = (brain.root / "h3" / "event").iterdir()
     folder = partition.with_name(month or partition.name)
@@ -232,7 +229,7 @@ async def test_parquet_hides_only_its_own_partition(rig, brain, verify, month, s
 
     report = await verify("--apply", "--store", brain.root)
 
-    assert (report["exit"], len(brain.posts)) == (status, posts)
+    assert (report["exit"], len(contents(brain))) == (status, left)
 
 
 @pytest.mark.parametrize("store", ["stale", "nowhere"])

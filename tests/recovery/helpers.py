@@ -1,4 +1,7 @@
-"""What the tests of `verify` share."""
+"""What the tests of recovery share."""
+
+import shutil
+import tempfile
 
 from tests.harness import Caller
 
@@ -13,6 +16,26 @@ def lose(brain, *ids):
     for path in brain.root.rglob("*.jsonl"):
         lines = path.read_text().splitlines(keepends=True)
         path.write_text("".join(line for line in lines if not any(each in line for each in ids)))
+
+
+def back_up(brain):
+    """Gives a function that takes DuckBrain's disk back to this moment."""
+    backup = shutil.copytree(brain.root, tempfile.mkdtemp(dir=brain.root.parent), dirs_exist_ok=True)
+
+    def put_back():
+        shutil.rmtree(brain.root, ignore_errors=True)
+        shutil.copytree(backup, brain.root, copy_function=shutil.copyfile)
+
+    return put_back
+
+
+async def listing(rig, namespace="h3"):
+    """All that DuckBrain serves of a namespace: its records by id, and its keys."""
+    query = f"?namespace={namespace}&limit=1000&historical=true"
+    items = (await rig.request("GET", f"/api/memories{query}")).json["items"]
+    return {each["id"]: each for each in items}, (await rig.request("GET", f"/api/keys/flat{query}")).json[
+        "keys"
+    ]
 
 
 async def lose_one(rig, brain, **options):

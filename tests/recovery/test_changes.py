@@ -6,7 +6,7 @@ import pytest
 
 from tests.delivery.helpers import both, contents
 from tests.delivery.test_changes import LONG_AGO, put
-from tests.verify.helpers import behind, delete, keys, lose, write
+from tests.recovery.helpers import behind, delete, keys, lose, write
 
 
 @pytest.fixture
@@ -24,12 +24,11 @@ async def test_the_new_version_of_a_put_is_lost_and_can_be_restored(rig, brain, 
     assert (await verify())["exit"] == 0
     restore()
 
-    report = await verify()
-    assert (report["exit"], report["lost"][0]["entry"], report["deleted"]) == (1, 2, [])
-    assert [each["copy"] for each in report["extra"]] == [old]
+    report = await verify("--apply")
+    assert (report["exit"], report["unclear"][0]["entry"], report["came_back"][0]["memory_id"]) == (1, 2, old)
 
-    assert [(await verify(*each))["exit"] for each in (["--apply"], [])] == [0, 0]
-    assert (contents(brain), brain.records("h3")[-1]["attributes"]) == (["v1", "v2"], {"kept": "x"})
+    assert [(await verify(*each))["exit"] for each in (["--apply", "--store", brain.root], [])] == [0, 0]
+    assert (contents(brain), brain.records("h3")[-1]["attributes"]) == (["v2"], {"kept": "x"})
 
 
 @both

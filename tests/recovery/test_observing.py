@@ -11,16 +11,17 @@ from outbox.audit import Audit
 from outbox.errors import OutboxError
 from proxy.testing import Fault
 from tests.delivery.helpers import KEY_ONE, begin_outage, contents, history
-from tests.mcp.calls import remember, send
-from tests.verify.helpers import call, delete, is_delete, is_mcp, keys, lose, write
+from tests.mcp.calls import remember, send, tool_reply
+from tests.recovery.helpers import call, delete, is_delete, is_mcp, keys, lose, write
 
 JSON = {"Content-Type": "application/json"}
+DONE = tool_reply({"success": True})
 
 
 @pytest.fixture
 def mcp(brain):
     """The stand-in has no tools that remove, so it answers as if it had."""
-    brain.inject(Fault.reply(200, {}), on=is_mcp, times=None)
+    brain.inject(Fault.reply(200, DONE), on=is_mcp, times=None)
 
 
 async def removed(rig, entry_id=1):
@@ -113,8 +114,9 @@ async def test_an_odd_mcp_body_passes_unchanged(rig, brain, mcp, body):
     assert (answer.status, brain.requests[-1].body) == (200, body)
 
 
-async def test_a_forget_beside_a_remember_is_seen_and_only_it_counts_as_unprotected(rig):
+async def test_a_forget_beside_a_remember_is_seen_and_only_it_counts_as_unprotected(rig, brain):
     [gone] = await write(rig, "/a")
+    brain.inject(Fault.reply(200, DONE), on=lambda seen: b"forget" in seen.body)
 
     await send(rig, [remember(call_id=2), call("forget", id=gone)])
 
@@ -157,7 +159,7 @@ async def test_a_removal_that_cannot_be_recorded_is_not_forwarded(rig, brain, mc
 async def test_a_namespaces_deletion_covers_what_was_in_it_then(rig, brain, verify, method, target, body):
     await write(rig, "/a", "/b")
     await write(rig, "/other", namespace="two")
-    brain.inject(Fault.reply(200, {}), on=lambda seen: seen.path == target)
+    brain.inject(Fault.reply(200, DONE), on=lambda seen: seen.path == target)
     await rig.request(method, target, json=body)
     await write(rig, "/later")
     for namespace in ("h3", "two"):

@@ -1,0 +1,379 @@
+"""What DuckBrain should hold: the outbox's copy of its records, and the verdicts on them.
+
+Triggers add a record when its entry is confirmed, and mark it deleted when a caller's removal is. Recovery
+adds the records and deletions that did not pass the proxy. A row that is amiss is never pruned.
+"""
+
+import json
+from collections.abc import Iterable, Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+from outbox.edits import Edits
+from outbox.entry import Entry
+from outbox.queries import IS_OPEN, Topic
+
+# The record is one that DuckBrain should serve.
+STANDING = "deleted_at IS NULL AND restored_as IS NULL AND verdict IS NOT 'written_off'"
+_MISSING = "verdict IN ('lost', 'unclear')"
+
+
+class Verdict(StrEnum):
+    LOST = "lost"
+    UNCLEAR = "unclear"
+    # It was deleted, and is served again.
+    RETURNED = "returned"
+    WRITTEN_OFF = "written_off"
+
+
+class Expected(NamedTuple):
+    """A row of `records`, which `schema.sql` explains."""
+
+    id: int
+    namespace: str
+    memory_id: str
+    key: str
+    stored_at: float
+    known_at: float = 0.0
+    entry_id: int | None = None
+    tick_keys: str | None = None
+    is_exact: bool = True
+    deleted_at: float | None = None
+    deleted_by: str | None = None
+    verdict: str | None = None
+    reason: str | None = None
+    cause: str | None = None
+    restored_at: float | None = None
+    rewrite_id: int | None = None
+    restored_as: str | None = None
+    first_id: str | None = None
+    first_at: float | None = None
+
+    @property
+    def written_at(self) -> float:
+        """Its place among its key's values. A record that was written again keeps that of the first."""
+        return self.first_at or self.stored_at
+
+    @property
+    def is_amiss(self) -> bool:
+        return self.verdict not in (None, Verdict.WRITTEN_OFF)
+
+    @property
+    def is_standing(self) -> bool:
+        return self.deleted_at is None and not self.restored_as and self.verdict != Verdict.WRITTEN_OFF
+
+    @property
+    def keys_of_tick(self) -> set[str]:
+        """Empty unless it is a backfill."""
+        return {self.key, *json.loads(self.tick_keys)} if self.tick_keys else set()
+
+
+class Copy(NamedTuple):
+    """A record as DuckBrain has it. The two lines of a deleted one may come apart."""
+
+    memory_id: str
+    key: str
+    stored_at: float
+    line: bytes | None
+    tombstone: bytes | None = None
+    is_deleted: bool = False
+    is_exact: bool = True
+    is_backfill: bool = False
+
+
+class Body(NamedTuple):
+    line: bytes | None
+    tombstone: bytes | None
+    # What the caller of its entry was answered.
+    answer: bytes | None
+
+
+class OpenRemovals(NamedTuple):
+    """The removals in one namespace that are not known to have succeeded or failed."""
+
+    # Of records: those that are still being carried out, and those that ended without a clear answer.
+    under_way: frozenset[str] = frozenset()
+    unanswered: frozenset[str] = frozenset()
+    # When such a removal of the whole namespace was asked for.
+    namespace_at: float | None = None
+
+
+_COLUMNS = ", ".join(Expected._fields)
+
+
+class Records(Topic):
+    def _records(self, rest: str, values: Sequence[object] = ()) -> list[Expected]:
+        return list(map(Expected._make, self._rows(f"SELECT {_COLUMNS} FROM records {rest}", values)))
+
+    def _record(self, rest: str, values: Sequence[object]) -> Expected | None:
+        return next(iter(self._records(f"{rest} LIMIT 1", values)), None)
+
+    # Finding records
+
+    def with_ids(self, ids: Sequence[int]) -> list[Expected]:
+        return self._records("WHERE id IN (SELECT value FROM json_each(?))", [json.dumps(ids)])
+
+    def with_memory_id(self, namespace: str, memory_id: str | None) -> Expected | None:
+        return self._record("WHERE memory_id = ? AND namespace = ?", [memory_id, namespace])
+
+    def of_entry(self, entry: Entry) -> Expected | None:
+        """The record that a confirmed entry wrote or removed."""
+        return self.with_memory_id(entry.namespace, entry.memory_id)
+
+    def of_entries(self, entry_ids: Sequence[int]) -> list[Expected]:
+        return self._records("WHERE entry_id IN (SELECT value FROM json_each(?))", [json.dumps(entry_ids)])
+
+    def called(self, name: str) -> Expected | None:
+        """The record that an entry's id or a memory id names."""
+        entry = self.entry(int(name)) if name.isascii() and name.isdigit() and len(name) < 19 else None
+        return self.of_entry(entry) if entry else self._record("WHERE memory_id = ?", [name.lower()])
+
+    def rewritten_by(self, entry_id: int) -> Expected | None:
+        return self._record("WHERE rewrite_id = ?", [entry_id])
+
+    def standing_under(self, namespace: str, key: str) -> list[Expected]:
+        return self._records(f"WHERE namespace = ? AND key = ? AND {STANDING}", [namespace, key])
+
+    def newest(self, namespace: str) -> Expected | None:
+        """Of the records that DuckBrain should serve, the one that was confirmed or copied last."""
+        return self._record(f"WHERE namespace = ? AND {STANDING} ORDER BY id DESC", [namespace])
+
+    def some_ids(self, namespace: str, limit: int) -> set[str]:
+        sql = "SELECT memory_id FROM records WHERE namespace = ? AND verdict IS NULL LIMIT ?"
+        return {each for (each,) in self._rows(sql, [namespace, limit])}
+
+    def having(self, verdict: str, namespace: str, limit: int = -1) -> list[Expected]:
+        return self._records("WHERE verdict = ? AND namespace = ? LIMIT ?", [verdict, namespace, limit])
+
+    def amiss(self, namespace: str) -> list[Expected]:
+        return self._records(
+            "WHERE verdict IN ('lost', 'unclear', 'returned') AND namespace = ?", [namespace]
+        )
+
+    def has_missing(self, namespace: str) -> bool:
+        """Whether the namespace has a loss that is neither restored nor written off."""
+        return bool(self._value(f"SELECT 1 FROM records WHERE {_MISSING} AND namespace = ?", [namespace]))
+
+    def namespaces(self) -> list[str]:
+        """It leaps from one to the next, and walks through none."""
+        rows = self._rows(
+            """WITH RECURSIVE names (name) AS (
+                SELECT '' UNION ALL
+                SELECT (SELECT min(namespace) FROM records WHERE namespace > name)
+                FROM names WHERE name NOTNULL)
+            SELECT name FROM names WHERE name != ''"""
+        )
+        return [name for (name,) in rows]
+
+    def last_id(self) -> int:
+        return int(self._value("SELECT max(id) FROM records") or 0)
+
+    def page(self, namespace: str, after: Expected | None, limit: int) -> list[Expected]:
+        """The namespace's records by key, and within a key from the oldest on."""
+        return self._records(
+            """INDEXED BY records_by_key WHERE namespace = ? AND (key, stored_at, id) > (?, ?, ?)
+            ORDER BY key, stored_at, id LIMIT ?""",
+            [namespace, *((after.key, after.stored_at, after.id) if after else ("", -1e308, 0)), limit],
+        )
+
+    def bodies(self, ids: Sequence[int]) -> dict[int, Body]:
+        rows = self._rows(
+            """SELECT r.id, line, tombstone, body FROM records AS r
+            LEFT JOIN lines ON record_id = r.id LEFT JOIN receipts USING (entry_id)
+            WHERE r.id IN (SELECT value FROM json_each(?))""",
+            [json.dumps(ids)],
+        )
+        return {row[0]: Body(*row[1:]) for row in rows}
+
+    def no_longer_standing(self, ids: Sequence[int]) -> set[int]:
+        """Those that have been deleted or written off, or that an entry is writing again."""
+        sql = f"""SELECT id FROM records WHERE id IN (SELECT value FROM json_each(?))
+            AND (NOT ({STANDING}) OR rewrite_id IS NOT NULL AND EXISTS (
+                SELECT 1 FROM entries WHERE id = rewrite_id AND state NOT IN ('rejected', 'discarded')))"""
+        return {each for (each,) in self._rows(sql, [json.dumps(ids)])}
+
+    def remover(self, record: Expected) -> Entry | None:
+        return self._first(
+            "entries WHERE target_id = ? AND (state = 'confirmed' OR halfway)", [record.memory_id]
+        )
+
+    def unfinished_after(self, record: Expected) -> Entry | None:
+        """An open or parked write to its key that is later than the record, and ahead of its rewrite."""
+        return self._first(
+            f"""entries INDEXED BY entries_by_key
+            WHERE key = :key AND namespace IN (:namespace, '') AND ({IS_OPEN} OR state = 'parked')
+            AND operation != 'remove' AND origin != 'verify'
+            AND position > coalesce((SELECT position FROM entries WHERE id = :entry_id), 0)
+            AND position < coalesce((SELECT position FROM entries WHERE id = :rewrite_id
+                AND state NOT IN ('rejected', 'discarded')), 9e18)""",
+            record._asdict(),
+        )
+
+    def open_removals(self, namespace: str) -> OpenRemovals:
+        """A rejected change is none: a read showed its record untouched, or else it would be parked."""
+        sent = self._rows(
+            f"""SELECT target_id, {IS_OPEN} FROM entries INDEXED BY entries_by_target
+            WHERE target_id IS NOT NULL AND namespace = ? AND first_sent_at IS NOT NULL
+            AND state NOT IN ('confirmed', 'rejected') AND NOT halfway""",
+            [namespace],
+        )
+        passed = self._rows("SELECT memory_id FROM removals WHERE memory_id IS NOT NULL")
+        return OpenRemovals(
+            frozenset(memory_id for memory_id, is_open in sent if is_open),
+            frozenset(row[0] for row in (*sent, *passed)),
+            self._value("SELECT max(at) FROM removals WHERE namespace = ?", [namespace]),
+        )
+
+    def losses(self) -> list[tuple[str, int, float, float]]:
+        """Each namespace with missing records: their number, and the times of the first and the last."""
+        return self._rows(
+            f"""SELECT namespace, count(*), min(stored_at), max(stored_at) FROM records WHERE {_MISSING}
+            GROUP BY namespace"""
+        )
+
+    def has_sound(self, since: float = -1e308, until: float = 1e308) -> bool:
+        """Whether DuckBrain is thought to serve any record that it stored between these times."""
+        sql = f"""SELECT 1 FROM records WHERE is_spare IN (0, 1) AND stored_at > ? AND stored_at < ?
+            AND verdict IS NULL AND {STANDING} LIMIT 1"""
+        return bool(self._value(sql, [since, until]))
+
+    def has_record_in_doubt(self, namespace: str, key: str) -> bool:
+        """Whether an unfinished entry of this key has been sent, so that it may yet own a record."""
+        sql = """SELECT 1 FROM entries INDEXED BY entries_by_key
+            WHERE key = ? AND namespace IN (?, '') AND first_sent_at IS NOT NULL
+            AND state NOT IN ('confirmed', 'rejected', 'discarded') LIMIT 1"""
+        return bool(self._value(sql, [key, namespace]))
+
+    # Changing records
+
+    def take_in(self, namespace: str, copies: Iterable[Copy], *, at: float) -> int:
+        """Add records that have no row, and complete those that have. Gives the number of new rows.
+
+        A record is left for later while its key has an open entry, which may turn out to have written it.
+        """
+        added, superseded_until = 0, self.setting("superseded_evicted_until") or -1e308
+        for copy in copies:
+            known = self._rows(
+                "SELECT id, deleted_at FROM records WHERE memory_id = ? AND namespace = ?",
+                [copy.memory_id, namespace],
+            )
+            if known:
+                [(record_id, deleted_at)] = known
+                if copy.line:
+                    sql = "UPDATE records SET is_exact = ?, stored_at = ? WHERE id = ?"
+                    self._db.execute(sql, (copy.is_exact, copy.stored_at, record_id))
+            elif self.has_open(namespace, copy.key) or (
+                copy.stored_at <= superseded_until
+                and (copy.is_deleted or self.has_later(namespace, copy.key, copy.stored_at))
+            ):
+                continue
+            else:
+                deleted_at = at if copy.is_deleted else None
+                record_id = self._db.execute(
+                    """INSERT INTO records (namespace, memory_id, key, stored_at, known_at, tick_keys,
+                        is_exact, is_spare, deleted_at, deleted_by) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
+                    (
+                        *(namespace, copy.memory_id, copy.key, copy.stored_at, at),
+                        *("[]" if copy.is_backfill else None, copy.is_exact, bool(deleted_at)),
+                        *(deleted_at, deleted_at and "tombstone"),
+                    ),
+                ).lastrowid
+                added += 1
+            self.keep_lines(record_id, copy.line, copy.tombstone, deleted_at)
+        return added
+
+    def has_later(self, namespace: str, key: str, stored_at: float) -> bool:
+        sql = (
+            f"SELECT 1 FROM records WHERE namespace = ? AND key = ? AND stored_at > ? AND {STANDING} LIMIT 1"
+        )
+        return bool(self._value(sql, [namespace, key, stored_at]))
+
+    def keep_lines(
+        self, record_id: int, line: bytes | None, tombstone: bytes | None, deleted_at: float | None
+    ) -> None:
+        self._db.execute(
+            """INSERT INTO lines VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE
+            SET line = coalesce(excluded.line, line), tombstone = coalesce(excluded.tombstone, tombstone)""",
+            (record_id, line, tombstone, deleted_at),
+        )
+
+    def keep_verdict(
+        self, ids: Sequence[int], verdict: Verdict | None, reason: str, cause: str, *, is_named: bool = False
+    ) -> None:
+        """A record that has been deleted, written again or written off since it was judged stays so.
+
+        Only an operator who names a record undoes its write-off.
+        """
+        still = {
+            None: "1",
+            Verdict.RETURNED: "(deleted_at IS NOT NULL OR restored_as IS NOT NULL)",
+            Verdict.LOST: "deleted_at IS NULL AND restored_as IS NULL" if is_named else STANDING,
+        }
+        self._db.execute(
+            f"""UPDATE records SET verdict = ?, reason = ?, cause = ?
+            WHERE id IN (SELECT value FROM json_each(?)) AND {still.get(verdict, STANDING)}""",
+            (verdict, verdict and reason, verdict and cause, json.dumps(ids)),
+        )
+
+    def note_deleted(self, ids: Sequence[int], *, by: str, at: float) -> None:
+        self._db.execute(
+            """UPDATE records SET deleted_at = ?, deleted_by = ?
+            WHERE id IN (SELECT value FROM json_each(?)) AND deleted_at IS NULL""",
+            (at, by, json.dumps(ids)),
+        )
+
+    def note_removed(self, memory_id: str | None, namespace: str | None, *, at: float) -> None:
+        """A request that passed through has removed this record, or else this namespace."""
+        by, which = (
+            ("request", "memory_id = ?") if memory_id else ("namespace", "namespace = ? AND " + STANDING)
+        )
+        sql = f"UPDATE records SET deleted_at = ?, deleted_by = ? WHERE {which}"
+        self._db.execute(sql, (at, by, memory_id or namespace))
+
+    def reinstate(self, ids: Sequence[int]) -> None:
+        """From now on DuckBrain should hold these records. One without its text is left to be copied anew."""
+        which = "id IN (SELECT value FROM json_each(?))"
+        self._db.execute(
+            f"""UPDATE records SET deleted_at = NULL, deleted_by = NULL, restored_as = NULL, rewrite_id = NULL
+            WHERE {which}""",
+            [json.dumps(ids)],
+        )
+        self._db.execute(
+            f"""DELETE FROM records WHERE {which} AND entry_id IS NULL
+            AND NOT EXISTS (SELECT 1 FROM lines WHERE record_id = id AND line IS NOT NULL)""",
+            [json.dumps(ids)],
+        )
+
+    def note_restored(self, ids: Sequence[int], *, at: float) -> None:
+        self._db.execute(
+            """UPDATE records SET restored_at = ?, verdict = NULL, reason = NULL, cause = NULL
+            WHERE id IN (SELECT value FROM json_each(?))""",
+            (at, json.dumps(ids)),
+        )
+
+    def note_stand_in(self, ids: Sequence[int], *, memory_id: str) -> None:
+        self._db.execute(
+            """UPDATE records SET restored_as = ?, verdict = NULL, reason = NULL, cause = NULL
+            WHERE id IN (SELECT value FROM json_each(?))""",
+            (memory_id, json.dumps(ids)),
+        )
+
+    def link_rewrite(self, record: Expected, entry: Entry) -> None:
+        self._db.execute("UPDATE records SET rewrite_id = ? WHERE id = ?", (entry.id, record.id))
+
+    def write_off(self, record: Expected, cause: str) -> None:
+        sql = "UPDATE records SET verdict = 'written_off', reason = NULL, cause = ? WHERE id = ?"
+        self._db.execute(sql, (cause, record.id))
+
+
+def accept(edits: Edits, record: Expected, *, at: float) -> bool:
+    """A person accepts that the record is gone, or that it is back. False if nothing is amiss with it."""
+    if not record.is_amiss:
+        return False
+    if record.verdict == Verdict.RETURNED:
+        Records(edits).reinstate([record.id])
+    else:
+        Records(edits).write_off(record, "its loss was accepted")
+    if entry := edits.entry(record.entry_id or 0):
+        edits.note(entry, "ack" if record.verdict == Verdict.RETURNED else "write_off", at=at)
+    return True

@@ -1,1 +1,0 @@
-"""Verifies while serving: `checker` plans the rounds, and `examine` reads one namespace."""

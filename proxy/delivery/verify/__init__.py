@@ -1,1 +1,0 @@
-"""Reads confirmed entries back again: `survey` gathers, `judgement` decides, and `remedy` mends."""

@@ -1,0 +1,146 @@
+"""Where each record of a namespace stands in DuckBrain's files. Blocking code; it changes nothing.
+
+The index holds no text, so that a namespace of any size fits in memory. Both generations keep the latest
+line of each id, and read only whole lines in the partitions that the manifest lists.
+"""
+
+import hashlib
+import os
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+from proxy.duckbrain.damage import MANIFEST, partitions
+from proxy.duckbrain.jsonl import Flaw, Row, objects
+from proxy.duckbrain.parquet import compacted
+from proxy.duckbrain.records import time_of
+from proxy.duckbrain.store import StoreError, data_files
+from proxy.duckbrain.write import well_formed
+
+_BLOCK = 2**15
+
+
+class Place(Enum):
+    # A line that DuckBrain reads.
+    LIVE = auto()
+    # A line that it doesn't: its partition is not listed, or it is glued to another.
+    HIDDEN = auto()
+    COMPACTED = auto()
+    DELETED = auto()
+    ABSENT = auto()
+
+
+class Seen(NamedTuple):
+    """A record without its text."""
+
+    key: str
+    time: float
+    place: Place
+    # Equal for an equal domain and content. None if the content is not text.
+    likeness: int | None
+    size: int
+    # Relative to the namespace's folder. Empty for a record that was only served, or is only a tombstone.
+    file: str = ""
+
+
+def likeness(domain: object, content: object) -> int | None:
+    return hash((domain, content)) if isinstance(content, str) and isinstance(domain, str) else None
+
+
+@dataclass
+class Index:
+    folder: Path
+    exists: bool
+    stamp: bytes = b""
+    records: dict[str, Seen] = field(default_factory=dict)
+    # The file of each id's latest tombstone.
+    tombstones: dict[str, str] = field(default_factory=dict)
+    has_flaws: bool = False
+    # Why each of these Parquet files could not be read.
+    unread: dict[str, str] = field(default_factory=dict)
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StoreError(f"cannot read the store at {error.filename or folder}: {error.strerror}") from None
+
+
+def stamp_of(folder: Path, breathe: Callable[[], None] = lambda: None) -> bytes:
+    """It changes whenever a file of the namespace does. Raises `StoreError`."""
+    digest = hashlib.blake2b(digest_size=16)
+    with _reading(folder):
+        for name in (MANIFEST, *data_files(folder)) if folder.is_dir() else ():
+            breathe()
+            with suppress(FileNotFoundError):
+                status = os.stat(f"{folder}/{name}")  # noqa: PTH116
+                digest.update(b"%s %d %d\n" % (os.fsencode(name), status.st_size, status.st_ctime_ns))
+    return digest.digest()
+
+
+def read_index(folder: Path, breathe: Callable[[], None] = lambda: None) -> Index:
+    """Calls `breathe` often. Raises `StoreError`."""
+    with _reading(folder):
+        index = Index(folder, folder.is_dir(), stamp_of(folder, breathe))
+        listed, records, removals = set(partitions(folder).read), index.records, dict[str, Seen]()
+        for name in data_files(folder) if index.exists else ():
+            for row, size, place in _rows(index, name, listed, breathe):
+                memory_id, key = row.get("id"), row.get("key")
+                if not (isinstance(memory_id, str) and isinstance(key, str)):
+                    continue
+                memory_id, at = well_formed(memory_id), time_of(row.get("timestamp")) or 0.0
+                if row.get("action") == "tombstone":
+                    if memory_id not in removals or at > removals[memory_id].time:
+                        removals[memory_id] = Seen(well_formed(key), at, Place.DELETED, None, size)
+                        index.tombstones[memory_id] = name
+                elif (other := records.get(memory_id)) is None or _outranks(place, at, other):
+                    like = likeness(row.get("domain"), row.get("embedding_text"))
+                    records[memory_id] = Seen(well_formed(key), at, place, like, size, name)
+    for memory_id, removal in removals.items():
+        record = records.get(memory_id, removal)
+        if record.time <= removal.time:
+            records[memory_id] = record._replace(place=Place.DELETED)
+    return index
+
+
+def _outranks(place: Place, at: float, other: Seen) -> bool:
+    return (-place.value, at) > (-other.place.value, other.time)
+
+
+def _rows(
+    index: Index, name: str, listed: Container[str], breathe: Callable[[], None]
+) -> Iterator[tuple[Row, int, Place]]:
+    if name.endswith(".parquet"):
+        try:
+            for row in compacted(index.folder / name):
+                breathe()
+                yield row, 0, Place.COMPACTED
+        except StoreError as error:
+            index.unread[name] = str(error)
+        return
+    place = Place.LIVE if name.rpartition("/")[0] in listed else Place.HIDDEN
+    for block, has_flaws in blocks(index.folder, name):
+        breathe()
+        index.has_flaws |= has_flaws
+        for raw, row, is_whole in block:
+            yield row, len(raw), place if is_whole else Place.HIDDEN
+
+
+def blocks(folder: Path, name: str) -> Iterator[tuple[list[tuple[bytes, Row, bool]], bool]]:
+    """A file's objects, some at a time, each with whether it has its line to itself; and whether any line
+    among them is damaged. Raises `StoreError`.
+    """
+    with _reading(folder), open(f"{folder}/{name}", "rb") as file:  # noqa: PTH123
+        while data := file.read(_BLOCK) + file.readline():
+            flaws: list[Flaw] = []
+            found = list(objects(data, flaws, is_row=lambda row: "id" in row and "action" in row))
+            numbers = [number for number, _, _ in found]
+            damaged = {flaw.line for flaw in flaws}
+            damaged.update(one for one, other in pairwise(numbers) if one == other)
+            yield [(raw, row, number not in damaged) for number, raw, row in found], bool(damaged)

@@ -1,0 +1,80 @@
+"""The lines that put lost records and deletions back into the store. Blocking code."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from outbox.reader import read_only
+from outbox.records import Body, Records
+from proxy.delivery.lines import record_row, tombstone_row
+from proxy.duckbrain.lines import as_line, partition_of, row_of
+from proxy.health.words import Counted
+from proxy.recovery import restore
+from proxy.recovery.judge import Fate
+from proxy.recovery.pacing import Breathe
+from proxy.recovery.restore import Addition
+from proxy.recovery.survey import Finding, Survey
+
+_BATCH = 500
+
+
+def put_back(
+    outbox: Path, survey: Survey, findings: Sequence[Finding], tell: Callable[[str], None], breathe: Breathe
+) -> dict[str, str]:
+    """Gives why each record was withheld that was. Raises `StoreError` or `OutboxError`."""
+    assert survey.folder
+
+    def progress(step: str) -> None:
+        breathe()
+        tell(step)
+
+    with read_only(outbox) as queries:
+        additions = _additions(Records(queries), findings, progress, is_bare=False)
+        withheld = restore.add(survey.folder, additions, has_columns=survey.has_columns, progress=progress)
+        # A deletion matters more than the attributes of its tombstone.
+        if again := [
+            each for each in findings if each.record.memory_id in withheld and each.record.deleted_at
+        ]:
+            additions = _additions(Records(queries), again, progress, is_bare=True)
+            still = restore.add(survey.folder, additions, has_columns=survey.has_columns, progress=progress)
+            for each in again:
+                del withheld[each.record.memory_id]
+            withheld |= still
+    return withheld
+
+
+def _additions(
+    records: Records, findings: Sequence[Finding], progress: Callable[[str], None], *, is_bare: bool
+) -> Iterator[Addition]:
+    for start in range(0, len(findings), _BATCH):
+        progress(Counted(start, len(findings), "records restored"))
+        batch = findings[start : start + _BATCH]
+        ids = [each.record.id for each in batch]
+        # Read again, since a caller or an operator may have had a say since the plan.
+        bodies, withdrawn = records.bodies(ids), records.no_longer_standing(ids)
+        for finding in batch:
+            record = finding.record
+            if record.id not in bodies or (record.id in withdrawn) == (finding.fate is Fate.LOST):
+                continue
+            body = bodies[record.id]
+            if finding.fate is not Fate.LOST:
+                yield from _deletion(records, finding, body, is_bare=is_bare)
+            elif row := record_row(records, record, body):
+                partition = partition_of(row.get("domain"), record.stored_at)
+                yield Addition(record.memory_id, partition, (body.line or as_line(row)) + b"\n")
+
+
+def _deletion(records: Records, finding: Finding, body: Body, *, is_bare: bool) -> Iterator[Addition]:
+    """The tombstone goes beside its record, which comes too if the store lacks it."""
+    record, seen = finding.record, finding.seen
+    row = record_row(records, record, body)
+    if seen:
+        lines, partition = [], seen.file.rpartition("/")[0]
+        known = {"id": record.memory_id, "key": record.key, "domain": partition.partition("/")[0]}
+        row = row or row_of(known | {"content": "deleted"}, seen.time)
+    elif row:
+        lines, partition = [] if is_bare else [row], partition_of(row.get("domain"), record.stored_at)
+    else:
+        return
+    tombstone = tombstone_row(records, record, body, row=row, after=seen.time if seen else record.stored_at)
+    lines.append(tombstone | {"attributes": {}} if is_bare else tombstone)
+    yield Addition(record.memory_id, partition, b"".join(as_line(each) + b"\n" for each in lines))

@@ -1,0 +1,316 @@
+"""Checks one namespace: gathers the evidence, judges each record, and stores the verdicts and the copies.
+
+Whoever checks stores what it finds, so that everyone knows of a loss. A check whose evidence is older than
+the stored verdicts begins again instead of overwriting them.
+"""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from outbox.audit import Audit
+from outbox.bounds import Bounds, remembered
+from outbox.checks import Check, Checks, Loss
+from outbox.edits import Edits
+from outbox.entry import Headers
+from outbox.errors import OutboxError
+from outbox.pruning import copy_horizon
+from outbox.queries import Queries
+from outbox.reader import read_only
+from outbox.records import Expected, Records
+from outbox.store import Outbox
+from proxy.delivery.failures import NoVerdict, or_no_verdict
+from proxy.delivery.lines import IS_NOVEMBER
+from proxy.delivery.readback import secrets_in
+from proxy.delivery.steps import CLOCK_SLACK
+from proxy.duckbrain.reads import Get, Reads, Unreadable
+from proxy.duckbrain.replies import Reply
+from proxy.duckbrain.write import well_formed
+from proxy.health.findings import FindingCode
+from proxy.recovery import judge
+from proxy.recovery.copy import copies_of, take_in
+from proxy.recovery.evidence import Evidence, Gatherer
+from proxy.recovery.judge import Fate, Reason
+from proxy.recovery.pacing import Breathe, Pace
+from proxy.recovery.stores import REMEMBERED, Stores
+from proxy.recovery.survey import Comparison, Scope, Survey
+
+_TRIES = 3
+_IDS_FOR_A_PROOF = 1000
+# A reply of more bytes than this is parsed on a thread.
+_LONG = 2**18
+# The longest that a write may take from its record's timestamp to its confirmation, and still be found by
+# a check of recent records.
+_SLOW_WRITE = 60.0
+
+
+class Source(NamedTuple):
+    """The ways to one namespace."""
+
+    get: Get
+    credential: Headers = ()
+    # The store that the operator has given for it.
+    store: Path | None = None
+
+
+class _Before(NamedTuple):
+    """What the outbox held when the check began."""
+
+    at: float
+    check: Check
+    last_id: int
+    newest: Expected | None
+    is_known: bool
+    confirmed_until: float
+    bounds: Bounds
+    is_november: bool | None
+
+
+class _Overtaken(Exception):
+    pass
+
+
+@dataclass
+class Checker:
+    outbox: Outbox
+    source_of: Callable[[str], Source]
+    pace: Pace = field(default_factory=Pace)
+    progress: Callable[[str], None] = lambda _: None
+    now: Callable[[], float] = time.time
+    _stores: Stores | None = None
+
+    def reads(self, namespace: str, *, is_emptied: bool = False) -> Reads:
+        source = self.source_of(namespace)
+
+        async def get(target: str, max_bytes: int) -> Reply:
+            reply = await source.get(target, max_bytes)
+            if len(reply.body) > _LONG:
+                await asyncio.to_thread(getattr, reply, "json")
+            return reply
+
+        async def emptied(_: list[str]) -> bool:
+            return is_emptied
+
+        return Reads(
+            get, namespace, hide=secrets_in(source.credential), emptied=emptied if is_emptied else None
+        )
+
+    async def stores(self, *, anew: bool = False, asks: bool = True) -> Stores:
+        remembered = await self.outbox.read(partial(Queries.setting, name=REMEMBERED))
+        if not asks:
+            return Stores(remembered, self._known_ids, None)
+        if anew or self._stores is None or str(self._stores.remembered) != str(remembered):
+            self._stores = Stores(remembered, self._known_ids, self.reads)
+        return self._stores
+
+    async def _known_ids(self, namespace: str) -> set[str]:
+        return await self.outbox.read(lambda queries: Records(queries).some_ids(namespace, _IDS_FOR_A_PROOF))
+
+    async def check(self, namespace: str, scope: Scope, *, restored: Collection[int] = ()) -> Survey:
+        """Never raises for trouble with one namespace. `restored` are the rows that were just put back."""
+        for _ in range(_TRIES):
+            survey = Survey(namespace)
+            try:
+                with or_no_verdict():
+                    await self._check(survey, scope, restored)
+            except _Overtaken:
+                continue
+            except NoVerdict as error:
+                survey.unverified = error
+                with suppress(OutboxError):
+                    await self.outbox.write(partial(_keep_trouble, survey))
+            return survey
+        return Survey(
+            namespace, unverified=NoVerdict("other checks of it kept overtaking this one; try again")
+        )
+
+    async def _check(self, survey: Survey, scope: Scope, restored: Collection[int]) -> None:
+        namespace, source, stores = survey.namespace, self.source_of(survey.namespace), await self.stores()
+        self.progress(f"reading {namespace}")
+        before = await self.pace.run(partial(self._before, namespace))
+        survey.has_entries = before.confirmed_until > 0
+        reads = self.reads(namespace, is_emptied=before.is_known and not before.newest)
+        evidence = await Gatherer(
+            namespace, reads, self.pace, before.newest and before.newest.memory_id
+        ).gather(
+            stores.roots(source.store),
+            is_given=source.store is not None,
+            since=scope.since and scope.since - _SLOW_WRITE - CLOCK_SLACK,
+        )
+        index = evidence.index
+        survey.unverified, survey.exists, survey.folder = (
+            evidence.unread,
+            evidence.exists,
+            index.folder if index else None,
+        )
+        is_november = before.is_november if evidence.is_november is None else evidence.is_november
+        # Only November keeps an audit log there.
+        survey.has_columns = not (is_november or (index and (index.folder / "_audit").is_dir()))
+
+        self.progress(f"comparing {namespace}")
+        comparison = await self._compare(survey, evidence, scope, before, reads)
+        await self._keep_verdicts(survey, scope, before, restored)
+        # A wrong --store must not fill the outbox with another server's records.
+        is_ours = not index or evidence.proves_store or await stores.is_proven(index.folder.parent)
+        if scope.copy and is_ours and comparison.wanted:
+            self.progress(f"copying {namespace}")
+            copies = copies_of(evidence, comparison.wanted)
+            survey.copied = await take_in(
+                self.outbox, namespace, copies, self.pace, before.bounds, now=self.now()
+            )
+            survey.counts[Fate.IN_STORE if evidence.unread else Fate.SERVED] += survey.copied
+            survey.uncovered -= survey.copied
+        await self.outbox.write(partial(self._keep_check, survey, evidence, scope, before, comparison))
+
+    def _before(self, namespace: str, _: Breathe) -> _Before:
+        with read_only(self.outbox.path) as queries, queries.snapshot():
+            records, checks = Records(queries), Checks(queries)
+            return _Before(
+                self.now(),
+                checks.of(namespace),
+                records.last_id(),
+                records.newest(namespace),
+                bool(records.page(namespace, None, 1)),
+                checks.last_confirmed_at(namespace),
+                remembered(queries),
+                queries.setting(IS_NOVEMBER),
+            )
+
+    async def _compare(
+        self, survey: Survey, evidence: Evidence, scope: Scope, before: _Before, reads: Reads
+    ) -> Comparison:
+        def compare(keys: Collection[str] | None, breathe: Breathe) -> Comparison | None:
+            survey.counts.clear()
+            survey.uncovered = 0
+            with read_only(self.outbox.path) as queries:
+                records = Records(queries)
+                comparison = Comparison(records, survey, evidence, scope, breathe)
+                horizon = copy_horizon(records, before.bounds, now=before.at)
+                if comparison.sort_out(before.last_id, horizon=horizon) and keys is None:
+                    return None
+                comparison.judge_rest(keys or (), began=before.at, now=self.now())
+                return comparison
+
+        comparison = await self.pace.run(partial(compare, None))
+        comparison = comparison or await self.pace.run(partial(compare, set(await reads.keys())))
+        assert comparison
+        return comparison
+
+    async def _keep_verdicts(
+        self, survey: Survey, scope: Scope, before: _Before, restored: Collection[int]
+    ) -> None:
+        changes = list(self._changes(survey, scope, restored))
+
+        def claim(edits: Edits) -> None:
+            checks = Checks(edits)
+            if checks.of(survey.namespace).revision != before.check.revision:
+                raise _Overtaken
+            checks.update(survey.namespace, revision=before.check.revision + 1)
+            # With the first verdict, so that no crash leaves a missing namespace to be restored unasked.
+            if not (survey.exists or before.check.loss):
+                checks.update(survey.namespace, loss=Loss.GONE)
+
+        if changes:
+            await self.outbox.write(claim, synced=False)
+        for change, ids in changes:
+            for start in range(0, len(ids), self.pace.batch):
+                await self.pace.write(
+                    self.outbox, partial(_apply, change, ids[start : start + self.pace.batch])
+                )
+
+    def _changes(
+        self, survey: Survey, scope: Scope, restored: Collection[int]
+    ) -> Iterator[tuple[Callable[[Records, list[int]], None], list[int]]]:
+        """What the outbox has yet to learn, each with the rows that it is true of."""
+        at, by_reason = self.now(), defaultdict[Reason, list[int]](list)
+        for finding in survey.findings:
+            record, reason = finding.record, finding.reason
+            if reason is judge.STOOD_IN and not record.restored_as:
+                yield partial(Records.note_stand_in, memory_id=str(finding.stand_in)), [record.id]
+            elif reason is judge.TOMBSTONED and record.deleted_at is None:
+                by_reason[reason].append(record.id)
+            elif reason.fate is not Fate.WRITTEN_OFF and (record.verdict, record.reason) != (
+                reason.fate.verdict,
+                reason.fate.verdict and reason.code,
+            ):
+                by_reason[reason if reason.fate.verdict else judge.SERVED].append(record.id)
+        reinstated = []
+        for record in survey.back:
+            if record.deleted_at or record.restored_as:
+                reinstated.append(record.id)
+            elif record.verdict:
+                by_reason[judge.PUT_BACK if record.id in restored else judge.SERVED].append(record.id)
+        if reinstated:
+            yield Records.reinstate, reinstated
+        for reason, ids in by_reason.items():
+            if reason is judge.TOMBSTONED:
+                yield partial(Records.note_deleted, by="tombstone", at=at), ids
+            elif reason is judge.PUT_BACK:
+                yield partial(Records.note_restored, at=at), ids
+            else:
+                code, fate, cause = reason
+                keep = partial(Records.keep_verdict, verdict=fate.verdict, reason=code, cause=cause)
+                yield partial(keep, is_named=reason is judge.NAMED), ids
+
+    def _keep_check(
+        self,
+        survey: Survey,
+        evidence: Evidence,
+        scope: Scope,
+        before: _Before,
+        comparison: Comparison,
+        edits: Edits,
+    ) -> None:
+        namespace, checks, index = survey.namespace, Checks(edits), evidence.index
+        _keep_trouble(survey, edits)
+        if comparison.is_removal_void:
+            Audit(edits).withdraw_namespace_removal(namespace)
+        if not Records(edits).has_missing(namespace):
+            checks.update(namespace, loss=None)
+        if evidence.is_november is not None and before.is_november != evidence.is_november:
+            edits.keep_setting(IS_NOVEMBER, evidence.is_november)
+        # One that was found has been proven too. One that was given may be a backup.
+        is_store = evidence.proves_store or not self.source_of(namespace).store
+        if index and is_store and edits.setting(REMEMBERED) != str(index.folder.parent):
+            edits.keep_setting(REMEMBERED, str(index.folder.parent))
+        if not (evidence.unread or scope.since > before.check.checked_until):
+            checks.update(namespace, checked_until=before.confirmed_until)
+        if not scope.since:
+            # What was evicted during the copy is in neither count yet.
+            evicted = max(checks.of(namespace).evicted_bytes - before.check.evicted_bytes, 0)
+            is_settled = not evidence.unread and (
+                not comparison.wanted or (scope.copy and not survey.uncovered)
+            )
+            checks.update(
+                namespace,
+                surveyed_at=before.at,
+                stamp=index.stamp if index and is_settled else None,
+                records=survey.records,
+                uncovered=survey.uncovered,
+                evicted_bytes=comparison.evicted_bytes + evicted,
+            )
+
+
+def _apply(change: Callable[[Records, list[int]], None], ids: list[int], edits: Edits) -> None:
+    change(Records(edits), ids)
+
+
+def _keep_trouble(survey: Survey, edits: Edits) -> None:
+    """That a namespace can't be checked does not show that it has become readable."""
+    checks, error = Checks(edits), survey.unverified
+    if error is None:
+        if checks.of(survey.namespace).code == FindingCode.NAMESPACE_UNREADABLE:
+            checks.update(survey.namespace, code=None, cause=None)
+        return
+    # Every read gets 500 once a manifest is corrupt.
+    is_unreadable = isinstance(error.__cause__, Unreadable) or error.status == 500
+    # Without a known record, it may just as well be a namespace whose records were all deleted.
+    if is_unreadable and (survey.folder or Records(edits).newest(survey.namespace)):
+        code = FindingCode.NAMESPACE_UNREADABLE.value
+        checks.update(survey.namespace, code=code, cause=well_formed(str(error)))

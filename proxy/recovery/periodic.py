@@ -1,0 +1,407 @@
+"""The checks in `serve`: when each namespace gets one, and what is restored without being asked.
+
+A round spends one read on a namespace in which nothing has changed. Every namespace is checked in full after
+a start, when DuckBrain has been away or has restarted, once any loss is found, and otherwise daily.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+
+import structlog
+
+from outbox.checks import Check, Checks
+from outbox.edits import Edits
+from outbox.entry import Headers, Update
+from outbox.errors import OutboxError
+from outbox.queries import Queries
+from outbox.reader import read_only
+from outbox.records import Expected, Records, Verdict
+from outbox.states import Move
+from outbox.store import Outbox
+from outbox.troubles import Troubles
+from proxy.delivery.courier import Courier
+from proxy.delivery.errands import ThroughOutbox
+from proxy.delivery.failures import NoVerdict, or_no_verdict
+from proxy.delivery.handover import Handover
+from proxy.delivery.holds import Held, monotonic
+from proxy.delivery.policy import Policy
+from proxy.duckbrain.client import NoReply
+from proxy.duckbrain.index import stamp_of
+from proxy.duckbrain.reads import SAMPLE_ROWS
+from proxy.duckbrain.replies import Reply
+from proxy.duckbrain.write import well_formed
+from proxy.health.findings import FindingCode
+from proxy.health.records import COPIES
+from proxy.recovery import judge
+from proxy.recovery.check import Checker, Source
+from proxy.recovery.judge import Fate
+from proxy.recovery.pacing import Breathe, Pace, Throttle
+from proxy.recovery.rewrite import Rewriter
+from proxy.recovery.run import Outcome, Recovery
+from proxy.recovery.settings import Checking
+from proxy.recovery.stores import REMEMBERED
+from proxy.recovery.survey import Scope, Survey
+
+log = structlog.get_logger()
+
+_DAY = 86400.0
+# After a start or a new key, the next round is at most this far off. So is a look at what may have changed.
+_SOON = 30.0
+_LOOKS = 2
+_RETRY = 5.0
+# A look at the key, the POST, the read-back, and one to spare.
+_REQUESTS_FOR_A_REWRITE = 4
+_WAIT_FOR_A_REWRITE = 60.0
+# Backfills that follow each other within so many seconds are one run's, and share one check for loss.
+_ONE_RUN = 10.0
+_HEALTH_BYTES = 2**20
+_AMISS = (Fate.LOST, Fate.UNCLEAR, Fate.CAME_BACK)
+
+
+class Rounds:
+    def __init__(self, outbox: Outbox, courier: Courier, policy: Policy) -> None:
+        self._outbox = outbox
+        self._courier = courier
+        self._policy = policy
+        self._settings = Checking(interval=0)
+        self._of_projects: dict[str, Checking] = {}
+        self._throttle = Throttle()
+        # Live writes go first, so the rounds work a tenth of the time.
+        checker = Checker(outbox, partial(self._source, is_throttled=True), Pace(rest=9, batch=100))
+        self._recovery = Recovery(checker, self._unasked_rewriter)
+        # The namespaces that have been checked in full since there last was a reason to check them all.
+        self._checked: set[str] = set()
+        self._writes_left = 0
+        self._refused: dict[Headers, NoVerdict] = {}
+        self._round_took = 0.0
+        self._looks_taken = 0
+        # When DuckBrain started, by the monotonic clock, and how often it had come or gone by the last look.
+        self._up_since: float | None = None
+        self._changes_seen = courier.link.changed.times_fired
+        self._backfills: dict[str, tuple[asyncio.Task[Survey], float]] = {}
+        self._wake = asyncio.Event()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def configure(self, settings: Checking, of_projects: Mapping[str, Checking] | None = None) -> None:
+        """Start, or start over with new settings. `of_projects` has the settings of particular namespaces."""
+        await self.stop()
+        self._settings, self._of_projects = settings, dict(of_projects or {})
+        await self._outbox.write(partial(Edits.keep_setting, name=COPIES, value=settings.copy))
+        self._tasks = [asyncio.create_task(self._run()), asyncio.create_task(self._learn_store())]
+
+    async def stop(self) -> None:
+        """A rewrite that is under way stays in the outbox, like any other write."""
+        tasks = [*self._tasks, *(task for task, _ in self._backfills.values())]
+        self._backfills.clear()
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    # For the rest of the proxy
+
+    def begin_round(self) -> None:
+        """Check every namespace in full, now."""
+        self._checked.clear()
+        self._wake.set()
+
+    async def recover(self, scope: Scope, *, apply: bool) -> Outcome:
+        """As the command does, for an operator who waits. It repairs no file. Raises `OutboxError`."""
+        checker = Checker(self._outbox, self._source, Pace(rest=1, batch=500))
+        scope = scope._replace(copy=apply and self._settings.copy)
+        return await Recovery(checker, lambda name: Rewriter(self._writer(name))).run(scope, apply=apply)
+
+    async def has_loss(self, namespace: str) -> bool:
+        """Asked before a backfill, which must wait until the namespace's losses are settled."""
+        self._backfills = {
+            name: (task, at)
+            for name, (task, at) in self._backfills.items()
+            if not task.done() or monotonic() - at < _ONE_RUN
+        }
+        if namespace in self._backfills:
+            task, _ = self._backfills[namespace]
+        elif await self._outbox.read(lambda queries: Records(queries).newest(namespace)):
+            task = asyncio.create_task(
+                Checker(self._outbox, self._source, Pace(rest=1)).check(namespace, Scope())
+            )
+        else:
+            return False
+        self._backfills[namespace] = task, monotonic()
+        await asyncio.shield(task)
+        self._backfills[namespace] = task, monotonic()
+        return await self._outbox.read(lambda queries: Records(queries).has_missing(namespace))
+
+    # The ways to DuckBrain
+
+    def _settings_of(self, namespace: str) -> Checking:
+        return self._of_projects.get(namespace, self._settings)
+
+    def _source(self, namespace: str, *, is_throttled: bool = False) -> Source:
+        own = self._settings_of(namespace)
+        get = partial(
+            self._courier.link.get_aside, self._outbox.sealer.identify(own.credential), own.credential
+        )
+
+        async def patiently(target: str, max_bytes: int) -> Reply:
+            """An outage or a pause is waited out, since DuckBrain's files may be half moved in it."""
+            while True:
+                try:
+                    self._courier.link.check_up()
+                    return await self._throttle.get(get, target, max_bytes)
+                except (Held, NoReply) as error:
+                    if isinstance(error, NoReply) and error.sent:  # this very read may be what brings it down
+                        raise
+                    await asyncio.sleep(min(self._settings.interval or _RETRY, _RETRY))
+
+        return Source(patiently if is_throttled else get, own.credential, own.store)
+
+    def _writer(self, namespace: str) -> ThroughOutbox:
+        policy, credential = self._policy, self._settings_of(namespace).credential
+        handover = Handover.within_driver(self._outbox, self._courier, policy)
+        return ThroughOutbox(handover, policy, policy.max_attempts, _WAIT_FOR_A_REWRITE, credential)
+
+    def _unasked_rewriter(self, namespace: str) -> Rewriter:
+        left, turns = self._settings_of(namespace).max_writes, asyncio.Lock()
+
+        async def admit() -> str | None:
+            nonlocal left
+            if min(left, self._writes_left) <= 0:
+                return "this round has made its --max-writes"
+            left, self._writes_left = left - 1, self._writes_left - 1
+            async with turns:
+                await self._throttle.take(_REQUESTS_FOR_A_REWRITE)
+            return None
+
+        # A parked rewrite waits for the operator: each further try would end a problem and begin it anew.
+        return Rewriter(self._writer(namespace), admit, retries_parked=False)
+
+    # The loop
+
+    async def _learn_store(self) -> None:
+        """Finds the store as soon as one record proves it, since nothing could once its files are gone."""
+        confirmed = asyncio.Event()
+
+        def note(update: Update) -> None:
+            if update.action == Move.CONFIRM:
+                confirmed.set()
+
+        unsubscribe = self._outbox.subscribe(note)
+        try:
+            await confirmed.wait()
+        finally:
+            unsubscribe()
+        with suppress(NoVerdict), or_no_verdict():
+            stores = await self._recovery.checker.stores(asks=False)
+            root = None if stores.remembered else await stores.first(self._settings.store)
+            if root and await stores.is_proven(root):
+                await self._outbox.write(partial(Edits.keep_setting, name=REMEMBERED, value=str(root)))
+
+    async def _run(self) -> None:
+        interval = self._settings.interval
+        if not interval:
+            with suppress(OutboxError):  # nothing would notice the end of what earlier checks ran into
+                await self._outbox.write(_forget_failures)
+            return
+        due = monotonic() + min(interval, _SOON)
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(due - monotonic(), _SOON)):
+                    await self._wake.wait()
+            try:
+                await self._look_around()
+                if monotonic() >= due or self._wake.is_set():
+                    self._wake.clear()
+                    due = monotonic() + interval
+                    await self.round()
+            except OutboxError:
+                pass  # the diagnosis reports a failing outbox
+            except Exception:  # a defect must not end the checks
+                log.exception("verify.failed")
+
+    async def round(self) -> None:
+        """Raises `OutboxError`."""
+        began, self._refused = monotonic(), {}
+        (await self._recovery.checker.stores(anew=not self._checked)).look_again()
+        names = await self._recovery.namespaces(others_too=self._settings.copy)
+        checks, troubled = await self._outbox.write(partial(_standing, names))
+        # So many full checks a round get through all namespaces in a day, and spread their cost over it.
+        share = math.ceil(len(checks) * max(self._settings.interval, self._round_took) / _DAY)
+        looked_at, amiss = began, list[Survey]()
+        for place, check in enumerate(checks):
+            if monotonic() - looked_at > _SOON:  # a round can take hours
+                await self._look_around()
+                looked_at = monotonic()
+            is_due = abs(time.time() - check.surveyed_at) > (_DAY / 2 if place < share else _DAY)
+            in_full = is_due or check.namespace in troubled or check.namespace not in self._checked
+            survey = await self._check(check, in_full=in_full)
+            if survey and survey.having(*_AMISS):
+                amiss.append(survey)
+                if check.namespace not in troubled:  # the others may have lost records too
+                    self._checked.intersection_update(each.namespace for each in checks[: place + 1])
+        await self._recovery.name_loss()
+        await self._restore(amiss)
+        self._round_took = monotonic() - began
+        await self._outbox.write(partial(Edits.keep_setting, name="checked_at", value=time.time()))
+
+    async def _look_around(self) -> None:
+        if await self._has_been_away():
+            self.begin_round()
+        await self._look_for_mends()
+
+    async def _has_been_away(self) -> bool:
+        """A restart may be too quick for anything but DuckBrain's uptime to show it."""
+        link, was_up_since = self._courier.link, self._up_since
+        if link.silence or link.paused:
+            return False
+        seen, self._changes_seen = self._changes_seen, link.changed.times_fired
+        with suppress(NoVerdict), or_no_verdict():
+            get = partial(link.get_aside, b"", ())
+            uptime = (await self._throttle.get(get, "/health", _HEALTH_BYTES)).member("uptime")
+            if isinstance(uptime, int | float):
+                self._up_since = monotonic() - uptime
+        has_restarted = (
+            None not in (was_up_since, self._up_since) and (self._up_since or 0) > (was_up_since or 0) + 2
+        )
+        return has_restarted or seen != self._changes_seen
+
+    async def _look_for_mends(self) -> None:
+        """One read shows that a namespace is well again, so that its problem need not last a whole round."""
+        missing, misses = await self._outbox.read(_missing_records), 0
+        turn = self._looks_taken % (len(missing) or 1)
+        for record in missing[turn:] + missing[:turn]:
+            with suppress(NoVerdict), or_no_verdict():
+                if await self._recovery.checker.reads(record.namespace).by_id(record.memory_id):
+                    await self._check(Check(record.namespace), in_full=True)
+                    continue
+            self._looks_taken, misses = self._looks_taken + 1, misses + 1
+            if misses == _LOOKS:
+                return
+
+    async def _check(self, check: Check, *, in_full: bool) -> Survey | None:
+        """None if nothing has changed, or the check could not begin."""
+        namespace, checker = check.namespace, self._recovery.checker
+        credential, scope = self._settings_of(namespace).credential, Scope(copy=self._settings.copy)
+        survey, error = None, self._refused.get(credential)
+        try:
+            since = None if error else 0.0 if in_full else await self._changed_since(check)
+            if since:
+                survey = await checker.check(namespace, scope._replace(since=since))
+            if since == 0 or (survey and survey.having(*_AMISS)):
+                survey = await checker.check(namespace, scope)
+                self._checked.add(namespace)
+            if survey:
+                error = None if survey.folder and survey.is_closed_to_key else survey.unverified
+        except NoVerdict as trouble:
+            error = trouble
+        except OutboxError:
+            raise
+        except Exception as defect:
+            log.exception("verify.failed", namespace=namespace)
+            error = NoVerdict(f"the check failed ({type(defect).__name__}); see the proxy's log")
+        # It would get 401 in every namespace. With a store, those are still worth a check.
+        if error and error.status == 401 and not (survey and survey.folder):
+            self._refused[credential] = error
+        await self._outbox.write(partial(_keep_failure, namespace, error))
+        return survey
+
+    async def _changed_since(self, check: Check) -> float | None:
+        """From when on the namespace's records need a check: 0 for all, and None for none."""
+        checker, namespace = self._recovery.checker, check.namespace
+
+        def ask(_: Breathe) -> tuple[Expected | None, float]:
+            with read_only(self._outbox.path) as queries:
+                return Records(queries).newest(namespace), Checks(queries).last_confirmed_at(namespace)
+
+        newest, confirmed_until = await checker.pace.run(ask)
+        with or_no_verdict():
+            root = await (await checker.stores()).first(self._settings_of(namespace).store)
+            if root and check.stamp:
+                if check.stamp != await checker.pace.run(partial(stamp_of, root / namespace)):
+                    return 0
+            # Listing a small namespace is one read too, and shows the writes that didn't pass the proxy.
+            elif root or (check.records or 0) < SAMPLE_ROWS:
+                return 0
+            if newest and not await checker.reads(namespace).by_id(newest.memory_id):
+                return 0
+        # One write after a restore from a backup is enough for the newest record to be there. So read
+        # back all since the last check, and with them the record that was the newest then.
+        return check.checked_until if confirmed_until > check.checked_until else None
+
+    async def _restore(self, amiss: list[Survey]) -> None:
+        self._writes_left = self._settings.max_writes
+        # Without its store, a DuckBrain that was started in the wrong folder looks just like an emptied one.
+        names = [
+            each.namespace
+            for each in amiss
+            if self._settings_of(each.namespace).restore and (each.folder or each.exists)
+        ]
+        amiss.clear()
+        if not names:
+            return
+        for survey in (await self._recovery.run(Scope(), apply=True, namespaces=names)).surveys:
+            mended = [
+                each
+                for each in survey.findings
+                if each.reason is judge.DELETED_AGAIN or (each.fate is Fate.RESTORED and each.record.is_amiss)
+            ]
+            if mended:
+                log.warning("verify.mended", namespace=survey.namespace, records=len(mended))
+            if left := [each for each in survey.having(Fate.LOST) if each.obstacle]:
+                log.error(
+                    "verify.not_restored",
+                    namespace=survey.namespace,
+                    records=len(left),
+                    cause=left[0].obstacle,
+                )
+
+
+def _standing(names: list[str], edits: Edits) -> tuple[list[Check], set[str]]:
+    """Each namespace, the longest without a full check first, and those with something amiss."""
+    checks = Checks(edits)
+    checks.keep_only(names)
+    kept = sorted(checks.all(), key=lambda each: each.surveyed_at)
+    return kept, {each.namespace for each in kept if each.code} | _amiss(edits).keys()
+
+
+def _amiss(queries: Queries) -> dict[str, str]:
+    """A verdict of each namespace that has any."""
+    groups = Troubles(queries).groups(refused_since=math.inf)
+    return {
+        each.subject: each.code.removeprefix("records_")
+        for each in groups
+        if each.code.startswith("records_")
+    }
+
+
+def _missing_records(queries: Queries) -> list[Expected]:
+    """For each namespace with a problem, a record that is served once that is mended."""
+    records = Records(queries)
+    unreadable = [
+        each.namespace
+        for each in Checks(queries).noteworthy()
+        if each.code == FindingCode.NAMESPACE_UNREADABLE
+    ]
+    missing = [records.newest(name) for name in unreadable]
+    for name, verdict in _amiss(queries).items():
+        missing += (
+            records.having(verdict, name, 1) if verdict != Verdict.RETURNED and name not in unreadable else ()
+        )
+    return [each for each in missing if each]
+
+
+def _keep_failure(namespace: str, error: NoVerdict | None, edits: Edits) -> None:
+    """That it can't be checked does not show that it has become readable."""
+    checks = Checks(edits)
+    if checks.of(namespace).code != FindingCode.NAMESPACE_UNREADABLE:
+        code = FindingCode.CANNOT_CHECK.value if error else None
+        checks.update(namespace, code=code, cause=well_formed(str(error)) if error else None)
+
+
+def _forget_failures(edits: Edits) -> None:
+    checks = Checks(edits)
+    checks.keep_only(each.namespace for each in checks.all() if each.loss or each.evicted_bytes)
+    for each in checks.all():
+        checks.update(each.namespace, code=None, cause=None)

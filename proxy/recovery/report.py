@@ -1,0 +1,106 @@
+"""What a run of recovery found and did, as plain values: the JSON of `recover` and `verify`."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from outbox.records import Expected
+from proxy.health.words import timestamp
+from proxy.recovery.judge import Fate
+from proxy.recovery.run import Outcome
+from proxy.recovery.survey import Finding, Survey
+
+SECTIONS = (Fate.LOST, Fate.CAME_BACK, Fate.UNCLEAR, Fate.RESTORED, Fate.WRITTEN_OFF, Fate.DELETED)
+NOTHING_TO_CHECK = "the outbox holds no record to check"
+
+
+def summary(outcome: Outcome) -> dict[str, Any]:
+    """The report without the lists of records, which may be long."""
+    surveys = outcome.surveys
+    counts = sum((each.counts for each in surveys), Counter[Fate]())
+    unverified = list(_unverified(outcome, is_empty=not counts))
+    is_in_doubt = unverified or counts[Fate.UNCLEAR] or any(map(needs_repair, surveys))
+    is_wrong = counts[Fate.LOST] or counts[Fate.CAME_BACK]
+    return {
+        "verdict": "FAILED" if is_wrong else "UNVERIFIED" if is_in_doubt else "VERIFIED",
+        "checked": counts.total(),
+        "served": counts[Fate.SERVED],
+        "in_store": counts[Fate.IN_STORE],
+        "records": sum(each.records for each in surveys),
+        "covered": sum(each.records - each.uncovered for each in surveys),
+        "copied": sum(each.copied for each in surveys),
+        "stores": sorted({str(each.folder.parent) for each in surveys if each.folder}),
+        "whole_loss": outcome.whole_loss,
+        "repairs": [row for each in surveys for row in _repairs(each)],
+        "set_aside": [row for each in surveys for row in _set_aside(each)],
+        "unverified": unverified,
+    }
+
+
+def make_report(outcome: Outcome) -> dict[str, Any]:
+    sections = {fate.value: list(map(describe, findings(outcome, fate))) for fate in SECTIONS}
+    extras = [
+        _about(record) | {"copy": memory_id}
+        for survey in outcome.surveys
+        for memory_id, record in survey.extras.items()
+    ]
+    return summary(outcome) | sections | {"extra": extras}
+
+
+def findings(outcome: Outcome, fate: Fate) -> list[Finding]:
+    """In the order in which the outbox got their records."""
+    found = (each for survey in outcome.surveys for each in survey.having(fate))
+    return sorted(found, key=lambda each: each.record.id)
+
+
+def describe(finding: Finding) -> dict[str, object]:
+    return _about(finding.record) | {
+        "cause": "; ".join(filter(None, [finding.reason.cause, finding.obstacle])),
+        "remedy": finding.remedy,
+        "restored_as": finding.stand_in,
+    }
+
+
+def needs_repair(survey: Survey) -> bool:
+    """Whether it has damage that is still there."""
+    repairs = survey.repairs.repairs if survey.repairs and not survey.kept_in else []
+    return any(each.is_needed for each in repairs)
+
+
+def _about(record: Expected) -> dict[str, object]:
+    return {
+        "entry": record.entry_id,
+        "namespace": record.namespace,
+        "key": record.key,
+        "memory_id": record.memory_id,
+        "confirmed_at": timestamp(record.known_at),
+        "exact": bool(record.is_exact),
+    }
+
+
+def _unverified(outcome: Outcome, *, is_empty: bool) -> Iterator[dict[str, object]]:
+    failed = [each for each in outcome.surveys if each.unverified and not each.is_closed_to_key]
+    for each in failed:
+        yield {"namespace": each.namespace or None, "cause": str(each.unverified)}
+    if is_empty and not failed:
+        only = outcome.surveys[0].namespace if len(outcome.surveys) == 1 else None
+        yield {"namespace": only, "cause": f"{NOTHING_TO_CHECK}; see -n, --since and --outbox"}
+
+
+def _repairs(survey: Survey) -> Iterator[dict[str, object]]:
+    for each in survey.repairs.repairs if survey.repairs else ():
+        yield {
+            "namespace": survey.namespace,
+            "cause": each.cause,
+            "file": each.file,
+            "what": each.what,
+            "needed": each.is_needed,
+            "done": survey.kept_in is not None,
+            "kept_in": survey.kept_in and str(survey.kept_in),
+            "obstacle": survey.not_repaired,
+        }
+
+
+def _set_aside(survey: Survey) -> Iterator[dict[str, object]]:
+    for each in survey.repairs.set_aside if survey.repairs else ():
+        yield {"namespace": survey.namespace, **each._asdict()}

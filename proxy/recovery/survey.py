@@ -1,0 +1,320 @@
+"""Holds what DuckBrain should have of one namespace against the evidence, and judges each record.
+
+The order makes it safe beside a running proxy. Only records that the outbox had before the listing began are
+judged, and the removals are read after it, so they cover all that it shows.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import NamedTuple
+
+from outbox.pruning import ROW_BYTES
+from outbox.records import Expected, Records
+from outbox.states import Move
+from proxy.delivery.failures import NoVerdict
+from proxy.delivery.lines import record_row
+from proxy.delivery.steps import CLOCK_SLACK
+from proxy.duckbrain.index import Place, Seen
+from proxy.duckbrain.lines import partition_of
+from proxy.recovery import judge
+from proxy.recovery.evidence import Evidence
+from proxy.recovery.judge import Facts, Fate, Reason
+from proxy.recovery.pacing import Breathe
+from proxy.recovery.repair import Repairs
+
+_PAGE = 200
+_PARTITION = re.compile(r"[^/]+/\d{4}-\d\d(?=/[^/]+$)")
+_DAY = 86400
+
+
+class Scope(NamedTuple):
+    # The namespaces that the operator has named. Without any, all are meant.
+    namespaces: tuple[str, ...] = ()
+    # The rows of the records that the operator has named. With any, no other is restored.
+    named: frozenset[int] = frozenset()
+    # Only records that were confirmed or copied since then.
+    since: float = 0.0
+    # Take a record for gone although it may be where the check can't look.
+    force: bool = False
+    copy: bool = False
+
+
+class Remedy(StrEnum):
+    # Into the store, as it was.
+    RESTORE = "restore"
+    # Over HTTP, with a new id and time.
+    REWRITE = "rewrite"
+
+
+class Finding(NamedTuple):
+    record: Expected
+    reason: Reason
+    # As the store has it.
+    seen: Seen | None = None
+    stand_in: str | None = None
+    remedy: Remedy | None = None
+    # Why there is no remedy, or why it failed.
+    obstacle: str | None = None
+
+    @property
+    def fate(self) -> Fate:
+        return self.reason.fate
+
+
+@dataclass
+class Survey:
+    """What one check found of one namespace. Records that are as they should be are only counted."""
+
+    namespace: str
+    counts: Counter[Fate] = field(default_factory=Counter)
+    findings: list[Finding] = field(default_factory=list)
+    # Records that had a verdict or a stand-in, or were deleted with their namespace, and are there after all.
+    back: list[Expected] = field(default_factory=list)
+    # Second copies: the id of each, and the record that it repeats.
+    extras: dict[str, Expected] = field(default_factory=dict)
+    # DuckBrain's live records, those of them that the outbox has no copy of, and how many it has just taken.
+    records: int = 0
+    uncovered: int = 0
+    copied: int = 0
+    # Why the namespace was not read, or was read only in the store.
+    unverified: NoVerdict | None = None
+    exists: bool = True
+    # Whether any caller has written to it through the proxy.
+    has_entries: bool = True
+    folder: Path | None = None
+    has_columns: bool = True
+    # For each key with a missing record: the place among the key's values of each live record, and its time.
+    values: dict[str, list[tuple[float, float]]] = field(default_factory=dict)
+    # The lost records that an unfinished entry is writing again.
+    being_rewritten: set[int] = field(default_factory=set)
+    repairs: Repairs | None = None
+    # Where the files were kept that a repair has changed, and otherwise why none was made.
+    kept_in: Path | None = None
+    not_repaired: str | None = None
+
+    @property
+    def is_closed_to_key(self) -> bool:
+        """A key may be meant for some namespaces only. It need not read those that no caller writes to."""
+        return bool(self.unverified and self.unverified.is_denied and not self.has_entries)
+
+    def having(self, *fates: Fate) -> list[Finding]:
+        return [each for each in self.findings if each.reason.fate in fates]
+
+
+class Comparison:
+    """Blocking code. After `run`, `wanted` has the ids to copy, and `is_void` a removal to forget."""
+
+    def __init__(
+        self, records: Records, survey: Survey, evidence: Evidence, scope: Scope, breathe: Breathe
+    ) -> None:
+        self.wanted: set[str] = set()
+        # The room that it would take to hold the live records which were given up for --max-size.
+        self.evicted_bytes = 0
+        # A removal of the namespace has no clear answer, and an older record is still there.
+        self.is_removal_void = False
+        self._records = records
+        self._survey = survey
+        self._evidence = evidence
+        self._scope = scope
+        self._breathe = breathe
+        self._live = evidence.live()
+        self._on_disk = evidence.index.records if evidence.index else {}
+        self._doubts = records.open_removals(survey.namespace)
+        self._rebound_at = records.setting("rebound_at") or 0
+        self._unsettled: list[Expected] = []
+        self._rewrites: dict[str, Expected] = {}
+        # By key and likeness, the first served record that an entry wrote, if its key has several.
+        self._written: dict[tuple[str, int | None], Expected] = {}
+        self._has_entry: set[str] = set()
+
+    def sort_out(self, last_id: int, *, horizon: float) -> bool:
+        """Counts what is plainly served. Gives whether the rest needs DuckBrain's list of keys."""
+        survey, live, since = self._survey, self._live, self._scope.since
+        sound = Fate.IN_STORE if self._evidence.unread else Fate.SERVED
+        unknown, versions = {*live, *self._on_disk}, Counter(each.key for each in live.values())
+        for record in self._all():
+            memory_id, seen = record.memory_id, live.get(record.memory_id)
+            unknown.discard(memory_id)
+            if record.first_id:
+                self._rewrites[memory_id] = record
+            if seen and record.known_at < self._rebound_at:
+                self._rebound_at = 0  # it is the same store at a new address
+            if seen and not record.is_exact and self._on_disk:
+                self.wanted.add(memory_id)
+            if seen and record.entry_id and versions[record.key] > 1:
+                self._written.setdefault((record.key, seen.likeness), record)
+                self._has_entry.add(memory_id)
+            if record.id > last_id or record.known_at < since:
+                continue
+            is_plain = record.is_standing and not record.verdict
+            if seen and is_plain and self._on_disk.get(memory_id, seen).place is not Place.DELETED:
+                survey.counts[sound] += 1
+            else:
+                self._unsettled.append(record)
+        self._note_unknown(unknown, horizon)
+        is_missing = (each.is_standing and each.memory_id not in live for each in self._unsettled)
+        return self._evidence.index is None and self._evidence.exists and any(is_missing)
+
+    def _all(self) -> Iterator[Expected]:
+        page = self._records.page(self._survey.namespace, None, _PAGE)
+        while page:
+            self._breathe()
+            yield from page
+            page = self._records.page(self._survey.namespace, page[-1], _PAGE)
+
+    def _note_unknown(self, ids: Iterable[str], horizon: float) -> None:
+        survey, evicted_until = self._survey, self._records.setting("evicted_until") or -1e308
+        survey.records = len(self._live)
+        for memory_id in ids:
+            self._breathe()
+            seen = self._on_disk.get(memory_id) or self._live[memory_id]
+            survey.uncovered += memory_id in self._live
+            if seen.time > horizon and seen.place in (Place.LIVE, Place.DELETED):
+                self.wanted.add(memory_id)
+            elif seen.time <= evicted_until and seen.place is Place.LIVE:
+                self.evicted_bytes += seen.size + ROW_BYTES
+
+    def judge_rest(self, listed_keys: Collection[str], *, began: float, now: float) -> None:
+        survey, live, doubts = self._survey, self._live, self._doubts
+        if doubts.namespace_at:
+            self.is_removal_void = any(
+                each.time < doubts.namespace_at - CLOCK_SLACK for each in live.values()
+            )
+        missing = [each for each in self._unsettled if each.memory_id not in live and each.is_standing]
+        missing += (each for each in self._unsettled if each.id in self._scope.named)
+        keys = {each.key for each in missing}.union(
+            *(each.keys_of_tick for each in missing if each.tick_keys)
+        )
+        by_key = self._live_under(keys)
+        known_keys = {each.key for each in self._on_disk.values() if each.key in keys} or listed_keys
+        # An original beside its rewrite shows that a backup has been put back.
+        restored_keys = {each.key for each in self._rewrites.values() if each.first_id in live}
+        real = {each.key: each for each in reversed(missing) if not each.tick_keys} if keys else {}
+        is_namespace_in_doubt = doubts.namespace_at is not None and not self.is_removal_void
+        has_store, is_read = self._evidence.index is not None, not self._evidence.unread
+        for record in self._unsettled:
+            self._breathe()
+            memory_id, seen = record.memory_id, self._on_disk.get(record.memory_id)
+            is_live = memory_id in live
+            is_open = not is_live and record.deleted_at is None
+            stand_in = self._stand_in(record, by_key, real) if is_open else None
+            facts = Facts(
+                is_live if is_read else None,
+                (seen.place if seen else Place.ABSENT) if has_store else None,
+                record.key in known_keys,
+                record.key in by_key
+                and record.key not in restored_keys
+                and any(live[each].time > record.stored_at for each in by_key[record.key]),
+                stand_in,
+                is_live and record.restored_as is not None and self._is_deleted(record.restored_as),
+                memory_id in doubts.under_way or (is_live and began <= (record.deleted_at or 0) <= now),
+                memory_id in doubts.unanswered
+                or (is_namespace_in_doubt and record.known_at <= (doubts.namespace_at or 0)),
+                self._elsewhere(record) if is_open else None,
+                record.id in self._scope.named,
+            )
+            reason = judge.judge(record, facts)
+            if reason.fate in (Fate.SERVED, Fate.IN_STORE):
+                survey.counts[reason.fate] += 1
+                survey.back.append(record)
+            elif reason is not judge.CHANGING:
+                survey.counts[reason.fate] += 1
+                survey.findings.append(Finding(record, reason, seen, record.restored_as or stand_in))
+                if reason is judge.TOMBSTONED and record.deleted_at is None:
+                    self.wanted.add(memory_id)
+        self._note_values(by_key)
+        survey.extras = dict(self._extras())
+
+    def _live_under(self, keys: Collection[str]) -> dict[str, list[str]]:
+        by_key: dict[str, list[str]] = {}
+        for memory_id, seen in self._live.items() if keys else ():
+            if seen.key in keys:
+                by_key.setdefault(seen.key, []).append(memory_id)
+        return by_key
+
+    def _stand_in(
+        self, record: Expected, by_key: dict[str, list[str]], real: dict[str, Expected]
+    ) -> str | None:
+        if record.first_id in self._live:
+            return record.first_id
+        for key in sorted(record.keys_of_tick) if record.tick_keys else ():
+            if key in by_key:
+                return by_key[key][0]
+            if key in real and real[key].stored_at < record.stored_at:
+                return real[key].memory_id
+        return None
+
+    def _is_deleted(self, memory_id: str) -> bool:
+        record = self._records.with_memory_id(self._survey.namespace, memory_id)
+        if record and record.restored_as and record.first_id != record.restored_as:
+            return self._is_deleted(record.restored_as)
+        seen = self._on_disk.get(memory_id)
+        return bool(record and record.deleted_at) or (seen is not None and seen.place is Place.DELETED)
+
+    def _elsewhere(self, record: Expected) -> Reason | None:
+        evidence, index = self._evidence, self._evidence.index
+        if index and index.unread and (cause := self._unread_parquet(record, index.unread)):
+            return judge.MAYBE_IN_PARQUET._replace(cause=f"it may have been compacted, and {cause}")
+        if self._scope.force:
+            return None
+        if record.known_at < self._rebound_at:
+            return judge.MAYBE_ELSEWHERE
+        if index or not evidence.exists:
+            return None
+        earliest = evidence.partitions.get(partition_of(self._domain(record), record.stored_at))
+        if evidence.is_november:  # a compaction takes all that a partition holds at the time
+            return None if earliest is not None and earliest <= record.stored_at else judge.MAYBE_COMPACTED
+        return None if earliest is not None else judge.MAYBE_UNLISTED
+
+    def _unread_parquet(self, record: Expected, unread: dict[str, str]) -> str | None:
+        """DuckBrain's months are those of its own time zone."""
+        domain = self._domain(record)
+        near = {partition_of(domain, record.stored_at + shift) for shift in (-_DAY, _DAY)}
+        causes = (why for name, why in unread.items() if not (at := _PARTITION.match(name)) or at[0] in near)
+        return next(causes, None)
+
+    def _domain(self, record: Expected) -> object:
+        body = self._records.bodies([record.id]).get(record.id)
+        return ((body and record_row(self._records, record, body)) or {}).get("domain")
+
+    def _note_values(self, by_key: dict[str, list[str]]) -> None:
+        survey = self._survey
+        for key, ids in by_key.items():
+            times = (
+                (self._rewrites.get(each), self._live[each].time)
+                for each in ids
+                if each not in self._evidence.expired
+            )
+            survey.values[key] = [(rewrite.written_at if rewrite else at, at) for rewrite, at in times]
+        linked = [each.record.id for each in survey.findings if each.record.rewrite_id]
+        survey.being_rewritten = self._records.no_longer_standing(linked)
+
+    def _extras(self) -> Iterator[tuple[str, Expected]]:
+        records, live, namespace = self._records, self._live, self._survey.namespace
+        for memory_id, rewrite in self._rewrites.items():
+            if memory_id in live and rewrite.first_id in live:
+                yield memory_id, records.with_memory_id(namespace, rewrite.first_id) or rewrite
+        pruned_until = (records.setting("pruned_until") or 0) + CLOCK_SLACK
+        for memory_id, seen in live.items() if self._written else ():
+            self._breathe()
+            first = self._written.get((seen.key, seen.likeness))
+            if (
+                first
+                and seen.likeness is not None
+                and memory_id not in self._has_entry
+                and seen.time > pruned_until
+                and seen.time >= self._first_send(first)
+                and not records.owned(namespace, [memory_id])
+                and not records.has_record_in_doubt(namespace, seen.key)
+            ):
+                yield memory_id, first
+
+    def _first_send(self, record: Expected) -> float:
+        """The time, on DuckBrain's clock, before which no POST of its entry can have stored a record."""
+        sends = [each.at for each in self._records.history(record.entry_id or 0) if each.action == Move.SEND]
+        # Its own record was stored before it was confirmed, so this needs no agreement between the clocks.
+        return record.stored_at - (record.known_at - sends[0] if sends[1:] else 0)
