@@ -20,7 +20,6 @@ _TITLES = {
     Fate.UNCLEAR: "Not served, and perhaps not lost",
     Fate.RESTORED: "Restored",
     Fate.WRITTEN_OFF: "Written off",
-    Fate.DELETED: "Deleted or replaced on purpose",
 }
 _ROWS = 20
 # Doubts that the store would settle.
@@ -31,10 +30,11 @@ def render(outcome: Outcome, flags: Sequence[str], *, narrowing: Sequence[str], 
     """`flags` go into every command that it advises, and `narrowing` into the one that repeats this run."""
     report, lines = (
         summary(outcome),
-        [printable(f"{outcome.whole_loss}.\n", keep="\n")] * bool(outcome.whole_loss),
+        [printable(f"Found: {outcome.whole_loss}.\n", keep="\n")] * bool(outcome.whole_loss),
     )
     found = {fate: findings(outcome, fate) for fate in SECTIONS}
-    for fate, some in found.items():
+    for fate in _TITLES:
+        some = found[fate]
         lines += _section(
             _TITLES[fate], [(each.record, str(describe(each)["cause"])) for each in some[-_ROWS:]], len(some)
         )

@@ -155,6 +155,8 @@ class Checker:
 
         self.progress(f"comparing {namespace}")
         comparison = await self._compare(survey, evidence, scope, before, reads)
+        if scope.is_trial:
+            return
         await self._keep_verdicts(survey, scope, before, restored)
         # A wrong --store must not fill the outbox with another server's records.
         is_ours = not index or evidence.proves_store or await stores.is_proven(index.folder.parent)

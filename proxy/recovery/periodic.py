@@ -75,6 +75,7 @@ class Rounds:
         self._recovery = Recovery(checker, self._unasked_rewriter)
         # The namespaces that have been checked in full since there last was a reason to check them all.
         self._checked: set[str] = set()
+        self._amiss: set[str] = set()
         self._writes_left = 0
         self._refused: dict[Headers, NoVerdict] = {}
         self._round_took = 0.0
@@ -239,6 +240,7 @@ class Rounds:
             survey = await self._check(check, in_full=in_full)
             if survey and survey.having(*_AMISS):
                 amiss.append(survey)
+                self._amiss.add(check.namespace)
                 if check.namespace not in troubled:  # the others may have lost records too
                     self._checked.intersection_update(each.namespace for each in checks[: place + 1])
         await self._recovery.name_loss()
@@ -247,7 +249,9 @@ class Rounds:
         await self._outbox.write(partial(Edits.keep_setting, name="checked_at", value=time.time()))
 
     async def _look_around(self) -> None:
-        if await self._has_been_away():
+        # A command or the watch may have found a loss, and other namespaces may have their share of it.
+        known, self._amiss = self._amiss, set(await self._outbox.read(_amiss))
+        if await self._has_been_away() or self._amiss - known:
             self.begin_round()
         await self._look_for_mends()
 

@@ -64,6 +64,10 @@ class Recovery:
     async def run(self, scope: Scope, *, apply: bool, namespaces: Sequence[str] = ()) -> Outcome:
         """Raises `OutboxError`. `namespaces` narrows the run without being the operator's word on them."""
         names = namespaces or scope.namespaces or await self.namespaces()
+        if not apply and (scope.named or scope.force):
+            for name in names:
+                await self.checker.check(name, scope._replace(named=frozenset(), force=False))
+            scope = scope._replace(is_trial=True)
         surveys = [await self.checker.check(name, scope) for name in names]
         outcome = Outcome([], await self.name_loss())
         while surveys:

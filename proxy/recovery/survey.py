@@ -41,6 +41,8 @@ class Scope(NamedTuple):
     # Take a record for gone although it may be where the check can't look.
     force: bool = False
     copy: bool = False
+    # Store no verdict. What an operator names or forces in a dry run is not yet their word.
+    is_trial: bool = False
 
 
 class Remedy(StrEnum):

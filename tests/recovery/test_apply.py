@@ -11,8 +11,9 @@ import pytest
 from proxy.delivery.link import Link
 from proxy.recovery.rewrite import Rewriter
 from proxy.testing import Fault, Grant
-from tests.delivery.helpers import KEY_ONE, both, contents, plant
+from tests.delivery.helpers import KEY_ONE, both, contents, november, plant
 from tests.harness import narration
+from tests.health.helpers import findings
 from tests.mcp.calls import everywhere, remember, send, stored, tool_reply
 from tests.recovery.helpers import back_up, behind, call, delete, is_mcp, keys, lose, lose_one, write
 
@@ -369,3 +370,18 @@ async def test_a_mistyped_namespace_is_not_verified(rig, verify):
     report = await verify("-n", "h33")
 
     assert (report["exit"], report["unverified"][0]["namespace"]) == (3, "h33")
+
+
+async def test_a_dry_run_that_names_a_record_gives_nobody_leave_to_restore_it(rig, brain, recover):
+    await delete(behind(rig, brain), (await write(rig, "/kept", "/gone"))[1])
+
+    assert keys(await recover(2), "lost") == ["/gone"]
+    assert await findings(rig) == ["problem records_unclear"]
+
+
+@november
+@pytest.mark.parametrize(("lost", "section"), [(0, "unclear"), (1, "restored")])
+async def test_a_loss_that_a_compaction_could_explain_is_unclear(rig, brain, verify, lost, section):
+    lose(brain, (await write(rig, "/older", "/newer"))[lost])
+
+    assert len((await verify("--apply"))[section]) == 1

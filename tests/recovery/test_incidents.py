@@ -197,6 +197,16 @@ async def test_what_verify_finds_is_in_the_status_and_the_messages_at_once(idle_
     await receiver.told("problem records_lost")
 
 
+async def test_a_loss_that_a_command_finds_has_serve_check_the_other_namespaces(rig, brain, verify):
+    ids = [(await write(rig, "/kept", "/lost", namespace=each))[1] for each in "ab"]
+    await asyncio.sleep(40)
+    lose(brain, *ids)
+
+    await verify("-n", "a")
+
+    await until_findings(rig, "problem records_lost", "problem records_lost")
+
+
 @both
 async def test_a_deleted_store_is_one_finding_and_comes_back_whole_before_any_backfill(
     idle_rig, brain, store, tmp_path
