@@ -35,9 +35,10 @@ def _one_authority():
 
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch, tmp_path):
-    """Keep the developer's own settings and outbox out of every test."""
+    """Keep the developer's own settings, outbox and DuckBrain out of every test."""
     for name in [name for name in os.environ if name.startswith(_SETTINGS)]:
         monkeypatch.delenv(name)
+    monkeypatch.setattr("proxy.duckbrain.locate.PROCESSES", tmp_path / "no processes")
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "xdg-state"))
 
 

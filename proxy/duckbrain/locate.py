@@ -14,6 +14,7 @@ from proxy.duckbrain.damage import MANIFEST
 from proxy.duckbrain.write import DOMAINS, checked_namespace
 
 USUAL_STORE = "~/duckbrain"
+PROCESSES = Path("/proc")
 _COMMAND = re.compile(rb"duckbrain(\.[jt]s)?\0(http|stdio)\0")
 _VARIABLE = b"DUCKBRAIN_NAMESPACES_PATH="
 
@@ -45,7 +46,7 @@ def namespaces_in(root: Path) -> list[str]:
 
 def running() -> Iterator[tuple[Path, Path]]:
     """The working directory and the likely root of each DuckBrain process that this user may look at."""
-    for process in Path("/proc").glob("[0-9]*"):
+    for process in PROCESSES.glob("[0-9]*"):
         with suppress(OSError):
             if _COMMAND.search((process / "cmdline").read_bytes()):
                 folder, variables = (

@@ -37,6 +37,7 @@ class Stores:
         self._reads = reads
         self._proven: dict[Path, bool] = {}
         self._candidates: list[Path] | None = None
+        self._listed: set[Path] = set()
         self._registered: list[Namespaces | None] = []
 
     async def roots(self, given: Path | None = None) -> AsyncGenerator[Path, None]:
@@ -56,7 +57,7 @@ class Stores:
                 yield root
 
     def look_again(self) -> None:
-        """A folder that proved nothing may hold a record by now."""
+        """A folder that proved nothing may hold a known record by now. Looking again costs no request."""
         self._candidates, self._proven = (
             None,
             {root: True for root, is_proven in self._proven.items() if is_proven},
@@ -91,7 +92,9 @@ class Stores:
         for name in names:
             if await asyncio.to_thread(_holds, root / name, await self._known_ids(name)):
                 return True
-        for name in names[:_LISTINGS] if self._reads else ():
+        may_list = self._reads and root not in self._listed
+        self._listed.add(root)
+        for name in names[:_LISTINGS] if may_list else ():
             with suppress(NoVerdict), or_no_verdict():
                 assert self._reads
                 served, _ = await self._reads(name).glance("", most_rows=1)

@@ -4,6 +4,7 @@ import asyncio
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -250,7 +251,10 @@ async def test_a_stale_copy_that_was_found_is_not_used(rig, brain, verify, tmp_p
 
 
 @pytest.mark.real_time
-async def test_serve_learns_the_folder_of_a_running_duckbrain_from_its_first_write(rig, brain, recover):
+async def test_serve_learns_the_folder_of_a_running_duckbrain_from_its_first_write(
+    rig, brain, recover, monkeypatch
+):
+    monkeypatch.setattr("proxy.duckbrain.locate.PROCESSES", Path("/proc"))
     sleeper = "import sys; print(flush=True); sys.stdin.read()"
     pipes = {"stdin": asyncio.subprocess.PIPE, "stdout": asyncio.subprocess.PIPE}
     arguments = (sys.executable, "-c", sleeper, "bin/duckbrain.js", "http")
