@@ -10,8 +10,10 @@ from pathlib import Path
 from outbox.errors import OutboxError
 from outbox.queries import Queries
 from outbox.reader import read_only
+from outbox.schema import format_of
 from outbox.sealing import sync_folder
 from outbox.states import State
+from outbox.targets import erase_queries
 
 
 def back_up(path: Path, target: Path) -> dict[State, int]:
@@ -43,6 +45,9 @@ def _finish(copy: Path, *, began: float) -> dict[State, int]:
             WHERE state IN ('pending', 'parked') AND first_sent_at IS NULL""",
             (began,),
         )
+        if format_of(db) < 5:
+            erase_queries(db)
+            db.execute("VACUUM")  # the unused space may have those of pruned entries, too
         queries = Queries(db)
         if faults := queries.integrity_faults():
             raise OutboxError(f"the copy fails SQLite's integrity check, so it is not kept: {faults[0]}")

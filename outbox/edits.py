@@ -10,6 +10,7 @@ from outbox.errors import Stale
 from outbox.queries import Queries
 from outbox.rows import COLUMNS
 from outbox.states import INITIAL, IllegalMove, Move, State
+from outbox.targets import harmless
 from outbox.watched import Cell, Lasting, Watched
 
 _INSERT = f"INSERT INTO entries ({COLUMNS}, cause_code) VALUES ({'?, ' * len(Entry._fields)}?)"
@@ -35,7 +36,7 @@ class Edits(Queries):
         inserted = self._db.execute(_INSERT, (*entry[:_ID], None, *entry[_ID + 1 :], entry.cause_code))
         entry = entry._replace(id=inserted.lastrowid or 0)
         # The standard library's JSON, since a header's bytes need not be UTF-8 and orjson insists.
-        head = json.dumps([request.target, request.headers])
+        head = json.dumps([harmless(request.target), request.headers])
         self._db.execute("INSERT INTO requests VALUES (?, ?, ?)", (entry.id, head, request.body))
         if original:
             self._db.execute("INSERT INTO originals VALUES (?, ?, NULL)", (entry.id, original))

@@ -16,7 +16,7 @@ class Operation(StrEnum):
 
 
 class Request(NamedTuple):
-    """What goes upstream, less the credential. It never changes once recorded."""
+    """What goes upstream, less the credential. The outbox keeps only the harmless part of its target."""
 
     target: str
     headers: Headers

@@ -15,8 +15,11 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from outbox.entry import Headers
 from outbox.errors import unusable
 from outbox.locks import beside
+from outbox.targets import harmless
 
 _NONCE = 12
+# No header can have this name.
+_TARGET = ":target"
 
 
 class Unsealable(Exception):
@@ -36,14 +39,26 @@ class Sealer:
         """A value that is equal for equal credentials and tells nothing else. Empty for none."""
         return hmac.digest(self._mac_key, json.dumps(credential).encode(), "sha256") if credential else b""
 
-    def seal(self, credential: Headers, *, context: bytes) -> bytes | None:
-        """Encrypt. The result opens only with the same `context`, which ties it to its write."""
+    def seal(self, credential: Headers, *, context: bytes, target: str = "") -> bytes | None:
+        """Encrypt. The result opens only with the same `context`, which ties it to its write.
+
+        The write's `target` goes in too, unless all of it can be stored in the clear.
+        """
+        if harmless(target) != target:
+            credential = (*credential, (_TARGET, target))
         if not credential:
             return None
         nonce = os.urandom(_NONCE)
         return nonce + self._cipher.encrypt(nonce, json.dumps(credential).encode(), context)
 
     def unseal(self, sealed: bytes | None, *, context: bytes) -> Headers:
+        return tuple(pair for pair in self._open(sealed, context) if pair[0] != _TARGET)
+
+    def unseal_target(self, sealed: bytes | None, *, context: bytes) -> str:
+        """Empty if the stored one is whole."""
+        return dict(self._open(sealed, context)).get(_TARGET, "")
+
+    def _open(self, sealed: bytes | None, context: bytes) -> Headers:
         if sealed is None:
             return ()
         try:

@@ -2,9 +2,11 @@
 
 import re
 import sqlite3
+from contextlib import suppress
 from pathlib import Path
 
 from outbox.causes import Code
+from outbox.targets import erase_queries
 
 # How format 1 worded its causes. The first match counts. Each is tied to the start, since what follows
 # may be DuckBrain's words or a caller's.
@@ -48,6 +50,10 @@ def _code_of_text(state: str, cause: str) -> str:
 
 def migrate(db: sqlite3.Connection, *, source: int, target: int) -> None:
     """One transaction, so that a crash at any point leaves the whole outbox in one format or the other."""
+    if source < 5 and erase_queries(db):
+        with suppress(sqlite3.OperationalError):  # a disk without room for it must not stop the upgrade
+            db.execute("VACUUM")  # or their bytes would stay in the file's unused space
+            db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
     db.create_function("code_of_text", 2, _code_of_text)
     scripts = (Path(__file__).with_name(f"{number}.sql") for number in range(source + 1, target + 1))
     steps = "".join(script.read_text(encoding="utf-8") for script in scripts)

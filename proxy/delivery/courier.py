@@ -25,7 +25,7 @@ from proxy.delivery.logs import log
 from proxy.delivery.pacing import THROTTLED, Turn, key_of
 from proxy.delivery.policy import Policy
 from proxy.delivery.protocol import Action, Barred, Blocked, Commit, Event, View, Wait
-from proxy.delivery.readback import Denied, Reader, Readers, secrets_in
+from proxy.delivery.readback import Denied, Reader, Readers
 from proxy.delivery.recorder import BY_DESK
 from proxy.delivery.repeats import Admitted
 from proxy.delivery.search import Nowhere, Search
@@ -220,6 +220,8 @@ class Courier:
         try:
             with turn:
                 credential, parcel = trip.credential(), await trip.parcel()
+                if target := trip.sealed_target():
+                    parcel = parcel._replace(request=parcel.request._replace(target=target))
                 parcel = parcel.as_create(entry.namespace) if entry.halfway else parcel
                 if entry.state is State.PENDING:
                     await trip.mark_sent(active_namespace, self.link.date_at(monotonic()))
@@ -257,7 +259,7 @@ class Courier:
     def _replied(self, trip: Trip, parcel: Parcel, reply: Reply) -> protocol.Replied:
         entry, write = trip.entry, parcel.write
         meaning, answer, said, memory_id, named = parcel.dialect.rule_on(reply, write)
-        cause = _cause_of_reply(meaning, said, hide=[*secrets_in(trip.credential()), write.content])
+        cause = _cause_of_reply(meaning, said, hide=[*trip.secrets(), write.content])
         if meaning is not Meaning.UNWRITTEN:
             self.link.note_taking_writes(key_of(entry)[0])
         elif cause is not THROTTLED:

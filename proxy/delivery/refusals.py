@@ -2,6 +2,7 @@
 
 from outbox.causes import Cause, Code
 from outbox.entry import Entry, Headers, Operation, Request
+from outbox.targets import harmless
 from proxy.delivery.desk import Desk
 from proxy.delivery.recorder import LARGEST_KEPT
 from proxy.delivery.repeats import KeyReused
@@ -32,7 +33,7 @@ async def keep_refusal(
         return None
     namespace = refusal.namespace
     if namespace is None:
-        namespace = well_formed(next(iter(query_namespaces(request.target)), ""))
+        namespace = well_formed(next(iter(query_namespaces(harmless(request.target))), ""))
     said = f"{REFUSED_HERE}: {refusal.status} {refusal.code}: {well_formed(str(refusal))}"
     return await desk.keep_refused(
         request,

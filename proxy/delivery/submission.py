@@ -104,7 +104,7 @@ class Submission:
     def draft(self, sealer: Sealer | None, *, at: float) -> Entry:
         """The entry that this would be as a new write. Only a credential needs `sealer`."""
         assert sealer or not self.credential
-        write = self.parcel.write
+        write, target = self.parcel.write, self.parcel.request.target
         credential_id = sealer.identify(self.credential) if sealer else b""
         # The inflated body, since gzip stamps the time into each copy.
         same = write.identity or write.plain
@@ -119,7 +119,7 @@ class Submission:
             body_namespace=write.body_namespace,
             fingerprint=fingerprint,
             credential_id=credential_id,
-            sealed=sealer.seal(self.credential, context=fingerprint) if sealer else None,
+            sealed=sealer.seal(self.credential, context=fingerprint, target=target) if sealer else None,
             idempotency=_digest([self.idempotency_key], b"") if self.idempotency_key else None,
             if_absent=self.if_absent,
             max_attempts=self.max_attempts,

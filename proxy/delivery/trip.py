@@ -13,6 +13,7 @@ from outbox.errors import OutboxError, Stale
 from outbox.queries import Queries
 from outbox.states import Move, State
 from outbox.store import Outbox
+from outbox.targets import secrets_of
 from outbox.waiters import Waiters
 from proxy.delivery import replays, rewrites
 from proxy.delivery.dispatch import Delivery
@@ -51,10 +52,10 @@ def tell_outcome(metrics: Metrics, entry: Entry, outcome: str | None = None, **m
     )
 
 
-def _without(credential: Headers, refusal: Receipt) -> Receipt:
+def _without(secrets: list[str], refusal: Receipt) -> Receipt:
     """A refusal can quote the credential, which must not reach the disk in the clear."""
     body = refusal.body
-    for secret in secrets_in(credential):
+    for secret in secrets:
         body = body.replace(secret.encode(errors="surrogateescape"), b"***")
     kept = tuple(pair for pair in refusal.headers if pair[0].lower() == "content-type")
     return Receipt(refusal.status, kept, body)
@@ -129,6 +130,14 @@ class Trip:
     def credential(self) -> Headers:
         """Raises `Unsealable`."""
         return self._outbox.sealer.unseal(self.entry.sealed, context=self.entry.fingerprint)
+
+    def sealed_target(self) -> str:
+        """The caller's target, if its query had more than the outbox keeps in the clear. Raises as above."""
+        return self._outbox.sealer.unseal_target(self.entry.sealed, context=self.entry.fingerprint)
+
+    def secrets(self) -> list[str]:
+        """What DuckBrain's answer might echo, and must not reach the disk or the log."""
+        return [*secrets_of(self.sealed_target()), *secrets_in(self.credential())]
 
     async def parcel(self) -> Parcel:
         if self.delivery.parcel is None:
@@ -221,7 +230,7 @@ class Trip:
             if answer and not is_refusal:
                 edits.keep_receipt(entry, answer)
             elif answer and self._time_left(edits):  # its caller can learn it only from the outbox
-                edits.keep_receipt(entry, _without(self.credential(), answer))
+                edits.keep_receipt(entry, _without(self.secrets(), answer))
             elif is_refusal:  # that of an earlier attempt must not pass for the refusal
                 edits.drop_receipt(entry)
             # Where the active namespace took a write says nothing of where DuckBrain's default is.

@@ -205,8 +205,9 @@ def namespaces_of(target: str, fields: dict[str, Any]) -> tuple[str, str | None]
 
 def checked_namespace(name: str) -> str:
     if name in (".", "..") or _NOT_IN_NAMESPACE.search(name) or len(name.encode()) > 255:
+        shown = "".join(name.partition("?")[:2])  # what follows may be a query, with a credential
         invalid(
-            f"the namespace {name[:80]!r} is not a plain folder name: at most 255 bytes of UTF-8, "
+            f"the namespace {shown[:80]!r} is not a plain folder name: at most 255 bytes of UTF-8, "
             "without slashes, quotes, control characters or any of * ? ["
         )
     return name
