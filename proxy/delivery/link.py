@@ -5,6 +5,7 @@ while writes work, and August calls itself healthy while it can read nothing.
 """
 
 import asyncio
+import math
 import time
 from contextlib import suppress
 
@@ -29,6 +30,8 @@ _IDLE_PROBE_TIMEOUT = 5.0
 LONGEST_REST = 5.0
 # For how long a `Date` tells DuckBrain's time. Clocks drift apart.
 _DATE_LASTS = 600.0
+# For how long DuckBrain is taken to have API keys, or none, without being asked again.
+_KEYS_LAST = 60.0
 
 
 def cause_of(error: NoReply) -> Cause:
@@ -65,6 +68,10 @@ class Link:
         self._heard_at = monotonic()
         # The time of day of DuckBrain's last answer.
         self.answered_at: float | None = None
+        # Whether DuckBrain let a request without a credential in, and when that was last asked or seen.
+        self._is_keyless = False
+        self._keys_seen_at = -math.inf
+        self._asking_about_keys = asyncio.Lock()
         self._client = client
         self._down_since = 0.0
         self._went_down = asyncio.Event()
@@ -217,8 +224,28 @@ class Link:
             turn.observe(reply)
             self.looped = reply.is_loop
             self._hear(reply)
+            if method == "GET" and not request.headers:
+                self._note_keys(reply)
             self._note_up()
             return reply
+
+    async def is_keyless(self) -> bool:
+        """Whether DuckBrain is known to serve anyone. While it is down, what it last showed stands."""
+        async with self._asking_about_keys:
+            if monotonic() - self._keys_seen_at > _KEYS_LAST and not self.silence:
+                await self.ask_if_there()
+        return self._is_keyless
+
+    def _note_keys(self, reply: Reply) -> None:
+        """For the reply to a request that had no credential. DuckBrain checks keys before it routes."""
+        is_let_in = reply.status in (200, 201, 404) and reply.is_from_duckbrain
+        if is_let_in or reply.status in (401, 403):
+            self._is_keyless, self._keys_seen_at = is_let_in, monotonic()
+
+    async def _ask(self, *, within: float) -> None:
+        reply = await self._client.request("GET", _PROBE, within=within)
+        self._note_keys(reply)
+        self._hear(reply)
 
     def note_unreachable(self, error: NoReply) -> None:
         """A request that passed through has found it out."""
@@ -268,7 +295,7 @@ class Link:
         """End an outage if DuckBrain replies."""
         try:
             with suppress(TooLarge):
-                self._hear(await self._client.request("GET", _PROBE, within=_PROBE_TIMEOUT))
+                await self._ask(within=_PROBE_TIMEOUT)
         except NoReply as error:
             self.outage = self.outage and cause_of(error)
         else:
@@ -285,7 +312,7 @@ class Link:
     async def ask_if_there(self) -> None:
         began = monotonic()
         try:
-            self._hear(await self._client.request("GET", _PROBE, within=_IDLE_PROBE_TIMEOUT))
+            await self._ask(within=_IDLE_PROBE_TIMEOUT)
         except NoReply as error:
             if self._heard_at <= began:
                 self._note_unanswered(cause_of(error))

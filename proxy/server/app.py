@@ -1,5 +1,6 @@
 """Routes a request: the proxy's own routes, the checks that all others must pass, then intercept or relay."""
 
+import re
 from importlib.metadata import version
 
 from aiohttp import web
@@ -30,6 +31,8 @@ from proxy.server.settings import Settings
 from proxy.watch.watcher import Watchers
 
 SERVICE = "duckbrain-proxy"
+# The value of the one label that holds a name.
+_PROJECT = re.compile(rb'(?<=[{,]project=")(?:[^"\\]|\\.)*')
 
 
 class _Routes:
@@ -80,14 +83,19 @@ class _Routes:
             return answers.outbox_unavailable(str(error))
         return answers.json_answer(200, {**self._about, "status": "ready"})
 
-    async def _metrics(self) -> web.Response:
+    async def _metrics(self, request: web.Request) -> web.Response:
         try:
             await self._monitor.measure()
         except OutboxError as error:
             return answers.outbox_unavailable(str(error))
-        return web.Response(
-            body=self._driver.courier.metrics.exposition(), headers={"Content-Type": CONTENT_TYPE}
-        )
+        body = self._driver.courier.metrics.exposition()
+        if _PROJECT.search(body) and not await self._page.gate.shows_names(request):
+            body = _PROJECT.sub(self._alias, body)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
+
+    def _alias(self, name: re.Match[bytes]) -> bytes:
+        """A project is named after its namespace. A keyed hash keeps its series apart, and tells nothing."""
+        return self._outbox.sealer.identify((("project", name[0].decode()),))[:4].hex().encode()
 
     async def _identity(self) -> web.Response:
         try:
@@ -109,7 +117,7 @@ class _Routes:
         target = raw.partition("#")[0]
         path = target.partition("?")[0]
         if path == "/_proxy/metrics" and request.method in ("GET", "HEAD"):
-            return await self._metrics()
+            return await self._metrics(request)
         if path == "/_proxy/outbox" and request.method in ("GET", "HEAD"):
             return await self._identity()
         if path == "/_proxy/waiting" and request.method == "GET":

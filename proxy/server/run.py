@@ -86,7 +86,8 @@ async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIt
         await outbox.write(partial(keep_for_diagnosis, settings=settings))
         monitor = Monitor(outbox, driver.courier.link)
 
-        page = Page(outbox, Gate(settings.admin_token), monitor, watchers, driver.courier.link)
+        gate = Gate(settings.admin_token, driver.courier.link.is_keyless)
+        page = Page(outbox, gate, monitor, watchers, driver.courier.link)
         console = Console(page, Mender(settings.outbox, settings.policy, secret))
         console_url = await _serve_console(stack, console, settings)
         await stack.enter_async_context(marking_outages(outbox, driver.courier.link))

@@ -106,7 +106,8 @@ async def test_every_answer_has_a_strict_policy_and_no_cors(rig, target):
     "line", ["POST /_proxy/", "GET /_proxy/entries/7", f"GET /_proxy/entries/{'9' * 30}", "GET /_proxy/../x"]
 )
 async def test_anything_else_is_not_found_and_is_not_passed_through(rig, brain, line):
-    assert ((await rig.request(*line.split())).status, brain.requests) == (404, [])
+    assert (await rig.request(*line.split())).status == 404
+    assert {seen.path for seen in brain.requests} <= {"/api/_probe"}
 
 
 async def test_the_overview_does_no_more_work_for_a_larger_outbox(rig):

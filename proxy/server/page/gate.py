@@ -1,9 +1,14 @@
-"""Who may see the page: whoever has the admin token or, if there is none, whoever is on this machine."""
+"""Who may see the page: whoever has the admin token or, if there is none, whoever is on this machine.
+
+Being on this machine is not signing in. So it shows names only if DuckBrain would show them too.
+"""
 
 import base64
 import hashlib
 import hmac
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import Any
 
 from aiohttp import web
 
@@ -32,7 +37,9 @@ def _offered(authorization: str) -> bytes:
 
 
 class Gate:
-    def __init__(self, token: str | None) -> None:
+    def __init__(self, token: str | None, is_keyless: Callable[[], Awaitable[bool]] | None = None) -> None:
+        """`is_keyless` tells whether DuckBrain is known to serve anyone."""
+        self._is_keyless = is_keyless
         self._expected = _digest(token.encode()) if token else None
 
     @property
@@ -51,6 +58,26 @@ class Gate:
             return self.sees_token_in(request)
         # Behind a reverse proxy on this machine, every peer looks like loopback.
         return is_loopback(request.remote or "") and not any(name in request.headers for name in _FORWARDED)
+
+    async def shows_names(self, request: web.BaseRequest) -> bool:
+        """Whether this request may get more than counts and codes, on the proxy's own port."""
+        return self.sees_token_in(request) or bool(self._is_keyless and await self._is_keyless())
+
+
+def counts_and_codes(status: dict[str, Any]) -> dict[str, Any]:
+    """Of `status --json`. It names what stays, so that a new member is withheld until it is added here."""
+
+    def codes(findings: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return [{"code": each["code"], "severity": each["severity"]} for each in findings]
+
+    return {
+        # `init` asks a proxy for its upstream.
+        **{name: status[name] for name in ("ok", "running", "paused", "upstream", "counts")},
+        "problems": codes(status["problems"]),
+        "warnings": [each["code"] for each in status["findings"] if each["severity"] == "warning"],
+        "findings": codes(status["findings"]),
+        "restricted": True,
+    }
 
 
 def has_console_cookie(request: web.BaseRequest) -> bool:

@@ -21,7 +21,7 @@ from proxy.notify.monitor import Monitor
 from proxy.server import answers
 from proxy.server.headers import host_name, is_loopback
 from proxy.server.page import rendering, views
-from proxy.server.page.gate import CHALLENGE, Gate
+from proxy.server.page.gate import CHALLENGE, Gate, counts_and_codes
 from proxy.server.page.links import ROOT as ROOT
 from proxy.server.page.search import BadInput, Search, cursor, number
 from proxy.server.page.sessions import Session
@@ -107,7 +107,20 @@ class Page:
             return None
         if not self.gate.admits(request):
             return self._refusal(as_json=visit.name == _STATUS)
+        if not await self.gate.shows_names(request):
+            return await self._counts(visit)
         return await self.show(visit)
+
+    async def _counts(self, visit: Visit) -> web.Response:
+        """Stands in for every view."""
+        try:
+            report = counts_and_codes(await self._diagnosed(views.status))
+        except OutboxError:
+            return answers.outbox_unavailable("the outbox cannot be used; `duckbrain-proxy status` says why")
+        if visit.name == _STATUS:
+            return web.json_response(report)
+        view = await self._frame(visit) | {"report": report, "refreshes": not visit.name}
+        return rendering.html(403 if visit.name else 200, "counts", view)
 
     async def show(self, visit: Visit, viewing: Viewing | None = None) -> web.Response:
         """For whoever has been admitted."""
