@@ -15,7 +15,7 @@ VENV = $(PYTHON) -m venv
 install_in = $(1)/bin/pip install --quiet --disable-pip-version-check
 endif
 
-.PHONY: run demo test pytest compiled test-oldest soak fuzz test-image lock lint bench bench-reconcile bench-fleet bench-inspection bench-checking bench-bridge bench-page clean
+.PHONY: run demo test pytest compiled test-oldest soak fuzz test-image lock lint bench bench-reconcile bench-fleet bench-inspection bench-checking bench-recovery bench-bridge bench-page clean
 
 # Flags go in ARGS: make run ARGS="--upstream http://127.0.0.1:3001"
 run: $(RUN)/installed
@@ -76,6 +76,9 @@ bench-reconcile: $(RUN)/installed
 
 bench-checking: $(RUN)/installed
 	$(RUN)/bin/python -m benchmarks.checking $(ARGS)
+
+bench-recovery: $(RUN)/installed
+	$(RUN)/bin/python -m benchmarks.recovery $(ARGS)
 
 bench-bridge: $(DEV)/installed
 	$(DEV)/bin/python -m benchmarks.bridge $(ARGS)
