@@ -308,7 +308,12 @@ def rounds(bench: Bench) -> Iterator[Finding]:
         site.recover()
         with proxy(site.url, site.outbox, "--verify-interval=10s") as ours:
             costs = {"the first round, in full": next_round(), "a round with nothing new": next_round()}
-            load.run(ours.url, load.write_until_confirmed("space", size=_TEXT, prefixes=["/"])[0], callers=3, jobs=3)
+            load.run(
+                ours.url,
+                load.write_until_confirmed("space", size=_TEXT, prefixes=["/"])[0],
+                callers=3,
+                jobs=3,
+            )
             costs["a round after three writes"] = next_round()
     for what, (cpu, requests) in costs.items():
         yield Finding(f"{what}", f"{cpu:.2f} s of CPU and {requests:.0f} requests, with {records:,} records")

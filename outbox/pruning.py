@@ -96,7 +96,7 @@ class _Pruning(Records):
         bodies = self.bodies([each.id for each in records])
         for record in records:
             if line := self._line_of(self, record, bodies[record.id]):
-                self.keep_lines(record.id, line, None, record.deleted_at)
+                self.keep_lines([(record.id, record.deleted_at, line, None)])
             else:
                 self._db.execute("UPDATE records SET is_exact = 0 WHERE id = ?", [record.id])
         self._edits.delete(ids)

@@ -7,15 +7,18 @@ adds the records and deletions that did not pass the proxy. A row that is amiss 
 import json
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 from outbox.edits import Edits
 from outbox.entry import Entry
 from outbox.queries import IS_OPEN, Topic
+from outbox.states import OPEN
 
 # The record is one that DuckBrain should serve.
 STANDING = "deleted_at IS NULL AND restored_as IS NULL AND verdict IS NOT 'written_off'"
 _MISSING = "verdict IN ('lost', 'unclear')"
+_ROWS_AT_ONCE = 100
 
 
 class Verdict(StrEnum):
@@ -152,7 +155,8 @@ class Records(Topic):
 
     def has_missing(self, namespace: str) -> bool:
         """Whether the namespace has a loss that is neither restored nor written off."""
-        return bool(self._value(f"SELECT 1 FROM records WHERE {_MISSING} AND namespace = ?", [namespace]))
+        sql = f"SELECT 1 FROM records WHERE {_MISSING} AND namespace = ? LIMIT 1"
+        return bool(self._value(sql, [namespace]))
 
     def namespaces(self) -> list[str]:
         """It leaps from one to the next, and walks through none."""
@@ -251,36 +255,54 @@ class Records(Topic):
 
         A record is left for later while its key has an open entry, which may turn out to have written it.
         """
-        added, superseded_until = 0, self.setting("superseded_evicted_until") or -1e308
+        superseded_until, is_busy = self.setting("superseded_evicted_until") or -1e308, self.count(OPEN)
+        rows: dict[str, tuple[int, float | None]] = {}
+        new: dict[str, tuple[object, ...]] = {}
+        taken = []
         for copy in copies:
-            known = self._rows(
-                "SELECT id, deleted_at FROM records WHERE memory_id = ? AND namespace = ?",
-                [copy.memory_id, namespace],
-            )
-            if known:
-                [(record_id, deleted_at)] = known
+            memory_id, key, stored_at = copy[:3]
+            sql = "SELECT id, deleted_at FROM records WHERE memory_id = ? AND namespace = ?"
+            if known := self._rows(sql, (memory_id, namespace)):
+                [rows[memory_id]] = known
                 if copy.line:
                     sql = "UPDATE records SET is_exact = ?, stored_at = ? WHERE id = ?"
-                    self._db.execute(sql, (copy.is_exact, copy.stored_at, record_id))
-            elif self.has_open(namespace, copy.key) or (
-                copy.stored_at <= superseded_until
-                and (copy.is_deleted or self.has_later(namespace, copy.key, copy.stored_at))
+                    self._db.execute(sql, (copy.is_exact, stored_at, rows[memory_id][0]))
+            elif (is_busy and self.has_open(namespace, key)) or (
+                stored_at <= superseded_until
+                and (copy.is_deleted or self.has_later(namespace, key, stored_at))
             ):
                 continue
-            else:
-                deleted_at = at if copy.is_deleted else None
-                record_id = self._db.execute(
-                    """INSERT INTO records (namespace, memory_id, key, stored_at, known_at, tick_keys,
-                        is_exact, is_spare, deleted_at, deleted_by) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
-                    (
-                        *(namespace, copy.memory_id, copy.key, copy.stored_at, at),
-                        *("[]" if copy.is_backfill else None, copy.is_exact, bool(deleted_at)),
-                        *(deleted_at, deleted_at and "tombstone"),
-                    ),
-                ).lastrowid
-                added += 1
-            self.keep_lines(record_id, copy.line, copy.tombstone, deleted_at)
-        return added
+            elif copy.line or memory_id not in new:
+                tick_keys = "[]" if copy.is_backfill else None
+                deletion = (1, at, "tombstone") if copy.is_deleted else (0, None, None)
+                new[memory_id] = (
+                    namespace,
+                    memory_id,
+                    key,
+                    stored_at,
+                    at,
+                    tick_keys,
+                    copy.is_exact,
+                    *deletion,
+                )
+            taken.append(copy)
+        added = self._insert(
+            """INSERT INTO records (namespace, memory_id, key, stored_at, known_at, tick_keys, is_exact,
+                is_spare, deleted_at, deleted_by) VALUES {} RETURNING memory_id, id, deleted_at""",
+            list(new.values()),
+        )
+        rows |= {each[0]: each[1:] for each in added}
+        self.keep_lines([(*rows[each.memory_id], each.line, each.tombstone) for each in taken])
+        return len(added)
+
+    def _insert(self, sql: str, rows: Sequence[Sequence[object]]) -> list[Any]:
+        """Many rows to a statement, since SQLite copies the pages that each statement changes."""
+        returned = []
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            some = rows[start : start + _ROWS_AT_ONCE]
+            marks = ", ".join([f"({', '.join('?' * len(some[0]))})"] * len(some))
+            returned += self._rows(sql.format(marks), list(chain.from_iterable(some)))
+        return returned
 
     def has_later(self, namespace: str, key: str, stored_at: float) -> bool:
         sql = (
@@ -288,13 +310,12 @@ class Records(Topic):
         )
         return bool(self._value(sql, [namespace, key, stored_at]))
 
-    def keep_lines(
-        self, record_id: int, line: bytes | None, tombstone: bytes | None, deleted_at: float | None
-    ) -> None:
-        self._db.execute(
-            """INSERT INTO lines VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE
+    def keep_lines(self, lines: Sequence[tuple[int, float | None, bytes | None, bytes | None]]) -> None:
+        """Each is a record's row, when it was deleted, its line and its tombstone."""
+        self._insert(
+            """INSERT INTO lines (record_id, deleted_at, line, tombstone) VALUES {} ON CONFLICT DO UPDATE
             SET line = coalesce(excluded.line, line), tombstone = coalesce(excluded.tombstone, tombstone)""",
-            (record_id, line, tombstone, deleted_at),
+            lines,
         )
 
     def keep_verdict(

@@ -586,9 +586,10 @@ CREATE TABLE records (
     is_spare    INTEGER NOT NULL DEFAULT 0,
     -- When it became known that it was deleted, and on what evidence.
     deleted_at  REAL,
-    deleted_by  TEXT CHECK (deleted_by IN ('request', 'tombstone', 'namespace')),
+    -- The checks are spelt out, since SQLite would build a table for an IN at each insert.
+    deleted_by  TEXT CHECK (deleted_by = 'request' OR deleted_by = 'tombstone' OR deleted_by = 'namespace'),
     -- What is amiss with it, and why: as a code of the judgement's, and in words.
-    verdict     TEXT CHECK (verdict IN ('lost', 'unclear', 'returned', 'written_off')),
+    verdict     TEXT CHECK (verdict = 'lost' OR verdict = 'unclear' OR verdict = 'returned' OR verdict = 'written_off'),
     reason      TEXT,
     cause       TEXT,
     -- When it was last put back into the store.
@@ -603,6 +604,7 @@ CREATE TABLE records (
 ) STRICT;
 
 CREATE INDEX records_by_key ON records (namespace, key, stored_at);
+CREATE INDEX records_by_namespace ON records (namespace);
 CREATE INDEX records_by_age ON records (is_spare, stored_at);
 CREATE INDEX records_by_entry ON records (entry_id) WHERE entry_id IS NOT NULL;
 CREATE INDEX records_by_rewrite ON records (rewrite_id) WHERE rewrite_id IS NOT NULL;

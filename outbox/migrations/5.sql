@@ -14,8 +14,8 @@ CREATE TABLE records (
     is_exact    INTEGER NOT NULL DEFAULT 1,
     is_spare    INTEGER NOT NULL DEFAULT 0,
     deleted_at  REAL,
-    deleted_by  TEXT CHECK (deleted_by IN ('request', 'tombstone', 'namespace')),
-    verdict     TEXT CHECK (verdict IN ('lost', 'unclear', 'returned', 'written_off')),
+    deleted_by  TEXT CHECK (deleted_by = 'request' OR deleted_by = 'tombstone' OR deleted_by = 'namespace'),
+    verdict     TEXT CHECK (verdict = 'lost' OR verdict = 'unclear' OR verdict = 'returned' OR verdict = 'written_off'),
     reason      TEXT,
     cause       TEXT,
     restored_at REAL,
@@ -27,6 +27,7 @@ CREATE TABLE records (
 ) STRICT;
 
 CREATE INDEX records_by_key ON records (namespace, key, stored_at);
+CREATE INDEX records_by_namespace ON records (namespace);
 CREATE INDEX records_by_age ON records (is_spare, stored_at);
 CREATE INDEX records_by_entry ON records (entry_id) WHERE entry_id IS NOT NULL;
 CREATE INDEX records_by_rewrite ON records (rewrite_id) WHERE rewrite_id IS NOT NULL;

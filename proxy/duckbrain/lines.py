@@ -2,6 +2,7 @@
 
 import json
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any
 
 import orjson
@@ -54,7 +55,12 @@ def as_line(row: Row) -> bytes:
 
 def partition_of(domain: object, at: float) -> str:
     """The folder for a record of this time."""
-    return f"{domain if domain in DOMAINS else 'raw_note'}/{timestamp(at)[:7]}"
+    return f"{domain if domain in DOMAINS else 'raw_note'}/{_month_of(at // 86400)}"
+
+
+@lru_cache(maxsize=64)
+def _month_of(day: float) -> str:
+    return timestamp(day * 86400)[:7]
 
 
 def has_expired(fields: dict[str, Any], *, at: float) -> bool:

@@ -28,7 +28,8 @@ from proxy.recovery.rewrite import Rewriter
 from proxy.recovery.survey import Finding, Remedy, Scope, Survey
 
 
-@dataclass
+# `asyncio.run` takes the repr of its result, which would spell out every record.
+@dataclass(repr=False)
 class Outcome:
     surveys: list[Survey]
     # What has happened to the store as a whole, if the missing records show that.
