@@ -43,6 +43,10 @@ services:
     # For the order of stopping. The proxy doesn't wait for DuckBrain's health: it records writes meanwhile.
     depends_on: [duckbrain]
     networks: [default, upstream]
+    volumes:
+      - outbox:/var/lib/duckbrain-proxy
+      # Reading is enough to tell a loss from a deletion, and for an exact copy. `recover` below may write.
+      - duckbrain:/duckbrain:ro
     ports:
       - 127.0.0.1:${PROXY_PORT:-8765}:8765
     environment:
@@ -51,10 +55,30 @@ services:
       DUCKBRAIN_PROXY_UPSTREAM: http://duckbrain:3000
       # A name that DuckBrain accepts whether or not it checks Host.
       DUCKBRAIN_PROXY_UPSTREAM_HOST: localhost
+      DUCKBRAIN_PROXY_STORE: /duckbrain
       # The names by which other containers call the proxy.
       DUCKBRAIN_PROXY_ALLOWED_HOST: proxy,duckbrain-proxy
       # For the commands of `docker exec`, which would look for DuckBrain on this container's loopback.
       DUCKBRAIN_API: http://127.0.0.1:8765
+      DUCKBRAIN_API_KEY: ${DUCKBRAIN_API_KEY:-}
+
+  # For the sibling layout: docker compose run --rm recover --apply
+  recover:
+    <<: *proxy
+    profiles: [recover]
+    restart: "no"
+    entrypoint: [duckbrain-proxy, recover]
+    # The outbox and the store belong to two users. Root can write both, and hands each new file to its owner.
+    user: "0:0"
+    cap_add: [CHOWN, DAC_OVERRIDE, FOWNER]
+    networks: [upstream]
+    volumes:
+      - outbox:/var/lib/duckbrain-proxy
+      - duckbrain:/duckbrain
+    environment:
+      DUCKBRAIN_PROXY_STORE: /duckbrain
+      DUCKBRAIN_PROXY_UPSTREAM_HOST: localhost
+      DUCKBRAIN_API: http://duckbrain:3000
       DUCKBRAIN_API_KEY: ${DUCKBRAIN_API_KEY:-}
 
   duckbrain:

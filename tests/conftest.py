@@ -39,6 +39,7 @@ def isolated(monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.startswith(_SETTINGS)]:
         monkeypatch.delenv(name)
     monkeypatch.setattr("proxy.duckbrain.locate.PROCESSES", tmp_path / "no processes")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "xdg-state"))
 
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 @click.command()
 @click.option("-n", "--namespace", type=values.NAMESPACE, help="Only this namespace.")
 @with_api
-@store_option(help="The folder that holds DuckBrain's namespaces/, to find damage in its files.")
+@store_option()
 @events_option(help="The ledger.")
 @click.option("--repo", type=values.PATH, help=f"A repository with its ledger in {BOARD}.")
 @upstream_host_option

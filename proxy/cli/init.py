@@ -12,6 +12,7 @@ import click
 from proxy.cli import values
 from proxy.cli.access import Access, operator_credential, upstream_host_option, with_api
 from proxy.cli.output import CannotTell
+from proxy.cli.projects import store_option
 from proxy.health.words import counted, printable
 from proxy.reconcile.keys import Template
 from proxy.reconcile.project import BOARD, Project
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 @click.option(
     "--output", type=values.PATH, help="Write the config to this new file, and not to standard output."
 )
+@store_option()
 @with_api
 @upstream_host_option
 def init(*, folders: tuple[Path, ...], output: Path | None, **options: Any) -> None:
@@ -56,7 +58,7 @@ def init(*, folders: tuple[Path, ...], output: Path | None, **options: Any) -> N
 
     async def run() -> tuple[list["Found"], str]:
         async with connect(access, credential) as session:
-            found = await discover(repositories, session.api.reads, progress=progress)
+            found = await discover(repositories, session.api.reads, store=options["store"], progress=progress)
             return found, await session.upstream()
 
     silence_logs()
@@ -70,7 +72,8 @@ def init(*, folders: tuple[Path, ...], output: Path | None, **options: Any) -> N
         except NoVerdict as error:
             raise CannotTell(str(error)) from None
 
-    text = config_text(found, access, key_file=options["api_key_file"], upstream=upstream).encode()
+    paths = {name: options[name] for name in ("api_key_file", "store") if options[name]}
+    text = config_text(found, access, paths=paths, upstream=upstream).encode()
     if output:
         try:
             with output.open("xb") as file:
@@ -89,7 +92,7 @@ def init(*, folders: tuple[Path, ...], output: Path | None, **options: Any) -> N
     )
 
 
-def config_text(found: Sequence["Found"], access: Access, *, key_file: Path | None, upstream: str) -> str:
+def config_text(found: Sequence["Found"], access: Access, *, paths: dict[str, Path], upstream: str) -> str:
     """A file that `check`, `reconcile` and `serve` take as it is."""
     lines = ["# Made by `duckbrain-proxy init`.", _setting("api", access.api)]
     if upstream:
@@ -97,7 +100,7 @@ def config_text(found: Sequence["Found"], access: Access, *, key_file: Path | No
     else:
         lines.append("# That proxy does not say where DuckBrain is. For `serve`, add `upstream`.")
     lines += [_setting("upstream_host", access.upstream_host)] if access.upstream_host else []
-    lines += [_setting("api_key_file", key_file.absolute())] if key_file else []
+    lines += (_setting(name, path.absolute()) for name, path in paths.items())
     for each in found:
         table = ["[[project]]", _setting("name", each.name), _setting("repo", each.folder)]
         if each.setup:

@@ -18,7 +18,6 @@ from proxy.reconcile.project import BOARD, Project, as_fleet, ledger_of
 Tables = dict[str, dict[str, Any]]
 
 _USUAL_EVENTS = "~/h3/events.jsonl"
-_USUAL_STORE = "~/duckbrain"
 
 events_option = partial(setting, "--events", type=values.PATH, also="H3_EVENTS", per_project=True)
 store_option = partial(
@@ -27,7 +26,7 @@ store_option = partial(
     type=values.PATH,
     also="DUCKBRAIN_STORE",
     per_project=True,
-    help="The folder that holds DuckBrain's namespaces/.",
+    help="The folder that holds DuckBrain's namespaces/, if it is not found.",
 )
 
 
@@ -75,7 +74,7 @@ def with_ledger(command: F) -> F:
             callback=_once,
             help=f"A repository with its ledger in {BOARD}.",
         ),
-        store_option(show_default=f"{_USUAL_STORE}, if it exists"),
+        store_option(),
         setting(
             "--match",
             type=click.Choice(("key", "time")),
@@ -180,8 +179,7 @@ def project_from(namespace: str, settings: dict[str, Any], name: str | None = No
     return Project(
         namespace,
         events=settings.get("events") or _if_there(_USUAL_EVENTS),
-        store=settings.get("store") or _if_there(_USUAL_STORE),
-        store_is_a_guess=not settings.get("store"),
+        store=settings.get("store"),
         key_template=settings.get("key_template"),
         accept=settings.get("accept") or (),
         from_tick=settings.get("from_tick") or 1,

@@ -7,6 +7,7 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 from itertools import chain, groupby
 from operator import itemgetter
+from pathlib import Path
 
 import structlog
 
@@ -28,6 +29,7 @@ from proxy.reconcile.project import Filling, Project
 from proxy.reconcile.rivals import UnlessNarrated
 from proxy.reconcile.run import Run, reconcile
 from proxy.recovery.check import Checker, Source
+from proxy.recovery.stores import Stores
 from proxy.recovery.survey import Scope
 
 _POLL = 0.05
@@ -108,6 +110,7 @@ class Session:
         apply: bool,
         progress: Progress = lambda _: None,
         survey: Survey | None = None,
+        found: Sequence[Path] = (),
     ) -> Run:
         return await reconcile(
             project,
@@ -119,14 +122,13 @@ class Session:
             progress=progress,
             outbox=self._outbox,
             survey=survey,
+            found=found,
         )
 
     async def _has_loss(self, project: Project) -> bool:
         """A proxy checks for itself, against its own outbox, when the first backfill reaches it."""
         namespace = project.namespace
-        source = Source(
-            self.api.get, self.api.credential, None if project.store_is_a_guess else project.store
-        )
+        source = Source(self.api.get, self.api.credential, project.store)
         with suppress(OutboxError):  # the first write meets that too, and reports it
             if not self.is_proxy and self._outbox.ask(lambda each: Records(each).newest(namespace), None):
                 async with open_outbox(self._outbox.path, seals=False) as outbox:
@@ -164,6 +166,9 @@ async def reconcile_fleet(
         sharing.setdefault(project.namespace, []).append((project, credential))
     surveys = {namespace: Survey([project for project, _ in each]) for namespace, each in sharing.items()}
     runs: dict[str, Run] = {}
+    # Looked for once, with the first key that needs it.
+    found: list[Path] | None = None
+    needs_one = {project.namespace for project, _ in projects if not project.store}
 
     def tell(name: str, step: str) -> None:
         progress(f"{len(runs) + 1:,} of {len(projects):,}, {name}: {step}" if projects[1:] else step)
@@ -175,12 +180,15 @@ async def reconcile_fleet(
                 for each in waiting if apply else ():
                     await session.settle_strangers(each)
                 for each in waiting:
+                    if found is None and each.namespace in needs_one:
+                        found = await Stores.beside(access.outbox, session.api.reads).found(each.namespace)
                     runs[each.name] = await session.reconcile(
                         each,
                         filling,
                         apply=apply,
                         progress=partial(tell, each.name),
                         survey=surveys[each.namespace],
+                        found=found if found and each.namespace in needs_one else (),
                     )
         except NoVerdict as error:
             runs = {each.name: Run(each, no_verdict=str(error)) for each in waiting} | runs

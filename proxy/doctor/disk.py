@@ -21,6 +21,7 @@ _ON_THE_NETWORK = {
 }
 _PRIVATE = ("", "-wal", "-shm", ".key")
 _LOCKS = (".lock", ".driver")
+NOT_FOUND = "DuckBrain's store was not found; --store names it"
 _MOVE = "Stop the proxy, move the outbox's whole folder to a local disk, and set --outbox."
 
 
@@ -111,7 +112,7 @@ def check_apart(outbox: Path, stores: Iterable[Path]) -> Finding:
     """The outbox and the store are each other's copy, which one disk's failure must not take together."""
     found = sorted({store for store in stores if os.path.isdir(store)})  # noqa: PTH112
     if not found:
-        return skipped("disk", "DuckBrain's store is not known; give --store")
+        return skipped("disk", NOT_FOUND)
     own = _disks(nearest_folder(outbox).stat().st_dev)
     for store in found:
         if own & _disks(store.stat().st_dev):

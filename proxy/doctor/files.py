@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator
 
+from proxy.doctor.disk import NOT_FOUND
 from proxy.doctor.findings import Finding, Status, fault, ok, skipped, warning
 from proxy.doctor.upstream import Seen, Served
 from proxy.duckbrain.damage import Damage, Examined, Harm, examine
 from proxy.duckbrain.inference import Misfit
-from proxy.duckbrain.store import namespace_folder
+from proxy.duckbrain.locate import root_of
 from proxy.reconcile.ledger import LedgerError, read_ledger
 from proxy.reconcile.project import Project
 
@@ -24,11 +25,10 @@ def check_store(
 ) -> tuple[Finding, list[Finding]]:
     """The namespace's finding in the light of its files, and the findings about those."""
     namespace = seen.findings["namespace"]
-    # A store that was merely found may be another DuckBrain's, so it can explain a fault but not raise one.
-    if project.store is None or (project.store_is_a_guess and seen.served is not Served.UNREADABLE):
-        return namespace, [skipped("store", "no --store was given")]
+    if project.store is None:
+        return namespace, [skipped("store", NOT_FOUND)]
     try:
-        folder = namespace_folder(project.store, project.namespace)
+        folder = root_of(project.store) / project.namespace
         if not folder.is_dir():
             if seen.served is Served.MISSING and project.store.is_dir():
                 return namespace, [skipped("store", "it does not have the namespace either")]

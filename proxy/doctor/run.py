@@ -16,13 +16,15 @@ from proxy.doctor import disk
 from proxy.doctor.contents import check_contents
 from proxy.doctor.files import check_ledger, check_store
 from proxy.doctor.findings import Finding, Status, fault, skipped
-from proxy.doctor.upstream import CHECKS, Seen, Served, check_namespace, check_upstream, listed_namespaces
+from proxy.doctor.upstream import CHECKS, Seen, Served, check_namespace, check_upstream, reads_of
 from proxy.duckbrain.address import Address
 from proxy.duckbrain.client import Client
-from proxy.duckbrain.store import namespace_folder
+from proxy.duckbrain.locate import namespaces_in, root_of
+from proxy.duckbrain.reads import Reads
 from proxy.duckbrain.write import DEFAULT_NAMESPACE, well_formed
 from proxy.health.words import Counted
 from proxy.reconcile.project import Project
+from proxy.recovery.stores import Stores, holds
 
 
 class SetUp(NamedTuple):
@@ -55,9 +57,7 @@ def diagnose(set_up: SetUp, progress: Callable[[str], None]) -> Diagnosis:
         namespace, store = check_store(project, seen, progress)
         is_gone = seen.served in (Served.MISSING, Served.NOTHING) and project.namespace in contents.written_to
         if is_gone and namespace.status is not Status.FAULT:
-            fix = (
-                "Check the folder that DuckBrain was started in, and --store; then `duckbrain-proxy recover`."
-            )
+            fix = "Check the folder that DuckBrain was started in; then `duckbrain-proxy recover`."
             namespace = fault("namespace", f"{namespace.what}, yet writes to it were confirmed", fix)
         progress("reading the ledger")
         asked = seen.findings | {"namespace": namespace}
@@ -71,7 +71,7 @@ def diagnose(set_up: SetUp, progress: Callable[[str], None]) -> Diagnosis:
     findings += disk.check_permissions(set_up.outbox, set_up.api_key_files)
     findings.append(disk.check_space(set_up.outbox, may_grow_by=contents.may_grow_by))
     findings.append(disk.check_file_system(set_up.outbox))
-    stores = (namespace_folder(each.store, each.namespace).parent for each in projects if each.store)
+    stores = (root_of(each.store) for each in projects if each.store)
     findings.append(disk.check_apart(set_up.outbox, stores))
     return Diagnosis(
         findings, {True: "november", False: "august", None: None}[is_november], visits[0].is_proxy
@@ -81,8 +81,8 @@ def diagnose(set_up: SetUp, progress: Callable[[str], None]) -> Diagnosis:
 async def _visit(set_up: SetUp, progress: Callable[[str], None]) -> list[tuple[Project, Seen]]:
     projects, patience, names = list(set_up.projects), set_up.timeout, _known_here(set_up)
     if set_up.others and not projects:  # the checks of the server need some namespace to ask about
-        first = min(names, default=DEFAULT_NAMESPACE)
-        projects.append((set_up.others[0]._replace(namespace=first), set_up.others[1]))
+        some = min(names, default=DEFAULT_NAMESPACE)
+        projects.append((set_up.others[0]._replace(namespace=some), set_up.others[1]))
     names -= {project.namespace for project, _ in projects}
     visits: list[tuple[Project, Seen]] = []
 
@@ -104,13 +104,21 @@ async def _visit(set_up: SetUp, progress: Callable[[str], None]) -> list[tuple[P
                     emptied=partial(_was_emptied, set_up.outbox, project.namespace),
                 )
                 visits.append((project, seen))
-        if set_up.others is None:
-            return visits
-        (other, credential), seen = set_up.others, visits[0][1]
-        expected = set(names)
-        if not seen.has_failed:
-            listed = await listed_namespaces(client, credential, patience=patience)
-            names |= set(listed).difference(project.namespace for project, _ in projects)
+        (first, own), seen = projects[0], visits[0][1]
+        other, credential = set_up.others or (first, own)
+
+        def reads(name: str) -> Reads:
+            return reads_of(client, own if name == first.namespace else credential, name, patience=patience)
+
+        stores = Stores.beside(set_up.outbox, None if seen.has_failed else reads)
+        is_given = other.store and all(project.store for project, _ in projects)
+        found = [] if is_given else await stores.found(first.namespace)
+        expected = {*names, *(project.namespace for project, _ in projects)}
+        if set_up.others:
+            # DuckBrain's own list lacks the namespaces that a write has made.
+            registered = await stores.registered()
+            names.update(registered.listed if registered else (), *map(namespaces_in, found))
+            names -= {project.namespace for project, _ in projects}
         for name in sorted(names):
             tell()
             if seen.has_failed:  # the store can still be read
@@ -124,10 +132,19 @@ async def _visit(set_up: SetUp, progress: Callable[[str], None]) -> list[tuple[P
                     like=seen,
                     emptied=partial(_was_emptied, set_up.outbox, name),
                 )
-            # DuckBrain lists `default` before it exists.
-            if name in expected or seen.served is not Served.MISSING:
-                visits.append((other._replace(namespace=name), seen))
-    return visits
+            visits.append((other._replace(namespace=name), seen))
+    root = next((each for each in found if not _is_stale(each, visits)), None)
+    expected.update(namespaces_in(root) if root else ())
+    return [
+        (project._replace(store=project.store or root), seen)
+        for project, seen in visits
+        # DuckBrain lists `default` before it exists.
+        if project.namespace in expected or seen.served is not Served.MISSING
+    ]
+
+
+def _is_stale(root: Path, visits: Iterable[tuple[Project, Seen]]) -> bool:
+    return any(seen.ids and not holds(root / project.namespace, set(seen.ids)) for project, seen in visits)
 
 
 async def _was_emptied(outbox: Path, namespace: str, keys: Iterable[str]) -> bool:
@@ -144,10 +161,8 @@ def _known_here(set_up: SetUp) -> set[str]:
             records = Records(queries)
             names.update(filter(records.newest, records.namespaces()))
         other = set_up.others[0]
-        if other.store and not other.store_is_a_guess:
+        if other.store:
             with suppress(OSError):  # its own check says so
-                folders = namespace_folder(
-                    other.store, min(names, default=DEFAULT_NAMESPACE)
-                ).parent.iterdir()
+                folders = root_of(other.store).iterdir()
                 names.update(each.name for each in folders if each.is_dir() and not each.name.startswith("."))
     return {well_formed(name) for name in names}

@@ -4,7 +4,6 @@ No error text of DuckBrain's is repeated, since it can quote a record or a key.
 """
 
 import asyncio
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from urllib.parse import quote
@@ -40,6 +39,8 @@ class Seen:
     is_proxy: bool | None = None
     is_november: bool | None = None
     served: Served | None = None
+    # The ids of the records that were listed.
+    ids: frozenset[str] = frozenset()
     # Which outbox the proxy serves.
     outbox_id: str | None = None
     # Whether asking about any other namespace would fail in the same way.
@@ -74,7 +75,7 @@ async def check_namespace(
 ) -> Seen:
     """One more namespace of the DuckBrain that `like` has seen. Its only finding is that of `namespace`."""
     visit = _Visit(client, credential, namespace, patience, emptied)
-    visit.seen = replace(like, findings={}, served=None)
+    visit.seen = replace(like, findings={}, served=None, ids=frozenset())
     try:
         await visit.run_again()
     except _Failed as failed:
@@ -85,12 +86,17 @@ async def check_namespace(
     return visit.seen
 
 
-async def listed_namespaces(client: Client, credential: Headers, *, patience: float) -> list[str]:
-    """DuckBrain's own list, which lacks those that a write has made."""
-    with suppress(_Failed, ReadFailed):
-        if known := await _Visit(client, credential, "", patience).reads().namespaces():
-            return known.listed
-    return []
+def reads_of(client: Client, credential: Headers, namespace: str, *, patience: float) -> Reads:
+    """Only for a server that has answered as DuckBrain does, since they send the key."""
+    visit = _Visit(client, credential, namespace, patience)
+
+    async def get(target: str, _: int) -> Reply:
+        try:
+            return await visit.get(target)
+        except _Failed as failed:
+            raise ReadFailed(failed.finding.what) from None
+
+    return Reads(get, namespace)
 
 
 class _Visit:
@@ -134,9 +140,10 @@ class _Visit:
             await asyncio.sleep(min(2 * 60 / limit, self._patience))
 
     def reads(self) -> Reads:
-        return Reads(
-            lambda target, _: self._get(target, self._credential), self._namespace, emptied=self._emptied
-        )
+        return Reads(lambda target, _: self.get(target), self._namespace, emptied=self._emptied)
+
+    async def get(self, target: str) -> Reply:
+        return await self._get(target, self._credential)
 
     async def _get(self, target: str, credential: Headers = ()) -> Reply:
         give_up = monotonic() + self._patience
@@ -241,7 +248,10 @@ class _Visit:
             self.note(ok("generation", "November" if self.seen.is_november else "August"))
 
     async def _read_namespace(self, reply: Reply) -> None:
-        name, fix = f"namespace {self._namespace!r}", "Add --store DIR to find the file, line and cause."
+        name, fix = (
+            f"namespace {self._namespace!r}",
+            "DuckBrain's store was not found; give --store to see the cause.",
+        )
         if reply.lacks_namespace:
             fix = "Check its spelling. If it is new, the first write makes it."
             self.seen.served, finding = Served.MISSING, warning("namespace", f"{name} does not exist", fix)
@@ -252,7 +262,8 @@ class _Visit:
             finding = fault(
                 "namespace", f"a listing was answered with {reply.status}", "See DuckBrain's log."
             )
-        elif reply.member("items"):
+        elif isinstance(items := reply.member("items"), list) and items:
+            self.seen.ids = frozenset(str(each.get("id")) for each in items if isinstance(each, dict))
             self.seen.served, finding = Served.RECORDS, ok("namespace", f"{name} is readable")
         else:
             try:
@@ -268,7 +279,11 @@ class _Visit:
             else:
                 what = f"{name} serves no record: it is empty, or has lost its manifest"
                 self.seen.served = Served.NOTHING
-                finding = warning("namespace", what, "If it should have records, add --store DIR.")
+                finding = warning(
+                    "namespace",
+                    what,
+                    "If it should have records, give --store: DuckBrain's store was not found.",
+                )
                 if is_emptied:
                     self.seen.served, finding = Served.EMPTIED, ok("namespace", f"{name} has been emptied")
         self.note(finding)

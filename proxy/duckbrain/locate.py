@@ -22,8 +22,9 @@ _VARIABLE = b"DUCKBRAIN_NAMESPACES_PATH="
 def root_of(store: Path) -> Path:
     """`store` is the folder that holds `namespaces/`, or that folder itself under any name."""
     store = Path(os.path.abspath(store))  # noqa: PTH100
-    is_root = store.name == "namespaces" or namespaces_in(store)
-    return store if is_root and not (store / "namespaces").is_dir() else store / "namespaces"
+    if os.path.isdir(store / "namespaces"):  # noqa: PTH112 - it never raises
+        return store / "namespaces"
+    return store if store.name == "namespaces" or namespaces_in(store) else store / "namespaces"
 
 
 def is_namespace(name: str) -> bool:

@@ -31,23 +31,12 @@ class Stored:
     parquet: dict[str, str] = field(default_factory=dict)
 
 
-def namespace_folder(root: Path, namespace: str) -> Path:
-    """`root` is the folder that holds `namespaces/`, or that folder itself under any name."""
-    is_the_folder = root.name == "namespaces" or (root / namespace / "manifest.json").is_file()
-    if is_the_folder and not (root / "namespaces").is_dir():
-        return root / namespace
-    return root / "namespaces" / namespace
-
-
-def read_store(
-    root: Path, namespace: str, *, progress: Callable[[str], None] = lambda _: None
-) -> Stored | None:
-    """None if the store has no such namespace. Raises `StoreError`."""
+def read_store(folder: Path, *, progress: Callable[[str], None] = lambda _: None) -> Stored | None:
+    """`folder` is a namespace's. None if it is not there. Raises `StoreError`."""
     try:
-        folder = namespace_folder(root, namespace)
         return _read(folder, progress) if folder.is_dir() else None
     except OSError as error:
-        raise StoreError(f"cannot read the store at {error.filename or root}: {error.strerror}") from None
+        raise StoreError(f"cannot read the store at {error.filename or folder}: {error.strerror}") from None
 
 
 def _read(folder: Path, progress: Callable[[str], None]) -> Stored:

@@ -5,20 +5,23 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from proxy.delivery.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.body import Refusal
-from proxy.duckbrain.inventory import take_inventory
+from proxy.duckbrain.inventory import Inventory
 from proxy.duckbrain.reads import ReadFailed, Reads
+from proxy.duckbrain.store import read_store
 from proxy.duckbrain.write import checked_namespace, well_formed
 from proxy.health.words import printable
 from proxy.reconcile.evidence import Progress
+from proxy.reconcile.files import read_contents
 from proxy.reconcile.inference import Holdings, Repository, Setup, Unsettled, infer
 from proxy.reconcile.ledger import LedgerError, read_ledger
 from proxy.reconcile.owners import KeysShared
 from proxy.reconcile.project import as_fleet, ledger_of
+from proxy.recovery.stores import Stores
 
 _SKIPPED = ("node_modules", "__pycache__")
 
@@ -49,11 +52,15 @@ def find_repositories(folders: Iterable[Path], *, progress: Progress = lambda _:
 
 
 async def discover(
-    folders: Sequence[Path], reads: Callable[[str], Reads], *, progress: Progress = lambda _: None
+    folders: Sequence[Path],
+    reads: Callable[[str], Reads],
+    *,
+    store: Path | None = None,
+    progress: Progress = lambda _: None,
 ) -> list[Found]:
     """`folders` are repositories, and `reads` takes a namespace. Raises `NoVerdict` if DuckBrain is down."""
     found = [Found(folder, name) for folder, name in zip(folders, _names(folders), strict=True)]
-    namespaces, open_ones = _Namespaces(reads), []
+    namespaces, open_ones = _Namespaces(reads, store), []
     for number, each in enumerate(found, start=1):
         progress(f"{number:,} of {len(found):,}, {each.name}")
         try:
@@ -99,8 +106,10 @@ def _is_namespace(name: str) -> bool:
 class _Namespaces:
     """Lists each once."""
 
-    def __init__(self, reads: Callable[[str], Reads]) -> None:
+    def __init__(self, reads: Callable[[str], Reads], store: Path | None) -> None:
         self._reads = reads
+        self._store = store
+        self._stores = Stores.beside(None, reads)
         # None for one that does not exist, and the cause for one that cannot be read.
         self._listed: dict[str, Holdings | str | None] = {}
 
@@ -139,7 +148,7 @@ class _Namespaces:
         if namespace not in self._listed:
             try:
                 with or_no_verdict():
-                    inventory = await take_inventory(self._reads(namespace))
+                    inventory = await self._inventory(namespace)
                 self._listed[namespace] = Holdings(namespace, inventory) if inventory.exists else None
             except NoVerdict as error:
                 cause = error.__cause__
@@ -147,6 +156,15 @@ class _Namespaces:
                     raise  # every other namespace would fail alike
                 self._listed[namespace] = str(error)
         return self._listed[namespace]
+
+    async def _inventory(self, namespace: str) -> Inventory:
+        """With the records that only the store has, since a census counts those too."""
+        found = [] if self._store else await self._stores.found(namespace)
+        contents = await read_contents(namespace, self._reads(namespace), found)
+        served, stored = contents.served, contents.found
+        if root := self._store and await self._stores.first(self._store):
+            stored = await asyncio.to_thread(read_store, root / namespace)
+        return replace(served, live=stored.live | served.live) if stored else served
 
 
 def _settle_disputes(found: Sequence[Found]) -> None:

@@ -18,10 +18,12 @@ from outbox.reader import NoOutbox, read_only
 from proxy.delivery.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.address import Address, is_same_server
 from proxy.duckbrain.attributes import Columns
-from proxy.duckbrain.inventory import Inventory, take_inventory
+from proxy.duckbrain.inventory import Inventory
+from proxy.duckbrain.locate import root_of
 from proxy.duckbrain.reads import Emptied, Reads
 from proxy.duckbrain.records import Record
-from proxy.duckbrain.store import Stored, namespace_folder, read_store
+from proxy.duckbrain.store import Stored, read_store
+from proxy.reconcile.files import read_contents
 from proxy.reconcile.ledger import Ledger, LedgerError, read_ledger
 from proxy.reconcile.project import Project
 
@@ -93,7 +95,9 @@ class Survey:
     def __init__(self, projects: Sequence[Project]) -> None:
         self._projects = projects
         self._ledgers: dict[str, Ledger | LedgerError] = {}
-        self._stores: dict[Path, Stored | None] = {}
+        # By the folder that was given. The one that was found is under None.
+        self._stores: dict[Path | None, Stored | None] = {}
+        self._unused: list[str] = []
         # All but the ledger and the store.
         self._shared: Callable[..., Evidence] | None = None
         # For each store, the live keys by owner. Those of nobody are under None.
@@ -105,6 +109,7 @@ class Survey:
         reads: Reads,
         unfinished: Callable[[], list[Entry]],
         outbox: LocalOutbox | None,
+        found: Sequence[Path],
         progress: Progress,
     ) -> Evidence:
         for each in () if self._ledgers else self._projects:
@@ -118,10 +123,11 @@ class Survey:
         started_at = time.time()
         entries = [] if self._shared else await asyncio.to_thread(unfinished)
         if project.store and project.store not in self._stores:
-            read = partial(read_store, project.store, project.namespace, progress=progress)
+            read = partial(read_store, root_of(project.store) / project.namespace, progress=progress)
             self._stores[project.store] = await asyncio.to_thread(read)
         if not self._shared:
-            served = await take_inventory(reads, progress=progress)
+            contents = await read_contents(project.namespace, reads, found, progress)
+            served, self._stores[None], self._unused = contents.served, contents.found, contents.unused
             finished = await asyncio.to_thread(self._finished, outbox, served, started_at)
             self._shared = partial(
                 Evidence,
@@ -131,7 +137,8 @@ class Survey:
                 outbox=outbox.path if outbox else None,
                 columns=cache(partial(Columns, served)),
             )
-        evidence = self._shared(ledger, stored=self._stores[project.store] if project.store else None)
+        evidence = self._shared(ledger, stored=self._stores[project.store])
+        evidence.warnings += () if project.store else self._unused
         evidence.own_keys = self._own_keys(project, evidence)
         return evidence
 
@@ -175,13 +182,18 @@ async def gather(
     progress: Progress = lambda _: None,
     outbox: LocalOutbox | None = None,
     survey: Survey | None = None,
+    found: Sequence[Path] = (),
 ) -> Evidence:
-    """Raises `NoVerdict`. `unfinished` and `progress` may be called on another thread."""
+    """Raises `NoVerdict`. `unfinished` and `progress` may be called on another thread.
+
+    `found` are the folders that may be the store, for the projects that are given none.
+    """
+    survey = survey or Survey([project])
     with or_no_verdict():
-        evidence = await (survey or Survey([project])).evidence(project, reads, unfinished, outbox, progress)
+        evidence = await survey.evidence(project, reads, unfinished, outbox, found, progress)
     if project.store and not evidence.stored:
-        lack = f"the store has no folder {namespace_folder(project.store, project.namespace)}"
-        if evidence.served.exists and not project.store_is_a_guess:
+        lack = f"the store has no folder {root_of(project.store) / project.namespace}"
+        if evidence.served.exists:
             raise NoVerdict(f"{lack}, though DuckBrain serves that namespace; check --store")
         evidence.warnings.append(f"{lack}, so it was not used")
     return evidence

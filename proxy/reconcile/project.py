@@ -22,10 +22,8 @@ class Project(NamedTuple):
     namespace: str
     # The ledger's file, or `-` for standard input.
     events: Path | None = None
-    # The folder that holds DuckBrain's `namespaces/`.
+    # The folder that holds DuckBrain's `namespaces/`, if the operator has given it.
     store: Path | None = None
-    # Whether the store was merely found in its usual place, and so may belong to another DuckBrain.
-    store_is_a_guess: bool = False
     key_template: Template | None = None
     accept: tuple[Template, ...] = ()
     from_tick: int = 1

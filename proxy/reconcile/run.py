@@ -1,8 +1,9 @@
 """One project from end to end: evidence, census, plan and, if there is a writer, backfills."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from pathlib import Path
 
 from outbox.entry import Entry
 from proxy.delivery.errands import Writer
@@ -90,10 +91,13 @@ async def reconcile(
     progress: Progress = lambda _: None,
     outbox: LocalOutbox | None = None,
     survey: Survey | None = None,
+    found: Sequence[Path] = (),
 ) -> Run:
     """A dry run, unless it is given a `writer`. `has_loss` checks the namespace for lost records."""
     try:
-        evidence = await gather(project, reads, unfinished, progress=progress, outbox=outbox, survey=survey)
+        evidence = await gather(
+            project, reads, unfinished, progress=progress, outbox=outbox, survey=survey, found=found
+        )
         census = take_census(project, evidence)
         run = Run(project, census, plan=make_plan(census, filling))
     except KeysInDoubt as error:

@@ -38,11 +38,10 @@ from proxy.recovery.copy import copies_of, take_in
 from proxy.recovery.evidence import Evidence, Gatherer
 from proxy.recovery.judge import Fate, Reason
 from proxy.recovery.pacing import Breathe, Pace
-from proxy.recovery.stores import REMEMBERED, Stores
+from proxy.recovery.stores import IDS_FOR_A_PROOF, REMEMBERED, Stores
 from proxy.recovery.survey import Comparison, Scope, Survey
 
 _TRIES = 3
-_IDS_FOR_A_PROOF = 1000
 # A reply of more bytes than this is parsed on a thread.
 _LONG = 2**18
 # The longest that a write may take from its record's timestamp to its confirmation, and still be found by
@@ -110,7 +109,7 @@ class Checker:
         return self._stores
 
     async def _known_ids(self, namespace: str) -> set[str]:
-        return await self.outbox.read(lambda queries: Records(queries).some_ids(namespace, _IDS_FOR_A_PROOF))
+        return await self.outbox.read(lambda queries: Records(queries).some_ids(namespace, IDS_FOR_A_PROOF))
 
     async def check(self, namespace: str, scope: Scope, *, restored: Collection[int] = ()) -> Survey:
         """Never raises for trouble with one namespace. `restored` are the rows that were just put back."""

@@ -8,18 +8,27 @@ prove it once its files are gone.
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
+from functools import partial
 from pathlib import Path
+from typing import Self, TypeVar
 
+from outbox.errors import OutboxError
+from outbox.queries import Queries
+from outbox.reader import read_only
+from outbox.records import Records
 from proxy.delivery.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain import locate
 from proxy.duckbrain.index import blocks
 from proxy.duckbrain.reads import Namespaces, Reads
 from proxy.duckbrain.store import StoreError, data_files
 
+T = TypeVar("T")
+
 # The outbox's setting.
 REMEMBERED = "store"
 # So many of a folder's namespaces are listed in search of a record that proves it.
 _LISTINGS = 5
+IDS_FOR_A_PROOF = 1000
 
 
 class Stores:
@@ -39,6 +48,32 @@ class Stores:
         self._candidates: list[Path] | None = None
         self._listed: set[Path] = set()
         self._registered: list[Namespaces | None] = []
+        # The namespace to list first, since a key may be meant for that one alone.
+        self._likeliest: str | None = None
+        self._finding = asyncio.Lock()
+
+    @classmethod
+    def beside(cls, outbox: Path | None, reads: Callable[[str], Reads] | None) -> Self:
+        """For a command that only reads the outbox, and can do without one."""
+
+        def ask(question: Callable[[Queries], T], otherwise: T) -> T:
+            if outbox:
+                with suppress(OutboxError), read_only(outbox) as queries:
+                    return question(queries)
+            return otherwise
+
+        async def known_ids(namespace: str) -> set[str]:
+            return await asyncio.to_thread(
+                ask, lambda queries: Records(queries).some_ids(namespace, IDS_FOR_A_PROOF), set()
+            )
+
+        return cls(ask(partial(Queries.setting, name=REMEMBERED), None), known_ids, reads)
+
+    async def found(self, namespace: str) -> list[Path]:
+        """The folders that may be the store, for work on `namespace`. Any of them may be a stale copy."""
+        async with self._finding:
+            self._likeliest = namespace
+            return [root async for root in self.roots()]
 
     async def roots(self, given: Path | None = None) -> AsyncGenerator[Path, None]:
         """The folders that may be the store, the likeliest first. Raises `StoreError` for a bad `given`."""
@@ -90,20 +125,22 @@ class Stores:
     async def _holds_a_record(self, root: Path) -> bool:
         names = await asyncio.to_thread(locate.namespaces_in, root)
         for name in names:
-            if await asyncio.to_thread(_holds, root / name, await self._known_ids(name)):
+            if await asyncio.to_thread(holds, root / name, await self._known_ids(name)):
                 return True
         may_list = self._reads and root not in self._listed
         self._listed.add(root)
+        names.sort(key=lambda name: name != self._likeliest)
         for name in names[:_LISTINGS] if may_list else ():
             with suppress(NoVerdict), or_no_verdict():
                 assert self._reads
                 served, _ = await self._reads(name).glance("", most_rows=1)
-                if await asyncio.to_thread(_holds, root / name, {each.id for each in served}):
+                if await asyncio.to_thread(holds, root / name, {each.id for each in served}):
                     return True
         return False
 
 
-def _holds(folder: Path, ids: set[str]) -> bool:
+def holds(folder: Path, ids: set[str]) -> bool:
+    """Whether a namespace's files have any of these records. Blocking code."""
     with suppress(StoreError, OSError):
         for name in (name for name in data_files(folder) if name.endswith(".jsonl")) if ids else ():
             for block, _ in blocks(folder, name):

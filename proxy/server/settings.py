@@ -65,7 +65,7 @@ class Settings(NamedTuple):
             each.project.namespace: replace(
                 self.checking,
                 credential=each.credential,
-                store=self.checking.store if each.project.store_is_a_guess else each.project.store,
+                store=each.project.store or self.checking.store,
                 max_writes=each.max_writes,
             )
             for each in reversed(self.watches)

@@ -13,6 +13,7 @@ import sys
 import time
 import traceback
 from asyncio.subprocess import DEVNULL, PIPE
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -43,6 +44,8 @@ class Job(NamedTuple):
     order: Order
     # What no message may repeat.
     hide: list[str]
+    # The folders that may be the store, if the project is given none.
+    found: Sequence[Path] = ()
 
 
 class Taken(NamedTuple):
@@ -189,7 +192,7 @@ async def _census(job: Job, get: Get) -> Census:
     project, outbox = job.project, LocalOutbox(job.outbox)
     reads = Reads(get, project.namespace, hide=job.hide, emptied=outbox.emptied(project.namespace))
     unfinished = partial(outbox.unfinished, project.namespace)
-    return take_census(project, await gather(project, reads, unfinished, outbox=outbox))
+    return take_census(project, await gather(project, reads, unfinished, outbox=outbox, found=job.found))
 
 
 def main() -> None:

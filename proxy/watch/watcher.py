@@ -24,6 +24,7 @@ from proxy.duckbrain.write import Write, well_formed
 from proxy.reconcile.project import Filling
 from proxy.watch import child
 from proxy.watch.filler import WAIT_FOR_BACKFILL, Filler, HasLoss
+from proxy.watch.finder import Finder
 from proxy.watch.findings import Findings, Order, Planned
 from proxy.watch.inspection import Inspection
 from proxy.watch.keycheck import KeyCheck, WrongKey
@@ -50,7 +51,9 @@ class Watcher:
         slots: asyncio.Semaphore,
         turns: asyncio.Lock,
         has_loss: HasLoss,
+        finder: Finder,
     ) -> None:
+        self._finder = finder
         self.check_key = KeyCheck(watch, metrics)
         self.watch = watch
         self._watched, self.lasting = kept
@@ -97,7 +100,7 @@ class Watcher:
         # One at a time, so that a reader's requests never queue up in front of the rounds.
         async with self._inspecting, self._slots:
             order = Order(self._watched, [], time.time(), self._filling)
-            return await child.inspect(child.Inquiry(self._job(order), tick), self._get)
+            return await child.inspect(child.Inquiry(await self._job(order), tick), self._get)
 
     async def backfill(self, tick: int, digest: str) -> Result:
         """Write the backfill that an inspection gave, if it still would. Raises `NoVerdict` if not."""
@@ -112,8 +115,9 @@ class Watcher:
             planned = Planned(tick, found.backfill.key, found.backfill.body, found.backfill.rivals)
             return await self._filler.write(planned, started_at)
 
-    def _job(self, order: Order) -> child.Job:
-        return child.Job(self.watch.project, self._outbox.path, order, secrets_in(self.watch.credential))
+    async def _job(self, order: Order) -> child.Job:
+        watch, found = self.watch, await self._finder.roots_for(self.watch)
+        return child.Job(watch.project, self._outbox.path, order, secrets_in(watch.credential), found)
 
     def note_confirmed(self, entry: Entry) -> None:
         """Closes the gap that the entry narrates, if there is one."""
@@ -138,7 +142,7 @@ class Watcher:
             )
             self._meanwhile = meanwhile = list[Entry]()
             try:
-                taken = await child.take(self._job(order), self._get)
+                taken = await child.take(await self._job(order), self._get)
             finally:
                 self._meanwhile = None
         findings, tally = taken.findings, taken.findings.tally
@@ -264,6 +268,7 @@ class _Maker:
 
     def __init__(self, outbox: Outbox, courier: Courier, policy: Policy, has_loss: HasLoss) -> None:
         self._has_loss = has_loss
+        self._finder = Finder(outbox, courier.link)
         self.metrics = WatchMetrics(courier.metrics)
         self._delivery = outbox, courier, policy
         self._slots, self._turns = asyncio.Semaphore(_CENSUSES_AT_ONCE), asyncio.Lock()
@@ -276,7 +281,16 @@ class _Maker:
             name = watch.project.name
             own = ProjectMetrics(self.metrics, name)
             watchers[name] = Watcher(
-                watch, kept, outbox, courier, policy, own, self._slots, self._turns, self._has_loss
+                watch,
+                kept,
+                outbox,
+                courier,
+                policy,
+                own,
+                self._slots,
+                self._turns,
+                self._has_loss,
+                self._finder,
             )
         return watchers
 

@@ -10,6 +10,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from proxy.cli import main
+from proxy.cli.recover import recover
 from proxy.cli.serve import serve
 from proxy.cli.status import status
 from proxy.server.headers import is_loopback
@@ -70,7 +71,11 @@ def test_serve_and_status_share_an_outbox_on_the_volume(settings_of, name):
     outbox = settings_of(serve, name)["outbox"]
 
     assert settings_of(status, name)["outbox"] == outbox
-    assert str(outbox.parent) == one(r"^VOLUME (.*)", DOCKERFILE) == one(r"- outbox:(.*)", COMPOSE)
+    assert (
+        {str(outbox.parent)}
+        == {one(r"^VOLUME (.*)", DOCKERFILE)}
+        == set(re.findall(r"- outbox:(.*)", COMPOSE))
+    )
 
 
 @pytest.mark.parametrize("name", ["proxy", "proxy-on-host"])
@@ -99,6 +104,15 @@ def test_siblings_accept_the_names_that_they_are_called_by(settings_of):
 
     assert {f"--port={port}", "--bind-all"} <= set(one(r"command: \[(.*)\]", service(name)).split(", "))
     assert {"proxy", one(r"container_name: (.*)", COMPOSE)} <= set(settings["allowed_host"])
+
+
+@pytest.mark.parametrize(("command", "name", "mode"), [(serve, "proxy", ":ro"), (recover, "recover", "")])
+def test_siblings_have_duckbrains_store_and_only_recover_may_write_it(settings_of, command, name, mode):
+    store, data = settings_of(command, name)["store"], one(r"- duckbrain:(.*)", service("duckbrain"))
+
+    assert one(r"- duckbrain:(.*)", service(name)) == f"{store}{mode}"
+    assert one(r"DUCKBRAIN_NAMESPACES_PATH: (.*)", service("duckbrain")) == f"{data}/namespaces"
+    assert "- outbox:/var/lib/duckbrain-proxy\n" in service(name)
 
 
 @pytest.mark.parametrize(

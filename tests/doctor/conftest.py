@@ -37,7 +37,6 @@ def mounts(monkeypatch, tmp_path):
     """A machine with one local disk and an empty home folder, whatever the tests run on."""
     for name in ("DUCKBRAIN_API", "DUCKBRAIN_API_KEY", "DUCKBRAIN_STORE", "H3_EVENTS"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setattr(disk, "MOUNTS", tmp_path / "mountinfo")
     disk.MOUNTS.write_text("21 1 8:1 / / rw shared:1 - ext4 /dev/sda1 rw\n")
     return disk.MOUNTS

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from proxy.duckbrain.locate import root_of
 from proxy.duckbrain.store import StoreError, read_store
 from proxy.testing import Brain
 
@@ -19,7 +20,7 @@ def read(tmp_path):
             path = tmp_path / "namespaces" / "h3" / name
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text)
-        return read_store(tmp_path, "h3")
+        return read_store(root_of(tmp_path) / "h3")
 
     return read
 
@@ -33,9 +34,9 @@ def test_it_finds_every_record_past_the_rollover(tmp_path, generation):
     brain = Brain(tmp_path / "namespaces", generation=generation)
     records = [brain.seed("h3", f"/tick/{tick}", "text") for tick in range(1100)]
 
-    assert ids(read_store(tmp_path, "h3")) == {record["key"]: [record["id"]] for record in records}
-    assert len(read_store(tmp_path / "namespaces", "h3").live) == 1100
-    assert read_store(tmp_path, "h4") is None
+    assert ids(read_store(root_of(tmp_path) / "h3")) == {record["key"]: [record["id"]] for record in records}
+    assert len(read_store(root_of(tmp_path / "namespaces") / "h3").live) == 1100
+    assert read_store(root_of(tmp_path) / "h4") is None
 
 
 def test_the_newest_line_of_an_id_wins_whatever_its_file_or_time_format(read):

@@ -67,8 +67,7 @@ class Operator:
 
 
 @pytest.fixture
-async def operator(tmp_path, brain, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+async def operator(tmp_path, brain):
     logging, operator = structlog.get_config(), Operator(tmp_path, brain.url)
     silence_logs()  # or a line of a proxy in this process may land in a command's output
     yield operator

@@ -42,18 +42,16 @@ async def test_the_scripts_variables_work(operator, brain, tmp_path):
     assert "DUCKBRAIN_API (--api)" in (await operator.bare("check", env={"DUCKBRAIN_API": "nowhere"})).stderr
 
 
-async def test_the_scripts_paths_are_used_where_they_exist(operator, brain, tmp_path):
+async def test_the_scripts_ledger_is_used_where_it_exists(operator, brain, tmp_path):
     narrate(brain, 1)
     arguments = ("check", "-n", "h3", "--api", brain.url)
     assert "give --events" in (await operator.bare(*arguments)).report["reason"]
-    for name in ("h3", "duckbrain"):
-        (tmp_path / "home" / name).mkdir(parents=True)
+    (tmp_path / "home/h3").mkdir(parents=True)
     (tmp_path / "home/h3/events.jsonl").write_text(json.dumps(event(1)))
 
     result = await operator.bare(*arguments)
 
     assert (result.exit_code, result.stderr) == (0, "VERDICT: VERIFIED\n")
-    assert "so it was not used" in result.report["warnings"][0]
 
 
 async def test_repo_finds_the_ledger_and_its_header(operator, brain, tmp_path):
