@@ -23,12 +23,13 @@ from outbox.errors import OutboxError
 from outbox.pruning import copy_horizon
 from outbox.queries import Queries
 from outbox.reader import read_only
-from outbox.records import Expected, Records
+from outbox.records import Copy, Expected, Records
 from outbox.store import Outbox
 from proxy.delivery.failures import NoVerdict, or_no_verdict
 from proxy.delivery.lines import IS_NOVEMBER
 from proxy.delivery.readback import secrets_in
 from proxy.delivery.steps import CLOCK_SLACK
+from proxy.duckbrain.index import read_index
 from proxy.duckbrain.reads import Get, Reads, Unreadable
 from proxy.duckbrain.replies import Reply
 from proxy.duckbrain.write import well_formed
@@ -168,6 +169,27 @@ class Checker:
             survey.counts[Fate.IN_STORE if evidence.unread else Fate.SERVED] += survey.copied
             survey.uncovered -= survey.copied
         await self.outbox.write(partial(self._keep_check, survey, evidence, scope, before, comparison))
+
+    async def copy_ahead(self, folder: Path) -> None:
+        """Copies a namespace from a proven store, with no request and no verdict. Raises `NoVerdict`."""
+        survey = Survey(folder.name)
+
+        def sort_out(breathe: Breathe) -> tuple[Iterator[Copy], Bounds]:
+            evidence = Evidence(read_index(folder, breathe))
+            with read_only(self.outbox.path) as queries:
+                records, bounds = Records(queries), remembered(queries)
+                comparison = Comparison(records, survey, evidence, Scope(), breathe)
+                comparison.sort_out(0, horizon=copy_horizon(records, bounds, now=self.now()))
+            return copies_of(evidence, comparison.wanted), bounds
+
+        with or_no_verdict():
+            copies, bounds = await self.pace.run(sort_out)
+            survey.uncovered -= await take_in(
+                self.outbox, folder.name, copies, self.pace, bounds, now=self.now()
+            )
+        if survey.records:  # a namespace that is not in this store is left to its check
+            counts = {"records": survey.records, "uncovered": survey.uncovered}
+            await self.pace.write(self.outbox, lambda edits: Checks(edits).update(folder.name, **counts))
 
     def _before(self, namespace: str, _: Breathe) -> _Before:
         with read_only(self.outbox.path) as queries, queries.snapshot():

@@ -230,7 +230,7 @@ class Rounds:
         checks, troubled = await self._outbox.write(partial(_standing, names))
         # So many full checks a round get through all namespaces in a day, and spread their cost over it.
         share = math.ceil(len(checks) * max(self._settings.interval, self._round_took) / _DAY)
-        looked_at, amiss = began, list[Survey]()
+        looked_at, amiss, is_copied = began, list[Survey](), not self._settings.copy
         for place, check in enumerate(checks):
             if monotonic() - looked_at > _SOON:  # a round can take hours
                 await self._look_around()
@@ -243,10 +243,23 @@ class Rounds:
                 self._amiss.add(check.namespace)
                 if check.namespace not in troubled:  # the others may have lost records too
                     self._checked.intersection_update(each.namespace for each in checks[: place + 1])
+            if not is_copied and survey and survey.folder and survey.records and not survey.unverified:
+                is_copied = True
+                await self._copy_ahead(survey, checks[place + 1 :])
         await self._recovery.name_loss()
         await self._restore(amiss)
         self._round_took = monotonic() - began
         await self._outbox.write(partial(Edits.keep_setting, name="checked_at", value=time.time()))
+
+    async def _copy_ahead(self, proof: Survey, checks: list[Check]) -> None:
+        """DuckBrain has just served from that store, so a first copy need not wait for the rate limit."""
+        assert proof.folder
+        given = self._settings_of(proof.namespace).store
+        for check in checks:
+            folder = proof.folder.parent / check.namespace
+            if check.uncovered is None and self._settings_of(check.namespace).store == given:
+                with suppress(NoVerdict):  # its check will say so
+                    await self._recovery.checker.copy_ahead(folder)
 
     async def _look_around(self) -> None:
         # A command or the watch may have found a loss, and other namespaces may have their share of it.

@@ -194,3 +194,16 @@ async def test_what_an_older_outbox_holds_can_be_restored(idle_rig, brain, recov
     assert [(each["id"], each["embedding_text"]) for each in brain.records("h3", "/confirmed")] == [
         (entry["memory_id"], "naïve 🦆")
     ]
+
+
+async def test_a_proven_store_is_copied_before_duckbrain_is_asked_for_the_rest(rig, brain, store):
+    for name in ("a", "b", "c"):
+        brain.seed(name, "/k", name)
+    read = brain.inject(Fault.hold(), on=lambda seen: seen.query.get("namespace") == "b")
+    checking = asyncio.create_task(rig.proxy.rounds.round())
+    await read.reached.wait()
+
+    assert await held(rig) == ["a", "b", "c"]
+    assert "copy_incomplete" not in json.dumps(await status(rig))
+    read.release()
+    await checking
