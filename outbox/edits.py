@@ -182,7 +182,7 @@ class Edits(Queries):
 
     def add_credit(self, entry: Entry, *, at: float) -> int:
         added = self._db.execute(
-            "INSERT INTO credits (entry_id, fingerprint, at) VALUES (?, ?, ?)",
+            "INSERT INTO credits (entry_id, fingerprint, at, is_waiting) VALUES (?, ?, ?, 1)",
             (entry.id, entry.fingerprint, at),
         )
         return added.lastrowid or 0
@@ -194,7 +194,8 @@ class Edits(Queries):
     def fold_credit(self, credit: int) -> None:
         """Add a failed request's credit to its entry's first row, so that retries take no more room."""
         folded = self._db.execute(
-            """UPDATE credits SET times = credits.times + own.times, at = max(credits.at, own.at)
+            """UPDATE credits SET times = credits.times + own.times, at = max(credits.at, own.at),
+                is_waiting = 0
             FROM (SELECT * FROM credits WHERE id = ?) AS own
             WHERE credits.id = (SELECT min(id) FROM credits WHERE entry_id = own.entry_id)
             AND credits.id != own.id""",
@@ -202,6 +203,8 @@ class Edits(Queries):
         )
         if folded.rowcount:
             self._db.execute("DELETE FROM credits WHERE id = ?", (credit,))
+        else:
+            self._db.execute("UPDATE credits SET is_waiting = 0 WHERE id = ?", (credit,))
 
     def spend_credit(self, entry: Entry, *, since: float, spare: Container[int]) -> None:
         """Drop the oldest credit on this entry, or on the one it repeats, that is not in `spare`."""
@@ -216,7 +219,6 @@ class Edits(Queries):
 
     def expire_credits(self, *, before: float) -> None:
         self._db.execute("DELETE FROM credits WHERE at <= ?", (before,))
-        self._db.execute("DELETE FROM replays WHERE until <= ?", (before,))
 
     def _next_position(self) -> int:
         return int(

@@ -175,7 +175,9 @@ CREATE TABLE credits (
     fingerprint BLOB NOT NULL,
     at          REAL NOT NULL,
     -- The credits that this row stands for. Those of an entry's failed requests are folded into one row.
-    times       INTEGER NOT NULL DEFAULT 1
+    times       INTEGER NOT NULL DEFAULT 1,
+    -- Its request has not been answered yet, or the proxy was killed before that.
+    is_waiting  INTEGER NOT NULL DEFAULT 0
 ) STRICT;
 
 CREATE INDEX credits_by_fingerprint ON credits (fingerprint);
@@ -187,15 +189,6 @@ CREATE TABLE waiters (
     entry_id INTEGER NOT NULL REFERENCES entries ON DELETE CASCADE,
     until    REAL NOT NULL
 ) STRICT;
-
--- The keys whose failed values a caller has been seen to replay in order, and until when that is assumed.
-CREATE TABLE replays (
-    key           TEXT NOT NULL,
-    namespace     TEXT NOT NULL,
-    credential_id BLOB NOT NULL,
-    until         REAL NOT NULL,
-    PRIMARY KEY (key, namespace, credential_id)
-) STRICT, WITHOUT ROWID;
 
 -- A request that was passed through to remove one record, or a whole namespace.
 CREATE TABLE removals (

@@ -7,11 +7,10 @@ from outbox.edits import Edits
 from outbox.entry import Entry
 from outbox.queries import Topic
 from outbox.records import Records, accept
-from outbox.states import OPEN, State
+from outbox.states import State
 
 # The one code whose entries are named only for a time.
 _PASSING = "writes_refused"
-_LAST_ID = 2**63 - 1
 
 
 class Group(NamedTuple):
@@ -41,22 +40,6 @@ class Troubles(Topic):
             [group.code, group.subject, refused_since if group.code == _PASSING else -1, limit],
         )
         return sorted(entry_id for (entry_id,) in rows)
-
-    def longest_waiting(self) -> tuple[Entry, float] | None:
-        """An open entry, and since when it has been due. The rewrite after a replay is put off on purpose."""
-        waits = []
-        for state in OPEN:
-            if entry := self._first("entries WHERE state = ? AND origin != 'replay' ORDER BY id", [state]):
-                waits.append((entry, entry.created_at))
-            # Only those before it can have waited longer, so a backlog is not walked through.
-            waits += (
-                (each, max(each.due_at or 0, each.first_sent_at or each.updated_at))
-                for each in self._entries(
-                    "entries WHERE state = ? AND id < ? ORDER BY id LIMIT 100",
-                    [state, entry.id if entry else _LAST_ID],
-                )
-            )
-        return min(waits, key=lambda wait: (wait[1], wait[0].id), default=None)
 
     def keep_families(self, families: Iterable[tuple[str, str, str]]) -> None:
         """Each as its namespace, and what stands before and after the tick."""

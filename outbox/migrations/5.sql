@@ -222,3 +222,6 @@ CREATE TABLE checks (
 
 INSERT INTO checks (namespace, checked_until, surveyed_at, code, cause) SELECT * FROM earlier_checks;
 DROP TABLE earlier_checks;
+
+DROP TABLE replays;
+ALTER TABLE credits ADD COLUMN is_waiting INTEGER NOT NULL DEFAULT 0;

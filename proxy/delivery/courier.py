@@ -15,7 +15,7 @@ from outbox.errors import OutboxError, Stale
 from outbox.sealing import Unsealable
 from outbox.states import Move, State
 from outbox.store import Outbox
-from proxy.delivery import protocol, replays, rewrites, steps
+from proxy.delivery import protocol, rewrites, steps
 from proxy.delivery.desk import Desk
 from proxy.delivery.dispatch import Delivery, Dispatcher, lane_of
 from proxy.delivery.holds import Held, Signal, monotonic
@@ -27,7 +27,7 @@ from proxy.delivery.policy import Policy
 from proxy.delivery.protocol import Action, Barred, Blocked, Commit, Event, View, Wait
 from proxy.delivery.readback import Denied, Reader, Readers
 from proxy.delivery.recorder import BY_DESK
-from proxy.delivery.repeats import Admitted
+from proxy.delivery.repeats import RELEASE, REPLAY, Admitted
 from proxy.delivery.search import Nowhere, Search
 from proxy.delivery.submission import Outcome, Parcel, Submission, receipt_of
 from proxy.delivery.trip import BY_TRIP, OUTBOX_RETRY, Trip, tell_outcome
@@ -122,7 +122,7 @@ class Courier:
         if entry is None:
             self.link.set_paused(update.action == "pause")
             return
-        if update.by == BY_DESK and entry.origin != replays.ORIGIN:
+        if update.by == BY_DESK and entry.origin != REPLAY and update.action != RELEASE:
             return  # the desk starts its callers' entries itself, some with a turn to send
         if delivery := self.dispatcher.deliveries.get(entry.id):
             delivery.see(entry)

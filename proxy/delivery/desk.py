@@ -14,7 +14,6 @@ from outbox.narrations import BACKFILL
 from outbox.queries import Queries
 from outbox.states import State
 from outbox.store import Outbox
-from proxy.delivery import replays
 from proxy.delivery.dispatch import Delivery, Dispatcher, lane_of
 from proxy.delivery.holds import PAUSED
 from proxy.delivery.janitor import Janitor
@@ -114,7 +113,6 @@ class Desk(Recorder):
             edits.drop_credit(admitted.credit)
             if admitted.is_repeat:
                 edits.spend_credit(admitted.entry, since=since, spare=spare)
-                replays.note_success(edits, admitted.entry, at=self._now())
 
         self.write_lazily(change)
 
@@ -129,8 +127,7 @@ class Desk(Recorder):
 
     def leave_credit(self, admitted: Admitted) -> None:
         """The caller has had no success."""
-        if admitted.is_repeat:
-            self.write_lazily(partial(Edits.fold_credit, credit=admitted.credit))
+        self.write_lazily(partial(Edits.fold_credit, credit=admitted.credit))
 
     def write_lazily(self, change: Callable[[Edits], None]) -> None:
         with suppress(OutboxError):

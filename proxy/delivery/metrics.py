@@ -13,7 +13,6 @@ from outbox import bounds
 from outbox.entry import Entry
 from outbox.queries import Queries
 from outbox.states import Move, State
-from outbox.troubles import Troubles
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -66,8 +65,8 @@ class Metrics:
         """Bring the gauges up to date. They come from the outbox, so other processes' changes show too."""
         for state, count in queries.counts().items():
             self._entries.labels(state).set(count)
-        waiting = Troubles(queries).longest_waiting()
-        self._oldest_open.set(max(now - waiting[1], 0) if waiting else 0)
+        oldest = queries.oldest()
+        self._oldest_open.set(max(now - oldest.created_at, 0) if oldest else 0)
         self._upstream_up.set(upstream_up)
         self._paused.set(queries.is_paused())
         self._unfinished.set(queries.unfinished_bytes())

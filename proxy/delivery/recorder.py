@@ -23,7 +23,7 @@ from proxy.delivery.janitor import Janitor
 from proxy.delivery.link import Link
 from proxy.delivery.metrics import Metrics
 from proxy.delivery.originals import read_original, write_off_unwanted
-from proxy.delivery.pacing import Key, Turn, key_of
+from proxy.delivery.pacing import Key, Turn
 from proxy.delivery.policy import Policy
 from proxy.delivery.readback import Denied, Readers
 from proxy.delivery.repeats import Admitted, Checked, Doubt, admit, enter, join_change
@@ -151,7 +151,6 @@ class Recorder:
                     request=submission.parcel.request,
                     may_send=bool(turn),
                     checked=checked,
-                    is_alone=key_of(draft) not in link.pacer.wanted,
                     is_down=bool(link.outage or link.paused),
                 ),
             )

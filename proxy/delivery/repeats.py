@@ -2,19 +2,40 @@
 
 Callers retry without an idempotency key, yet writing the same value twice is legitimate. What tells the
 two apart is a *credit*: the trace of an identical request that was never answered with success.
+
+A caller that spools sends v1, v2 and v3 in an outage, and again in that order on every cycle. Another really
+means A, B, A. Nothing tells them apart, so the same rules hold for both, the weightiest first:
+
+1. When a caller gets a success, its value is the key's newest.
+2. Once a key has nothing open, its newest record is the value last asked for.
+3. A spooling caller stores what it would have stored without the proxy.
+
+So when an entry that was repeated is confirmed, the rest of its key is *deferred* for a cycle, and the
+caller's own replay releases those entries one by one. A repeat that is answered ahead of them leaves a
+*rewrite* of its value at the back of the queue, in case the replay stops there. The next value that is
+confirmed in this way withdraws it. Any other write to the key ends the wait.
 """
 
 from typing import NamedTuple
 
 from outbox.bounds import check_room
+from outbox.causes import Cause, Code
 from outbox.doubt import Doubts
 from outbox.edits import Edits
-from outbox.entry import Entry, Receipt, Request
+from outbox.entry import Entry, Operation, Receipt, Request
+from outbox.queues import Queues
 from outbox.records import Expected, Records
 from outbox.states import Move, State
-from proxy.delivery import replays
 
 CREDIT_LIFE = 24 * 3600.0
+# A little over the five minutes between two replays of h3's scheduler.
+REPLAY_WAIT = 360.0
+# The origin of a rewrite, and the line of history for a deferral that ends early.
+REPLAY, RELEASE = "replay", "release"
+_WAITING = Cause(Code.WAITING, "waiting for its turn")
+_DEFERRED = Cause(
+    Code.DEFERRED, "waiting up to six minutes for its caller to repeat its failed writes in order"
+)
 
 
 class KeyReused(Exception):
@@ -59,13 +80,11 @@ def admit(
     *,
     may_send: bool,
     checked: Checked | None = None,
-    is_alone: bool = False,
     is_down: bool = False,
 ) -> Admitted | Doubt:
     """With `may_send`, the caller can POST at once, so a free key's entry is recorded as sent.
 
-    `is_alone` and `is_down` are for `replays`. Raises `KeyReused`, and `Full` if a new entry is needed and
-    there is no room.
+    Raises `KeyReused`, and `Full` if a new entry is needed and there is no room.
     """
     at, earlier = draft.created_at, _earlier(edits, draft)
     if earlier and draft.idempotency and (lost := _lost_record(edits, earlier)):
@@ -86,33 +105,28 @@ def admit(
         # An entry from a backup may park, or adopt a record that is no longer the newest.
         return enter(edits, draft._replace(repeat_of=earlier.id), request, is_up=not is_down)
 
-    is_confirmed, rewrite = earlier.state is State.CONFIRMED, replays.rewrite_behind(edits, earlier)
-    is_replay = not draft.if_absent and replays.is_replay(
-        edits, earlier, request, rewrite, at=at, is_alone=is_alone
-    )
-    earlier = edits.entry(earlier.id) or earlier  # that may have moved it
-    if is_confirmed and checked is None and (is_replay or rewrite or not edits.has_open(*_queue(earlier))):
-        return Doubt(earlier)
     if checked and checked.entry != earlier:
         checked = None
-    replays.withdraw_passed(edits, earlier, rewrite, at=at)
-    if is_replay and not (checked and checked.is_served is False):
-        draft = draft._replace(repeat_of=earlier.id)
-        replays.defer(edits, draft, request, rewrite, is_down=is_down and not is_confirmed)
+    has_open = edits.has_open(*_queue(earlier))
+    goes_ahead = has_open and not (is_down or draft.if_absent) and _may_go_ahead(edits, earlier, at=at)
+    if earlier.state is State.CONFIRMED and checked is None and (goes_ahead or not has_open):
+        return Doubt(earlier)
+    if goes_ahead and (earlier.is_open or (checked and checked.is_newest)):
+        _leave_rewrite(edits, earlier, draft, request)
         return _join(edits, earlier, at=at)
-    if rewrite:
-        replays.make_way(edits, rewrite, draft)
+    if has_open:
+        _withdraw(edits, [each for each in _rewrites(edits, earlier) if each.repeat_of == earlier.id], at=at)
 
-    if not is_confirmed:
+    if earlier.state is not State.CONFIRMED:
         if joined := _rejoin(edits, earlier, at=at):
             return _join(edits, joined, at=at)
         asks_again = earlier.may_be_upstream
-    elif edits.has_open(*_queue(earlier)):
+    elif has_open:
         asks_again = True  # A, B, A must end at A, but the B that is on its way may never land
-    elif checked and checked.is_newest:
+    elif checked and checked.is_newest and not edits.is_overtaken(earlier):  # as it may be since the read
         return _join(edits, earlier, at=at)
     else:  # without an answer, neither dropping the write nor sending it is safe
-        asks_again = not checked or checked.is_newest is None
+        asks_again = not checked or checked.is_newest is not False
     # One that asks again does so in its turn: it adopts the earlier one's record if that is still the newest.
     draft = draft._replace(repeat_of=earlier.id if asks_again else None)
     return enter(edits, draft, request, may_send=may_send, is_up=not is_down)
@@ -163,15 +177,18 @@ def enter(
     at, paused = draft.created_at, edits.is_paused()
     check_room(edits, request.size + len(original), draft.credential_id)
     is_head = not edits.has_open(*_queue(draft))
-    if not is_head and (rewrite := replays.rewrite_behind(edits, draft)):
-        replays.make_way(edits, rewrite, draft)
-        is_head = not edits.has_open(*_queue(draft))
+    if not is_head:
+        _release(edits, draft, at=at)
     if may_send and is_head and not (paused or draft.if_absent or draft.repeat_of):
         draft = draft.after(Move.SEND, at=at)
     entry = edits.record(draft, request, original)
+    if entry.target_id:  # a rewrite must not bring back what this removes, and will look for that record
+        for rewrite in _rewrites(edits, entry):
+            if (repeated := edits.entry(rewrite.repeat_of or 0)) and repeated.memory_id == entry.target_id:
+                edits.requeue(rewrite, at=at)
     if entry.state is State.PENDING and is_up and not (paused or edits.is_accepted(entry.credential_id)):
         # A stranger can fill the queue, so the diagnosis must tell this wait from one for DuckBrain's return.
-        edits.note(entry, "wait", at=at, cause=replays.WAITING)
+        edits.note(entry, "wait", at=at, cause=_WAITING)
     return Admitted(entry, edits.add_credit(entry, at=at), entry.repeat_of is not None, None, paused, is_head)
 
 
@@ -189,6 +206,8 @@ def _earlier(edits: Edits, draft: Entry) -> Entry | None:
 
 
 def _join(edits: Edits, earlier: Entry, *, at: float) -> Admitted:
+    if earlier.is_open and _release(edits, earlier, at=at):
+        earlier = edits.entry(earlier.id) or earlier
     edits.note(earlier, "repeat", at=at)
     return Admitted(
         earlier, edits.add_credit(earlier, at=at), True, edits.receipt(earlier.id), edits.is_paused()
@@ -206,4 +225,79 @@ def _rejoin(edits: Edits, earlier: Entry, *, at: float) -> Entry | None:
         return None
     if edits.is_latest(earlier):
         return earlier
-    return edits.requeue(earlier, at=at) if earlier.state is State.PENDING else None
+    if earlier.state is not State.PENDING:
+        return None
+    _release(edits, earlier, at=at)
+    return edits.requeue(edits.entry(earlier.id) or earlier, at=at)
+
+
+# A replayed spool
+
+
+def defer_rest(edits: Edits, confirmed: Entry, *, at: float) -> None:
+    """For the transaction that confirms an entry. Its caller may ask again, and must find it the newest."""
+    asked_at = Queues(edits).last_repeated(confirmed)
+    if asked_at is None or confirmed.operation is not Operation.CREATE or confirmed.idempotency:
+        return
+    _withdraw_outdated(edits, confirmed, at=at)
+    # Counted from the request, so that the waits of a key's entries don't add up if its caller has gone.
+    _defer(edits, confirmed, until=min(asked_at, at) + REPLAY_WAIT, at=at)
+
+
+def _may_go_ahead(edits: Edits, repeated: Entry, *, at: float) -> bool:
+    """Whether a repeat can be answered with this entry's record, while the key's later entries wait."""
+    queues, heads = Queues(edits), edits.heads(*_queue(repeated))
+    is_deferred = any(head.cause_code is Code.DEFERRED for head in heads)
+    if repeated.state is State.CONFIRMED:
+        is_next = is_deferred and not edits.is_overtaken(repeated)
+    else:
+        is_expected = is_deferred or queues.last_repeated(repeated) is not None
+        is_next = is_expected and repeated in heads and not edits.is_latest(repeated)
+    return is_next and queues.others_can_wait(repeated, since=at - REPLAY_WAIT)
+
+
+def _leave_rewrite(edits: Edits, repeated: Entry, draft: Entry, request: Request) -> None:
+    at = draft.created_at
+    own = [each for each in _rewrites(edits, repeated) if each.repeat_of == repeated.id]
+    if own and edits.is_latest(own[-1]):
+        return  # a value that is posted on every cycle must not defer the rest for ever
+    _withdraw(edits, own, at=at)
+    edits.record(draft._replace(origin=REPLAY, repeat_of=repeated.id, call_id=None), request)
+    if repeated.state is State.CONFIRMED:
+        _withdraw_outdated(edits, repeated, at=at)
+        _defer(edits, repeated, until=at + REPLAY_WAIT, at=at)
+
+
+def _rewrites(edits: Edits, entry: Entry) -> list[Entry]:
+    return Queues(edits).unsent(entry, origin=REPLAY)
+
+
+def _withdraw_outdated(edits: Edits, confirmed: Entry, *, at: float) -> None:
+    """The rewrites of values that were asked for before this one, and its own if nothing else is ahead."""
+    rewrites = _rewrites(edits, confirmed)
+    for place, own in enumerate(rewrites):
+        if own.repeat_of == confirmed.id:
+            _withdraw(edits, rewrites[:place], at=at)
+            _withdraw(edits, [own] if edits.is_head(own) else [], at=at)
+            return
+
+
+def _withdraw(edits: Edits, rewrites: list[Entry], *, at: float) -> None:
+    """No caller was told of a rewrite, and its body is that of the entry which it repeats."""
+    for rewrite in rewrites:
+        edits.delete([edits.move(rewrite, Move.DISCARD, at=at, cause=_DEFERRED).id])
+
+
+def _defer(edits: Edits, confirmed: Entry, *, until: float, at: float) -> None:
+    if until > at and Queues(edits).others_can_wait(confirmed, since=at - REPLAY_WAIT):
+        for head in edits.heads(*_queue(confirmed)):
+            if head.fingerprint != confirmed.fingerprint:  # the same value would only adopt that record
+                edits.explain(edits.revise(head, head._replace(due_at=until)), _DEFERRED, at=at)
+
+
+def _release(edits: Edits, entry: Entry, *, at: float) -> bool:
+    """Gives whether an entry of this one's key had been deferred."""
+    deferred = [head for head in edits.heads(*_queue(entry)) if head.cause_code is Code.DEFERRED]
+    for head in deferred:
+        edits.note(edits.revise(head, head._replace(due_at=None, cause=None)), RELEASE, at=at)
+    return bool(deferred)

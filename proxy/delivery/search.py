@@ -10,11 +10,13 @@ from outbox.entry import Entry, Operation
 from outbox.narrations import BACKFILL
 from outbox.queries import Queries
 from outbox.records import Records
+from outbox.states import FINISHED
 from outbox.store import Outbox
-from proxy.delivery import replays, rewrites, steps
+from proxy.delivery import rewrites, steps
 from proxy.delivery.holds import Held
 from proxy.delivery.protocol import Looked, Unseen
 from proxy.delivery.readback import Denied, Reader, Readers
+from proxy.delivery.repeats import REPLAY
 from proxy.delivery.trip import Trip
 from proxy.duckbrain.reads import Look, is_of_earlier_month
 from proxy.duckbrain.records import Record
@@ -138,8 +140,13 @@ def _looked(entry: Entry, write: Write, finding: Finding, queries: Queries) -> L
             rewrites.check(queries, Records(queries).rewritten_by(entry.id), look)
         except rewrites.Obsolete as reason:
             obsolete = str(reason)
-    elif earlier and entry.origin == replays.ORIGIN:
-        obsolete = replays.obsolete(queries, entry, earlier, look)
+    elif (
+        entry.origin == REPLAY
+        and earlier
+        and earlier.state in FINISHED
+        and not look.with_id(earlier.memory_id)
+    ):
+        obsolete = f"the record of entry {earlier.id}, which it would write again, is not served"
     return Looked(
         namespace,
         write,

@@ -15,7 +15,7 @@ from outbox.states import Move, State
 from outbox.store import Outbox
 from outbox.targets import secrets_of
 from outbox.waiters import Waiters
-from proxy.delivery import replays, rewrites
+from proxy.delivery import repeats, rewrites
 from proxy.delivery.dispatch import Delivery
 from proxy.delivery.holds import PAUSED, Held, monotonic
 from proxy.delivery.link import LONGEST_REST
@@ -149,23 +149,19 @@ class Trip:
 
         What can stop a send at the last moment is asked in the same transaction. `date` is DuckBrain's time.
         """
-        before, is_awaited = self.entry, self.delivery.callers > 0
+        before = self.entry
         sent_date = date if before.first_sent_at is None else before.sent_date
 
-        def change(edits: Edits) -> Entry | None:
+        def change(edits: Edits) -> Entry:
             if edits.is_paused():  # so that no POST starts once `pause` has returned
                 raise Held(PAUSED, LONGEST_REST)
             rewrites.check_before_send(edits, before)
-            if not is_awaited and replays.steps_back(edits, before, at=self._now()):
-                return None
             entry = before._replace(active_namespace=active_namespace, sent_date=sent_date)
             return edits.move(
                 before if entry == before else edits.revise(before, entry), Move.SEND, at=self._now()
             )
 
-        if (sent := await self._outbox.write(change, by=BY_TRIP)) is None:
-            raise Stale
-        self._see(sent)
+        self._see(await self._outbox.write(change, by=BY_TRIP))
 
     def note_sending(self) -> None:
         if self.entry.first_sent_at == self.entry.updated_at and self.entry.attempts == 1:
@@ -240,8 +236,13 @@ class Trip:
                 and entry.active_namespace is None
             ):
                 edits.keep_landing(entry.body_namespace, entry.namespace)
+            if entry.state is not State.CONFIRMED:
+                return entry, None
             # Asked here, to spare the usual case a read.
-            return entry, edits.heads(*key_of(entry)) if entry.state is State.CONFIRMED else None
+            if heads := edits.heads(*key_of(entry)):
+                repeats.defer_rest(edits, entry, at=at)
+                heads = edits.heads(*key_of(entry))
+            return entry, heads
 
         # If a power cut undoes these, a look finds the record again. They are synced with the next change,
         # which is usually the drop of the caller's credit. No look finds one that is served as `altered`.

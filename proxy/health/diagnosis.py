@@ -34,6 +34,7 @@ _ADVICE: dict[str | None, str] = {
     Code.UNREACHABLE: f"Start DuckBrain, or correct --upstream. {_GO_OUT}",
     Code.DROPPED: f"Check that DuckBrain is up. {_GO_OUT}",
     Code.NO_REPLY: f"Check that DuckBrain is not stuck, and that --upstream is right. {_GO_OUT}",
+    Code.DEFERRED: "Nothing is needed: they go out by themselves after that.",
     Code.THROTTLED: "Wait, or raise DuckBrain's --rate-limit.",
     Code.UNREADABLE: "Repair it with `duckbrain-proxy recover`. The entries then confirm by themselves.",
 }
@@ -112,10 +113,9 @@ def _outage(outage: Outage, commands: Commands, *, paused: bool) -> Finding:
 
 
 def _overdue(troubles: Troubles, commands: Commands, *, running: bool, paused: bool) -> Iterator[Finding]:
-    waiting = troubles.longest_waiting()
-    if waiting is None or time.time() - waiting[1] <= _OVERDUE:
+    oldest = troubles.oldest()
+    if oldest is None or time.time() - oldest.created_at <= _OVERDUE:
         return
-    oldest = waiting[0]
     if paused:
         cause, advice = "delivery is paused", f"{commands('outbox', 'resume')} lets them go."
     elif not running:

@@ -7,14 +7,11 @@ import time
 import pytest
 
 from outbox.bounds import Bounds
-from outbox.database import Database
 from outbox.locks import beside, driver_lock
-from outbox.states import State
 from proxy.notify.settings import Notify
 from proxy.recovery.settings import Checking
 from proxy.testing import Fault
 from tests.delivery.helpers import KEY_ONE, begin_outage
-from tests.entries import add
 from tests.health.helpers import findings, until_findings
 from tests.operating.test_metrics import scrape
 
@@ -90,17 +87,6 @@ async def test_a_busy_proxy_sends_no_probe_and_a_slow_probe_holds_no_write(rig, 
 
     await until_findings(rig, "warning upstream_down")
     assert ((await rig.post()).status, await findings(rig)) == (201, [])
-
-
-async def test_a_rewrite_that_is_put_off_is_overdue_only_after_it_is_due(rig, operator, virtual_clock):
-    await rig.stop()
-    database, now = Database(rig.settings.outbox), time.time()
-    add(database.edits, State.PENDING, origin="replay", at=now - 300, due_at=now + 60)
-    database.close()
-    virtual_clock.leap(110)
-    assert operator.json("status")["ok"]
-    virtual_clock.leap(20)
-    assert operator.json("status", exits=1)["problems"][0]["code"] == "entries_overdue"
 
 
 async def test_a_write_that_could_not_be_recorded_warns_for_a_day(idle_rig, virtual_clock):

@@ -6,7 +6,7 @@ from proxy.testing import Request
 from tests.proof.history import Call
 from tests.proof.network import API_KEYS, HANGING, NAMESPACES, READ_ONLY_KEY
 from tests.proof.weather import OF_A_CALL
-from tests.proof.writes import SCHEDULER, Write
+from tests.proof.writes import Write
 
 
 class Callers:
@@ -84,7 +84,6 @@ class Callers:
         if self._world.upstream.brain.node_api and weather.random() < 0.3:
             write.content = f"\ufeff{name}{number}"
         write.by_mcp = weather.random() < 0.5 and weather.strikes("MCP")
-        write.agent = "curl" if weather.strikes("callers that look alike") else None
         return write
 
     async def _change(self):
@@ -114,12 +113,13 @@ class Callers:
         """Like the Go scheduler: each cycle replays what has failed, in order, and posts the live value."""
         weather, credential, spool = self._weather, self._credential(), []
         cycle, down = weather.choice([2, 2, 5, 5, 5, 300]), weather.randint(1, 4)
+        values = weather.choice([2, 9, 9])  # with two, it really returns to an old one
         with self._world.upstream.outage() as end_outage:
             for number in range(down + weather.randint(0, 2)):
                 if number == down:
                     end_outage()
                     await asyncio.sleep(weather.choice([0, 8]))
-                live = Write("/scheduler", f"v{number}", headers=dict(credential), agent=SCHEDULER)
+                live = Write("/scheduler", f"v{number % values}", headers=dict(credential))
                 spool = [write for write in (*spool, live) if not await self._is_settled(write)]
                 await asyncio.sleep(cycle)
         # It may be stopped halfway through a replay.

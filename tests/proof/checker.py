@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from itertools import pairwise, permutations
+from itertools import combinations, pairwise, permutations
 from typing import NamedTuple
 
 from outbox.causes import Code
@@ -35,6 +35,7 @@ def check(history):
     copies = Copies(trace)
     found = [
         *_successes(trace),
+        *_stale_successes(trace),
         *_entries(trace),
         *_refusals(trace),
         *_growth(trace),
@@ -57,6 +58,25 @@ def _successes(trace):
             yield "false success", f"{call.tag} got {call.memory_id}, which is not {call.write.value}"
         elif trace.history.served.get(call.memory_id, math.inf) > call.ended:
             yield "not read back", f"{call.tag} was answered before {call.memory_id} was served"
+
+
+def _stale_successes(trace):
+    """At some moment of a call that succeeds, its value is the newest among the records of its key's entries.
+
+    A retry with an `Idempotency-Key`, or of a PUT, asks only for the answer that it missed.
+    """
+    for call in trace.calls.values():
+        write, line = call.write, trace.records.get(call.memory_id)
+        if not (call.succeeded and line) or line.at >= call.began or (call.is_retry and write.is_known_again):
+            continue
+        held = {row.entry.memory_id for row in trace.rows_at[write.place]}
+        lines = trace.lines_at[write.place]
+        for at in (call.began, *(each.at for each in lines if call.began < each.at <= call.ended)):
+            live = [each for each in lines if each.content and each.at <= at < trace.hidden_at(each.id)]
+            if [each.content for each in live if each.id in held][-1:] == [write.content]:
+                break
+        else:
+            yield "stale success", f"{call.tag} got {call.memory_id}, which was not its key's newest"
 
 
 def _entries(trace):
@@ -169,17 +189,13 @@ def _has_passed(trace, call, line, other):
 
 def _may_join_an_earlier(trace, call, line):
     """Whether this call may be answered with a record that later ones have followed."""
-    write = call.write
-    if call.is_retry and write.is_known_again:
+    if call.is_retry and call.write.is_known_again:
         return True
-    # A replayed spool joins its entries where they stand. `_last_values` sees to it that it ends well.
-    mine = [each for each in trace.calls_at[write.place] if each.write.agent == write.agent]
-    is_repeat = any(
-        each is not call and each.began <= call.began and write.may_repeat(each.write) for each in mine
-    )
-    # Only the second repeat shows a replay. It puts the first one's entry back, if that is still to be sent.
-    asked = Counter(each.write.request for each in mine if each.began <= max(call.began, line.at))
-    return write.agent and is_repeat and sum(times > 1 for times in asked.values()) > 1
+    # Once a key has had a repeat, the next may go ahead of the entries that nobody waits for.
+    # `_stale_successes` and `_last_values` see to it that this ends well.
+    before = [each for each in trace.calls_at[line.place] if each is not call and each.began <= call.began]
+    is_repeat = any(call.write.may_repeat(each.write) for each in before)
+    return is_repeat and any(later.write.may_repeat(each.write) for each, later in combinations(before, 2))
 
 
 def _was_asked_again(trace, call, line, *, since):
@@ -225,10 +241,13 @@ def _last_values(trace):
 
 
 def _has_yielded(trace, place):
-    """Whether a replay's rewrite gave way to a line of no entry: an outsider's, or a late copy."""
-    entries = (row.entry for row in trace.rows_at[place])
-    is_dropped = any(entry.origin == "replay" and entry.state is State.REJECTED for entry in entries)
-    return is_dropped and not all(line.send and line.id in trace.owners for line in trace.lines_at[place])
+    """Whether a replay's rewrite was dropped because the record that it repeats had been deleted."""
+    return any(
+        entry.origin == "replay"
+        and entry.state is State.REJECTED
+        and trace.rows[entry.repeat_of].entry.memory_id in trace.removals
+        for entry, *_ in trace.rows_at[place]
+    )
 
 
 def _is_gone(trace, line, last):

@@ -8,7 +8,6 @@ import math
 from collections import Counter, defaultdict
 
 from outbox.states import State
-from tests.proof.writes import SCHEDULER
 
 LATE = "a write landed after the proof of its absence"
 MENDED = "mending a torn line freed a write that was glued to it"
@@ -148,11 +147,6 @@ class Copies:
     def _why_repeated(self, earlier, line, maker):
         """The limit that explains a request's second record by what came after its first, if any."""
         trace = self._trace
-        later = [call for call in trace.calls_at[line.place] if call.entry_id and call.began > maker.began]
-        # A caller that is known to replay its spool may add a copy only by stopping at an old value.
-        is_replaying = maker.write.agent == SCHEDULER and maker.began > trace.replays_from(line.place)
-        if is_replaying and later and later[-1].write is not maker.write:
-            return None
         between = [
             each
             for each in trace.lines_at[line.place]

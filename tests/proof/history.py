@@ -42,7 +42,7 @@ class Call:
     @property
     def headers(self):
         accept = {"Accept": "application/json, text/event-stream"} if self.write.by_mcp else {}
-        own = {"Content-Type": "application/json", "User-Agent": self.write.agent or self.tag, TAG: self.tag}
+        own = {"Content-Type": "application/json", TAG: self.tag}
         return own | accept | self.write.headers
 
     @property

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from outbox import edits
 from outbox.database import Database
 from outbox.edits import Edits
-from proxy.delivery import pacing, protocol, replays, steps
+from outbox.states import State
+from proxy.delivery import pacing, protocol, recorder, repeats, steps
 from proxy.delivery.courier import Courier
 from proxy.delivery.desk import Desk
 from proxy.delivery.dispatch import Delivery
@@ -66,6 +67,13 @@ def _taken_on_trust(_, entry):
     reading = asyncio.get_running_loop().create_future()
     reading.set_result(Record(entry.memory_id, entry.key, {}))
     return reading
+
+
+def _joined_on_trust(edits, draft, request, **options):
+    earlier = repeats._earlier(edits, draft)
+    if earlier and earlier.state is State.CONFIRMED:
+        return repeats._join(edits, earlier, at=draft.created_at)
+    return repeats.admit(edits, draft, request, **options)
 
 
 def _deaf_to_others(courier, update, follow=Courier._follow):
@@ -156,9 +164,18 @@ WITHOUT = {
             _OLD,
         ),
         ("the knowledge of an emptied namespace", _giving(Reads, "was_emptied", False), "stuck", _CHANGES),
-        ("the recognition of a replay", _giving(replays, "is_replay", False), "duplicate", _SPOOL),
-        ("the rewrite after half a replay", _giving(replays, "defer", None), "wrong last value", _SPOOL),
-        ("the withdrawal of that rewrite", _giving(replays, "make_way", None), "duplicate", _SPOOL),
+        (
+            "the rewrite after half a replay",
+            _giving(repeats, "_leave_rewrite", None),
+            "wrong last value",
+            _SPOOL,
+        ),
+        (
+            "the check that a repeat is the newest",
+            (recorder, "admit", _joined_on_trust),
+            "stale success",
+            _SPOOL,
+        ),
         (
             "the adoption of a value that stands",
             (steps, "newest_alike", steps.newest),

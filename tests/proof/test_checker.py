@@ -8,7 +8,7 @@ from outbox.states import State
 from tests.entries import draft
 from tests.proof import checker, copies
 from tests.proof.history import History, Line, Row, Send
-from tests.proof.writes import SCHEDULER, Write
+from tests.proof.writes import Write
 
 
 class Script(History):
@@ -59,6 +59,7 @@ class Script(History):
         """A request that joins the entry of an earlier one, and fails."""
         call = self.begin(write)
         call.ended, call.status, call.entry_id = self.tick(), 503, earlier.entry_id
+        return call
 
     def verdict(self):
         violations, excused = checker.check(self)
@@ -193,21 +194,18 @@ def test_a_retry_may_add_a_copy_of_a_value_that_landed_again_unseen(script):
     assert script.verdict() == {copies.TWINNED: 1}
 
 
-@pytest.mark.parametrize(("stops", "expected"), [(True, copies.REPLAYED), (False, "duplicate")])
-def test_a_spool_that_was_replayed_in_an_outage_adds_a_copy_only_where_it_stops(script, stops, expected):
-    writes = [Write("/k", content, agent=SCHEDULER) for content in "AB"]
-    firsts = [script.begin(write) for write in writes]
-    for call in firsts:
-        script.record(call, State.PENDING)
-    for call in firsts:
-        script.join(call.write, call)
-    for call in firsts:
-        script.deliver(call, status=503)
-    script.deliver(script.begin(writes[0]))
-    if not stops:
-        script.deliver(script.begin(Write("/k", "C", agent=SCHEDULER)))
+@pytest.mark.parametrize(
+    ("later", "is_deleted", "expected"), [("A", False, 0), ("B", False, 1), ("B", True, 0)]
+)
+def test_a_success_must_find_its_value_the_newest(script, later, is_deleted, expected):
+    first = script.deliver(script.begin(Write("/k", "A")), status=503)
+    second = script.deliver(script.begin(Write("/k", later)))
+    if is_deleted:
+        script.write(first.write.place, None, old_id=second.memory_id)
+    retry = script.join(first.write, first)
+    retry.status, retry.succeeded, retry.memory_id = 201, True, first.memory_id
 
-    assert script.verdict() == {expected: 1}
+    assert script.verdict()["stale success"] == expected
 
 
 @pytest.mark.parametrize(
@@ -244,9 +242,9 @@ def test_records_must_stand_in_the_order_of_their_writes(script):
     assert script.verdict() == {"out of order": 2, "wrong last value": 1}
 
 
-@pytest.mark.parametrize(("repeated", "expected"), [("AB", 0), ("A", 2)])
+@pytest.mark.parametrize(("repeated", "expected"), [("CA", 0), ("A", 2)])
 def test_a_repeat_may_land_before_later_writes_only_in_a_replay(script, repeated, expected):
-    firsts = {content: script.begin(Write("/k", content, agent=SCHEDULER)) for content in "ABC"}
+    firsts = {content: script.begin(Write("/k", content)) for content in "ABC"}
     for call in firsts.values():
         script.record(call, State.PENDING)
         call.ended, call.status = script.tick(), 503

@@ -11,8 +11,6 @@ FIRST_SEED = {
     "the publishing of changes": 38,
     "a change's wait for its key": 15,
     "the order per key": 69,
-    "the recognition of a replay": 15,
-    "the withdrawal of that rewrite": 15,
     "the look for a change's target": 3,
     "a change's deadline": 8,
     "the POST that finishes a PUT": 4,

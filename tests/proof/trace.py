@@ -1,7 +1,6 @@
 """A finished history, indexed: which call, entry and send each of DuckBrain's lines stems from."""
 
 import math
-from itertools import pairwise
 
 
 class Groups(dict):
@@ -56,22 +55,6 @@ class Trace:
     def reads_for(self, write):
         """When DuckBrain served a read that would have shown whether this write had happened."""
         return self.history.looks[write.place] + self.history.asked[write.old_id]
-
-    def replays_from(self, place):
-        """When a caller had replayed two of the key's failed values in order, before either had landed."""
-        calls, landed = (
-            self.calls_at[place],
-            {line.content: line.at for line in reversed(self.lines_at[place])},
-        )
-        for at, pair in enumerate(pairwise(calls)):
-            first, second = pair
-            if (
-                all(call.entry_id in {earlier.entry_id for earlier in calls[:at]} - {None} for call in pair)
-                and all(landed.get(call.write.content, math.inf) > second.ended for call in pair)
-                and first.entry_id < second.entry_id
-            ):
-                return second.ended
-        return math.inf
 
     def is_traced(self, line):
         return line.send is not None and line.send.tag in self.calls

@@ -38,7 +38,6 @@ EXTRAS = {
     "two callers of one value": 0.03,
     "tireless caller": 0.02,
     "hanging namespace": 0.01,
-    "callers that look alike": 0.5,
     "pause": 0.15,
     "bypassing writer": 0.2,
     "spooling caller": 0.1,

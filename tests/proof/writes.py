@@ -3,9 +3,6 @@
 import json
 from dataclasses import dataclass, field, replace
 
-# It has its key to itself, and replays what failed in order.
-SCHEDULER = "scheduler"
-
 
 @dataclass(eq=False)
 class Write:
@@ -20,8 +17,6 @@ class Write:
     # The record to replace or remove.
     old_id: str | None = None
     by_mcp: bool = False
-    # Its `User-Agent`. Without one, each request has another.
-    agent: str | None = None
 
     @property
     def method(self):

@@ -1,0 +1,41 @@
+"""What `proxy.delivery.repeats` asks about the open entries of one key."""
+
+from outbox.entry import Entry
+from outbox.queries import IS_OPEN, SHARES_QUEUE, Topic
+
+_OTHERS = f"entries AS e INDEXED BY queues WHERE {IS_OPEN} AND {SHARES_QUEUE} AND id != :id"
+
+
+def _of(entry: Entry, **more: object) -> dict[str, object]:
+    return {"id": entry.id, "key": entry.key, "namespace": entry.namespace, **more}
+
+
+class Queues(Topic):
+    def last_repeated(self, entry: Entry) -> float | None:
+        """When a request that has had no success last asked for the entry, if it was asked for twice."""
+        at: float | None = self._value(
+            """SELECT max(at) FROM credits WHERE entry_id = :id AND (
+                :repeat_of OR EXISTS (SELECT 1 FROM history WHERE entry_id = :id AND action = 'repeat'))""",
+            {"id": entry.id, "repeat_of": entry.repeat_of},
+        )
+        return at
+
+    def others_can_wait(self, entry: Entry, *, since: float) -> bool:
+        """Whether the key's other open entries are all unsent POSTs of its credential that nobody waits for.
+
+        A request from before `since` is not waiting, whatever a crash has left of it.
+        """
+        return not self._value(
+            f"""SELECT 1 FROM {_OTHERS} AND (
+                first_sent_at IS NOT NULL OR operation != 'create' OR credential_id != :credential_id
+                OR EXISTS (SELECT 1 FROM credits WHERE entry_id = e.id AND is_waiting AND at > :since))
+            LIMIT 1""",
+            _of(entry, credential_id=entry.credential_id, since=since),
+        )
+
+    def unsent(self, entry: Entry, *, origin: str) -> list[Entry]:
+        """The key's other open entries of that origin that have not gone out, in their order."""
+        return self._entries(
+            f"{_OTHERS} AND origin = :origin AND first_sent_at IS NULL ORDER BY position",
+            _of(entry, origin=origin),
+        )
