@@ -4,11 +4,13 @@ import asyncio
 import json
 import re
 import shlex
+from functools import partial
 
 from aiohttp import web
 from click.testing import CliRunner
 
 from proxy.cli import main
+from proxy.server.page import views
 
 
 class Receiver:
@@ -46,7 +48,9 @@ class Receiver:
 
 
 async def status(rig):
-    return (await rig.request("GET", "/_proxy/status")).json
+    """As `/_proxy/status` gives it to someone who may see all of it."""
+    view = partial(views.status, outbox=rig.outbox.path, by=rig.proxy.monitor.diagnosis())
+    return json.loads(json.dumps(await rig.outbox.read(view)))
 
 
 async def findings(rig):
