@@ -78,18 +78,22 @@ def _lay_out(folder: Path, records: int, *, singly: int = 0) -> None:
 
 def _confirm(outbox: Path, namespace: str, records: int) -> None:
     """Entries for those records: in bulk, but through the real schema and its triggers."""
+    numbered = enumerate(_served(namespace, records), start=1)
     with closing(Database(outbox)) as database:
-        db, insert = database.connection, f"INSERT INTO entries ({COLUMNS}) VALUES"
+        db = database.connection
         db.execute("BEGIN")
-        for number, served in enumerate(_served(namespace, records), start=1):
-            at, answer = time_of(served["timestamp"]) or 0.0, orjson.dumps(served)
-            body = orjson.dumps({name: served[name] for name in ("key", "domain", "content", "attributes")})
-            entry = Entry(State.POSTED, namespace, served["key"], at, at, number, position=number)
-            entry = entry._replace(size=len(body), memory_id=served["id"], first_sent_at=at, stored_at=at)
-            db.execute(f"{insert} ({', '.join('?' * len(entry))})", entry)
-            db.execute("""INSERT INTO requests VALUES (?, '["/api/memories", []]', ?)""", (number, body))
-            db.execute("INSERT INTO receipts VALUES (?, '[201, []]', ?)", (number, answer))
-            db.execute("UPDATE entries SET state = 'confirmed' WHERE id = ?", [number])
+        while batch := list(islice(numbered, 200)):
+            values: list[object] = []
+            for number, served in batch:
+                at = time_of(served["timestamp"]) or 0.0
+                entry = Entry(State.POSTED, namespace, served["key"], at, at, number, position=number)
+                values += entry._replace(memory_id=served["id"], first_sent_at=at, stored_at=at)
+            marks = ", ".join([f"({', '.join('?' * len(Entry._fields))})"] * len(batch))
+            db.execute(f"INSERT INTO entries ({COLUMNS}) VALUES {marks}", values)
+            bodies = [(number, orjson.dumps(served)) for number, served in batch]
+            db.executemany("""INSERT INTO requests VALUES (?, '["/api/memories", []]', ?)""", bodies)
+            db.executemany("INSERT INTO receipts VALUES (?, '[201, []]', ?)", bodies)
+            db.execute("UPDATE entries SET state = 'confirmed' WHERE id >= ?", [batch[0][0]])
         db.execute("COMMIT")
 
 

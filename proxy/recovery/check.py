@@ -242,6 +242,7 @@ class Checker:
         if changes:
             await self.outbox.write(claim, synced=False)
         for change, ids in changes:
+            ids.sort()  # so that each transaction touches few pages
             for start in range(0, len(ids), self.pace.batch):
                 await self.pace.write(
                     self.outbox, partial(_apply, change, ids[start : start + self.pace.batch])
