@@ -237,7 +237,7 @@ class Records(Topic):
 
     def has_sound(self, since: float = -1e308, until: float = 1e308) -> bool:
         """Whether DuckBrain is thought to serve any record that it stored between these times."""
-        sql = f"""SELECT 1 FROM records WHERE is_spare IN (0, 1) AND stored_at > ? AND stored_at < ?
+        sql = f"""SELECT 1 FROM records WHERE stored_at > ? AND stored_at < ?
             AND verdict IS NULL AND {STANDING} LIMIT 1"""
         return bool(self._value(sql, [since, until]))
 

@@ -13,9 +13,9 @@ _MAY_GO = f"""(target_id IS NULL OR NOT EXISTS (
     SELECT 1 FROM entries INDEXED BY entries_by_memory_id
     WHERE memory_id = e.target_id AND operation != 'remove' AND e.state != 'rejected'))
 AND (state != 'confirmed'
+    OR EXISTS ({_SAME_KEY} AND namespace = e.namespace AND position > e.position AND state = 'confirmed')
     OR NOT EXISTS ({_SAME_KEY} AND namespace IN (e.namespace, '') AND position < e.position
-        AND state NOT IN ('confirmed', 'discarded'))
-    OR EXISTS ({_SAME_KEY} AND namespace = e.namespace AND position > e.position AND state = 'confirmed'))"""
+        AND state NOT IN ('confirmed', 'discarded')))"""
 
 
 class Room(Rows):
@@ -50,8 +50,10 @@ class Room(Rows):
         """An entry that a problem names stays, or the problem would end with nothing mended."""
         rows = self._rows(
             f"""SELECT id FROM entries AS e INDEXED BY entries_by_age
-            WHERE created_at < :before AND updated_at < :before AND state IN {_FINISHED} AND {_MAY_GO}
-            AND NOT EXISTS (SELECT 1 FROM named WHERE entry_id = e.id AND code != 'writes_refused')
+            WHERE created_at < :before AND updated_at < :before AND state IN {_FINISHED}
+            AND NOT EXISTS (SELECT 1 FROM records WHERE entry_id = e.id AND verdict != 'written_off')
+            AND NOT EXISTS (SELECT 1 FROM troubles WHERE entry_id = e.id AND code != 'writes_refused')
+            AND {_MAY_GO}
             ORDER BY created_at LIMIT :limit""",
             {"before": finished_before, "limit": limit},
         )

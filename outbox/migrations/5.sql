@@ -28,7 +28,7 @@ CREATE TABLE records (
 
 CREATE INDEX records_by_key ON records (namespace, key, stored_at);
 CREATE INDEX records_by_namespace ON records (namespace);
-CREATE INDEX records_by_age ON records (is_spare, stored_at);
+CREATE INDEX records_by_age ON records (is_spare, stored_at) WHERE entry_id IS NULL;
 CREATE INDEX records_by_entry ON records (entry_id) WHERE entry_id IS NOT NULL;
 CREATE INDEX records_by_rewrite ON records (rewrite_id) WHERE rewrite_id IS NOT NULL;
 CREATE INDEX records_by_verdict ON records (verdict, namespace) WHERE verdict IS NOT NULL;
