@@ -66,6 +66,13 @@ class Expected(NamedTuple):
         return self.deleted_at is None and not self.restored_as and self.verdict != Verdict.WRITTEN_OFF
 
     @property
+    def condition(self) -> str | None:
+        """What has befallen it, in the words of `recover`. None if nothing has, or it was deleted."""
+        if self.verdict:
+            return "came_back" if self.verdict == Verdict.RETURNED else self.verdict
+        return "restored" if (self.restored_at or self.restored_as) and self.deleted_at is None else None
+
+    @property
     def keys_of_tick(self) -> set[str]:
         """Empty unless it is a backfill."""
         return {self.key, *json.loads(self.tick_keys)} if self.tick_keys else set()
@@ -125,6 +132,11 @@ class Records(Topic):
 
     def of_entries(self, entry_ids: Sequence[int]) -> list[Expected]:
         return self._records("WHERE entry_id IN (SELECT value FROM json_each(?))", [json.dumps(entry_ids)])
+
+    def conditions(self, entries: Iterable[Entry]) -> dict[int, str]:
+        """By entry id, for those of the entries whose record has one."""
+        records = self.of_entries([each.id for each in entries])
+        return {each.entry_id: each.condition for each in records if each.entry_id and each.condition}
 
     def called(self, name: str) -> Expected | None:
         """The record that an entry's id or a memory id names."""

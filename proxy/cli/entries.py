@@ -1,7 +1,7 @@
 """`outbox list`, `show` and `export`."""
 
 import base64
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import click
 
 from outbox.entry import Entry, Event, Request
 from outbox.listing import Filter
+from outbox.records import Records
 from proxy.cli import values
 from proxy.cli.config import with_outbox
 from proxy.cli.output import Failure, as_json_text, describe, inspecting, json_option, table
@@ -35,20 +36,28 @@ def list_entries(*, wanted: Filter, limit: int | None, everything: bool, outbox:
     with inspecting(outbox) as queries:
         ids = queries.newest_ids(wanted, limit + 1) if limit else []
         entries = queries.among(ids[-limit:], wanted) if limit else queries.matching(wanted)
-        (_print_array if as_json else _print_table)(entries)
+        (_print_array if as_json else _print_table)(_with_conditions(Records(queries), entries))
     if limit and len(ids) > limit:
         click.echo(f"Only the newest {limit} are shown; --all shows every match.", err=True)
 
 
-def _print_array(entries: Iterable[Entry]) -> None:
+def _with_conditions(records: Records, entries: Iterable[Entry]) -> Iterator[tuple[Entry, str | None]]:
+    """Each entry, and what has befallen its record."""
+    rest = iter(entries)
+    while page := list(islice(rest, 200)):
+        conditions = records.conditions(page)
+        yield from ((each, conditions.get(each.id)) for each in page)
+
+
+def _print_array(entries: Iterable[tuple[Entry, str | None]]) -> None:
     opener = "["
-    for entry in entries:
-        click.echo(f"{opener}\n{as_json_text(describe(entry))}", nl=False)
+    for entry, condition in entries:
+        click.echo(f"{opener}\n{as_json_text(describe(entry) | {'record': condition})}", nl=False)
         opener = ","
     click.echo("[]" if opener == "[" else "\n]")
 
 
-def _print_table(entries: Iterable[Entry]) -> None:
+def _print_table(entries: Iterable[tuple[Entry, str | None]]) -> None:
     rows = (
         [
             str(each.id),
@@ -56,9 +65,9 @@ def _print_table(entries: Iterable[Entry]) -> None:
             age(each.created_at),
             each.namespace or "-",
             each.key or "-",
-            each.cause or "",
+            "; ".join(filter(None, [condition and f"record {condition.replace('_', ' ')}", each.cause])),
         ]
-        for each in entries
+        for each, condition in entries
     )
     heading = [["ID", "STATE", "AGE", "NAMESPACE", "KEY", "CAUSE"]]
     while page := list(islice(rows, 1000)):
@@ -86,16 +95,17 @@ def show(*, name: str, namespace: str | None, outbox: Path, as_json: bool) -> No
         entry, *others = found[: _OTHERS_NAMED + 1]
         has_more = len(found) > _OTHERS_NAMED + 1
         request, history = queries.request(entry.id), queries.history(entry.id)
+        record = {"record": Records(queries).conditions([entry]).get(entry.id)}
 
     if as_json:
         earlier = {"earlier": [other.id for other in others], "has_more_earlier": has_more}
-        click.echo(as_json_text(_in_full(entry, request, history) | earlier))
+        click.echo(as_json_text(_in_full(entry, request, history) | record | earlier))
         return
     from proxy.duckbrain.dialects import dialect_of
     from proxy.operating.content import readable_json
 
     method = dialect_of(request.target, entry.operation).method
-    facts = describe(entry) | {"request": f"{method} {request.target}"}
+    facts = describe(entry) | record | {"request": f"{method} {request.target}"}
     rows = [[label.replace("_", " "), str(value)] for label, value in facts.items() if value is not None]
     click.echo(table(rows))
     body = body_text(request)

@@ -7,7 +7,7 @@ a start, when DuckBrain has been away or has restarted, once any loss is found, 
 import asyncio
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -109,11 +109,13 @@ class Rounds:
         self._checked.clear()
         self._wake.set()
 
-    async def recover(self, scope: Scope, *, apply: bool) -> Outcome:
+    async def recover(self, scope: Scope, *, apply: bool, namespaces: Sequence[str] = ()) -> Outcome:
         """As the command does, for an operator who waits. It repairs no file. Raises `OutboxError`."""
         checker = Checker(self._outbox, self._source, Pace(rest=1, batch=500))
         scope = scope._replace(copy=apply and self._settings.copy)
-        return await Recovery(checker, lambda name: Rewriter(self._writer(name))).run(scope, apply=apply)
+        return await Recovery(checker, lambda name: Rewriter(self._writer(name))).run(
+            scope, apply=apply, namespaces=namespaces
+        )
 
     async def has_loss(self, namespace: str) -> bool:
         """Asked before a backfill, which must wait until the namespace's losses are settled."""

@@ -4,7 +4,7 @@ A record goes back into the store where that is writable, since it then keeps it
 key's values. Over HTTP it would become its key's newest, so that way is taken only where it buries nothing.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from outbox.checks import Loss
@@ -16,6 +16,7 @@ from proxy.recovery.survey import Finding, Remedy, Scope, Survey
 NEEDS_NAMING = "its namespace no longer exists, which somebody may have meant"
 NEEDS_STORE = "over HTTP it would bury a later value of its key, so it needs DuckBrain's store, writable"
 NEEDS_EITHER = "DuckBrain can't be reached, and its store can't be written"
+NOT_AS_SHOWN = "it can no longer be restored in the way that the preview showed"
 NEEDS_DELETE = "its deletion needs DuckBrain's store, writable, or else a DELETE"
 
 
@@ -60,8 +61,14 @@ def plan(survey: Survey, scope: Scope, *, loss: str | None, is_writable: bool) -
     # A deleted record goes back with its tombstone, so that no backup revives it and its key stays listed.
     # But only along with a loss: if it alone is missing, somebody may have scrubbed it from the files.
     if not scope.named and any(each.remedy is Remedy.RESTORE for each in planned):
-        return [each._replace(remedy=Remedy.RESTORE) if _is_erased(each) else each for each in planned]
-    return planned
+        planned = [each._replace(remedy=Remedy.RESTORE) if _is_erased(each) else each for each in planned]
+    return planned if scope.only is None else [_if_shown(each, scope.only) for each in planned]
+
+
+def _if_shown(finding: Finding, shown: Mapping[int, str]) -> Finding:
+    if finding.remedy in (None, shown.get(finding.record.id)):
+        return finding
+    return finding._replace(remedy=None, obstacle=NOT_AS_SHOWN)
 
 
 def _is_erased(finding: Finding) -> bool:

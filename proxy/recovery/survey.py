@@ -6,7 +6,7 @@ judged, and the removals are read after it, so they cover all that it shows.
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -43,6 +43,8 @@ class Scope(NamedTuple):
     copy: bool = False
     # Store no verdict. What an operator names or forces in a dry run is not yet their word.
     is_trial: bool = False
+    # What a preview has shown: rows, each with its remedy. Nothing else is done. This is nobody's word.
+    only: Mapping[int, str] | None = None
 
 
 class Remedy(StrEnum):

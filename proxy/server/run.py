@@ -29,6 +29,7 @@ from proxy.server.page.gate import Gate
 from proxy.server.page.links import published
 from proxy.server.page.mending import Mender
 from proxy.server.page.outages import marking_outages
+from proxy.server.page.recovering import Recoverer
 from proxy.server.page.routes import Page, Urls
 from proxy.server.reloading import Reloader, keep_for_diagnosis
 from proxy.server.scrubber import scrubbing
@@ -88,7 +89,9 @@ async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIt
 
         gate = Gate(settings.admin_token, driver.courier.link.is_keyless)
         page = Page(outbox, gate, monitor, watchers, driver.courier.link)
-        console = Console(page, Mender(settings.outbox, settings.policy, secret))
+        recoverer = Recoverer(outbox, rounds, secret)
+        stack.push_async_callback(recoverer.stop)
+        console = Console(page, Mender(settings.outbox, settings.policy, secret), recoverer)
         console_url = await _serve_console(stack, console, settings)
         await stack.enter_async_context(marking_outages(outbox, driver.courier.link))
 

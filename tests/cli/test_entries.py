@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from outbox.records import Records, Verdict
 from outbox.states import State
 from tests.entries import REQUEST, add
 
@@ -140,3 +141,20 @@ def test_content_that_its_json_escapes_is_shown_as_text(run, edits):
 
     assert f"\nContent\n{content[:-4]}\\x1b[2J\n\nBody\n" in run("outbox", "show", 1).stdout
     assert "Content" not in run("outbox", "show", 2).stdout
+
+
+def test_an_entry_says_what_has_befallen_its_record(run, shown, edits):
+    records = Records(edits)
+    for number, verdict in enumerate(
+        [Verdict.LOST, Verdict.UNCLEAR, Verdict.WRITTEN_OFF, None, None], start=1
+    ):
+        add(edits, State.CONFIRMED, f"/tick/{number}")
+        records.keep_verdict([number], verdict, "a_reason", "a cause")
+    records.note_restored([4], at=time.time())
+
+    listed = json.loads(run("outbox", "list", "--json").stdout)
+
+    assert [each["record"] for each in listed] == ["lost", "unclear", "written_off", "restored", None]
+    assert run("outbox", "list").stdout.splitlines()[3].endswith("/tick/3  record written off")
+    assert shown("1")["record"] == "lost"
+    assert ["record", "restored"] in map(str.split, run("outbox", "show", "4").stdout.splitlines())

@@ -1,6 +1,8 @@
 """What the tests of the console share."""
 
+import html
 import json
+import re
 
 from axe_playwright_python.base import AXE_SCRIPT
 from playwright.async_api import expect
@@ -9,11 +11,40 @@ from outbox.entry import Request
 from outbox.states import State
 from proxy.server.page.links import signer_of
 from tests.entries import add
-from tests.harness import narration
+from tests.harness import Caller, narration
 
 
 def sign_in_link(rig):
     return signer_of(rig.outbox.path).link()
+
+
+class Operator(Caller):
+    cookie = ""
+
+    async def sign_in(self, link):
+        answer = await self.request("GET", link.removeprefix(self.url))
+        self.cookie = answer.headers.get("Set-Cookie", "").partition(";")[0]
+        return answer
+
+    async def get(self, name=""):
+        return await self.request("GET", f"/_proxy/{name}", headers={"Cookie": self.cookie})
+
+    async def text(self, name=""):
+        return html.unescape((await self.get(name)).body.decode())
+
+    async def field(self, name, page=""):
+        return re.findall(rf'name="{name}" value="(.*?)"', await self.text(page))
+
+    async def act(self, verb, headers=(), **form):
+        form.setdefault("form_token", (await self.field("form_token"))[0])
+        headers = {"Cookie": self.cookie, **dict(headers)}
+        return await self.request("POST", f"/_proxy/{verb}", data=form, headers=headers)
+
+
+async def signed_in(rig):
+    operator = Operator(rig.session, rig.proxy.console_url)
+    await operator.sign_in(sign_in_link(rig))
+    return operator
 
 
 def request_for(key, content="a narration"):

@@ -12,40 +12,23 @@ from outbox.states import State
 from proxy.cli import main
 from proxy.server.page import links, mending, sessions
 from tests.harness import Caller, Rig
-from tests.page.helpers import park, plant, sign_in_link
+from tests.page.helpers import Operator, park, plant, sign_in_link, signed_in
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
-VERBS = ["retry", "force", "discard", "ack", "pause", "resume", "backfill", "census"]
-
-
-class Operator(Caller):
-    cookie = ""
-
-    async def sign_in(self, link):
-        answer = await self.request("GET", link.removeprefix(self.url))
-        self.cookie = answer.headers.get("Set-Cookie", "").partition(";")[0]
-        return answer
-
-    async def get(self, name=""):
-        return await self.request("GET", f"/_proxy/{name}", headers={"Cookie": self.cookie})
-
-    async def text(self, name=""):
-        return html.unescape((await self.get(name)).body.decode())
-
-    async def field(self, name, page=""):
-        return re.findall(rf'name="{name}" value="(.*?)"', await self.text(page))
-
-    async def act(self, verb, headers=(), **form):
-        form.setdefault("form_token", (await self.field("form_token"))[0])
-        headers = {"Cookie": self.cookie, **dict(headers)}
-        return await self.request("POST", f"/_proxy/{verb}", data=form, headers=headers)
-
-
-async def signed_in(rig):
-    operator = Operator(rig.session, rig.proxy.console_url)
-    await operator.sign_in(sign_in_link(rig))
-    return operator
+VERBS = [
+    "retry",
+    "force",
+    "discard",
+    "ack",
+    "pause",
+    "resume",
+    "backfill",
+    "census",
+    "check",
+    "restore",
+    "write-off",
+]
 
 
 async def states(rig):

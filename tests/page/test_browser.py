@@ -12,6 +12,7 @@ from outbox.states import Move, State
 from tests.delivery.helpers import KEY_ONE, abandon, begin_outage, contents
 from tests.entries import make_move
 from tests.page.helpers import check, fits, park, plant, press, refresh, sign_in_link, tab_to, type_in, unfold
+from tests.recovery.helpers import lose_one
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -378,3 +379,23 @@ async def test_five_thousand_ticks_fit_a_phone_and_hide_no_gap(h3, open_tab):
     await expect(tab.locator(".legend li")).to_have_text(["4,998 present", "! 1 missing", "? 1 misfiled"])
     assert await tab.locator("meta[http-equiv=refresh]").count() == 1
     assert await fits(tab)
+
+
+async def test_a_loss_is_found_written_off_and_restored_by_keyboard(rig, brain, open_tab):
+    brain.reported_root = str(brain.root)
+    lost = await lose_one(rig, brain)
+    tab = await open_tab("/_proxy/", signed_in=True)
+
+    await press(tab, "Check now")
+    await expect(tab.locator("h1")).to_have_text("Records are amiss: 2 records checked.")
+    await press(tab, "Entry 2", "link")
+    await press(tab, "Write off…", "link")
+    await check(tab)
+    await tab.get_by_label("I accept the loss").check()
+    await press(tab, "Write off 1 record")
+    await press(tab, "Restore…", "link")
+    await tab.get_by_label("Nobody deleted this on purpose").check()
+    await press(tab, "Restore 1 record")
+
+    await expect(tab.locator("h1")).to_have_text("Restored: 1 record.")
+    assert ([each["id"] for each in brain.records("h3", "/lost")], tab.faults) == ([lost], [])

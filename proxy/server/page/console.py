@@ -21,6 +21,7 @@ from proxy.server.page import links, rendering, sessions
 from proxy.server.page.gate import COOKIE
 from proxy.server.page.links import ROOT, Signer
 from proxy.server.page.mending import MOST, Mender, can_be_mended
+from proxy.server.page.recovering import RESTORE, ROWS, WRITE_OFF, Recoverer, Target
 from proxy.server.page.routes import Page, Visit, is_entry
 from proxy.server.page.search import BadInput, Search, cursor, number
 from proxy.server.page.sessions import Outcome, Session, Sessions
@@ -40,11 +41,12 @@ _SPENT = f"That link has been used, is over {links.LIFE // 60} minutes old, or i
 
 
 class Console:
-    def __init__(self, page: Page, mender: Mender) -> None:
+    def __init__(self, page: Page, mender: Mender, recoverer: Recoverer) -> None:
         self.signer = Signer("", secrets.token_urlsafe())
         self._page = page
         self._gate = page.gate
         self._mender = mender
+        self._recoverer = recoverer
         self._sessions = Sessions(self.signer)
         # A browser keeps cookies by host and not by port, and one machine may run several proxies.
         self._cookie = COOKIE + secrets.token_hex(4)
@@ -85,7 +87,11 @@ class Console:
 
         visit = Visit(request, name, sees_content=True, session=session)
         if not is_post:
-            own = self._entry if is_entry(name) else self._preview if name == "preview" else None
+            if name in (RESTORE, WRITE_OFF):
+                return await self._recover(visit, None)
+            own = (
+                self._entry if is_entry(name) else {"preview": self._preview, "recovery": self._job}.get(name)
+            )
             return await self._page.show(visit, own)
         if not _is_ours(request, form, session):
             return rendering.html(403, "notice", _FORGED)
@@ -94,6 +100,8 @@ class Console:
             response = rendering.redirect(ROOT)
             response.del_cookie(self._cookie, path=ROOT)
             return response
+        if name in ("check", RESTORE, WRITE_OFF):
+            return await self._recover(visit, form)
         return await self._act(visit, session, form)
 
     def _sign_in(self, request: web.Request, form: Form, *, is_signed_in: bool) -> web.Response:
@@ -119,7 +127,7 @@ class Console:
 
     async def _entry(self, visit: Visit) -> tuple[str, View]:
         template, view = await self._page.entry(visit)
-        if can_be_mended(view["entry"], is_amiss=bool(view["amiss"])):
+        if can_be_mended(view["entry"]):
             view["plans"] = await asyncio.to_thread(self._mender.plans_for, view["entry"].id)
         return template, view
 
@@ -134,6 +142,23 @@ class Console:
             self._mender.plan, query.get("action", ""), picked, wanted, after=after
         )
         return "preview", {"plan": plan, "search": search, "picked": picked, "most": MOST, "refreshes": False}
+
+    async def _recover(self, visit: Visit, form: Form | None) -> web.Response:
+        """Leads to the page of a job. Only a form can carry one out."""
+        try:
+            if form is None:
+                job = await self._recoverer.preview(visit.name, Target.of(visit.request.query))
+            elif visit.name == "check":
+                job = await self._recoverer.preview(RESTORE, Target())
+            else:
+                job = await self._recoverer.carry_out(form.get("job", ""), has_word=bool(form.get("word")))
+        except (BadInput, NotFound) as error:
+            return await self._page.trouble(visit, error)
+        return rendering.redirect(f"{ROOT}recovery?job={job.token}")
+
+    async def _job(self, visit: Visit) -> tuple[str, View]:
+        job = self._recoverer.job(visit.request.query.get("job", ""))
+        return "recovery", {"job": job, "rows": ROWS, "refreshes": job.is_running}
 
     async def _act(self, visit: Visit, session: Session, form: Form) -> web.Response:
         try:

@@ -122,6 +122,14 @@ class Mender:
         if verb == "force":
             left |= {each.id: "it is still open" for each in entries.values() if each.is_open}
 
+        if verb == "ack":  # that would write its record off, which has a preview and a warning of its own
+            why = "its record is amiss; restore it or write it off, from its page or its finding"
+            left |= {
+                each.id: why
+                for each in entries.values()
+                if each.state is State.CONFIRMED and each.id not in left
+            }
+
         accepted = {each: edits.room_for(each)[2] for each in {e.credential_id for e in entries.values()}}
         offers = [
             Offer(each, each.id in keyless, each.origin == "caller" and not accepted[each.credential_id])
@@ -134,8 +142,8 @@ class Mender:
         return Plan(verb, offers, by_reason, by_reason.get(_WITHOUT_FLAGS[NEEDS_FORCE], []))
 
 
-def can_be_mended(entry: Entry, *, is_amiss: bool) -> bool:
-    return is_amiss or entry.state not in (State.CONFIRMED, State.DISCARDED)
+def can_be_mended(entry: Entry) -> bool:
+    return entry.state not in (State.CONFIRMED, State.DISCARDED)
 
 
 def _versions(shown: Sequence[str]) -> Iterator[tuple[int, int | None]]:

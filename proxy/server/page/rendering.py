@@ -92,7 +92,12 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"root": ROOT, "url": _url, "legend": views.LEGEND, "meanings": views.MEANINGS}
+    environment.globals |= {
+        "root": ROOT,
+        "url": _url,
+        "legend": views.LEGEND,
+        "meanings": views.MEANINGS | views.CONDITIONS,
+    }
     environment.filters |= {
         "age": words.age,
         "count_of": words.count_of,

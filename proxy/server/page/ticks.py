@@ -8,6 +8,7 @@ from multidict import MultiMapping
 
 from outbox.entry import Entry
 from outbox.queries import Queries
+from outbox.records import Records
 from outbox.store import Outbox
 from outbox.watched import Gap, Lasting
 from proxy.delivery.failures import NoVerdict
@@ -51,6 +52,7 @@ class Ticks:
             known = (cell.status for cell in tally.cells(wanted, 1) if cell.first == wanted)
             tick = tick._replace(status=next(known, None))
         namespace, backfill = watcher.watch.project.namespace, tick.backfill
+        entries = await self._outbox.read(partial(_entries_of, tick=tick, namespace=namespace))
         return await self._last_census(query) | {
             "tick": tick,
             "neighbours": {
@@ -58,7 +60,8 @@ class Ticks:
                 "Next tick": tally and tally.beside(wanted, 1),
                 "Next gap": tally and next((gap.tick for gap in tally.gaps() if gap.tick > wanted), None),
             },
-            "entries": await self._outbox.read(partial(_entries_of, tick=tick, namespace=namespace)),
+            "entries": entries,
+            "conditions": await self._outbox.read(lambda queries: Records(queries).conditions(entries)),
             "records": [(each, with_content and readable(each.fields)) for each in tick.records],
             "backfill": backfill
             and readable({"content": backfill.content, "attributes": backfill.attributes}),

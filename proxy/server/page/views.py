@@ -51,6 +51,14 @@ MEANINGS = {
     State.PARKED: "stuck until an operator decides",
     State.DISCARDED: "given up by an operator",
 }
+# What can befall the record of a confirmed entry.
+CONDITIONS = {
+    "lost": "confirmed, but DuckBrain has lost its record since",
+    "unclear": "confirmed, but DuckBrain no longer serves its record",
+    "came_back": "its record was deleted, and is served again",
+    "written_off": "its record is gone, and that was accepted",
+    "restored": "its record was missing, and is back",
+}
 
 
 class NotFound(Exception):
@@ -70,7 +78,7 @@ def overview(queries: Queries, *, outbox: Path, by: Diagnose | None = None) -> V
     diagnosis = _diagnosis(queries, outbox, by)
     projects = sorted(diagnosis.projects, key=_worst_first)
     still_open = [entry for state in OPEN for entry in queries.some(state, _UNFINISHED_ROWS)]
-    counts = queries.counts()
+    counts, finished = queries.counts(), queries.latest_finished(_FINISHED_ROWS)
     return {
         "diagnosis": diagnosis,
         "counts": counts,
@@ -83,7 +91,8 @@ def overview(queries: Queries, *, outbox: Path, by: Diagnose | None = None) -> V
         "parked": queries.some(State.PARKED, _UNFINISHED_ROWS),
         "open": sorted(still_open, key=lambda entry: entry.id)[:_UNFINISHED_ROWS],
         "open_count": sum(counts[state] for state in OPEN),
-        "finished": queries.latest_finished(_FINISHED_ROWS),
+        "finished": finished,
+        "conditions": Records(queries).conditions(finished),
     }
 
 
@@ -116,8 +125,10 @@ def entries(
     elif wanted is not None:
         ids = queries.newest_ids(wanted, _PAGE_ROWS + 1, before=before)
         ids, has_newer, has_older = ids[-_PAGE_ROWS:], before is not None, len(ids) > _PAGE_ROWS
+    listed = list(queries.among(ids, wanted or Filter()))[::-1]
     return {
-        "entries": list(queries.among(ids, wanted or Filter()))[::-1],
+        "entries": listed,
+        "conditions": Records(queries).conditions(listed),
         "newer": ids[-1] if ids and has_newer else None,
         "older": ids[0] if ids and has_older else None,
         "counts": queries.counts(),
@@ -134,12 +145,15 @@ def entry(queries: Queries, *, entry_id: int, with_content: bool) -> View | None
     of_key = (
         queries.named(found.key, namespace=found.namespace or None, limit=_OTHER_WRITES) if found.key else []
     )
+    record = Records(queries).of_entry(found)
     return {
         "entry": found,
         "method": dialect_of(request.target, found.operation).method,
         "history": history[-_EVENTS:],
         "has_earlier": len(history) > _EVENTS,
-        "amiss": record if (record := Records(queries).of_entry(found)) and record.is_amiss else None,
+        # For a removal, that is the record which it removed.
+        "record": record if record and record.condition else None,
+        "conditions": Records(queries).conditions([found, *of_key]),
         "others": [each for each in of_key if each.id != entry_id and each.key == found.key],
         "is_replaced": found.state in (State.PARKED, State.REJECTED) and queries.is_overtaken(found),
         "request": request if with_content else None,
