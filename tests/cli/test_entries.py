@@ -155,6 +155,6 @@ def test_an_entry_says_what_has_befallen_its_record(run, shown, edits):
     listed = json.loads(run("outbox", "list", "--json").stdout)
 
     assert [each["record"] for each in listed] == ["lost", "unclear", "written_off", "restored", None]
-    assert run("outbox", "list").stdout.splitlines()[3].endswith("/tick/3  record written off")
+    assert run("outbox", "list").stdout.splitlines()[3].endswith("/tick/3  record written off; a cause")
     assert shown("1")["record"] == "lost"
     assert ["record", "restored"] in map(str.split, run("outbox", "show", "4").stdout.splitlines())
