@@ -92,9 +92,8 @@ class _Life(Life):
         super().__init__(world)
         self.reader = sqlite3.connect(f"{world.path.as_uri()}?mode=ro", uri=True, factory=_Reader)
 
-    def end(self):
-        super().end()
-        sqlite3.Connection.close(self.reader)
+        cut_power = self.disk.cut_power
+        self.disk.cut_power = lambda: (sqlite3.Connection.close(self.reader), cut_power())
 
     def run(self, coroutine):
         """As part of this life, which a power cut ends."""
@@ -162,7 +161,6 @@ class World:
             (periodic, "Checker", partial(Checker, now=self.now)),
             (periodic, "stamp_of", _stamp),
             (index, "stamp_of", _stamp),
-            (reader, "_open", lambda _: self.life.reader),
             (locate, "candidates", lambda *_: []),
             (restore, "is_writable", lambda folder: _CHECK.get()[1] == WRITABLE and is_writable(folder)),
             (restore, "add", partial(self._add_to_store, restore.add)),
@@ -217,7 +215,8 @@ class World:
             if life.is_over:
                 return
             try:
-                result = work()
+                with patch.object(reader, "_open", lambda _: life.reader):
+                    result = work()
             except asyncio.CancelledError:
                 result = None
             except Exception as error:
