@@ -75,6 +75,9 @@ NAMED = Reason("named", Fate.LOST, "an operator has said that it is lost")
 ON_DISK = Reason("on_disk", Fate.UNCLEAR, "it is in the store, but DuckBrain does not serve it")
 UNANSWERED = Reason("unanswered", Fate.UNCLEAR, "a caller asked to remove it, and got no clear answer")
 MAYBE_DELETED = Reason("maybe_deleted", Fate.UNCLEAR, "it is lost, or was deleted directly at DuckBrain")
+KEY_GONE_SINCE = Reason(
+    "key_gone_since", Fate.UNCLEAR, "it may have been deleted directly, and DuckBrain has lost its key since"
+)
 MAYBE_IN_PARQUET = Reason("maybe_in_parquet", Fate.UNCLEAR, "it may be in a Parquet file that can't be read")
 MAYBE_COMPACTED = Reason(
     "maybe_compacted", Fate.UNCLEAR, "nothing older of its domain and month is served, as after a compaction"
@@ -151,9 +154,11 @@ def _of_missing(record: Expected, facts: Facts) -> Reason:
         return NAMED
     if facts.has_unanswered_removal:
         return UNANSWERED
-    # If its key has gone since, so has any tombstone that would have told.
-    if record.reason == MAYBE_DELETED.code and not facts.key_is_known:
-        return MAYBE_DELETED
+    # If its key has gone, so has any tombstone that would have told. Another record doesn't bring that back.
+    if record.reason == KEY_GONE_SINCE.code or (
+        record.reason == MAYBE_DELETED.code and not facts.key_is_known
+    ):
+        return KEY_GONE_SINCE
     was_lost = record.verdict == Verdict.LOST
     if facts.place is None and facts.key_is_known:
         return STILL_LOST if was_lost and facts.key_has_later else MAYBE_DELETED

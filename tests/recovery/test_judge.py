@@ -15,6 +15,7 @@ WITH_NAMESPACE = PLAIN._replace(deleted_at=2.0, deleted_by="namespace")
 WRITTEN_OFF = PLAIN._replace(verdict="written_off")
 WAS_LOST = PLAIN._replace(verdict="lost", reason="key_unknown")
 WAS_IN_DOUBT = PLAIN._replace(verdict="unclear", reason="maybe_deleted")
+KEY_WAS_GONE = PLAIN._replace(verdict="unclear", reason="key_gone_since")
 REWRITTEN = PLAIN._replace(restored_as="other")
 
 TABLE = [
@@ -41,7 +42,9 @@ TABLE = [
     (WAS_LOST, Facts(False, key_is_known=True, key_has_later=True), judge.STILL_LOST),
     (WAS_LOST, Facts(False, key_is_known=True), judge.MAYBE_DELETED),
     (WAS_IN_DOUBT, Facts(False, Place.ABSENT, key_is_known=True), judge.NOT_IN_STORE),
-    (WAS_IN_DOUBT, Facts(False, Place.ABSENT), judge.MAYBE_DELETED),
+    (WAS_IN_DOUBT, Facts(False, Place.ABSENT), judge.KEY_GONE_SINCE),
+    (KEY_WAS_GONE, Facts(False, Place.ABSENT, key_is_known=True), judge.KEY_GONE_SINCE),
+    (KEY_WAS_GONE, Facts(False, Place.ABSENT, is_named=True), judge.NAMED),
     (REWRITTEN, Facts(False), judge.STOOD_IN),
     (REWRITTEN, Facts(True, stand_in_is_deleted=True), judge.ORIGINAL_RETURNED),
 ]

@@ -19,7 +19,7 @@ OVERTAKEN = "a backup or a direct write came after the last look"
 BACKUP_AFTER_REWRITE = "a backup was put back after a rewrite"
 DOUBT = "a check without the store had found it missing under a listed key"
 NAMESPACE_GONE = "its namespace was gone, and took -n"
-EXCUSES = (UNSEEN_DELETION, BRIEF_RETURN, OVERTAKEN, BACKUP_AFTER_REWRITE, DOUBT, NAMESPACE_GONE)
+COPIED_OVER_HTTP = "August had served its copy with null for other records' attributes"
 
 _KEPT = ("key", "domain", "timestamp", "author", "embedding_text", "attributes")
 _parse = lru_cache(4096)(json.loads)
@@ -37,6 +37,7 @@ class Value:
     # Ids. Delivery can store a write twice, if DuckBrain loses the first record before its read-back.
     originals: list[str] = field(default_factory=list)
     rewrites: list[str] = field(default_factory=list)
+    is_direct: bool = False
     # From when the proxy answers for it: it has confirmed it, or has said that its copy covers it.
     owed_since: float = math.inf
     # Somebody has asked to delete one of its records, with whatever result.
@@ -154,6 +155,7 @@ class Truth:
             self._register(memory_id)
             if is_direct:
                 self._turned_up[memory_id] = self._clock()
+                self.value_of(memory_id).is_direct = True
         for memory_id in tombstones:
             self.deletions.setdefault(memory_id, Deletion()).was_lost = False
             value = self.value_of(memory_id)
@@ -189,7 +191,9 @@ class Truth:
             self._note(f"{memory_id} is put into the store")
             now, first = self.on_disk[memory_id], self.rows[memory_id]
             if changed := [name for name in (*_KEPT, "namespace") if now.get(name) != first.get(name)]:
-                self._fail("altered", f"{self.value_of(memory_id)} is back with another {changed[0]}")
+                value, is_padded = self.value_of(memory_id), not any(now["attributes"].values())
+                excuse = value.is_direct and changed == ["attributes"] and is_padded and COPIED_OVER_HTTP
+                self._unless(excuse, "altered", f"{value} is back with another {changed[0]}")
             self._check_return(memory_id, check.began, self._clock())
         if records or tombstones:
             self._take_stock()

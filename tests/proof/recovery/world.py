@@ -47,8 +47,8 @@ NONE, READ_ONLY, WRITABLE = STORES = ("no store", "read-only store", "writable s
 FAULTS = {
     **dict.fromkeys(("lost lines", "rollback", "backup put in place", "direct deletion"), 0.6),
     **dict.fromkeys(("direct write", "PUT", "DELETE", "two recoveries at once", *STORES), 0.5),
-    **dict.fromkeys(("checks in serve", "named records", "--force", "power cut", "slow thread"), 0.3),
-    **dict.fromkeys(("emptied store", "power cut in a commit", "refused", "MCP", "clock skew"), 0.2),
+    **dict.fromkeys(("named records", "--force", "emptied store", "power cut", "slow thread"), 0.3),
+    **dict.fromkeys(("checks in serve", "power cut in a commit", "refused", "MCP", "clock skew"), 0.2),
     **dict.fromkeys(("reset before storing", "reset after storing", "201 that stored nothing"), 0.15),
     **dict.fromkeys((*OF_A_READ, "caller hangs up", "half a PUT", "failing commit", "blind namespace"), 0.15),
 }
@@ -144,8 +144,8 @@ class World:
         self._disasters = Disasters(self._brain, weather)
         self._stores = [each for each in STORES if each in weather.faults] or [weather.choice(STORES)]
         self._credential = {"X-API-Key": API_KEYS[0]} if self._brain.api_keys else {}
-        # Seconds of faults. In a short run more things overlap.
-        self._storm = weather.choice([3, 8, 20])
+        # Seconds within which things happen that happen together. A request or a commit takes some of that.
+        self._spread = (self.upstream._latency + self.sync_time + 0.02) * weather.choice([3, 10, 20])
         self._numbers = count(1)
         self._rounds = None
 
@@ -242,27 +242,39 @@ class World:
         await asyncio.sleep(0.2)
         await asyncio.gather(*(self._post() for _ in range(3)))
         self._note(self._disasters.back_up())
+        disasters = {
+            "lost lines": self._disasters.lose_lines,
+            "rollback": self._disasters.roll_back,
+            "emptied store": self._disasters.empty,
+            "backup put in place": self._disasters.put_backup_in_place,
+        }
+        strikes = [partial(self._strike, each) for fault, each in disasters.items() if weather.strikes(fault)]
+        strikes = strikes or [partial(self._strike, self._disasters.lose_lines)]
         # Each with the most times that it happens.
         acts = {
             "PUT": (2, partial(self._change, "PUT")),
             "DELETE": (3, partial(self._change, "DELETE")),
             "direct write": (3, self._write_directly),
             "direct deletion": (3, self._delete_directly),
-            "lost lines": (3, partial(self._strike, self._disasters.lose_lines)),
-            "rollback": (2, partial(self._strike, self._disasters.roll_back)),
-            "emptied store": (1, partial(self._strike, self._disasters.empty)),
-            "backup put in place": (2, partial(self._strike, self._disasters.put_backup_in_place)),
-            "refused": (2, self._outage),
-            "blind namespace": (2, self._blindness),
+            "refused": (1, self._outage),
+            "blind namespace": (1, self._blindness),
         }
-        due = [self._post] * weather.randint(2, 6) + [self._back_up] * 2
-        due += [self._recover_now] * weather.randint(1, 4)
+        due = [self._post] * weather.randint(1, 4) + weather.choices(strikes, k=weather.randint(0, 2))
         for fault, (most, act) in acts.items():
             due += [act] * weather.randint(1, most) if weather.strikes(fault) else ()
-        await asyncio.gather(*map(self._sometime, due))
+        # One loss after another, each with its recovery. The rest happens before or during one of them.
+        incidents = [[] for _ in range(weather.randint(2, 4))]
+        for act in due:
+            weather.choice(incidents).append(act)
+        for acts in incidents:
+            weather.shuffle(acts)
+            before = weather.randint(0, len(acts))
+            await asyncio.gather(*map(self._soon, (*acts[:before], self._back_up)))
+            await weather.choice(strikes)()
+            await asyncio.gather(*map(self._soon, (*acts[before:], self._recover_now)))
 
-    async def _sometime(self, act):
-        await asyncio.sleep(self.weather.uniform(0, self._storm))
+    async def _soon(self, act):
+        await asyncio.sleep(self.weather.uniform(0, self._spread))
         await act()
         self.ask_status()
 
@@ -276,13 +288,13 @@ class World:
     async def _outage(self):
         self._note("DuckBrain is down")
         with self.upstream.outage():
-            await asyncio.sleep(self.weather.uniform(0.1, self._storm / 3))
+            await asyncio.sleep(self.weather.uniform(0.1, 3))
         self._note("DuckBrain is up")
 
     async def _blindness(self):
         self.upstream.blind.add(namespace := self.weather.choice(NAMESPACES))
         self._note(f"{namespace} is blind")
-        await asyncio.sleep(self.weather.uniform(0.1, self._storm / 3))
+        await asyncio.sleep(self.weather.uniform(0.1, 3))
         self.upstream.blind.clear()
         self._note("no namespace is blind")
 
@@ -367,7 +379,7 @@ class World:
         weather, store = self.weather, self.weather.choice(self._stores)
         weather.struck["checks in serve"] += 1
         settings = Checking(
-            interval=self._storm / 3,
+            interval=self._spread * 3,
             restore=weather.random() < 0.7,
             store=self._given(store),
             credential=tuple(self._credential.items()),
