@@ -385,6 +385,12 @@ class Records(Topic):
         )
 
     def note_stand_in(self, ids: Sequence[int], *, memory_id: str) -> None:
+        """The stand-in answers for itself from now on, or two records could stand in for each other."""
+        self._db.execute(
+            """UPDATE records SET restored_as = NULL, rewrite_id = NULL WHERE memory_id = ?
+            AND restored_as IS NOT NULL AND namespace = (SELECT namespace FROM records WHERE id = ?)""",
+            (memory_id, ids[0]),
+        )
         self._db.execute(
             """UPDATE records SET restored_as = ?, verdict = NULL, reason = NULL, cause = NULL
             WHERE id IN (SELECT value FROM json_each(?))""",

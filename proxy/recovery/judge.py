@@ -78,6 +78,7 @@ MAYBE_DELETED = Reason("maybe_deleted", Fate.UNCLEAR, "it is lost, or was delete
 KEY_GONE_SINCE = Reason(
     "key_gone_since", Fate.UNCLEAR, "it may have been deleted directly, and DuckBrain has lost its key since"
 )
+TWIN_DELETED = Reason("twin_deleted", Fate.UNCLEAR, "it was written again, and its other record was deleted")
 MAYBE_IN_PARQUET = Reason("maybe_in_parquet", Fate.UNCLEAR, "it may be in a Parquet file that can't be read")
 MAYBE_COMPACTED = Reason(
     "maybe_compacted", Fate.UNCLEAR, "nothing older of its domain and month is served, as after a compaction"
@@ -99,10 +100,10 @@ class Facts(NamedTuple):
     key_is_known: bool = False
     # The key serves a later record, and nothing shows that a backup has been put back.
     key_has_later: bool = False
-    # A served record that makes it needless: the original of a rewrite, or the real text of a backfill.
+    # A served record that makes it needless: another for the same write, or the real text of a backfill.
     stand_in: str | None = None
-    # The record that stands in for it has been deleted.
-    stand_in_is_deleted: bool = False
+    # A record for the same write has been deleted: the one that stands in for it, or any if it is missing.
+    twin_is_deleted: bool = False
     # A caller's removal of it is under way, or was confirmed only after the listing began.
     is_being_removed: bool = False
     has_unanswered_removal: bool = False
@@ -125,7 +126,7 @@ def _of_present(record: Expected, facts: Facts) -> Reason:
         return RETURNED
     if facts.place is Place.DELETED:
         return TOMBSTONED
-    if facts.stand_in_is_deleted:
+    if facts.twin_is_deleted:
         return ORIGINAL_RETURNED
     if facts.is_served:
         return SERVED
@@ -154,6 +155,9 @@ def _of_missing(record: Expected, facts: Facts) -> Reason:
         return NAMED
     if facts.has_unanswered_removal:
         return UNANSWERED
+    # Whoever deleted that one may have removed a second copy, or the only one that was left.
+    if facts.twin_is_deleted:
+        return TWIN_DELETED
     # If its key has gone, so has any tombstone that would have told. Another record doesn't bring that back.
     if record.reason == KEY_GONE_SINCE.code or (
         record.reason == MAYBE_DELETED.code and not facts.key_is_known

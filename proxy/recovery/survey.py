@@ -6,7 +6,7 @@ judged, and the removals are read after it, so they cover all that it shows.
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -131,6 +131,8 @@ class Comparison:
         self._rebound_at = records.setting("rebound_at") or 0
         self._unsettled: list[Expected] = []
         self._rewrites: dict[str, Expected] = {}
+        # The same, by the id that their write had at first.
+        self._rewrites_of: dict[str, list[Expected]] = {}
         # By key and likeness, the first served record that an entry wrote, if its key has several.
         self._written: dict[tuple[str, int | None], Expected] = {}
         self._has_entry: set[str] = set()
@@ -145,6 +147,7 @@ class Comparison:
             unknown.discard(memory_id)
             if record.first_id:
                 self._rewrites[memory_id] = record
+                self._rewrites_of.setdefault(record.first_id, []).append(record)
             if seen and record.known_at < self._rebound_at:
                 self._rebound_at = 0  # it is the same store at a new address
             if seen and not record.is_exact and self._on_disk:
@@ -205,7 +208,8 @@ class Comparison:
             memory_id, seen = record.memory_id, self._on_disk.get(record.memory_id)
             is_live = memory_id in live
             is_open = not is_live and record.deleted_at is None
-            stand_in = self._stand_in(record, by_key, real) if is_open else None
+            twins = self._twins(record) if is_open else ()
+            stand_in = self._stand_in(record, twins, by_key, real) if is_open else None
             facts = Facts(
                 is_live if is_read else None,
                 (seen.place if seen else Place.ABSENT) if has_store else None,
@@ -214,7 +218,9 @@ class Comparison:
                 and record.key not in restored_keys
                 and any(live[each].time > record.stored_at for each in by_key[record.key]),
                 stand_in,
-                is_live and record.restored_as is not None and self._is_deleted(record.restored_as),
+                self._is_deleted(record.restored_as)
+                if is_live and record.restored_as
+                else any(map(self._is_unwanted, twins)),
                 memory_id in doubts.under_way or (is_live and began <= (record.deleted_at or 0) <= now),
                 memory_id in doubts.unanswered
                 or (is_namespace_in_doubt and record.known_at <= (doubts.namespace_at or 0)),
@@ -240,11 +246,33 @@ class Comparison:
                 by_key.setdefault(seen.key, []).append(memory_id)
         return by_key
 
+    def _twins(self, record: Expected) -> Sequence[Expected]:
+        """The other records for its write, if that was ever written again. A backup can bring any back."""
+        first_id = record.first_id or record.memory_id
+        if first_id not in self._rewrites_of:
+            return ()
+        first = self._records.with_memory_id(record.namespace, first_id)
+        return [each for each in (first, *self._rewrites_of[first_id]) if each and each.id != record.id]
+
+    def _is_unwanted(self, twin: Expected) -> bool:
+        seen = self._on_disk.get(twin.memory_id)
+        return bool(twin.deleted_at or (seen and seen.place is Place.DELETED))
+
     def _stand_in(
-        self, record: Expected, by_key: dict[str, list[str]], real: dict[str, Expected]
+        self,
+        record: Expected,
+        twins: Sequence[Expected],
+        by_key: dict[str, list[str]],
+        real: dict[str, Expected],
     ) -> str | None:
         if record.first_id in self._live:
             return record.first_id
+        wanted = [each for each in twins if not self._is_unwanted(each)]
+        # Of several that are missing, only the first is restored.
+        if twin := next((each for each in wanted if each.memory_id in self._live), None) or next(
+            (each for each in wanted if each.is_standing and each.id < record.id), None
+        ):
+            return twin.memory_id
         for key in sorted(record.keys_of_tick) if record.tick_keys else ():
             if key in by_key:
                 return by_key[key][0]

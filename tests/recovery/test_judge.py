@@ -45,8 +45,9 @@ TABLE = [
     (WAS_IN_DOUBT, Facts(False, Place.ABSENT), judge.KEY_GONE_SINCE),
     (KEY_WAS_GONE, Facts(False, Place.ABSENT, key_is_known=True), judge.KEY_GONE_SINCE),
     (KEY_WAS_GONE, Facts(False, Place.ABSENT, is_named=True), judge.NAMED),
+    (PLAIN, Facts(False, Place.ABSENT, twin_is_deleted=True), judge.TWIN_DELETED),
     (REWRITTEN, Facts(False), judge.STOOD_IN),
-    (REWRITTEN, Facts(True, stand_in_is_deleted=True), judge.ORIGINAL_RETURNED),
+    (REWRITTEN, Facts(True, twin_is_deleted=True), judge.ORIGINAL_RETURNED),
 ]
 
 

@@ -85,7 +85,7 @@ class Truth:
         # By id: each record as DuckBrain wrote it, and each deletion.
         self.rows, self.deletions = {}, {}
         self.on_disk, self.live, self.tombstones = {}, set(), set()
-        # The namespaces that have been missing while another stood.
+        # The namespaces that have been missing, unless a whole check has then seen the whole store empty.
         self.were_gone = set()
         self._root, self._clock, self._note = root, clock, note
         # When each record last turned up without the proxy's doing.
@@ -131,9 +131,13 @@ class Truth:
 
     def _take_stock(self):
         listed = {(row["namespace"], row["key"]) for row in self.on_disk.values()}
-        if there := {each.name for each in self._root.iterdir()}:
+        there = {each.name for each in self._root.iterdir()}
+        if there or self._checks:
             self.were_gone |= {each.place[0] for each in self.values.values()} - there
         is_blind = any(not check.has_store for check in self._checks)
+        # No route shows a tombstone, so without the store a deletion is lost with its record's line.
+        for memory_id in self.deletions.keys() - self.on_disk.keys() if is_blind else ():
+            self.deletions[memory_id].was_lost = True
         for value in self.values.values():
             if self.live.isdisjoint(value.ids):
                 value.missing_since = min(value.missing_since, self._clock())
@@ -281,6 +285,8 @@ class Truth:
                 self._fail("false VERIFIED", f"{check.name} passes while {self.value_of(memory_id)} is back")
         for value in missing:
             value.is_noticed |= value.place[0] in read
+        if self._disturbed_at < check.began and self.were_gone <= read and not any(self._root.iterdir()):
+            self.were_gone.clear()
         for memory_id, row in self.rows.items() if self._disturbed_at < check.began else ():
             value = self.value_of(memory_id)
             if row["namespace"] not in read:
