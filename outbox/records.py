@@ -247,11 +247,11 @@ class Records(Topic):
             GROUP BY namespace"""
         )
 
-    def has_sound(self, since: float = -1e308, until: float = 1e308) -> bool:
+    def has_sound(self, since: float = -1e308, until: float = 1e308, *, outside: Sequence[str] = ()) -> bool:
         """Whether DuckBrain is thought to serve any record that it stored between these times."""
         sql = f"""SELECT 1 FROM records WHERE stored_at > ? AND stored_at < ?
-            AND verdict IS NULL AND {STANDING} LIMIT 1"""
-        return bool(self._value(sql, [since, until]))
+            AND verdict IS NULL AND {STANDING} AND namespace NOT IN (SELECT value FROM json_each(?)) LIMIT 1"""
+        return bool(self._value(sql, [since, until, json.dumps(outside)]))
 
     def has_record_in_doubt(self, namespace: str, key: str) -> bool:
         """Whether an unfinished entry of this key has been sent, so that it may yet own a record."""

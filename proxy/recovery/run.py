@@ -168,7 +168,10 @@ def _name_loss(in_store: Sequence[str], edits: Edits) -> str | None:
             hits_existing=any(checks.of(name).loss != Loss.GONE for name in names),
             has_earlier=has_others or records.has_sound(until=first),
             has_between=records.has_sound(first, last),
-            has_any=has_others or records.has_sound() or any(checks.of(name).records for name in names),
+            # In a namespace with a loss, a record that a caller is removing has no verdict, and may be gone too.
+            has_any=has_others
+            or records.has_sound(outside=names)
+            or any(checks.of(name).records for name in names),
         )
     )
     if named is None:

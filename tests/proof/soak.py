@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 
 from proxy.testing.brain import GENERATIONS
 from tests.proof.kills import kill_under_load
+from tests.proof.recovery import simulation as recovery
 from tests.proof.simulation import never_occurred, simulate_all
 
 _BLOCK = 100
@@ -42,12 +43,14 @@ def _report(title, jobs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=20_000)
+    parser.add_argument("--recovery-seeds", type=int, default=2000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--basic", action="store_true", help="callers only POST and retry")
     parser.add_argument("--processes", type=int, help="by default, one for each core")
     options, start = parser.parse_args(), time.monotonic()
     seeds = range(options.first, options.first + options.seeds)
+    losses = range(options.first, options.first + (0 if options.basic else options.recovery_seeds))
     shares = zip(GENERATIONS, (options.kills // 2, options.kills - options.kills // 2), strict=True)
 
     with ProcessPoolExecutor(options.processes) as pool:
@@ -56,11 +59,17 @@ def main():
             pool.submit(simulate_all, seeds[at : at + _BLOCK], basic=options.basic)
             for at in range(0, len(seeds), _BLOCK)
         ]
+        recovering = [
+            pool.submit(recovery.simulate_all, losses[at : at + _BLOCK])
+            for at in range(0, len(losses), _BLOCK)
+        ]
         of_kills, _ = _report(f"{options.kills:,} kills", killing)
         of_seeds, tally = _report(f"{len(seeds):,} seeds", running)
+        of_losses, of_recovery = _report(f"{len(losses):,} recovery seeds", recovering)
     missing = never_occurred(tally) if seeds and not options.basic else []
+    missing += recovery.never_occurred(of_recovery) if losses else []
     print(f"never occurred: {', '.join(missing) or 'nothing'}; {time.monotonic() - start:.0f} s")
-    return bool(of_kills or of_seeds or missing)
+    return bool(of_kills or of_seeds or of_losses or missing)
 
 
 if __name__ == "__main__":

@@ -45,6 +45,8 @@ class Value:
     # The tombstone that took its last record.
     deleted_as: str | None = None
     missing_since: float = math.inf
+    # When a caller's DELETE got 404 for it, if it has been missing ever since.
+    given_up_at: float = math.inf
     # A whole check has run since it went missing.
     is_noticed: bool = False
     # It was missing while recovery ran, and no whole check has seen it since.
@@ -145,6 +147,7 @@ class Truth:
                 value.is_in_doubt |= is_blind and value.place in listed
             elif value.missing_since < math.inf:
                 value.missing_since, value.is_noticed, value.has_returned = math.inf, False, value.was_due
+                value.given_up_at = math.inf
 
     def _register(self, memory_id, *, is_rewrite=False):
         row = self.rows[memory_id] = self.on_disk[memory_id]
@@ -215,6 +218,8 @@ class Truth:
         if deletion:
             excuse = UNSEEN_DELETION if deletion.was_lost else BRIEF_RETURN if value.has_returned else None
             self._unless(deletion.known_at >= acted_at and excuse, "deletion undone", f"{value} is back")
+        if value.given_up_at < acted_at:
+            self._fail("deletion undone", f"{value} is back, though a caller deleted it while it was lost")
         twins = [each for each in value.ids if each in self.live and each != memory_id]
         if len(twins) >= len(value.originals):
             self._unless(unseen(twins), "copy", f"recovery has doubled {value}")
@@ -233,6 +238,13 @@ class Truth:
 
     def asked_to_delete(self, memory_id):
         self.value_of(memory_id).is_unwanted = True
+
+    def not_found(self, memory_id, *, asked_at):
+        """A caller has deleted a record that was lost, and takes the 404 for the end of it."""
+        value = self.value_of(memory_id)
+        if value.ids == [memory_id] and max(value.owed_since, value.missing_since) < asked_at:
+            self.events["lost records deleted"] += 1
+            value.given_up_at = min(value.given_up_at, self._clock())
 
     def confirmed(self, new_id, old_id):
         now = self._clock()

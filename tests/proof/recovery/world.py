@@ -5,9 +5,10 @@ import contextvars
 import json
 import sqlite3
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from itertools import count
+from types import SimpleNamespace
 from unittest.mock import patch
 
 from outbox import reader
@@ -16,6 +17,7 @@ from outbox.states import OPEN
 from proxy.delivery import handover, sweeper
 from proxy.delivery.errands import ThroughOutbox
 from proxy.delivery.policy import Policy
+from proxy.delivery.submission import Unprotected
 from proxy.duckbrain import index, locate
 from proxy.health.diagnosis import diagnose
 from proxy.health.findings import FindingCode
@@ -41,7 +43,6 @@ from tests.proof.writes import Write
 _EPOCH = 1_786_000_000.0
 _CALM = 3600
 _NOT_OK = {*CODES, FindingCode.CANNOT_CHECK, FindingCode.NAMESPACE_UNREADABLE}
-_REWRITE = "recovery"
 NONE, READ_ONLY, WRITABLE = STORES = ("no store", "read-only store", "writable store")
 # With the share of the runs that have each. A write never lands late: the second copy would be delivery's.
 FAULTS = {
@@ -56,13 +57,17 @@ FAULTS = {
 _CHECK = contextvars.ContextVar("check", default=(None, NONE))
 
 
+class _Rewrite(Write):
+    pass
+
+
 class _History(History):
     def send(self, request):
         """Recovery's writes stem from no caller, and so have no tag."""
         if request.header(TAG):
             return super().send(request)
         fields = json.loads(request.body)
-        write = Write(fields["key"], fields["content"], request.param("namespace"), agent=_REWRITE)
+        write = _Rewrite(fields["key"], fields["content"], request.param("namespace"))
         self.sends.append(Send(self.begin(write).tag, "POST", request.target, request.body, self.clock()))
         return self.sends[-1]
 
@@ -72,7 +77,7 @@ class _Upstream(Upstream):
 
     def write(self, request, send, **flags):
         response = super().write(request, send, **flags)
-        if send and (write := self._history.calls[send.tag].write).agent == _REWRITE:
+        if send and isinstance(write := self._history.calls[send.tag].write, _Rewrite):
             looks = (at for at in self._history.looks[write.place] if at <= send.sent)
             self.truth.rewritten(looked_at=max(looks, default=send.sent), sent_at=send.sent)
         else:
@@ -98,6 +103,18 @@ class _Life(Life):
     def run(self, coroutine):
         """As part of this life, which a power cut ends."""
         return self._spawn(coroutine)
+
+    async def _handle(self, courier, call):
+        @asynccontextmanager
+        async def submit(*arguments, **options):
+            try:
+                async with courier.submit(*arguments, **options) as outcome:
+                    yield outcome
+            except Unprotected as change:  # the server passes it on, and tells the desk of DuckBrain's answer
+                await change.answered(404)
+                raise
+
+        await super()._handle(SimpleNamespace(submit=submit), call)
 
 
 class _Rounds(periodic.Rounds):
@@ -148,6 +165,7 @@ class World:
         self._spread = (self.upstream._latency + self.sync_time + 0.02) * weather.choice([3, 10, 20])
         self._numbers = count(1)
         self._rounds = None
+        self._notes_every_404 = weather.faults.isdisjoint({"failing commit", "named records"})
 
     def now(self):
         return _EPOCH + self._time()
@@ -320,6 +338,9 @@ class World:
             handler.cancel()
         if call.succeeded:
             self.truth.confirmed(call.memory_id, write.old_id)
+        # The 404 stands even if the outbox can't note it, and an operator who names the record overrules it.
+        elif call.status == 404 and not write.content and self._notes_every_404:
+            self.truth.not_found(write.old_id, asked_at=call.began)
 
     async def _post(self):
         await self._call(self._new_write())
@@ -485,7 +506,7 @@ class World:
         history, lines = self.history, []
         for call in history.calls.values():
             write = call.write
-            who = _REWRITE if write.agent == _REWRITE else "a caller"
+            who = "recovery" if isinstance(write, _Rewrite) else "a caller"
             what = " ".join(filter(None, (write.name, *write.place, write.old_id, write.content)))
             lines.append((call.began, f"{call.tag}: {who} sends {what}"))
             if call.status:
