@@ -208,6 +208,14 @@ class Records(Topic):
                 SELECT 1 FROM entries WHERE id = rewrite_id AND state NOT IN ('rejected', 'discarded')))"""
         return {each for (each,) in self._rows(sql, [json.dumps(ids)])}
 
+    def rewritten_since(self, namespace: str, last_id: int) -> dict[str, float]:
+        """By key, the place of the earliest value whose rewrite is open, or has a row after `last_id`."""
+        sql = f"""SELECT key, min(coalesce(first_at, stored_at)) FROM records INDEXED BY records_by_rewrite
+            WHERE rewrite_id IN (SELECT id FROM entries WHERE {IS_OPEN}
+                UNION ALL SELECT entry_id FROM records WHERE id > ?)
+            AND rewrite_id IS NOT NULL AND namespace = ? GROUP BY key"""
+        return dict(self._rows(sql, [last_id, namespace]))
+
     def remover(self, record: Expected) -> Entry | None:
         return self._first(
             "entries WHERE target_id = ? AND (state = 'confirmed' OR halfway)", [record.memory_id]
@@ -250,7 +258,8 @@ class Records(Topic):
     def has_sound(self, since: float = -1e308, until: float = 1e308, *, outside: Sequence[str] = ()) -> bool:
         """Whether DuckBrain is thought to serve any record that it stored between these times."""
         sql = f"""SELECT 1 FROM records WHERE stored_at > ? AND stored_at < ?
-            AND verdict IS NULL AND {STANDING} AND namespace NOT IN (SELECT value FROM json_each(?)) LIMIT 1"""
+            AND namespace NOT IN (SELECT value FROM json_each(?))
+            AND verdict IS NULL AND {STANDING} LIMIT 1"""
         return bool(self._value(sql, [since, until, json.dumps(outside)]))
 
     def has_record_in_doubt(self, namespace: str, key: str) -> bool:

@@ -1,5 +1,6 @@
 """The lines that put lost records and deletions back into the store. Blocking code."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -28,6 +29,14 @@ def put_back(
         tell(step)
 
     with read_only(outbox) as queries:
+        # Another run may have begun to write an earlier value over HTTP, which would land on top.
+        rewritten = Records(queries).rewritten_since(survey.namespace, survey.last_id)
+        below = {
+            each.record.memory_id: "an earlier value of its key is being written again; try again"
+            for each in (findings if rewritten else ())
+            if each.fate is Fate.LOST and rewritten.get(each.record.key, math.inf) < each.record.written_at
+        }
+        findings = [each for each in findings if each.record.memory_id not in below]
         additions = _additions(Records(queries), findings, progress, is_bare=False)
         withheld = restore.add(survey.folder, additions, has_columns=survey.has_columns, progress=progress)
         # A deletion matters more than the attributes of its tombstone.
@@ -39,7 +48,7 @@ def put_back(
             for each in again:
                 del withheld[each.record.memory_id]
             withheld |= still
-    return withheld
+    return withheld | below
 
 
 def _additions(

@@ -134,7 +134,7 @@ class Checker:
         namespace, source, stores = survey.namespace, self.source_of(survey.namespace), await self.stores()
         self.progress(f"reading {namespace}")
         before = await self.pace.run(partial(self._before, namespace))
-        survey.has_entries = before.confirmed_until > 0
+        survey.has_entries, survey.last_id = before.confirmed_until > 0, before.last_id
         reads = self.reads(namespace, is_emptied=before.is_known and not before.newest)
         evidence = await Gatherer(
             namespace, reads, self.pace, before.newest and before.newest.memory_id

@@ -120,7 +120,7 @@ class Recovery:
         for place, finding in enumerate(survey.findings):
             if finding.record.id in restored and finding.fate is Fate.DELETED:
                 survey.findings[place] = finding._replace(reason=judge.DELETED_AGAIN)
-            elif finding.record.id in restored:
+            elif finding.record.id in restored and finding.remedy is not Remedy.REWRITE:
                 why = withheld.get(finding.record.memory_id, "it was put into the store, to no effect")
                 survey.findings[place] = finding._replace(remedy=None, obstacle=f"not restored: {why}")
         back = [
@@ -168,7 +168,7 @@ def _name_loss(in_store: Sequence[str], edits: Edits) -> str | None:
             hits_existing=any(checks.of(name).loss != Loss.GONE for name in names),
             has_earlier=has_others or records.has_sound(until=first),
             has_between=records.has_sound(first, last),
-            # In a namespace with a loss, a record that a caller is removing has no verdict, and may be gone too.
+            # In a namespace with a loss, a record that is being removed has no verdict, but may be gone too.
             has_any=has_others
             or records.has_sound(outside=names)
             or any(checks.of(name).records for name in names),

@@ -4,6 +4,7 @@ The order makes it safe beside a running proxy. Only records that the outbox had
 judged, and the removals are read after it, so they cover all that it shows.
 """
 
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -95,6 +96,8 @@ class Survey:
     values: dict[str, list[tuple[float, float]]] = field(default_factory=dict)
     # The lost records that an unfinished entry is writing again.
     being_rewritten: set[int] = field(default_factory=set)
+    # The outbox's last row of records when the check began.
+    last_id: int = 0
     repairs: Repairs | None = None
     # Where the files were kept that a repair has changed, and otherwise why none was made.
     kept_in: Path | None = None
@@ -324,6 +327,10 @@ class Comparison:
             survey.values[key] = [(rewrite.written_at if rewrite else at, at) for rewrite, at in times]
         linked = [each.record.id for each in survey.findings if each.record.rewrite_id]
         survey.being_rewritten = self._records.no_longer_standing(linked)
+        # Such a rewrite is about to land on top of all that the store holds of its key.
+        for each in (each.record for each in survey.findings if each.record.id in survey.being_rewritten):
+            if each.is_standing:
+                survey.values.setdefault(each.key, []).append((each.written_at, math.inf))
 
     def _extras(self) -> Iterator[tuple[str, Expected]]:
         records, live, namespace = self._records, self._live, self._survey.namespace

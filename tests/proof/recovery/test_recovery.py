@@ -1,0 +1,34 @@
+"""Recovery keeps its promises in simulated runs, and the checker notices when a safeguard is taken away."""
+
+import pytest
+
+from tests.proof.recovery.mutations import WITHOUT
+from tests.proof.recovery.simulation import simulate, simulate_all
+
+# Where the search begins, for those that the first seed misses. It goes on from there if the runs change.
+FIRST_SEED = {"the memory of a deletion": 2, "the evidence for a deletion": 1}
+
+
+def test_the_promises_hold():
+    failures, tally = simulate_all(range(8))
+
+    assert not failures, "\n".join(failures)
+    assert all(tally["events", each] for each in ("put back", "written again", "status during a loss"))
+
+
+def test_a_seed_gives_the_same_run_again():
+    assert simulate(9) == simulate(9)
+
+
+@pytest.mark.parametrize("safeguard", WITHOUT)
+def test_without_a_safeguard_a_seed_fails(monkeypatch, safeguard):
+    patches, kind, faults = WITHOUT[safeguard]
+    with monkeypatch.context() as mutated:
+        for each in patches:
+            mutated.setattr(*each)
+        first = FIRST_SEED.get(safeguard, 0)
+        runs = (simulate(seed, only=faults) for seed in range(first, first + 50))
+        run = next((run for run in runs if any(each.kind == kind for each in run.violations)), None)
+
+    assert run, f"no seed misses {safeguard}"
+    assert simulate(run.seed, only=faults).violations == []
