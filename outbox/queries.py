@@ -128,10 +128,14 @@ class Queries(Listing, Room):
         )
 
     def with_credit(self, fingerprint: bytes, *, since: float) -> Entry | None:
-        """The latest entry for this write that has a credit and was not given up."""
+        """The latest entry for this write that has a credit and was not given up.
+
+        One that is parked with nothing upstream comes last, or it would hide an earlier entry's record.
+        """
         return self._first(
             """entries WHERE id IN (SELECT entry_id FROM credits WHERE fingerprint = ? AND at > ?)
-            AND state NOT IN ('rejected', 'discarded') ORDER BY position DESC""",
+            AND state NOT IN ('rejected', 'discarded')
+            ORDER BY parked_from IS 'pending' AND repeat_of IS NULL, position DESC""",
             [fingerprint, since],
         )
 

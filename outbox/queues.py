@@ -1,4 +1,4 @@
-"""What `proxy.delivery.repeats` asks about the open entries of one key."""
+"""What is asked about a key's queue when a write joins it."""
 
 from outbox.entry import Entry
 from outbox.queries import IS_OPEN, SHARES_QUEUE, Topic
@@ -39,3 +39,9 @@ class Queues(Topic):
             f"{_OTHERS} AND origin = :origin AND first_sent_at IS NULL ORDER BY position",
             _of(entry, origin=origin),
         )
+
+    def of_record(self, memory_id: str) -> tuple[str, str] | None:
+        """The namespace and key of this record, if the outbox knows it."""
+        sql = """SELECT namespace, key FROM entries WHERE memory_id = ?1
+            UNION ALL SELECT namespace, key FROM records WHERE memory_id = ?1 LIMIT 1"""
+        return next(((namespace, key) for namespace, key in self._rows(sql, [memory_id])), None)

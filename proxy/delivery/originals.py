@@ -20,7 +20,13 @@ _NOT_SERVED = "passed through without an entry or a read-back, since DuckBrain s
 
 
 async def read_original(
-    link: Link, readers: Readers, submission: Submission, credential_id: bytes, *, until: float
+    link: Link,
+    readers: Readers,
+    submission: Submission,
+    credential_id: bytes,
+    *,
+    key: str | None,
+    until: float,
 ) -> tuple[str, Record, Remnant | None]:
     """The namespace, the record, and what will tell that namespace's being empty from its being unreadable.
 
@@ -41,7 +47,7 @@ async def read_original(
                 places = [write.body_namespace or "", known.active if known else "", DEFAULT_NAMESPACE]
             for namespace in dict.fromkeys(filter(None, places)):
                 reader = readers.get(namespace, credential_id, credential)
-                if record := await reader.find(write.target_id):
+                if record := await reader.find(write.target_id, key):
                     return namespace, record, await reader.remnant()
     except Denied:
         raise Unprotected(_MAY_NOT_READ) from None

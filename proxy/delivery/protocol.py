@@ -37,6 +37,13 @@ _FROM_BACKUP = Cause(
     Code.FROM_BACKUP,
     "it comes from a backup and its record is not served; it may have been deleted or replaced since",
 )
+_UNSEEN = Cause(
+    Code.UNREADABLE,
+    "DuckBrain did not answer it and now serves no record, so the namespace is either empty or unreadable; "
+    "repeat or retry it once a record is served",
+)
+# What can have held up a look, and so is over once one has been made.
+_BEFORE_A_LOOK = (None, Code.PAUSED, Code.THROTTLED, Code.UNREACHABLE, Code.UNREADABLE, Code.READ_FAILED)
 
 # Events
 
@@ -106,6 +113,8 @@ class Looked(NamedTuple):
     is_removed: bool = False
     # It comes from a backup, and its key has or may have had a record.
     may_have_landed: bool = False
+    # The namespace passes for empty, and may be unreadable instead.
+    may_be_blind: bool = False
 
 
 class Unseen(NamedTuple):
@@ -309,7 +318,7 @@ def _refused(view: View, reply: Replied) -> tuple[View, Action]:
 
 def _confirm(view: View, record: Record, write: Write, namespace: str | None = None) -> tuple[View, Action]:
     altered = Cause(Code.ALTERED, "DuckBrain serves other content than was sent")
-    cause = None if record.has_content(write.content) else altered
+    cause = None if record.holds(write) else altered
     # The caller of a replace must not get the answer to the create that finished it.
     answer = record if view.entry.halfway else None
     return _commit(
@@ -326,6 +335,9 @@ def _looked(view: View, looked: Looked) -> tuple[View, Action]:
     if entry.operation is Operation.REMOVE and not looked.target:
         if entry.state is State.POSTED:
             return _commit(view, Commit((Move.CONFIRM,)))
+        if looked.may_be_blind and not looked.is_removed:
+            # Parked, since the write that would settle this may be the next one of its key.
+            return decide(view, Barred(_UNSEEN))
         target = Record(entry.target_id or "", entry.key, {})
         return _commit(view, Commit((Move.ADOPT,), memory_id=target.id, answer=target))
     if record and not (entry.removes and looked.target):
@@ -359,7 +371,8 @@ def _missed(view: View, looked: Looked, *, is_gone: bool) -> tuple[View, Action]
         answered = view.progress.answered or entry.state is State.POSTED
         seconds = steps.settle_time(answered=answered, settle=view.policy.settle)
         what = "its effect" if entry.removes else "its record"
-        cause = entry.cause or Cause(Code.SETTLING, f"{what} was not found; looking again before a resend")
+        settling = Cause(Code.SETTLING, f"{what} was not found; looking again before a resend")
+        cause = settling if entry.cause_code in _BEFORE_A_LOOK else entry.cause
         return view._replace(was_gone=is_gone).having(missed=True), Wait(seconds, cause, in_full=True)
     if not entry.removes:
         return _commit(view, _absent(view, looked))

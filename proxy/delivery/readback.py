@@ -121,10 +121,10 @@ class Reader:
             # A server that serves records and lists no key has no such list.
             return bool(await reads.keys(limit=1)) or not await reads.check_readable()
 
-    async def find(self, memory_id: str) -> Record | None:
+    async def find(self, memory_id: str, key: str | None = None) -> Record | None:
         """Raises as `look` does. A caller's own request is waiting for it, so no back-off holds it up."""
         try:
-            return await self._reads.find(memory_id)
+            return await self._reads.find(memory_id, key)
         except (ReadFailed, TooLarge, NoReply) as error:
             raise self._failure(error) from None
 

@@ -2,8 +2,8 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -13,6 +13,7 @@ from outbox.causes import Cause, Code
 from outbox.edits import Edits
 from outbox.entry import Entry, Headers, Operation, Request
 from outbox.errors import OutboxError, unusable
+from outbox.queues import Queues
 from outbox.states import State
 from outbox.store import Outbox
 from outbox.waiters import Waiters
@@ -65,6 +66,8 @@ class Recorder:
         self.needs_sweep = False
         # Writes to one key are recorded in the order of their arrival, though one may need a read first.
         self._doors: WeakValueDictionary[Key, asyncio.Lock] = WeakValueDictionary()
+        # Held while a change learns its key from the outbox, so that no write reaches that door before it.
+        self._placing = asyncio.Lock()
         self._chores: set[asyncio.Future[Any]] = set()
 
     async def record(self, submission: Submission, *, deadline: float) -> Admitted:
@@ -130,13 +133,24 @@ class Recorder:
 
     async def _record_create(self, submission: Submission, deadline: float) -> Admitted:
         start, write = monotonic(), submission.parcel.write
-        door = self._doors.setdefault((write.namespace, write.key), asyncio.Lock())
-        async with time_to_record(deadline), door:
+        async with time_to_record(deadline), self._placing:
+            pass
+        async with self._in_order((write.namespace, write.key), until=deadline), time_to_record(deadline):
             result = await self._admit(submission, None)
             while isinstance(result, Doubt):
                 checked = await self._check(result.entry, submission, until=(start + deadline) / 2)
                 result = await self._admit(submission, checked)
             return result
+
+    @asynccontextmanager
+    async def _in_order(self, key: Key | None, *, until: float) -> AsyncIterator[None]:
+        """Wait for the key's earlier writes to be recorded. Past `until`, go on without them."""
+        async with AsyncExitStack() as door:
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(until):
+                    if key:
+                        await door.enter_async_context(self._doors.setdefault(key, asyncio.Lock()))
+            yield
 
     async def _admit(self, submission: Submission, checked: Checked | None) -> Admitted | Doubt:
         link, draft = self._link, submission.draft(self._outbox.sealer, at=self._now())
@@ -175,6 +189,14 @@ class Recorder:
         return self._outbox.write(change, by=BY_DESK)
 
     async def _record_change(self, submission: Submission, deadline: float) -> Admitted:
+        """Where the outbox knows its record's key, no later write to that key passes it during its read."""
+        target_id = submission.parcel.write.target_id.lower()
+        async with time_to_record(deadline), self._placing:
+            place = await self._outbox.read(lambda queries: Queues(queries).of_record(target_id))
+        async with self._in_order(place, until=last_start(deadline)):
+            return await self._enter_change(submission, place[1] if place else None, deadline)
+
+    async def _enter_change(self, submission: Submission, key: str | None, deadline: float) -> Admitted:
         """Its record is read first: for its key, and since a replace that fails halfway must be finished."""
         parcel, draft = submission.parcel, submission.draft(self._outbox.sealer, at=self._now())
         start_by = last_start(deadline)
@@ -191,7 +213,7 @@ class Recorder:
             return joined
         try:
             namespace, original, remnant = await read_original(
-                self._link, self._readers, submission, draft.credential_id, until=start_by
+                self._link, self._readers, submission, draft.credential_id, key=key, until=start_by
             )
         except (NotStarted, Unprotected) as error:
             if joined := await commit(partial(join_change, draft=draft, even_confirmed=True)):

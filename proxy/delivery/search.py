@@ -159,4 +159,5 @@ def _looked(entry: Entry, write: Write, finding: Finding, queries: Queries) -> L
         is_target_old=target is not None and is_of_earlier_month(target.time, look.date),
         is_removed=audit.is_target_taken(entry) if entry.removes else audit.removal(entry) is not None,
         may_have_landed=may_have_landed,
+        may_be_blind=look.is_blank and not look.is_november,
     )

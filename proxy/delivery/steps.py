@@ -111,7 +111,7 @@ def own_record(
         for record in recent
         if record.id not in owned
         and record.id != entry.target_id
-        and record.could_be(write)
+        and record.could_be(write, keeps_validity=look.is_november)
         and (record.time or 0) >= floor
     ]
     # In a backup, the key's later entries may have landed too. Of A, B, A the first must leave them theirs.

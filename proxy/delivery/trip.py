@@ -268,7 +268,8 @@ class Trip:
         entry = edits.entry(self.entry.id)
         if entry is None:  # discarded and pruned
             return self.entry
-        if entry.state is State.DISCARDED:  # so that no other entry adopts the record, and `show` finds it
+        # So that no other entry adopts the record, and `show` finds it. One may have done so already.
+        if entry.state is State.DISCARDED and not edits.owned(entry.namespace, [memory_id]):
             entry = edits.revise(entry, entry._replace(memory_id=memory_id))
         edits.note(
             entry, "late_reply", at=self._now(), status=status, cause=f"DuckBrain gave the id {memory_id}"

@@ -30,6 +30,8 @@ _LOOK_BYTES = 256 * _MIB
 SAMPLE_ROWS = 1000  # a page of November's
 _GLANCE_ROWS = 100_000
 _FEW_ROWS = 16
+# How long an id is searched for page by page. Its caller waits, and most such ids name no record at all.
+_SEARCH_SECONDS = 2.0
 _GLANCE_BYTES = 64 * _MIB
 # DuckBrain's months are those of its own time zone.
 _WIDEST_ZONE = 14 * 3600
@@ -78,6 +80,9 @@ class Look(NamedTuple):
     skew: float
     # When it was taken, on DuckBrain's clock.
     date: float = 0.0
+    is_november: bool = False
+    # The namespace served no record at all. On August a clash of attributes looks just the same.
+    is_blank: bool = False
 
     def with_id(self, memory_id: str | None) -> Record | None:
         return next((record for record in self.records if record.id == memory_id), None)
@@ -139,15 +144,23 @@ class Reads:
         """Some of the namespace's records, or all if it has few, in one read of either generation."""
         return await self._page(_LOOK_BYTES, limit=SAMPLE_ROWS)
 
-    async def find(self, memory_id: str) -> Record | None:
-        """The live record with this id, if it is served or among the newest. Raises as `look` does."""
+    async def find(self, memory_id: str, key: str | None = None) -> Record | None:
+        """The live record with this id. `key` is its key, if that is known. Raises as `look` does."""
         if (record := await self.by_id(memory_id)) and record.id.lower() == memory_id.lower():
             return record
         # November reads no record by id that has expired or is not valid yet, but does delete it.
         page = await self._page(_GLANCE_BYTES, limit=SAMPLE_ROWS)
         if not page.rows:
             await self.check_readable()
-        return next((record for record in page.records if record.id == memory_id), None)
+        offset, until = 0, page.reply.at + _SEARCH_SECONDS
+        while not (record := next((each for each in page.records if each.id == memory_id), None)):
+            if not (page.is_november and page.has_more and page.rows and page.reply.at < until):
+                break
+            if key:
+                return (await self.look(key, about=memory_id)).with_id(memory_id)
+            offset += page.rows - page.rows // 10  # as in `pages`
+            page = await self._page(_GLANCE_BYTES, limit=SAMPLE_ROWS, offset=offset)
+        return record
 
     async def last_records(self) -> tuple[list[str], int] | None:
         """The ids of all records and the number of keys listed, if the namespace serves only a few."""
@@ -169,7 +182,8 @@ class Reads:
         Raises `ReadFailed` if the listing cannot be completed, and `Unreadable` if it proves nothing.
         """
         look, readable = await self._list_key(key, since, after)
-        if not readable and await self.check_readable():
+        is_blank = not (readable or await self.check_readable())
+        if not (readable or is_blank):
             # It may have been mended only just now, and then the empty listing was a failed query.
             look, _ = await self._list_key(key, since, after)
         floor, live, has_newest = _floor(since, after, look.skew) or 0, [], False
@@ -178,7 +192,7 @@ class Reads:
             if not (matters and await self.is_deleted(record, look.date)):
                 live.append(record)
                 has_newest = True
-        return look._replace(records=live)
+        return look._replace(records=live, is_blank=is_blank)
 
     async def is_deleted(self, listed: Record, date: float) -> bool:
         """For a record that a listing by prefix has shown at `date`. Raises as `look` does."""
@@ -204,15 +218,15 @@ class Reads:
     async def _list_key(self, key: str, since: float | None, after: float | None) -> tuple[Look, bool]:
         """With whether the listing itself has shown that the query did not fail."""
         found: dict[str, Record] = {}
-        skew, date, readable = 0.0, 0.0, False
+        skew, date, readable, is_november = 0.0, 0.0, False, False
         async for page in self.pages(common_prefix([key])):
-            date = page.reply.date
+            date, is_november = page.reply.date, page.is_november
             skew = date - page.reply.at
             readable = readable or page.rows > 0 or page.reply.lacks_namespace
             found.update((record.id, record) for record in page.records if record.key == key)
             if (floor := _floor(since, after, skew)) and page.has_more and page.reaches_back_to(floor):
                 break
-        return Look(list(found.values()), skew, date), readable
+        return Look(list(found.values()), skew, date, is_november), readable
 
     async def pages(self, prefix: str) -> AsyncGenerator[Page, None]:
         """A listing to its end. Pages may overlap."""

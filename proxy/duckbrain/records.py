@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from proxy.duckbrain.replies import as_id
+from proxy.duckbrain.rpc import as_object
 from proxy.duckbrain.write import Write
 
 # The shapes that DuckDB's JSON reader takes for a date or timestamp, a time of day, and a UUID.
@@ -44,12 +45,20 @@ class Record(NamedTuple):
         """Whether it holds `sent`, as far as a read can tell."""
         return self.fields.get("content") in _readings(sent)
 
-    def could_be(self, write: Write) -> bool:
+    def holds(self, write: Write) -> bool:
+        """November may serve a `remember` with its `content`, in place of its `embedding_text`."""
+        if self.has_content(write.content):
+            return True
+        other = _members(write).get("content")
+        return isinstance(other, str) and self.has_content(other)
+
+    def could_be(self, write: Write, *, keeps_validity: bool = False) -> bool:
         """Attributes are not compared: what August serves for them depends on the other records."""
         return (
             self.key == write.key
             and self.fields.get("domain") == write.domain
-            and (self.has_content(write.content) or self._has_quoted(write.content))
+            and (self.holds(write) or self._has_quoted(write.content))
+            and (not keeps_validity or _validity(self.fields) == _validity(_members(write)))
         )
 
     def _has_quoted(self, sent: str) -> bool:
@@ -71,6 +80,19 @@ class Record(NamedTuple):
             attributes = self.fields.get("attributes", {})
         created = {**self.fields, "content": write.content, "attributes": attributes}
         return json.dumps(created, separators=(",", ":")).encode()
+
+
+def _members(write: Write) -> dict[str, Any]:
+    """A POST's body, or the arguments of a `remember`. A PUT has none that count: it drops the validity."""
+    if write.operation != "create" or not write.text:
+        return {}
+    sent = as_object(json.loads(write.text, parse_int=float))
+    return as_object(as_object(sent.get("params")).get("arguments")) if write.identity else sent
+
+
+def _validity(members: dict[str, Any]) -> list[float | None]:
+    names = (("valid_from", "validFrom"), ("valid_until", "validUntil"))
+    return [time_of(members.get(name) or members.get(alias)) for name, alias in names]
 
 
 def _readings(sent: str) -> Iterator[object]:

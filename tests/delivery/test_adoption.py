@@ -1,13 +1,17 @@
 """Which record an entry may take for its own when its reply was lost."""
 
+import asyncio
 import time
 
 import pytest
 
-from outbox.states import Move
+from outbox.states import Move, State
+from proxy.delivery import mending
 from proxy.testing import Fault
-from tests.delivery.helpers import SENT_TWICE, both, contents
+from tests.delivery.helpers import SENT_TWICE, abandon, both, contents, november, plant
 from tests.entries import draft
+from tests.mcp.calls import send, tool_call
+from tests.recovery.helpers import behind
 
 
 @both
@@ -102,3 +106,60 @@ def test_a_resend_after_the_clock_was_set_back_may_adopt_from_its_own_time():
     lost = draft().after(Move.SEND, at=5000).after(Move.MISS, at=1400)
 
     assert lost.after(Move.SEND, at=1401).first_sent_at == 1401
+
+
+PAST, FUTURE = "2020-01-01T00:00:00Z", "2999-01-01T00:00:00Z"
+
+
+@november
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({}, {"valid_until": PAST}),
+        ({"validUntil": FUTURE}, {}),
+        ({"valid_from": PAST}, {"valid_from": FUTURE}),
+    ],
+)
+async def test_a_record_of_another_validity_is_not_adopted(rig, brain, ours, theirs):
+    other = await behind(rig, brain).post(**theirs)
+    brain.inject(Fault.reset())
+
+    answer = await rig.post(**ours)
+
+    assert [each["id"] for each in brain.records("h3")] == [other.json["id"], answer.json["id"]]
+
+
+@both
+@pytest.mark.parametrize("validity", [{"valid_until": PAST}, {"validFrom": FUTURE}])
+async def test_a_record_of_the_same_validity_is_adopted(rig, brain, validity):
+    brain.inject(Fault.lost_reply())
+
+    assert ((await rig.post(**validity)).status, len(brain.posts)) == (201, 1)
+
+
+@november
+async def test_a_remembered_record_that_is_served_with_its_content_is_adopted(rig, brain):
+    served = brain.seed("h3", "/k", "the whole text")
+    brain.inject(Fault.reset(), on="remember")
+    arguments = {"key": "/k", "domain": "event", "attributes": {}, "namespace": "h3"}
+
+    await send(
+        rig, tool_call("remember", arguments | {"embedding_text": "gist", "content": "the whole text"})
+    )
+
+    assert ((await rig.entry()).memory_id, len(brain.records("h3"))) == (served["id"], 1)
+
+
+async def test_a_record_has_one_owner_although_a_discarded_entry_learns_its_id_late(rig, brain):
+    first = brain.inject(Fault.hold(store_first=True))
+    await abandon(rig)
+    await first.reached.wait()
+    await rig.outbox.write(lambda edits: mending.discard(edits, edits.entry(1), "not wanted", at=time.time()))
+    adopted = brain.records("h3")[0]["id"]
+    await plant(rig.outbox, "/tick/1", state=State.UNKNOWN, memory_id=adopted)
+
+    first.release()
+
+    while "late_reply" not in await rig.actions():  # noqa: ASYNC110
+        await asyncio.sleep(0.01)
+    assert [entry.memory_id for entry in await rig.entries()] == [None, adopted]

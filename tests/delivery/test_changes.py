@@ -491,3 +491,27 @@ async def test_a_namespace_emptied_through_the_proxy_is_empty_and_one_emptied_be
     await abandon(rig, "/third")
 
     assert (await held_for(rig, "unreadable", 4)).cause_code is Code.UNREADABLE
+
+
+@november
+@pytest.mark.parametrize("is_known", [True, False])
+async def test_an_expired_record_behind_a_page_of_newer_ones_is_deleted_and_read_back(rig, brain, is_known):
+    old = await v1(rig if is_known else behind(rig, brain), valid_until=LONG_AGO)
+    brain.clock_skew = 5
+    for number in range(1001):
+        brain.seed("h3", f"/newer/{number}", "text")
+    brain.inject(Fault.reply(204), on="delete")
+
+    assert ((await delete(rig, old)).status, contents(brain, "/k")) == (204, [])
+
+
+async def test_a_post_does_not_pass_a_put_that_is_still_reading_its_record(rig, brain):
+    old = await v1(rig)
+    read = brain.inject(Fault.hold(), on=lambda seen: seen.is_read and old in seen.path)
+    putting = asyncio.create_task(put(rig, old))
+    await read.reached.wait()
+    posting = asyncio.create_task(rig.post("/k", "v3"))
+    await asyncio.wait([posting], timeout=1)
+    read.release()
+
+    assert ((await putting).status, (await posting).status, contents(brain)) == (200, 201, ["v2", "v3"])

@@ -5,9 +5,11 @@ import asyncio
 import pytest
 
 from outbox.causes import Code
+from outbox.states import State
 from proxy.testing import Fault
 from tests.delivery.helpers import abandon, both, contents, held_for
 from tests.delivery.test_changes import change, put, succeeded, v1
+from tests.mcp.calls import failed
 from tests.recovery.helpers import behind, delete
 
 
@@ -66,3 +68,28 @@ async def test_a_key_with_another_record_that_the_outbox_never_saw_is_not_taken_
     go_blind(brain)
 
     assert ((await deleting).status, contents(brain)) == (503, ["A", "B"])
+
+
+@pytest.mark.parametrize("way", ["delete", "forget"])
+async def test_a_dropped_removal_is_no_success_while_a_date_clash_hides_its_record(rig, brain, way):
+    old = await v1(rig, attributes={"day": "2026-08-07"})
+    dropped = brain.inject(Fault.reset(), on=way)
+    removing = asyncio.create_task(change(rig, way, old))
+    await dropped.reached.wait()
+    clash = brain.seed("h3", "/k", "clash", "message", {"day": "07-08-2026"})
+
+    answer = await removing
+
+    assert answer.status == 503 if way == "delete" else failed(answer)
+    assert ((await rig.entry(2)).state, sorted(contents(brain))) == (State.PARKED, ["clash", "v1"])
+    next(path for path in brain.root.rglob("*.jsonl") if clash["id"] in path.read_text()).write_text("")
+    assert (succeeded(way, await change(rig, way, old)), contents(brain)) == (True, [])
+
+
+async def test_an_unanswered_removal_of_the_last_record_is_confirmed_once_another_is_served(rig, brain):
+    old = await v1(rig)
+    brain.inject(Fault.lost_reply(), on="delete")
+    assert (await delete(rig, old)).status == 503
+
+    assert (await rig.post("/k", "v2")).status == 201
+    assert ((await delete(rig, old)).status, contents(brain)) == (204, ["v2"])

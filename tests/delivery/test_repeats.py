@@ -261,3 +261,13 @@ async def test_a_retry_of_a_write_parked_as_absent_is_a_new_write(idle_rig, brai
 
     assert (await rig.post()).entry_id == 2
     assert contents(brain) == ["a narration"]
+
+
+async def test_a_repeat_finds_its_record_although_a_twin_has_parked_as_absent(idle_rig, brain):
+    rig = await idle_rig.start(max_attempts=1)
+    await abandon_in_outage(rig, brain)
+    brain.inject(Fault.false_201())
+    assert (await rig.post(headers={"Idempotency-Key": "a write of its own"})).status == 503
+    await in_state(rig, State.PARKED)
+
+    assert ((await rig.post()).entry_id, contents(brain)) == (1, ["a narration"])

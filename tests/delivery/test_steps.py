@@ -5,9 +5,11 @@ from random import Random
 
 import pytest
 
+from outbox.causes import Cause, Code
 from outbox.entry import Entry
 from outbox.states import State
-from proxy.delivery import steps
+from proxy.delivery import protocol, steps
+from proxy.delivery.policy import Policy
 from proxy.duckbrain.reads import Look
 from proxy.duckbrain.records import Record
 from proxy.duckbrain.write import Write
@@ -65,3 +67,15 @@ def test_the_back_off_grows_with_jitter_up_to_ten_minutes():
 @pytest.mark.parametrize(("due_in", "wait"), [(-5, 0), (30, 30), (86_400, 0)])
 def test_a_clock_that_is_set_back_strands_no_resend(due_in, wait):
     assert steps.time_until_due(UNKNOWN._replace(due_at=SENT + due_in), SENT) == wait
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [(Code.PAUSED, Code.SETTLING), (Code.UNREADABLE, Code.SETTLING), (Code.DROPPED, Code.DROPPED)],
+)
+def test_a_miss_replaces_the_cause_of_a_wait_that_is_over(before, after):
+    entry = UNKNOWN._replace(cause=Cause(before, "earlier"))
+
+    _, wait = protocol.decide(protocol.View.of(entry, Policy()), protocol.Looked("h3", WRITE))
+
+    assert (wait.cause.code, wait.in_full) == (after, True)

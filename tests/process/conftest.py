@@ -20,6 +20,8 @@ class Served(Caller):
         self.upstream = upstream
         self.processes = []
         self.log = []
+        # Delivery starts before the proxy says that it listens, so a test can wait for one of these lines.
+        self._early = []
 
     async def spawn(self, *flags, under=(), program=("-m", "proxy"), env=None, stderr=PIPE):
         """`under` is a command that runs the proxy. Of a flag that is given twice, the last counts."""
@@ -39,12 +41,17 @@ class Served(Caller):
 
     async def start(self, *flags, **options):
         await self.spawn(*flags, **options)
-        self.log = []
+        self.log, self._early = [], []
         self.url = (await self.logged("proxy.listening"))["url"]
+        self._early = self.log[:-1]
         return self
 
     async def logged(self, event):
         """Read the log up to the next line of this event. Every line must be JSON."""
+        for early in self._early:
+            if early["event"] == event:
+                self._early.remove(early)
+                return early
         async for line in self.process.stderr:
             assert line.startswith(b"{"), line + await self.process.stderr.read(10_000)
             self.log.append(json.loads(line))

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import random
 import sys
 import time
 from collections import Counter
@@ -44,13 +45,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=20_000)
     parser.add_argument("--recovery-seeds", type=int, default=2000)
-    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument(
+        "--first", type=int, default=random.randrange(10**9), help="the first seed; by default, any"
+    )
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--basic", action="store_true", help="callers only POST and retry")
     parser.add_argument("--processes", type=int, help="by default, one for each core")
     options, start = parser.parse_args(), time.monotonic()
     seeds = range(options.first, options.first + options.seeds)
     losses = range(options.first, options.first + (0 if options.basic else options.recovery_seeds))
+    print(f"seeds from {seeds.start}; --first {seeds.start} runs them again", flush=True)
     shares = zip(GENERATIONS, (options.kills // 2, options.kills - options.kills // 2), strict=True)
 
     with ProcessPoolExecutor(options.processes) as pool:
