@@ -78,7 +78,10 @@ class ThroughOutbox:
             max_attempts=self.attempts,
             tick_keys=errand.tick_keys,
         )
-        return Result.of(await self.handover.deliver(submission, within=self.wait))
+        try:
+            return Result.of(await self.handover.deliver(submission, within=self.wait))
+        except Refusal as refusal:
+            return Result(error=f"it cannot be sent: {refusal}")
 
     async def resume(self, entry: Entry) -> Result:
         return Result.of(await self.handover.resume(entry, attempts=self.attempts, within=self.wait))

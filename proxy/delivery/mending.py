@@ -11,9 +11,12 @@ from outbox.edits import Edits
 from outbox.entry import Entry, Headers, Operation
 from outbox.sealing import Sealer
 from outbox.states import FINISHED, Move, State
+from proxy.delivery.guard import harm_of_retry
 from proxy.delivery.holds import PAUSED
+from proxy.delivery.lines import IS_NOVEMBER
 from proxy.delivery.submission import OVERTAKEN, Parcel, Submission
 from proxy.duckbrain.body import Refusal
+from proxy.duckbrain.layout import Layout
 from proxy.duckbrain.write import BODY_LIMIT
 
 # Refusals that the guard would not repeat, and that no new key or mended DuckBrain makes wrong.
@@ -38,6 +41,8 @@ class Retry(NamedTuple):
     guard: bool = True
     # The operator named the entry, and did not merely match it with a filter.
     is_named: bool = True
+    # What the guard has learnt for the earlier entries of this command.
+    layouts: dict[str, Layout | None] | None = None
 
 
 def retry(edits: Edits, entry: Entry, how: Retry, *, at: float) -> Entry:
@@ -59,6 +64,8 @@ def retry(edits: Edits, entry: Entry, how: Retry, *, at: float) -> Entry:
     # One that may be upstream is only looked for. Should it prove absent, the courier asks this again.
     if not (entry.may_be_upstream or entry.removes or how.force) and edits.is_overtaken(entry):
         raise Declined(NEEDS_FORCE)
+    if how.guard and (harm := harm_of_retry(edits, entry, how.layouts, at=at)):
+        raise Declined(harm)
 
     cause = Cause(Code.OTHER, "with another credential") if how.credential else None
     if how.force:
@@ -98,7 +105,8 @@ def _draft(edits: Edits, entry: Entry, how: Retry, *, at: float) -> Entry:
     request = edits.request(entry.id)
     try:
         if entry.state is State.REJECTED:
-            parcel = Parcel.guarded(request, max_body=how.max_body, guard=how.guard)
+            guard = how.guard and not edits.setting(IS_NOVEMBER)
+            parcel = Parcel.guarded(request, max_body=how.max_body, guard=guard)
         else:
             parcel = Parcel.of(request, entry.operation)
     except Refusal as refusal:

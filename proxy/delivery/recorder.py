@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -19,6 +20,7 @@ from outbox.store import Outbox
 from outbox.waiters import Waiters
 from proxy.delivery import steps
 from proxy.delivery.dispatch import Dispatcher, lane_of
+from proxy.delivery.guard import Guard
 from proxy.delivery.holds import Held, monotonic
 from proxy.delivery.janitor import Janitor
 from proxy.delivery.link import Link
@@ -62,6 +64,7 @@ class Recorder:
         self._metrics = metrics
         self._janitor = janitor
         self._now = now
+        self.guard = Guard(outbox, link, is_on=policy.guard, now=now)
         # Set when a recording outlasts its time. It may be committed all the same, with nobody to start it.
         self.needs_sweep = False
         # Writes to one key are recorded in the order of their arrival, though one may need a read first.
@@ -73,8 +76,8 @@ class Recorder:
     async def record(self, submission: Submission, *, deadline: float) -> Admitted:
         """Record the write and start its delivery, even if the caller hangs up meanwhile.
 
-        Raises `OutboxError` if it cannot be recorded, and `KeyReused` for another write's idempotency key.
-        A replace or a remove can also raise `Refusal`, `NotStarted` and `Unprotected`.
+        Raises `OutboxError` if it cannot be recorded, `KeyReused` for another write's idempotency key,
+        or `Refusal`. A replace or a remove can also raise `NotStarted` and `Unprotected`.
         """
         recording = asyncio.create_task(self._record(submission, deadline))
         self.see_through(recording)
@@ -108,6 +111,7 @@ class Recorder:
 
     async def finish(self) -> None:
         await asyncio.gather(*self._chores, return_exceptions=True)
+        await self.guard.close()
 
     def see_through(self, chore: "asyncio.Future[Any]") -> None:
         """Let `chore` outlive its caller. A stop waits for it."""
@@ -136,10 +140,10 @@ class Recorder:
         async with time_to_record(deadline), self._placing:
             pass
         async with self._in_order((write.namespace, write.key), until=deadline), time_to_record(deadline):
-            result = await self._admit(submission, None)
+            result = await self.guard.admit(submission, partial(self._admit, checked=None), deadline)
             while isinstance(result, Doubt):
                 checked = await self._check(result.entry, submission, until=(start + deadline) / 2)
-                result = await self._admit(submission, checked)
+                result = await self.guard.admit(submission, partial(self._admit, checked=checked), deadline)
             return result
 
     @asynccontextmanager
@@ -179,7 +183,8 @@ class Recorder:
         """A driver in another process must see the entry and its waiter together."""
 
         def change(edits: Edits) -> T:
-            result = admission(edits)
+            with submission.check(edits):
+                result = admission(edits)
             if submission.awaited_until and isinstance(result, Admitted):
                 Waiters(edits).add(
                     result.entry, result.credit, at=self._now(), until=submission.awaited_until
@@ -199,11 +204,14 @@ class Recorder:
     async def _enter_change(self, submission: Submission, key: str | None, deadline: float) -> Admitted:
         """Its record is read first: for its key, and since a replace that fails halfway must be finished."""
         parcel, draft = submission.parcel, submission.draft(self._outbox.sealer, at=self._now())
-        start_by = last_start(deadline)
+        start_by, place = last_start(deadline), None
 
         async def commit(change: Callable[[Edits], Admitted | None]) -> Admitted | None:
             async with time_to_record(deadline):
-                admitted = await self._commit(submission, change)
+                attempt = partial(self._commit, admission=change)
+                admitted = await self.guard.admit(
+                    replace(submission, parcel=parcel), attempt, deadline, place
+                )
             if admitted and admitted.entry.is_open:
                 self._allow_start(admitted.entry, until=start_by)
                 self._start(admitted, parcel)
@@ -222,7 +230,7 @@ class Recorder:
                 error.answered = partial(self._note_passed, submission, error.missing_in)
             raise
         try:
-            parcel = parcel.completed(original, guard=self._policy.guard)
+            parcel = await self.guard.parse(partial(parcel.completed, original), submission.credential)
         except Refusal as refusal:
             refusal.key, refusal.namespace = original.key, namespace
             raise
@@ -235,7 +243,7 @@ class Recorder:
             created_at=at,
             updated_at=at,
         )
-        kept = json.dumps(original.fields).encode()
+        kept, place = json.dumps(original.fields).encode(), namespace
 
         def record(edits: Edits) -> Admitted:
             if joined := join_change(edits, draft, even_confirmed=False):

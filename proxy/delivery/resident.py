@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from outbox.edits import Edits
@@ -74,9 +75,8 @@ class Resident(Handover):
         within = policy.deadline if within is None else within
         async with AsyncExitStack() as stack:
             try:
-                parcel = Parcel.guarded(
-                    request, max_body=policy.max_body, guard=policy.guard, operation=operation
-                )
+                parse = partial(Parcel.guarded, request, max_body=policy.max_body, operation=operation)
+                parcel = await desk.guard.parse(parse, credential)
                 submission = Submission(
                     parcel=parcel,
                     credential=credential,

@@ -3,9 +3,11 @@
 import hashlib
 import json
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from outbox.edits import Edits
 from outbox.entry import Entry, Headers, Operation, Receipt, Request
 from outbox.queries import Queries
 from outbox.sealing import Sealer
@@ -100,6 +102,8 @@ class Submission:
     call_id: str | None = None
     # For a backfill: the keys under which the outbox must hold no real narration.
     tick_keys: Sequence[str] | None = None
+    # Surrounds its admission in the transaction, and may refuse it there. `guard.py` sets it.
+    check: Callable[[Edits], AbstractContextManager[object]] = field(default=nullcontext, repr=False)
 
     def draft(self, sealer: Sealer | None, *, at: float) -> Entry:
         """The entry that this would be as a new write. Only a credential needs `sealer`."""

@@ -92,16 +92,24 @@ class Guess:
     def __init__(self) -> None:
         self._numbers: dict[_Shape, int] = {}
         self._shapes: list[_Shape] = []
+        # How many values each shape has, which is what it costs to keep and to judge.
+        self.sizes: list[int] = []
 
     def shape(self, row: Row) -> int:
         shape = _shape(row, 0)
         number = self._numbers.setdefault(shape, len(self._shapes))
         if number == len(self._shapes):
             self._shapes.append(shape)
+            self.sizes.append(_size(shape))
         return number
 
     def misfits(self, files: Sequence[File]) -> Iterator[Found]:
         """`files` are all of a namespace's, empty ones too, in the order in which DuckBrain reads them."""
+        sample = self.sample(files)
+        yield from sample.clashes
+        yield from self._after_the_sample(sample, files)
+
+    def sample(self, files: Sequence[File]) -> "Sample":
         record = _Column("the record", Place("", 0))
         # All columns share one format for dates, and one for timestamps: the last that any column took.
         formats: dict[str, tuple[str, _Column]] = {}
@@ -114,23 +122,48 @@ class Guess:
                 for column in record.with_descendants():
                     column.try_formats(formats)
         record.settle()
-        for column in record.with_descendants():
-            yield from column.clashes(formats)
-        yield from self._after_the_sample(record, files)
+        clashes = [found for column in record.with_descendants() for found in column.clashes(formats)]
+        return Sample(record, self._shapes, clashes)
 
-    def _after_the_sample(self, record: "_Column", files: Sequence[File]) -> Iterator[Found]:
+    def _after_the_sample(self, sample: "Sample", files: Sequence[File]) -> Iterator[Found]:
         verdicts: dict[int, list[tuple[Misfit, str]]] = {}
-        unknown = [(Misfit.LATE_NAME, f"is a record, and the first {SAMPLED_FILES} files have none")]
         for position, file in enumerate(files):
             start = SAMPLED_ROWS if position < SAMPLED_FILES else 0
             distinct = set(file.shapes[start:])
             for number in distinct:
                 if number not in verdicts:
-                    verdicts[number] = [*record.misfits(self._shapes[number])] if record.values else unknown
+                    verdicts[number] = sample.misfits(number)
             if any(verdicts[number] for number in distinct):
                 for number, line in zip(file.shapes[start:], file.lines[start:], strict=True):
                     for cause, what in verdicts[number]:
                         yield Found(cause, Place(file.name, line), what, is_sampled=False)
+
+
+class Sample:
+    """The columns that DuckDB has settled on, and what is wrong within the rows that it took them from."""
+
+    def __init__(self, record: "_Column", shapes: Sequence[_Shape], clashes: list[Found]) -> None:
+        self.clashes = clashes
+        # A map turns into columns once its names are frequent, so a row of a known shape can do harm.
+        self.has_maps = any("object" in each.kinds and each.items for each in record.with_descendants())
+        self._record = record
+        self._shapes = shapes
+
+    def misfits(self, shape: int) -> list[tuple[Misfit, str]]:
+        """For a row outside the sample."""
+        if not self._record.values:
+            return [(Misfit.LATE_NAME, f"is a record, and the first {SAMPLED_FILES} files have none")]
+        return [*self._record.misfits(self._shapes[shape])]
+
+
+def is_moment(value: object) -> bool:
+    """Whether DuckDB may take it for a date or a time."""
+    kind = _shape(value, 0) if isinstance(value, str) else None
+    return kind in _TYPED and kind != "UUID"
+
+
+def _size(shape: _Shape) -> int:
+    return 1 + sum(map(_size, shape[2 if shape[0] == "object" else 1])) if isinstance(shape, tuple) else 1
 
 
 def _shape(value: Any, depth: int) -> _Shape:

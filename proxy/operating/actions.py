@@ -61,7 +61,9 @@ def retry(
     guard: bool = True,
 ) -> Action:
     """Put entries back on their way. `database` seals the credential that is to replace their own."""
-    how = mending.Retry(force, credential, database.sealer if credential else None, max_body, guard)
+    how = mending.Retry(
+        force, credential, database.sealer if credential else None, max_body, guard, layouts={}
+    )
 
     def narrow(wanted: Filter) -> Filter:
         rejected = [State.REJECTED] if credential or wanted.finding else []

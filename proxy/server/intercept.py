@@ -4,6 +4,7 @@ import asyncio
 import re
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from urllib.parse import parse_qsl
 
 import structlog
@@ -110,9 +111,8 @@ class Intercept:
         Raises `Unread`.
         """
         try:
-            parcel = Parcel.guarded(
-                recorded, max_body=self._policy.max_body, guard=self._policy.guard, operation=operation
-            )
+            parse = partial(Parcel.guarded, recorded, max_body=self._policy.max_body, operation=operation)
+            parcel = await self._courier.desk.guard.parse(parse, credential_in(request.headers.items()))
         except Refusal as refusal:
             return await self.refuse(request, refusal, recorded, deadline, operation)
         write, key = parcel.write, idempotency_key(request.headers.get("Idempotency-Key"))
@@ -185,8 +185,11 @@ class Intercept:
         wrong_key = await self._watchers.check_key(parcel.write)
         if wrong_key and wrong_key.is_refused:
             await self._refuse_write(request, wrong_key.refusal(), parcel, deadline)
-        else:
+            return
+        try:
             await self._courier.desk.record(submission, deadline=deadline)
+        except Refusal as refusal:
+            await self._refuse_write(request, refusal, parcel, deadline)
 
     async def _refuse_write(
         self, request: web.BaseRequest, refusal: Refusal, parcel: Parcel, deadline: float

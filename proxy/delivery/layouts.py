@@ -1,0 +1,214 @@
+"""Learns the layout of a namespace: from the store if that is known, else from a read and the outbox's copy.
+
+Either way the writes that are in flight or queued come on top. Where the evidence leaves a value open, it
+counts as null, which fits any column. So poor evidence errs on the side of letting a write pass.
+Blocking code.
+"""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from outbox.arrivals import Arrivals
+from outbox.entry import Entry, Operation
+from outbox.queries import Queries
+from outbox.records import Records
+from proxy.delivery.lines import record_row, tombstone_row
+from proxy.delivery.submission import Parcel
+from proxy.duckbrain import changes, damage, rpc
+from proxy.duckbrain.body import Refusal
+from proxy.duckbrain.inference import is_moment
+from proxy.duckbrain.jsonl import Row
+from proxy.duckbrain.layout import Layout, Line
+from proxy.duckbrain.lines import partition_of, row_of, tombstone_of
+from proxy.duckbrain.locate import is_namespace
+from proxy.duckbrain.records import Record, time_of
+from proxy.duckbrain.remember import as_stored
+from proxy.duckbrain.write import DEFAULT_NAMESPACE, DOMAINS, MAX_NESTING, Write
+
+# The outbox's setting that names the store.
+STORE = "store"
+# In units of `Layout.weight`. A namespace that would take more is not learnt.
+HEAVIEST = 300_000
+MOST_ROWS = 200_000
+_SOME_ID = "00000000-0000-4000-8000-000000000000"
+
+
+class TooMuch(Exception):
+    """The namespace is too large to be learnt."""
+
+
+class Draft:
+    """A layout that is being learnt, with what keeps a line from being counted twice."""
+
+    def __init__(self) -> None:
+        self.layout = Layout()
+        self.is_abandoned = False
+        self.ids: set[int] = set()
+        self._texts: set[int] = set()
+        self._lines = 0
+
+    def note(self, row: Row) -> None:
+        """Raises `TooMuch`."""
+        self._lines += 1
+        is_heavy = self._lines % 100 == 0 and self.layout.weight > HEAVIEST
+        if is_heavy or self._lines > MOST_ROWS or self.is_abandoned:
+            raise TooMuch
+        self.ids.add(hash(str(row.get("id"))))
+        self._texts.add(_text_of(row))
+
+    def add(self, lines: Sequence[Line]) -> None:
+        for line in lines:
+            self.note(line.row)
+            self.layout.append(line)
+
+    def add_entries(self, queries: Queries, ids: Sequence[int], namespace: str, active: str | None) -> None:
+        """One that has been sent may be in the evidence already."""
+        for entry, lines in entries_lines(queries, ids, namespace, active):
+            for line in lines:
+                if entry.first_sent_at is None or _text_of(line.row) not in self._texts:
+                    self.layout.append(line)
+
+    def read_store(self, folder: Path) -> None:
+        """Raises `OSError` or `TooMuch`."""
+        for partition in dict.fromkeys(damage.partitions(folder).read):
+            for path in damage.chunks(folder, partition):
+                self.layout.open(partition, name := path.rpartition("/")[2])
+                for _, _, line in damage.lines(folder, path):
+                    if isinstance(row := damage.parse(line), dict):
+                        self.note(row)
+                        self.layout.put(partition, name, row, len(line))
+
+
+def _text_of(row: Row) -> int:
+    if row.get("action") == "tombstone":
+        return hash(str(row.get("id")))
+    return hash((str(row.get("key")), str(row.get("embedding_text"))))
+
+
+def folder_in(store: str | None, namespace: str) -> Path | None:
+    """Raises `OSError`."""
+    return Path(store, namespace) if store and is_namespace(namespace) and Path(store).is_dir() else None
+
+
+def is_of_november(folder: Path) -> bool:
+    return (folder / "_audit").is_dir()
+
+
+# The lines of a write
+
+
+def lines_of(parcel: Parcel, *, at: float) -> list[Line]:
+    """What August appends for it. A change must have been completed."""
+    write = parcel.write
+    if write.domain not in DOMAINS:  # DuckBrain refuses it
+        return []
+    partition, sent = partition_of(write.domain, at), _sent(parcel)
+    served = {"id": _SOME_ID, "key": write.key, "domain": write.domain, "content": write.content}
+    if write.original is None:
+        return [Line(partition, row_of(served | {"attributes": rpc.as_object(sent.get("attributes"))}, at))]
+    old = write.original
+    if partition_of(write.domain, time_of(old.get("timestamp")) or at) != partition:
+        old = {
+            "id": write.target_id,
+            "key": "/unknown",
+            "content": "",
+        }  # it looks in one month
+    is_put = write.operation == Operation.REPLACE
+    reason = "Updated via API" if is_put else sent.get("reason") if _is_call(parcel) else "Deleted via API"
+    lines = [Line(partition, tombstone_of(row_of(served | old, at), at=at, reason=reason))]
+    if is_put:
+        lines.append(Line(partition, row_of(served | _as_stored(changes.as_post(write, "")[2]), at)))
+    return lines
+
+
+def _is_call(parcel: Parcel) -> bool:
+    return rpc.is_mcp("POST", parcel.request.target.partition("?")[0])
+
+
+def _sent(parcel: Parcel) -> dict[str, Any]:
+    sent = _as_stored(parcel.write.text or "{}")
+    return rpc.as_object(rpc.as_object(sent.get("params")).get("arguments")) if _is_call(parcel) else sent
+
+
+def _as_stored(text: str | bytes) -> dict[str, Any]:
+    return rpc.as_object(json.loads(text, parse_int=as_stored, parse_float=as_stored))
+
+
+def may_matter(write: Write, lines: Sequence[Line]) -> bool:
+    """Whether it is worth learning a namespace for. Every record is served with all attributes' names."""
+    if write.operation == Operation.REMOVE:
+        return bool((write.original or {}).get("attributes"))
+    return any(line.row["attributes"] or is_moment(line.row["embedding_text"]) for line in lines[-1:])
+
+
+def destination(write: Write, active: str | None) -> str | None:
+    """August ignores a namespace in the body."""
+    return write.namespace or (active if write.follows_active else DEFAULT_NAMESPACE)
+
+
+def entries_lines(
+    queries: Queries, ids: Sequence[int], namespace: str, active: str | None
+) -> Iterator[tuple[Entry, list[Line]]]:
+    """A parked entry waits for a retry, which is judged then."""
+    for entry in Arrivals(queries).going_ahead(ids):
+        with suppress(Refusal):  # an earlier release may have let a request pass that this one can't read
+            parcel = Parcel.stored(queries, entry)
+            if (entry.namespace or destination(parcel.write, entry.active_namespace or active)) == namespace:
+                yield entry, lines_of(parcel, at=entry.created_at)
+
+
+# Without the store
+
+
+class Timed(NamedTuple):
+    at: float
+    line: Line
+
+
+def copied_lines(queries: Queries, ids: Sequence[int], live: set[str] | None) -> list[Timed]:
+    """For these rows of the outbox's copy. `live` has all ids that DuckBrain serves, if they are known."""
+    records, lines = Records(queries), []
+    bodies = records.bodies(ids)
+    for record in records.with_ids(ids):
+        may_be_lost = live is not None and record.memory_id not in live and not record.deleted_at
+        if may_be_lost or (row := record_row(records, record, body := bodies[record.id])) is None:
+            continue
+        row = row if record.is_exact else _unaltered(row)
+        lines.append(Timed(record.stored_at, Line(partition_of(row.get("domain"), record.stored_at), row)))
+        if record.deleted_at:
+            with suppress(Refusal):
+                tombstone = tombstone_row(records, record, body, row=row, after=record.stored_at)
+                at = time_of(tombstone.get("timestamp")) or record.deleted_at
+                lines.append(Timed(at, Line(partition_of(row.get("domain"), at), tombstone)))
+    return lines
+
+
+def served_lines(served: Sequence[Record]) -> list[Timed]:
+    rows = ((record.time, _unaltered(row_of(record.fields))) for record in served)
+    return [Timed(at, Line(partition_of(row["domain"], at), row)) for at, row in rows if at and at > 0]
+
+
+def names_of(served: Record) -> Row:
+    """A row with the names that this record is served with, which are all those of the sample."""
+    row = row_of(served.fields) | {"embedding_text": None}
+    return row | {"attributes": _leaves(row["attributes"], lambda _: None)}
+
+
+def _unaltered(row: Row) -> Row:
+    """August serves a date as `{}`. One that it serves as a date is in a column of text."""
+
+    def leaf(value: object) -> object:
+        return None if value == {} else f"{value}." if is_moment(value) else value
+
+    return row | {name: _leaves(row.get(name), leaf) for name in ("embedding_text", "attributes")}
+
+
+def _leaves(value: Any, change: Callable[[object], object], depth: int = 0) -> Any:
+    if depth > MAX_NESTING:
+        return None
+    if isinstance(value, dict) and value:
+        return {name: _leaves(each, change, depth + 1) for name, each in value.items()}
+    return [_leaves(each, change, depth + 1) for each in value] if isinstance(value, list) else change(value)
