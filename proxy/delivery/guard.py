@@ -86,6 +86,11 @@ class _Known:
     weight: int = 50
     # The credential that could not read it.
     denied: bytes | None = None
+    # The credential with which DuckBrain was asked, as far as it could be.
+    asked_with: bytes | None = None
+
+    def may_refuse(self, credential_id: bytes, *, came: float) -> bool:
+        return self.began >= came and self.asked_with == credential_id
 
 
 class _Start(NamedTuple):
@@ -204,7 +209,7 @@ class Guard:
             else:
                 is_sure = not write.follows_active or self._active_at >= came
                 trial = _Trial(known, name, self._active, submission.parcel, lines, came)
-                trial.may_refuse = seems_harmful and known.began >= came and is_sure
+                trial.may_refuse = seems_harmful and is_sure and known.may_refuse(credential_id, came=came)
                 trial.has_looked, trial.was_harmful = has_looked, seems_harmful
                 try:
                     return await attempt(replace(submission, check=trial.check))
@@ -252,7 +257,10 @@ class Guard:
         self, namespace: str, credential_id: bytes, credential: Headers, since: float, to_refuse: bool
     ) -> None:
         """Waits for a look that began at `since` or later. The look goes on if its waiter gives up."""
-        while (known := self._known.get(namespace)) is None or known.began < since:
+        while True:
+            known = self._known.get(namespace)
+            if known and (known.may_refuse(credential_id, came=since) if to_refuse else known.began >= since):
+                return
             is_own = namespace not in self._learning
             if is_own:
                 learning = self._learn(namespace, credential_id, credential, to_refuse=to_refuse)
@@ -269,13 +277,9 @@ class Guard:
         began, earlier, draft = monotonic(), self._known.get(namespace), Draft()
         known = _Known(None, began, began + _FRESH_SECONDS)
         try:
-            await self._fill(
-                known,
-                draft,
-                namespace,
-                self._reads(namespace, credential_id, credential, to_refuse=to_refuse),
-                to_refuse,
-            )
+            reads = self._reads(namespace, credential_id, credential, to_refuse=to_refuse)
+            if await self._fill(known, draft, namespace, reads, to_refuse) or to_refuse:
+                known.asked_with = credential_id
         except TooMuch:
             known.fresh_until = began + _PAUSE_IF_TOO_MUCH
             log.warning("guard.too_large", namespace=namespace)
@@ -293,11 +297,12 @@ class Guard:
             del self._learning[namespace]
         self._keep(namespace, known)
 
-    async def _fill(self, known: _Known, draft: Draft, namespace: str, reads: Reads, to_refuse: bool) -> None:
+    async def _fill(self, known: _Known, draft: Draft, namespace: str, reads: Reads, to_refuse: bool) -> bool:
+        """Gives whether a layout was made with DuckBrain's answer."""
         earlier = self._known.get(namespace)
         start = await self._outbox.read(partial(_Start.of, namespace=namespace))
         if start.is_november and self._is_november is None:
-            return
+            return False
         folder = await asyncio.to_thread(layouts.folder_in, start.store, namespace) if start.store else None
         is_august = self._is_november is False or (self._is_november is None and start.is_november == 0)
         page = None
@@ -315,15 +320,15 @@ class Guard:
                     raise
                 known.fresh_until = known.began
             if page and self._is_november:
-                return
+                return False
         async with self._building:
             started = monotonic()
             if folder:
                 if await asyncio.to_thread(layouts.is_of_november, folder):
-                    return
+                    return False
                 await asyncio.to_thread(draft.read_store, folder)
                 if page and any(hash(record.id) not in draft.ids for record in page.records):
-                    return  # these are not DuckBrain's files
+                    return False  # these are not DuckBrain's files
             else:
                 await self._replay(draft, namespace, page)
             last_id, later = await self._outbox.read(
@@ -343,6 +348,7 @@ class Guard:
         known.last_id, known.retries = last_id, start.retries
         if folder:
             known.fresh_until = monotonic() + (monotonic() - started) / _STORE_SHARE
+        return page is not None
 
     async def _list(self, reads: Reads, rows: int) -> Page:
         try:
@@ -461,7 +467,10 @@ def harm_of_retry(
     """Why a rejected or parked entry must not be sent. A retry asks nobody, so only the store can tell."""
     if entry.is_open or entry.removes or edits.setting(IS_NOVEMBER):
         return None
-    learnt, parcel = {} if learnt is None else learnt, Parcel.stored(edits, entry)
+    try:
+        learnt, parcel = {} if learnt is None else learnt, Parcel.stored(edits, entry)
+    except Refusal:  # its delivery will say so
+        return None
     lines = layouts.lines_of(parcel, at=at)[-1:]
     namespace = entry.namespace or layouts.destination(parcel.write, entry.active_namespace)
     was_refused = entry.cause_code is Code.GUARD and CLASH in (entry.cause or "")

@@ -154,7 +154,7 @@ async def test_the_guards_refusal_is_a_tool_error_and_the_body_is_kept(rig, brai
 
     assert (said["code"], said["outbox"]["id"], said["outbox"]["state"]) == (code, 1, "rejected")
     assert words in said["error"]
-    assert ((await rig.outbox.read(lambda queries: queries.request(1))).body, brain.requests) == (body, [])
+    assert ((await rig.outbox.read(lambda queries: queries.request(1))).body, sends(brain)) == (body, [])
 
 
 async def test_a_call_without_an_id_is_refused_since_duckbrain_would_drop_it(rig, brain):
