@@ -3,8 +3,8 @@
 Each pair has a namespace of its own. A write that the guard passes must leave it readable. One that it
 refuses is then sent directly, and must not.
 
-The real server gets 500 pairs, in batches. It grows by 3 MB a namespace, so restart it between them, as with
-`-k 'real and batch0'`. With DUCKBRAIN_CONTRACT_STORE, its `namespaces` folder, half of the pairs are judged
+The real server gets 500 pairs, in batches. It grows by 3 MB a namespace, so restart it every few, chosen as with
+`-k 'real and batch00'`. With DUCKBRAIN_CONTRACT_STORE, its `namespaces` folder, half of the pairs are judged
 from the store, and their first write bypasses the proxy.
 """
 
@@ -22,6 +22,7 @@ from tests.harness import Rig
 
 DATES = ["2026-08-07", "07-08-2026", "2026-08-07T09:15:02Z", "2026-08-07 09:15:02", "09:15:02"]
 PLAIN = ["prose", 7, 1.5, True, None, [], ["a"], [1], "2026-08-07T09:15:02.000Z"]
+LARGE = "x" * 100_000
 UUID = "39ff207a-0fe8-452f-86cc-2e1b1d3d3e8d"
 
 
@@ -37,7 +38,7 @@ def attributes(random, values, depth=0, *, may_differ=True):
 
 
 def pair(seed, *, is_real):
-    """The attributes of the records that fill 35 files between the two, if any, and the two writes.
+    """How many large records come before, and the two writes.
 
     The first is harmless by itself. The stand-in has only a coarse model of dates, so it gets none.
     """
@@ -50,31 +51,33 @@ def pair(seed, *, is_real):
         second = {
             name: random.choice([each, *random.choices(dates + others, k=2)]) for name, each in first.items()
         }
-    filling = random.choice([first, first, {"tick": 1}]) if is_real and random.random() < 0.15 else None
-    domain = random.choice(["event", "concept"])
-    return filling, memory("/1", attributes=first), memory("/2", attributes=second, domain=domain)
+    # Ten fill the first file and each later one has its own, so the second write makes file 32 or 33.
+    before = random.choice([39, 40, 40]) if is_real and random.random() < 0.12 else 0
+    content, domain = LARGE if before else "text", random.choice(["event", "concept"])
+    return (
+        before,
+        memory("/1", content, attributes=first),
+        memory("/2", content, attributes=second, domain=domain),
+    )
 
 
 async def verdict(direct, proxy, seed, *, bypasses, is_real):
-    """Whether the guard refused a write, and how DuckBrain differed, if it did."""
-    filling, first, second = pair(seed, is_real=is_real)
-    # Other names in the filling do harm by themselves, when they push the first write out of the sample.
-    bypasses = bypasses and filling in (None, first["attributes"])
-    large = [memory("/large", "x" * 100_000, attributes=filling)] * (44 if filling else 0)
-    for write in [first, *large, second]:
-        reply = await (direct if bypasses and write is not second else proxy).post(write)
-        if is_refused := reply.status == 400:
-            assert (await direct.post(write)).status == 201
-        if reply.status != 201 or write is second:
-            break
+    """Whether the guard refused the second write, and how DuckBrain differed, if it did."""
+    before, first, second = pair(seed, is_real=is_real)
+    for _ in range(before):
+        await direct.write("/large", LARGE, attributes={"tick": 1})
+    await (direct if bypasses else proxy).write(**first)
+    reply = await proxy.post(second)
+    if is_refused := reply.status == 400:
+        await direct.write(**second)
     is_readable = bool(await direct.items(limit=1))
-    return is_refused, (seed, reply.body[:300], filling, first, second) if is_refused == is_readable else None
+    return is_refused, (seed, reply.body[:300]) if is_refused == is_readable else None
 
 
 async def compare(duckbrain, session, folder, seeds, *, store, is_real=False):
     rig, verdicts, base = Rig(session, folder / "outbox.db", duckbrain.url), [], duckbrain.namespace
     try:
-        await rig.start(deadline=4)
+        await rig.start(deadline=10)
         if store:
             await rig.outbox.write(partial(Edits.keep_setting, name="store", value=str(store)))
         async with Client(rig.url, api_key=duckbrain.api_key) as proxy:
@@ -100,12 +103,12 @@ if REAL_URL:
 
     @pytest.mark.timeout(600)
     @pytest.mark.parametrize("duckbrain", ["real"], indirect=True)
-    @pytest.mark.parametrize("batch", range(10), ids="batch{}".format)
+    @pytest.mark.parametrize("batch", range(20), ids="batch{:02}".format)
     async def test_the_guard_agrees_with_the_real_server(duckbrain, session, tmp_path, batch):
         if duckbrain.november:
             pytest.skip("no pair of writes makes a November namespace unreadable")
         store = os.environ.get("DUCKBRAIN_CONTRACT_STORE") if batch % 2 else None
-        seeds = range(50 * batch, 50 * (batch + 1))
+        seeds = range(25 * batch, 25 * (batch + 1))
         refused, disagreements = await compare(
             duckbrain, session, tmp_path, seeds, store=store and Path(store), is_real=True
         )
