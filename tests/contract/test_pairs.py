@@ -3,9 +3,9 @@
 Each pair has a namespace of its own. A write that the guard passes must leave it readable. One that it
 refuses is then sent directly, and must not.
 
-The real server gets 500 pairs, in batches. It grows by 3 MB a namespace, so restart it every few, chosen as with
-`-k 'real and batch00'`. With DUCKBRAIN_CONTRACT_STORE, its `namespaces` folder, half of the pairs are judged
-from the store, and their first write bypasses the proxy.
+The real server gets 500 pairs, in batches. It grows by 3 MB a namespace, so restart it after a few
+batches. `-k 'real and batch00'` chooses one. With DUCKBRAIN_CONTRACT_STORE, its `namespaces` folder, half of
+the pairs are judged from the store, and their first write bypasses the proxy.
 """
 
 import os
