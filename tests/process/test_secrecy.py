@@ -30,7 +30,7 @@ async def test_no_credential_is_in_a_file_a_log_an_export_or_the_metrics(served,
     headers = {"X-API-Key": OLD, "Authorization": f"Bearer {TOKEN}"}
     echo = {"error": f"neither {OLD} nor {TOKEN} is known"}
     (tmp_path / "api.key").write_text(NEW)
-    await served.start()
+    await served.start("--verify-interval=0")  # or the echo would hand these keys to a check without any
     await served.post("/confirmed", headers=headers)
     await served.post("refused by the guard", headers=headers)
     brain.inject(Fault.reply(401, echo))
