@@ -1,5 +1,6 @@
 """A copy of DuckBrain's token bucket for one credential, kept true by its headers. No I/O."""
 
+import math
 from dataclasses import dataclass
 
 from proxy.duckbrain.replies import Reply
@@ -13,12 +14,15 @@ class Budget:
     counted_at: float = 0.0
     paused_until: float = 0.0
     in_flight: int = 0
+    # When background work last had a token.
+    spared_at: float = -math.inf
 
-    def wait(self, now: float) -> float:
-        """How long until a request may go."""
+    def wait(self, now: float, *, reserve: float = 0) -> float:
+        """How long until a request may go, and leave `reserve` tokens."""
         self._refill(now)
         # Just short of a whole token counts, or rounding would set a timer for no time at all.
-        for_token = (1 - self.tokens) * 60 / self.limit if self.limit and self.tokens < 0.999 else 0
+        lacking = 1 + reserve - self.tokens
+        for_token = lacking * 60 / self.limit if self.limit and lacking > 0.001 else 0
         return max(for_token, self.paused_until - now, 0)
 
     def take(self) -> None:
@@ -26,10 +30,11 @@ class Budget:
         self.in_flight += 1
 
     def give_back(self, *, used: bool) -> None:
-        self.tokens += not used
         self.in_flight -= 1
+        # A request may pass through without a token, and DuckBrain's bucket knows no debt.
+        self.tokens = max(self.tokens + (not used), -self.in_flight)
 
-    def observe(self, reply: Reply, now: float) -> None:
+    def observe(self, reply: Reply, now: float, *, is_post: bool = False) -> None:
         """Learn from the reply to a request that is still counted as in flight."""
         self._refill(now)
         limit, remaining = reply.number("x-ratelimit-limit"), reply.number("x-ratelimit-remaining")
@@ -43,9 +48,13 @@ class Budget:
             self.tokens = max(counted, least) if limit == self.limit else least
             self.limit = limit
         elif 200 <= reply.status < 300:
-            self.limit = None
+            # November exempts some routes, such as `/health`. A write shows that there is no limit at all.
+            self.tokens += 1
+            self.limit = None if is_post else self.limit
         if reply.status == 429:
-            self.paused_until = max(self.paused_until, now + (reply.retry_after or 1))
+            # DuckBrain rounds its wait up to a second, and the count of tokens is more exact than that.
+            rounding = 1 if limit and remaining == 0 else 0
+            self.paused_until = max(self.paused_until, now + (reply.retry_after or 1) - rounding)
 
     def _refill(self, now: float) -> None:
         if self.limit:

@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 
 from outbox.causes import Cause, Code
@@ -77,7 +77,12 @@ class Desk(Recorder):
         hopeless = link.down_for() > self._policy.deadline or link.looped or link.paused
         may_yet_start = delivery.entry and delivery.entry.removes and delivery.entry.state is State.PENDING
         if (may_yet_start or not hopeless) and not self._dispatcher.stopped:
-            with suppress(TimeoutError):
+            assert delivery.entry
+            is_caller = delivery.entry.origin != BACKFILL
+            with (
+                suppress(TimeoutError),
+                link.pacer.awaited(delivery.entry, deadline) if is_caller else nullcontext(),
+            ):
                 async with asyncio.timeout_at(deadline):
                     await delivery.ended.wait()
         entry = delivery.entry
@@ -94,6 +99,8 @@ class Desk(Recorder):
 
         standstill = PAUSED if link.paused else link.outage
         throttle = 0.0 if standstill else link.pacer.throttle(entry.credential_id)
+        if throttle and entry.origin != BACKFILL:
+            link.pacer.note_turned_away(entry.credential_id)
         cause = delivery.trouble or standstill or (THROTTLED if throttle else entry.cause)
         entry = entry._replace(cause=cause or _plain_wait(entry, delivery))
         tell_outcome(self._metrics, entry, "unconfirmed", state=entry.state.value)

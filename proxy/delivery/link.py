@@ -14,7 +14,7 @@ from outbox.entry import Headers, Request
 from proxy.delivery.holds import PAUSED, Backoff, Held, Signal, monotonic
 from proxy.delivery.logs import log
 from proxy.delivery.metrics import Metrics
-from proxy.delivery.pacing import Key, Pacer, Turn
+from proxy.delivery.pacing import Key, Pacer, Priority, Turn
 from proxy.duckbrain.client import Client, NoReply, TooLarge
 from proxy.duckbrain.replies import Reply
 from proxy.duckbrain.write import header
@@ -170,7 +170,7 @@ class Link:
         """A read, made again for as long as it meets the rate limit. Raises `Held`, or as `Client`."""
         while True:
             self.check_up()
-            turn = await self.pacer.read_turn(credential_id)
+            turn = await self.pacer.turn(credential_id, Priority.DELIVERY_READ)
             if self.paused:  # under the rate limit, the turn may have been long in coming
                 turn.release()
                 continue
@@ -184,7 +184,7 @@ class Link:
         """Like `get`, but after the callers. Nor does its failure make an outage that they would wait out."""
         while True:
             self.check_up()
-            with await self.pacer.aside_turn(credential_id) as turn:
+            with await self.pacer.turn(credential_id, Priority.BACKGROUND) as turn:
                 self.check_up()
                 turn.used = True
                 self.metrics.requests.labels("GET").inc()
@@ -246,6 +246,11 @@ class Link:
         reply = await self._client.request("GET", _PROBE, within=within)
         self._note_keys(reply)
         self._hear(reply)
+
+    def note_passed(self, head: Reply) -> None:
+        """A request that passed through has been answered, so no probe need spend a token."""
+        if head.status < 500:
+            self._hear(head)
 
     def note_unreachable(self, error: NoReply) -> None:
         """A request that passed through has found it out."""

@@ -55,7 +55,9 @@ async def read_original(
         raise NotStarted(held.cause) from None
     except TimeoutError:
         slow = Cause(Code.NO_REPLY, "DuckBrain did not serve its record within the deadline")
-        raise NotStarted(THROTTLED if link.pacer.throttle(credential_id) else slow) from None
+        if is_throttled := link.pacer.throttle(credential_id):
+            link.pacer.note_turned_away(credential_id)
+        raise NotStarted(THROTTLED if is_throttled else slow) from None
     raise Unprotected(_NOT_SERVED, places)
 
 

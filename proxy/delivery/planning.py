@@ -57,11 +57,11 @@ class Costs:
         """It has more rows than one listing may hold."""
         self._rows[prefix] = math.inf
 
-    def plan(self, keys: Sequence[str]) -> list[Read]:
-        """`keys` are sorted."""
-        return self._best(keys)[1]
+    def plan(self, keys: Sequence[str], *, token: float = 0) -> list[Read]:
+        """`keys` are sorted. While tokens are scarce, each read also costs the seconds that one takes."""
+        return self._best(keys, max(((self._scan or 0) + token) / self._row, _FEW_ROWS))[1]
 
-    def _best(self, keys: Sequence[str], depth: int = 0) -> tuple[float, list[Read]]:
+    def _best(self, keys: Sequence[str], rows_in_a_scan: float, depth: int = 0) -> tuple[float, list[Read]]:
         """With their cost, in scans."""
         prefix = common_prefix(keys)
         if len(keys) == 1:
@@ -69,9 +69,8 @@ class Costs:
         groups = [list(group) for _, group in groupby(keys, lambda key: key[len(prefix) : len(prefix) + 1])]
         if len(groups) == 1 or depth > _MOST_PREFIXES:  # no prefix tells them apart
             groups = [[key] for key in keys]
-        parts = [self._best(group, depth + 1) for group in groups]
+        parts = [self._best(group, rows_in_a_scan, depth + 1) for group in groups]
         apart, rows = sum(cost for cost, _ in parts), self._rows.get(prefix, 0)
-        rows_in_a_scan = max((self._scan or 0) / self._row, _FEW_ROWS)
         if (together := 1 + rows / rows_in_a_scan) > apart:
             return apart, [read for _, reads in parts for read in reads]
         # A listing whose size is known is read to its end, even if it has grown a little.

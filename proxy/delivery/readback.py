@@ -17,7 +17,6 @@ from outbox.entry import Entry, Headers
 from outbox.store import Outbox
 from proxy.delivery.holds import Backoff, Held, Signal, monotonic
 from proxy.delivery.link import LONGEST_REST, Link, cause_of
-from proxy.delivery.pacing import key_of
 from proxy.delivery.planning import Costs, Read
 from proxy.delivery.steps import CLOCK_SLACK
 from proxy.duckbrain.client import NoReply, TooLarge
@@ -25,9 +24,12 @@ from proxy.duckbrain.reads import Emptied, Look, Namespaces, ReadFailed, Reads, 
 from proxy.duckbrain.records import Record
 from proxy.duckbrain.replies import Reply
 
-# Under the rate limit, a read that no caller waits for lingers until it can serve many entries.
+# While tokens are scarce, a read lingers for at most so many entries, and so long.
 _LINGER_ENTRIES = 32
 _LINGER_SECONDS = 15.0
+_LINGER_STEP = 0.25
+# Beside the read's own time: the wait for a token at DuckBrain's default rate, and a commit.
+_TIME_TO_CONFIRM = 1.0
 # How long a read waits for more entries, in multiples of the last read's time: for callers that were just
 # answered to write again, and for POSTs in flight.
 _FOR_CALLERS = 0.25
@@ -202,7 +204,8 @@ class Reader:
             while self._asks:
                 await self._gather(expected)
                 await self._linger()
-                batch, self._asks, started = self._asks, [], monotonic()
+                batch, self._asks = self._asks, []
+                started = monotonic() + self._link.pacer.budget(self._credential_id).wait(monotonic())
                 try:
                     await self._answer(sorted(batch, key=lambda ask: ask.entry.key))
                 except (ReadFailed, TooLarge):
@@ -212,7 +215,8 @@ class Reader:
                     for ask in batch:
                         if not ask.answer.done():
                             ask.answer.set_exception(failure)
-                self._read_seconds, expected = monotonic() - started, len(self._asks) + self._last_answered
+                self._read_seconds = max(monotonic() - started, 0)
+                expected = len(self._asks) + self._last_answered
         finally:
             self._task = None
 
@@ -234,18 +238,28 @@ class Reader:
             await self._asked.wait(left)
 
     async def _linger(self) -> None:
-        pacer, until = self._link.pacer, monotonic() + _LINGER_SECONDS
-        while (  # noqa: ASYNC110
-            pacer.has_throttled_sends(self._credential_id)
-            and len(self._asks) < _LINGER_ENTRIES
-            and monotonic() < until
-            and not any(key_of(ask.entry) in pacer.wanted for ask in self._asks)
-        ):
-            await asyncio.sleep(0.1)
+        """While tokens are scarce, wait for more entries, as long as every waiting caller stays in time."""
+        pacer, credential_id, started = self._link.pacer, self._credential_id, monotonic()
+        takes = _TIME_TO_CONFIRM + 2 * self._read_seconds
+        while len(self._asks) < _LINGER_ENTRIES and pacer.is_scarce(credential_id):
+            dues = [
+                due for ask in self._asks if (due := pacer.read_back_by(ask.entry, takes=takes)) is not None
+            ]
+            more_are_coming = (
+                pacer.is_worth_sharing(credential_id, since=started)
+                if dues
+                else pacer.has_throttled_sends(credential_id)
+            )
+            left = min([started + _LINGER_SECONDS, *dues]) - monotonic()
+            if left < _SHORTEST_WAIT or not more_are_coming:
+                return
+            await asyncio.sleep(min(left, _LINGER_STEP))
 
     async def _answer(self, batch: list[_Ask]) -> None:
         """`batch` is sorted by key."""
-        for read in self._costs.plan([ask.entry.key for ask in batch]):
+        pacer = self._link.pacer
+        limit = pacer.is_scarce(self._credential_id) and pacer.budget(self._credential_id).limit
+        for read in self._costs.plan([ask.entry.key for ask in batch], token=60 / limit if limit else 0):
             asks, batch, started = batch[: read.keys], batch[read.keys :], monotonic()
             if read.keys == 1:
                 record = await self._reads.by_id(asks[0].entry.memory_id or "")

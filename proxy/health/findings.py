@@ -35,6 +35,7 @@ class FindingCode(StrEnum):
     COPY_INCOMPLETE = "copy_incomplete"
     WATCH_UNSURE = "watch_unsure"
     OUTBOX_FULL = "outbox_full"
+    RATE_LIMITED = "rate_limited"
     PAUSED = "paused"
     CANNOT_NOTIFY = "cannot_notify"
     RESTART_NEEDED = "restart_needed"
@@ -50,6 +51,7 @@ ONLY_WARNINGS = frozenset(
         FindingCode.COPY_INCOMPLETE,
         FindingCode.WATCH_UNSURE,
         FindingCode.OUTBOX_FULL,
+        FindingCode.RATE_LIMITED,
         FindingCode.PAUSED,
         FindingCode.CANNOT_NOTIFY,
         FindingCode.RESTART_NEEDED,

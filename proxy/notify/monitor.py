@@ -17,6 +17,7 @@ from outbox.states import State
 from outbox.store import Outbox
 from proxy.delivery.holds import monotonic
 from proxy.delivery.link import Link
+from proxy.delivery.pacing import Shortage
 from proxy.health.diagnosis import Diagnosis, diagnose, unusable_outbox
 from proxy.health.findings import Finding, FindingCode
 from proxy.health.serving import Commands, Live, Outage
@@ -37,6 +38,16 @@ _STALL = 20
 _DAY = 86400.0
 _BEAT = 60.0
 _HEARTBEAT = "the --heartbeat URL"
+
+
+def _rate_limited(shortage: Shortage) -> Finding:
+    flag = f"--rate-limit={shortage.needed}"
+    return Finding(
+        f"DuckBrain's limit of {shortage.limit} requests a minute is too low; {flag} would do",
+        f"{counted(shortage.callers, 'request')} got 429, the last within ten minutes",
+        f"Start DuckBrain with {flag}. Writes that were recorded go out later.",
+        FindingCode.RATE_LIMITED,
+    )
 
 
 class Monitor:
@@ -102,7 +113,10 @@ class Monitor:
         failures = self._notifier.failures | ({_HEARTBEAT: self._beat_failure} if self._beat_failure else {})
         unheard = [self._unheard(name, cause) for name, cause in failures.items()]
         outage = Outage(self._down_since, down, str(code_of(down))) if down and self._down_since else None
-        return Live(outage, [*self._reported.values(), *unheard])
+        shortage = self._link.pacer.shortage
+        return Live(
+            outage, [*self._reported.values(), *unheard, *([_rate_limited(shortage)] if shortage else [])]
+        )
 
     def diagnosis(self) -> Callable[[Queries], Diagnosis]:
         """A query for `Outbox.read`."""

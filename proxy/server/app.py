@@ -58,7 +58,7 @@ class _Routes:
             streams,
             observer,
             timeout=settings.policy.upstream_timeout,
-            on_unreachable=driver.courier.link.note_unreachable,
+            link=driver.courier.link,
         )
         self._page = page
         self._mcp = Mcp(self._intercept, self._pass_through, settings.policy, Handshake(outbox))

@@ -1,7 +1,12 @@
-"""Every other request: streamed to DuckBrain and back, unchanged, and sent once."""
+"""Every other request: streamed to DuckBrain and back, unchanged, and carried out once.
+
+It takes its turn under the rate limit, since the proxy may have spent the token that it would have had.
+"""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import TypeVar
 
@@ -11,10 +16,13 @@ from aiohttp import web
 
 from outbox.entry import Headers
 from outbox.errors import OutboxError
+from proxy.delivery.holds import monotonic
+from proxy.delivery.link import Link
 from proxy.duckbrain.bypass import Bypass, in_head
 from proxy.duckbrain.client import Client, NoReply, TooLarge
+from proxy.duckbrain.replies import Reply
 from proxy.server import answers, cors
-from proxy.server.headers import JSON_TYPE, OF_THE_BODY, end_to_end, one_spelling
+from proxy.server.headers import JSON_TYPE, OF_THE_BODY, credential_in, end_to_end, one_spelling
 from proxy.server.observer import Observation, Observer
 
 log = structlog.get_logger()
@@ -22,6 +30,8 @@ log = structlog.get_logger()
 _Answer = TypeVar("_Answer", bound=web.StreamResponse)
 
 _ADDED_BY_AIOHTTP = ("Content-Type", "Date", "Server")
+# The longest that a request waits for a token, in seconds.
+_TOKEN_WAIT = 4.0
 
 
 class Relayed(web.StreamResponse):
@@ -60,10 +70,10 @@ class PassThrough:
         observer: Observer,
         *,
         timeout: float,
-        on_unreachable: Callable[[NoReply], None] = lambda _: None,
+        link: Link | None = None,
     ) -> None:
         self._client = client
-        self._on_unreachable = on_unreachable
+        self._link = link or Link(client)
         self._observer = observer
         self._timeout = timeout
 
@@ -147,20 +157,14 @@ class PassThrough:
     async def _forward(
         self, request: web.BaseRequest, target: str, begun: bytes, added: Headers, observation: Observation
     ) -> web.StreamResponse:
-        # The proxy has answered `Expect` itself.
-        headers = one_spelling(end_to_end(request.headers.items(), without=("host", "expect")))
         response: Relayed | None = None
         try:
-            # Only the wait for the head is bounded: an upload or an event stream takes as long as it takes.
-            async with asyncio.timeout(self._timeout) as for_head:
-                body = self._upload(request, begun, for_head) if request.body_exists else None
-                async with self._client.stream(request.method, target, headers, body) as upstream:
-                    for_head.reschedule(None)
-                    await observation.end(status=upstream.status)
-                    if upstream.content_length and upstream.content.is_eof():
-                        return _Whole(upstream, added)
-                    response = Relayed(upstream, added)
-                    await _relay(upstream, response, request)
+            async with self._paced(request, target, begun) as upstream:
+                await observation.end(status=upstream.status)
+                if upstream.content_length and upstream.content.is_eof():
+                    return _Whole(upstream, added)
+                response = Relayed(upstream, added)
+                await _relay(upstream, response, request)
             return response
         except (NoReply, TimeoutError) as error:
             await self._note_failure(error, observation)
@@ -174,9 +178,39 @@ class PassThrough:
             request.transport.abort()
         return response
 
+    @asynccontextmanager
+    async def _paced(
+        self, request: web.BaseRequest, target: str, begun: bytes
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """DuckBrain's answer. A 429 means that nothing was done, so the request may then go again."""
+        # The proxy has answered `Expect` itself.
+        headers = one_spelling(end_to_end(request.headers.items(), without=("host", "expect")))
+        pacer, credential_id = self._link.pacer, self._observer.outbox.sealer.identify(credential_in(headers))
+        has_whole_body, until = request.content.at_eof(), monotonic() + _TOKEN_WAIT
+        pacer.note_caller(requests=1)
+        while True:
+            async with AsyncExitStack() as exchange:
+                with await pacer.passing_turn(credential_id, until=until) as turn:
+                    for_head = await exchange.enter_async_context(asyncio.timeout(self._timeout))
+                    body = self._upload(request, begun, for_head) if request.body_exists else None
+                    sending = self._client.stream(request.method, target, headers, body)
+                    upstream = await exchange.enter_async_context(sending)
+                    for_head.reschedule(None)  # an event stream takes as long as it takes
+                    head = Reply(upstream.status, tuple(upstream.headers.items()), b"", time.time())
+                    turn.used = True  # not sooner, or reads in an outage would wait for tokens
+                    turn.observe(head)
+                self._link.note_passed(head)
+                if upstream.status == 429:
+                    wait = pacer.budget(credential_id).wait(monotonic())
+                    if has_whole_body and 0 < wait < until - monotonic():
+                        continue
+                    pacer.note_turned_away(credential_id)
+                yield upstream
+                return
+
     async def _note_failure(self, error: Exception, observation: Observation) -> None:
         if isinstance(error, NoReply) and not error.sent:
-            self._on_unreachable(error)
+            self._link.note_unreachable(error)
             await observation.end(was_sent=False)
         else:
             await observation.end()

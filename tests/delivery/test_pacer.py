@@ -6,7 +6,7 @@ import pytest
 
 from proxy.delivery import pacing
 from proxy.delivery.budget import Budget
-from proxy.delivery.pacing import MAX_POSTS_IN_FLIGHT, Pacer
+from proxy.delivery.pacing import MAX_POSTS_IN_FLIGHT, Pacer, Priority
 from proxy.duckbrain.replies import Reply
 
 
@@ -14,67 +14,85 @@ def limited(remaining, *, status=200, limit=60):
     return Reply(status, (("X-RateLimit-Limit", str(limit)), ("X-RateLimit-Remaining", str(remaining))), b"")
 
 
-@pytest.fixture
-def order_of(monkeypatch):
-    """Queues a request for each letter (read, wanted, backlog, aside) and hands out a token at a time."""
-    now = 0.0
-    monkeypatch.setattr(pacing, "monotonic", lambda: now)
+class Bench:
+    """A limiter whose bucket, of 60 a minute, is empty. Callers wait on the keys `w` and `l`."""
 
-    async def run(kinds):
-        nonlocal now
-        pacer, order = Pacer(), []
-        pacer.wanted["h3", "w"] = 1
-        with await pacer.read_turn(b"") as turn:
+    def __init__(self):
+        self.now, self.order, self.tasks = 0.0, [], []
+
+    async def start(self):
+        self.pacer = Pacer()
+        self.pacer.wanted.update([("h3", "w"), ("h3", "l")])
+        with await self.pacer.turn(b"", Priority.BACKGROUND) as turn:
             turn.used = True
             turn.observe(limited(0))
+        self.pacer.note_caller(requests=1)
 
-        async def ask(kind):
-            read = {"r": pacer.read_turn, "a": pacer.aside_turn}.get(kind)
-            with await (read(b"") if read else pacer.send_turn(b"", ("h3", kind))) as turn:
+    async def ask(self, kinds):
+        """For each letter: a delivery's read, a passing request, a check, or else a send to that key."""
+
+        async def one(kind):
+            priority = {"r": Priority.DELIVERY_READ, "p": Priority.PASSING, "c": Priority.BACKGROUND}.get(
+                kind
+            )
+            asking = (Priority.SEND, ("h3", kind)) if priority is None else (priority,)
+            with await self.pacer.turn(b"", *asking) as turn:
                 turn.used = True
-                order.append(kind)
+                self.order.append(kind)
 
-        asking = {asyncio.create_task(ask(kind)) for kind in kinds}
-        await asyncio.wait(asking, timeout=0)
-        while asking:
-            now += 1
-            pacer.dispatch()
-            done, asking = await asyncio.wait(asking, return_when=asyncio.FIRST_COMPLETED)
-            assert len(done) == 1
+        self.tasks += [asyncio.create_task(one(kind)) for kind in kinds]
+        await asyncio.sleep(0)
+
+    async def run(self, seconds):
+        """Who had each second's token. A dot is for nobody."""
+        for _ in range(seconds):
+            self.now += 1
+            before = len(self.order)
+            self.pacer.dispatch()
+            await asyncio.sleep(0)
+            self.order += "." * (len(self.order) == before)
+        order, self.order = self.order, []
         return "".join(order)
 
-    return run
+
+@pytest.fixture
+async def bench(monkeypatch):
+    bench = Bench()
+    monkeypatch.setattr(pacing, "monotonic", lambda: bench.now)
+    await bench.start()
+    yield bench
+    for task in bench.tasks:
+        task.cancel()
 
 
-async def test_reads_go_before_wanted_keys_and_those_before_the_backlog(order_of):
-    assert await order_of("bwr") == "rwb"
+async def test_callers_go_first_and_background_work_leaves_them_a_quarter_of_the_bucket(bench):
+    await bench.ask("bcwpr")
+
+    assert await bench.run(20) == "rpw" + "." * 15 + "cb"
 
 
-async def test_the_backlog_gets_one_request_in_four(order_of):
-    assert await order_of("bbb" + "w" * 6 + "r" * 4) == "rrrb" + "rwwb" + "wwwb" + "w"
-
-
-async def test_reads_aside_yield_to_callers_and_share_the_backlogs_turn(order_of):
-    assert await order_of("aab" + "w" * 4 + "r" * 3) == "rrra" + "wwwa" + "wb"
-
-
-async def test_a_read_aside_waits_for_a_throttled_caller_with_another_credential(monkeypatch):
-    now = 0.0
-    monkeypatch.setattr(pacing, "monotonic", lambda: now)
-    pacer = Pacer()
-    with await pacer.read_turn(b"caller") as turn:
+async def test_without_callers_background_work_has_every_token(bench):
+    bench.now += 60
+    with await bench.pacer.turn(b"", Priority.BACKGROUND) as turn:
         turn.used = True
         turn.observe(limited(0))
-    pacer.wanted["h3", "/k"] = 1
-    caller = asyncio.create_task(pacer.send_turn(b"caller", ("h3", "/k")))
-    aside = asyncio.create_task(pacer.aside_turn(b"watch"))
-    await asyncio.wait([caller, aside], timeout=0)
-    assert not aside.done()
+    await bench.ask("bbb")
 
-    now += 1
-    pacer.dispatch()
-    for turn in await asyncio.gather(caller, aside):
-        turn.release()
+    assert await bench.run(3) == "bbb"
+
+
+async def test_callers_who_take_every_token_leave_the_backlog_one_a_minute(bench):
+    await bench.ask("bb" + "w" * 120)
+
+    assert await bench.run(120) == ("w" * 59 + "b") * 2
+
+
+async def test_a_write_that_is_late_already_does_not_make_the_next_ones_late(bench):
+    await bench.ask("rrrrl")
+    await bench.run(4)
+    await bench.ask("ww")
+
+    assert await bench.run(3) == "wwl"
 
 
 @pytest.mark.parametrize("granted", [False, True])
@@ -152,6 +170,21 @@ def test_a_budget_that_counted_too_high_leaves_the_tokens_to_the_requests_in_fli
     for _ in range(4):
         budget.take()
     budget.observe(limited(3), now=0)
+
+    assert budget.wait(0) == 1
+
+
+def test_a_route_that_is_exempt_from_the_limit_costs_nothing_and_does_not_lift_it():
+    budget = Budget(limit=60, tokens=1)
+    spend(budget, Reply(200, (), b""))
+
+    assert (budget.limit, budget.tokens) == (60, 1)
+
+
+def test_requests_that_went_without_a_token_leave_no_debt():
+    budget = Budget(limit=60)
+    for _ in range(100):
+        spend(budget, Reply(502, (), b""))
 
     assert budget.wait(0) == 1
 

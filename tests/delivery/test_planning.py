@@ -34,6 +34,10 @@ def test_the_plan_follows_the_measured_costs(keys, scan, rows, expected):
     assert [read[:2] for read in measured(scan, rows).plan(keys)] == expected
 
 
+def test_while_tokens_are_scarce_one_wide_listing_serves_a_large_namespace():
+    assert [read[:2] for read in measured(0.05, 50_000).plan(UNRELATED, token=0.6)] == [(16, "/")]
+
+
 def test_a_listing_of_unknown_size_is_cut_where_it_stops_paying_and_not_tried_again():
     costs = measured(0.4)
     [wide] = costs.plan(TWO_FAMILIES)

@@ -41,13 +41,13 @@ async def test_a_sent_entry_is_not_read_back_during_a_pause(rig, brain, operator
 
 async def test_a_read_that_was_waiting_for_its_turn_is_stopped_too(rig, brain):
     link = rig.proxy.driver.courier.link
-    wait_for_turn = link.pacer.read_turn
+    wait_for_turn = link.pacer.turn
 
-    async def paused_meanwhile(credential_id):
+    async def paused_meanwhile(*asking):
         link.set_paused(True)
-        return await wait_for_turn(credential_id)
+        return await wait_for_turn(*asking)
 
-    link.pacer.read_turn = paused_meanwhile
+    link.pacer.turn = paused_meanwhile
     with pytest.raises(Held, match="paused"):
         await link.get(b"", (), "/api/memories", 1000)
     assert brain.requests == []
