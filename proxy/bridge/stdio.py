@@ -1,6 +1,7 @@
 """Lines in and out. Each side has a thread, since either may be a file, and a client may stop reading."""
 
 import asyncio
+import io
 import os
 import signal
 import threading
@@ -8,6 +9,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import BinaryIO, NamedTuple
+
+from proxy.streams import Blocking
 
 # Writes a message, and gives whether the client can read it.
 Send = Callable[[bytes], Awaitable[bool]]
@@ -46,7 +49,7 @@ async def incoming(limit: int) -> AsyncIterator[bytes | Oversized]:
     def read() -> None:
         with suppress(RuntimeError):  # the loop has closed
             # Not `sys.stdin`, whose lock this thread would hold when Python exits.
-            with suppress(OSError), open(0, "rb", closefd=False) as file:
+            with suppress(OSError), io.BufferedReader(Blocking(0)) as file:
                 for line in read_lines(file, limit):
                     loop.call_soon_threadsafe(lines.put_nowait, line)
             loop.call_soon_threadsafe(lines.put_nowait, None)
@@ -62,14 +65,14 @@ async def incoming(limit: int) -> AsyncIterator[bytes | Oversized]:
 @contextmanager
 def outgoing() -> Iterator[Send]:
     """Gives the only way to standard output. Whatever else is printed goes to standard error."""
-    descriptor = os.dup(1)
+    output = Blocking(os.dup(1))
     os.dup2(2, 1)
 
     def write(line: bytes) -> bool:
         with suppress(OSError):  # the client has gone, and its writes still count
-            while line:
-                line = line[os.write(descriptor, line) :]
-        return not line
+            output.write(line)
+            return True
+        return False
 
     with ThreadPoolExecutor(1) as writer:
         yield lambda line: asyncio.get_running_loop().run_in_executor(writer, write, line + b"\n")

@@ -18,7 +18,7 @@ from proxy.cli.mcp import mcp
 from proxy.testing import Fault
 from tests.delivery.helpers import contents
 from tests.harness import ROOT
-from tests.mcp.calls import everywhere, initialize, output, remember, sends
+from tests.mcp.calls import everywhere, initialize, output, remember, sends, tool_call
 
 pytestmark = pytest.mark.real_time
 
@@ -79,17 +79,24 @@ async def test_a_memory_in_flight_when_serve_is_killed_is_written_once(served, b
     assert len(sends(brain)) == 1
 
 
-async def test_standard_output_has_the_protocol_only(brain, tmp_path):
+async def test_standard_output_has_the_protocol_only_and_whole_on_non_blocking_pipes(brain, tmp_path):
+    large = brain.seed("h3", "/large", "x" * 3_000_000)["embedding_text"]
+    # As a Node launcher leaves them.
+    launch = (
+        "import os, sys; [os.set_blocking(n, False) for n in range(3)]; os.execv(sys.argv[1], sys.argv[1:])"
+    )
     brain.api_keys = ["the-key"]
     (tmp_path / "key").write_text("the-key\n")
     calls = [initialize(), remember(text="x" * 3_000_000, call_id=2), remember("no slash", call_id=3)]
+    calls.append(tool_call("recall", {"key": "/large", "namespace": "h3"}, 5))
     lines = "\n".join(["{", *map(json.dumps, [*calls, remember(call_id=4)])])
     flags = ["--api", brain.url, "--outbox", tmp_path / "outbox.db", "--api-key-file", tmp_path / "key"]
-    printed, said = await run(*BRIDGE, *flags, given=lines.encode())
+    printed, said = await run(sys.executable, "-Sc", launch, *BRIDGE, *flags, given=lines.encode())
 
     responses = {each["id"]: each for each in map(json.loads, printed.splitlines())}
     assert [responses[each]["error"]["code"] for each in (None, 2)] == [-32700, -32600]
     assert [output(responses[each])["success"] for each in (3, 4)] == [False, True]
+    assert output(responses[5])["memories"][0]["embedding_text"] == large
     assert [json.loads(line)["event"] for line in said.splitlines()].count("write.rejected") == 1
     assert "the-key" not in printed + said
 

@@ -1,0 +1,38 @@
+"""The bridge's lines on pipes that a launcher has left non-blocking."""
+
+import io
+import os
+import select
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+
+import pytest
+
+from proxy.bridge.stdio import read_lines
+from proxy.streams import Blocking
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """Set when a stream has found its pipe full or empty."""
+    event, real = Event(), select.select
+    monkeypatch.setattr(select, "select", lambda *lists: event.set() or real(*lists))
+    return event
+
+
+def test_a_line_arrives_whole_though_its_pipe_is_empty_or_full_meanwhile(waits):
+    reading, writing = os.pipe()
+    for descriptor in (reading, writing):
+        os.set_blocking(descriptor, False)
+    lines = [b"x" * 300_000 + b"\n", b"next\n"]
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            read = thread.submit(list, read_lines(io.BufferedReader(Blocking(reading)), 2**20))
+            assert waits.wait(30)
+            for line in lines:
+                Blocking(writing).write(line)
+        finally:
+            os.close(writing)
+        assert read.result() == lines
+    assert not os.get_blocking(reading)
+    os.close(reading)
