@@ -4,10 +4,11 @@ from collections.abc import Mapping
 
 from aiohttp import web
 
+# November's lists, which include August's.
 _AS_DUCKBRAIN = {
     "Access-Control-Allow-Origin": "*",
-    "Access-Control-Allow-Methods": "GET, POST, PUT, DELETE, OPTIONS",
-    "Access-Control-Allow-Headers": "Content-Type, Authorization",
+    "Access-Control-Allow-Methods": "GET, POST, PUT, PATCH, DELETE, OPTIONS",
+    "Access-Control-Allow-Headers": "Content-Type, Authorization, X-API-Key, Last-Event-ID, Accept",
 }
 # DuckBrain checks the host and the credential before it adds them.
 _CLOSED = (401, 403)

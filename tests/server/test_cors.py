@@ -22,7 +22,7 @@ async def test_a_page_can_write_through_an_outage_and_read_every_answer(idle_rig
     preflight = await rig.request("OPTIONS", "/api/memories", headers=PREFLIGHT)
 
     assert allowed(preflight) == (200, ["*"])
-    assert "Content-Type" in preflight.headers["Access-Control-Allow-Headers"]
+    assert {"Content-Type", "X-API-Key"} <= set(preflight.headers["Access-Control-Allow-Headers"].split(", "))
     assert allowed(await rig.post(headers=PAGE)) == (503, ["*"])
     assert allowed(await rig.request("GET", "/health", headers=PAGE)) == (502, ["*"])
 
