@@ -1,6 +1,6 @@
 """What a session begins with if DuckBrain is down and has never answered its credential."""
 
-from proxy.duckbrain import remember, results, rpc
+from proxy.duckbrain import remember, results, rpc, versions
 from proxy.duckbrain.results import Json
 from proxy.duckbrain.write import DOMAINS
 
@@ -28,6 +28,8 @@ _SERVER = {
 
 def first_answer(call: rpc.Message, version: str) -> Json:
     """For a request of the handshake."""
+    if refusal := versions.refusal_of(call, version or None):
+        return refusal
     known: dict[str, Json] = {"initialize": _SERVER, "tools/list": {"tools": [_REMEMBER]}}
     response = results.from_earlier(call, known.get(call.method)) or {}
     return results.answering(call, response, version)

@@ -1,8 +1,6 @@
 """A session's own namespace. DuckBrain has one active namespace for everybody, which this leaves alone."""
 
-import json
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 
 from proxy.duckbrain import remember, results, rpc
 from proxy.duckbrain.replies import Reply
@@ -21,12 +19,18 @@ class Namespace:
         # The tools whose schema has no place for one.
         self._without = {"server_status", "server_http_start", "list_namespaces", SWITCH}
         self._without |= {"create_namespace", "delete_namespace"}
+        # Those that take `allNamespaces`, and refuse a namespace beside it. August has none.
+        self._spanning = {"recall", "search"}
 
     def filled_in(self, call: rpc.Message) -> rpc.Message:
         tool, arguments = call.params.get("name"), call.params.get("arguments", {})
+        if may_switch(call) and not call.calls(SWITCH):  # `seen` makes it this session's default alone
+            return _with_params(call, call.params | {"arguments": call.arguments | {"setDefault": False}})
         if call.method != "tools/call" or not isinstance(tool, str) or tool in self._without:
             return call
         if not isinstance(arguments, dict) or arguments.get("namespace") not in (None, ""):
+            return call
+        if tool in self._spanning and arguments.get("allNamespaces") is True:
             return call
         fields = remember.in_namespace(call.text, self.name)
         return rpc.Message(call.fields | {"params": fields["params"]}, rpc.as_body(fields).decode())
@@ -47,25 +51,30 @@ class Namespace:
 
     def seen(self, call: rpc.Message, response: Json) -> Json:
         """Learn from a response, and have it show this namespace as the current one."""
-        result = rpc.as_object(response.get("result"))
         if call.method == "tools/list":
-            for tool in _objects(result.get("tools")):
-                properties = rpc.as_object(tool.get("inputSchema")).get("properties")
-                if isinstance(properties, dict) and "namespace" not in properties:
-                    self._without.add(str(tool.get("name")))
-        elif may_switch(call) and _output(result).get("success") is True:
+            for tool in _objects(rpc.as_object(response.get("result")).get("tools")):
+                self._learn(str(tool.get("name")), rpc.as_object(tool.get("inputSchema")).get("properties"))
+        elif may_switch(call) and rpc.tool_output(response).get("success") is True:
             self.name = str(call.arguments.get("name"))
-        elif call.calls("list_namespaces") and "currentNamespace" in (output := _output(result)):
-            shown = rpc.tool_result(output | {"currentNamespace": self.name})
-            return response | {"result": result | shown["result"]}
+        elif call.calls("list_namespaces") and "currentNamespace" in (output := rpc.tool_output(response)):
+            return rpc.with_output(response, output | {"currentNamespace": self.name})
         return response
+
+    def _learn(self, tool: str, properties: object) -> None:
+        if not isinstance(properties, dict):
+            return
+        if "namespace" not in properties:
+            self._without.add(tool)
+        if "allNamespaces" in properties:
+            self._spanning.add(tool)
+        else:
+            self._spanning.discard(tool)
 
 
 def _objects(items: object) -> list[Json]:
     return [rpc.as_object(each) for each in items] if isinstance(items, list) else []
 
 
-def _output(result: Json) -> Json:
-    with suppress(LookupError, TypeError, ValueError):
-        return rpc.as_object(json.loads(result["content"][0]["text"]))
-    return {}
+def _with_params(call: rpc.Message, params: Json) -> rpc.Message:
+    fields = call.fields | {"params": params}
+    return rpc.Message(fields, rpc.as_body(fields | {"id": call.id}).decode())

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from typing import TYPE_CHECKING
 
-from outbox.entry import Request
+from outbox.entry import Headers, Request
 from outbox.errors import OutboxError
 from outbox.reader import read_only
 from outbox.states import OPEN
@@ -71,9 +71,9 @@ class Relay:
             await asyncio.wait([self._looking])
         await self._stack.aclose()
 
-    async def ask(self, call: rpc.Message, version: str, call_id: str = "") -> Json:
+    async def ask(self, call: rpc.Message, version: str, call_id: str = "", added: Headers = ()) -> Json:
         """The response to `call`. Raises `Failed`."""
-        request = Request("/mcp", results.headers_for(call, version), call.text.encode())
+        request = Request("/mcp", (*results.headers_for(call, version), *added), call.text.encode())
         reply = await self._reply(call, request, call_id)
         match rpc.responses_in(reply.headers, reply.body):
             case [response, *_]:

@@ -7,13 +7,17 @@ import secrets
 from collections.abc import AsyncIterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
+from outbox.entry import Headers
 from proxy.bridge.first import first_answer
 from proxy.bridge.namespace import SWITCH, Namespace, may_switch
+from proxy.bridge.profiles import Profiles, is_about_profiles
 from proxy.bridge.relay import Down, Failed, Relay
 from proxy.bridge.stdio import Oversized, Send, ends_of
 from proxy.duckbrain import remember, results, rpc
 from proxy.duckbrain.body import JSON_TYPE, Refusal
+from proxy.duckbrain.profiles import SELECT
 from proxy.duckbrain.results import Json
 
 # Once the input has ended, a call that changes nothing is waited for this long.
@@ -23,6 +27,7 @@ _MOST_AT_ONCE = 64
 # A client kills its server a few seconds after closing the input, and with it any write still unrecorded.
 _PATIENCE = 1.0
 _ASK_IF_RECORDED_EVERY = 0.02
+_TOOLS_CHANGED = rpc.as_body({"jsonrpc": "2.0", "method": "notifications/tools/list_changed"})
 _ID = rb'"id"\s*:\s*(-?(?:0|[1-9]\d{0,14})|"[ !#-\[\]-~]*")\s*'
 _VERSION = rb'\s*"jsonrpc"\s*:\s*"2.0"\s*'
 _ID_FIRST = re.compile(rb"^\s*\{(?:%b,)?(?:\s*\"method\"\s*:\s*\"[\w/]*\"\s*,)?\s*%b," % (_VERSION, _ID))
@@ -65,6 +70,7 @@ class Session:
         self._relay = relay
         self._send = send
         self._namespace = Namespace(namespace) if namespace else None
+        self._profiles = Profiles()
         self._version = ""
         self._calls: set[_Call] = set()
         self._answering: set[asyncio.Task[None]] = set()
@@ -175,10 +181,16 @@ class Session:
             return await namespace.switch(message, version, self._relay.namespaces)
         async with self._room[results.is_write(message)]:
             call.has_turn.set()
-            response = await self._ask(message, version, call.call_id)
+            ask = partial(self._ask, version, call.call_id)
+            if is_about_profiles(message):
+                response = await self._profiles.answer(message, version, ask)
+            else:
+                response = await ask(message)
+        if message.calls(SELECT) and results.is_success(response):
+            await self._send(_TOOLS_CHANGED)
         if message.method == "initialize":
             self._version = results.as_version(rpc.as_object(response.get("result")).get("protocolVersion"))
-        return namespace.seen(message, response) if namespace else response
+        return namespace.seen(call.message, response) if namespace else response
 
     async def _follow(self, call: _Call, write: _Call) -> None:
         """Wait until an earlier write is answered or, if that takes long, recorded."""
@@ -191,15 +203,16 @@ class Session:
                 call.is_hurried |= not await _ends(answered, within=patience)
                 return
 
-    async def _ask(self, message: rpc.Message, version: str, call_id: str) -> Json:
+    async def _ask(self, version: str, call_id: str, message: rpc.Message, added: Headers = ()) -> Json:
         try:
-            return await self._relay.ask(message, version, call_id)
+            return await self._relay.ask(message, version, call_id, added)
         except Down:
             if not results.is_handshake(message):
                 raise
-        if message.method == "tools/list" and not self._waiting_for_tools:
+        response = first_answer(message, version)
+        if message.method == "tools/list" and "result" in response and not self._waiting_for_tools:
             self._waiting_for_tools = asyncio.create_task(self._wait_for_tools(message, version))
-        return first_answer(message, version)
+        return response
 
     async def _wait_for_tools(self, listing: rpc.Message, version: str) -> None:
         """The client has only `remember`. Tell it when there is more."""
@@ -207,9 +220,7 @@ class Session:
             await asyncio.sleep(_ASK_FOR_TOOLS_EVERY)
             with suppress(Failed):
                 await self._relay.ask(listing, version)
-                await self._send(
-                    rpc.as_body({"jsonrpc": "2.0", "method": "notifications/tools/list_changed"})
-                )
+                await self._send(_TOOLS_CHANGED)
                 self._waiting_for_tools = None
 
 

@@ -1,12 +1,14 @@
-"""Lets an MCP session begin while DuckBrain is down, from the last answers that its credential was given.
+"""What DuckBrain has told a credential about MCP, so that the proxy can speak for it while it is down.
 
-Otherwise the session dies at `initialize`, and its `remember` never reaches the outbox.
+Otherwise a session dies at `initialize`, and its `remember` never reaches the outbox. The proxy promises no
+more than DuckBrain would: a `remember` that is queued in a version that DuckBrain refuses is never stored.
 """
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from functools import partial
 
 from aiohttp import web
 
@@ -15,76 +17,151 @@ from outbox.edits import Edits
 from outbox.entry import Headers
 from outbox.errors import OutboxError
 from outbox.store import Outbox
-from proxy.duckbrain import results, rpc
+from proxy.duckbrain import profiles, remember, results, rpc, versions
+from proxy.duckbrain.body import Refusal
+from proxy.duckbrain.write import header, well_formed
 from proxy.server.answers import body_of
-from proxy.server.headers import JSON_TYPE
+from proxy.server.headers import JSON_TYPE, credential_in
+
+# Posts a message with these headers to DuckBrain, and waits for the given seconds or else as long as usual.
+Post = Callable[[rpc.Message, Headers, float | None], Awaitable[web.Response]]
 
 # With an answer at hand, a DuckBrain that hangs is not waited for longer than this. Nor is a slow disk.
 _PATIENCE = 2.0
-_LONGEST_CURSOR = 1024
+_LONGEST_NAME = 1024
+# Among the kept answers, this and a version name whether DuckBrain last took a request in that version.
+_SPEAKS = "speaks "
+_YES, _NO = b"true", b"false"
 
 
 class Handshake:
+    """Each `headers` includes the credential."""
+
     def __init__(self, outbox: Outbox) -> None:
         self._outbox = outbox
 
-    async def answer(
-        self,
-        message: rpc.Message,
-        version: str,
-        credential: Headers,
-        ask: Callable[[float | None], Awaitable[web.Response]],
-    ) -> web.Response:
-        """`ask` sends the message to DuckBrain, and waits for the given seconds or else as long as usual."""
-        credential_id, kept = self._outbox.sealer.identify(credential), {}
-        with suppress(OutboxError, TimeoutError):
-            async with asyncio.timeout(_PATIENCE):
-                kept = await self._outbox.read(lambda queries: Answers(queries).given_to(credential_id))
-        substitute = _substitute(message, version, kept)
-        response = await ask(None if substitute is None else _PATIENCE)
+    async def answer(self, message: rpc.Message, headers: Headers, post: Post) -> web.Response:
+        """DuckBrain's answer to a message of the handshake, or while that is down its last one."""
+        kept = await self._kept(headers)
+        substitute = _substitute(message, headers, kept)
+        response = await post(message, headers, None if substitute is None else _PATIENCE)
         if response.status in (*results.DOWN, 429):
             return response if substitute is None else substitute
-        if response.status == 401 and kept:  # the key has been revoked
-            await self._change(lambda edits: Answers(edits).forget(credential_id))
-        elif response.status == 200 and (name := _name_of(message)):
-            result = _result_in(response)
-            if result != kept.get(name) and 0 < len(result) <= LARGEST_ANSWER:
-                await self._change(lambda edits: Answers(edits).keep(credential_id, name, result))
+        await self._learn(message, headers, response, kept)
         return response
 
-    async def _change(self, change: Callable[[Edits], None]) -> None:
-        """DuckBrain has answered, so no trouble of the outbox's may fail the request."""
+    async def check(self, messages: list[rpc.Message], headers: Headers, post: Post) -> None:
+        """Raises `Refusal` for a request with a `remember` that DuckBrain would refuse before reading it."""
+        if call := next((each for each in messages if each.calls(remember.TOOL)), None):
+            try:
+                rpc.check_request(messages, headers)
+                await self._check_version(call, headers, post)
+            except Refusal as refusal:
+                key, namespace = (call.arguments.get(name) for name in ("key", "namespace"))
+                refusal.key = well_formed(key) if isinstance(key, str) else ""
+                refusal.namespace = well_formed(namespace) if isinstance(namespace, str) else ""
+                raise
+
+    async def _check_version(self, call: rpc.Message, headers: Headers, post: Post) -> None:
+        version = versions.named_in(headers)
+        if version is None or version in versions.ALWAYS_SPOKEN:
+            return
+        kept = await self._kept(headers)
+        if version in _spoken(kept):
+            return
+        if results.as_version(version):  # it may be a newer DuckBrain, whose client began with a write
+            trial = rpc.beside(call, "tools/list")
+            trial_headers = (*results.headers_for(trial, version), *credential_in(headers))
+            response = await post(trial, trial_headers, _PATIENCE)
+            await self._learn(trial, trial_headers, response, kept)
+            if _result_in(response) or response.status in (401, 403):  # the write itself is told of those
+                return
+        raise versions.Unsupported(version, _spoken(kept))
+
+    async def _kept(self, headers: Headers) -> dict[str, bytes]:
+        credential_id = self._identify(headers)
         with suppress(OutboxError, TimeoutError):
             async with asyncio.timeout(_PATIENCE):
-                await self._outbox.write(change)
+                return await self._outbox.read(lambda queries: Answers(queries).given_to(credential_id))
+        return {}
+
+    async def _learn(
+        self, message: rpc.Message, headers: Headers, response: web.Response, kept: Mapping[str, bytes]
+    ) -> None:
+        """DuckBrain has answered, so no trouble of the outbox's may fail the request."""
+        credential_id = self._identify(headers)
+        is_revoked = response.status == 401 and bool(kept)
+        shown = _shown_by(message, headers, response, kept)
+        news = {name: each for name, each in shown.items() if each != kept.get(name)}
+        if is_revoked or news:
+            with suppress(OutboxError, TimeoutError):
+                async with asyncio.timeout(_PATIENCE):
+                    await self._outbox.write(partial(_keep, credential_id, news, is_revoked))
+
+    def _identify(self, headers: Headers) -> bytes:
+        return self._outbox.sealer.identify(credential_in(headers))
 
 
-def _name_of(message: rpc.Message) -> str:
-    """What its answer is kept under. Empty if it is not kept."""
+def _keep(credential_id: bytes, news: Mapping[str, bytes], is_revoked: bool, edits: Edits) -> None:
+    if is_revoked:
+        Answers(edits).forget(credential_id)
+    for name, each in news.items():
+        Answers(edits).keep(credential_id, name, each)
+
+
+def _shown_by(
+    message: rpc.Message, headers: Headers, response: web.Response, kept: Mapping[str, bytes]
+) -> dict[str, bytes]:
+    """What is to be kept of DuckBrain's answer, by name."""
+    result, version = _result_in(response), versions.named_in(headers) or ""
+    if not result:
+        is_refused = response.status == 400 and b"unsupported protocol version" in body_of(response).lower()
+        return {_SPEAKS + version: _NO} if is_refused and _SPEAKS + version in kept else {}
+    if message.method == "initialize":  # DuckBrain ignores its header
+        version = json.loads(result).get("protocolVersion")
+    is_news = results.as_version(version) and version not in versions.ALWAYS_SPOKEN
+    shown = {_SPEAKS + version: _YES} if is_news else {}
+    name = _name_of(message, header(headers, profiles.HEADER.lower()))
+    if message.method in results.OPENING and len(name) <= _LONGEST_NAME and len(result) <= LARGEST_ANSWER:
+        shown[name] = result
+    return shown
+
+
+def _spoken(kept: Mapping[str, bytes]) -> list[str]:
+    agreed = (name.removeprefix(_SPEAKS) for name, each in kept.items() if each == _YES)
+    return sorted({*versions.ALWAYS_SPOKEN, *agreed})
+
+
+def _name_of(message: rpc.Message, selection: str) -> str:
+    """What its answer is kept under. Each page and each selection of profiles has its own list of tools."""
     cursor = json.dumps(message.params["cursor"]) if message.params.get("cursor") else ""
-    return (
-        message.method + cursor
-        if message.method in results.OPENING and len(cursor) <= _LONGEST_CURSOR
-        else ""
-    )
+    return message.method + cursor + (f" for {json.dumps(selection)}" if selection else "")
 
 
 def _result_in(response: web.Response) -> bytes:
     match rpc.responses_in(response.headers.items(), body_of(response)):
-        case [{"result": dict(result)}]:
+        case [{"result": dict(result)}] if response.status == 200:
             return rpc.as_body(result)
     return b""
 
 
-def _substitute(message: rpc.Message, version: str, kept: dict[str, bytes]) -> web.Response | None:
+def _substitute(message: rpc.Message, headers: Headers, kept: Mapping[str, bytes]) -> web.Response | None:
     """None for a credential that DuckBrain has never answered: it might not let that one in."""
     if not kept:
         return None
     if not message.has_id:
         return web.Response(status=202)
-    stored = kept.get(_name_of(message))
+    own = (JSON_TYPE, ("Outbox-Warning", "DuckBrain does not answer; this is from its last answers"))
+    named = versions.named_in(headers)
+    if refusal := versions.refusal_of(message, named, _spoken(kept)):
+        return web.Response(status=400, headers=own, body=rpc.as_body(refusal))
+    # For a selection that is new, the whole list is better than none.
+    selections = (header(headers, profiles.HEADER.lower()), profiles.NONE, "")
+    stored = next(filter(None, (kept.get(_name_of(message, each)) for each in selections)), None)
+    if message.method == "server/discover" and kept.get(f"{_SPEAKS}{named}") == _NO:
+        stored = None  # it is a newer DuckBrain's, which an older one has replaced
     response = results.from_earlier(message, json.loads(stored) if stored else None)
     if response is None:
         return None
-    headers = (JSON_TYPE, ("Outbox-Warning", "DuckBrain does not answer; this is from its last answers"))
-    return web.Response(headers=headers, body=rpc.as_body(results.answering(message, response, version)))
+    version = results.version_of(message, headers)
+    return web.Response(headers=own, body=rpc.as_body(results.answering(message, response, version)))

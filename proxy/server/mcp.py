@@ -6,15 +6,15 @@ from typing import Any
 
 from aiohttp import web
 
-from outbox.entry import Operation, Request
+from outbox.entry import Headers, Operation, Request
 from proxy.delivery.holds import monotonic
 from proxy.delivery.policy import Policy
-from proxy.duckbrain import bypass, changes, remember, results, rpc
+from proxy.duckbrain import bypass, changes, remember, results, rpc, versions
 from proxy.duckbrain.body import Refusal, is_json
 from proxy.server import answers
 from proxy.server.connections import is_listening
 from proxy.server.handshake import Handshake
-from proxy.server.headers import JSON_TYPE, OF_THE_BODY, credential_in, end_to_end, recorded_of
+from proxy.server.headers import JSON_TYPE, OF_THE_BODY, end_to_end, recorded_of
 from proxy.server.intercept import Intercept, Unread, send
 from proxy.server.passthrough import PassThrough
 
@@ -25,11 +25,7 @@ _WRITES = {remember.TOOL: Operation.CREATE, changes.FORGET: Operation.REMOVE}
 
 class Mcp:
     def __init__(
-        self,
-        intercept: Intercept,
-        pass_through: PassThrough,
-        policy: Policy,
-        handshake: Handshake | None = None,
+        self, intercept: Intercept, pass_through: PassThrough, policy: Policy, handshake: Handshake
     ) -> None:
         self._handshake = handshake
         self._intercept = intercept
@@ -59,6 +55,12 @@ class Mcp:
             return await self._pass_through(request, target, body)
         if not has_write:
             return await self._without_write(request, recorded, envelope)
+        try:
+            given = tuple(request.headers.items())
+            await self._handshake.check(envelope.messages, given, partial(self._post, target))
+        except Refusal as refusal:
+            refused = await self._intercept.refuse(request, refusal, recorded, deadline)
+            return answer_to_refused(_only_message(envelope), refusal, refused)
 
         response = web.StreamResponse()
         with suppress(ConnectionError):  # the caller may have gone, so its credits stay
@@ -72,21 +74,22 @@ class Mcp:
                 await send(request, response)
         return response
 
+    async def _post(
+        self, target: str, message: rpc.Message, headers: Headers, within: float | None
+    ) -> web.Response:
+        return await self._pass_through.alone(headers, target, message.text.encode(), (), within)
+
     async def _without_write(
         self, request: web.BaseRequest, recorded: Request, envelope: rpc.Envelope
     ) -> web.StreamResponse:
         """DuckBrain's own answer, or while that is down one that lets the session go on."""
         target, headers, body = recorded
-        message = envelope.messages[0] if envelope.messages and not envelope.is_batch else rpc.Message({}, "")
+        message = _only_message(envelope)
         version = results.version_of(message, headers)
         # Its answer is held, not streamed, and that way takes only plain UTF-8.
-        if (
-            self._handshake
-            and results.is_handshake(message)
-            and body == message.text.encode(errors="replace")
-        ):
-            ask = partial(self._pass_through.part, request, target, body, ())
-            return await self._handshake.answer(message, version, credential_in(request.headers.items()), ask)
+        if results.is_handshake(message) and body == message.text.encode(errors="replace"):
+            given = tuple(request.headers.items())
+            return await self._handshake.answer(message, given, partial(self._post, target))
         response = await self._pass_through(request, target, body, bypass.in_mcp(envelope.messages))
         if isinstance(response, web.Response) and not response.prepared:
             return answer_of_relayed(message, response, version)
@@ -161,6 +164,11 @@ async def _probe(request: web.BaseRequest, answer: web.StreamResponse) -> None:
         await answer.write(b" ")
 
 
+def _only_message(envelope: rpc.Envelope) -> rpc.Message:
+    """Empty for a batch."""
+    return envelope.messages[0] if envelope.messages and not envelope.is_batch else rpc.Message({}, "")
+
+
 def operation_of(message: rpc.Message) -> Operation | None:
     return next((operation for tool, operation in _WRITES.items() if message.calls(tool)), None)
 
@@ -191,6 +199,15 @@ def answer_to(call: rpc.Message, taken: web.Response, version: str) -> web.Respo
     if (warning := taken.headers.get("Outbox-Warning")) and call.arguments.get("namespace"):
         response = results.warned(response, warning)
     return _instead_of(taken, 200, results.answering(call, response, version))
+
+
+def answer_to_refused(call: rpc.Message, refusal: Refusal, refused: answers.OwnError) -> web.Response:
+    """For a request that `Handshake.check` has refused. It has the status that DuckBrain would give."""
+    code, data = results.INVALID_REQUEST, dict(refused.fields)
+    if isinstance(refusal, versions.Unsupported):
+        code, data = versions.UNSUPPORTED, data | refusal.data
+    error = results.error(code, f"The memory is not stored. Cause: {refusal}", data)
+    return _instead_of(refused, refused.status, error | {"id": call.id})
 
 
 def answer_of_relayed(call: rpc.Message, relayed: web.Response, version: str) -> web.Response:

@@ -1,21 +1,34 @@
-"""`POST /mcp`: stateless JSON-RPC, with the tools that write, forget, read and choose a namespace."""
+"""`POST /mcp`: stateless JSON-RPC, with the tools for memories, the active namespace and profiles."""
 
 import json
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from proxy.testing import admin, writes
 from proxy.testing.javascript import stringify, type_name
 from proxy.testing.messages import Refusal, Response
 from proxy.testing.scan import Scan
 from proxy.testing.state import Call, partition_of
-from proxy.testing.store import DOMAINS
+from proxy.testing.store import DOMAINS, Store
 
 _VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05", "2024-10-07")
 _LONGEST_BATCH = 100
 
 Object = dict[str, Any]
+
+
+@dataclass
+class _Profiles:
+    """November's. Here a profile can only hide tools."""
+
+    hidden: dict[str, list[str]] = field(default_factory=dict)
+    # One for the whole server, whoever has made it.
+    selected: list[str] | None = None
+
+
+_PROFILES = WeakKeyDictionary[Store, _Profiles]()
 
 
 def post(call: Call) -> Response:
@@ -79,19 +92,18 @@ def _run(call: Call, message: Object) -> Object:
         case "ping":
             return {"result": {}}
         case "tools/list":
-            return {
-                "result": {"tools": [{"name": name, "inputSchema": {"type": "object"}} for name in _TOOLS]}
-            }
+            tools = [{"name": name, "inputSchema": {"type": "object"}} for name in _visible(call)]
+            return {"result": {"tools": tools}}
         case "tools/call":
             return {"result": _call_tool(call, str(params.get("name")), params.get("arguments"))}
     return {"error": {"code": -32601, "message": "Method not found"}}
 
 
 def _call_tool(call: Call, name: str, arguments: Any) -> Object:
-    if name not in _TOOLS:
+    if name not in _tools(call):
         return _text(f"MCP error -32602: Tool {name} not found", is_error=True)
     arguments = arguments if isinstance(arguments, dict) else {}
-    tool, required = _TOOLS[name]
+    tool, required = _tools(call)[name]
     optional = ("namespace", "reason", "domain") if name == "forget" else ("namespace",)
     if fault := _fault_in(arguments, required, optional):
         said = f"MCP error -32602: Input validation error: Invalid arguments for tool {name}: {fault}"
@@ -150,8 +162,15 @@ def _forget(call: Call) -> Object:
 
 
 def _recall(call: Call) -> Object:
-    scan = Scan.of(call.state, _namespace(call, writing=False))
-    memories = scan.live(lambda record: record["key"] == call.body["key"])
+    names = [_namespace(call, writing=False)]
+    if call.state.november and call.body.get("allNamespaces") is True:
+        if call.body.get("namespace"):
+            return {"memories": [], "count": 0, "error": "allNamespaces cannot be combined with a namespace"}
+        names = sorted(each.name for each in call.state.store.root.iterdir())
+    scans = [Scan.of(call.state, name) for name in names]
+    memories = [
+        each for scan in scans for each in scan.live(lambda record: record["key"] == call.body["key"])
+    ]
     return {"memories": memories, "count": len(memories)}
 
 
@@ -160,7 +179,53 @@ def _switch_namespace(call: Call) -> Object:
     return output
 
 
-_TOOLS: dict[str, tuple[Callable[[Call], Object], dict[str, type]]] = {
+def _profiles(call: Call) -> _Profiles:
+    return _PROFILES.setdefault(call.state.store, _Profiles())
+
+
+def _selection(call: Call) -> list[str] | None:
+    """The request's own, or else the server's."""
+    named = (each.strip() for each in (call.request.header("X-DuckBrain-Profiles") or "").split(","))
+    return list(filter(None, named)) or _profiles(call).selected
+
+
+def _visible(call: Call) -> list[str]:
+    hidden = {tool for name in _selection(call) or () for tool in _profiles(call).hidden.get(name, ())}
+    return [name for name in _tools(call) if name not in hidden]
+
+
+def _create_profile(call: Call) -> Object:
+    hidden = [each["tool"] for each in call.body["directives"] if each["visibility"] == "hidden"]
+    _profiles(call).hidden[call.body["name"]] = hidden
+    return {"success": True}
+
+
+def _list_profiles(call: Call) -> Object:
+    output = {"success": True, "profiles": [{"name": name} for name in _profiles(call).hidden]}
+    selection = _selection(call)
+    active = {} if selection is None else {"activeSelection": selection}
+    return output | {"builtInTools": list(_tools(call))} | active
+
+
+def _select_profiles(call: Call) -> Object:
+    _profiles(call).selected = call.body["profiles"]
+    return {"success": True, "selected": call.body["profiles"], "scope": "connection"}
+
+
+# Each tool's function, and the types of its required arguments.
+_Tools = dict[str, tuple[Callable[[Call], Object], dict[str, type]]]
+
+
+def _tools(call: Call) -> _Tools:
+    return _TOOLS | _NOVEMBER_TOOLS if call.state.november else _TOOLS
+
+
+_NOVEMBER_TOOLS: _Tools = {
+    "create_profile": (_create_profile, {"name": str, "owner": str, "directives": list}),
+    "list_profiles": (_list_profiles, {}),
+    "select_profiles": (_select_profiles, {"profiles": list}),
+}
+_TOOLS: _Tools = {
     "forget": (_forget, {"id": str}),
     "recall": (_recall, {"key": str}),
     "remember": (_remember, {"key": str, "domain": str, "attributes": dict, "embedding_text": str}),

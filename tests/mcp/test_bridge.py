@@ -106,6 +106,28 @@ async def test_a_tool_without_a_namespace_is_given_none(rig, brain, bridges):
         assert json.loads(brain.requests[-1].body)["params"]["arguments"] == {}
 
 
+@pytest.mark.parametrize("generation", ["november"])
+async def test_a_search_of_all_namespaces_is_given_none(rig, brain, bridges):
+    bridge = bridges(namespace="h3")
+    await bridge.ask(remember(namespace=None, allNamespaces=True))
+    await bridge.ask(remember(text="elsewhere", namespace="other"))
+
+    for is_all, count in ((True, 2), (False, 1)):
+        found = await bridge.ask(tool_call("recall", {"key": "/k", "allNamespaces": is_all}))
+        assert output(found)["count"] == count
+    assert everywhere(brain) == {"h3": ["a memory"], "other": ["elsewhere"]}
+
+
+async def test_a_duckbrain_that_cannot_search_all_namespaces_searches_the_session_s(rig, brain, bridges):
+    bridge = bridges(namespace="h3")
+    tools = [{"name": "recall", "inputSchema": {"type": "object", "properties": {"namespace": {}}}}]
+    brain.inject(Fault.reply(200, {"jsonrpc": "2.0", "id": 1, "result": {"tools": tools}}), "any")
+    await bridge.ask(request("tools/list"))
+    brain.seed("h3", "/k", "a memory")
+
+    assert output(await bridge.ask(tool_call("recall", {"key": "/k", "allNamespaces": True})))["count"] == 1
+
+
 async def test_a_listing_shows_the_session_s_namespace_which_follows_a_new_default(rig, brain, bridges):
     bridge = bridges(namespace="h3")
     listing = {"success": True, "namespaces": [], "currentNamespace": "default"}
@@ -113,6 +135,7 @@ async def test_a_listing_shows_the_session_s_namespace_which_follows_a_new_defau
         brain.inject(Fault.reply(200, tool_reply(reply)), on=lambda seen: b"_namespace" in seen.body)
     await bridge.ask(tool_call("create_namespace", {"name": "new", "setDefault": True}))
 
+    assert json.loads(brain.requests[-1].body)["params"]["arguments"] == {"name": "new", "setDefault": False}
     assert output(await bridge.ask(tool_call("list_namespaces", {}))) == listing | {"currentNamespace": "new"}
 
 

@@ -159,6 +159,8 @@ async def test_the_proxy_s_own_results_are_valid_in_each_version(rig, brain, bri
     brain.inject(Fault.lost_reply(), on="remember")
     adopted = remember()
     await send(rig, adopted, headers={"Idempotency-Key": "i"})
+    brain.inject(Fault.reply(200, {"jsonrpc": "2.0", "id": 1, "result": {"tools": []}}), "any")
+    await send(rig, request("tools/list"), headers={"MCP-Protocol-Version": version})
     await brain.stop()
     calls = [
         adopted,
@@ -168,13 +170,13 @@ async def test_the_proxy_s_own_results_are_valid_in_each_version(rig, brain, bri
         request("tools/list"),
     ]
     calls += [] if is_stateless else [initialize(version), request("ping")]
-    first_ever = bridges(key="never-seen")
+    bridge = bridges(key=None if is_stateless else "never-seen")
 
     for call in calls:
         call["params"]["_meta"] = {"io.modelcontextprotocol/protocolVersion": version} if is_stateless else {}
         headers = {"MCP-Protocol-Version": version} | ({"Idempotency-Key": "i"} if call is adopted else {})
         over_http = (await send(rig, call, headers=headers)).json
-        for response in (over_http, await first_ever.ask(call)):
+        for response in (over_http, await bridge.ask(call)):
             validate_server_result(call["method"], version, response["result"])
             assert ("resultType" in response["result"]) == is_stateless
         if call is adopted:
