@@ -30,8 +30,10 @@ _IDLE_PROBE_TIMEOUT = 5.0
 LONGEST_REST = 5.0
 # For how long a `Date` tells DuckBrain's time. Clocks drift apart.
 _DATE_LASTS = 600.0
-# For how long DuckBrain is taken to have API keys, or none, without being asked again.
+# For how long DuckBrain is taken to have no API keys, or to have some, without being asked again. November
+# logs each request that it refuses, and a flood of ours would push the operator's evidence out of that log.
 _KEYS_LAST = 60.0
+_REFUSAL_LASTS = 600.0
 
 
 def cause_of(error: NoReply) -> Cause:
@@ -68,9 +70,9 @@ class Link:
         self._heard_at = monotonic()
         # The time of day of DuckBrain's last answer.
         self.answered_at: float | None = None
-        # Whether DuckBrain let a request without a credential in, and when that was last asked or seen.
+        # Whether DuckBrain let a request without a credential in, and for how long that stands.
         self._is_keyless = False
-        self._keys_seen_at = -math.inf
+        self._keys_known_until = -math.inf
         self._asking_about_keys = asyncio.Lock()
         self._client = client
         self._down_since = 0.0
@@ -179,12 +181,17 @@ class Link:
                 return reply
 
     async def get_aside(
-        self, credential_id: bytes, credential: Headers, target: str, max_bytes: int
+        self,
+        credential_id: bytes,
+        credential: Headers,
+        target: str,
+        max_bytes: int,
+        priority: Priority = Priority.BACKGROUND,
     ) -> Reply:
         """Like `get`, but after the callers. Nor does its failure make an outage that they would wait out."""
         while True:
             self.check_up()
-            with await self.pacer.turn(credential_id, Priority.BACKGROUND) as turn:
+            with await self.pacer.turn(credential_id, priority) as turn:
                 self.check_up()
                 turn.used = True
                 self.metrics.requests.labels("GET").inc()
@@ -232,7 +239,7 @@ class Link:
     async def is_keyless(self) -> bool:
         """Whether DuckBrain is known to serve anyone. While it is down, what it last showed stands."""
         async with self._asking_about_keys:
-            if monotonic() - self._keys_seen_at > _KEYS_LAST and not self.silence:
+            if monotonic() > self._keys_known_until and not self.silence:
                 await self.ask_if_there()
         return self._is_keyless
 
@@ -240,11 +247,13 @@ class Link:
         """For the reply to a request that had no credential. DuckBrain checks keys before it routes."""
         is_let_in = reply.status in (200, 201, 404) and reply.is_from_duckbrain
         if is_let_in or reply.status in (401, 403):
-            self._is_keyless, self._keys_seen_at = is_let_in, monotonic()
+            self._is_keyless = is_let_in
+            self._keys_known_until = monotonic() + (_KEYS_LAST if is_let_in else _REFUSAL_LASTS)
 
-    async def _ask(self, *, within: float) -> None:
-        reply = await self._client.request("GET", _PROBE, within=within)
-        self._note_keys(reply)
+    async def _ask(self, method: str = "GET", *, within: float) -> None:
+        reply = await self._client.request(method, _PROBE, within=within)
+        if method == "GET":
+            self._note_keys(reply)
         self._hear(reply)
 
     def note_passed(self, head: Reply) -> None:
@@ -316,8 +325,10 @@ class Link:
 
     async def ask_if_there(self) -> None:
         began = monotonic()
+        # November answers OPTIONS before it looks for a key. After a silence, it may have none any more.
+        would_be_refused = not (self._is_keyless or self.silence) and began <= self._keys_known_until
         try:
-            await self._ask(within=_IDLE_PROBE_TIMEOUT)
+            await self._ask("OPTIONS" if would_be_refused else "GET", within=_IDLE_PROBE_TIMEOUT)
         except NoReply as error:
             if self._heard_at <= began:
                 self._note_unanswered(cause_of(error))
