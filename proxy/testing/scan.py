@@ -22,6 +22,8 @@ class Scan:
     """August's guess. November names its columns, and skips the lines that it can't parse."""
     now: float
     node_api: bool = False
+    is_broken: bool = False
+    """November puts the namespace's name into its SQL unescaped, so a quote fails every query."""
 
     @classmethod
     def of(cls, state: State, namespace: str, domain: str = "") -> "Scan":
@@ -41,7 +43,8 @@ class Scan:
     @classmethod
     def of_partitions(cls, state: State, namespace: str, partitions: list[str]) -> "Scan":
         chunks = state.store.chunks(namespace, partitions)
-        return cls(chunks, None if state.november else Columns.guess(chunks), state.now(), state.node_api)
+        columns = None if state.november else Columns.guess(chunks)
+        return cls(chunks, columns, state.now(), state.node_api, state.november and "'" in namespace)
 
     def has_id(self, record_id: str) -> Callable[[Record], bool]:
         """August reads the column as UUIDs, which have no letter case."""
@@ -53,7 +56,7 @@ class Scan:
 
     def live(self, wanted: Callable[[Record], bool], *, historical: bool = False) -> list[Record]:
         """The matching records, in the server's order. A failed query is an empty result."""
-        if self.columns and self.columns.blind:
+        if self.is_broken or (self.columns and self.columns.blind):
             return []
         latest: dict[str, Record] = {}
         # The filter comes first, so a tombstone under another key doesn't hide its record from it.
@@ -70,12 +73,18 @@ class Scan:
         return records if historical else list(filter(self._is_valid, records))
 
     def keys(self, prefix: str) -> list[str]:
-        """Distinct keys in order, those of deleted records included. Here a failed query is reported."""
+        """Distinct keys, those of deleted records included. Here a failed query is reported.
+
+        August sorts them by name, and November lists the newest first.
+        """
+        if self.is_broken:
+            raise Refusal(500, "Parser Error: syntax error")
         if self.columns and self.columns.error:
             raise Refusal(500, self.columns.error)
         lines = (line for chunk in self.chunks for line in chunk.records)
-        keys = {line["key"] for line in lines if line.get("action") != "tombstone"}
-        return sorted(filter(like(prefix), keys))
+        written = [line for line in lines if line.get("action") != "tombstone"]
+        written.sort(key=lambda line: (0 if self.columns else -_written(line), line["key"]))
+        return list(filter(like(prefix), dict.fromkeys(line["key"] for line in written)))
 
     def served(self, record: Record) -> dict[str, Any]:
         item = as_item(record)

@@ -120,6 +120,8 @@ def update(call: Call) -> Response:
     namespace = call.namespace(writing=True)
     if call.state.november and truthy(content):
         _check_content(content)
+    if call.state.november and not isinstance(added, dict):
+        added = None
     scan = Scan.of(call.state, namespace)
     if not (found := scan.by_id(call.argument)):
         raise not_found(call.argument)

@@ -65,10 +65,10 @@ async def test_a_put_of_content_alone_is_lost_exactly_where_attributes_are_serve
     assert (reply.status, len(await duckbrain.ids())) == ((500, 0) if as_list else (200, 1))
 
 
-async def test_a_put_spreads_attributes_that_are_no_object(duckbrain):
+async def test_august_spreads_a_puts_attributes_that_are_no_object_and_november_drops_them(duckbrain):
     reply = await put(duckbrain, await duckbrain.write(attributes={"a": 1}), attributes=["x"])
 
-    assert reply.json["attributes"] == {"a": 1, "0": "x"}
+    assert reply.json["attributes"] == ({"a": 1} if duckbrain.november else {"a": 1, "0": "x"})
 
 
 async def test_a_put_of_a_lone_surrogate_succeeds_and_cannot_be_read(duckbrain):

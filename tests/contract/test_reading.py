@@ -165,7 +165,8 @@ async def test_the_key_listing_drops_a_trailing_slash_and_overlooks_one_last_key
     pages = [(await duckbrain.keys(prefix="/tick/", limit=limit)).json for limit in (1, 2, 3)]
 
     assert [page["hasMore"] for page in pages] == [True, False, False]
-    assert pages[-1]["keys"] == ["/tick/1", "/tick/2", "/ticket"]
+    keys = pages[-1]["keys"]
+    assert (sorted(keys) if duckbrain.november else keys) == ["/tick/1", "/tick/2", "/ticket"]
 
 
 async def test_the_date_header_is_on_the_clock_of_the_timestamps(duckbrain):

@@ -39,3 +39,22 @@ async def test_a_namespace_that_is_no_folder_under_the_root_is_a_500(tmp_path, n
         assert (await client.listing()).outcome == (500, None)
 
     assert [path.name for path in tmp_path.rglob("*")] == ["root"]
+
+
+async def test_november_takes_writes_to_a_namespace_with_a_quote_and_serves_none(serve):
+    brain, client = await serve(generation="november")
+    client.namespace = "it's"
+
+    written = await client.write()
+
+    assert (len(brain.records("it's")), await client.ids()) == (1, set())
+    assert ((await client.by_id(written)).status, (await client.keys()).status) == (404, 500)
+
+
+@pytest.mark.parametrize(("generation", "order"), [("august", "abc"), ("november", "bac")])
+async def test_november_lists_the_newest_key_first(serve, generation, order):
+    brain, client = await serve(generation=generation)
+    for second, key in enumerate("bcab", start=1):
+        brain.seed("demo", f"/{key}", "text", timestamp=second)
+
+    assert (await client.keys()).json["keys"] == [f"/{key}" for key in order]
