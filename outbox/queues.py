@@ -40,6 +40,26 @@ class Queues(Topic):
             _of(entry, origin=origin),
         )
 
+    def is_awaited(self, entry: Entry, *, since: float) -> bool:
+        """Whether a request that came after `since` is waiting for it."""
+        sql = "SELECT 1 FROM credits WHERE entry_id = ? AND is_waiting AND at > ?"
+        return bool(self._value(sql, [entry.id, since]))
+
+    def without_namespace(self, *, until_id: int) -> list[Entry]:
+        """The pending entries whose namespace is yet to be seen."""
+        return self._entries(
+            "entries INDEXED BY entries_by_namespace WHERE namespace = '' AND id <= ? AND state = 'pending'",
+            [until_id],
+        )
+
+    def latest(self, namespace: str, key: str) -> Entry | None:
+        """The key's last entry that was not given up."""
+        return self._first(
+            f"""entries INDEXED BY entries_by_key WHERE {SHARES_QUEUE}
+            AND state NOT IN ('rejected', 'discarded') ORDER BY position DESC""",
+            {"namespace": namespace, "key": key},
+        )
+
     def of_record(self, memory_id: str) -> tuple[str, str] | None:
         """The namespace and key of this record, if the outbox knows it."""
         sql = """SELECT namespace, key FROM entries WHERE memory_id = ?1

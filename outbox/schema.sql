@@ -49,8 +49,8 @@ CREATE TABLE entries (
     due_at         REAL,
     parked_from    TEXT CHECK (parked_from IN ('pending', 'unknown', 'posted')),
     cause          TEXT,
-    -- For a write that goes to the active namespace: which that was just before its latest send, or '' if
-    -- DuckBrain would not say. NULL for any other write.
+    -- For a write that goes to the active namespace: which that was when it was made, '' if that can't be
+    -- known, or '*' if an operator has left it to the next look. NULL until then, and for any other write.
     active_namespace TEXT,
     -- The timestamp that its record was read back with, on DuckBrain's clock.
     stored_at      REAL,

@@ -40,6 +40,10 @@ _SECRET_LOST = Cause(
     Code.SECRET_LOST,
     "its credential was sealed with another secret; restore DUCKBRAIN_PROXY_SECRET or the key file",
 )
+_SWITCHED = (
+    "it names no namespace, and it is not known which one was active when it was made; "
+    "switch DuckBrain to the one where it belongs before a retry"
+)
 
 
 class Courier:
@@ -171,6 +175,10 @@ class Courier:
     async def _attempt(self, trip: Trip, action: Action) -> Event | None:
         """What came of the action. None if it was a commit or a wait, after which the entry is due."""
         try:
+            if isinstance(action, protocol.Send | protocol.Look) and await self._is_unsettled(trip):
+                await self.desk.active.learn(trip.entry.credential_id, trip.credential())
+                trip.delivery.again = True
+                return None
             match action:
                 case protocol.Send(within):
                     return await self._send(trip, within)
@@ -210,10 +218,13 @@ class Courier:
                 self.progressed.fire()
 
     async def _send(self, trip: Trip, within: float | None) -> Event | None:
-        entry, active_namespace = trip.entry, None
+        entry = trip.entry
         turn, trip.delivery.turn = trip.delivery.turn, None
         if turn is None:
-            active_namespace = await self._active_namespace(trip)
+            if entry.active_namespace == "" and not (
+                trip.delivery.callers or await trip.is_awaited_elsewhere()
+            ):
+                raise Nowhere(_SWITCHED)
             if (turn := await self._turn(entry, within)) is None:
                 return None
         trip.delivery.sending = True
@@ -224,7 +235,9 @@ class Courier:
                     parcel = parcel._replace(request=parcel.request._replace(target=target))
                 parcel = parcel.as_create(entry.namespace) if entry.halfway else parcel
                 if entry.state is State.PENDING:
-                    await trip.mark_sent(active_namespace, self.link.date_at(monotonic()))
+                    await trip.mark_sent(self.link.date_at(monotonic()))
+                if entry.active_namespace and not self.desk.active.is_fresh(entry.active_namespace):
+                    parcel = parcel.in_namespace(entry.active_namespace)
                 start_by = trip.delivery.start_by if entry.removes else None
                 if start_by is not None and monotonic() > start_by:  # that commit has stalled
                     return protocol.Unanswered(Cause(Code.WAITING, "the disk was slow"), was_sent=False)
@@ -249,12 +262,8 @@ class Courier:
                 return await self.link.send_turn(entry.credential_id, key_of(entry))
         return None
 
-    async def _active_namespace(self, trip: Trip) -> str | None:
-        """Asked before the send, since the reply may not say and it may be another one by then."""
-        if trip.entry.names_namespace or not (await trip.parcel()).write.follows_active:
-            return None
-        known = await self.readers.namespaces(trip.entry.credential_id, trip.credential())
-        return known.active if known else ""
+    async def _is_unsettled(self, trip: Trip) -> bool:
+        return trip.entry.state is State.PENDING and await self.desk.active.is_unsettled(trip.entry)
 
     def _replied(self, trip: Trip, parcel: Parcel, reply: Reply) -> protocol.Replied:
         entry, write = trip.entry, parcel.write

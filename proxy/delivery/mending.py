@@ -11,6 +11,7 @@ from outbox.edits import Edits
 from outbox.entry import Entry, Headers, Operation
 from outbox.sealing import Sealer
 from outbox.states import FINISHED, Move, State
+from proxy.delivery.active import WHICHEVER, follows_active
 from proxy.delivery.guard import harm_of_retry
 from proxy.delivery.holds import PAUSED
 from proxy.delivery.lines import IS_NOVEMBER
@@ -66,6 +67,11 @@ def retry(edits: Edits, entry: Entry, how: Retry, *, at: float) -> Entry:
         raise Declined(NEEDS_FORCE)
     if how.guard and (harm := harm_of_retry(edits, entry, how.layouts, at=at)):
         raise Declined(harm)
+    has_no_place = not (entry.is_open or entry.active_namespace) and follows_active(edits, entry)
+    if has_no_place and (how.force or not entry.may_be_upstream):
+        if not how.is_named:
+            raise Declined("it would go to whichever namespace is active now; give its id if it should")
+        entry = edits.revise(entry, entry._replace(active_namespace=WHICHEVER))
 
     cause = Cause(Code.OTHER, "with another credential") if how.credential else None
     if how.force:

@@ -22,7 +22,7 @@ deleted or replaced. It is sent only if DuckBrain has never had a record under i
 from dataclasses import replace
 from typing import NamedTuple
 
-from outbox.causes import Cause, Code
+from outbox.causes import Cause, Code, code_of
 from outbox.entry import Entry, Operation, Receipt
 from outbox.states import Move, State
 from proxy.delivery import steps
@@ -42,6 +42,8 @@ _UNSEEN = Cause(
     "DuckBrain did not answer it and now serves no record, so the namespace is either empty or unreadable; "
     "repeat or retry it once a record is served",
 )
+_DELETED = Cause(Code.REMOVED, "its record was deleted before it could be read back, as the store shows")
+_MAY_LAND = "a request that went out without a clear answer may still take effect"
 # What can have held up a look, and so is over once one has been made.
 _BEFORE_A_LOOK = (None, Code.PAUSED, Code.THROTTLED, Code.UNREACHABLE, Code.UNREADABLE, Code.READ_FAILED)
 
@@ -106,11 +108,13 @@ class Looked(NamedTuple):
     obsolete: str | None = None
     # A later entry of the key is, or may be, upstream.
     is_overtaken: bool = False
-    # The target of a replace or a remove, while it is served, and whether it is of an earlier month.
+    # The target of a replace or a remove, while it is served, and whether August may hide its tombstone.
     target: Record | None = None
     is_target_old: bool = False
     # Another request has removed that target, or the record of a create.
     is_removed: bool = False
+    # The store has a tombstone for the record that the entry's send made.
+    is_deleted: bool = False
     # It comes from a backup, and its key has or may have had a record.
     may_have_landed: bool = False
     # The namespace passes for empty, and may be unreadable instead.
@@ -242,7 +246,13 @@ def decide(view: View, event: Event) -> tuple[View, Action]:
 
 
 def _commit(view: View, commit: Commit) -> tuple[View, Action]:
-    return View.of(view.entry, view.policy), commit
+    entry, cause = view.entry, commit.cause
+    if cause and Move.REJECT in commit.moves:
+        # A refusal speaks only for the send that it answers, and nobody can call an earlier one back.
+        is_refusal = commit.answer is not None
+        if entry.attempts > 1 if is_refusal else entry.first_sent_at is not None:
+            commit = commit._replace(cause=Cause(code_of(cause) or Code.OTHER, f"{cause}; {_MAY_LAND}"))
+    return View.of(entry, view.policy), commit
 
 
 def _due(view: View, due: Due) -> tuple[View, Action]:
@@ -275,11 +285,14 @@ def _give_up(view: View, moves: tuple[Move, ...], why: str) -> Commit:
     if view.may_yet_go:
         hidden = f"DuckBrain may have removed the old record where no read shows that yet ({why})"
         return Commit((*moves, Move.PARK), Cause(Code.STILL_SERVED, hidden))
-    return Commit((*moves, Move.REJECT), not_carried_out(why))
+    if view.entry.first_sent_at is None:
+        return Commit((*moves, Move.REJECT), not_carried_out(why))
+    unseen = f"it has shown no effect in time, and will not be sent again ({why})"
+    return Commit((*moves, Move.REJECT), Cause(Code.NOT_CARRIED_OUT, unseen))
 
 
 def not_carried_out(why: str) -> Cause:
-    return Cause(Code.NOT_CARRIED_OUT, f"it was not carried out in time, and will not be later ({why})")
+    return Cause(Code.NOT_CARRIED_OUT, f"it was not sent in time, and will not be sent later ({why})")
 
 
 # After a send
@@ -353,6 +366,8 @@ def _looked(view: View, looked: Looked) -> tuple[View, Action]:
     is_gone = entry.removes and not looked.target
     if entry.state is not State.PENDING or is_gone or record:
         return _missed(view, looked, is_gone=is_gone)
+    if looked.is_deleted:
+        return decide(view, Barred(_DELETED))
     if looked.obsolete:
         return decide(view, Barred(Cause(Code.OBSOLETE, looked.obsolete)))
     if entry.if_absent and looked.taken_by:
@@ -384,6 +399,8 @@ def _absent(view: View, looked: Looked) -> Commit:
     absent = f"the record of attempt {entry.attempts} is not in DuckBrain"
     if looked.is_removed:
         return Commit(park, Cause(Code.REMOVED, f"{absent}, but a caller has asked to remove it"))
+    if looked.is_deleted:
+        return Commit(park, _DELETED)
     if looked.is_overtaken:  # while it was parked
         return Commit(park, Cause(Code.OVERTAKEN, f"{absent}, but {OVERTAKEN}"))
     if looked.may_have_landed:
@@ -415,7 +432,7 @@ def _without_effect(view: View, looked: Looked) -> Commit:
     if looked.own or (entry.state is State.POSTED and looked.is_target_old):
         cause = "DuckBrain has taken it, but still serves the old record"
         return Commit((Move.PARK,), Cause(Code.STILL_SERVED, cause))
-    untouched = f"attempt {entry.attempts} left the record as it was"
+    untouched = f"the record is unchanged after attempt {entry.attempts}"
     if looked.is_overtaken or view.has_spent_attempts:
         return _give_up(view, (Move.MISS,), untouched)
     return Commit((Move.MISS,), Cause(Code.ABSENT, untouched), backs_off=True)

@@ -14,15 +14,18 @@ from outbox.causes import Cause, Code
 from outbox.edits import Edits
 from outbox.entry import Entry, Headers, Operation, Request
 from outbox.errors import OutboxError, unusable
+from outbox.queries import Queries
 from outbox.queues import Queues
 from outbox.states import State
 from outbox.store import Outbox
 from outbox.waiters import Waiters
 from proxy.delivery import steps
+from proxy.delivery.active import Active, may_follow
 from proxy.delivery.dispatch import Dispatcher, lane_of
 from proxy.delivery.guard import Guard
 from proxy.delivery.holds import Held, monotonic
 from proxy.delivery.janitor import Janitor
+from proxy.delivery.lines import IS_NOVEMBER
 from proxy.delivery.link import Link
 from proxy.delivery.metrics import Metrics
 from proxy.delivery.originals import read_original, write_off_unwanted
@@ -65,6 +68,7 @@ class Recorder:
         self._janitor = janitor
         self._now = now
         self.guard = Guard(outbox, link, is_on=policy.guard, now=now)
+        self.active = Active(outbox, readers, deadline=policy.deadline, now=now)
         # Set when a recording outlasts its time. It may be committed all the same, with nobody to start it.
         self.needs_sweep = False
         # Writes to one key are recorded in the order of their arrival, though one may need a read first.
@@ -158,7 +162,9 @@ class Recorder:
 
     async def _admit(self, submission: Submission, checked: Checked | None) -> Admitted | Doubt:
         link, draft = self._link, submission.draft(self._outbox.sealer, at=self._now())
-        asks_first = submission.parcel.write.follows_active
+        asks_first = submission.parcel.write.follows_active or (
+            may_follow(draft) and await self._outbox.read(partial(Queries.setting, name=IS_NOVEMBER))
+        )
         turn = None if asks_first else link.send_now(draft.credential_id, draft.namespace)
         try:
             result = await self._commit(
@@ -174,6 +180,10 @@ class Recorder:
             )
             if isinstance(result, Admitted) and self._start(result, submission.parcel, turn):
                 turn = None
+            if asks_first and isinstance(result, Admitted) and not (result.is_head or result.is_repeat):
+                # Its turn may come long after its caller has gone.
+                learning = self.active.learn(draft.credential_id, submission.credential)
+                self.see_through(asyncio.create_task(asyncio.wait_for(learning, self._policy.deadline)))
             return result
         finally:
             if turn:

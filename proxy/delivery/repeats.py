@@ -26,6 +26,7 @@ from outbox.entry import Entry, Operation, Receipt, Request
 from outbox.queues import Queues
 from outbox.records import Expected, Records
 from outbox.states import Move, State
+from proxy.delivery.submission import Parcel, fingerprint_of
 
 CREDIT_LIFE = 24 * 3600.0
 # A little over the five minutes between two replays of h3's scheduler.
@@ -99,6 +100,9 @@ def admit(
         if sent_before.state is not State.PARKED and not (checked and checked.is_served is False):
             return _join(edits, sent_before, at=at)
     if earlier is None:
+        latest = Queues(edits).latest(*_queue(draft)) if draft.credential_id else None
+        if latest and _has_new_credential(latest, draft, request):
+            return _join(edits, _lend_credential(edits, latest, draft, at=at), at=at)
         return enter(edits, draft, request, may_send=may_send, is_up=not is_down)
 
     if earlier.state is not State.CONFIRMED and Doubts(edits).holds(earlier):
@@ -229,6 +233,42 @@ def _rejoin(edits: Edits, earlier: Entry, *, at: float) -> Entry | None:
         return None
     _release(edits, earlier, at=at)
     return edits.requeue(edits.entry(earlier.id) or earlier, at=at)
+
+
+# A repeat with a new credential
+
+
+def resume_with_repeat(edits: Edits, denied: Entry, *, at: float) -> Entry:
+    """For the transaction that parks an entry after a denied read. Its repeat may be queued already."""
+    for head in edits.heads(*_queue(denied)):
+        if head.first_sent_at is None and _has_new_credential(denied, head, edits.request(head.id)):
+            edits.revise(head, head._replace(repeat_of=denied.id))
+            return _lend_credential(edits, denied, head, at=at)
+    return denied
+
+
+def _has_new_credential(earlier: Entry, later: Entry, request: Request) -> bool:
+    """Whether `later` repeats a write whose credential stopped working between its send and its read-back."""
+    return (
+        earlier.cause_code is Code.READ_DENIED
+        and earlier.state is State.PARKED
+        and earlier.may_be_upstream
+        and earlier.operation is later.operation is Operation.CREATE
+        and earlier.credential_id != later.credential_id
+        and later.idempotency in (None, earlier.idempotency)
+        and later.created_at - earlier.updated_at < CREDIT_LIFE
+        and earlier.fingerprint
+        == fingerprint_of(Parcel.of(request).write, earlier.credential_id, if_absent=later.if_absent)
+    )
+
+
+def _lend_credential(edits: Edits, denied: Entry, repeat: Entry, *, at: float) -> Entry:
+    """The entry goes on as if it had come with the repeat's credential."""
+    resumed = edits.move(denied, Move.RETRY, at=at, cause=Cause(Code.OTHER, "with a repeat's credential"))
+    lent = resumed._replace(
+        fingerprint=repeat.fingerprint, credential_id=repeat.credential_id, sealed=repeat.sealed, cause=None
+    )
+    return edits.revise(resumed, lent)
 
 
 # A replayed spool

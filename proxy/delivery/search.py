@@ -1,6 +1,9 @@
 """Looks for an entry's record in every namespace where it can be, and gathers what bears on the look."""
 
+import asyncio
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from outbox.audit import Audit
@@ -14,16 +17,21 @@ from outbox.states import FINISHED
 from outbox.store import Outbox
 from proxy.delivery import rewrites, steps
 from proxy.delivery.holds import Held
+from proxy.delivery.layouts import STORE
 from proxy.delivery.protocol import Looked, Unseen
 from proxy.delivery.readback import Denied, Reader, Readers
 from proxy.delivery.repeats import REPLAY
 from proxy.delivery.trip import Trip
+from proxy.duckbrain.locate import is_namespace
 from proxy.duckbrain.reads import Look, is_of_earlier_month
 from proxy.duckbrain.records import Record
-from proxy.duckbrain.write import Write
+from proxy.duckbrain.tombstones import deleted_under
+from proxy.duckbrain.write import DEFAULT_NAMESPACE, Write
 
-_NO_LANDING = "it names no namespace, and no earlier write shows where DuckBrain puts such writes"
-_NO_LIST = "it names no namespace, and DuckBrain does not tell its credential which one is active"
+_NO_LIST = (
+    "it names no namespace, and DuckBrain does not tell its credential which one is active; "
+    "retry it with a key that may list the namespaces"
+)
 
 
 class Nowhere(Exception):
@@ -36,12 +44,14 @@ class Finding(NamedTuple):
     look: Look
     record: Record | None
     may_have_landed: bool = False
+    is_deleted: bool = False
 
 
 class Search:
     def __init__(self, outbox: Outbox, readers: Readers) -> None:
         self._outbox = outbox
         self._readers = readers
+        self._reading_store = asyncio.Lock()
 
     async def looked(self, trip: Trip) -> Looked | Unseen:
         """Raises as a call does."""
@@ -59,34 +69,45 @@ class Search:
         entry = trip.entry
         if (await trip.parcel()).write.follows_active:
             return await self._wherever_active(trip)
-        namespace = entry.namespace or await self._outbox.read(
-            partial(Queries.landing, body_namespace=entry.body_namespace or "")
-        )
-        if not namespace:
-            raise Nowhere(_NO_LANDING)
-        return await self._within(trip, namespace)
+        if entry.namespace:
+            return await self._within(trip, entry.namespace)
+        if entry.active_namespace:
+            return await self._wherever_active(trip)
+        # The generations differ in where it goes, and any look shows which one this is.
+        landing = await self._outbox.read(partial(Queries.landing, body_namespace=entry.body_namespace or ""))
+        finding = await self._within(trip, landing or entry.body_namespace or DEFAULT_NAMESPACE)
+        if not finding.look.is_november:
+            home = landing or DEFAULT_NAMESPACE
+            return finding if finding.namespace == home else await self._within(trip, home)
+        if entry.body_namespace:
+            is_there = finding.namespace == entry.body_namespace
+            return finding if is_there else await self._within(trip, entry.body_namespace)
+        return finding if finding.record else await self._wherever_active(trip)
 
     async def _wherever_active(self, trip: Trip) -> Finding:
         """Anyone can switch the active namespace, and back again, while a POST is on its way."""
         entry = trip.entry
         known = await self._readers.namespaces(entry.credential_id, trip.credential())
-        misses: dict[str, Finding] = {}
+        misses: list[Finding] = []
         trouble: Held | Denied | None = None
         for namespace in steps.places(entry, known):
             try:
                 finding = await self._within(trip, namespace)
             except (Held, Denied) as error:  # that rules out a miss, but the record may be in the next
-                trouble = trouble or error
+                # A credential that can read some namespaces can't write to the others.
+                if not (misses and isinstance(error, Denied)):
+                    trouble = trouble or error
                 continue
             if finding.record:
                 return finding
-            misses[namespace] = finding
+            misses.append(finding)
         if trouble:
             raise trouble
         if known is None:
             raise Nowhere(_NO_LIST)
-        return misses[known.active]._replace(
-            may_have_landed=any(each.may_have_landed for each in misses.values())
+        return misses[0]._replace(
+            may_have_landed=any(each.may_have_landed for each in misses),
+            is_deleted=any(each.is_deleted for each in misses),
         )
 
     async def _within(self, trip: Trip, namespace: str) -> Finding:
@@ -110,9 +131,30 @@ class Search:
             )
         )
         own = steps.own_record(entry, write, look, owned=owned, overtaken=overtaken, in_doubt=in_doubt)
-        if own or not in_doubt:
+        if own:
             return Finding(namespace, look, own)
-        return Finding(namespace, look, None, not await self._never_landed(entry, namespace, look, reader))
+        may_have_landed = in_doubt and not await self._never_landed(entry, namespace, look, reader)
+        is_deleted = await self._has_tombstone(entry, write, namespace, look)
+        return Finding(namespace, look, None, may_have_landed, is_deleted)
+
+    async def _has_tombstone(self, entry: Entry, write: Write, namespace: str, look: Look) -> bool:
+        """Whether the store shows its record as deleted. An operator's retry overrules that."""
+        if entry.removes or not (entry.attempts and entry.first_sent_at and is_namespace(namespace)):
+            return False
+        if not (store := await self._outbox.read(partial(Queries.setting, name=STORE))):
+            return False
+        seconds = max(look.date - (entry.sent_date or entry.first_sent_at + look.skew), 0)
+        deleted: list[Record] = []
+        with suppress(OSError):  # as without a store
+            async with self._reading_store:
+                deleted = await asyncio.to_thread(
+                    deleted_under, Path(store, namespace), entry.key, seconds=seconds
+                )
+        owned = await self._outbox.read(
+            lambda queries: queries.owned(namespace, [each.id for each in deleted])
+        )
+        own = steps.own_record(entry, write, look._replace(records=deleted), owned=owned, overtaken=True)
+        return own is not None
 
     async def _never_landed(self, entry: Entry, namespace: str, look: Look, reader: Reader) -> bool:
         """Whether DuckBrain shows that an entry from a backup was never stored, nor any later write."""
@@ -131,7 +173,7 @@ class Search:
 
 
 def _looked(entry: Entry, write: Write, finding: Finding, queries: Queries) -> Looked:
-    audit, (namespace, look, own, may_have_landed) = Audit(queries), finding
+    audit, (namespace, look, own, may_have_landed, is_deleted) = Audit(queries), finding
     earlier = queries.entry(entry.repeat_of) if entry.repeat_of else None
     target = look.with_id(entry.target_id)
     obsolete = None
@@ -156,8 +198,11 @@ def _looked(entry: Entry, write: Write, finding: Finding, queries: Queries) -> L
         obsolete=obsolete,
         is_overtaken=queries.is_overtaken(entry),
         target=target,
-        is_target_old=target is not None and is_of_earlier_month(target.time, look.date),
+        is_target_old=target is not None
+        and not look.is_november
+        and is_of_earlier_month(target.time, look.date),
         is_removed=audit.is_target_taken(entry) if entry.removes else audit.removal(entry) is not None,
+        is_deleted=is_deleted,
         may_have_landed=may_have_landed,
         may_be_blind=look.is_blank and not look.is_november,
     )

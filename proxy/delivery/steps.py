@@ -65,9 +65,8 @@ def look_after(entry: Entry, original: Record | None) -> float | None:
 def places(entry: Entry, known: Namespaces | None) -> list[str]:
     """Where to look for a write that goes to the active namespace, the likeliest first."""
     now = [known.active, *known.listed] if known else []
-    if entry.first_sent_at is None:
-        return now[:1]
-    return list(dict.fromkeys(filter(None, [entry.namespace, entry.active_namespace, *now])))
+    likely = list(dict.fromkeys(filter(None, [entry.namespace, entry.active_namespace, *now])))
+    return likely[:1] if entry.first_sent_at is None else likely
 
 
 def settle_time(*, answered: bool, settle: float) -> float:

@@ -12,11 +12,11 @@ from outbox.entry import Entry, Headers, Operation, Receipt, Request
 from outbox.queries import Queries
 from outbox.sealing import Sealer
 from outbox.states import State
-from proxy.duckbrain import changes
+from proxy.duckbrain import changes, remember, rpc
 from proxy.duckbrain.dialects import Dialect, dialect_of
 from proxy.duckbrain.records import Record
 from proxy.duckbrain.replies import Reply
-from proxy.duckbrain.write import Write
+from proxy.duckbrain.write import Write, with_namespace
 
 # How the cause begins of a write that was to be made only if its key was free.
 KEY_TAKEN = "the key already has a record"
@@ -29,7 +29,7 @@ class NotStarted(Exception):
     """The record to be changed could not be read, so the change has no entry and was not sent."""
 
     def __init__(self, cause: str) -> None:
-        super().__init__(f"it was not carried out, and will not be later ({cause})")
+        super().__init__(f"this request was not sent, and will not be sent later ({cause})")
         self.cause = cause
 
 
@@ -81,7 +81,17 @@ class Parcel(NamedTuple):
 
     def as_create(self, namespace: str) -> "Parcel":
         """What finishes a replace that has stopped halfway. Its caller's own headers go along."""
-        post = Request(*changes.as_post(self.write, namespace))
+        return self._with_body(Request(*changes.as_post(self.write, namespace)))
+
+    def in_namespace(self, namespace: str) -> "Parcel":
+        """For a write that names none. Only MCP has to have it in the body."""
+        target, headers, body = self.request
+        if self.write.follows_active:
+            call = rpc.as_body(remember.in_namespace(self.write.text, namespace))
+            return self._with_body(Request(target, changes.REST_JSON, call))
+        return Parcel.of(Request(with_namespace(target, namespace), headers, body))
+
+    def _with_body(self, post: Request) -> "Parcel":
         others = (pair for pair in self.request.headers if not pair[0].lower().startswith("content-"))
         return Parcel.of(post._replace(headers=(*post.headers, *others)))
 
@@ -110,9 +120,7 @@ class Submission:
         assert sealer or not self.credential
         write, target = self.parcel.write, self.parcel.request.target
         credential_id = sealer.identify(self.credential) if sealer else b""
-        # The inflated body, since gzip stamps the time into each copy.
-        same = write.identity or write.plain
-        fingerprint = _digest([write.namespace, credential_id.hex(), self.if_absent], same)
+        fingerprint = fingerprint_of(write, credential_id, if_absent=self.if_absent)
         return Entry(
             State.PENDING,
             write.namespace,
@@ -132,6 +140,11 @@ class Submission:
             call_id=_digest([self.call_id], fingerprint)[:16] if self.call_id else None,
             tick_keys=None if self.tick_keys is None else json.dumps(list(self.tick_keys)),
         )
+
+
+def fingerprint_of(write: Write, credential_id: bytes, *, if_absent: bool) -> bytes:
+    # The inflated body, since gzip stamps the time into each copy.
+    return _digest([write.namespace, credential_id.hex(), if_absent], write.identity or write.plain)
 
 
 def _digest(head: list[object], rest: bytes) -> bytes:

@@ -18,6 +18,7 @@ from outbox.waiters import Waiters
 from proxy.delivery import repeats, rewrites
 from proxy.delivery.dispatch import Delivery
 from proxy.delivery.holds import PAUSED, Held, monotonic
+from proxy.delivery.lines import IS_NOVEMBER
 from proxy.delivery.link import LONGEST_REST
 from proxy.delivery.logs import log
 from proxy.delivery.metrics import Metrics
@@ -144,7 +145,7 @@ class Trip:
             self.delivery.parcel = await self._outbox.read(partial(Parcel.stored, entry=self.entry))
         return self.delivery.parcel
 
-    async def mark_sent(self, active_namespace: str | None, date: float | None = None) -> None:
+    async def mark_sent(self, date: float | None = None) -> None:
         """Unlike other moves it is not tried again, since its turn is worth more to another entry.
 
         What can stop a send at the last moment is asked in the same transaction. `date` is DuckBrain's time.
@@ -156,7 +157,7 @@ class Trip:
             if edits.is_paused():  # so that no POST starts once `pause` has returned
                 raise Held(PAUSED, LONGEST_REST)
             rewrites.check_before_send(edits, before)
-            entry = before._replace(active_namespace=active_namespace, sent_date=sent_date)
+            entry = before._replace(sent_date=sent_date)
             return edits.move(
                 before if entry == before else edits.revise(before, entry), Move.SEND, at=self._now()
             )
@@ -229,13 +230,12 @@ class Trip:
                 edits.keep_receipt(entry, _without(self.secrets(), answer))
             elif is_refusal:  # that of an earlier attempt must not pass for the refusal
                 edits.drop_receipt(entry)
-            # Where the active namespace took a write says nothing of where DuckBrain's default is.
-            if (
-                Move.ACCEPT in commit.moves
-                and entry.body_namespace is not None
-                and entry.active_namespace is None
-            ):
-                edits.keep_landing(entry.body_namespace, entry.namespace)
+            # Where MCP put a write says nothing of where August's REST routes do.
+            is_unnamed = Move.ACCEPT in commit.moves and entry.body_namespace is not None
+            if is_unnamed and (entry.active_namespace is None or edits.setting(IS_NOVEMBER)):
+                edits.keep_landing(entry.body_namespace or "", entry.namespace)
+            if entry.cause_code is Code.READ_DENIED:
+                entry = repeats.resume_with_repeat(edits, entry, at=at)
             if entry.state is not State.CONFIRMED:
                 return entry, None
             # Asked here, to spare the usual case a read.

@@ -1,4 +1,4 @@
-"""The requests that change DuckBrain's records without an entry. No I/O."""
+"""The requests that change DuckBrain's records, or its active namespace, without an entry. No I/O."""
 
 import re
 from collections.abc import Iterable
@@ -13,6 +13,7 @@ ROUTES = ("mcp", "put", "delete")
 
 # Express ignores letter case and a trailing slash.
 _ONE = re.compile(r"/api/(memories|namespaces)/+([^/]+)/*", re.IGNORECASE | re.ASCII)
+_SWITCHING = re.compile(r"/api/namespaces(/+switch)?/*", re.IGNORECASE | re.ASCII)
 
 
 class Bypass(NamedTuple):
@@ -24,7 +25,13 @@ class Bypass(NamedTuple):
     namespace: str | None = None
 
 
+# A request that may make another namespace the active one.
+SWITCH = Bypass("switch", "a switch")
+
+
 def in_head(method: str, raw_path: str) -> list[Bypass]:
+    if method == "POST" and _SWITCHING.fullmatch(raw_path):
+        return [SWITCH]
     match = _ONE.fullmatch(raw_path)
     if match is None or method not in ("PUT", "DELETE"):
         return []
@@ -44,7 +51,23 @@ def in_mcp(messages: Iterable[Message]) -> list[Bypass]:
                 found.append(Bypass("mcp", "an MCP forget", memory_id=_id(memory_id)))
             case {"name": str(name), "confirm": True} if message.calls("delete_namespace"):
                 found.append(Bypass("mcp", "an MCP delete_namespace", namespace=_name(name)))
+            case _ if message.calls("switch_namespace"):
+                found.append(SWITCH)
+            case {"setDefault": True} if message.calls("create_namespace"):
+                found.append(SWITCH)
     return found
+
+
+def switched(status: int | None, reply: Reply | None) -> tuple[str, str] | None:
+    """The active namespace before and after a switch, each "" if it is not told. None if it was refused."""
+    responses = responses_in(reply.headers, reply.body) if reply else []
+    output = tool_output(responses[0]) if responses else as_object(reply and reply.json)
+    if 400 <= (status or 0) < 500 or output.get("success") is False:
+        return None
+    previous, current = (
+        each if isinstance(each, str) else "" for each in map(output.get, ("previous", "current"))
+    )
+    return well_formed(previous), well_formed(current)
 
 
 def has_succeeded(changes: Iterable[Bypass], status: int | None, reply: Reply | None) -> bool | None:

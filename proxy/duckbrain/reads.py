@@ -220,7 +220,8 @@ class Reads:
         found: dict[str, Record] = {}
         skew, date, readable, is_november = 0.0, 0.0, False, False
         async for page in self.pages(common_prefix([key])):
-            date, is_november = page.reply.date, page.is_november
+            date = page.reply.date
+            is_november = page.reply.status == 404 if page.reply.lacks_namespace else page.is_november
             skew = date - page.reply.at
             readable = readable or page.rows > 0 or page.reply.lacks_namespace
             found.update((record.id, record) for record in page.records if record.key == key)

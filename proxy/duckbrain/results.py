@@ -14,7 +14,7 @@ PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
 NO_SUCH_METHOD = -32601
 SERVER_ERROR = -32000
-# The code of an error about a write that may have been carried out, and has no entry to show for it.
+# The code of an error about a write that may have been carried out, or may yet be, with no open entry.
 OUTCOME_UNKNOWN = "OUTCOME_UNKNOWN"
 # What a gateway says for a DuckBrain that is down, as does the proxy.
 DOWN = (502, 503, 504)
@@ -97,7 +97,7 @@ def failure(call: rpc.Message, fields: Mapping[str, Any], version: str) -> Json:
 
 def _verdict(call: rpc.Message, fields: Mapping[str, Any]) -> str:
     state = rpc.as_object(fields.get("outbox")).get("state")
-    is_doubtful = fields.get("code") == OUTCOME_UNKNOWN
+    is_doubtful = fields.get("code") == OUTCOME_UNKNOWN or state == "discarded"
     if call.calls(remember.TOOL):
         if state in _OPEN and (fault := remember.fault_in(call)):
             return (

@@ -57,6 +57,13 @@ def write_target(namespace: str) -> str:
     return f"/api/memories?namespace={quote(namespace, safe='')}"
 
 
+def with_namespace(target: str, namespace: str) -> str:
+    """In place of an empty one, if the query has that."""
+    path, _, query = target.partition("?")
+    others = [pair for pair in query.split("&") if pair and not query_namespaces(f"?{pair}")]
+    return f"{path}?{'&'.join([*others, 'namespace=' + quote(namespace, safe='')])}"
+
+
 def header(headers: Iterable[tuple[str, str]], name: str) -> str:
     """The first value of a header, or "". `name` is in lower case."""
     return next((value for each, value in headers if each.lower() == name), "")

@@ -11,6 +11,7 @@ from outbox.entry import Entry, Headers
 from outbox.states import State
 from proxy.delivery.pacing import THROTTLED
 from proxy.delivery.submission import Outcome
+from proxy.duckbrain.results import OUTCOME_UNKNOWN
 from proxy.server.headers import end_to_end
 
 
@@ -61,7 +62,8 @@ def proxy_loop(entry: Entry | None = None) -> web.Response:
 def not_carried_out(message: str, cause: str | None, entry: Entry | None = None) -> web.Response:
     """For a replace or a remove. It fails as a request that passes through would."""
     status = 429 if code_of(cause) is Code.THROTTLED else 502
-    return error(status, "UPSTREAM_UNAVAILABLE", message, entry=entry, retry_after=5)
+    code = OUTCOME_UNKNOWN if entry and entry.first_sent_at is not None else "UPSTREAM_UNAVAILABLE"
+    return error(status, code, message, entry=entry, retry_after=5)
 
 
 def about_write(outcome: Outcome) -> web.Response:

@@ -87,15 +87,16 @@ async def test_a_change_is_recorded_with_its_record_before_it_is_sent(rig, brain
 @each_way
 @pytest.mark.parametrize("fault", [Fault.lost_reply, Fault.reset, lambda: Fault.reply(500, {}, store=True)])
 async def test_a_change_whose_outcome_is_unknown_is_made_once(rig, brain, way, fault):
+    brain.seed("h3", "/other", "shows that the namespace can be read")
     old = await v1(rig)
     brain.inject(fault(), on=way)
 
     answer = await change(rig, way, old)
 
-    assert (succeeded(way, answer), contents(brain)) == (True, after(way))
+    assert (succeeded(way, answer), contents(brain, "/k")) == (True, after(way))
     assert len(sent(brain)) == (2 if fault == Fault.reset else 1)
     if way == "put":
-        assert (answer.json["id"], answer.json["action"]) == (brain.records("h3")[0]["id"], "update")
+        assert (answer.json["id"], answer.json["action"]) == (brain.records("h3")[-1]["id"], "update")
 
 
 @pytest.mark.parametrize(("way", "lie"), [("put", (200, {"id": "made-up"})), ("delete", (204,))])
@@ -515,3 +516,30 @@ async def test_a_post_does_not_pass_a_put_that_is_still_reading_its_record(rig, 
     read.release()
 
     assert ((await putting).status, (await posting).status, contents(brain)) == (200, 201, ["v2", "v3"])
+
+
+@november
+async def test_a_put_of_an_expired_record_gets_duckbrains_404_after_a_lost_reply(rig, brain):
+    brain.clock_skew = -90 * 86400
+    old = await v1(behind(rig, brain), valid_until=LONG_AGO)
+    brain.clock_skew = 0
+    brain.inject(Fault.lost_reply(), on="put")
+
+    answer = await put(rig, old)
+
+    assert (answer.status, answer.headers["Outbox-State"], contents(brain)) == (404, "rejected", ["v1"])
+
+
+@each_way
+async def test_a_caller_is_told_that_a_change_which_went_out_may_still_land(rig, brain, way):
+    old = await v1(rig)
+    await rig.start(max_attempts=1)
+    late = brain.inject(Fault.late_landing(), on=way)
+
+    answer = await change(rig, way, old)
+    late.release()
+
+    said = failed(answer) if way == "forget" else answer.json
+    assert (said["code"], said["outbox"]["state"]) == ("OUTCOME_UNKNOWN", "rejected")
+    assert said["error"].endswith("may still take effect")
+    assert ("may or may not be forgotten" in said["error"], contents(brain)) == (way == "forget", after(way))

@@ -19,7 +19,8 @@ from tests.delivery.helpers import (
     reads,
     waiting_caller,
 )
-from tests.harness import QUICK
+from tests.harness import QUICK, narration
+from tests.mcp.calls import everywhere
 from tests.proof.checker import check
 from tests.proof.history import History
 from tests.proof.writes import Write
@@ -90,13 +91,35 @@ async def test_a_write_without_a_namespace_goes_as_it_came_and_is_read_where_it_
     assert [seen.query["namespace"] for seen in reads(brain)] == [landing]
 
 
-async def test_a_lost_reply_without_a_namespace_parks_if_no_such_write_has_landed(rig, brain):
+@pytest.mark.parametrize("fault", [Fault.lost_reply, Fault.reset])
+@pytest.mark.parametrize(
+    ("generation", "in_body", "landing"),
+    [
+        ("august", None, "default"),
+        ("august", "body", "default"),
+        ("november", None, "active"),
+        ("november", "body", "body"),
+    ],
+)
+async def test_the_first_write_without_a_namespace_in_its_query_outlives_a_lost_reply(
+    rig, brain, fault, in_body, landing
+):
+    brain.default_namespace = "active"
+    brain.inject(fault())
+
+    answer = await rig.request("POST", "/api/memories", json=narration(namespace=in_body))
+
+    assert (answer.status, everywhere(brain)) == (201, {landing: ["a narration"]})
+
+
+@november
+async def test_a_new_default_namespace_makes_no_second_copy_of_a_write_in_doubt(rig, brain):
+    await rig.post("/tick/0", "first", namespace=None)
+    brain.default_namespace = "new"
     brain.inject(Fault.lost_reply())
 
-    assert [(await rig.post(namespace=None)).status for _ in range(2)] == [503, 503]
-
-    [entry] = await rig.entries()
-    assert (entry.state, entry.parked_from, len(brain.posts)) == (State.PARKED, State.UNKNOWN, 1)
+    assert (await rig.post(namespace=None)).status == 201
+    assert (everywhere(brain), len(brain.posts)) == ({"default": ["first"], "new": ["a narration"]}, 2)
 
 
 @november

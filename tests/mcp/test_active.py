@@ -1,13 +1,29 @@
 """A call without a namespace goes to the active one, which can change at any moment."""
 
 import asyncio
+import time
 
 import pytest
 
+from outbox.causes import Code
 from outbox.states import State
+from proxy.delivery import mending
+from proxy.delivery.lines import IS_NOVEMBER
 from proxy.testing import Fault
-from tests.delivery.helpers import begin_outage, both, callers, eventually, held_for, in_state
-from tests.mcp.calls import everywhere, failed, output, remember, send, sends, stored
+from tests.delivery.helpers import (
+    KEY_ONE,
+    KEY_TWO,
+    abandon,
+    begin_outage,
+    both,
+    callers,
+    eventually,
+    held_for,
+    in_state,
+    november,
+)
+from tests.harness import QUICK
+from tests.mcp.calls import everywhere, failed, output, remember, send, sends, stored, tool_call
 
 CALL = remember(namespace=None)
 
@@ -19,6 +35,25 @@ def asks(seen):
 async def register(rig, *names):
     for name in names:
         assert (await rig.request("POST", "/api/namespaces", json={"name": name})).status == 201
+
+
+async def queue(rig, brain):
+    """Leaves the call queued in an outage, and the proxy stopped."""
+    await rig.start(deadline=0.5)
+    await begin_outage(rig, brain)
+    failed(await send(rig, CALL))
+    await rig.stop()
+    rig.settings = rig.settings._replace(policy=QUICK)
+
+
+def switch(rig, name):
+    return send(rig, tool_call("switch_namespace", {"name": name}))
+
+
+def retry(rig, entry_id, **how):
+    return rig.outbox.write(
+        lambda edits: mending.retry(edits, edits.entry(entry_id), mending.Retry(**how), at=time.time())
+    )
 
 
 def switching(brain, fault, *, during, after):
@@ -72,12 +107,13 @@ async def test_the_namespace_of_the_send_is_remembered_across_a_restart(idle_rig
     assert (entry.state, everywhere(brain)) == (State.CONFIRMED, {"unlisted": ["a memory"]})
 
 
-async def test_a_resend_goes_where_duckbrain_then_puts_it_and_is_confirmed_there(rig, brain):
+async def test_a_resend_goes_where_the_call_was_made(rig, brain):
+    await rig.start(settle=2)
     switching(brain, Fault.reset(), during="default", after="b")
 
     stored(await send(rig, CALL))
 
-    assert (everywhere(brain), (await rig.entry()).namespace) == ({"b": ["a memory"]}, "b")
+    assert (everywhere(brain), (await rig.entry()).namespace) == ({"default": ["a memory"]}, "default")
 
 
 async def test_an_unreadable_namespace_that_could_hold_it_prevents_a_resend(rig, brain):
@@ -126,12 +162,12 @@ async def test_rest_does_not_look_where_mcp_landed(rig, brain):
 
 
 async def test_the_same_call_under_another_active_namespace_is_another_write(idle_rig, brain):
-    rig = await idle_rig.start(deadline=0.2)
-    await begin_outage(rig, brain)
-    failed(await send(rig, CALL))
+    rig = await idle_rig.start()
+    stored(await send(rig, remember("/first", namespace=None)))
+    await queue(rig, brain)
     await brain.start()
-    await rig.start(deadline=20)
-    await in_state(rig, State.CONFIRMED)
+    await rig.start()
+    await in_state(rig, State.CONFIRMED, 2)
     brain.default_namespace = "b"
 
     assert stored(await send(rig, CALL)) == brain.records("b")[0]["id"]
@@ -154,3 +190,88 @@ async def test_calls_that_queue_together_share_the_question(rig, brain):
 
     assert len({stored(await call) for call in calls}) == len(calls)
     assert sum(map(asks, brain.requests)) < len(calls) / 2
+
+
+# A call that waits belongs where it was made
+
+
+async def test_a_call_that_waits_for_its_key_stays_in_its_namespace_after_a_switch(idle_rig, brain):
+    rig = await idle_rig.start(deadline=1)
+    brain.default_namespace = "private"
+    held = brain.inject(Fault.hold())
+    await abandon(rig, "/k", "earlier")
+    failed(await send(rig, CALL))
+    brain.default_namespace = "shared"
+    held.release()
+
+    await rig.drained()
+
+    assert everywhere(brain) == {"h3": ["earlier"], "private": ["a memory"]}
+
+
+@both
+async def test_a_queued_call_stays_in_its_namespace_after_a_switch_that_the_proxy_saw(rig, brain):
+    await register(rig, "private", "shared")
+    await switch(rig, "private")
+    await rig.outbox.write(lambda edits: edits.set_paused(True))
+    failed(await send(rig, CALL))
+    await switch(rig, "no such namespace")
+    await switch(rig, "shared")
+    await rig.outbox.write(lambda edits: edits.set_paused(False))
+
+    await rig.drained()
+
+    assert everywhere(brain) == {"private": ["a memory"]}
+
+
+@pytest.mark.parametrize("before", ["private", "a switch by REST", "not known"])
+async def test_a_queued_call_parks_if_a_switch_may_have_come_after_it_and_a_retry_places_it(
+    rig, brain, before
+):
+    await register(rig, "private", "shared")
+    if before != "not known":
+        await switch(rig, "private" if before == "private" else "shared")
+    if before == "a switch by REST":
+        await rig.request("POST", "/api/namespaces/switch", json={"name": "private"})
+    await queue(rig, brain)
+    brain.default_namespace = "shared"
+    await brain.start()
+
+    [entry] = await (await rig.start()).drained()
+
+    assert (entry.state, entry.cause_code, sends(brain)) == (State.PARKED, Code.NOWHERE, [])
+    with pytest.raises(mending.Declined, match="give its id"):
+        await retry(rig, entry.id, is_named=False)
+    await switch(rig, "private")
+    await retry(rig, entry.id)
+    await in_state(rig, State.CONFIRMED)
+    assert everywhere(brain) == {"private": ["a memory"]}
+
+
+async def test_a_credential_that_is_told_nothing_parks_no_other_callers_write(idle_rig, brain):
+    brain.api_keys = ["key-one"]
+    rig = await idle_rig.start(deadline=0.5)
+    stored(await send(rig, remember("/first", namespace=None), headers=KEY_ONE))
+    await begin_outage(rig, brain)
+    for headers in (KEY_TWO, KEY_ONE):
+        failed(await send(rig, CALL, headers=headers))
+    await brain.start()
+
+    assert [entry.state for entry in await rig.drained()] == ["confirmed", "parked", "confirmed"]
+
+
+@november
+async def test_on_november_a_queued_post_stays_in_its_namespace_too(rig, brain):
+    await rig.outbox.write(lambda edits: edits.keep_setting(IS_NOVEMBER, True))
+    brain.default_namespace = "private"
+    held = brain.inject(Fault.hold())
+    await abandon(rig, "/k", "earlier")
+    await abandon(rig, "/k", namespace=None)
+    await rig.until(lambda entries: entries[-1].active_namespace)
+    brain.default_namespace = "shared"
+    await asyncio.sleep(2)  # on the virtual clock, so that DuckBrain's last answer is stale
+    held.release()
+
+    await rig.drained()
+
+    assert everywhere(brain) == {"h3": ["earlier"], "private": ["a narration"]}

@@ -181,7 +181,7 @@ async def test_a_put_that_was_carried_out_and_then_deleted_is_not_finished_again
 @both
 async def test_a_write_without_a_namespace_is_judged_where_it_would_have_gone(rig, past, brain, how):
     past.operator.run("outbox resume")
-    await rig.post("/first", namespace=None)
+    await (rig.post("/first", namespace=None) if how == "rest" else _Remembering(rig).post("/first"))
     await begin_outage(rig, brain)
     for key in ("/deleted", "/kept"):
         if how == "rest":

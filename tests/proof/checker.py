@@ -1,7 +1,9 @@
 """Holds a history against the README's promises, once the faults have stopped and the outbox has drained."""
 
+import json
 import math
 from collections import Counter
+from dataclasses import replace
 from itertools import combinations, pairwise, permutations
 from typing import NamedTuple
 
@@ -139,13 +141,21 @@ def _origins(trace):
         call = trace.calls.get(send.tag)
         asked = call and (call.write.method, call.write.target, call.body)
         if (send.method, send.target, send.body) != asked and not (
-            call and changes.finishes_a_put(trace, send)
+            call and (changes.finishes_a_put(trace, send) or _names_its_place(call, send))
         ):
             yield "invented", f"no caller sent {send.body} to {send.target}"
         elif send.tag not in recorded and trace.removed_at(call.write.old_id) > send.sent:
             yield "unrecorded", f"{send.tag} went upstream, and is not in the outbox"
     for memory_id in trace.history.on_disk - trace.records.keys():
         yield "invented", f"no request made {memory_id}"
+
+
+def _names_its_place(call, send):
+    """Whether it is a `remember` without a namespace, changed only to name the one that it was made in."""
+    if not call.write.by_mcp or call.write.namespace or (send.method, send.target) != ("POST", "/mcp"):
+        return False
+    named = replace(call.write, namespace=call.write.place[0])
+    return json.loads(send.body) == json.loads(named.body(json.loads(call.body)["id"]))
 
 
 def _order(trace):

@@ -20,6 +20,14 @@ def test_the_promises_hold(first):
     assert not failures, "\n".join(failures)
 
 
+@pytest.mark.parametrize("seed", [701196, 904455, 906045, 701244])
+def test_the_promises_hold_for_seeds_that_have_broken_them(seed):
+    """A change to the simulation changes a seed's run, so each cause also has a test in `tests/delivery`."""
+    run = simulate(seed)
+
+    assert not run.violations, str(run)
+
+
 def test_the_promises_hold_for_a_long_backlog():
     run = simulate(0, only={"long backlog", "reset after storing"})
 
