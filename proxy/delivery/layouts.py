@@ -9,13 +9,14 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from outbox.arrivals import Arrivals
+from outbox.checks import Checks
 from outbox.entry import Entry, Operation
 from outbox.queries import Queries
 from outbox.records import Records
-from proxy.delivery.lines import record_row, tombstone_row
+from proxy.delivery.lines import IS_NOVEMBER, record_row, tombstone_row
 from proxy.delivery.submission import Parcel
 from proxy.duckbrain import changes, damage, rpc
 from proxy.duckbrain.body import Refusal
@@ -30,9 +31,13 @@ from proxy.duckbrain.write import DEFAULT_NAMESPACE, DOMAINS, MAX_NESTING, Write
 
 # The outbox's setting that names the store.
 STORE = "store"
+# The one that counts retries. A retried entry has an old id, so no layout would notice it.
+RETRIES = "retries"
 # In units of `Layout.weight`. A namespace that would take more is not learnt.
 HEAVIEST = 300_000
 MOST_ROWS = 200_000
+# A retry reads the store while it holds the outbox's write lock, which every caller waits for.
+_MOST_ROWS_UNDER_LOCK = 20_000
 _SOME_ID = "00000000-0000-4000-8000-000000000000"
 
 
@@ -40,11 +45,36 @@ class TooMuch(Exception):
     """The namespace is too large to be learnt."""
 
 
+class Start(NamedTuple):
+    """What the outbox says before a namespace is read."""
+
+    is_november: bool | None
+    store: str | None
+    retries: object
+    last_id: int
+    unfinished: list[int]
+    # Whether a check has found all of the namespace's records in the copy.
+    is_covered: bool
+
+    @classmethod
+    def of(cls, queries: Queries, namespace: str) -> Self:
+        arrivals = Arrivals(queries)
+        return cls(
+            queries.setting(IS_NOVEMBER),
+            queries.setting(STORE),
+            queries.setting(RETRIES),
+            arrivals.last_id(),
+            arrivals.open_ids(namespace, MOST_ROWS),
+            Checks(queries).of(namespace).uncovered == 0,
+        )
+
+
 class Draft:
     """A layout that is being learnt, with what keeps a line from being counted twice."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_rows: int = MOST_ROWS) -> None:
         self.layout = Layout()
+        self._most_rows = most_rows
         self.is_abandoned = False
         self.ids: set[int] = set()
         self._texts: set[int] = set()
@@ -54,7 +84,7 @@ class Draft:
         """Raises `TooMuch`."""
         self._lines += 1
         is_heavy = self._lines % 100 == 0 and self.layout.weight > HEAVIEST
-        if is_heavy or self._lines > MOST_ROWS or self.is_abandoned:
+        if is_heavy or self._lines > self._most_rows or self.is_abandoned:
             raise TooMuch
         self.ids.add(hash(str(row.get("id"))))
         self._texts.add(_text_of(row))
@@ -97,6 +127,18 @@ def is_of_november(folder: Path) -> bool:
     return (folder / "_audit").is_dir()
 
 
+def from_store(queries: Queries, namespace: str) -> Layout | None:
+    """For a retry. None without a store that is known to be August's, or for a large namespace."""
+    start, draft = Start.of(queries, namespace), Draft(_MOST_ROWS_UNDER_LOCK)
+    with suppress(OSError, TooMuch):
+        folder = folder_in(start.store, namespace)
+        if folder and start.is_november == 0 and not is_of_november(folder):
+            draft.read_store(folder)
+            draft.add_entries(queries, start.unfinished, namespace, None)
+            return draft.layout
+    return None
+
+
 # The lines of a write
 
 
@@ -111,11 +153,8 @@ def lines_of(parcel: Parcel, *, at: float) -> list[Line]:
         return [Line(partition, row_of(served | {"attributes": rpc.as_object(sent.get("attributes"))}, at))]
     old = write.original
     if partition_of(write.domain, time_of(old.get("timestamp")) or at) != partition:
-        old = {
-            "id": write.target_id,
-            "key": "/unknown",
-            "content": "",
-        }  # it looks in one month
+        # August looks for the old record in the current month only.
+        old = {"id": write.target_id, "key": "/unknown", "content": ""}
     is_put = write.operation == Operation.REPLACE
     reason = "Updated via API" if is_put else sent.get("reason") if _is_call(parcel) else "Deleted via API"
     lines = [Line(partition, tombstone_of(row_of(served | old, at), at=at, reason=reason))]
@@ -184,6 +223,12 @@ def copied_lines(queries: Queries, ids: Sequence[int], live: set[str] | None) ->
                 at = time_of(tombstone.get("timestamp")) or record.deleted_at
                 lines.append(Timed(at, Line(partition_of(row.get("domain"), at), tombstone)))
     return lines
+
+
+def not_copied(queries: Queries, namespace: str, served: Sequence[Record], copied: set[int]) -> list[Record]:
+    records = Records(queries)
+    copies = ((each, records.with_memory_id(namespace, each.id)) for each in served)
+    return [each for each, copy in copies if not (copy and copy.id in copied)]
 
 
 def served_lines(served: Sequence[Record]) -> list[Timed]:

@@ -37,6 +37,14 @@ _TYPED = {
     "timestamp with a space": f"{_DAY} {_CLOCK}",
     "UUID": r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
 }
+_FORMS = {
+    "time": "a time as hh:mm:ss",
+    "date year first": "a date as YYYY-MM-DD",
+    "date year last": "a date as DD-MM-YYYY",
+    "timestamp with T and Z": "a timestamp as YYYY-MM-DDThh:mm:ssZ",
+    "timestamp with a space": "a timestamp as YYYY-MM-DD hh:mm:ss",
+    "UUID": "a UUID",
+}
 _RANK = {kind: rank for rank, kind in enumerate(_TYPED)}
 # Text in the sample. After it, DuckDB casts these into a column of numbers, or of booleans.
 _CASTABLE = {"numeral": r"\s*[+-]?\d+(?:\.\d*)?(?:[eE][+-]?\d+)?\s*", "truth": "(?i:true|false)"}
@@ -285,10 +293,11 @@ class _Column:
         if typed := sorted(self.kinds.keys() & _TYPED.keys(), key=_RANK.__getitem__):
             taken, taker = formats.get(_type(typed[-1]), (typed[-1], self))
             if typed[0] != taken:
-                said = f"has another {_type(taken)} format in {taker.label} than in {self.label}"
-                yield Found(
-                    Misfit.DATE_FORMATS, taker.kinds.get(taken, taker.place), said, self.kinds[typed[0]]
-                )
+                if _type(typed[0]) != _type(taken) and taken in self.kinds:  # no other column has a part
+                    taker = self
+                said = f"has {_FORMS[taken]} in {taker.label}, while {self.label} has {_FORMS[typed[0]]}"
+                place, other = taker.kinds.get(taken, taker.place), self.kinds[typed[0]]
+                yield Found(Misfit.DATE_FORMATS, place, said + " elsewhere" * (place != other), other)
 
     def misfits(self, shape: _Shape) -> Iterator[tuple[Misfit, str]]:
         """For a value outside the sample."""

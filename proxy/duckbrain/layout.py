@@ -72,6 +72,7 @@ class _Partition(NamedTuple):
 class Layout:
     def __init__(self) -> None:
         self._guess = Guess()
+        self._met: set[int] = set()
         self._partitions: dict[str, _Partition] = {}
         self._sampled: list[_File] = []
         # Where each shape first occurs after the sample, and those that `_sample` has yet to pass.
@@ -97,9 +98,8 @@ class Layout:
         return len(self._partitions) <= SAMPLED_FILES
 
     def knows(self, lines: Iterable[Line]) -> bool:
-        """Whether it has met their shapes. It has from now on."""
-        known = len(self._guess.sizes)
-        return max((self._guess.shape(line.row) for line in lines), default=-1) < known
+        """Whether it has, or has been tried with, lines of their shapes."""
+        return all(self._guess.shape(line.row) in self._met for line in lines)
 
     def vouch_for(self, row: Row) -> None:
         """A read has shown that the sample has these names, be it in a line that is not known."""
@@ -125,6 +125,7 @@ class Layout:
     def put(self, partition: str, name: str, row: Row, size: int) -> Place:
         """A line of `size` bytes at the end of a file that has been opened."""
         shape, path, known = self._guess.shape(row), f"{partition}/{name}", self._partitions[partition]
+        self._met.add(shape)
         if name == CURRENT:
             known = self._partitions[partition] = known._replace(
                 lines=known.lines + 1, size=known.size + size

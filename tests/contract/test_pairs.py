@@ -77,7 +77,8 @@ async def verdict(direct, proxy, seed, *, bypasses, is_real):
 async def compare(duckbrain, session, folder, seeds, *, store, is_real=False):
     rig, verdicts, base = Rig(session, folder / "outbox.db", duckbrain.url), [], duckbrain.namespace
     try:
-        await rig.start(deadline=10)
+        # Half a minute after a write, the real server stands still while it commits each namespace to git.
+        await rig.start(deadline=110)
         if store:
             await rig.outbox.write(partial(Edits.keep_setting, name="store", value=str(store)))
         async with Client(rig.url, api_key=duckbrain.api_key) as proxy:

@@ -9,7 +9,7 @@ import pytest
 import duckbrain_proxy
 from outbox.edits import Edits
 from outbox.states import State
-from proxy.delivery import guard, mending
+from proxy.delivery import learner, mending
 from proxy.delivery.errands import Errand, ThroughOutbox
 from proxy.delivery.handover import Handover
 from proxy.testing import Fault
@@ -36,6 +36,12 @@ async def either(request, rig, brain):
     if request.param == "from the store":
         await show_store(rig, brain)
     return rig
+
+
+@pytest.fixture
+def soon_stale(monkeypatch):
+    monkeypatch.setattr(learner, "_FRESH_SECONDS", 0)
+    monkeypatch.setattr(learner, "_SHARE_OF_TIME", float("inf"))
 
 
 def refused(answer):
@@ -75,7 +81,10 @@ async def test_two_date_formats_clash_only_across_files(either, brain):
     await either.post("/1", attributes={"due": "2026-08-07"})
     timed = {"due": "2026-08-07T09:15:02Z"}
 
-    assert "another timestamp format" in refused(await either.post("/2", attributes=timed, domain="concept"))
+    assert (
+        "it has a timestamp as YYYY-MM-DDThh:mm:ssZ in the member 'due', "
+        "while the member 'due' has a date as YYYY-MM-DD elsewhere"
+    ) in refused(await either.post("/2", attributes=timed, domain="concept"))
     assert (await either.post("/2", attributes=timed)).status == 201
 
 
@@ -87,13 +96,12 @@ async def test_a_record_that_bypassed_the_proxy_counts_even_once_deleted(either,
     refused(await either.post("/2", attributes=LOWER))
 
 
-async def test_a_direct_write_after_the_namespace_was_learnt_is_noticed(either, direct, monkeypatch):
-    monkeypatch.setattr(guard, "_FRESH_SECONDS", 0)
-    monkeypatch.setattr(guard, "_STORE_SHARE", float("inf"))
+async def test_a_direct_write_after_the_namespace_was_learnt_is_noticed(either, direct, soon_stale):
     await either.post("/0", attributes={"tick": 1})
     await direct.post("/1", attributes=UPPER)
 
-    refused(await either.post("/2", attributes=LOWER))
+    for answer in await asyncio.gather(*(either.post(f"/{n}", attributes=LOWER) for n in range(2, 6))):
+        refused(answer)
 
 
 async def test_new_names_and_types_are_refused_after_32_files(rig, brain):
@@ -182,7 +190,8 @@ async def test_a_known_namespace_costs_no_request(rig, brain):
 
 
 @pytest.mark.parametrize("fault", [Fault.hold, Fault.reset, partial(Fault.reply, 403, {"error": "no"})])
-async def test_a_namespace_that_cannot_be_learnt_takes_its_writes(rig, brain, fault):
+async def test_a_namespace_that_cannot_be_learnt_takes_its_writes(rig, brain, fault, monkeypatch):
+    monkeypatch.setattr(learner, "PATIENCE", 0.1)
     brain.inject(fault(), on=lambda seen: seen.query.get("limit") == "5000", times=None)
     statuses = [(await rig.post(f"/{number}", attributes=UPPER)).status for number in range(3)]
 
@@ -196,14 +205,63 @@ async def test_a_stranger_learns_no_name_from_the_guard(rig, brain):
     brain.api_keys = ["key-one"]
 
     assert (await rig.post("/2", attributes=LOWER)).status == 401
+    await begin_outage(rig, brain)
+    assert "Owner" not in refused(await rig.post("/2", attributes=LOWER, headers={"X-API-Key": "wrong"}))
+
+
+async def test_a_write_with_a_wrong_key_does_not_excuse_the_next(rig, brain):
+    brain.api_keys, right = ["key-one"], {"X-API-Key": "key-one"}
+    await rig.post("/1", attributes=UPPER, headers=right)
+    assert (await rig.post("/2", attributes=LOWER)).status == 401
+
+    refused(await rig.post("/2", attributes=LOWER, headers=right))
+
+
+async def test_under_the_rate_limit_only_a_write_that_seems_harmful_costs_a_read(rig, brain, monkeypatch):
+    monkeypatch.setattr(rig.proxy.driver.courier.link.pacer, "throttle", lambda *_: 0.5)
+    await rig.post("/1", attributes=UPPER)
+    assert len(brain.requests) == 2
+
+    refused(await rig.post("/2", attributes=LOWER))
+
+
+async def test_the_outbox_alone_refuses_nothing_that_a_direct_write_may_have_made_harmless(rig, brain):
+    for number in range(12):
+        brain.seed("h3", f"/{number}", "text", attributes={f"name{number}": "text"})
+    await rig.post("/elsewhere", namespace="other", attributes=UPPER)
+    await begin_outage(rig, brain)
+    callers = [await waiting_caller(rig, f"/{n}", attributes=each) for n, each in enumerate((UPPER, LOWER))]
+    await brain.start()
+
+    assert [(await each).status for each in callers] == [201, 201]
+
+
+async def test_a_refusal_does_not_make_the_writes_beside_it_count_twice(rig, brain):
+    write_files(brain, 29, {"tick": 1, "Owner": "ann"})
+    await show_store(rig, brain)
+    await rig.post("/first", attributes={"tick": 1})
+    known = rig.proxy.driver.courier.desk.guard._learner.known("h3")
+    known.fresh_until = float("inf")
+    await asyncio.gather(*(rig.post(f"/{n}", attributes=({"tick": 1}, LOWER)[n == 5]) for n in range(6)))
+
+    assert sum(each.lines for each in known.layout._sampled) <= 29 + 1 + 5
+
+
+async def test_few_namespaces_are_listed_at_once(rig, brain, monkeypatch):
+    monkeypatch.setattr(learner, "PATIENCE", 0.1)
+    brain.inject(Fault.hold(), on=lambda seen: seen.query.get("limit") == "5000", times=None)
+    answers = await asyncio.gather(*(rig.post(namespace=f"n{n}", attributes=UPPER) for n in range(8)))
+
+    assert {answer.status for answer in answers} == {201}
+    assert sum(each.query.get("limit") == "5000" for each in brain.requests) == 3
 
 
 async def test_a_namespace_that_was_forgotten_for_room_is_learnt_again(rig, monkeypatch):
-    monkeypatch.setattr(guard, "_MOST_WEIGHT", 150)
+    monkeypatch.setattr(learner, "_MOST_WEIGHT", 150)
     for namespace in "abcd":
         await rig.post(namespace=namespace, attributes=UPPER)
 
-    assert list(rig.proxy.driver.courier.desk.guard._known) == ["c", "d"]
+    assert list(rig.proxy.driver.courier.desk.guard._learner._known) == ["c", "d"]
     refused(await rig.post(namespace="a", attributes=LOWER))
 
 
@@ -214,10 +272,11 @@ async def test_november_takes_everything(rig, brain):
 
 
 @november
-async def test_november_is_noticed_although_the_outbox_remembers_august(rig, brain):
+@pytest.mark.parametrize("writes", [(UPPER, LOWER), (UPPER | LOWER,)])
+async def test_november_is_noticed_although_the_outbox_remembers_august(rig, brain, writes):
     await show_store(rig, brain)
 
-    assert [(await rig.post(attributes=each)).status for each in (UPPER, LOWER)] == [201, 201]
+    assert {(await rig.post(attributes=each)).status for each in writes} == {201}
 
 
 async def test_no_guard_lets_it_pass(idle_rig, brain):

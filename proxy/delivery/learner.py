@@ -1,0 +1,308 @@
+"""Learns the layouts of namespaces for the guard, and keeps those that were used last.
+
+A *look* reads the store if that is known, else a listing and the outbox's copy. It runs in the background, so
+it goes on when its write stops waiting. While DuckBrain can't be asked, a look makes do with what is at hand.
+
+A layout changes only in the outbox's thread once it is shared. All else here belongs to the event loop.
+"""
+
+import asyncio
+import math
+from collections import OrderedDict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from heapq import heappop, heappush
+from itertools import count
+from typing import NamedTuple
+
+from outbox.arrivals import Arrivals
+from outbox.entry import Headers
+from outbox.errors import OutboxError
+from outbox.queries import Queries
+from outbox.store import Outbox
+from proxy.delivery import layouts
+from proxy.delivery.holds import Held, monotonic
+from proxy.delivery.layouts import MOST_ROWS, Draft, Start, Timed, TooMuch
+from proxy.delivery.lines import IS_NOVEMBER
+from proxy.delivery.link import Link
+from proxy.delivery.logs import log
+from proxy.duckbrain.client import NoReply, TooLarge
+from proxy.duckbrain.layout import Layout, Line
+from proxy.duckbrain.reads import Page, ReadFailed, Reads
+from proxy.duckbrain.replies import Reply
+
+# The longest that a look holds up a write that seems harmless, or waits for a read that it can do without.
+PATIENCE = 2.0
+# What a request has shown is trusted for this long.
+_FRESH_SECONDS = 60.0
+# A look that needs no request may take this share of the time.
+_SHARE_OF_TIME = 0.05
+_LONG_PAUSE = 3600.0
+_LISTED_ROWS, _FEWER_ROWS, _LISTED_BYTES = 5000, 50, 8 * 2**20
+ROWS_AT_A_TIME = 100
+# Each has a whole listing in memory, and keeps DuckBrain from callers' reads.
+_LOOKS_AT_ONCE = 3
+# In units of `Layout.weight`, for all namespaces together.
+_MOST_WEIGHT = 2 * layouts.HEAVIEST
+_UNANSWERED = (Held, NoReply, ReadFailed, TooLarge, TimeoutError)
+
+
+class Asker(NamedTuple):
+    """The write on whose behalf DuckBrain is asked."""
+
+    credential_id: bytes
+    credential: Headers
+    seems_harmful: bool = False
+
+
+@dataclass
+class Known:
+    """The result of a look."""
+
+    # None if the namespace could not be learnt, or needs no guard.
+    layout: Layout | None
+    began: float
+    # Until when a write that seems harmless does not have it learnt again.
+    fresh_until: float
+    # The last entry that it includes.
+    last_id: int = 0
+    retries: object = None
+    weight: int = 50
+    # Whether it may lack records that bypassed the proxy. It then only tells which writes seem harmful.
+    is_partial: bool = False
+    # Whether DuckBrain has let the look's credential read the namespace.
+    was_served: bool = False
+    # The credential that could not read it.
+    denied: bytes | None = None
+    # The credential whose writes it may refuse, if they came before it began.
+    judges: bytes | None = None
+
+    def may_refuse(self, asker: Asker, *, came: float) -> bool:
+        return self.began >= came and self.judges == asker.credential_id
+
+    def serves(self, asker: Asker, *, since: float) -> bool:
+        """Whether another look would be in vain."""
+        if asker.seems_harmful:
+            return self.may_refuse(asker, came=since)
+        return self.began >= since and self.denied in (None, asker.credential_id)
+
+
+def _is_wrong_key(error: Exception) -> bool:
+    return isinstance(error, ReadFailed) and error.status == 401
+
+
+def _after_a_rest(started: float) -> float:
+    """When a look that has taken since `started` may be repeated."""
+    return monotonic() + (monotonic() - started) / _SHARE_OF_TIME
+
+
+class Learner:
+    def __init__(self, outbox: Outbox, link: Link) -> None:
+        self._outbox = outbox
+        self._link = link
+        # The least recently used first, each with the weight at which it is counted.
+        self._known: OrderedDict[str, tuple[Known, int]] = OrderedDict()
+        self._weight = 0
+        # Each look that is under way, and when it began.
+        self._looks: dict[str, tuple[asyncio.Task[None], float]] = {}
+        # A write that seems harmful does not queue behind the first looks at other namespaces.
+        self._slots = {seems_harmful: asyncio.Semaphore(_LOOKS_AT_ONCE) for seems_harmful in (False, True)}
+        # What DuckBrain last said: its generation and its active namespace, and when.
+        self._is_november: bool | None = None
+        self._generation_at = -math.inf
+        self.active: str | None = None
+        self.active_at = self._active_asked_at = -math.inf
+
+    async def close(self) -> None:
+        tasks = [task for task, _ in self._looks.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def known(self, namespace: str) -> Known | None:
+        """Counts as a use, and notes how it has grown."""
+        known, _ = self._known.get(namespace, (None, 0))
+        if known:
+            self._keep(namespace, known)
+        return known
+
+    def _keep(self, namespace: str, known: Known) -> None:
+        weight = known.weight
+        self._weight += weight - self._known.pop(namespace, (None, 0))[1]
+        self._known[namespace] = known, weight
+        while self._weight > _MOST_WEIGHT:
+            self._weight -= self._known.popitem(last=False)[1][1]
+
+    @property
+    def was_november_lately(self) -> bool:
+        return bool(self._is_november) and monotonic() < self._generation_at + _LONG_PAUSE
+
+    async def is_november(self, namespace: str, asker: Asker) -> bool:
+        """It may have been upgraded since it last answered. Raises `OutboxError`."""
+        if monotonic() >= self._generation_at + _FRESH_SECONDS:
+            with suppress(*_UNANSWERED):
+                async with asyncio.timeout(PATIENCE):
+                    await self._list(namespace, asker, 1)
+        if self._is_november is None:
+            return bool(await self._outbox.read(partial(Queries.setting, name=IS_NOVEMBER)))
+        return self._is_november
+
+    @property
+    def is_active_due(self) -> bool:
+        return monotonic() > self._active_asked_at + _FRESH_SECONDS
+
+    async def ask_for_active(self, asker: Asker) -> None:
+        began = self._active_asked_at = monotonic()
+        with suppress(*_UNANSWERED):
+            said = await self._reads("", asker).namespaces()
+            self.active, self.active_at = said.active if said else None, began
+
+    async def look(self, namespace: str, asker: Asker, *, since: float) -> None:
+        """Waits for a look that began at `since` or later."""
+        while not ((known := self.known(namespace)) and known.serves(asker, since=since)):
+            is_own = namespace not in self._looks
+            if is_own:
+                self._looks[namespace] = asyncio.create_task(self._look(namespace, asker)), monotonic()
+            task, began = self._looks[namespace]
+            # A slow look holds up the writes of its first moment, and no later ones.
+            await asyncio.wait(
+                [task], timeout=None if asker.seems_harmful else began + PATIENCE - monotonic()
+            )
+            if is_own or not task.done():
+                return
+
+    async def _look(self, namespace: str, asker: Asker) -> None:
+        began, earlier, draft = monotonic(), self.known(namespace), Draft()
+        known = Known(None, began, began + _FRESH_SECONDS)
+        try:
+            async with self._slots[asker.seems_harmful]:
+                await self._fill(known, draft, namespace, asker, earlier)
+        except TooMuch:
+            known.fresh_until = began + _LONG_PAUSE
+            log.warning("guard.too_large", namespace=namespace)
+        except (*_UNANSWERED, OutboxError, OSError) as error:
+            if _is_wrong_key(error):
+                known.denied = asker.credential_id
+            if earlier and earlier.layout:
+                if not known.denied:  # one caller's wrong key must not put off the next look for all
+                    earlier.fresh_until = known.fresh_until
+                known = earlier
+        except Exception:  # a defect here must cost no write
+            log.exception("guard.failed", namespace=namespace)
+        finally:
+            draft.is_abandoned = True
+            del self._looks[namespace]
+        self._keep(namespace, known)
+
+    async def _fill(
+        self, known: Known, draft: Draft, namespace: str, asker: Asker, earlier: Known | None
+    ) -> None:
+        started = monotonic()
+        start = await self._outbox.read(partial(Start.of, namespace=namespace))
+        if start.is_november and self._is_november is None:
+            return
+        folder = await asyncio.to_thread(layouts.folder_in, start.store, namespace) if start.store else None
+        is_august = self._is_november is False or (self._is_november is None and start.is_november == 0)
+        # The outbox alone is enough to bear out what a read has shown before.
+        was_whole = bool(earlier and earlier.layout and not earlier.is_partial)
+        is_enough = is_august and bool(folder or (asker.seems_harmful if was_whole else start.is_covered))
+        page, has_failed = None, False
+        # Before a refusal DuckBrain is asked in any case. It may be November by now, or have another store.
+        if asker.seems_harmful or not (folder and is_august):
+            try:
+                async with asyncio.timeout(PATIENCE if is_enough else None):
+                    page = await self._list(namespace, asker, 1 if folder else _LISTED_ROWS)
+            except _UNANSWERED as error:
+                has_failed = not isinstance(error, Held)
+                if not has_failed:  # that has cost no request, so it may soon be tried again
+                    known.fresh_until = _after_a_rest(started)
+                if _is_wrong_key(error) or (earlier and earlier.layout and not is_enough):
+                    raise
+            if self._is_november:
+                return
+        if folder:
+            if await asyncio.to_thread(layouts.is_of_november, folder):
+                return
+            await asyncio.to_thread(draft.read_store, folder)
+            if page and any(hash(record.id) not in draft.ids for record in page.records):
+                return  # these are not DuckBrain's files
+        elif not (page and page.reply.lacks_namespace):
+            await self._replay(draft, namespace, page)
+        known.last_id = await self._add_entries(draft, namespace, start)
+        await asyncio.to_thread(draft.layout.fault)
+
+        known.layout, known.weight, known.retries = draft.layout, draft.layout.weight, start.retries
+        known.was_served, known.is_partial = bool(page), not (page or is_enough)
+        if page or (is_enough and asker.seems_harmful):
+            known.judges = asker.credential_id
+        if (folder and is_august) or not (page or has_failed):
+            known.fresh_until = _after_a_rest(started)
+
+    def _reads(self, namespace: str, asker: Asker) -> Reads:
+        """Under the rate limit only a write that seems harmful is worth a request, and that one is urgent."""
+        link = self._link
+
+        async def get(target: str, max_bytes: int) -> Reply:
+            if link.silence or (link.pacer.throttle(asker.credential_id) and not asker.seems_harmful):
+                raise Held("a write must not wait for this read", 0)
+            read = link.get if asker.seems_harmful else link.get_aside
+            return await read(asker.credential_id, asker.credential, target, max_bytes)
+
+        return Reads(get, namespace)
+
+    async def _list(self, namespace: str, asker: Asker, rows: int) -> Page:
+        reads = self._reads(namespace, asker)
+        try:
+            page = await reads.sample(rows, _LISTED_BYTES)
+        except TooLarge:
+            page = await reads.sample(_FEWER_ROWS, _LISTED_BYTES)
+        self._is_november = page.reply.status == 404 if page.reply.lacks_namespace else page.is_november
+        self._generation_at = monotonic()
+        return page
+
+    async def _replay(self, draft: Draft, namespace: str, page: Page | None) -> None:
+        """Writes the copy's records, and those that only the read shows, in the order of their times."""
+        ids = await self._outbox.read(lambda queries: Arrivals(queries).record_ids(namespace, MOST_ROWS))
+        served = page.records if page else []
+        order, waiting = count(), list[tuple[float, int, Line]]()
+
+        def add(lines: Sequence[Timed], *, until: float) -> None:
+            for at, line in lines:
+                heappush(waiting, (at, next(order), line))
+            while waiting and waiting[0][0] <= until:
+                draft.add([heappop(waiting)[2]])
+
+        # If it serves nothing because it is unreadable, no write can make that worse.
+        is_whole = page and page.has_more is False
+        live, copied = {each.id for each in served} if is_whole else None, set(ids)
+        for first in range(0, len(served), 10 * ROWS_AT_A_TIME):
+            listed = served[first : first + 10 * ROWS_AT_A_TIME]
+            others = await self._outbox.read(
+                partial(layouts.not_copied, namespace=namespace, served=listed, copied=copied)
+            )
+            await asyncio.to_thread(lambda some: add(layouts.served_lines(some), until=-math.inf), others)
+        for first in range(0, len(ids), ROWS_AT_A_TIME):
+            some = ids[first : first + ROWS_AT_A_TIME]
+            lines = await self._outbox.read(partial(layouts.copied_lines, ids=some, live=live))
+            until = max((each.at for each in lines if each.line.row.get("action") != "tombstone"), default=0)
+            await asyncio.to_thread(add, lines, until=until)
+        await asyncio.to_thread(add, [], until=math.inf)
+        if served:
+            await asyncio.to_thread(draft.layout.vouch_for, layouts.names_of(served[0]))
+
+    async def _add_entries(self, draft: Draft, namespace: str, start: Start) -> int:
+        """Those that were open at the start or have come since. Gives the last id that this covers."""
+
+        def arrived(queries: Queries) -> tuple[int, list[int]]:
+            return Arrivals(queries).last_id(), Arrivals(queries).since(namespace, start.last_id, MOST_ROWS)
+
+        last_id, later = await self._outbox.read(arrived)
+        ids = sorted({*start.unfinished, *later})
+        for first in range(0, len(ids), ROWS_AT_A_TIME):
+            some = ids[first : first + ROWS_AT_A_TIME]
+            await self._outbox.read(
+                partial(draft.add_entries, ids=some, namespace=namespace, active=self.active)
+            )
+        return last_id
