@@ -245,7 +245,7 @@ class Learner:
         link = self._link
 
         async def get(target: str, max_bytes: int) -> Reply:
-            if link.silence or (link.pacer.throttle(asker.credential_id) and not asker.seems_harmful):
+            if link.silence or (link.pacer.is_scarce(asker.credential_id) and not asker.seems_harmful):
                 raise Held("a write must not wait for this read", 0)
             read = link.get if asker.seems_harmful else link.get_aside
             return await read(asker.credential_id, asker.credential, target, max_bytes)

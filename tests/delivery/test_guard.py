@@ -16,6 +16,7 @@ from proxy.testing import Fault
 from tests.delivery.helpers import begin_outage, contents, eventually, november, reads, waiting_caller
 from tests.harness import Caller, narration
 from tests.mcp.calls import failed, remember, send, stored, tool_call
+from tests.recovery.helpers import lose
 
 UPPER, LOWER = {"Owner": "ann"}, {"owner": "bob"}
 
@@ -172,6 +173,12 @@ async def test_a_namespace_that_is_gone_refuses_nothing(either, brain):
     assert (await either.post("/2", attributes=LOWER)).status == 201
 
 
+async def test_a_namespace_that_has_lost_all_its_records_refuses_nothing(rig, brain):
+    lose(brain, (await rig.post("/1", attributes=UPPER)).json["id"])
+
+    assert (await rig.post("/2", attributes=LOWER)).status == 201
+
+
 async def test_sparse_names_may_differ_in_case(either, brain):
     for number in range(12):
         brain.seed("h3", f"/{number}", "text", attributes={f"name{number}": "text"})
@@ -218,7 +225,7 @@ async def test_a_write_with_a_wrong_key_does_not_excuse_the_next(rig, brain):
 
 
 async def test_under_the_rate_limit_only_a_write_that_seems_harmful_costs_a_read(rig, brain, monkeypatch):
-    monkeypatch.setattr(rig.proxy.driver.courier.link.pacer, "throttle", lambda *_: 0.5)
+    monkeypatch.setattr(rig.proxy.driver.courier.link.pacer, "is_scarce", lambda *_: True)
     await rig.post("/1", attributes=UPPER)
     assert len(brain.requests) == 2
 
