@@ -5,10 +5,12 @@ import pytest
 from proxy.delivery import link
 from proxy.server.page.routes import Page
 from proxy.testing import Fault
+from tests.harness import Caller
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 KEY = {"X-API-Key": "key-one"}
+OF_THE_CONSOLE = ("preview?action=ack&pick=2", "restore?record=1", "write-off?record=1", "recovery?job=x")
 
 
 async def write(rig):
@@ -19,7 +21,17 @@ async def write(rig):
 async def routes_with_names(rig, **options):
     found = set()
     views = Page(rig.outbox, None)._routes
-    for route in (*views, "entries/1", "status", "metrics", "outbox", "health", "ready", "waiting"):
+    for route in (
+        *views,
+        "entries/1",
+        *OF_THE_CONSOLE,
+        "status",
+        "metrics",
+        "outbox",
+        "health",
+        "ready",
+        "waiting",
+    ):
         body = (await rig.request("GET", f"/_proxy/{route}", **options)).body
         if b"salary" in body or b"payroll" in body:
             found.add(route)
@@ -45,6 +57,16 @@ async def test_with_keys_no_route_names_a_namespace_or_a_key(h3, brain):
     page = await rig.request("GET", "/_proxy/")
     assert (page.status, b"1 confirmed" in page.body, b"writes_refused" in page.body) == (200, True, True)
     assert b'watch_gaps{project="' in (await rig.request("GET", "/_proxy/metrics")).body
+
+
+async def test_the_console_asks_everyone_to_sign_in(rig, session):
+    await write(rig)
+    console = Caller(session, rig.proxy.console_url)
+
+    for route in (*Page(rig.outbox, None)._routes, "entries/1", *OF_THE_CONSOLE, "status", "check"):
+        for method in ("GET", "POST"):
+            answer = await console.request(method, f"/_proxy/{route}")
+            assert (answer.status, b"payroll" in answer.body) == (401, False)
 
 
 async def test_without_keys_the_names_are_shown(h3):
