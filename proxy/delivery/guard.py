@@ -36,7 +36,7 @@ T = TypeVar("T")
 
 CLASH = "DuckBrain could not read the namespace"
 # The share of its caller's time for which a write waits for its namespace to be learnt.
-_SHARE, _SHARE_IF_HARMFUL = 0.25, 0.5
+_SHARE, _SHARE_IF_HARMFUL = 0.375, 0.75
 
 _MERGE = "stop DuckBrain and run `duckbrain-proxy recover --apply`, which merges the namespace's files"
 _MENDS = {

@@ -8,6 +8,7 @@ Blocking code.
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -20,7 +21,7 @@ from proxy.delivery.lines import IS_NOVEMBER, record_row, tombstone_row
 from proxy.delivery.submission import Parcel
 from proxy.duckbrain import changes, damage, rpc
 from proxy.duckbrain.body import Refusal
-from proxy.duckbrain.inference import is_moment
+from proxy.duckbrain.inference import SAMPLED_FILES, is_moment
 from proxy.duckbrain.jsonl import Row
 from proxy.duckbrain.layout import Layout, Line
 from proxy.duckbrain.lines import partition_of, row_of, tombstone_of
@@ -38,6 +39,7 @@ HEAVIEST = 300_000
 MOST_ROWS = 200_000
 # A retry reads the store while it holds the outbox's write lock, which every caller waits for.
 _MOST_ROWS_UNDER_LOCK = 20_000
+_NEWEST_FILES = 100
 _SOME_ID = "00000000-0000-4000-8000-000000000000"
 
 
@@ -101,15 +103,25 @@ class Draft:
                 if entry.first_sent_at is None or _text_of(line.row) not in self._texts:
                     self.layout.append(line)
 
-    def read_store(self, folder: Path) -> None:
-        """Raises `OSError` or `TooMuch`."""
+    def read_store(self, folder: Path) -> bool:
+        """Gives whether it has read every file. Raises `OSError` or `TooMuch`.
+
+        August makes a file for each record after a month's first 1,000, and a write is waiting. Such files
+        only show whether the namespace is unreadable already, so the newest must do.
+        """
+        position, is_whole = count(), True
         for partition in dict.fromkeys(damage.partitions(folder).read):
-            for path in damage.chunks(folder, partition):
+            paths = list(damage.chunks(folder, partition))
+            for number, path in enumerate(paths):
                 self.layout.open(partition, name := path.rpartition("/")[2])
+                if next(position) >= SAMPLED_FILES and number < len(paths) - _NEWEST_FILES:
+                    is_whole = False
+                    continue
                 for _, _, line in damage.lines(folder, path):
                     if isinstance(row := damage.parse(line), dict):
                         self.note(row)
                         self.layout.put(partition, name, row, len(line))
+        return is_whole
 
 
 def _text_of(row: Row) -> int:

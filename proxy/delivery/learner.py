@@ -33,8 +33,8 @@ from proxy.duckbrain.layout import Layout, Line
 from proxy.duckbrain.reads import Page, ReadFailed, Reads
 from proxy.duckbrain.replies import Reply
 
-# The longest that a look holds up a write that seems harmless, or waits for a read that it can do without.
-PATIENCE = 2.0
+# The longest that a look holds up a write that seems harmless. A read that it can do without gets half.
+PATIENCE = 3.0
 # What a request has shown is trusted for this long.
 _FRESH_SECONDS = 60.0
 # A look that needs no request may take this share of the time.
@@ -143,7 +143,7 @@ class Learner:
         """It may have been upgraded since it last answered. Raises `OutboxError`."""
         if monotonic() >= self._generation_at + _FRESH_SECONDS:
             with suppress(*_UNANSWERED):
-                async with asyncio.timeout(PATIENCE):
+                async with asyncio.timeout(PATIENCE / 2):
                     await self._list(namespace, asker, 1)
         if self._is_november is None:
             return bool(await self._outbox.read(partial(Queries.setting, name=IS_NOVEMBER)))
@@ -212,7 +212,7 @@ class Learner:
         # Before a refusal DuckBrain is asked in any case. It may be November by now, or have another store.
         if asker.seems_harmful or not (folder and is_august):
             try:
-                async with asyncio.timeout(PATIENCE if is_enough else None):
+                async with asyncio.timeout(PATIENCE / 2 if is_enough else None):
                     page = await self._list(namespace, asker, 1 if folder else _LISTED_ROWS)
             except _UNANSWERED as error:
                 has_failed = not isinstance(error, Held)
@@ -225,11 +225,13 @@ class Learner:
         if folder:
             if await asyncio.to_thread(layouts.is_of_november, folder):
                 return
-            await asyncio.to_thread(draft.read_store, folder)
-            if page and any(hash(record.id) not in draft.ids for record in page.records):
+            is_whole = await asyncio.to_thread(draft.read_store, folder)
+            if page and is_whole and any(hash(record.id) not in draft.ids for record in page.records):
                 return  # these are not DuckBrain's files
         elif not (page and page.reply.lacks_namespace):
             await self._replay(draft, namespace, page)
+        if page and page.records and not (folder and is_whole):
+            await asyncio.to_thread(draft.layout.vouch_for, layouts.names_of(page.records[0]))
         known.last_id = await self._add_entries(draft, namespace, start)
         await asyncio.to_thread(draft.layout.fault)
 
@@ -289,8 +291,6 @@ class Learner:
             until = max((each.at for each in lines if each.line.row.get("action") != "tombstone"), default=0)
             await asyncio.to_thread(add, lines, until=until)
         await asyncio.to_thread(add, [], until=math.inf)
-        if served:
-            await asyncio.to_thread(draft.layout.vouch_for, layouts.names_of(served[0]))
 
     async def _add_entries(self, draft: Draft, namespace: str, start: Start) -> int:
         """Those that were open at the start or have come since. Gives the last id that this covers."""

@@ -12,6 +12,7 @@ from outbox.states import State
 from proxy.delivery import learner, mending
 from proxy.delivery.errands import Errand, ThroughOutbox
 from proxy.delivery.handover import Handover
+from proxy.duckbrain import damage
 from proxy.testing import Fault
 from tests.delivery.helpers import begin_outage, contents, eventually, november, reads, waiting_caller
 from tests.harness import Caller, narration
@@ -112,6 +113,16 @@ async def test_new_names_and_types_are_refused_after_32_files(rig, brain):
     assert "'marker', which is not in the first" in refused(await rig.post(attributes={"marker": 1}))
     assert "recover --apply" in refused(await rig.post(attributes={"tick": "one"}))
     assert (await rig.post(attributes={"tick": 2})).status == 201
+
+
+async def test_of_many_files_only_the_sample_and_the_newest_are_read(rig, brain, monkeypatch):
+    write_files(brain, 200, {"tick": 1})
+    await show_store(rig, brain)
+    read, lines = set(), damage.lines
+    monkeypatch.setattr(damage, "lines", lambda folder, path: read.add(path) or lines(folder, path))
+
+    refused(await rig.post(attributes={"marker": 1}))
+    assert len(read) == 32 + 100
 
 
 async def test_the_32nd_file_may_have_a_new_name(rig, brain):
