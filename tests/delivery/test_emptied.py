@@ -76,7 +76,7 @@ async def test_a_dropped_removal_is_no_success_while_a_date_clash_hides_its_reco
     dropped = brain.inject(Fault.reset(), on=way)
     removing = asyncio.create_task(change(rig, way, old))
     await dropped.reached.wait()
-    clash = brain.seed("h3", "/k", "clash", "message", {"day": "07-08-2026"})
+    clash = brain.seed("h3", "/k", "clash", "message", {"other": "07-08-2026"})
 
     answer = await removing
 
