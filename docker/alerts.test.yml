@@ -24,6 +24,8 @@ tests:
       - {series: 'duckbrain_proxy_problems{code="outbox_unusable"}', values: 0 1 1 1 0}
       - {series: 'duckbrain_proxy_problems{code="diagnosis_failed"}', values: 0 1 1 1 0}
       - {series: 'duckbrain_proxy_problems{code="reload_refused"}', values: 0 1 1 1 0}
+      - {series: 'duckbrain_proxy_problems{code="cannot_check"}', values: 0 1 1 1 0}
+      - {series: 'duckbrain_proxy_problems{code="process_stopped"}', values: 0 1 1 1 0}
     promql_expr_test:
       - {expr: &firing 'count by (alertname, code) (ALERTS{alertstate="firing"})', eval_time: 1m, exp_samples: []}
       - {expr: *firing, eval_time: 4m, exp_samples: []}
@@ -46,6 +48,8 @@ tests:
           - {labels: '{alertname="DuckBrainProxyProblem", code="outbox_unusable"}', value: 1}
           - {labels: '{alertname="DuckBrainProxyProblem", code="diagnosis_failed"}', value: 1}
           - {labels: '{alertname="DuckBrainProxyProblem", code="reload_refused"}', value: 1}
+          - {labels: '{alertname="DuckBrainProxyProblem", code="cannot_check"}', value: 1}
+          - {labels: '{alertname="DuckBrainProxyProblem", code="process_stopped"}', value: 1}
 
   - name: the other rules fire, and a pause excuses open entries
     interval: 1m

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -78,7 +79,10 @@ class WriteLock:
     @contextmanager
     def held(self) -> Iterator[None]:
         if not _acquire(self._descriptor, fcntl.LOCK_EX, wait=self._wait):
-            raise unusable(self._path, f"another process has held its write lock for over {self._wait:g} s")
+            pid = stopped_holder(self._path)
+            who = f"process {pid}, which is stopped," if pid else "another process"
+            way_out = f"; {ways_out(pid)}" if pid else ""
+            raise unusable(self._path, f"{who} has held its write lock for over {self._wait:g} s{way_out}")
         try:
             yield
         finally:
@@ -127,6 +131,10 @@ def _ask_for(descriptor: int, path: Path) -> None:
             if _acquire(descriptor, fcntl.LOCK_EX, wait=_SHORT_WAIT):
                 return
             holder, yields = _holder(descriptor)
+            if pid := stopped_holder(path):
+                raise DriverBusy(
+                    f"the outbox {path} is in use by process {pid}, which is stopped; {ways_out(pid)}"
+                )
             if not yields or time.monotonic() >= give_up:
                 stuck = f", which has not let go in {_TIME_TO_YIELD:g} s" if yields else ""
                 raise DriverBusy(
@@ -182,6 +190,35 @@ def has_driver(path: Path) -> bool:
 def has_server(path: Path) -> bool:
     """Whether that process is a `serve`. A standby delivers, but has no port and watches nothing."""
     return _is_held(path, ".driver", by_standby_too=False)
+
+
+def driver_pid(path: Path) -> int | None:
+    """Of the process that holds the driver lock, as that process knows it."""
+    with suppress(OSError, ValueError, IndexError):
+        return int(beside(path, ".driver").read_bytes().split()[0]) if has_driver(path) else None
+    return None
+
+
+def stopped_holder(path: Path) -> int | None:
+    """A process that was stopped, as by Ctrl-Z, while it held a lock that others need. Only Linux tells."""
+    for pid in filter(None, [driver_pid(path), *_writers(path)]):
+        with suppress(OSError):
+            if Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].startswith(b"T"):
+                return pid
+    return None
+
+
+def ways_out(pid: int) -> str:
+    return f"`kill -CONT {pid}` lets it go on, and `kill -KILL {pid}` ends it without losing a recorded write"
+
+
+def _writers(path: Path) -> list[int]:
+    """Whoever holds the write lock. It changes hands too often to be signed, so the kernel is asked."""
+    with suppress(OSError):
+        if _is_held(path, ".lock"):
+            held = rf"^\d+: FLOCK +ADVISORY +WRITE +(\d+) \w+:\w+:{beside(path, '.lock').stat().st_ino} "
+            return list(map(int, re.findall(held, Path("/proc/locks").read_text(), re.MULTILINE)))
+    return []
 
 
 def is_driver_wanted(path: Path) -> bool:

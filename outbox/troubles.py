@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 from outbox.edits import Edits
 from outbox.entry import Entry
-from outbox.queries import Topic
+from outbox.queries import IS_OPEN, Topic
 from outbox.records import Records, accept
 from outbox.states import State
 
 # The one code whose entries are named only for a time.
 _PASSING = "writes_refused"
+# Bounds the cost of a diagnosis.
+_SAMPLE = 100
 
 
 class Group(NamedTuple):
@@ -19,6 +21,16 @@ class Group(NamedTuple):
     code: str
     subject: str
     entries: int
+
+
+class Repairs(NamedTuple):
+    """The backfills, or the restores, in one namespace."""
+
+    namespace: str
+    records: int
+    # Of the latest.
+    key: str
+    at: float
 
 
 class Troubles(Topic):
@@ -40,6 +52,29 @@ class Troubles(Topic):
             [group.code, group.subject, refused_since if group.code == _PASSING else -1, limit],
         )
         return sorted(entry_id for (entry_id,) in rows)
+
+    def unreadable(self) -> dict[str, str]:
+        """The namespaces in which a read-back has found that nothing is served, each with a cause."""
+        sql = f"""SELECT namespace, cause FROM (
+            SELECT namespace, cause, state FROM entries INDEXED BY entries_by_cause
+            WHERE cause_code = 'unreadable' ORDER BY id DESC LIMIT {_SAMPLE}) WHERE {IS_OPEN}"""
+        return dict(self._rows(sql))
+
+    def backfills(self, *, since: float) -> list[Repairs]:
+        """The namespace with the most first. It walks through the entries that have finished since."""
+        sql = """SELECT namespace, count(*), key, max(updated_at) FROM entries INDEXED BY entries_by_finish
+            WHERE state = 'confirmed' AND updated_at > ? AND origin = 'backfill'
+            GROUP BY namespace ORDER BY 2 DESC"""
+        return [Repairs(*row) for row in self._rows(sql, [since])]
+
+    def restores(self, *, since: float) -> list[Repairs]:
+        """Into the store, or over HTTP. It walks through all records."""
+        sql = """SELECT namespace, count(*), key, max(at) FROM (
+            SELECT namespace, key, coalesce(restored_at, (
+                SELECT updated_at FROM entries WHERE id = entry_id AND origin = 'verify')) AS at
+            FROM records WHERE restored_at NOTNULL OR first_id NOTNULL)
+            WHERE at > ? GROUP BY namespace"""
+        return [Repairs(*row) for row in self._rows(sql, [since])]
 
     def keep_families(self, families: Iterable[tuple[str, str, str]]) -> None:
         """Each as its namespace, and what stands before and after the tick."""

@@ -20,6 +20,8 @@ ENV_PREFIX = "DUCKBRAIN_PROXY_"
 PROJECTS = "duckbrain-proxy.projects"
 # And the file's path.
 CONFIG = "duckbrain-proxy.config"
+# And the keys at its top level.
+KEYS = "duckbrain-proxy.keys"
 # And the command line, for a `CommandWithArguments`.
 ARGUMENTS = "duckbrain-proxy.arguments"
 LARGEST_CONFIG = 4 * 2**20
@@ -120,7 +122,7 @@ def _load(ctx: click.Context, _: click.Parameter, path: Path | None) -> None:
     settings = sorted(_settings(ctx.find_root().command), key=lambda each: each.per_project)
     known = {str(each.name): each for each in settings if each.name != "config"}
     document = _read(path)
-    ctx.meta[CONFIG] = path
+    ctx.meta[CONFIG], ctx.meta[KEYS] = path, frozenset(document)
     ctx.meta[PROJECTS] = _projects(document.pop("project", []), known, path)
     ctx.default_map = _values(document, known, path)
 

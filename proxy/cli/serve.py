@@ -1,7 +1,6 @@
 """`serve`."""
 
 import signal
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from outbox.errors import OutboxError
 from proxy.cli import values
 from proxy.cli.access import outbox_secret, policy_from, with_delivery
 from proxy.cli.alerting import chosen_checking, chosen_invocation, chosen_notify, with_alerting
-from proxy.cli.config import ARGUMENTS, CommandWithArguments, setting, with_outbox
+from proxy.cli.config import ARGUMENTS, KEYS, CommandWithArguments, setting, with_outbox
 from proxy.cli.garbage import WHILE_SERVING, collect_every
 from proxy.cli.output import Failure
 from proxy.cli.watches import chosen_watches, with_watch
@@ -69,9 +68,9 @@ def serve(ctx: click.Context, /, **_: Any) -> None:
     Each flag can also be given as DUCKBRAIN_PROXY_<FLAG>, or in the --config file. SIGHUP reloads
     the projects, the key files and the notification targets.
     """
-    with suppress(ValueError):  # only the main thread may
-        # The start reads the files anyway, and must not be ended by a reload that comes early.
-        ctx.call_on_close(partial(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, signal.SIG_IGN)))
+    # A SIGHUP that comes early waits until `run.serve` can act on it.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    ctx.call_on_close(partial(signal.pthread_sigmask, signal.SIG_SETMASK, mask))
     import asyncio
 
     from proxy.cli.logs import configure_logs, flush_logs
@@ -105,7 +104,7 @@ def _chosen(ctx: click.Context) -> Settings:
         notify=chosen_notify(ctx),
         checking=chosen_checking(ctx),
         invocation=invocation,
-        source=Source(partial(_read_again, ctx, invocation)),
+        source=Source(partial(_read_again, ctx, invocation), ctx.meta.get(KEYS, frozenset())),
     )
 
 

@@ -34,8 +34,13 @@ def status(ctx: click.Context, *, outbox: Path, as_json: bool) -> None:
     else:
         for finding in findings:
             what, cause, advice = map(printable, finding[:3])
+            if finding.effect_of:
+                continue
             why = "" if cause in what else f"\n  Why: {cause}"
-            click.echo(f"{'NOT OK' if finding.is_problem else 'Warning'}: {what}.{why}\n  Do:  {advice}")
+            so = "".join(
+                f"\n  So:  {printable(each.what)}." for each in findings if each.effect_of == finding.id
+            )
+            click.echo(f"{'NOT OK' if finding.is_problem else 'Warning'}: {what}.{why}{so}\n  Do:  {advice}")
         if not problems:
             click.echo(f"Otherwise, {calm}." if warnings else f"OK: {calm}.")
         rows = [

@@ -8,13 +8,14 @@ from pathlib import Path
 from outbox.bounds import Bounds, is_nearly_full, is_nearly_full_for_strangers, remembered
 from outbox.errors import OutboxError
 from outbox.integrity import noted_damage
-from outbox.locks import beside, has_driver
+from outbox.locks import beside, has_driver, has_server
 from outbox.queries import Queries
 from outbox.reader import NoOutbox, read_only
 from outbox.records import Records
 from outbox.states import UNFINISHED, State
 from proxy.delivery.binding import outbox_identity
 from proxy.doctor.findings import Finding, Status, fault, ok, skipped, warning
+from proxy.doctor.protections import check_protections
 from proxy.doctor.upstream import Seen
 from proxy.duckbrain.address import Address, is_same_server
 from proxy.health.diagnosis import diagnose
@@ -22,7 +23,7 @@ from proxy.health.findings import FindingCode
 
 _RESTORE = "If it is damaged: stop the proxy, move the outbox's files aside, and restore a backup."
 _SEE_STATUS = "`duckbrain-proxy status` says what to do."
-_LEFT_TO_OTHER_CHECKS = {FindingCode.ENTRIES_PARKED, FindingCode.ENTRIES_OVERDUE, FindingCode.DISK_FULL}
+_LEFT_TO_OTHER_CHECKS = {FindingCode.ENTRIES_PARKED, FindingCode.DISK_FULL}
 
 
 @dataclass
@@ -42,7 +43,12 @@ def check_contents(outbox: Path, api: Address, namespaces: Iterable[str], seen: 
                 return _unusable(fault("integrity", f"{outbox} fails SQLite's integrity check", _RESTORE))
             belongs = _upstream(queries, outbox, api, seen)
             return Contents(
-                [ok("integrity", f"{outbox} is intact"), belongs, *_delivery(queries, outbox)],
+                [
+                    ok("integrity", f"{outbox} is intact"),
+                    belongs,
+                    *_delivery(queries, outbox),
+                    *check_protections(queries),
+                ],
                 remembered(queries).max_size - queries.bytes_in_use(),
                 {name for name in namespaces if belongs.status is Status.OK and _was_written(queries, name)},
             )
@@ -55,7 +61,7 @@ def check_contents(outbox: Path, api: Address, namespaces: Iterable[str], seen: 
 
 def _unusable(finding: Finding) -> Contents:
     why = "the integrity check failed" if finding.status is Status.FAULT else "there is no outbox"
-    return Contents([finding, skipped("upstream", why), skipped("delivery", why)])
+    return Contents([finding, skipped("upstream", why), skipped("delivery", why), skipped("protection", why)])
 
 
 def _was_written(queries: Queries, namespace: str) -> bool:
@@ -102,8 +108,11 @@ def _hindrances(queries: Queries, outbox: Path) -> Iterator[Finding]:
     if queries.is_paused():
         yield warning("delivery", "it is paused, so callers get 503", "Run `duckbrain-proxy outbox resume`.")
     with queries.snapshot():
-        problems = diagnose(queries, outbox, running=has_driver(outbox)).problems
-    if codes := sorted({each.code for each in problems} - _LEFT_TO_OTHER_CHECKS):
-        yield warning("delivery", f"there are problems: {', '.join(codes)}", _SEE_STATUS)
+        problems = diagnose(queries, outbox, running=has_server(outbox)).problems
+    # Entries that wait for a proxy to start are no fault of the set-up.
+    left = _LEFT_TO_OTHER_CHECKS | (set() if has_driver(outbox) else {FindingCode.ENTRIES_OVERDUE})
+    if codes := sorted({each.code for each in problems} - left):
+        yield fault("delivery", f"there are problems: {', '.join(codes)}", _SEE_STATUS)
     if parked := queries.counts()[State.PARKED]:
-        yield warning("delivery", f"entries are parked ({parked})", _SEE_STATUS)
+        level = fault if any(each.code == FindingCode.ENTRIES_PARKED for each in problems) else warning
+        yield level("delivery", f"entries are parked ({parked})", _SEE_STATUS)

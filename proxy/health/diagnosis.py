@@ -4,6 +4,7 @@
 """
 
 import math
+import re
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,13 +14,15 @@ from outbox.bounds import is_nearly_full, is_nearly_full_for_strangers
 from outbox.causes import Code
 from outbox.checks import Check, Checks
 from outbox.errors import OutboxError, has_room
+from outbox.locks import driver_pid, stopped_holder, ways_out
 from outbox.queries import Queries
 from outbox.records import Records
 from outbox.states import OPEN, State
 from outbox.troubles import Troubles
 from outbox.watched import Watched
+from proxy.health.causes import arranged
 from proxy.health.entries import about_entries
-from proxy.health.findings import MOST_ALIKE, Finding, FindingCode
+from proxy.health.findings import MOST_ALIKE, Finding, FindingCode, finding_id
 from proxy.health.records import about_copy, about_records
 from proxy.health.serving import Commands, Live, Outage
 from proxy.health.words import age, counted, is_or_are
@@ -28,6 +31,8 @@ Problem = Finding
 
 _OVERDUE = 60.0
 _LASTING_OUTAGE = 60.0
+# Unlike other failures of a check, this one does not pass by itself.
+_REFUSED = re.compile(r"answered a read with 40[13]\b")
 _GO_OUT = "Open entries then go out by themselves."
 _ADVICE: dict[str | None, str] = {
     Code.UNTRUSTED: "Name DuckBrain's certificate authority in SSL_CERT_FILE, and restart the proxy.",
@@ -47,7 +52,7 @@ class Diagnosis(NamedTuple):
     # What there is to say if there is no problem.
     calm: str
     projects: list[Watched]
-    # The problems, and then the warnings.
+    # The problems and then the warnings, each followed by its effects.
     findings: Sequence[Finding] = ()
 
 
@@ -70,29 +75,47 @@ def diagnose(
     troubles, commands = Troubles(queries), Commands.of(queries, outbox, config)
     projects, paused = queries.watched(), queries.is_paused()
     checks, records = Checks(queries).noteworthy(), Records(queries)
-    findings = [
-        *([unusable_outbox(damage, commands)] if damage else []),
-        *(each for each in live.findings if not (damage and each.code == FindingCode.OUTBOX_UNUSABLE)),
-        *([_outage(live.outage, commands, paused=paused)] if live.outage else []),
-        *_overdue(troubles, commands, running=running, paused=paused),
-        *about_entries(troubles, commands, now=time.time()),
-        *about_records(records, troubles.groups(refused_since=math.inf), checks, commands),
-        *_failed_checks(checks, commands, running=running),
-        *about_copy(records, checks, commands),
-        *(_gaps(each, commands) for each in projects if each.overdue),
-        *_hindrances(queries, outbox, commands, running=running),
-        *filter(None, (_unsure(each, commands) for each in projects)),
-    ]
-    problems = [each for each in findings if each.is_problem]
-    warnings = [each for each in findings if not each.is_problem]
-    return Diagnosis(
-        problems, [each.what for each in warnings], _calm(queries), projects, problems + warnings
+    overdue = list(_overdue(troubles, commands, running=running, paused=paused))
+    # Of one code, the heaviest comes first.
+    behind = sorted(projects, key=lambda each: -each.overdue)
+    findings = arranged(
+        [
+            *_stopped(outbox),
+            *([unusable_outbox(damage, commands)] if damage else []),
+            *([_outage(live.outage, commands, paused=paused, is_felt=bool(overdue))] if live.outage else []),
+            *(each for each in live.findings if not (damage and each.code == FindingCode.OUTBOX_UNUSABLE)),
+            *overdue,
+            *about_entries(troubles, commands, now=time.time()),
+            *about_records(records, troubles.groups(refused_since=math.inf), checks, commands),
+            *_unreadable(checks, troubles, commands, running=running),
+            *(_unchecked(checks, commands, is_lasting=live.stays_blind) if running else ()),
+            *about_copy(records, checks, commands),
+            *(_gaps(each, commands) for each in behind if each.overdue),
+            *_hindrances(queries, outbox, commands, running=running),
+            *filter(None, (_unsure(each, commands) for each in projects)),
+        ]
     )
+    problems = [each for each in findings if each.is_problem]
+    warnings = [each.what for each in findings if not each.is_problem]
+    return Diagnosis(problems, warnings, _calm(queries), projects, findings)
 
 
 def unusable_outbox(error: OutboxError, commands: Commands) -> Finding:
     advice = f"Do as the cause says; {commands('doctor')} checks the files. Refused writes were not recorded."
-    return Finding("the outbox cannot be used", str(error), advice, FindingCode.OUTBOX_UNUSABLE)
+    due_to = (FindingCode.PROCESS_STOPPED, FindingCode.DISK_FULL)
+    return Finding(
+        "the outbox cannot be used", str(error), advice, FindingCode.OUTBOX_UNUSABLE, due_to=due_to
+    )
+
+
+def _stopped(outbox: Path) -> Iterator[Finding]:
+    if pid := stopped_holder(outbox):
+        yield Finding(
+            f"process {pid} is stopped and holds the outbox, so other processes' writes wait or fail",
+            "it was suspended, as by Ctrl-Z, while it had one of the outbox's locks",
+            f"{ways_out(pid)}.",
+            FindingCode.PROCESS_STOPPED,
+        )
 
 
 def _calm(queries: Queries) -> str:
@@ -101,14 +124,14 @@ def _calm(queries: Queries) -> str:
     return "nothing is open" if queries.count([State.PARKED]) else "nothing is open or parked"
 
 
-def _outage(outage: Outage, commands: Commands, *, paused: bool) -> Finding:
+def _outage(outage: Outage, commands: Commands, *, paused: bool, is_felt: bool) -> Finding:
     return Finding(
         f"DuckBrain has not answered for {age(outage.since)}",
         outage.cause,
         f"{_ADVICE.get(outage.code, _ADVICE[Code.DROPPED])} {commands('doctor')} tests the way to it.",
         FindingCode.UPSTREAM_DOWN,
         # A pause is how an operator says that DuckBrain is being worked on.
-        is_mild=paused or time.time() - outage.since < _LASTING_OUTAGE,
+        is_mild=paused or (time.time() - outage.since < _LASTING_OUTAGE and not is_felt),
     )
 
 
@@ -118,6 +141,10 @@ def _overdue(troubles: Troubles, commands: Commands, *, running: bool, paused: b
         return
     if paused:
         cause, advice = "delivery is paused", f"{commands('outbox', 'resume')} lets them go."
+    elif not running and (pid := driver_pid(commands.outbox)):
+        cause = f"the proxy is not running, and process {pid} delivers in its place"
+        cause += f": {oldest.cause}" if oldest.cause else ""
+        advice = f"Mend the cause, or run {commands('serve')}. If that process does not let go, end it."
     elif not running:
         cause = "the proxy is not running"
         advice = f"Start `duckbrain-proxy serve` in your usual way, or run {commands('serve')}."
@@ -128,30 +155,50 @@ def _overdue(troubles: Troubles, commands: Commands, *, running: bool, paused: b
         advice = _ADVICE.get(oldest.cause_code, "The proxy keeps trying.")
         advice += f" See {commands('outbox', 'show', oldest.id)}."
     what = f"{is_or_are(troubles.count(OPEN))} open, the oldest for {age(oldest.created_at)}"
-    yield Finding(what, cause, advice, FindingCode.ENTRIES_OVERDUE)
+    due_to = (FindingCode.PROCESS_STOPPED, FindingCode.OUTBOX_UNUSABLE, *_out_of_reach(oldest.namespace))
+    yield Finding(what, cause, advice, FindingCode.ENTRIES_OVERDUE, due_to=() if paused else due_to)
 
 
-def _failed_checks(checks: list[Check], commands: Commands, *, running: bool) -> Iterator[Finding]:
-    unreadable = [each for each in checks if each.code == FindingCode.NAMESPACE_UNREADABLE]
-    # With the proxy stopped, nothing would notice that one has been mended.
-    was = "is unreadable" if running else "was unreadable when the proxy last ran"
-    for each in unreadable[:MOST_ALIKE]:
-        plan, apply = (commands.about(each.namespace, "recover", *flag) for flag in ((), ("--apply",)))
+def _out_of_reach(namespace: str) -> tuple[str, ...]:
+    """The findings under which nothing can be read of it."""
+    return FindingCode.UPSTREAM_DOWN, finding_id(FindingCode.NAMESPACE_UNREADABLE, namespace)
+
+
+def _unreadable(
+    checks: list[Check], troubles: Troubles, commands: Commands, *, running: bool
+) -> Iterator[Finding]:
+    """A write's read-back may find it long before a check does."""
+    code, largest_first = (
+        FindingCode.NAMESPACE_UNREADABLE,
+        sorted(checks, key=lambda each: -(each.records or 0)),
+    )
+    causes = {each.namespace: str(each.cause) for each in largest_first if each.code == code}
+    unreadable = list((causes | troubles.unreadable() | causes).items())
+    was = "is unreadable" if running else "was unreadable when it was last read"
+    for name, cause in unreadable[:MOST_ALIKE]:
+        plan, apply = (commands.about(name, "recover", *flag) for flag in ((), ("--apply",)))
         advice = f"{plan} names the damage. Stop DuckBrain, run {apply} to repair it, and start it again."
-        what = f"namespace {each.namespace} {was}"
-        yield Finding(what, str(each.cause), advice, str(each.code), each.namespace, not running)
+        yield Finding(f"namespace {name} {was}", cause, advice, code, name)
     if rest := unreadable[MOST_ALIKE:]:
         what, advice = f"each of {counted(len(rest), 'more namespace')} {was}", f"Run {commands('recover')}."
-        yield Finding(what, str(rest[0].cause), advice, str(rest[0].code), "", not running)
-    if running and (unchecked := [each for each in checks if each.code == FindingCode.CANNOT_CHECK]):
-        first, others = unchecked[0], len(unchecked) - 1
-        names = first.namespace + (f" or {counted(others, 'other namespace')}" if others else "")
-        verify = commands.about(first.namespace, "verify")
-        advice = (
-            f"Mend the cause, and {verify} shows that it is over. The proxy reads a new key file at SIGHUP."
-        )
-        what = f"the proxy can't check what DuckBrain holds of {names}"
-        yield Finding(what, str(first.cause), advice, FindingCode.CANNOT_CHECK)
+        yield Finding(what, rest[0][1], advice, code)
+
+
+def _unchecked(checks: list[Check], commands: Commands, *, is_lasting: bool) -> Iterator[Finding]:
+    if not (unchecked := [each for each in checks if each.code == FindingCode.CANNOT_CHECK]):
+        return
+    refused = [each for each in unchecked if _REFUSED.search(str(each.cause))]
+    first, others = (refused or unchecked)[0], len(unchecked) - 1
+    names = first.namespace + (f" or {counted(others, 'other namespace')}" if others else "")
+    yield Finding(
+        f"the proxy can't check what DuckBrain holds of {names}",
+        str(first.cause),
+        f"Mend the cause, and {commands.about(first.namespace, 'verify')} shows that it is over. The proxy "
+        "reads a new key file at SIGHUP. To do without checks, give it --verify-interval 0.",
+        FindingCode.CANNOT_CHECK,
+        is_mild=not (refused or is_lasting),
+        due_to=() if refused else (FindingCode.UPSTREAM_DOWN,),
+    )
 
 
 def _gaps(project: Watched, commands: Commands) -> Finding:
@@ -171,7 +218,9 @@ def _gaps(project: Watched, commands: Commands) -> Finding:
     else:
         advice = f"Post what is missing, run {fill}, or set backfill = true."
     cause += f"; {project.not_filled}" if project.not_filled else ""
-    return Finding(what, cause, advice, FindingCode.GAPS_OVERDUE, project.name)
+    is_lost = project.first_run[:1] == ("recover",)
+    due_to = (finding_id(FindingCode.RECORDS_LOST, project.namespace), FindingCode.RECORDS_LOST) * is_lost
+    return Finding(what, cause, advice, FindingCode.GAPS_OVERDUE, project.name, due_to=due_to)
 
 
 def _reconcile(project: Watched, commands: Commands, *flags: str) -> str:
@@ -187,7 +236,8 @@ def _unsure(project: Watched, commands: Commands) -> Finding | None:
         return None
     what = f"the watch of {project.name} {state}: {cause}"
     advice = f"{_reconcile(project, commands)} says more, and writes nothing."
-    return Finding(what, cause, advice, FindingCode.WATCH_UNSURE, project.name)
+    due_to = _out_of_reach(project.namespace) if project.no_verdict else ()
+    return Finding(what, cause, advice, FindingCode.WATCH_UNSURE, project.name, due_to=due_to)
 
 
 def _hindrances(queries: Queries, outbox: Path, commands: Commands, *, running: bool) -> Iterator[Finding]:
@@ -208,7 +258,8 @@ def _hindrances(queries: Queries, outbox: Path, commands: Commands, *, running: 
         if is_full(queries):
             listing = commands("outbox", "list", "--state", "open", "--state", "parked")
             advice = f"Let them drain, discard some, or raise --max-size. {listing} lists them."
-            yield Finding(what, "such entries are never pruned", advice, FindingCode.OUTBOX_FULL, subject)
+            cause, due_to = "such entries are never pruned", (FindingCode.UPSTREAM_DOWN,)
+            yield Finding(what, cause, advice, FindingCode.OUTBOX_FULL, subject, due_to=due_to)
     if queries.is_paused():
         advice = f"When the work on DuckBrain is done, run {commands('outbox', 'resume')}."
         what = "delivery is paused, so callers get 503"

@@ -1,5 +1,6 @@
 """What a diagnosis can find."""
 
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
 from urllib.parse import quote
@@ -21,17 +22,18 @@ class FindingCode(StrEnum):
     RECORDS_UNCLEAR = "records_unclear"
     RECORDS_RETURNED = "records_returned"
     NAMESPACE_UNREADABLE = "namespace_unreadable"
+    CANNOT_CHECK = "cannot_check"
     COPY_CUT_SHORT = "copy_cut_short"
     GAPS_OVERDUE = "gaps_overdue"
     DISK_FULL = "disk_full"
     OUTBOX_UNUSABLE = "outbox_unusable"
+    PROCESS_STOPPED = "process_stopped"
     DIAGNOSIS_FAILED = "diagnosis_failed"
     RELOAD_REFUSED = "reload_refused"
 
     WRITES_REFUSED = "writes_refused"
     WRITES_UNRECORDED = "writes_unrecorded"
     STRANGERS_PARKED = "strangers_parked"
-    CANNOT_CHECK = "cannot_check"
     COPY_INCOMPLETE = "copy_incomplete"
     WATCH_UNSURE = "watch_unsure"
     OUTBOX_FULL = "outbox_full"
@@ -39,15 +41,20 @@ class FindingCode(StrEnum):
     PAUSED = "paused"
     CANNOT_NOTIFY = "cannot_notify"
     RESTART_NEEDED = "restart_needed"
+    BACKFILLED = "backfilled"
+    RESTORED = "restored"
 
 
+# Warnings that are sent to a person all the same.
+NOTICES = frozenset({FindingCode.BACKFILLED, FindingCode.RESTORED})
+# While one of these stands, other findings may be missing.
+BLIND = frozenset({FindingCode.CANNOT_CHECK, FindingCode.WATCH_UNSURE})
 # These never come to be problems.
-ONLY_WARNINGS = frozenset(
+ONLY_WARNINGS = NOTICES | frozenset(
     {
         FindingCode.WRITES_REFUSED,
         FindingCode.WRITES_UNRECORDED,
         FindingCode.STRANGERS_PARKED,
-        FindingCode.CANNOT_CHECK,
         FindingCode.COPY_INCOMPLETE,
         FindingCode.WATCH_UNSURE,
         FindingCode.OUTBOX_FULL,
@@ -69,6 +76,9 @@ class Finding(NamedTuple):
     subject: str = ""
     # Whether it only warns for the time being, though its code can be a problem.
     is_mild: bool = False
+    # The ids of the findings that would explain it, and of the one that does.
+    due_to: Sequence[str] = ()
+    effect_of: str | None = None
 
     @property
     def is_problem(self) -> bool:

@@ -108,4 +108,5 @@ def about_copy(records: Records, checks: list[Check], commands: Commands) -> Ite
             "until then it could not restore their records",
             f"The running proxy copies them. {commands('recover', '--apply')} does so at once.",
             FindingCode.COPY_INCOMPLETE,
+            due_to=(FindingCode.UPSTREAM_DOWN, FindingCode.CANNOT_CHECK),
         )

@@ -52,6 +52,7 @@ def _finding(finding: Finding) -> dict[str, object]:
         "code": finding.code,
         "id": finding.id,
         "severity": finding.severity,
+        "effect_of": finding.effect_of,
     }
 
 

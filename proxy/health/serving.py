@@ -4,11 +4,12 @@ import json
 import os
 import shlex
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from enum import StrEnum, auto
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from outbox.locks import beside
+from outbox.edits import Edits
+from outbox.locks import driver_pid
 from outbox.rows import Rows
 from proxy.health.findings import Finding
 
@@ -28,6 +29,8 @@ class Live(NamedTuple):
 
     outage: Outage | None = None
     findings: Sequence[Finding] = ()
+    # Whether checks have been failing for longer than a passing fault would explain.
+    stays_blind: bool = False
 
     def to_json(self) -> str:
         return json.dumps([os.getpid(), *self])
@@ -35,11 +38,32 @@ class Live(NamedTuple):
     @classmethod
     def of_driver(cls, rows: Rows, outbox: Path) -> Self:
         """Nothing, if the driver lock has passed from the process that said it to a command."""
-        pid, outage, findings = json.loads(rows.setting("live") or "[0, null, []]")
-        with suppress(OSError, ValueError):
-            if pid != int(beside(outbox, ".driver").read_bytes()):
-                return cls()
-        return cls(outage and Outage(*outage), [Finding(*each) for each in findings])
+        pid, outage, findings, *rest = json.loads(rows.setting("live") or "[0, null, []]")
+        if driver_pid(outbox) not in (pid, None):
+            return cls()
+        return cls(outage and Outage(*outage), [Finding(*each) for each in findings], *rest)
+
+
+class Protection(StrEnum):
+    """What `serve` can run with or without."""
+
+    GUARD = auto()
+    CHECKS = auto()
+    COPY = auto()
+    MESSAGES = auto()
+    HEARTBEAT = auto()
+    WATCH = auto()
+    RESTORE = auto()
+
+
+def keep_turned_off(edits: Edits, protections: Sequence[Protection]) -> None:
+    edits.keep_setting("turned_off", " ".join(protections))
+
+
+def turned_off(rows: Rows) -> list[str] | None:
+    """The protections that `serve` last ran without. None if it has not said."""
+    kept = rows.setting("turned_off")
+    return None if kept is None else str(kept).split()
 
 
 class Invocation(NamedTuple):

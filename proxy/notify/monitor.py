@@ -12,6 +12,7 @@ import structlog
 from outbox.causes import code_of
 from outbox.entry import Update
 from outbox.errors import OutboxError, unusable
+from outbox.narrations import BACKFILL
 from outbox.queries import Queries
 from outbox.states import State
 from outbox.store import Outbox
@@ -19,7 +20,8 @@ from proxy.delivery.holds import monotonic
 from proxy.delivery.link import Link
 from proxy.delivery.pacing import Shortage
 from proxy.health.diagnosis import Diagnosis, diagnose, unusable_outbox
-from proxy.health.findings import Finding, FindingCode
+from proxy.health.findings import NOTICES, Finding, FindingCode
+from proxy.health.repairs import about_repairs
 from proxy.health.serving import Commands, Live, Outage
 from proxy.health.words import counted
 from proxy.notify.notifier import Copy, Notifier
@@ -36,6 +38,8 @@ _LEAST_REST = 0.1
 _WRITE_CHECK = 30.0
 _STALL = 20
 _DAY = 86400.0
+# Longer than the usual pause between checks, so that one failed read wakes nobody.
+_LONG_BLIND = 1200.0
 _BEAT = 60.0
 _HEARTBEAT = "the --heartbeat URL"
 
@@ -65,6 +69,11 @@ class Monitor:
         self._beat_failure: str | None = None
         self._write_check_at = monotonic() + _WRITE_CHECK
         self._problems: dict[str, Finding] = {}
+        self._blind_since: float | None = None
+        # Each with the time at which it ends, and the mark of the latest round of checks when they were read.
+        self._repairs: dict[Finding, float] = {}
+        self._repairs_read: tuple[object] | None = None
+        self._has_incident = False
         self._tasks: list[asyncio.Task[None]] = []
         self._beating: asyncio.Task[None] | None = None
         self._gauges = {
@@ -88,7 +97,7 @@ class Monitor:
         if settings.heartbeat != self._settings.heartbeat and self._beating:
             self._beating.cancel()
             self._beating = self._beat_failure = None
-        self._settings = settings
+        self._settings, self._repairs_read = settings, None
         self._stirred.set()
 
     async def stop(self) -> None:
@@ -114,8 +123,12 @@ class Monitor:
         unheard = [self._unheard(name, cause) for name, cause in failures.items()]
         outage = Outage(self._down_since, down, str(code_of(down))) if down and self._down_since else None
         shortage = self._link.pacer.shortage
+        repairs = [each for each, until in self._repairs.items() if time.time() < until]
+        stays_blind = self._blind_since is not None and monotonic() - self._blind_since >= _LONG_BLIND
         return Live(
-            outage, [*self._reported.values(), *unheard, *([_rate_limited(shortage)] if shortage else [])]
+            outage,
+            [*self._reported.values(), *unheard, *([_rate_limited(shortage)] if shortage else []), *repairs],
+            stays_blind,
         )
 
     def diagnosis(self) -> Callable[[Queries], Diagnosis]:
@@ -144,7 +157,10 @@ class Monitor:
         return Finding(f"{name} takes no message", cause, advice, FindingCode.CANNOT_NOTIFY, name)
 
     def _notice(self, update: Update) -> None:
-        if self._problems or not update.entry or update.entry.state in (State.REJECTED, State.PARKED):
+        entry = update.entry
+        if entry and entry.origin == BACKFILL and entry.state is State.CONFIRMED:
+            self._repairs_read = None
+        if self._problems or not entry or entry.state in (State.REJECTED, State.PARKED):
             self._stirred.set()
 
     async def _follow_link(self) -> None:
@@ -181,6 +197,12 @@ class Monitor:
             log.info("problem.ended", code=self._problems[each].code, summary=self._problems[each].what[:200])
         self._problems = problems
         self._notifier.consider(findings, after=self._settings.after, is_whole=is_whole)
+        if is_whole:
+            codes = {each.code for each in findings} - NOTICES
+            self._blind_since = (
+                (self._blind_since or monotonic()) if FindingCode.CANNOT_CHECK in codes else None
+            )
+            self._has_incident = not codes.isdisjoint(self._notifier.incidents)
 
     def _count_unrecorded(self) -> None:
         """Such a write leaves no entry, and its cause may be over before a diagnosis can see that."""
@@ -235,14 +257,25 @@ class Monitor:
         if monotonic() >= self._write_check_at:
             await self._outbox.check_writable()
             self._write_check_at = monotonic() + _WRITE_CHECK
+        await self._read_repairs()
         return await self._outbox.read(self.diagnosis())
+
+    async def _read_repairs(self) -> None:
+        """It is costly, so only after a backfill, or a round of checks, which is what restores."""
+        mark = (await self._outbox.read(partial(Queries.setting, name="checked_at")),)
+        if mark != self._repairs_read:
+            self._repairs_read = mark
+            try:
+                self._repairs = await asyncio.to_thread(about_repairs, self._outbox.path, now=time.time())
+            except BaseException:
+                self._repairs_read = None
+                raise
 
     async def _beat(self, url: str) -> None:
         while True:
             due = monotonic() + _BEAT
-            # After a restart, an outage that has been told of is only a warning at first.
-            is_still_down = self._link.silence and FindingCode.UPSTREAM_DOWN in self._notifier.incidents
-            if not (self._problems or is_still_down or any(task.done() for task in self._tasks)):
+            # After a restart, an outage or a failing check that has been told of is only a warning at first.
+            if not (self._problems or self._has_incident or any(task.done() for task in self._tasks)):
                 try:
                     await request("GET", url)
                     self._beat_failure = None

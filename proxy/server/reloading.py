@@ -12,6 +12,7 @@ from outbox.errors import OutboxError
 from outbox.store import Outbox
 from outbox.troubles import Troubles
 from proxy.health.findings import Finding, FindingCode
+from proxy.health.serving import keep_turned_off
 from proxy.notify.monitor import Monitor
 from proxy.recovery.periodic import Rounds
 from proxy.server.settings import BadSettings, Settings
@@ -31,6 +32,7 @@ class Reloader:
         self._watchers = watchers
         self._monitor = monitor
         self._rounds = rounds
+        self._keys = settings.source.keys
 
     async def run(self, asked: asyncio.Event) -> None:
         """Runs for ever. Signals that come during a reload make one more."""
@@ -50,7 +52,20 @@ class Reloader:
             log.exception("reload.failed")
             self._refuse(f"a defect in the proxy ({type(error).__name__}); see its log")
 
+    def _check_whole(self, read: Settings) -> None:
+        """A file that is being written, or that a full disk has cut short, can still be valid TOML."""
+        old, keys, file = self._settings, read.source.keys, f"the config file {read.invocation.config}"
+        if self._keys and not keys:
+            raise BadSettings(f"{file} is empty; if that is meant, restart the proxy")
+        for key, what, had, has in (
+            ("project", "project", old.watches, read.watches),
+            ("notify", "--notify URL", old.notify.urls, read.notify.urls),
+        ):
+            if had and not has and key not in keys:
+                raise BadSettings(f"{file} has no {what} left; if that is meant, write `{key} = []` in it")
+
     async def _take(self, read: Settings) -> None:
+        self._check_whole(read)
         old, new = (
             self._settings,
             self._settings._replace(**{name: getattr(read, name) for name in _RELOADED}),
@@ -60,7 +75,7 @@ class Reloader:
         self._monitor.configure(new.notify)
         if (new.checking, new.watches) != (old.checking, old.watches):  # it would start its round over
             await self._rounds.configure(new.checking, new.checking_of_projects())
-        self._settings = new
+        self._settings, self._keys = new, read.source.keys
         self._monitor.withdraw(FindingCode.RELOAD_REFUSED)
         self._monitor.withdraw(FindingCode.RESTART_NEEDED)
         if ignored := ", ".join(_differences(new, read)):
@@ -86,6 +101,7 @@ def keep_for_diagnosis(edits: Edits, settings: Settings) -> None:
         upstream_host=settings.upstream_host, listen=str(settings.listen)
     )
     edits.keep_setting("invocation", invocation.to_json())
+    keep_turned_off(edits, settings.turned_off())
     projects = [each.project for each in settings.watches]
     Troubles(edits).keep_families(
         [(each.namespace, one.head, one.tail) for each in projects for one in each.key_policy().accepted]

@@ -177,6 +177,7 @@ async def serve(settings: Settings, *, secret: bytes | None = None) -> None:
     stop, reload = asyncio.Event(), asyncio.Event()
     for number, event in ((signal.SIGTERM, stop), (signal.SIGINT, stop), (signal.SIGHUP, reload)):
         asyncio.get_running_loop().add_signal_handler(number, event.set)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
     async with running(settings, secret=secret) as proxy:
         counts = await proxy.outbox.read(Queries.counts)
         log.info(

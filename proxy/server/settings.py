@@ -8,7 +8,7 @@ from typing import NamedTuple
 from outbox.bounds import Bounds
 from proxy.delivery.policy import Policy
 from proxy.duckbrain.address import Address
-from proxy.health.serving import Invocation
+from proxy.health.serving import Invocation, Protection
 from proxy.notify.settings import Notify
 from proxy.recovery.settings import Checking
 from proxy.watch.settings import Watch
@@ -32,6 +32,8 @@ class Source:
 
     # Reads them again. Blocking code, which raises `BadSettings`.
     read: "Callable[[], Settings] | None" = field(default=None, compare=False)
+    # Those at the top level of the config file.
+    keys: frozenset[str] = field(default=frozenset(), compare=False)
 
 
 class Settings(NamedTuple):
@@ -58,6 +60,18 @@ class Settings(NamedTuple):
     source: Source = Source()
     # Any free port, so that two proxies can run on one machine. `page` finds it.
     console_listen: Endpoint = Endpoint("127.0.0.1", 0)
+
+    def turned_off(self) -> list[Protection]:
+        is_on = {
+            Protection.GUARD: self.policy.guard,
+            Protection.CHECKS: self.checking.interval,
+            Protection.COPY: self.checking.copy,
+            Protection.MESSAGES: self.notify.urls,
+            Protection.HEARTBEAT: self.notify.heartbeat,
+            Protection.WATCH: self.watches,
+            Protection.RESTORE: self.checking.restore,
+        }
+        return [each for each in Protection if not is_on[each]]
 
     def checking_of_projects(self) -> dict[str, Checking]:
         """A watched namespace is checked with the key, the store and the bound of its first project."""

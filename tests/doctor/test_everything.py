@@ -10,6 +10,7 @@ from outbox.locks import beside
 from proxy.doctor.run import SetUp, diagnose
 from proxy.duckbrain.address import parse_address
 from proxy.reconcile.project import Project
+from proxy.recovery.settings import Checking
 from proxy.testing import Grant
 from tests.delivery.helpers import eventually
 from tests.doctor.conftest import Report
@@ -72,6 +73,18 @@ async def test_damage_that_only_the_running_proxy_can_see_is_a_fault(doctor, rig
     await eventually(lambda: noted_damage(path))
 
     assert (await doctor()).says("integrity", "fault", "outbox.db-wal was removed")
+
+
+async def test_each_protection_that_serve_runs_without_is_named(doctor, idle_rig):
+    await idle_rig.start(guard=False, checking=Checking(interval=0, copy=False))
+    named = [each["what"].partition(" off")[0] for each in (await doctor()).all("protection")]
+    assert named == [
+        *("the guard is", "the checks are", "the copy is", "messages are", "the heartbeat is"),
+        *("the watch is", "--restore is"),
+    ]
+
+    await idle_rig.start(guard=True, checking=Checking(restore=True))
+    assert len((await doctor()).all("protection")) == 3
 
 
 async def test_progress_counts_the_namespaces(rig, brain, path):

@@ -90,7 +90,7 @@ async def test_a_namespace_that_had_confirmed_writes_and_is_gone_is_a_fault(doct
 @pytest.mark.parametrize(
     ("state", "change", "status", "words"),
     [
-        (State.PARKED, lambda _: None, "warning", "parked"),
+        (State.PARKED, lambda _: None, "fault", "parked"),
         (State.PENDING, lambda edits: edits.set_paused(True), "warning", "outbox resume"),
         (
             State.PENDING,

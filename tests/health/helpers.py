@@ -20,9 +20,13 @@ class Receiver:
         self.url = None
         self.status = 200
         self.messages, self.beats, self.refused = [], 0, 0
+        self.targets = []
+        # Takes the message that has arrived, if it is one, and gives the response.
+        self.answer = lambda _: web.Response(status=self.status, headers={"Location": "/elsewhere"})
         self._arrived = asyncio.Event()
 
     async def handle(self, request):
+        self.targets.append(request.raw_path)
         if self.status != 200:
             self.refused += 1
         elif request.method == "GET":
@@ -30,7 +34,7 @@ class Receiver:
         else:
             self.messages.append(await request.json())
         self._arrived.set()
-        return web.Response(status=self.status, headers={"Location": "/elsewhere"})
+        return self.answer(self.messages[-1] if self.messages else None)
 
     @property
     def events(self):

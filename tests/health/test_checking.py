@@ -134,7 +134,7 @@ async def test_an_unreadable_namespace_is_told_with_its_end(
     brain.inject(Fault.reply(403, {"error": "Forbidden"}), on=lambda seen: "h3" in seen.target)
     assert await check(rig) == ["problem namespace_unreadable"]
     await rig.stop()
-    assert "was unreadable when the proxy last ran" in operator.run("status").stdout
+    assert "was unreadable when it was last read" in operator.run("status", exits=1).stdout
 
     await rig.start()
     brain.mend("h3")
@@ -149,13 +149,27 @@ async def test_without_a_key_that_may_read_it_says_so_and_never_borrows_a_caller
         await rig.post(namespace=namespace, headers=KEY_ONE)
     brain.requests.clear()
 
-    assert await check(rig) == ["warning cannot_check"]
-    assert (await status(rig))["warnings"] == [
+    assert await check(rig) == ["problem cannot_check"]
+    assert [each["what"] for each in (await status(rig))["problems"]] == [
         "the proxy can't check what DuckBrain holds of a or 2 other namespaces"
     ]
     assert [seen.status for seen in reads(brain)] == [401]
     await rig.proxy.rounds.configure(Checking(credential=(("X-API-Key", "operator"),)))
     assert await check(rig) == []
+
+
+async def test_a_check_that_keeps_failing_comes_to_be_a_problem_until_it_is_turned_off(
+    rig, brain, operator, virtual_clock
+):
+    await rig.post()
+    brain.inject(Fault.reply(400, {"error": "no"}), on="read", times=None)
+    assert await check(rig) == ["warning cannot_check"]
+    await asyncio.sleep(5)
+    virtual_clock.leap(1200)
+    await asyncio.sleep(5)
+    assert [each["code"] for each in operator.json("status", exits=1)["problems"]] == ["cannot_check"]
+
+    await until_findings(await rig.start(checking=Checking(interval=0)))
 
 
 async def test_a_project_is_checked_with_its_own_key(idle_rig, brain, tmp_path):

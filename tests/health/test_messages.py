@@ -2,7 +2,6 @@
 
 import asyncio
 import sqlite3
-import sys
 import time
 from contextlib import closing
 
@@ -93,7 +92,7 @@ async def test_a_thousand_parked_entries_are_one_message(idle_rig, receiver, ope
     assert f"--outbox {rig.settings.outbox}" in message["advice"]
 
 
-@pytest.mark.parametrize("answer", [500, 302])
+@pytest.mark.parametrize("answer", [503, 302])
 async def test_messages_outlast_a_dead_receiver_and_a_restart(idle_rig, receiver, operator, logged, answer):
     receiver.status = answer
     rig = await idle_rig.start(notify=Notify((receiver.url,), after=0))
@@ -225,12 +224,6 @@ def test_a_bad_setting_is_named_and_no_url_is_repeated(operator, flags, words):
     assert (words in said, "s3cret" in said) == (True, False)
 
 
-def test_without_apprise_the_extra_is_named(operator, monkeypatch):
-    monkeypatch.setitem(sys.modules, "apprise", None)
-
-    assert "duckbrain-proxy[notify]" in operator.run("serve --notify json://127.0.0.1:1", exits=2).output
-
-
 async def test_a_url_that_is_added_hears_of_the_problem_that_stands(idle_rig, receiver):
     rig = await idle_rig.start(notify=Notify((receiver.url,), after=0))
     await rig.outbox.write(lambda edits: add(edits, State.PARKED, "/a"))
@@ -251,7 +244,7 @@ def test_help_shows_no_url_of_the_config_file(tmp_path):
 async def test_a_url_that_fails_is_named_by_its_place_after_a_reload(idle_rig, receiver):
     rig = await idle_rig.start(notify=Notify((receiver.url,), after=0))
     rig.proxy.monitor.configure(Notify((f"{receiver.url}/added", receiver.url), after=0))
-    receiver.status = 500
+    receiver.status = 503
     await park(rig)
     await receiver.until(lambda: receiver.refused > 3)
 

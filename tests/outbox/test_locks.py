@@ -1,6 +1,8 @@
 """The write lock and the driver lock, against other processes."""
 
 import asyncio
+import os
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -10,14 +12,16 @@ import pytest
 from outbox.errors import OutboxError
 from outbox.locks import DriverBusy, has_driver
 from outbox.queries import Queries
+from outbox.reader import read_only
 from outbox.states import State
 from outbox.store import open_outbox
+from proxy.health.report import read_status
 from tests.entries import add
 from tests.harness import ROOT
 
 HOLDER = """
 import pathlib, sys
-from outbox.locks import WriteLock, driver_lock
+from outbox.locks import WriteLock, driver_lock, standby_lock
 path = pathlib.Path(sys.argv[1])
 with {lock}:
     print("held", flush=True)
@@ -72,6 +76,26 @@ async def test_there_is_one_driver_under_any_name_and_others_may_still_write(out
     assert not has_driver(path)
     async with open_outbox(path, drive=True):
         assert has_driver(path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc")
+@pytest.mark.parametrize("lock", ["standby_lock(path)", "WriteLock(path, wait=5).held()"])
+async def test_a_stopped_process_that_holds_a_lock_is_named_with_the_way_out(outbox, path, lock):
+    def problems():
+        with read_only(path) as queries:
+            return read_status(queries, path)[0].problems
+
+    with held_elsewhere(lock, path) as holder:
+        assert problems() == []
+        holder.send_signal(signal.SIGSTOP)
+        await asyncio.to_thread(os.waitpid, holder.pid, os.WUNTRACED)
+        way_out = f"kill -CONT {holder.pid}"
+
+        assert [(each.code, way_out in each.advice) for each in problems()] == [("process_stopped", True)]
+        with pytest.raises(OutboxError, match=way_out):
+            async with open_outbox(path, drive=True, lock_wait=0.01):
+                pass
+    assert problems() == []
 
 
 async def test_processes_that_make_and_fill_one_outbox_at_once_lose_nothing(path):

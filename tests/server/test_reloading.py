@@ -88,6 +88,9 @@ async def test_each_way_in_which_the_config_can_be_bad_is_named(files, idle_rig)
     for spoil, cause in (
         (lambda: files.config.write_text("[[project"), "is not valid TOML"),
         (lambda: files.write("a", top='deadline = "soon"'), "'deadline' in"),
+        (lambda: files.config.write_text("# nothing\n"), "is empty"),
+        (files.write, "write `project = []`"),
+        (lambda: files.config.write_text('[[project]]\nnamespace = "c"'), "write `notify = []`"),
         (files.config.unlink, "cannot read the config file"),
         (lambda: os.mkfifo(files.config), "is a pipe"),
     ):
@@ -97,6 +100,13 @@ async def test_each_way_in_which_the_config_can_be_bad_is_named(files, idle_rig)
         [problem] = (await status(idle_rig))["problems"]
         assert cause in problem["cause"]
         assert list(watched(idle_rig)) == ["a", "b"]
+
+
+async def test_all_projects_and_targets_can_be_dropped_by_name(files, idle_rig):
+    files.config.write_text("project = []\nnotify = []\n")
+    await idle_rig.proxy.reloader.reload()
+
+    assert (watched(idle_rig), await findings(idle_rig)) == ({}, [])
 
 
 async def test_messages_go_to_the_new_target_alone(files, idle_rig, receiver, aiohttp_raw_server):
