@@ -62,6 +62,22 @@ class Watched(NamedTuple):
     alias: str | None = None
     # The arguments of a command that sends real narrations of overdue gaps, which the outbox has.
     first_run: tuple[str, ...] = ()
+    # Why the census may have missed ticks of the ledger.
+    blind_spot: str | None = None
+    # The rounds in a row that had no verdict or a blind spot.
+    blind_rounds: int = 0
+    # The wall clock less the monotonic one, for the times of the gaps.
+    offset: float | None = None
+
+    @property
+    def unseen(self) -> str | None:
+        """Why the latest round could not judge every tick."""
+        return self.no_verdict or self.blind_spot
+
+    @property
+    def is_blind(self) -> bool:
+        """Whether the watch stays unable to look. One round may just have met a ledger in mid-write."""
+        return self.blind_rounds > 1 and self.unseen is not None
 
     @property
     def name(self) -> str:

@@ -92,7 +92,14 @@ def with_ledger(command: F) -> F:
             "--timezone",
             type=values.ZONE,
             per_project=True,
-            help="With --match time, the local time that the ledger mixes with UTC. By default inferred.",
+            help="The local time that the ledger mixes with UTC. --match time infers it by default.",
+        ),
+        setting(
+            "--ignore-prefix",
+            type=values.PREFIX,
+            multiple=True,
+            per_project=True,
+            help="Keys that start with this look like narrations of the project, and are none. Repeatable.",
         ),
         click.option("--ticks", type=values.TICKS, help="Judge only these, such as 400,405-409."),
         setting("--from-tick", type=values.COUNT, per_project=True, help="Judge no earlier tick."),
@@ -187,6 +194,7 @@ def project_from(namespace: str, settings: dict[str, Any], name: str | None = No
         alias=None if name == namespace else name,
         key_prefix=settings.get("key_prefix"),
         timezone=settings.get("timezone"),
+        ignored=tuple(settings.get("ignore_prefix") or ()),
     )
 
 

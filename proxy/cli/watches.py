@@ -21,10 +21,10 @@ def with_watch(command: F) -> F:
     options = [
         setting(
             "--interval",
-            type=values.DURATION,
+            type=values.DURATION_OR_ZERO,
             default=f"{_DEFAULTS.interval / 60:g}m",
             per_project=True,
-            help="The pause between two rounds of a [[project]]'s watch.",
+            help="The pause between two rounds of a [[project]]'s watch. 0 turns it off.",
         ),
         setting(
             "--grace",
@@ -72,7 +72,9 @@ def chosen_watches(ctx: click.Context) -> tuple[Watch, ...]:
         project_from(table["namespace"], settings[name], name)._replace(events=table.get("events"))
         for name, table in tables.items()
     ]
-    return tuple(_watch(project, settings[project.name]) for project in fleet_from(projects))
+    # One that is not watched still owns its keys.
+    watched = (each for each in fleet_from(projects) if settings[each.name]["interval"])
+    return tuple(_watch(project, settings[project.name]) for project in watched)
 
 
 def _watch(project: Project, settings: dict[str, Any]) -> Watch:

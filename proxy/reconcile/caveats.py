@@ -7,7 +7,7 @@ from proxy.health.words import counted
 from proxy.reconcile import events
 from proxy.reconcile.census import Census, Status
 from proxy.reconcile.ledger import Ledger
-from proxy.reconcile.runids import run_number
+from proxy.reconcile.runids import identity, run_number
 from proxy.reconcile.spans import spans
 
 # Times in one ledger can differ by most of a day through their zones alone.
@@ -29,7 +29,7 @@ def _about_the_header(census: Census, ledger: Ledger) -> Iterator[str]:
     (namespace, total), last = ledger.header, ledger.last_number
     if namespace not in (None, census.project.namespace):
         yield f"the ledger's header names another namespace, {namespace!r}"
-    if not total and (in_flight := census.having(Status.IN_FLIGHT)):
+    if not total and (in_flight := census.having(Status.IN_FLIGHT)) and not ledger.times(in_flight[0].number):
         tick = in_flight[0].number
         yield f"no ticks_total could be read from the ledger's header, so tick {tick} counts as in flight"
     # Runs without a number may be counted in the total, or not.
@@ -76,11 +76,11 @@ def _not_covered(census: Census, ledger: Ledger) -> Iterator[str]:
 def _contradictions(census: Census, ledger: Ledger) -> Iterator[str]:
     if ledger.disputed:
         yield f"ledger line {spans(dict.fromkeys(ledger.disputed))} gives two tick numbers; the first counts"
-    numbers: dict[int, set[int]] = {}
+    numbers: dict[tuple[int, str], set[int]] = {}
     runs: dict[int, set[int]] = {}
     for _, _, run_id, tick in ledger.run_rows:
         if tick:
-            numbers.setdefault(run_number(run_id), set()).add(tick)
+            numbers.setdefault(identity(run_id), set()).add(tick)
             runs.setdefault(tick, set()).add(run_number(run_id))
     apart = (tick for tick in ledger.interrupted if (at := _times(ledger, tick)) and max(at) - min(at) > _DAY)
     misnamed = (

@@ -8,9 +8,12 @@ from itertools import chain, filterfalse
 from typing import NamedTuple
 
 from outbox.entry import Entry
-from outbox.narrations import BACKFILL
+from outbox.narrations import BACKFILL, REBUILT_BY
 from outbox.states import UNFINISHED, State
 from proxy.delivery.failures import NoVerdict
+from proxy.duckbrain.records import Record
+from proxy.duckbrain.rpc import as_object
+from proxy.reconcile.elsewhere import find_elsewhere
 from proxy.reconcile.events import Claim
 from proxy.reconcile.evidence import Evidence
 from proxy.reconcile.families import Coverage, Doubt, doubt_about, learn
@@ -42,6 +45,8 @@ WORST_FIRST = (
     *(Status.DELETED, Status.ORPHAN, Status.IN_FLIGHT, Status.NEVER_RAN, Status.PRESENT),
 )
 _PRESENT = Status.PRESENT
+# How the text of a rebuilt narration begins.
+MARK = "[backfill]"
 
 
 class Tick(NamedTuple):
@@ -70,15 +75,12 @@ class Census:
     # Why the key policy looks wrong.
     doubt: Doubt | None = None
     by_time: ByTime | None = None
+    # By tick without a narration that counts, the family that may hold it.
+    elsewhere: dict[int, Family] = field(default_factory=dict)
 
     @cached_property
     def policy(self) -> KeyPolicy:
         return self.project.key_policy(self.evidence.ledger.run_ids)
-
-    @property
-    def open_doubt(self) -> str | None:
-        """A warning about the keys that no setting answers. Only one who has read it may write past it."""
-        return self.doubt.message if self.doubt and not self.project.states_its_keys else None
 
     def keys_of(self, tick: int) -> list[str]:
         """All that count for it."""
@@ -112,7 +114,11 @@ def take_census(project: Project, evidence: Evidence) -> Census:
     judge, ledger = _Judge(project, evidence), evidence.ledger
     narrated = {*judge.live, *(judge.by_time.served | judge.by_time.stored if judge.by_time else ())}
     families = learn(ledger, judge.policy, evidence.keys, judge.filings)
-    doubt = doubt_about(project, ledger, families, counted=narrated.union(judge.deleted))
+    counted, elsewhere = narrated.union(judge.deleted), {}
+    if gaps := set(filter(project.covers, ledger.ran - counted)):
+        real = counted - judge.backfilled()
+        elsewhere = find_elsewhere(project, evidence, judge.policy, judge.filings, gaps=gaps, narrated=real)
+    doubt = doubt_about(project, ledger, families, counted=counted, elsewhere=elsewhere.keys())
     if doubt and doubt.blocks:
         raise KeysInDoubt(doubt, families)
 
@@ -139,6 +145,7 @@ def take_census(project: Project, evidence: Evidence) -> Census:
         families,
         doubt,
         judge.by_time,
+        elsewhere,
     )
     if census.having(*GAPS):
         require_full_sight(evidence)
@@ -159,7 +166,7 @@ class _Judge:
         self._ledger, self.policy = evidence.ledger, project.key_policy(evidence.ledger.run_ids)
         self._prefix = project.key_prefix or ""
         self._ran = self._ledger.ran
-        self._in_flight = self._ledger.tick_in_flight
+        self._in_flight = self._ledger.tick_in_flight(evidence.began.time, project.timezone)
         self._served = evidence.served.live
         self._stored = evidence.on_disk
         self._compacted = evidence.stored.compacted if evidence.stored else set()
@@ -199,6 +206,14 @@ class _Judge:
             filing.tick: entry
             for entry in sorted(entries, key=lambda each: (each.origin != BACKFILL, each.id))
             if (filing := filings.get(entry.key)) and filing.fit is not Fit.WRONG
+        }
+
+    def backfilled(self) -> set[int]:
+        """The ticks that have no record but a backfill, which shows nothing of where the project narrates."""
+        return {
+            tick
+            for tick, keys in self.live.items()
+            if all(is_backfill(each) for key in keys for each in self._served.get(key) or self._stored[key])
         }
 
     def _file(self, keys: Iterable[str]) -> Iterator[tuple[str, Filing]]:
@@ -245,6 +260,12 @@ class _Judge:
             if served and (found is None or key < found):
                 found = key
         return Tick(number, Status.PRESENT, found) if found else Tick(number, Status.STORE_ONLY, keys[0])
+
+
+def is_backfill(record: Record) -> bool:
+    """August may serve an attribute within quotes, and a namespace may take none."""
+    source = as_object(record.fields.get("attributes")).get("source")
+    return source in (REBUILT_BY, f'"{REBUILT_BY}"') or str(record.fields.get("content")).startswith(MARK)
 
 
 def _named_filings(ledger: Ledger, policy: KeyPolicy) -> dict[str, Filing]:

@@ -20,6 +20,7 @@ _CLAIMED_IDS = ("id", "write_id", "tick_write_id", "post_id")
 # November refuses these as content.
 _PLACEHOLDERS = ("", "null", "undefined", "n/a")
 _MOST_WRAPPINGS = 4
+_SHORTEST_NAME = 7
 
 _DIGITS = re.compile(r"\s*(\d{1,100})\s*", re.ASCII)
 _BASE64 = re.compile(r"(?:ey|ew|In)[A-Za-z0-9+/_\s-]{6,}={0,2}\s*")
@@ -88,6 +89,13 @@ def numbers_of(levels: tuple[Row, ...]) -> set[int]:
 def run_of(levels: tuple[Row, ...]) -> str | None:
     values = [each[name] for name in _RUN_FIELDS for each in levels[::-1] if type(each.get(name)) is str]
     return next(filter(is_run_id, values), None)
+
+
+def run_names(row: Row) -> list[str]:
+    """What it gives in a run id's place, in a shape that is neither that of one nor of a word or a number."""
+    values = (each.get(name) for each in levels_of(row) for name in _RUN_FIELDS)
+    texts = (each for each in values if isinstance(each, str) and len(each) >= _SHORTEST_NAME)
+    return [each for each in texts if not (each.isalpha() or is_run_id(each))]
 
 
 def is_bootstrap(row: Row) -> bool:

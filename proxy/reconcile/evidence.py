@@ -5,7 +5,6 @@ that order finds it somewhere, wherever it is on its way.
 """
 
 import asyncio
-import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -25,6 +24,7 @@ from proxy.duckbrain.records import Record
 from proxy.duckbrain.store import Stored, read_store
 from proxy.reconcile.files import read_contents
 from proxy.reconcile.ledger import Ledger, LedgerError, read_ledger
+from proxy.reconcile.moments import Moment
 from proxy.reconcile.project import Project
 
 T = TypeVar("T")
@@ -46,6 +46,8 @@ class Evidence:
     own_keys: Collection[str] | None = None
     # Gives the namespace's attribute columns, which its projects share.
     columns: Callable[[], Columns] | None = None
+    # Just after the ledger was read, and before the outbox and DuckBrain were.
+    began: Moment = field(default_factory=Moment.now)
 
     @property
     def on_disk(self) -> dict[str, list[Record]]:
@@ -120,7 +122,7 @@ class Survey:
                 self._ledgers[each.name] = error
         if isinstance(ledger := self._ledgers[project.name], LedgerError):
             raise ledger
-        started_at = time.time()
+        began = Moment.now()
         entries = [] if self._shared else await asyncio.to_thread(unfinished)
         if project.store and project.store not in self._stores:
             read = partial(read_store, root_of(project.store) / project.namespace, progress=progress)
@@ -128,7 +130,7 @@ class Survey:
         if not self._shared:
             contents = await read_contents(project.namespace, reads, found, progress)
             served, self._stores[None], self._unused = contents.served, contents.found, contents.unused
-            finished = await asyncio.to_thread(self._finished, outbox, served, started_at)
+            finished = await asyncio.to_thread(self._finished, outbox, served, began)
             self._shared = partial(
                 Evidence,
                 served=served,
@@ -136,20 +138,21 @@ class Survey:
                 finished=finished,
                 outbox=outbox.path if outbox else None,
                 columns=cache(partial(Columns, served)),
+                began=began,
             )
         evidence = self._shared(ledger, stored=self._stores[project.store])
         evidence.warnings += () if project.store else self._unused
         evidence.own_keys = self._own_keys(project, evidence)
         return evidence
 
-    def _finished(self, outbox: LocalOutbox | None, served: Inventory, started_at: float) -> Finished:
+    def _finished(self, outbox: LocalOutbox | None, served: Inventory, began: Moment) -> Finished:
         """Under a key that has a record, an entry matters only to a project that goes by time."""
         prefixes = tuple(each.key_prefix for each in self._projects if each.key_prefix)
         question = partial(
             Narrations.finished,
             namespace=self._projects[0].namespace,
             is_wanted=lambda key: key not in served.live or key.startswith(prefixes),
-            before=started_at,
+            before=began.earliest(),
         )
         return outbox.ask(question, Finished()) if outbox else Finished()
 

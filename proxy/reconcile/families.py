@@ -22,7 +22,7 @@ _MOST_LEARNT = 20
 # The latest ticks, whose prose is searched for keys.
 _TICKS_READ = 1000
 _PATH = re.compile(rb"/(?<![\w./~:-]/)[\w./-]*[\w/]")
-_SAYS_TICK = re.compile(r"\bticks?\b", re.IGNORECASE)
+_SAYS_TICK = re.compile(r"(?<![a-z])ticks?(?![a-z])", re.IGNORECASE)
 _FILE = re.compile(r"/(tmp|home|var|api)/.*|.*\.[a-z]+")
 
 
@@ -50,6 +50,10 @@ class Doubt(NamedTuple):
 
 def is_most(part: Sized, whole: Sized) -> bool:
     return 2 * len(part) > len(whole)
+
+
+def says_tick(family: Family) -> bool:
+    return _SAYS_TICK.search(family.head) is not None
 
 
 def slug(name: str) -> str:
@@ -144,10 +148,13 @@ def learn(
 
 
 def doubt_about(
-    project: Project, ledger: Ledger, families: Sequence[Coverage], *, counted: Set[int]
+    project: Project, ledger: Ledger, families: Sequence[Coverage], *, counted: Set[int], elsewhere: Set[int]
 ) -> Doubt | None:
-    """Why backfills might land beside real narrations. `counted` has the ticks that the policy has found."""
-    others = [each for each in families if not each.is_accepted]
+    """Why the gaps may be none.
+
+    `counted` has the ticks that the policy has found, and `elsewhere` the gaps that other keys may hold.
+    """
+    others = [each for each in families if not (each.is_accepted or project.ignores(each.family.head))]
     names = {*names_of(ledger, project.events, project.namespace)}
     # A host's ledger may speak of its guest's ticks.
     names |= {project.name, *(() if project.namespace in names else _names_in_keys(families))}
@@ -163,7 +170,9 @@ def doubt_about(
         plain = _suspect(project, names, others, ticks, found)
         if suspect := plain or filling_in(unfiled, ticks, found, {project.namespace, *names}):
             is_sure = bool(plain) or not found or _is_no_chance(suspect, found)
-            blocks = has_no_ticks or (is_sure and not project.states_its_keys)
+            # Stated keys settle which records count, and leave open only whether a gap is one.
+            matters = not project.states_its_keys or not elsewhere.isdisjoint(suspect.ticks)
+            blocks = has_no_ticks or (is_sure and matters)
             return _doubt(project, suspect, names, ticks, found)._replace(blocks=blocks)
     if has_no_ticks:
         return Doubt("the ledger has run ids and no tick numbers; give a --key-template with {run}")
@@ -174,7 +183,7 @@ def _is_no_chance(filling: Coverage, counted: Set[int]) -> bool:
     """A change of keys leaves one stretch of ticks. Scattered ones may be anything, unless the keys say."""
     stretch = range(min(filling.ticks), max(filling.ticks))
     is_a_change = 10 * sum(tick in stretch for tick in counted) <= len(filling.ticks)
-    return len(filling.ticks) >= FEWEST and (is_a_change or bool(_SAYS_TICK.search(filling.family.head)))
+    return len(filling.ticks) >= FEWEST and (is_a_change or says_tick(filling.family))
 
 
 def _names_in_keys(families: Sequence[Coverage]) -> list[str]:
@@ -198,7 +207,7 @@ def _suspect(
     # However little a guest has narrated, its gaps are not its host's.
     for each in real:
         is_own = project_named(each.family.head) in names - {project.namespace}
-        if is_own and _SAYS_TICK.search(each.family.head) and not each.is_filed:
+        if is_own and says_tick(each.family) and not each.is_filed:
             return each
     together = set[int]().union(*(shown[each.family] for each in real))
     return real[0] if is_most(together, ticks) and not is_most(counted, ticks) else None
@@ -213,7 +222,7 @@ def filling_in(
     """
     for each in families:
         covered = each.ticks & ticks
-        fewest = 2 if _SAYS_TICK.search(each.family.head) else FEWEST
+        fewest = 2 if says_tick(each.family) else FEWEST
         is_apart = len(covered) >= fewest and 10 * len(covered & counted) <= len(covered)
         if is_apart and project_named(each.family.head) in (None, *names):
             return each
@@ -231,11 +240,25 @@ def _doubt(project: Project, suspect: Coverage, names: Set[str], ticks: Set[int]
         f"the key family {family} does not count, but {shows} {max(len(held), len(suspect.named & ticks)):,} "
         f"of {count(len(ticks), 'tick')}, and the keys that count have {len(counted):,}"
     )
-    is_own = has_name(family, names - {project.namespace})
-    flags: tuple[str, ...] = ("--accept" if counted and not is_own else "--key-template", str(family))
-    if not is_spellable(family):
-        flags = ("--match", "time", "--key-prefix", family.head.partition(ANY)[0])
-    advice = f"if it is this project's, give {shlex.join(flags)}"
-    if not project.states_its_keys:
-        advice += ", and if not, give --key-template with the family that is"
-    return Doubt(f"{said}; {advice}", flags)
+    # Keys with a guest's name replace the default ones, which are its host's.
+    is_own = has_name(family, names - {project.namespace}) and not project.states_its_keys
+    flags = _flags_for(family, "--accept" if counted and not is_own else "--key-template")
+    return Doubt(f"{said}; {advice(family, flags)}", flags)
+
+
+def _flags_for(family: Family, flag: str) -> tuple[str, ...]:
+    return (
+        (flag, str(family)) if is_spellable(family) else ("--match", "time", "--key-prefix", _start(family))
+    )
+
+
+def advice(family: Family, flags: tuple[str, ...] = ()) -> str:
+    """How an operator settles whether a family holds the project's narrations."""
+    counting = shlex.join(flags or _flags_for(family, "--accept"))
+    return (
+        f"if it is this project's, give {counting}, and if not, --ignore-prefix {shlex.quote(_start(family))}"
+    )
+
+
+def _start(family: Family) -> str:
+    return family.head.partition(ANY)[0]

@@ -104,7 +104,7 @@ def _infer(repo: Repository, holdings: Holdings, owners: Iterable[str | None]) -
     covered = set[int]().union(*(each.ticks for each in chosen))
     ticks = (ledger if any(each.family.is_run for each in chosen) else repo.ledger).ran
     if is_most(covered & ticks, ticks):
-        # The config will be taken for the operator's word, so it must leave no narrations out.
+        # A config that leaves narrations out would give no verdict.
         others = (each for each in families if not _is_below(each, chosen))
         if other := filling_in(others, ticks, covered, {holdings.namespace, *repo.names}):
             raise Unsettled(f"{other.family} has ticks that {chosen[0].family} lacks, and may be its own too")

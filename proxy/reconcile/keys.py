@@ -166,6 +166,8 @@ class KeyPolicy:
         defaults = list(accepted_families(namespace, None, ()))
         home = self.fixed and project_named(self.fixed.head)
         home = None if home == namespace else home
+        # Whether it narrates under another name than that of its namespace.
+        self.is_away = home is not None
         is_guest = home or (is_foreign and self.accepted.keys().isdisjoint(defaults))
         is_host = bool(self.accepted) and not is_guest
         self._families = list(dict.fromkeys([*self.accepted, *(defaults if is_host else ())]))

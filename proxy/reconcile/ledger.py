@@ -1,10 +1,12 @@
 """One snapshot of a ledger, sorted into ticks. Blocking code."""
 
+import math
 import os
 import stat
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from datetime import datetime
+from datetime import datetime, tzinfo
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +15,7 @@ from proxy.delivery.failures import NoVerdict
 from proxy.duckbrain.jsonl import Flaw, Row, TooManyFlaws, as_utf8, loads, objects
 from proxy.reconcile import events
 from proxy.reconcile.events import Claim
-from proxy.reconcile.runids import run_number
+from proxy.reconcile.runids import identity, run_number, run_time, without_suffix
 
 STANDARD_INPUT = Path("-")
 LARGEST_LEDGER = 2**30
@@ -21,6 +23,9 @@ LARGEST_LEDGER = 2**30
 MOST_JUNK = 1000
 # Ticks further apart than this do not belong to one run of ticks.
 LONGEST_JUMP = 10_000
+_HOUR = 3600
+# Seconds. A tick that has been silent for longer has ended.
+LONGEST_TICK = 3 * _HOUR
 # A run with fewer ticks than this, beside a longer one, is taken for a mistyped number.
 _SHORTEST_RUN = 3
 _MOST_IDLE = 1_000_000
@@ -76,19 +81,34 @@ class Ledger:
     interrupted: set[int] = field(default_factory=set)
     # The line on which the last numbered tick begins.
     last_begun: int = 0
+    # When its file was last written, if it has one.
+    changed_at: float | None = field(default=None, compare=False)
 
     def events(self, tick: int) -> list[Row]:
         return [loads(raw) for raw in self.ticks.get(tick, ())]
 
-    @property
-    def tick_in_flight(self) -> int | None:
-        """The last tick, unless the header shows that another has followed it."""
-        if self.header is None:
+    def times(self, tick: int) -> list[datetime]:
+        """Those of its events, or else that of its run id."""
+        times = list(filter(None, map(events.time_of, self.events(tick))))
+        run_id = None if times else self.first_run_ids.get(tick)
+        return list(filter(None, [run_time(run_id)])) if run_id else times
+
+    def tick_in_flight(self, now: float, zone: tzinfo | None = None) -> int | None:
+        """The last tick, unless another has followed it or it has long been silent.
+
+        A time far ahead of `now` is a slip, or shows a clock that was set back. It keeps no tick in flight.
+        """
+        later = self.later_runs
+        tick = self.run_ids.get(later[-1].run_id) if later else self.last_number
+        if not tick or (self.header and self.header.ticks_total > tick and not later):
             return None
-        if later := self.later_runs:
-            return self.run_ids.get(later[-1].run_id)
-        last = self.last_number
-        return last if self.header.ticks_total <= last else None
+        if self.changed_at and abs(now - self.changed_at) > LONGEST_TICK:
+            return None
+        if not (ages := [_ages(at, now, zone) for at in self.times(tick)]):
+            return tick if self.header else None
+        # The file's own time vouches for an event that is dated ahead.
+        earliest = -math.inf if self.changed_at else -LONGEST_TICK
+        return tick if any(least <= LONGEST_TICK and most >= earliest for least, most in ages) else None
 
     @cached_property
     def ran(self) -> set[int]:
@@ -124,18 +144,19 @@ class Ledger:
         """With each run as one tick, under the first number that it has to itself, or its time."""
         if self.run_ids or not self.run_rows:
             return self
-        numbers: dict[int, int] = {}
+        numbers: dict[tuple[int, str], int] = {}
         taken: set[int] = set()
         for _, _, run_id, tick in self.run_rows:
-            if tick in self.ticks and tick not in taken and run_number(run_id) not in numbers:
-                numbers[run_number(run_id)] = tick
+            if tick in self.ticks and tick not in taken and identity(run_id) not in numbers:
+                numbers[identity(run_id)] = tick
                 taken.add(tick)
+        number_of = _lookup(numbers)
         ticks = {tick: list(rows) for tick, rows in self.ticks.items()}
         view = replace(
             self, ticks=ticks, named_keys=dict(self.named_keys), claims=list(self.claims), run_ids={}
         )
         for line, raw, run_id, number in self.run_rows:
-            tick = view.run_ids[run_id] = numbers.get(run_number(run_id), run_number(run_id))
+            tick = view.run_ids[run_id] = number_of(run_id) or run_number(run_id)
             before = number if number in self.ticks else None  # a stray number is no tick
             if tick != before:
                 if before:
@@ -144,6 +165,9 @@ class Ledger:
             levels = events.levels_of(loads(raw))
             view.note_keys(tick, events.named_keys(levels, run_id))
             view.claims += events.claims(levels, tick, line) if number is None else ()
+        # A run that was started again may narrate under the id that it first had.
+        for run_id, tick in list(view.run_ids.items()):
+            view.run_ids.setdefault(without_suffix(run_id), tick)
         view.runs = self.runs + [range(tick, tick + 1) for tick in sorted(ticks.keys() - self.ticks.keys())]
         placed = {row.line for row in self.run_rows}
         view.without_tick = [line for line in self.without_tick if line not in placed]
@@ -154,11 +178,21 @@ class Ledger:
             self.named_keys[tick] = list(dict.fromkeys(self.named_keys.get(tick, []) + named))
 
 
+def _ages(at: datetime, now: float, zone: tzinfo | None) -> tuple[float, float]:
+    """The least and the most. A time without a zone means UTC or local time, which may be any."""
+    age = now - events.seconds(at)
+    if at.tzinfo is None and zone is None:
+        return age - 12 * _HOUR, age + 14 * _HOUR
+    local = now - at.replace(tzinfo=at.tzinfo or zone).timestamp()
+    return min(age, local), max(age, local)
+
+
 def read_ledger(path: Path) -> Ledger:
     """The ledger at `path` or on standard input, and the header beside it. Raises `LedgerError`."""
     try:
         header = None if path == STANDARD_INPUT else _read_header(path.parent / "board.jsonl")
         ledger = parse_ledger(_snapshot(path))
+        ledger.changed_at = path.stat().st_mtime if path != STANDARD_INPUT and path.is_file() else None
     except OSError as error:
         raise LedgerError(f"cannot read the ledger {error.filename or path}: {error.strerror}") from None
     except LedgerError as error:
@@ -261,13 +295,21 @@ def _note_unnumbered(ledger: Ledger, line: int, raw: bytes, row: Row) -> None:
 
 def _number_run_rows(ledger: Ledger) -> None:
     """A row with only a run id is an event of the tick that another row gives for that run."""
-    numbers = {
-        run_number(row.run_id): row.tick for row in reversed(ledger.run_rows) if row.tick in ledger.ticks
-    }
+    numbers: dict[tuple[int, str], int] = {}
+    for _, _, run_id, tick in ledger.run_rows:
+        if tick in ledger.ticks:
+            numbers.setdefault(identity(run_id), tick)
+    number_of = _lookup(numbers)
     for place, row in enumerate(ledger.run_rows):
-        if row.tick is None and (tick := numbers.get(run_number(row.run_id))):
+        if row.tick is None and (tick := number_of(row.run_id)):
             ledger.ticks[tick].append(row.raw)
             ledger.run_rows[place] = row._replace(tick=tick)
+
+
+def _lookup(numbers: dict[tuple[int, str], int]) -> Callable[[str], int | None]:
+    """A run with no number of its own has that of the first run which differs from it only by a suffix."""
+    by_time = {time: tick for (time, _), tick in reversed(numbers.items())}
+    return lambda run_id: numbers.get(identity(run_id)) or by_time.get(run_number(run_id))
 
 
 def _why_no_tick(ledger: Ledger) -> str:

@@ -13,7 +13,8 @@ from proxy.duckbrain.attributes import Columns
 from proxy.duckbrain.jsonl import Row
 from proxy.duckbrain.write import well_formed
 from proxy.reconcile import events
-from proxy.reconcile.census import GAPS, Census, Status, Tick, require_full_sight
+from proxy.reconcile.census import GAPS, MARK, Census, Status, Tick, require_full_sight
+from proxy.reconcile.families import advice
 from proxy.reconcile.project import Filling
 
 _HEADING = (("timestamp", "ts"), ("event_type", "event", "action", "kind", "type"), ("task_id",))
@@ -57,8 +58,8 @@ class Plan(NamedTuple):
     backfills: list[Backfill]
     # The entries that an earlier run left unfinished, by tick.
     resumed: dict[int, Entry]
-    # The ticks that want a backfill and get none.
-    left: Mapping[int, Left] = {}
+    # The ticks that want a backfill and get none, each with the reason.
+    left: Mapping[int, str] = {}
 
 
 def body_of(key: str, content: str, attributes: dict[str, Any]) -> bytes:
@@ -91,7 +92,7 @@ def make_plan(census: Census, filling: Filling) -> Plan:
         raise NoVerdict("an event's attributes are nested too deeply for --all-attributes") from None
 
 
-def why_left(tick: Tick, census: Census, filling: Filling) -> Left | None:
+def why_left(tick: Tick, census: Census, filling: Filling) -> str | None:
     entry = census.kept.get(tick.number)
     if entry and entry.origin != BACKFILL and not filling.force:
         return Left.KEPT
@@ -99,6 +100,8 @@ def why_left(tick: Tick, census: Census, filling: Filling) -> Left | None:
         return Left.NO_KEY
     if census.policy.is_foreign(tick.key):
         return Left.FOREIGN_KEY
+    if (family := census.elsewhere.get(tick.number)) and not filling.force:
+        return f"the key family {family} may hold its narration; {advice(family)}"
     if census.by_time and tick.number in census.by_time.unsure and not filling.force:
         return Left.UNSURE
     return None
@@ -184,7 +187,7 @@ def _given(rows: list[Row], room: int) -> tuple[str, str] | None:
 
 
 def _rebuilt(subject: str, rows: list[Row], room: int) -> tuple[str, str]:
-    parts = [f"[backfill] {subject}, rebuilt from the ledger.", *map(_described, rows)]
+    parts = [f"{MARK} {subject}, rebuilt from the ledger.", *map(_described, rows)]
     return _cut_to_fit(well_formed("\n\n".join(parts)), room=room), "ledger"
 
 

@@ -37,6 +37,8 @@ class Project(NamedTuple):
     key_prefix: str | None = None
     # The local time of the ledger's writers, if it is not left to the evidence.
     timezone: tzinfo | None = None
+    # The starts of keys that the operator knows to hold none of its narrations.
+    ignored: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -51,8 +53,11 @@ class Project(NamedTuple):
 
     @property
     def states_its_keys(self) -> bool:
-        """Whether the operator has said how it narrates, which outweighs what the keys suggest."""
+        """Whether the operator has said which records count. It may still narrate elsewhere too."""
         return bool(self.key_template or self.key_prefix)
+
+    def ignores(self, key: str) -> bool:
+        return key.startswith(self.ignored)
 
     def key_policy(self, run_ids: Mapping[str, int] | None = None) -> KeyPolicy:
         return KeyPolicy(

@@ -167,7 +167,7 @@ def _warnings(run: Run, census: Census) -> Iterator[str]:
             cause = f": {entry.cause}" if entry.cause else ""
             yield f"tick {queued[entry.key]} is entry {entry.id} of the outbox, {entry.state}{cause}"
     for why in dict.fromkeys(run.plan.left.values()):
-        left = spans(tick for tick, each in run.plan.left.items() if each is why)
+        left = spans(tick for tick, each in run.plan.left.items() if each == why)
         yield f"tick {left} is not backfilled: {why}"
     left_out = Counter(pair for each in run.plan.backfills for pair in each.left_out.items())
     for reason in dict.fromkeys(reason for _, reason in left_out):

@@ -5,7 +5,7 @@ and two runs can choose different families if a higher tick is narrated between 
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,7 @@ from proxy.delivery.errands import Errand, Result, Writer
 from proxy.delivery.failures import NoVerdict, or_no_verdict
 from proxy.delivery.holds import monotonic
 from proxy.duckbrain.reads import Reads, common_prefix
+from proxy.duckbrain.records import Record
 
 _POLL = 0.02
 
@@ -43,7 +44,7 @@ class UnlessNarrated:
                     return Result(error=f"entry {entry.id} already has this tick, under {entry.key}")
             try:
                 with or_no_verdict():
-                    if await has_served_rival(errand, self.reads(errand.namespace)):
+                    if await served_under(errand.rivals, self.reads(errand.namespace)):
                         return Result()
             except NoVerdict as error:
                 return Result(error=f"the tick's other keys could not be checked: {error}")
@@ -53,17 +54,18 @@ class UnlessNarrated:
         return await self.writer.resume(entry)
 
 
-async def has_served_rival(errand: Errand, reads: Reads) -> bool:
-    """A namespace that wrongly lists nothing is caught by the courier's own look."""
+async def served_under(keys: Collection[str], reads: Reads) -> list[Record]:
+    """The live records. A namespace that wrongly lists nothing is caught by the courier's own look."""
     asked: tuple[str, ...] = ()
-    for prefix in sorted(common_prefix([key]) for key in errand.rivals):
+    found: dict[str, Record] = {}
+    for prefix in sorted(common_prefix([key]) for key in keys):
         if not prefix.startswith(asked):
             asked += (prefix,)
             async for page in reads.pages(prefix):
                 for record in page.records:
-                    if record.key in errand.rivals and not await reads.is_deleted(record, page.reply.date):
-                        return True
-    return False
+                    if record.key in keys and not await reads.is_deleted(record, page.reply.date):
+                        found[record.id] = record
+    return list(found.values())
 
 
 @asynccontextmanager

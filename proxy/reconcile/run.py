@@ -54,12 +54,16 @@ class Run:
         census = self.census
         if census is None:
             return Verdict.UNVERIFIED, self.no_verdict or ""
-        filled = {each.tick for each in self.written if not each.error}
+        filled = {each.tick for each in self.written if each.memory_id or not each.error}
 
         def left(*statuses: Status) -> int:
             return sum(tick.number not in filled for tick in census.having(*statuses))
 
-        if gaps := left(*GAPS):
+        gaps = left(*GAPS)
+        if doubled := next((each for each in self.written if each.is_doubled), None):
+            rest = f", which stopped the run with {gaps_in(gaps, len(census.ticks))}" if gaps else ""
+            return Verdict.FAILED, f"tick {doubled.tick} was narrated twice{rest}"
+        if gaps:
             return Verdict.FAILED, gaps_in(gaps, len(census.ticks))
         if strict and (flawed := left(Status.DUPLICATED, Status.STORE_ONLY)):
             return Verdict.FAILED, f"{counted(flawed, 'tick')} duplicated or only in the store (--strict)"
@@ -67,17 +71,23 @@ class Run:
             return Verdict.UNVERIFIED, f"{counted(queued, 'tick')} still in the outbox"
         if self.failed:
             return Verdict.UNVERIFIED, f"{counted(len(self.failed), 'backfill')} not confirmed"
-        ledger = census.evidence.ledger
-        if ledger.unreadable:
-            lines = counted(len(ledger.unreadable), "ledger line")
-            return Verdict.UNVERIFIED, f"{lines} could not be read, and may hide a tick"
-        if ledger.later_runs and not (ledger.run_ids or self.project.ticks):
-            runs = counted(len({row.run_id for row in ledger.later_runs}), "later run")
-            reason = f"the numbers stop at tick {ledger.last_number}, which leaves {runs} not judged"
-            return Verdict.UNVERIFIED, f"{reason}; give a --key-template with {{run}}"
-        if not any(ledger.ticks.values()):
-            return Verdict.UNVERIFIED, "no row of the ledger is a board event, so no tick could be checked"
+        if unseen := blind_spot(census):
+            return Verdict.UNVERIFIED, unseen
         return Verdict.VERIFIED, f"no gap in {counted(len(census.ticks), 'tick')}"
+
+
+def blind_spot(census: Census) -> str | None:
+    """Why the ledger may have ticks that the census could not judge."""
+    ledger = census.evidence.ledger
+    if ledger.unreadable:
+        return f"{counted(len(ledger.unreadable), 'ledger line')} could not be read, and may hide a tick"
+    if ledger.later_runs and not (ledger.run_ids or census.project.ticks):
+        runs = counted(len({row.run_id for row in ledger.later_runs}), "later run")
+        reason = f"the numbers stop at tick {ledger.last_number}, which leaves {runs} not judged"
+        return f"{reason}; give a --key-template with {{run}}"
+    if not any(ledger.ticks.values()):
+        return "no row of the ledger is a board event, so no tick could be checked"
+    return None
 
 
 async def reconcile(
@@ -110,6 +120,6 @@ async def reconcile(
             run.refused = UNSETTLED
         if not run.refused:
             run.written = await fill(
-                project.namespace, run.plan, writer, reads, force=filling.force, progress=progress
+                census, run.plan, writer, reads, outbox=outbox, force=filling.force, progress=progress
             )
     return run

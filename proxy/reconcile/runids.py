@@ -7,9 +7,11 @@ from datetime import datetime
 # When the run began. The seconds may be left out.
 STAMP = r"2[0-9]{3}(?:-[0-9]{2}){4,5}"
 _NAME = r"(?:[\w.-]{1,200}?-)?"
-RUN_ID = f"{_NAME}{STAMP}"
+# What a scheduler adds when it starts a run again, such as `-nudge1`.
+_SUFFIX = r"(?:(?![0-9])[\w.+~-]{1,100})?"
+RUN_ID = f"{_NAME}{STAMP}{_SUFFIX}"
 
-_RUN_ID = re.compile(f"{_NAME}({STAMP})")
+_RUN_ID = re.compile(f"{_NAME}({STAMP}){_SUFFIX}")
 
 
 def is_run_id(text: str) -> bool:
@@ -21,9 +23,26 @@ def run_number(run_id: str) -> int:
 
     They sort runs by time, and unlike a place in the ledger they outlast its rewriting.
     """
+    return int(stamp_of(run_id).replace("-", "").ljust(14, "0"))
+
+
+def stamp_of(run_id: str) -> str:
+    return _parsed(run_id)[1]
+
+
+def without_suffix(run_id: str) -> str:
+    return run_id[: _parsed(run_id).end(1)]
+
+
+def identity(run_id: str) -> tuple[int, str]:
+    """Equal for the ids of one run, whose rows may differ in the name before the time."""
+    return run_number(run_id), run_id[_parsed(run_id).end(1) :]
+
+
+def _parsed(run_id: str) -> re.Match[str]:
     match = _RUN_ID.fullmatch(run_id)
     assert match is not None
-    return int(match[1].replace("-", "").ljust(14, "0"))
+    return match
 
 
 def run_time(run_id: str) -> datetime | None:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import islice
 
 from proxy.reconcile.keys import Family, parse_template
-from proxy.reconcile.runids import STAMP
+from proxy.reconcile.runids import STAMP, stamp_of
 
 # In a family's head or tail, what changes from key to key and is no tick. No template can spell it.
 ANY = "*"
@@ -23,14 +23,18 @@ _NUMBER = re.compile(r"(?<![0-9])[0-9]{1,18}(?![0-9])")
 _STAMP = re.compile(STAMP)
 
 
+def masked(text: str) -> str:
+    return _VARYING.sub(ANY, text)
+
+
 def numbers_in(key: str) -> Iterator[tuple[Family, int]]:
     """Each way to read a key as one of a numbered family."""
-    masked = _VARYING.sub(ANY, key) if len(key) <= _LONGEST_KEY else ""
-    for match in islice(_NUMBER.finditer(masked), _MOST_NUMBERS):
+    key = masked(key) if len(key) <= _LONGEST_KEY else ""
+    for match in islice(_NUMBER.finditer(key), _MOST_NUMBERS):
         digits = match[0]
         width = len(digits) if digits[0] == "0" else 0
         if int(digits):
-            yield Family(masked[: match.start()], width, masked[match.end() :]), int(digits)
+            yield Family(key[: match.start()], width, key[match.end() :]), int(digits)
 
 
 def is_spellable(family: Family) -> bool:
@@ -62,7 +66,7 @@ class Shapes:
         self._numbered = {
             family: numbers
             for family, numbers in self._numbered.items()
-            if len(numbers) > 1 or not family.head[-1:].isalpha()
+            if len(numbers) > 1 or not family.head[-1:].isalpha() or family.head.lower().endswith("tick")
         }
 
     def _join_padded(self) -> None:
@@ -85,13 +89,16 @@ class Shapes:
     def families(self, run_ids: Mapping[str, int]) -> dict[Family, set[int]]:
         """Each with the numbers that it has, or with the ticks of those of `run_ids` that it has."""
         found = dict(self._numbered)
-        for run_id, tick in run_ids.items():
-            for key in self._stamped.get(_STAMP.findall(run_id)[-1], ()):
-                if family := run_family(key, run_id):
-                    found.setdefault(family, set()).add(tick)
+        placed = set[str]()
+        # The longest first, or a run's suffix would pass for the tail of a family.
+        for run_id in sorted(run_ids, key=len, reverse=True):
+            for key in self._stamped.get(stamp_of(run_id), ()):
+                if key not in placed and (family := run_family(key, run_id)):
+                    found.setdefault(family, set()).add(run_ids[run_id])
+                    placed.add(key)
         return found
 
 
 def run_family(key: str, run_id: str) -> Family | None:
     head, found, tail = key.partition(run_id)
-    return Family(_VARYING.sub(ANY, head), 0, _VARYING.sub(ANY, tail), is_run=True) if found else None
+    return Family(masked(head), 0, masked(tail), is_run=True) if found else None

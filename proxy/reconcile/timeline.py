@@ -18,12 +18,10 @@ from typing import NamedTuple
 from outbox.entry import Entry, Operation
 from outbox.states import State
 from proxy.delivery.failures import NoVerdict
-from proxy.reconcile import events
 from proxy.reconcile.evidence import Evidence
 from proxy.reconcile.keys import KeyPolicy
-from proxy.reconcile.ledger import Ledger
+from proxy.reconcile.ledger import LONGEST_TICK, Ledger
 from proxy.reconcile.project import Project
-from proxy.reconcile.runids import run_time
 
 # Seconds by which a tick begins before its first row and ends after its last.
 MARGIN = 1800.0
@@ -31,7 +29,6 @@ MARGIN = 1800.0
 _HOUR = 3600
 _ZONES = [timezone(timedelta(minutes=30 * half)) for half in sorted(range(-24, 29), key=abs) if half]
 _FURTHEST_ZONE = 14 * _HOUR
-_LONGEST_TICK = 3 * _HOUR
 _IN_ORDER = 600
 _SAMPLE = 1000
 # A record is plainly its tick's only if it is this many times as far from a tick that has none.
@@ -157,10 +154,7 @@ def _nearly_as_near(timeline: Timeline, records: Sequence[float], narrated: Cont
 def _rows(ledger: Ledger) -> Iterator[_Row]:
     """In the order of the ticks. That of the lines may be the order of the times as they are written."""
     for tick in sorted(ledger.ticks):
-        times = list(filter(None, map(events.time_of, ledger.events(tick))))
-        if not times and tick in ledger.first_run_ids:
-            times = list(filter(None, [run_time(ledger.first_run_ids[tick])]))
-        yield from (_Row(tick, at) for at in times)
+        yield from (_Row(tick, at) for at in ledger.times(tick))
 
 
 def _nearest(times: Sequence[float], moment: float) -> int | None:
@@ -183,11 +177,11 @@ def _step(before: _Reading, after: _Reading) -> float:
     worth = after.worth - _SWITCH * (before.is_local != after.is_local)
     back = before.at - after.at
     if before.tick == after.tick:
-        worth -= min(before.worth, after.worth) + _STRETCH * (abs(back) > _LONGEST_TICK)
+        worth -= min(before.worth, after.worth) + _STRETCH * (abs(back) > LONGEST_TICK)
     elif before.record == after.record:  # so that it never pays to move a tick onto its neighbour's record
         worth -= max(before.worth, after.worth)
     # Going back would let later ticks use the same records again, and the further, the more of them.
-    if back > (_LONGEST_TICK if before.tick == after.tick else _IN_ORDER):
+    if back > (LONGEST_TICK if before.tick == after.tick else _IN_ORDER):
         worth -= _DISORDER * (1 + min(back, _FURTHEST_ZONE) / _HOUR)
     return worth
 

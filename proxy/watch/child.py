@@ -10,7 +10,6 @@ import os
 import pickle
 import stat
 import sys
-import time
 import traceback
 from asyncio.subprocess import DEVNULL, PIPE
 from collections.abc import Sequence
@@ -26,6 +25,7 @@ from proxy.duckbrain.write import well_formed
 from proxy.reconcile.census import Census, take_census
 from proxy.reconcile.evidence import LocalOutbox, gather, ledger_for
 from proxy.reconcile.ledger import STANDARD_INPUT
+from proxy.reconcile.moments import Moment
 from proxy.reconcile.project import Project
 from proxy.watch.findings import Findings, Order, find
 from proxy.watch.inspection import Inspection, from_census, from_ledger
@@ -166,7 +166,7 @@ async def _get(target: str, max_bytes: int) -> Reply:
 async def take_here(job: Job, get: Get) -> Taken:
     stamp = _ledger_stamp(job.project)
     census = await _census(job, get)
-    return Taken(find(census, job.order, census.kept, now=time.time()), stamp)
+    return Taken(find(census, job.order, census.kept, now=Moment.now()), stamp)
 
 
 async def _inspect_here(inquiry: Inquiry, get: Get) -> Inspection:

@@ -13,7 +13,9 @@ from proxy.delivery.failures import NoVerdict, or_no_verdict
 from proxy.delivery.rewrites import UNSETTLED
 from proxy.duckbrain.reads import Reads
 from proxy.duckbrain.write import well_formed
-from proxy.reconcile.rivals import has_served_rival, turn_at_tick
+from proxy.reconcile.backfill import Written, look_after
+from proxy.reconcile.moments import Moment
+from proxy.reconcile.rivals import served_under, turn_at_tick
 from proxy.watch.child import Taken, stamp_of
 from proxy.watch.findings import Planned
 from proxy.watch.metrics import ProjectMetrics
@@ -54,7 +56,7 @@ class Filler:
         """A round plans the next one's backfills too, or that would have none that were planned twice."""
         return 2 * self._watch.max_writes if self._watch.backfill else 0
 
-    async def fill(self, taken: Taken, *, started_at: float) -> tuple[int, str | None]:
+    async def fill(self, taken: Taken, *, began: Moment) -> tuple[int, str | None]:
         """Gives the number of backfills tried, and why it stopped short if it did."""
         findings, project = taken.findings, self._watch.project
         if self._watch.backfill and not self._watch.max_writes:
@@ -69,19 +71,22 @@ class Filler:
             if not project.events or await asyncio.to_thread(stamp_of, project.events) != taken.stamp:
                 return tried, "the ledger changed during the round, so backfills wait for the next"
             tried += 1
-            if error := (await self.write(planned, started_at)).error:
+            if error := (await self.write(planned, began)).error:
                 return tried, f"the backfill of tick {planned.tick} failed: {error}"
         return tried, findings.left if self._watch.backfill else None
 
-    async def write(self, planned: Planned, started_at: float) -> Result:
-        """`started_at` is when the census began that it was planned from."""
+    async def write(self, planned: Planned, began: Moment) -> Result:
+        """`began` is when the census began that it was planned from."""
         project, (tick, key, body, rivals) = self._watch.project, planned
         errand = Errand(project.namespace, body, "backfill", tick, rivals, (key, *sorted(rivals)))
         try:
             with or_no_verdict():
-                result = await self._unless_narrated(errand, key, started_at)
+                result = await self._unless_narrated(errand, key, began)
         except NoVerdict as error:
             result = Result(error=well_formed(str(error)))
+        if result.memory_id:
+            done, _ = await look_after(Written(tick, key, result.memory_id), (key, *rivals), self._reads)
+            result = result._replace(error=done.error and well_formed(done.error))
 
         self.failed.pop(tick, None)
         about = {**self._watch.about, "tick": tick, "key": key[:200]}
@@ -94,7 +99,7 @@ class Filler:
             log.info("watch.backfilled", **about, memory_id=result.memory_id)
         return result
 
-    async def _unless_narrated(self, errand: Errand, key: str, started_at: float) -> Result:
+    async def _unless_narrated(self, errand: Errand, key: str, began: Moment) -> Result:
         """The write's own condition covers its key, but the tick may have been narrated under another."""
         if await self._has_loss(errand.namespace):
             return Result(error=UNSETTLED)
@@ -104,11 +109,11 @@ class Filler:
                 await stack.enter_async_context(
                     turn_at_tick(errand, self._outbox.path, wait=WAIT_FOR_BACKFILL)
                 )
-                if await has_served_rival(errand, self._reads):
+                if await served_under(errand.rivals, self._reads):
                     return Result()
             # Asked last, since it also sees what has left the outbox in the meantime.
-            keys = (key, *errand.rivals)
+            keys, since = (key, *errand.rivals), began.earliest()
             is_narrated = await self._outbox.read(
-                lambda queries: Narrations(queries).has_narrated(errand.namespace, keys, since=started_at)
+                lambda queries: Narrations(queries).has_narrated(errand.namespace, keys, since=since)
             )
             return Result() if is_narrated else await self._writer.write(errand)

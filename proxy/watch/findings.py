@@ -9,12 +9,16 @@ from outbox.watched import Cell, Gap, Lasting, Watched
 from proxy.reconcile.census import GAPS, Census, Status, Tick
 from proxy.reconcile.keys import Family, highest_narrated
 from proxy.reconcile.ledger import LONGEST_JUMP, Ledger
+from proxy.reconcile.moments import Moment
 from proxy.reconcile.plan import Left, make_plan, why_left
 from proxy.reconcile.project import Filling
+from proxy.reconcile.run import blind_spot
 from proxy.reconcile.spans import spans
 from proxy.watch.tally import Tally, groups_of
 
 _GAPS_LOGGED = 100
+# Seconds. The two clocks are never read at quite the same moment.
+_LEAST_STEP = 1.0
 
 
 class Order(NamedTuple):
@@ -22,7 +26,7 @@ class Order(NamedTuple):
 
     watched: Watched
     lasting: list[Lasting]
-    started_at: float
+    began: Moment
     filling: Filling
     # How many backfills to plan, and the ticks to put last since theirs failed, the latest failure last.
     plans: int = 0
@@ -71,20 +75,23 @@ class Findings(NamedTuple):
     doubt: str | None = None
 
 
-def find(census: Census, order: Order, vanished: Container[int], *, now: float) -> Findings:
+def find(census: Census, order: Order, vanished: Container[int], *, now: Moment) -> Findings:
     """`vanished` has the gaps whose narration the outbox has. Raises `NoVerdict` if it cannot plan.
 
     A backfill would supersede such a narration, which could then not be sent, or else undo its removal.
     """
-    before = {tick: each for each in order.lasting for tick in range(each.first, each.last + 1)}
-    gaps = [_aged(tick, before.get(tick.number), order, now) for tick in census.having(*GAPS)]
+    offset, lasting = _on_the_clock_of(order)
+    before = {tick: each for each in lasting for tick in range(each.first, each.last + 1)}
+    began, ended = order.began.monotonic + offset, now.monotonic + offset
+    gaps = [
+        _aged(tick, before.get(tick.number), order.watched.grace, began, ended)
+        for tick in census.having(*GAPS)
+    ]
     overdue = [gap for gap in gaps if gap.is_overdue]
     newly = [gap for gap in overdue if not (gap.tick in before and before[gap.tick].is_overdue)]
     tally = Tally(census, gaps)
     reasons = {
-        gap.tick: Left.KEPT
-        if gap.tick in vanished
-        else census.open_doubt or why_left(_tick(gap), census, order.filling)
+        gap.tick: Left.KEPT if gap.tick in vanished else why_left(_tick(gap), census, order.filling)
         for gap in (gaps if order.plans else ())
     }
     lost = spans(
@@ -93,8 +100,11 @@ def find(census: Census, order: Order, vanished: Container[int], *, now: float) 
         if gap.tick in tally.kept and tally.kept[gap.tick].state is State.CONFIRMED
     )
     keys = LedgerKeys.of(census.evidence.ledger)
+    watched = order.watched._replace(
+        round_at=now.time, no_verdict=None, census_at=now.time, offset=offset, blind_spot=blind_spot(census)
+    )
     return Findings(
-        tally.watched(order.watched._replace(round_at=now, no_verdict=None, census_at=now)),
+        tally.watched(watched),
         tally.strip(),
         tally.lasting(),
         newly[:_GAPS_LOGGED],
@@ -123,16 +133,28 @@ def _why_left(reasons: dict[int, str], lost: str) -> str | None:
             "so the watch leaves them; `recover --apply` restores those that were not removed on purpose"
         )
     first = next(iter(reasons.values()))
-    said = f"tick {spans(tick for tick, why in reasons.items() if why is first)} is not backfilled: {first}"
+    said = f"tick {spans(tick for tick, why in reasons.items() if why == first)} is not backfilled: {first}"
     return f"{said}, which `outbox retry` sends" if first is Left.KEPT else said
 
 
-def _aged(tick: Tick, before: Lasting | None, order: Order, now: float) -> Gap:
+def _on_the_clock_of(order: Order) -> tuple[float, list[Lasting]]:
+    """Moves the start of each running grace along with the wall clock, so that only monotonic time counts.
+
+    That time goes on while the proxy is stopped. After the host's own restart, a grace begins again.
+    """
+    offset, earlier = order.began.offset, order.watched.offset
+    if earlier is None or abs(offset - earlier) < _LEAST_STEP:
+        return earlier or offset, order.lasting
+    return offset, [
+        each if each.is_overdue else each._replace(since=each.since + offset - earlier)
+        for each in order.lasting
+    ]
+
+
+def _aged(tick: Tick, before: Lasting | None, grace: float, began: float, ended: float) -> Gap:
     """The grace runs from the end of one round to the start of another, so no slow round can shorten it."""
-    if before is None:
-        return Gap(tick.number, tick.status.value, tick.key, now, False)
-    since = min(before.since, now)  # the clock may have been set back
-    is_overdue = before.is_overdue or order.started_at - since >= order.watched.grace
+    since = min(before.since, ended) if before else ended
+    is_overdue = before is not None and (before.is_overdue or began - since >= grace)
     return Gap(tick.number, tick.status.value, tick.key, since, is_overdue)
 
 

@@ -82,8 +82,6 @@ def from_census(census: Census, number: int, filling: Filling) -> Inspection:
     except NoVerdict as error:
         return found._replace(not_filled=str(error))
     why = plan.left.get(number) or refusal(census, plan, filling)
-    if plan.backfills:
-        why = why or census.open_doubt
     return found._replace(backfill=next(iter(plan.backfills), None), not_filled=why and str(why))
 
 

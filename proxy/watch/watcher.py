@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Container, Sequence
+from contextlib import suppress
 from functools import partial
 
 import structlog
@@ -19,8 +20,10 @@ from proxy.delivery.failures import NoVerdict
 from proxy.delivery.handover import Handover
 from proxy.delivery.policy import Policy
 from proxy.delivery.readback import emptied_in, secrets_in
-from proxy.duckbrain.reads import Reads
+from proxy.duckbrain.reads import ReadFailed, Reads
+from proxy.duckbrain.replies import Reply
 from proxy.duckbrain.write import Write, well_formed
+from proxy.reconcile.moments import Moment
 from proxy.reconcile.project import Filling
 from proxy.watch import child
 from proxy.watch.filler import WAIT_FOR_BACKFILL, Filler, HasLoss
@@ -35,6 +38,8 @@ from proxy.watch.tally import Tally
 log = structlog.get_logger()
 
 _CENSUSES_AT_ONCE = 2
+_RETRY = 60
+_LONGEST_READ = 900
 
 
 class Watcher:
@@ -61,7 +66,8 @@ class Watcher:
         self._metrics = metrics
         self._slots = slots
         self._filling = Filling(max_body=policy.max_body)
-        self._get = partial(
+        self._link = courier.link
+        self._get_aside = partial(
             courier.link.get_aside, outbox.sealer.identify(watch.credential), watch.credential
         )
         handover = Handover.within_driver(outbox, courier, policy)
@@ -80,8 +86,16 @@ class Watcher:
 
     async def run(self) -> None:
         while True:
-            await self.round()
-            await asyncio.sleep(self.watch.interval)
+            # Sooner after a blind round, so that it is soon known whether that lasts, and when it ends.
+            blind_rounds = (await self.round()).blind_rounds
+            await asyncio.sleep(min(self.watch.interval, _RETRY * blind_rounds or self.watch.interval))
+
+    async def _get(self, target: str, max_bytes: int) -> Reply:
+        """Callers go first under the rate limit, and must not keep the watch from looking unnoticed."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LONGEST_READ):
+                return await self._get_aside(target, max_bytes)
+        raise ReadFailed(f"a read got no turn and no answer within {_LONGEST_READ // 60} minutes")
 
     async def round(self) -> Watched:
         """Never raises: whatever goes wrong is this round's lack of a verdict."""
@@ -93,19 +107,23 @@ class Watcher:
             except Exception as error:
                 log.exception("watch.failed", **self.watch.about)
                 await self._note_no_verdict(f"the round failed ({type(error).__name__}); see the proxy's log")
+            # A pause is the operator's own way to keep the proxy from looking.
+            count = self._watched.blind_rounds + (not self._link.paused) if self._watched.unseen else 0
+            if count != self._watched.blind_rounds:
+                await self._keep(self._watched._replace(blind_rounds=count), Edits.keep_watched)
             return self._watched
 
     async def inspect(self, tick: int) -> Inspection:
         """From a census of its own, which changes nothing that the watch keeps."""
         # One at a time, so that a reader's requests never queue up in front of the rounds.
         async with self._inspecting, self._slots:
-            order = Order(self._watched, [], time.time(), self._filling)
+            order = Order(self._watched, [], Moment.now(), self._filling)
             return await child.inspect(child.Inquiry(await self._job(order), tick), self._get)
 
     async def backfill(self, tick: int, digest: str) -> Result:
         """Write the backfill that an inspection gave, if it still would. Raises `NoVerdict` if not."""
         async with self._in_round:
-            started_at, found = time.time(), await self.inspect(tick)
+            began, found = Moment.now(), await self.inspect(tick)
             if why := found.no_verdict or found.not_filled:
                 raise NoVerdict(why)
             if found.backfill is None:
@@ -113,7 +131,7 @@ class Watcher:
             if found.digest != digest:
                 raise NoVerdict("its backfill has changed since it was shown")
             planned = Planned(tick, found.backfill.key, found.backfill.body, found.backfill.rivals)
-            return await self._filler.write(planned, started_at)
+            return await self._filler.write(planned, began)
 
     async def _job(self, order: Order) -> child.Job:
         watch, found = self.watch, await self._finder.roots_for(self.watch)
@@ -127,8 +145,8 @@ class Watcher:
             self._keep_tally(self.tally, self._watched)
 
     async def _round(self) -> None:
-        started_at = time.time()
-        tried, stopped_by = await self._filler.fill(await self._census(), started_at=started_at)
+        began = Moment.now()
+        tried, stopped_by = await self._filler.fill(await self._census(), began=began)
         if stopped_by != self._watched.not_filled:
             await self._keep(self._watched._replace(not_filled=stopped_by), Edits.keep_watched)
         if tried:  # or a gap that has been filled would be shown until the next round
@@ -138,7 +156,7 @@ class Watcher:
         filler = self._filler
         async with self._slots:
             order = Order(
-                self._watched, self.lasting, time.time(), self._filling, filler.plans, tuple(filler.failed)
+                self._watched, self.lasting, Moment.now(), self._filling, filler.plans, tuple(filler.failed)
             )
             self._meanwhile = meanwhile = list[Entry]()
             try:

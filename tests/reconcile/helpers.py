@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from contextlib import asynccontextmanager
+from datetime import UTC, datetime
 
 import pytest
 from aiohttp import web
@@ -24,6 +25,10 @@ def event(tick, detail=None, **more):
         "tick_number": tick,
         **more,
     }
+
+
+def running(tick):
+    return event(tick, timestamp=datetime.now(UTC).isoformat())
 
 
 def run_id(day):

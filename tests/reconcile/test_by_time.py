@@ -79,7 +79,7 @@ async def test_a_steady_beat_that_fits_two_zones_gets_no_verdict_until_the_zone_
 
 async def test_a_template_fills_the_gaps_once_and_a_backfill_counts_for_no_other_tick(operator, brain):
     now = (datetime.now(UTC) - START) / timedelta(hours=1)
-    operator.ledger(row(1, 0), row(2, 24), row(3, now))
+    operator.ledger(row(1, 0), row(2, 24), row(3, now), ticks_total=4)
     rewrite(brain, 0)
     flags = (*BY_TIME, "--key-template", f"{STATUS}/{{tick}}")
 

@@ -6,7 +6,7 @@ import pytest
 
 from proxy.testing import Fault
 from tests.harness import ROOT
-from tests.reconcile.helpers import both, copies, narrate, post_of, simple_server, statuses, ticks_of
+from tests.reconcile.helpers import both, copies, narrate, post_of, running, simple_server, statuses, ticks_of
 
 CHAIN = "/project/h3/tick/{}/chain"
 WRONG = {4: "/project/h3/tick/4/chain.bak", 5: "/project/h3/tick/5/summary"}
@@ -70,7 +70,7 @@ async def test_the_scripts_own_test_passes_with_only_the_listing_and_the_post(op
 
 @both
 async def test_tick_414_fills_the_three_true_gaps_and_no_other(operator, brain, route):
-    operator.ledger(*range(398, 403), *range(405, 410), *range(411, 415), ticks_total=414)
+    operator.ledger(*range(398, 403), *range(405, 410), *range(411, 414), running(414), ticks_total=414)
     narrate(brain, 399, 402, 406, 407, 408, 410, 411, 412, 413)
     narrate(brain, 398, 401, family="/project/h3/tick/{}")
     narrate(brain, 400, 405, family="/project/h3-shim/tick/{}")

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.harness import Caller
-from tests.reconcile.helpers import both, event, narrate, statuses, ticks_of
+from tests.reconcile.helpers import both, event, narrate, running, statuses, ticks_of
 
 
 @pytest.fixture
@@ -49,17 +49,8 @@ async def test_each_tick_gets_the_first_status_that_fits(operator, brain, delete
     }
 
 
-@pytest.mark.parametrize(
-    ("ticks_total", "status"), [(None, "missing"), (1, "in_flight"), (2, "in_flight"), (3, "missing")]
-)
-async def test_the_last_tick_is_in_flight_until_the_header_has_passed_it(operator, ticks_total, status):
-    operator.ledger(1, 2, ticks_total=ticks_total)
-
-    assert statuses(await operator.run("reconcile"))[2] == status
-
-
 async def test_deleted_and_in_flight_ticks_are_written_only_when_named(operator, brain, delete):
-    operator.ledger(1, 2, 3, ticks_total=3)
+    operator.ledger(1, 2, running(3))
     await delete(narrate(brain, 1, 2)[1])
 
     assert ((await operator.apply())["verdict"], brain.posts) == ("VERIFIED", [])
@@ -193,7 +184,7 @@ async def test_a_ledger_without_any_board_event_verifies_nothing(operator, brain
 
 
 async def test_a_header_that_cannot_be_read_does_not_excuse_the_last_tick_silently(operator, brain):
-    operator.ledger(1, 2)
+    operator.ledger(1, {"tick_number": 2})
     narrate(brain, 1)
     operator.events.with_name("board.jsonl").write_text('{"namespace": "h3", "ticks_total": 9, "goal": "to')
 

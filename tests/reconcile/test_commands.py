@@ -55,7 +55,7 @@ async def test_the_scripts_ledger_is_used_where_it_exists(operator, brain, tmp_p
 
 
 async def test_repo_finds_the_ledger_and_its_header(operator, brain, tmp_path):
-    operator.ledger(1, ticks_total=1)
+    operator.ledger({"tick_number": 1}, ticks_total=1)
     (tmp_path / ".coding-hermes").mkdir()
     operator.events.parent.rename(tmp_path / ".coding-hermes" / "board")
 

@@ -64,14 +64,22 @@ async def test_a_family_that_only_the_ledger_names_is_shown_and_blocks(operator,
     ]
 
 
-async def test_an_explicit_template_is_the_operators_word(operator, brain):
-    operator.ledger(*TICKS)
-    narrate(brain, *TICKS, family="/ticks/{}")
+@pytest.mark.parametrize("way_out", [("--accept", "/ticks/{tick}"), ("--ignore-prefix", "/ticks/")])
+async def test_a_template_is_no_evidence_that_the_narrations_are_nowhere_else(operator, brain, way_out):
+    operator.ledger(*range(1, 21), ticks_total=21)
+    narrate(brain, *range(1, 15))
+    narrate(brain, *range(15, 21), family="/ticks/{}")
 
-    report = await operator.apply("--key-template", "/mine/{tick}")
+    report = await operator.apply("--key-template", "/tick/{tick}", status=3)
+    assert (report["verdict"], family(report, "/ticks/{tick}")["covers"], brain.posts) == (
+        "UNVERIFIED",
+        6,
+        [],
+    )
+    assert shlex.join(way_out) in report["reason"]
 
-    assert len(report["backfilled"]) == 10
-    assert "/ticks/{tick} does not count, but has records of 10 of 10 ticks" in report["warnings"][0]
+    report = await operator.apply("--key-template", "/tick/{tick}", *way_out)
+    assert (report["verdict"], len(brain.posts)) == ("VERIFIED", 0 if "--accept" in way_out else 6)
 
 
 @pytest.mark.parametrize("keys", ["/project/h3-shim/tick/{}", "/shim/{}"])

@@ -4,13 +4,15 @@ import asyncio
 import json
 from contextlib import aclosing, asynccontextmanager
 
+import pytest
+
 from outbox.store import open_outbox
 from proxy.delivery.driver import drive
 from proxy.delivery.policy import Policy
 from proxy.duckbrain.address import parse_address
 from proxy.duckbrain.client import Client
 from proxy.testing import Fault, StandIn
-from tests.reconcile.helpers import copies, entries, event, narrate, ticks_of
+from tests.reconcile.helpers import copies, entries, event, narrate, post_of, ticks_of
 
 PREFIXED = "/project/h3/tick/{}"
 
@@ -141,3 +143,52 @@ async def test_a_resumed_entry_whose_check_gets_no_reply_is_reported(operator, b
         look.release()
 
     assert "has finished, but could not be read back" in report["failed"][0]["error"]
+
+
+@pytest.mark.parametrize("key", ["/tick/3", PREFIXED.format(3)])
+async def test_a_copy_that_lands_with_the_backfill_stops_the_run_and_is_reported(operator, brain, route, key):
+    operator.ledger(1, 2, 3, 4)
+    narrate(brain, 1)
+    held = brain.inject(Fault.hold(), on=post_of("/tick/3"))
+    applying = asyncio.create_task(operator.apply(status=1))
+    await held.reached.wait()
+    other = brain.seed("h3", key, "another user's")
+    held.release()
+
+    report = await applying
+
+    assert (report["verdict"], len(brain.posts)) == ("FAILED", 2)
+    assert report["reason"] == "tick 3 was narrated twice, which stopped the run with 1 gap in 4 ticks"
+    assert (ticks_of(report, "backfilled"), ticks_of(report, "failed")) == ([2, 3], [3, 4])
+    assert f"beside {other['id']} under {key}" in report["failed"][0]["error"]
+
+
+async def test_a_run_gives_way_to_one_with_another_outbox(operator, brain):
+    operator.ledger(1, 2, 3)
+    narrate(brain, 1)
+    held = brain.inject(Fault.hold(), on=listing_of(PREFIXED.format(2)))
+    slower = asyncio.create_task(operator.apply(status=1))
+    await held.reached.wait()
+    brain.seed("h3", "/tick/2", "[backfill] Tick 2 of h3, rebuilt from the ledger.")
+    held.release()
+
+    [failed] = (await slower)["failed"]
+
+    assert (failed["error"], brain.posts) == (
+        "not tried: another run has just backfilled tick 2; let it finish",
+        [],
+    )
+
+
+async def test_a_backfill_that_cannot_be_looked_at_afterwards_is_not_verified(operator, brain):
+    operator.ledger(1, 2)
+    narrate(brain, 1)
+    brain.inject(
+        Fault.reply(500, {"error": "no"}),
+        on=lambda seen: brain.posts and listing_of(PREFIXED.format(2))(seen),
+    )
+
+    report = await operator.apply(status=1)
+
+    assert (report["verdict"], ticks_of(report, "backfilled")) == ("UNVERIFIED", [2])
+    assert "could not be checked for a second record" in report["failed"][0]["error"]

@@ -1,8 +1,10 @@
 """Run ids as ticks."""
 
+import time
+
 import pytest
 
-from tests.reconcile.helpers import copies, narrate, run, run_id, statuses, ticks_of
+from tests.reconcile.helpers import copies, event, narrate, run, run_id, statuses, ticks_of
 
 RUNS = ("--key-template", "/tick/{run}")
 
@@ -69,7 +71,7 @@ async def test_a_number_that_stands_still_hides_no_run(operator, brain):
 
 
 async def test_the_last_run_is_the_one_in_flight(operator, brain):
-    operator.ledger(1, run(1), run(2), ticks_total=1)
+    operator.ledger(1, run(1), run(2, timestamp=time.time()))
     brain.seed("h3", "/other", "text")
 
     assert list(statuses(await operator.run("reconcile", *RUNS)).values()) == [
@@ -81,7 +83,7 @@ async def test_the_last_run_is_the_one_in_flight(operator, brain):
 
 
 async def test_where_the_number_stands_still_the_last_run_is_in_flight_and_not_the_first(operator, brain):
-    operator.ledger(*(run(day, tick_number=5) for day in (1, 2, 3)), ticks_total=5)
+    operator.ledger(*(run(day, tick_number=5, timestamp=time.time()) for day in (1, 2, 3)), ticks_total=5)
     narrate(brain, run_id(2))
 
     assert list(statuses(await operator.apply(*RUNS)).values()) == ["missing", "present", "in_flight"]
@@ -103,3 +105,31 @@ async def test_a_run_is_recorded_by_its_id(operator, brain):
         await operator.run("record", run_id(1), *RUNS, input="text")
 
     assert copies(brain) == {f"/tick/{run_id(1)}": 1}
+
+
+@pytest.mark.parametrize("suffix", ["-nudge1", "-2", "_retry", ".b", "Z", "+1"])
+async def test_a_run_id_with_a_suffix_is_a_run_id(operator, brain, suffix):
+    ids = [run_id(1), run_id(2) + suffix, run_id(3) + suffix, run_id(4) + suffix]
+    operator.ledger(*(event(tick, {"tick_id": each}) for tick, each in enumerate(ids, start=1)))
+    narrate(brain, *ids[:2], run_id(3))
+
+    report = await operator.apply(*RUNS)
+
+    assert statuses(report) == {1: "present", 2: "present", 3: "present", 4: "missing"}
+    assert [each["key"] for each in report["backfilled"]] == [f"/tick/{ids[3]}"]
+
+
+@pytest.mark.parametrize(
+    ("numbers", "gaps"), [((1, 2), [1]), ((1, 1), []), ((1, None), []), ((None, None), [])]
+)
+async def test_a_run_that_was_started_again_is_one_tick_unless_it_has_a_number_of_its_own(
+    operator, brain, numbers, gaps
+):
+    ids = [run_id(1), f"{run_id(1)}-nudge1"]
+    operator.ledger(*(event(tick, {"tick_id": each}) for tick, each in zip(numbers, ids, strict=True)))
+    narrate(brain, ids[1])
+
+    report = await operator.run("reconcile", *RUNS)
+
+    assert (ticks_of(report, "planned"), len(report["present_ticks"])) == (gaps, 1)
+    assert [each["family"] for each in report["key_families"]] == ["/tick/{run}"]

@@ -1,6 +1,7 @@
 """What the watch writes, and above all what it does not."""
 
 import asyncio
+import time
 from functools import partial
 
 import pytest
@@ -157,10 +158,42 @@ async def test_nothing_is_written_beside_another_family(h3):
     assert h3.posted == []
 
 
-async def test_an_explicit_template_is_warned_of_once_and_followed(h3, logged):
-    await (await h3.start(backfill=True, template="/mine/{tick}")).rounds(2)
+async def test_a_project_that_moves_to_other_keys_gets_no_backfill_from_its_first_tick_there(h3, logged):
+    await h3.start(backfill=True, template="/tick/{tick}")
+    for tick in (3, 4, 5):
+        h3.append(tick)
+        h3.brain.seed("h3", f"/ticks/{tick}", "the real one")
+        watched = await h3.rounds(2)
+        assert "--accept '/ticks/{tick}'" in (watched.no_verdict or watched.not_filled)
 
-    assert (len(logged("watch.keys_in_doubt")), h3.posted) == (1, ["/mine/1", "/mine/2"])
+    assert (h3.posted, watched.is_blind, len(logged("watch.keys_in_doubt"))) == ([], True, 1)
+
+
+async def test_a_copy_that_lands_with_a_backfill_ends_the_round_and_is_logged(h3, logged):
+    h3.append(3, 4)
+    await (await h3.start(backfill=True)).rounds()
+    held = h3.brain.inject(Fault.hold(), on="post")
+    running = asyncio.create_task(h3.rounds())
+    await held.reached.wait()
+    h3.brain.seed("h3", "/tick/3", "another user's")
+    held.release()
+
+    assert "another writer narrated tick 3" in (await running).not_filled
+    assert (h3.posted, len(logged("watch.backfill_failed"))) == (["/tick/3"], 1)
+
+
+async def test_a_clock_that_is_set_back_in_mid_round_hides_no_narration(h3, monkeypatch):
+    h3.append(3)
+    await (await h3.start(backfill=True)).rounds()
+
+    async def narrate_and_delete():
+        monkeypatch.setattr(time, "time", lambda now=time.time: now() - LONG)
+        written = await h3.rig.post("/tick/3")
+        await h3.rig.request("DELETE", f"/api/memories/{written.json['id']}?namespace=h3")
+
+    await in_mid_round(h3, narrate_and_delete)
+
+    assert h3.posted == ["/tick/3"]
 
 
 @pytest.mark.parametrize("when", ["before the round", "in mid-round"])
@@ -186,7 +219,7 @@ async def test_a_narration_refused_after_a_key_rotation_is_not_rebuilt_and_a_str
     )
 
 
-async def test_keys_that_only_warn_an_operator_hold_the_watch_back(h3):
+async def test_scattered_gaps_that_another_family_has_are_not_filled(h3):
     h3.narrated(4, 5, 7, 8)
     h3.append(3, 6, 9)
     for tick in (3, 6, 9):
@@ -197,4 +230,4 @@ async def test_keys_that_only_warn_an_operator_hold_the_watch_back(h3):
 
     assert (h3.posted, watched.overdue) == ([], 3)
     assert "--accept '/notes/{tick}'" in watched.not_filled
-    assert "does not count" in (await h3.rig.proxy.watchers.by_name["h3"].inspect(3)).not_filled
+    assert "may hold its narration" in (await h3.rig.proxy.watchers.by_name["h3"].inspect(3)).not_filled

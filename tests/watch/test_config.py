@@ -58,6 +58,13 @@ def test_a_table_outranks_the_top_of_the_file_and_the_defaults(serve, tmp_path):
     assert "key-of-b" not in repr(b)
 
 
+def test_an_interval_of_0_turns_one_watch_off_and_leaves_it_its_keys(serve):
+    off = '[[project]]\nnamespace = "a"\nname = "off"\nkey_template = "/off/{tick}"\ninterval = 0\n'
+    [watch] = serve(f'{off}[[project]]\nnamespace = "a"').watches
+
+    assert (watch.project.name, watch.project.key_policy().is_foreign("/off/1")) == ("a", True)
+
+
 def test_a_flag_outranks_a_table(serve):
     [watch] = serve('[[project]]\nnamespace = "a"\ngrace = 5', "--grace", "7").watches
 
@@ -70,7 +77,7 @@ def test_a_flag_outranks_a_table(serve):
         ('wrong_key = "deny"', "'warn', 'refuse', 'allow'"),
         ("wrong_key = 1", "'warn', 'refuse', 'allow'"),
         ('backfill = "yes"', "true or false"),
-        ("interval = 0", "out of range"),
+        ("grace = 0", "out of range"),
         ('api_key_file = "absent"', "cannot read the key file"),
     ],
 )

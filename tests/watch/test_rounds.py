@@ -3,7 +3,9 @@
 import asyncio
 import json
 import os
+import time
 from datetime import UTC, datetime
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -74,14 +76,15 @@ async def test_a_project_that_leaves_the_config_is_forgotten(h3):
     assert await h3.rig.outbox.read(Queries.watched) == []
 
 
-async def test_no_verdict_is_a_warning_that_is_logged_once_and_keeps_the_last_census(h3, logged):
+async def test_no_verdict_is_logged_once_and_keeps_the_last_census(h3, logged):
     h3.append(3)
     await h3.start(grace=LONG)
     first = await h3.rounds()
     away = h3.ledger.rename(h3.ledger.with_name("away"))
-    await h3.rounds(2)
-
+    await h3.rounds()
     said = status(h3)
+    await h3.rounds()
+
     assert (said.exit_code, len(logged("watch.no_verdict")), h3.metric("watch_has_verdict")) == (0, 1, 0)
     assert "Warning: the watch of h3 has no verdict: cannot read the ledger" in said.stdout
     assert json.loads(status(h3, "--json").stdout)["projects"][0]["verdict"] == "UNVERIFIED"
@@ -228,6 +231,7 @@ async def test_a_census_that_is_older_than_the_write_does_not_open_the_gap_again
 async def test_so_does_the_gap_of_a_run_and_one_that_goes_by_time(h3, project, key):
     row = {"tick": "h3-2026-10-01-09-30-00", "timestamp": datetime.now(UTC).isoformat()}
     h3.ledger.write_text(json.dumps(row))
+    os.utime(h3.ledger, (1, 1))  # or the run would be in flight
     assert (await (await h3.start(project=project)).rounds()).gaps == 1
 
     await h3.rig.post(key)
@@ -241,3 +245,71 @@ async def test_a_namespace_that_was_emptied_through_the_proxy_has_a_verdict(h3):
         await h3.rig.request("DELETE", f"/api/memories/{record['id']}?namespace=h3")
 
     assert (await h3.rounds()).statuses == (("deleted", 2),)
+
+
+@pytest.mark.parametrize("flaw", ["no key", "a torn line", "runs without a number"])
+async def test_a_watch_that_stays_unable_to_look_is_blind_until_it_is_mended(h3, flaw):
+    whole = h3.ledger.read_text()
+    h3.brain.api_keys = ["needed"] if flaw == "no key" else None
+    rest = {"a torn line": '{"tick_nu', "runs without a number": '{"tick": "h3-2026-10-01-09-30-00"}'}
+    h3.ledger.write_text(whole + rest.get(flaw, ""))
+
+    assert not (await (await h3.start()).rounds()).is_blind
+    await (await h3.start()).rounds()
+    [watched] = await h3.rig.outbox.read(Queries.watched)
+    assert watched.is_blind
+
+    h3.brain.api_keys = None
+    h3.ledger.write_text(whole)
+    assert not (await h3.rounds()).is_blind
+
+
+async def test_a_pause_makes_no_watch_blind(h3):
+    await h3.start()
+    h3.rig.proxy.driver.courier.link.set_paused(True)
+
+    watched = await h3.rounds(3)
+
+    assert ("paused" in watched.no_verdict, watched.is_blind) == (True, False)
+
+
+async def test_a_blind_round_is_repeated_long_before_its_interval(h3, monkeypatch):
+    h3.ledger.unlink()
+    watcher, pauses = (await h3.start(interval=150)).rig.proxy.watchers.by_name["h3"], []
+
+    async def sleep(seconds):
+        pauses.append(seconds)
+        if len(pauses) == 3:
+            raise EOFError
+
+    monkeypatch.setattr("proxy.watch.watcher.asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
+    with pytest.raises(EOFError):
+        await watcher.run()
+
+    assert pauses == [60, 120, 150]
+
+
+async def test_a_census_that_never_gets_its_turn_has_no_verdict(h3, monkeypatch):
+    await h3.start()
+    monkeypatch.setattr("proxy.watch.watcher._LONGEST_READ", 1)
+    held = h3.brain.inject(Fault.hold(), on="read", times=None)
+
+    assert "a read got no turn and no answer" in (await h3.rounds()).no_verdict
+    held.release()
+
+
+@pytest.mark.parametrize("restarts", [False, True], ids=["running", "across a restart"])
+@pytest.mark.parametrize("step", [-24 * LONG, -LONG / 2, 24 * LONG])
+async def test_a_step_of_the_wall_clock_neither_uses_up_a_grace_nor_prolongs_it(
+    h3, virtual_clock, monkeypatch, step, restarts
+):
+    h3.append(3)
+    await (await h3.start(grace=LONG)).rounds()
+    virtual_clock.leap(LONG - 60)
+    monkeypatch.setattr(time, "time", lambda now=time.time: now() + step)
+    if restarts:
+        await h3.start(grace=LONG)
+
+    assert (await h3.rounds()).overdue == 0
+    virtual_clock.leap(60)
+    assert (await h3.rounds()).overdue == 1
