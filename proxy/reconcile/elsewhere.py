@@ -48,16 +48,16 @@ def find_elsewhere(
             keys.append(key)
 
     found = dict(_by_name(ledger, sorted(keys), gaps))
-    held = _by_time(project, evidence, keys) | Shapes(keys).families(ledger.run_ids)
+    held = _by_time(project, evidence, policy, keys) | Shapes(keys).families(ledger.run_ids)
     # What stands below a tick's key, such as /tick/4/summary, is a narration only if that is a habit.
     held |= {family: ticks for family, ticks in below.items() if len(ticks - narrated) >= FEWEST}
     is_own, last = _own_families(project, ledger, policy), max(narrated, default=0)
+    held = {family: numbers for family, numbers in held.items() if not gaps.isdisjoint(numbers)}
     # The widest comes last, and so is the one that is named.
-    for family in sorted(held, key=lambda each: (len(held[each]), each)):
-        numbers = held[family]
+    for family, numbers in sorted(held.items(), key=lambda each: (len(each[1]), each[0])):
         # Another project's name may be this one's new name, if its keys begin where the narrations end.
         is_hosts = project.owners and project_named(family.head) == project.namespace
-        if not gaps.isdisjoint(numbers) and (is_own(family) or (0 < last < min(numbers) and not is_hosts)):
+        if is_own(family) or (0 < last < min(numbers) and not is_hosts):
             found |= dict.fromkeys(gaps & _standing_in(family, numbers, ledger, narrated), family)
     return found
 
@@ -99,12 +99,19 @@ def _by_name(ledger: Ledger, keys: Collection[str], gaps: Set[int]) -> Iterator[
                 yield ticks[name], Family(key.partition(name)[0], 0, ANY)
 
 
-def _by_time(project: Project, evidence: Evidence, keys: Collection[str]) -> dict[Family, set[int]]:
-    """Keys that say "tick" and go on with a date or an id, with the ticks in which they were written."""
+def _by_time(
+    project: Project, evidence: Evidence, policy: KeyPolicy, keys: Collection[str]
+) -> dict[Family, set[int]]:
+    """Keys with a date or an id that the ledger lacks, and the ticks in which they were written.
+
+    Only those that say "tick" or begin like the project's runs: any work leaves records of its time.
+    """
+    of_runs = tuple(family.head for family in policy.accepted if family.is_run)
     written = [
         (at, family)
         for key in keys
-        if says_tick(family := Family(stem(key), 0, ANY)) and family.head != key
+        if key.startswith(of_runs) or "tick" in key.lower()
+        if (family := Family(stem(key), 0, ANY)).head != key
         for record in evidence.served.live.get(key, ())
         if (at := record.time)
     ]

@@ -104,8 +104,12 @@ def is_bootstrap(row: Row) -> bool:
     return is_tick_zero or str(row.get("event_type")).startswith("board_")
 
 
+def stated_time(row: Row) -> object:
+    return row.get("timestamp") or row.get("ts")
+
+
 def time_of(row: Row) -> datetime | None:
-    return as_time(row.get("timestamp") or row.get("ts"))
+    return as_time(stated_time(row))
 
 
 def as_time(value: object) -> datetime | None:

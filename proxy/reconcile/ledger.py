@@ -105,7 +105,9 @@ class Ledger:
         if self.changed_at and abs(now - self.changed_at) > LONGEST_TICK:
             return None
         if not (ages := [_ages(at, now, zone) for at in self.times(tick)]):
-            return tick if self.header else None
+            # A time that cannot be read, such as 01/02/2026, leaves only the file's.
+            is_dated = self.changed_at and any(map(events.stated_time, self.events(tick)))
+            return tick if self.header or is_dated else None
         # The file's own time vouches for an event that is dated ahead.
         earliest = -math.inf if self.changed_at else -LONGEST_TICK
         return tick if any(least <= LONGEST_TICK and most >= earliest for least, most in ages) else None

@@ -95,11 +95,15 @@ def test_a_narration_that_was_deleted_under_the_new_keys_is_not_rebuilt():
 
 @pytest.mark.parametrize(
     ("name", "key"),
-    [(lambda tick: f"run_{tick:04}b", "/runs/run_0012b"), (run_id, f"/runs/{run_id(12)}-nudge1")],
-    ids=["an id of another shape", "a suffix that the ledger lacks"],
+    [
+        (lambda tick: f"run_{tick:04}b", {"/runs/run_0012b": {}}),
+        (run_id, {f"/runs/{run_id(12)}-nudge1": {}}),
+        (lambda _: None, {f"/runs/{run_id(12)}": {"timestamp": noon(12)}}),
+    ],
+    ids=["an id of another shape", "a suffix that the ledger lacks", "an id that the ledger lacks"],
 )
 def test_a_key_with_the_name_of_the_run_holds_its_tick_back(name, key):
-    held = keys("/runs/{tick}", range(2, 12)) | {key: {}}
+    held = keys("/runs/{tick}", range(2, 12)) | key
 
     assert planned(held, template="/runs/{run}", detail=lambda tick: {"tick_id": name(tick)}) == [1]
 

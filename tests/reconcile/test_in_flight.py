@@ -36,6 +36,8 @@ def ago(hours, *, zoned=True):
         ([ago(-9000)], 2, 0, None, True),
         ([ago(-9000)], 2, 4, None, False),
         ([ago(-48)], 2, -48, None, False),
+        (["01/10/2026 12:00"], None, 0, None, True),
+        (["01/10/2026 12:00"], None, 4, None, False),
         ([None], 2, 0, None, True),
         ([None], 2, 4, None, False),
         ([None], None, 0, None, False),

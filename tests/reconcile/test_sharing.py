@@ -117,7 +117,7 @@ async def test_a_fleet_ends_with_one_table_and_its_namespace_is_listed_once(
     whole = [
         seen.path
         for seen in brain.requests
-        if "prefix" not in seen.query and seen.query.get("limit", "1") != "1"
+        if "prefix" not in seen.query and int(seen.query.get("limit", 1)) > 10**6
     ]
     # The second project looks for a loss of what the first has just written.
     assert whole == ["/api/keys/flat", "/api/memories", *["/api/memories"] * ("--apply" in command)]
