@@ -33,7 +33,7 @@ class Arrivals(Topic):
     def record_ids(self, namespace: str, limit: int) -> list[int]:
         """The rows of `records` that DuckBrain is thought to have a line for, from the oldest on."""
         sql = """SELECT id FROM records WHERE namespace = ? AND restored_as IS NULL
-            AND coalesce(verdict, 'returned') = 'returned' AND deleted_by IS NOT 'namespace'
+            AND coalesce(verdict, 'returned') IN ('returned', 'stale') AND deleted_by IS NOT 'namespace'
             AND stored_at > (SELECT coalesce(max(stored_at), -1e308) FROM records
                 WHERE namespace = ?1 AND deleted_by = 'namespace')
             ORDER BY stored_at LIMIT ?"""

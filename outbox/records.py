@@ -19,6 +19,8 @@ from outbox.states import OPEN
 STANDING = "deleted_at IS NULL AND restored_as IS NULL AND verdict IS NOT 'written_off'"
 _MISSING = "verdict IN ('lost', 'unclear')"
 _ROWS_AT_ONCE = 100
+# In an entry's history: a person wants its late copy to stay on top.
+_KEEP_LATE = "keep_late"
 
 
 class Verdict(StrEnum):
@@ -26,6 +28,8 @@ class Verdict(StrEnum):
     UNCLEAR = "unclear"
     # It was deleted, and is served again.
     RETURNED = "returned"
+    # It is its key's last write, and an earlier one has landed on top of it.
+    STALE = "stale"
     WRITTEN_OFF = "written_off"
 
 
@@ -162,7 +166,7 @@ class Records(Topic):
 
     def amiss(self, namespace: str) -> list[Expected]:
         return self._records(
-            "WHERE verdict IN ('lost', 'unclear', 'returned') AND namespace = ?", [namespace]
+            "WHERE verdict IN ('lost', 'unclear', 'returned', 'stale') AND namespace = ?", [namespace]
         )
 
     def has_missing(self, namespace: str) -> bool:
@@ -232,6 +236,22 @@ class Records(Topic):
                 AND state NOT IN ('rejected', 'discarded')), 9e18)""",
             record._asdict(),
         )
+
+    def given_up(self, namespace: str) -> dict[str, list[Entry]]:
+        """By key, the finished POSTs and PUTs with a send that was given up, unless that is accepted."""
+        entries = self._entries(
+            """entries WHERE id IN (
+                SELECT entry_id FROM history INDEXED BY history_of_given_up
+                WHERE action = 'miss' OR action = 'force' OR action = 'discard')
+            AND +namespace = ? AND operation != 'remove' AND first_sent_at IS NOT NULL
+            AND +state IN ('confirmed', 'rejected', 'discarded')
+            AND NOT EXISTS (SELECT 1 FROM history WHERE entry_id = entries.id AND action = ?)""",
+            [namespace, _KEEP_LATE],
+        )
+        by_key: dict[str, list[Entry]] = {}
+        for entry in entries:
+            by_key.setdefault(entry.key, []).append(entry)
+        return by_key
 
     def open_removals(self, namespace: str) -> OpenRemovals:
         """A rejected change is none: a read showed its record untouched, or else it would be parked."""
@@ -348,6 +368,7 @@ class Records(Topic):
         """
         still = {
             None: "1",
+            Verdict.STALE: "1",
             Verdict.RETURNED: "(deleted_at IS NOT NULL OR restored_as IS NOT NULL)",
             Verdict.LOST: "deleted_at IS NULL AND restored_as IS NULL" if is_named else STANDING,
         }
@@ -415,9 +436,14 @@ class Records(Topic):
 
 
 def accept(edits: Edits, record: Expected, *, at: float) -> bool:
-    """A person accepts that the record is gone, or that it is back. False if nothing is amiss with it."""
+    """A person accepts what is amiss with the record. False if nothing is."""
     if not record.is_amiss:
         return False
+    if record.verdict == Verdict.STALE:
+        for late in Records(edits).given_up(record.namespace).get(record.key, ()):
+            edits.note(late, _KEEP_LATE, at=at)
+        Records(edits).keep_verdict([record.id], None, "", "")
+        return True
     if record.verdict == Verdict.RETURNED:
         Records(edits).reinstate([record.id])
     else:

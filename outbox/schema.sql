@@ -582,7 +582,8 @@ CREATE TABLE records (
     -- The checks are spelt out, since SQLite would build a table for an IN at each insert.
     deleted_by  TEXT CHECK (deleted_by = 'request' OR deleted_by = 'tombstone' OR deleted_by = 'namespace'),
     -- What is amiss with it, and why: as a code of the judgement's, and in words.
-    verdict     TEXT CHECK (verdict = 'lost' OR verdict = 'unclear' OR verdict = 'returned' OR verdict = 'written_off'),
+    verdict     TEXT CHECK (verdict = 'lost' OR verdict = 'unclear' OR verdict = 'returned' OR verdict = 'stale'
+                    OR verdict = 'written_off'),
     reason      TEXT,
     cause       TEXT,
     -- When it was last put back into the store.
@@ -654,6 +655,9 @@ END;
 CREATE TRIGGER record_rewritten AFTER INSERT ON records WHEN new.entry_id IS NOT NULL
     AND EXISTS (SELECT 1 FROM records WHERE rewrite_id = new.entry_id)
 BEGIN
+    -- A value that is put back on top of a late one is a record of its own, and stands in for none.
+    UPDATE records SET rewrite_id = NULL, verdict = NULL, reason = NULL, cause = NULL
+    WHERE rewrite_id = new.entry_id AND verdict = 'stale';
     UPDATE records SET (first_id, first_at, tick_keys) = (
         SELECT coalesce(first_id, memory_id), coalesce(first_at, stored_at), tick_keys
         FROM records WHERE rewrite_id = new.entry_id)
@@ -678,4 +682,7 @@ CREATE VIEW named (entry_id, code, subject) AS
 SELECT entry_id, code, subject FROM troubles
 UNION ALL
 SELECT entry_id, 'records_' || verdict, namespace FROM records
-WHERE verdict IN ('lost', 'unclear', 'returned') AND entry_id IS NOT NULL;
+WHERE verdict IN ('lost', 'unclear', 'returned', 'stale') AND entry_id IS NOT NULL;
+
+-- The entries with a send that was given up, and may land all the same.
+CREATE INDEX history_of_given_up ON history (entry_id) WHERE action = 'miss' OR action = 'force' OR action = 'discard';

@@ -15,7 +15,8 @@ CREATE TABLE records (
     is_spare    INTEGER NOT NULL DEFAULT 0,
     deleted_at  REAL,
     deleted_by  TEXT CHECK (deleted_by = 'request' OR deleted_by = 'tombstone' OR deleted_by = 'namespace'),
-    verdict     TEXT CHECK (verdict = 'lost' OR verdict = 'unclear' OR verdict = 'returned' OR verdict = 'written_off'),
+    verdict     TEXT CHECK (verdict = 'lost' OR verdict = 'unclear' OR verdict = 'returned' OR verdict = 'stale'
+                    OR verdict = 'written_off'),
     reason      TEXT,
     cause       TEXT,
     restored_at REAL,
@@ -81,6 +82,9 @@ END;
 CREATE TRIGGER record_rewritten AFTER INSERT ON records WHEN new.entry_id IS NOT NULL
     AND EXISTS (SELECT 1 FROM records WHERE rewrite_id = new.entry_id)
 BEGIN
+    -- A value that is put back on top of a late one is a record of its own, and stands in for none.
+    UPDATE records SET rewrite_id = NULL, verdict = NULL, reason = NULL, cause = NULL
+    WHERE rewrite_id = new.entry_id AND verdict = 'stale';
     UPDATE records SET (first_id, first_at, tick_keys) = (
         SELECT coalesce(first_id, memory_id), coalesce(first_at, stored_at), tick_keys
         FROM records WHERE rewrite_id = new.entry_id)
@@ -103,7 +107,7 @@ CREATE VIEW named (entry_id, code, subject) AS
 SELECT entry_id, code, subject FROM troubles
 UNION ALL
 SELECT entry_id, 'records_' || verdict, namespace FROM records
-WHERE verdict IN ('lost', 'unclear', 'returned') AND entry_id IS NOT NULL;
+WHERE verdict IN ('lost', 'unclear', 'returned', 'stale') AND entry_id IS NOT NULL;
 
 INSERT OR IGNORE INTO records (namespace, memory_id, key, stored_at, known_at, entry_id, tick_keys)
 SELECT namespace, memory_id, key, coalesce(stored_at, updated_at), updated_at, id, iif(origin = 'backfill', '[]', NULL)
@@ -225,3 +229,6 @@ DROP TABLE earlier_checks;
 
 DROP TABLE replays;
 ALTER TABLE credits ADD COLUMN is_waiting INTEGER NOT NULL DEFAULT 0;
+
+-- The entries with a send that was given up, and may land all the same.
+CREATE INDEX history_of_given_up ON history (entry_id) WHERE action = 'miss' OR action = 'force' OR action = 'discard';

@@ -17,6 +17,7 @@ from proxy.recovery.survey import Finding, Remedy, Survey
 _TITLES = {
     Fate.LOST: "Lost",
     Fate.CAME_BACK: "Deleted, and served again",
+    Fate.STALE: "Overtaken by a write that landed late",
     Fate.UNCLEAR: "Not served, and perhaps not lost",
     Fate.RESTORED: "Restored",
     Fate.WRITTEN_OFF: "Written off",
@@ -114,7 +115,7 @@ class _Advice:
         narrowing: Sequence[str],
     ) -> None:
         self._surveys = outcome.surveys
-        self._amiss = [*found[Fate.LOST], *found[Fate.CAME_BACK]]
+        self._amiss = [each for fate in judge.WRONG for each in found[fate]]
         self._unclear = found[Fate.UNCLEAR]
         self._flags = flags
         self._narrowing = narrowing
@@ -146,7 +147,7 @@ class _Advice:
 
     def _planned(self, remedy: Remedy, what: str) -> Iterator[str]:
         due = [each for each in self._amiss if each.remedy is remedy]
-        lost = sum(each.fate is Fate.LOST for each in due)
+        lost = sum(each.fate is not Fate.CAME_BACK for each in due)
         parts = [
             counted(count, noun) for count, noun in ((lost, "record"), (len(due) - lost, "deletion")) if count
         ]

@@ -1,9 +1,9 @@
 """The conditions of the writes that the proxy makes on its own account.
 
-A *rewrite* posts a lost record again, and must bury no later value. A *backfill* posts a rebuilt narration,
-and must not stand in for a real one that can still be had. Whoever plans such a write has checked that, but
-callers go on writing and deleting. So the outbox's half is checked again in the transaction that sends the
-write, and DuckBrain's half in the look before each send.
+A *rewrite* posts a lost or stale record again, and must bury no later value. A *backfill* posts a rebuilt
+narration, and must not stand in for a real one that can still be had. Whoever plans such a write has checked
+that, but callers go on writing and deleting. So the outbox's half is checked again in the transaction that
+sends the write, and DuckBrain's half in the look before each send.
 """
 
 import json
@@ -11,7 +11,9 @@ import json
 from outbox.entry import Entry
 from outbox.narrations import BACKFILL, Narrations
 from outbox.queries import Queries
-from outbox.records import Expected, Records
+from outbox.records import Expected, Records, Verdict
+from proxy.delivery import late
+from proxy.duckbrain.index import seen_of
 from proxy.duckbrain.lines import has_expired
 from proxy.duckbrain.reads import Look
 
@@ -44,6 +46,10 @@ def check(queries: Queries, lost: Expected | None, look: Look | None = None) -> 
         raise Obsolete("its record has been deleted, restored or written off meanwhile")
     if later := records.unfinished_after(lost):
         raise Obsolete(f"entry {later.id} is a later write to its key, and is {later.state}")
+    if lost.verdict == Verdict.STALE:
+        if look and not _is_still_stale(records, lost, look):
+            raise Obsolete("the write that landed late is no longer on top of it")
+        return
     for record in look.records if look else ():
         if record.id in (lost.memory_id, lost.first_id):
             raise Obsolete("its record is served again")
@@ -53,6 +59,13 @@ def check(queries: Queries, lost: Expected | None, look: Look | None = None) -> 
         is_newer = written_at is None or written_at >= lost.written_at
         if is_newer and look and not has_expired(record.fields, at=look.date):
             raise Obsolete(f"its key has a newer record ({record.id})")
+
+
+def _is_still_stale(records: Records, record: Expected, look: Look) -> bool:
+    given_up = records.given_up(record.namespace).get(record.key)
+    live = {each.id: seen_of(each) for each in look.records if not has_expired(each.fields, at=look.date)}
+    stale = given_up and late.stale_record(records, given_up, live)
+    return bool(stale and stale.id == record.id)
 
 
 def _check_backfill(queries: Queries, entry: Entry) -> None:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from proxy.duckbrain.damage import MANIFEST, partitions
 from proxy.duckbrain.jsonl import Flaw, Row, objects
 from proxy.duckbrain.parquet import compacted
-from proxy.duckbrain.records import time_of
+from proxy.duckbrain.records import Record, time_of
 from proxy.duckbrain.store import StoreError, data_files
 from proxy.duckbrain.write import well_formed
 
@@ -49,6 +49,13 @@ class Seen(NamedTuple):
 
 def likeness(domain: object, content: object) -> int | None:
     return hash((domain, content)) if isinstance(content, str) and isinstance(domain, str) else None
+
+
+def seen_of(record: Record) -> Seen:
+    """Of a record that DuckBrain has served."""
+    domain, content = record.fields.get("domain"), record.fields.get("content")
+    size = len(content) if isinstance(content, str) else 0
+    return Seen(record.key, record.time or 0.0, Place.LIVE, likeness(domain, content), size)
 
 
 @dataclass

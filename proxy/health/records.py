@@ -14,7 +14,8 @@ from proxy.health.words import counted, timestamp
 # The outbox's settings: whether `serve` copies the records that didn't pass it, and what has happened to
 # the store as a whole, in words.
 COPIES, WHOLE_LOSS = "copies", "whole_loss"
-CODES = (FindingCode.RECORDS_LOST, FindingCode.RECORDS_UNCLEAR, FindingCode.RECORDS_RETURNED)
+_MISSING = (FindingCode.RECORDS_LOST, FindingCode.RECORDS_UNCLEAR)
+CODES = (*_MISSING, FindingCode.RECORDS_RETURNED, FindingCode.RECORDS_STALE)
 # A command names at most so many records.
 _MOST_NAMES = 20
 
@@ -41,7 +42,7 @@ def about_records(
 
 def _whole_loss(records: Records, groups: list[Group], commands: Commands) -> Finding:
     names = sorted({each.subject for each in groups})
-    missing = sum(each.entries for each in groups if each.code != FindingCode.RECORDS_RETURNED)
+    missing = sum(each.entries for each in groups if each.code in _MISSING)
     only = names[0] if len(names) == 1 else ""
     which = ("-n", only) if only else ()
     plan, apply = (commands("recover", *which, *flag, namespace=only or None) for flag in ((), ("--apply",)))
@@ -69,6 +70,9 @@ def _amiss(records: Records, group: Group, commands: Commands, *, is_gone: bool)
             f"{apply} restores the deletions if it has the store; otherwise send DELETEs. "
             f"To keep the records, run {accept}."
         )
+    elif code == FindingCode.RECORDS_STALE:
+        what = f"a write that landed late has left {counted(count, 'key')} of {namespace} at a stale value"
+        advice = f"{apply} puts the right value on top. To keep the late one there, run {accept}."
     elif code == FindingCode.RECORDS_UNCLEAR:
         what = f"DuckBrain does not serve {counted(count, 'record')} of {namespace}, and it is unclear why"
         restore = commands("recover", *names, "--apply", namespace=namespace)

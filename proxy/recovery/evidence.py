@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from proxy.delivery.failures import NoVerdict, or_no_verdict
-from proxy.duckbrain.index import Index, Place, Seen, likeness, read_index
+from proxy.duckbrain.index import Index, Place, Seen, read_index, seen_of
 from proxy.duckbrain.lines import has_expired, partition_of
 from proxy.duckbrain.reads import Page, ReadFailed, Reads
 from proxy.duckbrain.records import Record
@@ -51,18 +51,12 @@ class Evidence:
         self.is_november = page.is_november if self.exists else page.reply.status == 404
         for record in page.records:
             breathe()
-            at, domain, content = (
-                record.time or 0.0,
-                record.fields.get("domain"),
-                record.fields.get("content"),
-            )
-            size = len(content) if isinstance(content, str) else 0
-            self.listed[record.id] = Seen(record.key, at, Place.LIVE, likeness(domain, content), size)
+            seen = self.listed[record.id] = seen_of(record)
             if has_expired(record.fields, at=page.reply.date):
                 self.expired.add(record.id)
             if self.index is None:
-                partition = partition_of(domain, at)
-                self.partitions[partition] = min(at, self.partitions.get(partition, at))
+                partition = partition_of(record.fields.get("domain"), seen.time)
+                self.partitions[partition] = min(seen.time, self.partitions.get(partition, seen.time))
         if self.index is None:
             self.records += page.records
 

@@ -24,6 +24,7 @@ class Fate(StrEnum):
     IN_STORE = "in_store"
     LOST = "lost"
     CAME_BACK = "came_back"
+    STALE = "stale"
     UNCLEAR = "unclear"
     RESTORED = "restored"
     WRITTEN_OFF = "written_off"
@@ -41,8 +42,12 @@ _VERDICTS = {
     Fate.LOST: Verdict.LOST,
     Fate.UNCLEAR: Verdict.UNCLEAR,
     Fate.CAME_BACK: Verdict.RETURNED,
+    Fate.STALE: Verdict.STALE,
     Fate.WRITTEN_OFF: Verdict.WRITTEN_OFF,
 }
+# Those that are known to be wrong, and all that keep a check from passing.
+WRONG = (Fate.LOST, Fate.CAME_BACK, Fate.STALE)
+AMISS = (*WRONG, Fate.UNCLEAR)
 
 
 class Reason(NamedTuple):
@@ -68,6 +73,8 @@ RETURNED = Reason("returned", Fate.CAME_BACK, "it was deleted, and is served aga
 ORIGINAL_RETURNED = Reason(
     "original_returned", Fate.CAME_BACK, "it is served again, and the record that stood in for it was deleted"
 )
+OVERTAKEN = Reason("overtaken", Fate.STALE, "an earlier write to its key landed late, on top of it")
+COPY_LANDED = Reason("copy_landed", Fate.STALE, "it was deleted, and a copy of it landed late")
 NOT_IN_STORE = Reason("not_in_store", Fate.LOST, "the store has neither the record nor a tombstone")
 KEY_UNKNOWN = Reason("key_unknown", Fate.LOST, "DuckBrain has no trace of its key")
 STILL_LOST = Reason("still_lost", Fate.LOST, "it was lost before its key's later record was written")
@@ -111,6 +118,8 @@ class Facts(NamedTuple):
     may_be_elsewhere: Reason | None = None
     # An operator has named it, and so vouches that nobody deleted it.
     is_named: bool = False
+    # It, or its removal, is its key's last write, and an earlier one has landed since.
+    is_overtaken: bool = False
 
 
 def judge(record: Expected, facts: Facts) -> Reason:
@@ -128,12 +137,16 @@ def _of_present(record: Expected, facts: Facts) -> Reason:
         return TOMBSTONED
     if facts.twin_is_deleted:
         return ORIGINAL_RETURNED
+    if facts.is_overtaken:
+        return OVERTAKEN
     if facts.is_served:
         return SERVED
     return ON_DISK if record.reason == ON_DISK.code else IN_STORE
 
 
 def _explained(record: Expected, facts: Facts) -> Reason | None:
+    if record.deleted_at is not None and facts.is_overtaken:
+        return COPY_LANDED
     if record.deleted_at is not None:
         return {"request": REMOVED, "namespace": NAMESPACE_REMOVED}.get(str(record.deleted_by), TOMBSTONED)
     if facts.place is Place.DELETED:

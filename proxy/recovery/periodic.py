@@ -59,7 +59,6 @@ _WAIT_FOR_A_REWRITE = 60.0
 # Backfills that follow each other within so many seconds are one run's, and share one check for loss.
 _ONE_RUN = 10.0
 _HEALTH_BYTES = 2**20
-_AMISS = (Fate.LOST, Fate.UNCLEAR, Fate.CAME_BACK)
 
 
 class Rounds:
@@ -240,7 +239,7 @@ class Rounds:
             is_due = abs(time.time() - check.surveyed_at) > (_DAY / 2 if place < share else _DAY)
             in_full = is_due or check.namespace in troubled or check.namespace not in self._checked
             survey = await self._check(check, in_full=in_full)
-            if survey and survey.having(*_AMISS):
+            if survey and survey.having(*judge.AMISS):
                 amiss.append(survey)
                 self._amiss.add(check.namespace)
                 if check.namespace not in troubled:  # the others may have lost records too
@@ -308,7 +307,7 @@ class Rounds:
             since = None if error else 0.0 if in_full else await self._changed_since(check)
             if since:
                 survey = await checker.check(namespace, scope._replace(since=since))
-            if since == 0 or (survey and survey.having(*_AMISS)):
+            if since == 0 or (survey and survey.having(*judge.AMISS)):
                 survey = await checker.check(namespace, scope)
                 self._checked.add(namespace)
             if survey:
@@ -405,9 +404,8 @@ def _missing_records(queries: Queries) -> list[Expected]:
     ]
     missing = [records.newest(name) for name in unreadable]
     for name, verdict in _amiss(queries).items():
-        missing += (
-            records.having(verdict, name, 1) if verdict != Verdict.RETURNED and name not in unreadable else ()
-        )
+        if verdict in (Verdict.LOST, Verdict.UNCLEAR) and name not in unreadable:
+            missing += records.having(verdict, name, 1)
     return [each for each in missing if each]
 
 

@@ -17,6 +17,7 @@ NEEDS_NAMING = "its namespace no longer exists, which somebody may have meant"
 NEEDS_STORE = "over HTTP it would bury a later value of its key, so it needs DuckBrain's store, writable"
 NEEDS_EITHER = "DuckBrain can't be reached, and its store can't be written"
 NOT_AS_SHOWN = "it can no longer be restored in the way that the preview showed"
+NEEDS_REMOVAL = "the proxy deletes nothing, so send a DELETE for the key's newest record"
 NEEDS_DELETE = "its deletion needs DuckBrain's store, writable, or else a DELETE"
 
 
@@ -49,6 +50,10 @@ def plan(survey: Survey, scope: Scope, *, loss: str | None, is_writable: bool) -
             return finding
         if finding.fate is Fate.LOST:
             return for_lost(finding)
+        if finding.reason is judge.COPY_LANDED:
+            return finding._replace(obstacle=NEEDS_REMOVAL)
+        if finding.reason is judge.OVERTAKEN and not survey.unverified:
+            return finding._replace(remedy=Remedy.REWRITE)
         if finding.reason is judge.RETURNED:
             return (
                 finding._replace(remedy=Remedy.RESTORE)

@@ -6,11 +6,11 @@ from typing import Any
 
 from outbox.records import Expected
 from proxy.health.words import timestamp
-from proxy.recovery.judge import Fate
+from proxy.recovery.judge import AMISS, WRONG, Fate
 from proxy.recovery.run import Outcome
 from proxy.recovery.survey import Finding, Survey
 
-SECTIONS = (Fate.LOST, Fate.CAME_BACK, Fate.UNCLEAR, Fate.RESTORED, Fate.WRITTEN_OFF, Fate.DELETED)
+SECTIONS = (*AMISS, Fate.RESTORED, Fate.WRITTEN_OFF, Fate.DELETED)
 NOTHING_TO_CHECK = "the outbox holds no record to check"
 
 
@@ -20,7 +20,7 @@ def summary(outcome: Outcome) -> dict[str, Any]:
     counts = sum((each.counts for each in surveys), Counter[Fate]())
     unverified = list(_unverified(outcome, is_empty=not counts))
     is_in_doubt = unverified or counts[Fate.UNCLEAR] or any(map(needs_repair, surveys))
-    is_wrong = counts[Fate.LOST] or counts[Fate.CAME_BACK]
+    is_wrong = any(counts[fate] for fate in WRONG)
     return {
         "verdict": "FAILED" if is_wrong else "UNVERIFIED" if is_in_doubt else "VERIFIED",
         "checked": counts.total(),

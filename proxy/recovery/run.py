@@ -97,9 +97,9 @@ class Recovery:
         if due := oldest_first(survey.findings, Remedy.REWRITE):
             done = await self.rewriter_of(survey.namespace).rewrite(due, self.checker.progress)
             survey.findings = [each for each in survey.findings if each.remedy is not Remedy.REWRITE] + done
-            written = sum(each.fate is Fate.RESTORED for each in done)
-            survey.counts.update({Fate.LOST: -written, Fate.RESTORED: written})
-            survey.records += written
+            survey.counts.subtract(each.fate for each in due)
+            survey.counts.update(each.fate for each in done)
+            survey.records += sum(each.fate is Fate.RESTORED for each in done)
         return survey
 
     async def _put_back(self, planned: Survey, scope: Scope, due: list[Finding]) -> Survey:

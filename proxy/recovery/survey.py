@@ -16,6 +16,7 @@ from typing import NamedTuple
 from outbox.pruning import ROW_BYTES
 from outbox.records import Expected, Records
 from outbox.states import Move
+from proxy.delivery import late
 from proxy.delivery.failures import NoVerdict
 from proxy.delivery.lines import record_row
 from proxy.delivery.steps import CLOCK_SLACK
@@ -139,6 +140,15 @@ class Comparison:
         # By key and likeness, the first served record that an entry wrote, if its key has several.
         self._written: dict[tuple[str, int | None], Expected] = {}
         self._has_entry: set[str] = set()
+        self._overtaken = set(self._below_late_writes())
+
+    def _below_late_writes(self) -> Iterator[int]:
+        given_up, expired = self._records.given_up(self._survey.namespace), self._evidence.expired
+        for key, ids in self._live_under(given_up).items():
+            self._breathe()
+            live = {each: self._live[each] for each in ids if each not in expired}
+            if record := late.stale_record(self._records, given_up[key], live):
+                yield record.id
 
     def sort_out(self, last_id: int, *, horizon: float) -> bool:
         """Counts what is plainly served. Gives whether the rest needs DuckBrain's list of keys."""
@@ -160,7 +170,7 @@ class Comparison:
                 self._has_entry.add(memory_id)
             if record.id > last_id or record.known_at < since:
                 continue
-            is_plain = record.is_standing and not record.verdict
+            is_plain = record.is_standing and not record.verdict and record.id not in self._overtaken
             if seen and is_plain and self._on_disk.get(memory_id, seen).place is not Place.DELETED:
                 survey.counts[sound] += 1
             else:
@@ -229,6 +239,7 @@ class Comparison:
                 or (is_namespace_in_doubt and record.known_at <= (doubts.namespace_at or 0)),
                 self._elsewhere(record) if is_open else None,
                 record.id in self._scope.named,
+                record.id in self._overtaken,
             )
             reason = judge.judge(record, facts)
             if reason.fate in (Fate.SERVED, Fate.IN_STORE):

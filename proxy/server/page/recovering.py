@@ -43,8 +43,14 @@ ROWS = 100
 _JOBS = 8
 # Seconds for which a request waits, before its page says that the job goes on.
 PATIENCE = 3.0
-_AMISS = (Verdict.LOST, Verdict.UNCLEAR, Verdict.RETURNED)
-_FATES = {Verdict.LOST: (Fate.LOST, Fate.UNCLEAR, Fate.DELETED), Verdict.RETURNED: (Fate.CAME_BACK,)}
+_AMISS = (Verdict.LOST, Verdict.UNCLEAR, Verdict.RETURNED, Verdict.STALE)
+_FATES = {
+    Verdict.STALE: (Fate.STALE,),
+    Verdict.LOST: (Fate.LOST, Fate.UNCLEAR, Fate.DELETED),
+    Verdict.RETURNED: (Fate.CAME_BACK,),
+}
+# The preview's group, for the verdicts whose acceptance keeps a record.
+_KEEPS = {Verdict.RETURNED.value: "keep", Verdict.STALE.value: "keep_late"}
 
 
 class Target(NamedTuple):
@@ -232,7 +238,7 @@ class Recoverer:
             for record in records.with_ids([row]) if row else of_finding:
                 if record.is_amiss:
                     job.chosen[record.id] = str(record.verdict)
-                    name = "keep" if record.verdict == Verdict.RETURNED else "write_off"
+                    name = _KEEPS.get(str(record.verdict), "write_off")
                     shown.add(name, record, str(record.condition), record.cause)
         job.preview = shown
 
@@ -244,7 +250,7 @@ class Recoverer:
         for record in records:
             if record.id not in done:
                 shown.add("changed", record, record.condition or "", record.cause)
-            elif record.verdict == Verdict.RETURNED:
+            elif record.verdict in _KEEPS:
                 shown.add("kept", record, "", "")
             else:
                 shown.add("written_off", record, Verdict.WRITTEN_OFF, "")
@@ -312,7 +318,7 @@ def _planned(job: Job, outcome: Outcome, named: frozenset[int]) -> tuple[Shown, 
         if row or named:
             is_meant = record.id == row or record.id in named
         else:
-            is_amiss = finding.fate in (Fate.LOST, Fate.UNCLEAR, Fate.CAME_BACK)
+            is_amiss = finding.fate in judge.AMISS
             is_meant = bool(finding.remedy or is_amiss) and (
                 not verdict or finding.fate in _FATES[Verdict(verdict)]
             )

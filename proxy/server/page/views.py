@@ -56,6 +56,7 @@ CONDITIONS = {
     "lost": "confirmed, but DuckBrain has lost its record since",
     "unclear": "confirmed, but DuckBrain no longer serves its record",
     "came_back": "its record was deleted, and is served again",
+    "stale": "confirmed, but an earlier write to its key has landed since",
     "written_off": "its record is gone, and that was accepted",
     "restored": "its record was missing, and is back",
 }
