@@ -304,6 +304,8 @@ class Records(Topic):
             memory_id, key, stored_at = copy[:3]
             sql = "SELECT id, deleted_at FROM records WHERE memory_id = ? AND namespace = ?"
             if known := self._rows(sql, (memory_id, namespace)):
+                if copy.line and not copy.is_exact:  # its entry has been confirmed since the listing
+                    continue
                 [rows[memory_id]] = known
                 if copy.line:
                     sql = "UPDATE records SET is_exact = ?, stored_at = ? WHERE id = ?"

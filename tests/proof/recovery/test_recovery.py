@@ -7,10 +7,12 @@ from tests.proof.recovery.simulation import simulate, simulate_all
 
 # Where the search begins, for those that the first seed misses. It goes on from there if the runs change.
 FIRST_SEED = {"the memory of a deletion": 2, "the evidence for a deletion": 1}
+# A copy over HTTP replaced the exact text of an entry that was confirmed during the listing.
+ONCE_FAILED = [376010198]
 
 
 def test_the_promises_hold():
-    failures, tally = simulate_all(range(8))
+    failures, tally = simulate_all([*range(8), *ONCE_FAILED])
 
     assert not failures, "\n".join(failures)
     assert all(tally["events", each] for each in ("put back", "written again", "status during a loss"))
