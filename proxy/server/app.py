@@ -17,12 +17,12 @@ from proxy.duckbrain.rpc import is_mcp
 from proxy.duckbrain.write import is_write
 from proxy.notify.monitor import Monitor
 from proxy.recovery.periodic import Rounds
-from proxy.server import answers, logsink
+from proxy.server import answers, cors, logsink
 from proxy.server.connections import follow_answer
 from proxy.server.handshake import Handshake
 from proxy.server.headers import host_name, is_loopback
 from proxy.server.intercept import Intercept, Unread
-from proxy.server.mcp import Mcp
+from proxy.server.mcp import Mcp, refusal_of_origin
 from proxy.server.observer import Observer
 from proxy.server.page.gate import has_console_cookie
 from proxy.server.page.routes import Page
@@ -132,7 +132,9 @@ class _Routes:
         if self._page.gate.sees_token_in(request) or has_console_cookie(request):
             message = "this request carries the proxy's admin token or cookie, which never go on to DuckBrain"
             return answers.error(400, "ADMIN_TOKEN_MISDIRECTED", message)
-        if is_mcp(request.method, path):
+        if is_mcp("POST", path):  # whatever its method
+            if origin := cors.foreign_origin(request, self._allowed_hosts):
+                return refusal_of_origin(origin)
             return await self._mcp(request, target)
         if not (is_write(request.method, path) or is_change(request.method, path)):
             return await self._pass_through(request, target)

@@ -1,4 +1,4 @@
-"""`POST /mcp`: `remember` and `forget` are writes like any other, and every other message passes through."""
+"""`/mcp`: `remember` and `forget` are writes like any other, and every other message passes through."""
 
 from contextlib import AsyncExitStack, suppress
 from functools import partial
@@ -33,6 +33,8 @@ class Mcp:
         self._policy = policy
 
     async def __call__(self, request: web.BaseRequest, target: str) -> web.StreamResponse:
+        if request.method != "POST":
+            return await self._other_method(request, target)
         if not is_json(request.headers.get("Content-Type", "")):
             return await self._pass_through(request, target)  # for DuckBrain to refuse
         try:
@@ -73,6 +75,12 @@ class Mcp:
                     )
                 await send(request, response)
         return response
+
+    async def _other_method(self, request: web.BaseRequest, target: str) -> web.StreamResponse:
+        """A client asks for an event stream with GET. It takes 405 for "none", and all else for a fault."""
+        response = await self._pass_through(request, target)
+        is_down = response.status in results.DOWN and not response.prepared
+        return _no_stream() if is_down and request.method in ("GET", "HEAD") else response
 
     async def _post(
         self, target: str, message: rpc.Message, headers: Headers, within: float | None
@@ -221,6 +229,16 @@ def answer_of_relayed(call: rpc.Message, relayed: web.Response, version: str) ->
         return relayed
     doubt = {"code": results.OUTCOME_UNKNOWN} if results.is_write(call) else {}
     return _instead_of(relayed, 200, results.failure(call, {**relayed.fields, **doubt}, version))
+
+
+def refusal_of_origin(origin: str) -> web.Response:
+    message = f"the Origin {origin[:100]!r} is not allowed; start the proxy with --allowed-host for its host"
+    return _protocol_error(answers.error(403, "ORIGIN_NOT_ALLOWED", message))
+
+
+def _no_stream() -> web.Response:
+    error = results.error(results.SERVER_ERROR, "Method Not Allowed: there is no event stream here")
+    return web.Response(status=405, headers=(JSON_TYPE, ("Allow", "POST")), body=rpc.as_body(error))
 
 
 def _protocol_error(taken: answers.OwnError) -> web.Response:

@@ -70,6 +70,17 @@ async def test_other_ways_of_being_down(rig, brain, fault):
     assert await open_session(rig) == usual
 
 
+async def test_there_is_no_event_stream_in_an_outage_either(rig, brain):
+    answers = [await rig.request("GET", "/mcp")]
+    brain.inject(Fault.reply(502, body="<html>"), on="any")
+    answers.append(await rig.request("GET", "/mcp"))
+    await brain.stop()
+    answers.append(await rig.request("GET", "/mcp"))
+
+    assert [(each.status, each.json["error"]["code"]) for each in answers] == [(405, -32000)] * 3
+    assert answers[-1].headers["Allow"] == "POST"
+
+
 async def test_the_latest_answer_counts_and_each_page_is_its_own(rig, brain):
     await open_session(rig)
     for cursor, name in ((None, "new"), ("2", "more")):
