@@ -7,6 +7,7 @@ uses its own standard streams, which can be long after it has started us. Turnin
 import io
 import os
 import select
+import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -47,3 +48,14 @@ class Blocking(io.RawIOBase):
             except BlockingIOError:
                 select.select([], [self], [])
         return len(whole)
+
+
+def make_standard_streams_wait() -> None:
+    """A stream that is closed, or that the program around us has replaced, is left alone."""
+    for name in ("stdin", "stdout", "stderr"):
+        old = getattr(sys, name)
+        if old is not None and old is getattr(sys, f"__{name}__"):
+            raw = Blocking(old.fileno())
+            buffer = io.BufferedReader(raw) if name == "stdin" else io.BufferedWriter(raw)
+            is_prompt = old.line_buffering or old.write_through
+            setattr(sys, name, io.TextIOWrapper(buffer, old.encoding, old.errors, "\n", is_prompt))

@@ -26,6 +26,7 @@ from proxy.cli.serve import serve
 from proxy.cli.status import status
 from proxy.cli.upkeep import backup, pause, prune, resume
 from proxy.health.words import printable
+from proxy.streams import make_standard_streams_wait
 
 
 @click.group(commands=[list_entries, show, export, retry, discard, ack, pause, resume, prune, backup])
@@ -35,6 +36,7 @@ def outbox() -> None:
 
 class _Commands(click.Group):
     def main(self, *args: Any, **options: Any) -> Any:
+        make_standard_streams_wait()
         for name in ("stdout", "stderr"):
             if getattr(sys, name) is None:  # closed by the caller, who still goes by the exit status
                 setattr(sys, name, open(os.devnull, "w"))  # noqa: PTH123, SIM115
