@@ -2,33 +2,20 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from proxy.testing import admin, writes
 from proxy.testing.javascript import stringify, type_name
 from proxy.testing.messages import Refusal, Response
 from proxy.testing.scan import Scan
 from proxy.testing.state import Call, partition_of
-from proxy.testing.store import DOMAINS, Store
+from proxy.testing.store import DOMAINS
 
 _VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05", "2024-10-07")
 _LONGEST_BATCH = 100
 
 Object = dict[str, Any]
-
-
-@dataclass
-class _Profiles:
-    """November's. Here a profile can only hide tools."""
-
-    hidden: dict[str, list[str]] = field(default_factory=dict)
-    # One for the whole server, whoever has made it.
-    selected: list[str] | None = None
-
-
-_PROFILES = WeakKeyDictionary[Store, _Profiles]()
 
 
 def post(call: Call) -> Response:
@@ -179,36 +166,32 @@ def _switch_namespace(call: Call) -> Object:
     return output
 
 
-def _profiles(call: Call) -> _Profiles:
-    return _PROFILES.setdefault(call.state.store, _Profiles())
-
-
 def _selection(call: Call) -> list[str] | None:
     """The request's own, or else the server's."""
     named = (each.strip() for each in (call.request.header("X-DuckBrain-Profiles") or "").split(","))
-    return list(filter(None, named)) or _profiles(call).selected
+    return list(filter(None, named)) or call.state.selected_profiles
 
 
 def _visible(call: Call) -> list[str]:
-    hidden = {tool for name in _selection(call) or () for tool in _profiles(call).hidden.get(name, ())}
+    hidden = {tool for name in _selection(call) or () for tool in call.state.profiles.get(name, ())}
     return [name for name in _tools(call) if name not in hidden]
 
 
 def _create_profile(call: Call) -> Object:
     hidden = [each["tool"] for each in call.body["directives"] if each["visibility"] == "hidden"]
-    _profiles(call).hidden[call.body["name"]] = hidden
+    call.state.profiles[call.body["name"]] = hidden
     return {"success": True}
 
 
 def _list_profiles(call: Call) -> Object:
-    output = {"success": True, "profiles": [{"name": name} for name in _profiles(call).hidden]}
+    output = {"success": True, "profiles": [{"name": name} for name in call.state.profiles]}
     selection = _selection(call)
     active = {} if selection is None else {"activeSelection": selection}
     return output | {"builtInTools": list(_tools(call))} | active
 
 
 def _select_profiles(call: Call) -> Object:
-    _profiles(call).selected = call.body["profiles"]
+    call.state.selected_profiles = call.body["profiles"]
     return {"success": True, "selected": call.body["profiles"], "scope": "connection"}
 
 

@@ -30,6 +30,10 @@ class State:
     node_api: bool = False
     registered: list[str] = field(default_factory=list)
     """Namespaces made by their own route. One made by a write is not among them."""
+    profiles: dict[str, list[str]] = field(default_factory=dict)
+    """November's, each with the tools that it hides."""
+    selected_profiles: list[str] | None = None
+    """One selection for the whole server, whoever has made it."""
     subscribers: dict[str, list[Callable[[bytes], None]]] = field(default_factory=dict)
     _last_stamps: dict[str, int] = field(default_factory=dict)
 
