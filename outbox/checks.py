@@ -12,6 +12,11 @@ class Loss(StrEnum):
     ROLLED_BACK = "rolled_back"
     # The namespace does not exist while others stand, so somebody may have meant that.
     GONE = "gone"
+    # All the others were then seen to stand, so no later loss of the store explains it.
+    ALONE = "alone"
+
+
+GONE = (Loss.GONE, Loss.ALONE)
 
 
 class Check(NamedTuple):
@@ -28,6 +33,8 @@ class Check(NamedTuple):
     uncovered: int | None = None
     evicted_bytes: int = 0
     loss: str | None = None
+    uncopied_lost: int = 0
+    mode: int | None = None
 
 
 class Checks(Topic):
@@ -40,7 +47,8 @@ class Checks(Topic):
 
     def noteworthy(self) -> list[Check]:
         """Those that the diagnosis may have something to say about."""
-        sql = "SELECT * FROM checks WHERE code NOTNULL OR loss NOTNULL OR evicted_bytes OR uncovered IS NOT 0"
+        sql = """SELECT * FROM checks
+            WHERE code NOTNULL OR loss NOTNULL OR evicted_bytes OR uncopied_lost OR uncovered IS NOT 0"""
         return [Check(*row) for row in self._rows(sql)]
 
     def update(self, namespace: str, **members: object) -> None:
@@ -50,9 +58,10 @@ class Checks(Topic):
             self._db.execute(f"REPLACE INTO checks VALUES ({', '.join('?' * len(changed))})", changed)
 
     def keep_only(self, namespaces: Iterable[str]) -> None:
-        """Have a row for each of these, and for no other."""
+        """Have a row for each of these, and for no other that has not lost something."""
         wanted, known = set(namespaces), {each.namespace for each in self.all()}
-        self._db.executemany("DELETE FROM checks WHERE namespace = ?", ((each,) for each in known - wanted))
+        sql = "DELETE FROM checks WHERE namespace = ? AND loss IS NULL AND NOT uncopied_lost"
+        self._db.executemany(sql, ((each,) for each in known - wanted))
         self._db.executemany(
             "INSERT INTO checks (namespace) VALUES (?)", ((each,) for each in wanted - known)
         )

@@ -162,6 +162,9 @@ class Edits(Queries):
     def keep_setting(self, name: str, value: str | float | bytes) -> None:
         self._db.execute("REPLACE INTO settings VALUES (?, ?)", (name, value))
 
+    def drop_setting(self, name: str) -> None:
+        self._db.execute("DELETE FROM settings WHERE name = ?", [name])
+
     def keep_watched(self, watched: Watched) -> None:
         self._db.execute(
             """INSERT INTO projects (namespace, watched) VALUES (?, ?)

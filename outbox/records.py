@@ -161,6 +161,11 @@ class Records(Topic):
         sql = "SELECT memory_id FROM records WHERE namespace = ? AND verdict IS NULL LIMIT ?"
         return {each for (each,) in self._rows(sql, [namespace, limit])}
 
+    def count_known(self, namespace: str, memory_ids: Sequence[str]) -> int:
+        sql = """SELECT count(*) FROM json_each(?)
+            WHERE EXISTS (SELECT 1 FROM records WHERE memory_id = value AND namespace = ?)"""
+        return int(self._value(sql, [json.dumps(memory_ids), namespace]))
+
     def having(self, verdict: str, namespace: str, limit: int = -1) -> list[Expected]:
         return self._records("WHERE verdict = ? AND namespace = ? LIMIT ?", [verdict, namespace, limit])
 
@@ -292,7 +297,7 @@ class Records(Topic):
     # Changing records
 
     def take_in(self, namespace: str, copies: Iterable[Copy], *, at: float) -> int:
-        """Add records that have no row, and complete those that have. Gives the number of new rows.
+        """Add records that have no row, and complete those that have. Gives how many live ones are new.
 
         A record is left for later while its key has an open entry, which may turn out to have written it.
         """
@@ -336,7 +341,7 @@ class Records(Topic):
         )
         rows |= {each[0]: each[1:] for each in added}
         self.keep_lines([(*rows[each.memory_id], each.line, each.tombstone) for each in taken])
-        return len(added)
+        return sum(deleted_at is None for *_, deleted_at in added)
 
     def _insert(self, sql: str, rows: Sequence[Sequence[object]]) -> list[Any]:
         """Many rows to a statement, since SQLite copies the pages that each statement changes."""

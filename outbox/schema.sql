@@ -515,7 +515,11 @@ CREATE TABLE checks (
     -- The room that it would take to hold the records which were given up for --max-size.
     evicted_bytes INTEGER NOT NULL DEFAULT 0,
     -- Whether its missing records are part of a loss of the whole store, or it alone is gone.
-    loss          TEXT CHECK (loss IN ('emptied', 'rolled_back', 'gone'))
+    loss          TEXT CHECK (loss IN ('emptied', 'rolled_back', 'gone', 'alone')),
+    -- How many records went missing of which the outbox had no copy, until a person accepts that.
+    uncopied_lost INTEGER NOT NULL DEFAULT 0,
+    -- The permissions of its folder, for when that has to be made anew.
+    mode          INTEGER
 ) STRICT, WITHOUT ROWID;
 
 -- The writes of each minute of the last day, by what they have become since. Pruning leaves it as it is.

@@ -221,7 +221,9 @@ CREATE TABLE checks (
     records       INTEGER,
     uncovered     INTEGER,
     evicted_bytes INTEGER NOT NULL DEFAULT 0,
-    loss          TEXT CHECK (loss IN ('emptied', 'rolled_back', 'gone'))
+    loss          TEXT CHECK (loss IN ('emptied', 'rolled_back', 'gone', 'alone')),
+    uncopied_lost INTEGER NOT NULL DEFAULT 0,
+    mode          INTEGER
 ) STRICT, WITHOUT ROWID;
 
 INSERT INTO checks (namespace, checked_until, surveyed_at, code, cause) SELECT * FROM earlier_checks;

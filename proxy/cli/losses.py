@@ -143,6 +143,12 @@ class _Advice:
         if any(each.obstacle in (plan.NEEDS_STORE, plan.NEEDS_DELETE, plan.NEEDS_EITHER) for each in amiss):
             command = self._command(*self._narrowing, "--apply", "--store", "DIR")
             yield f"The rest needs DuckBrain's folder. As a user who may write to it, run {command}."
+        for survey in (each for each in self._surveys if each.uncopied_lost):
+            yield (
+                f"{survey.namespace} has lost about {counted(survey.uncopied_lost, 'record')} that the "
+                "outbox had no copy of. If you have a backup of DuckBrain, put it in place. Then, or to "
+                f"accept the loss, run {self._command('--write-off', '-n', survey.namespace)}."
+            )
         yield from self._about_unclear()
 
     def _planned(self, remedy: Remedy, what: str) -> Iterator[str]:
@@ -155,7 +161,13 @@ class _Advice:
             yield what.format(" and ".join(parts))
 
     def _about_unclear(self) -> Iterator[str]:
-        if any(each.reason is judge.ON_DISK for each in self._unclear):
+        repaired = {each.namespace for each in self._surveys if each.kept_in}
+        if any(each.reason is judge.MAYBE_ELSEWHERE for each in self._unclear):
+            command = self._command(*self._narrowing, "--apply", "--force")
+            yield f"If this DuckBrain should hold the earlier upstream's records, run {command}."
+        if any(
+            each.reason is judge.ON_DISK and each.record.namespace not in repaired for each in self._unclear
+        ):
             yield "For what is in the store but not served, see that DuckBrain runs in the store's folder."
         if any(each.reason in _WITHOUT_STORE for each in self._unclear):
             yield f"DuckBrain's files would tell what is unclear: run {self._command('--store', 'DIR')}."

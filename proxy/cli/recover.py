@@ -95,13 +95,14 @@ def _write_off(ctx: click.Context, named: list[Expected]) -> None:
 
     with editing(ctx.params["outbox"]) as database:
         done = actions.write_off(database, named or Records(database.edits).amiss(namespace))
+        uncopied = 0 if named else actions.write_off_uncopied(database, namespace)
     left = sorted({each.memory_id for each in named} - {each.memory_id for each in done})
     if ctx.params["as_json"]:
         click.echo(as_json_text({"written_off": [each.memory_id for each in done], "left": left}))
     else:
         undo = " `duckbrain-proxy recover ID --apply` still restores a lost one." if done else ""
         rest = f" No check has found anything amiss with {counted(len(left), 'other')}." if left else ""
-        click.echo(f"Wrote off {counted(len(done), 'record')}.{undo}{rest}")
+        click.echo(f"Wrote off {counted(len(done) + uncopied, 'record')}.{undo}{rest}")
     ctx.exit(1 if left else 0)
 
 

@@ -13,6 +13,10 @@ from outbox.states import UNFINISHED
 from proxy.delivery.policy import Policy
 from proxy.duckbrain.address import is_same_server
 
+# The outbox's settings: when the upstream last changed, whether the new one has served an earlier record,
+# and the folder that has proved to be DuckBrain's store.
+REBOUND_AT, SAME_STORE, REMEMBERED = "rebound_at", "same_store", "store"
+
 
 class WrongUpstream(OutboxError):
     """The outbox belongs to another DuckBrain."""
@@ -27,7 +31,10 @@ def bind_for_serve(edits: Edits, *, upstream: str, rebind: bool) -> None:
             f"or add --rebind to deliver them to {upstream}"
         )
     if former and not is_same_server(former, upstream):
-        edits.keep_setting("rebound_at", time.time())  # what was confirmed before may not be there
+        # What was confirmed before may not be there, and the old folder may be left behind as a copy.
+        edits.keep_setting(REBOUND_AT, time.time())
+        edits.drop_setting(SAME_STORE)
+        edits.drop_setting(REMEMBERED)
     if former != upstream:
         edits.keep_setting("upstream", upstream)
 

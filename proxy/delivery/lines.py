@@ -25,8 +25,8 @@ _REASONS = {Operation.REMOVE: "Deleted via API", Operation.REPLACE: "Updated via
 
 def record_row(records: Records, record: Expected, body: Body) -> Row | None:
     """None if its text has been pruned, or was never known."""
-    if body.line and _line_is_best(record):
-        return rpc.as_object(loads(body.line))
+    if line := best_line(record, body):
+        return rpc.as_object(loads(line))
     if record.entry_id is None:
         return None
     answer = _parsed(body.answer)
@@ -39,14 +39,14 @@ def record_row(records: Records, record: Expected, body: Body) -> Row | None:
     return None
 
 
-def _line_is_best(record: Expected) -> bool:
-    """A parked entry can adopt a record that was copied over HTTP, with altered attributes."""
-    return record.is_exact or record.entry_id is None
+def best_line(record: Expected, body: Body) -> bytes | None:
+    """Its kept line, unless that was copied over HTTP and an entry has adopted the record since."""
+    return body.line if record.is_exact or record.entry_id is None else None
 
 
 def line_of(records: Records, record: Expected, body: Body) -> bytes | None:
-    if body.line and _line_is_best(record):
-        return body.line
+    if line := best_line(record, body):
+        return line
     row = record_row(records, record, body)
     return as_line(row) if row else None
 

@@ -24,9 +24,10 @@ from outbox.doubt import Doubts
 from outbox.edits import Edits
 from outbox.entry import Entry, Operation, Receipt, Request
 from outbox.queues import Queues
-from outbox.records import Expected, Records
+from outbox.records import Expected, Records, Verdict
 from outbox.states import Move, State
 from proxy.delivery.submission import Parcel, fingerprint_of
+from proxy.duckbrain.body import Refusal
 
 CREDIT_LIFE = 24 * 3600.0
 # A little over the five minutes between two replays of h3's scheduler.
@@ -85,11 +86,11 @@ def admit(
 ) -> Admitted | Doubt:
     """With `may_send`, the caller can POST at once, so a free key's entry is recorded as sent.
 
-    Raises `KeyReused`, and `Full` if a new entry is needed and there is no room.
+    Raises `KeyReused`, `Refusal`, and `Full` if a new entry is needed and there is no room.
     """
     at, earlier = draft.created_at, _earlier(edits, draft)
-    if earlier and draft.idempotency and (lost := _lost_record(edits, earlier)):
-        return _write_again(edits, draft, request, lost, may_send=may_send)
+    if earlier and draft.idempotency and (record := _record_now(edits, earlier)):
+        return _write_again(edits, draft, request, record, may_send=may_send)
     if earlier and draft.idempotency:
         is_parked = earlier.state is State.PARKED
         return _join(edits, (is_parked and _rejoin(edits, earlier, at=at)) or earlier, at=at)
@@ -136,20 +137,42 @@ def admit(
     return enter(edits, draft, request, may_send=may_send, is_up=not is_down)
 
 
-def _lost_record(edits: Edits, earlier: Entry) -> Expected | None:
-    """The record of a confirmed entry, if DuckBrain is known not to serve it although nobody deleted it."""
-    record = Records(edits).of_entry(earlier) if earlier.state is State.CONFIRMED else None
-    return record if record and not record.deleted_at and (record.verdict or record.restored_as) else None
+def _record_now(edits: Edits, earlier: Entry) -> Expected | None:
+    """If a confirmed entry's record is known to be missing: that, or the one that stands in for it."""
+    records = Records(edits)
+    record = records.of_entry(earlier) if earlier.state is State.CONFIRMED else None
+    if not record or not (record.restored_as or record.verdict not in (None, Verdict.STALE)):
+        return None
+    while stand_in := record.restored_as and records.with_memory_id(record.namespace, record.restored_as):
+        record = stand_in
+    return None if record.deleted_at else record
 
 
-def _write_again(edits: Edits, draft: Entry, request: Request, lost: Expected, *, may_send: bool) -> Admitted:
+def _write_again(
+    edits: Edits, draft: Entry, request: Request, record: Expected, *, may_send: bool
+) -> Admitted:
     """The old answer would be a false success. The new entry stands in for the record, so none is doubled."""
-    rewrite = edits.entry(lost.rewrite_id or 0)
+    records = Records(edits)
+    # A repeat asks for nothing new, so it must neither undo a deletion nor bury a later value.
+    if record.verdict in (Verdict.UNCLEAR, Verdict.WRITTEN_OFF):
+        raise _gone(record, "somebody may have deleted it")
+    if records.has_later(record.namespace, record.key, record.stored_at) or records.unfinished_after(record):
+        raise _gone(record, "its key has had a later write")
+    if record.verdict != Verdict.LOST:
+        return enter(edits, draft._replace(repeat_of=record.entry_id), request)
+    rewrite = edits.entry(record.rewrite_id or 0)
     if rewrite and rewrite.state not in (State.REJECTED, State.DISCARDED):
         return enter(edits, draft._replace(repeat_of=rewrite.id), request)
-    entered = enter(edits, draft._replace(restores=lost.entry_id), request, may_send=may_send)
-    Records(edits).link_rewrite(lost, entered.entry)
+    entered = enter(edits, draft._replace(restores=record.entry_id), request, may_send=may_send)
+    records.link_rewrite(record, entered.entry)
     return entered
+
+
+def _gone(record: Expected, why: str) -> Refusal:
+    what = "DuckBrain no longer serves the record that this Idempotency-Key wrote"
+    refusal = Refusal(409, "RECORD_GONE", f"{what}, and {why}. To write it anew, use another key")
+    refusal.key, refusal.namespace = record.key, record.namespace
+    return refusal
 
 
 def join_change(edits: Edits, draft: Entry, *, even_confirmed: bool) -> Admitted | None:

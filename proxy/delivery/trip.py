@@ -247,7 +247,8 @@ class Trip:
         # If a power cut undoes these, a look finds the record again. They are synced with the next change,
         # which is usually the drop of the caller's credit. No look finds one that is served as `altered`.
         is_plain = commit.moves in ((Move.ACCEPT,), (Move.CONFIRM,)) and not commit.cause
-        can_be_found = before.names_namespace and is_plain
+        # Nor is a change sent again if the same power cut took its effect from DuckBrain.
+        can_be_found = before.names_namespace and is_plain and not before.removes
         try:
             entry, self._next = await self._insist(
                 change, synced=not (can_be_found and self.delivery.callers)

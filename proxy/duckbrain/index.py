@@ -67,6 +67,7 @@ class Index:
     # The file of each id's latest tombstone.
     tombstones: dict[str, str] = field(default_factory=dict)
     has_flaws: bool = False
+    mode: int | None = None
     # Why each of these Parquet files could not be read.
     unread: dict[str, str] = field(default_factory=dict)
 
@@ -95,6 +96,7 @@ def read_index(folder: Path, breathe: Callable[[], None] = lambda: None) -> Inde
     """Calls `breathe` often. Raises `StoreError`."""
     with _reading(folder):
         index = Index(folder, folder.is_dir(), stamp_of(folder, breathe))
+        index.mode = folder.stat().st_mode & 0o777 if index.exists else None
         listed, records, removals = set(partitions(folder).read), index.records, dict[str, Seen]()
         for name in data_files(folder) if index.exists else ():
             for row, size, place in _rows(index, name, listed, breathe):

@@ -140,9 +140,9 @@ class Reads:
             return [], True
         return page.records, bool(page.has_more) and page.rows >= limit
 
-    async def sample(self, rows: int = SAMPLE_ROWS, max_bytes: int = _LOOK_BYTES) -> Page:
+    async def sample(self, rows: int | None = None, max_bytes: int = _LOOK_BYTES) -> Page:
         """Some of the namespace's records, or all if it has few, in one read of either generation."""
-        return await self._page(max_bytes, limit=rows)
+        return await self._page(max_bytes, limit=rows or SAMPLE_ROWS)
 
     async def find(self, memory_id: str, key: str | None = None) -> Record | None:
         """The live record with this id. `key` is its key, if that is known. Raises as `look` does."""

@@ -21,6 +21,7 @@ class FindingCode(StrEnum):
     RECORDS_LOST = "records_lost"
     RECORDS_UNCLEAR = "records_unclear"
     RECORDS_RETURNED = "records_returned"
+    UNCOPIED_LOST = "uncopied_lost"
     RECORDS_STALE = "records_stale"
     NAMESPACE_UNREADABLE = "namespace_unreadable"
     CANNOT_CHECK = "cannot_check"

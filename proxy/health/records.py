@@ -4,16 +4,16 @@ import math
 from collections.abc import Iterator
 
 from outbox.bounds import remembered
-from outbox.checks import Check, Loss
+from outbox.checks import GONE, Check, Loss
 from outbox.records import Expected, Records
 from outbox.troubles import Group
 from proxy.health.findings import MOST_ALIKE, Finding, FindingCode
 from proxy.health.serving import Commands
 from proxy.health.words import counted, timestamp
 
-# The outbox's settings: whether `serve` copies the records that didn't pass it, and what has happened to
-# the store as a whole, in words.
-COPIES, WHOLE_LOSS = "copies", "whole_loss"
+# The outbox's settings: whether `serve` copies the records that didn't pass it, whether it has yet to learn
+# DuckBrain's namespaces, and what has happened to the store as a whole, in words.
+COPIES, AWAITS_COPY, WHOLE_LOSS = "copies", "awaits_copy", "whole_loss"
 _MISSING = (FindingCode.RECORDS_LOST, FindingCode.RECORDS_UNCLEAR)
 CODES = (*_MISSING, FindingCode.RECORDS_RETURNED, FindingCode.RECORDS_STALE)
 # A command names at most so many records.
@@ -32,7 +32,7 @@ def about_records(
     for code in CODES:
         alike = [each for each in groups if each.code == code]
         for group in alike[:MOST_ALIKE]:
-            yield _amiss(records, group, commands, is_gone=losses.get(group.subject) == Loss.GONE)
+            yield _amiss(records, group, commands, is_gone=losses.get(group.subject) in GONE)
         if rest := alike[MOST_ALIKE:]:
             more = counted(sum(each.entries for each in rest), "more record")
             what = f"{more} like those, in {counted(len(rest), 'namespace')}"
@@ -95,6 +95,16 @@ def name_of(record: Expected) -> str:
 
 
 def about_copy(records: Records, checks: list[Check], commands: Commands) -> Iterator[Finding]:
+    hit = sorted((each for each in checks if each.uncopied_lost), key=lambda each: -each.uncopied_lost)
+    for check in hit[:MOST_ALIKE]:
+        yield Finding(
+            f"DuckBrain has lost about {counted(check.uncopied_lost, 'record')} of {check.namespace}",
+            "--max-size, --retention or --no-copy kept them out of the copy, so the proxy can't restore them",
+            "If you have a backup of DuckBrain, put it in place. "
+            f"Then, or to accept the loss, run {commands.about(check.namespace, 'recover', '--write-off')}.",
+            FindingCode.UNCOPIED_LOST,
+            check.namespace,
+        )
     bounds, reach = remembered(records), records.setting("evicted_until")
     if reach and not bounds.retention and (evicted := sum(each.evicted_bytes for each in checks)):
         enough = math.ceil(max(records.bytes_in_use() + evicted, bounds.max_size) * 1.25 / 2**20)
@@ -106,9 +116,10 @@ def about_copy(records: Records, checks: list[Check], commands: Commands) -> Ite
             FindingCode.COPY_CUT_SHORT,
         )
     waiting = [each for each in checks if each.uncovered is None and not each.code]
-    if waiting and records.setting(COPIES):
+    if (waiting or records.setting(AWAITS_COPY)) and records.setting(COPIES):
+        which = counted(len(waiting), "namespace") if waiting else "the namespaces"
         yield Finding(
-            f"the outbox has yet to copy {counted(len(waiting), 'namespace')} of DuckBrain",
+            f"the outbox has yet to copy {which} of DuckBrain",
             "until then it could not restore their records",
             f"The running proxy copies them. {commands('recover', '--apply')} does so at once.",
             FindingCode.COPY_INCOMPLETE,

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from outbox import troubles
+from outbox.checks import Checks
 from outbox.database import Change, Database
 from outbox.edits import Edits
 from outbox.entry import Entry, Headers
@@ -204,6 +205,17 @@ def write_off(database: Database, records: Sequence[Expected]) -> list[Expected]
             partial(change, [each.id for each in records[start : start + 10 * _BATCH]])
         )
     return done
+
+
+def write_off_uncopied(database: Database, namespace: str) -> int:
+    """Accept the loss of records that the outbox had no copy of. Gives their number."""
+
+    def change(edits: Edits) -> int:
+        count = Checks(edits).of(namespace).uncopied_lost
+        Checks(edits).update(namespace, uncopied_lost=0)
+        return count
+
+    return database.commit_one(change)
 
 
 def set_paused(database: Database, paused: bool) -> Paused:

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
+from outbox.checks import Checks
 from outbox.reader import read_only
-from outbox.records import Body, Records
-from proxy.delivery.lines import record_row, tombstone_row
-from proxy.duckbrain.lines import as_line, partition_of, row_of
+from outbox.records import Body, Expected, Records
+from proxy.delivery.lines import best_line, line_of, record_row, tombstone_row
+from proxy.duckbrain.jsonl import Row
+from proxy.duckbrain.lines import as_line, partition_of, row_of, timestamp
 from proxy.health.words import Counted
 from proxy.recovery import restore
 from proxy.recovery.judge import Fate
@@ -29,6 +32,10 @@ def put_back(
         tell(step)
 
     with read_only(outbox) as queries:
+        mode = Checks(queries).of(survey.namespace).mode
+        add = partial(
+            restore.add, survey.folder, has_columns=survey.has_columns, mode=mode, progress=progress
+        )
         # Another run may have begun to write an earlier value over HTTP, which would land on top.
         rewritten = Records(queries).rewritten_since(survey.namespace, survey.last_id)
         below = {
@@ -38,13 +45,13 @@ def put_back(
         }
         findings = [each for each in findings if each.record.memory_id not in below]
         additions = _additions(Records(queries), findings, progress, is_bare=False)
-        withheld = restore.add(survey.folder, additions, has_columns=survey.has_columns, progress=progress)
+        withheld = add(additions)
         # A deletion matters more than the attributes of its tombstone.
         if again := [
             each for each in findings if each.record.memory_id in withheld and each.record.deleted_at
         ]:
             additions = _additions(Records(queries), again, progress, is_bare=True)
-            still = restore.add(survey.folder, additions, has_columns=survey.has_columns, progress=progress)
+            still = add(additions)
             for each in again:
                 del withheld[each.record.memory_id]
             withheld |= still
@@ -68,8 +75,16 @@ def _additions(
             if finding.fate is not Fate.LOST:
                 yield from _deletion(records, finding, body, is_bare=is_bare)
             elif row := record_row(records, record, body):
-                partition = partition_of(row.get("domain"), record.stored_at)
-                yield Addition(record.memory_id, partition, (body.line or as_line(row)) + b"\n")
+                line, at = best_line(record, body) or as_line(row), record.stored_at
+                if finding.stand_in:
+                    line, at = _first_line(records, record, row), record.written_at
+                yield Addition(record.memory_id, partition_of(row.get("domain"), at), line + b"\n")
+
+
+def _first_line(records: Records, rewrite: Expected, row: Row) -> bytes:
+    first = records.with_memory_id(rewrite.namespace, rewrite.first_id)
+    line = first and line_of(records, first, records.bodies([first.id])[first.id])
+    return line or as_line(row | {"id": rewrite.first_id, "timestamp": timestamp(rewrite.written_at)})
 
 
 def _deletion(records: Records, finding: Finding, body: Body, *, is_bare: bool) -> Iterator[Addition]:

@@ -20,11 +20,12 @@ from outbox.checks import Check, Checks, Loss
 from outbox.edits import Edits
 from outbox.entry import Headers
 from outbox.errors import OutboxError
-from outbox.pruning import copy_horizon
+from outbox.pruning import copy_horizon, has_evicted
 from outbox.queries import Queries
 from outbox.reader import read_only
 from outbox.records import Copy, Expected, Records
 from outbox.store import Outbox
+from proxy.delivery.binding import REBOUND_AT, REMEMBERED, SAME_STORE
 from proxy.delivery.failures import NoVerdict, or_no_verdict
 from proxy.delivery.lines import IS_NOVEMBER
 from proxy.delivery.readback import secrets_in
@@ -34,15 +35,17 @@ from proxy.duckbrain.reads import Get, Reads, Unreadable
 from proxy.duckbrain.replies import Reply
 from proxy.duckbrain.write import well_formed
 from proxy.health.findings import FindingCode
+from proxy.health.records import AWAITS_COPY
 from proxy.recovery import judge
 from proxy.recovery.copy import copies_of, take_in
 from proxy.recovery.evidence import Evidence, Gatherer
 from proxy.recovery.judge import Fate, Reason
 from proxy.recovery.pacing import Breathe, Pace
-from proxy.recovery.stores import IDS_FOR_A_PROOF, REMEMBERED, Stores
+from proxy.recovery.stores import IDS_FOR_A_PROOF, Stores
 from proxy.recovery.survey import Comparison, Scope, Survey
 
 _TRIES = 3
+_IDS_AT_ONCE = 1000
 # A reply of more bytes than this is parsed on a thread.
 _LONG = 2**18
 # The longest that a write may take from its record's timestamp to its confirmation, and still be found by
@@ -70,6 +73,7 @@ class _Before(NamedTuple):
     confirmed_until: float
     bounds: Bounds
     is_november: bool | None
+    rebound_at: float
 
 
 class _Overtaken(Exception):
@@ -137,7 +141,7 @@ class Checker:
         survey.has_entries, survey.last_id = before.confirmed_until > 0, before.last_id
         reads = self.reads(namespace, is_emptied=before.is_known and not before.newest)
         evidence = await Gatherer(
-            namespace, reads, self.pace, before.newest and before.newest.memory_id
+            namespace, reads, self.pace, before.newest and before.newest.memory_id, before.rebound_at
         ).gather(
             stores.roots(source.store),
             is_given=source.store is not None,
@@ -158,6 +162,9 @@ class Checker:
         if scope.is_trial:
             return
         await self._keep_verdicts(survey, scope, before, restored)
+        # Records without a copy can only be counted, and a direct deletion lowers that count too.
+        is_hit = survey.having(Fate.LOST) or not (survey.exists or survey.having(Fate.DELETED))
+        vanished = (before.check.uncovered or 0) - survey.uncovered if is_hit and not scope.since else 0
         # A wrong --store must not fill the outbox with another server's records.
         is_ours = not index or evidence.proves_store or await stores.is_proven(index.folder.parent)
         if scope.copy and is_ours and comparison.wanted:
@@ -167,8 +174,22 @@ class Checker:
                 self.outbox, namespace, copies, self.pace, before.bounds, now=self.now()
             )
             survey.counts[Fate.IN_STORE if evidence.unread else Fate.SERVED] += survey.copied
-            survey.uncovered -= survey.copied
-        await self.outbox.write(partial(self._keep_check, survey, evidence, scope, before, comparison))
+            survey.uncovered = await self.pace.run(partial(self._uncovered, survey, evidence))
+        await self.outbox.write(
+            partial(self._keep_check, survey, evidence, scope, before, comparison, max(vanished, 0))
+        )
+
+    def _uncovered(self, survey: Survey, evidence: Evidence, breathe: Breathe) -> int:
+        """After a copy, which at --max-size pushes other records out."""
+        with read_only(self.outbox.path) as queries:
+            records = Records(queries)
+            if not has_evicted(records):
+                return survey.uncovered - survey.copied
+            live, known = list(evidence.live()), 0
+            for start in range(0, len(live), _IDS_AT_ONCE):
+                breathe()
+                known += records.count_known(survey.namespace, live[start : start + _IDS_AT_ONCE])
+            return len(live) - known
 
     async def copy_ahead(self, folder: Path) -> None:
         """Copies a namespace from a proven store, with no request and no verdict. Raises `NoVerdict`."""
@@ -203,6 +224,7 @@ class Checker:
                 checks.last_confirmed_at(namespace),
                 remembered(queries),
                 queries.setting(IS_NOVEMBER),
+                queries.setting(REBOUND_AT) or 0.0,
             )
 
     async def _compare(
@@ -289,6 +311,7 @@ class Checker:
         scope: Scope,
         before: _Before,
         comparison: Comparison,
+        vanished: int,
         edits: Edits,
     ) -> None:
         namespace, checks, index = survey.namespace, Checks(edits), evidence.index
@@ -297,10 +320,24 @@ class Checker:
             Audit(edits).withdraw_namespace_removal(namespace)
         if not Records(edits).has_missing(namespace):
             checks.update(namespace, loss=None)
+        elif not (survey.exists or checks.of(namespace).loss):
+            checks.update(namespace, loss=Loss.GONE)
+        # The maximum, since a check that ran at the same time has counted the same records.
+        survey.uncopied_lost = checks.of(namespace).uncopied_lost
+        if vanished:
+            survey.uncopied_lost = max(survey.uncopied_lost, before.check.uncopied_lost + vanished)
+            checks.update(namespace, uncopied_lost=survey.uncopied_lost)
+        if comparison.is_same_store:
+            edits.keep_setting(SAME_STORE, True)
+        if index and evidence.proves_store:
+            checks.update(namespace, mode=index.mode)
+        if scope.copy and not scope.namespaces:
+            edits.drop_setting(AWAITS_COPY)
         if evidence.is_november is not None and before.is_november != evidence.is_november:
             edits.keep_setting(IS_NOVEMBER, evidence.is_november)
         # One that was found has been proven too. One that was given may be a backup.
         is_store = evidence.proves_store or not self.source_of(namespace).store
+        is_store &= not any(each.reason is judge.ON_DISK for each in survey.findings)
         if index and is_store and edits.setting(REMEMBERED) != str(index.folder.parent):
             edits.keep_setting(REMEMBERED, str(index.folder.parent))
         if not (evidence.unread or scope.since > before.check.checked_until):

@@ -68,6 +68,8 @@ class Gatherer:
     pace: Pace
     # The record that the outbox got last, which a stale copy of the store is the likeliest to lack.
     newest_id: str | None
+    # When DuckBrain's address last changed. Files without a later record may be the folder that it left.
+    rebound_at: float = 0.0
 
     async def gather(self, roots: AsyncGenerator[Path, None], *, is_given: bool, since: float) -> Evidence:
         """Raises `NoVerdict`. With `since`, on the proxy's clock, older records may be left out."""
@@ -120,6 +122,9 @@ class Gatherer:
             return []
         live = await asyncio.to_thread(evidence.live)
         newest = await asyncio.to_thread(max, live, key=lambda name: live[name].time, default=None)
+        if self.rebound_at and not (newest and live[newest].time > self.rebound_at):
+            await self._list(evidence, 0)
+            return list(evidence.listed or ())
         for memory_id in {newest, self.newest_id} - {None}:
             is_served = await self.reads.by_id(str(memory_id)) is not None
             if is_served != (memory_id in live):

@@ -23,6 +23,7 @@ from outbox.records import Expected, Records, Verdict
 from outbox.states import Move
 from outbox.store import Outbox
 from outbox.troubles import Troubles
+from proxy.delivery.binding import REMEMBERED
 from proxy.delivery.courier import Courier
 from proxy.delivery.errands import ThroughOutbox
 from proxy.delivery.failures import NoVerdict, or_no_verdict
@@ -35,7 +36,7 @@ from proxy.duckbrain.reads import SAMPLE_ROWS
 from proxy.duckbrain.replies import Reply
 from proxy.duckbrain.write import well_formed
 from proxy.health.findings import FindingCode
-from proxy.health.records import COPIES
+from proxy.health.records import AWAITS_COPY, COPIES
 from proxy.recovery import judge
 from proxy.recovery.check import Checker, Source
 from proxy.recovery.judge import Fate
@@ -43,7 +44,6 @@ from proxy.recovery.pacing import Breathe, Pace, Throttle
 from proxy.recovery.rewrite import Rewriter
 from proxy.recovery.run import Outcome, Recovery
 from proxy.recovery.settings import Checking
-from proxy.recovery.stores import REMEMBERED
 from proxy.recovery.survey import Scope, Survey
 
 log = structlog.get_logger()
@@ -102,6 +102,14 @@ class Rounds:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     # For the rest of the proxy
+
+    async def begin_first_round(self) -> None:
+        """A new outbox protects nothing until it has its copy. Raises `OutboxError`."""
+        if self._settings.interval and not await self._outbox.read(
+            partial(Queries.setting, name="checked_at")
+        ):
+            await self._outbox.write(partial(Edits.keep_setting, name=AWAITS_COPY, value=True))
+            self.begin_round()
 
     def begin_round(self) -> None:
         """Check every namespace in full, now."""
@@ -247,7 +255,7 @@ class Rounds:
             if not is_copied and survey and survey.folder and survey.records and not survey.unverified:
                 is_copied = True
                 await self._copy_ahead(survey, checks[place + 1 :])
-        await self._recovery.name_loss()
+        await self._recovery.name_loss(())
         await self._restore(amiss)
         self._round_took = monotonic() - began
         await self._outbox.write(partial(Edits.keep_setting, name="checked_at", value=time.time()))
@@ -380,6 +388,7 @@ def _standing(names: list[str], edits: Edits) -> tuple[list[Check], set[str]]:
     """Each namespace, the longest without a full check first, and those with something amiss."""
     checks = Checks(edits)
     checks.keep_only(names)
+    edits.drop_setting(AWAITS_COPY)
     kept = sorted(checks.all(), key=lambda each: each.surveyed_at)
     return kept, {each.namespace for each in kept if each.code} | _amiss(edits).keys()
 
@@ -419,6 +428,7 @@ def _keep_failure(namespace: str, error: NoVerdict | None, edits: Edits) -> None
 
 def _forget_failures(edits: Edits) -> None:
     checks = Checks(edits)
-    checks.keep_only(each.namespace for each in checks.all() if each.loss or each.evicted_bytes)
+    edits.drop_setting(AWAITS_COPY)
+    checks.keep_only(each.namespace for each in checks.all() if each.evicted_bytes)
     for each in checks.all():
         checks.update(each.namespace, code=None, cause=None)

@@ -7,7 +7,7 @@ key's values. Over HTTP it would become its key's newest, so that way is taken o
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from outbox.checks import Loss
+from outbox.checks import GONE, Loss
 from proxy.health.words import timestamp
 from proxy.recovery import judge
 from proxy.recovery.judge import Fate
@@ -23,10 +23,15 @@ NEEDS_DELETE = "its deletion needs DuckBrain's store, writable, or else a DELETE
 
 def plan(survey: Survey, scope: Scope, *, loss: str | None, is_writable: bool) -> list[Finding]:
     """The survey's findings, each with its remedy or with what stands in the way of one."""
-    is_meant = loss != Loss.GONE or bool(scope.namespaces or scope.named or scope.force)
+    is_meant = loss not in GONE or bool(scope.namespaces or scope.named or scope.force)
     newest_unclear: dict[str, float] = {}
     for each in survey.having(Fate.UNCLEAR):
         newest_unclear[each.record.key] = max(each.record.written_at, newest_unclear.get(each.record.key, 0))
+
+    lost: dict[str, list[tuple[float, float]]] = {}
+    rewritten = {each.record.key for each in survey.having(Fate.LOST) if each.record.first_at}
+    for record in (each.record for each in survey.having(Fate.LOST) if each.record.key in rewritten):
+        lost.setdefault(record.key, []).append((record.written_at, record.stored_at))
 
     def for_lost(finding: Finding) -> Finding:
         record, at = finding.record, finding.record.written_at
@@ -38,7 +43,11 @@ def plan(survey: Survey, scope: Scope, *, loss: str | None, is_writable: bool) -
         buries = newest_unclear.get(record.key, 0) >= at or any(place >= at for place, _ in values)
         is_begun = record.id in survey.being_rewritten
         if is_writable and not is_begun and (buries or not is_below_rewrite):
-            return Finding(record, finding.reason, finding.seen, None, Remedy.RESTORE)
+            # A record that was written again has a late time. Its first one goes back if that would bury.
+            others = (*values, *lost.get(record.key, ()))
+            is_too_new = any(place > at and time < record.stored_at for place, time in others)
+            first_id = record.first_id if is_too_new else None
+            return Finding(record, finding.reason, finding.seen, first_id, Remedy.RESTORE)
         if survey.unverified:
             return finding._replace(obstacle=NEEDS_EITHER)
         if buries and not is_begun:

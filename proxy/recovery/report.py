@@ -20,7 +20,8 @@ def summary(outcome: Outcome) -> dict[str, Any]:
     counts = sum((each.counts for each in surveys), Counter[Fate]())
     unverified = list(_unverified(outcome, is_empty=not counts))
     is_in_doubt = unverified or counts[Fate.UNCLEAR] or any(map(needs_repair, surveys))
-    is_wrong = any(counts[fate] for fate in WRONG)
+    uncopied_lost = sum(each.uncopied_lost for each in surveys)
+    is_wrong = uncopied_lost or any(counts[fate] for fate in WRONG)
     return {
         "verdict": "FAILED" if is_wrong else "UNVERIFIED" if is_in_doubt else "VERIFIED",
         "checked": counts.total(),
@@ -29,6 +30,7 @@ def summary(outcome: Outcome) -> dict[str, Any]:
         "records": sum(each.records for each in surveys),
         "covered": sum(each.records - each.uncovered for each in surveys),
         "copied": sum(each.copied for each in surveys),
+        "uncopied_lost": uncopied_lost,
         "stores": sorted({str(each.folder.parent) for each in surveys if each.folder}),
         "whole_loss": outcome.whole_loss,
         "repairs": [row for each in surveys for row in _repairs(each)],

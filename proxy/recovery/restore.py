@@ -56,9 +56,13 @@ def add(
     additions: Iterable[Addition],
     *,
     has_columns: bool,
+    mode: int | None = None,
     progress: Callable[[str], None] = lambda _: None,
 ) -> dict[str, str]:
-    """Takes the oldest first. Gives the memory ids that it withheld, each with why. Raises `StoreError`."""
+    """Takes the oldest first. Gives the memory ids that it withheld, each with why. Raises `StoreError`.
+
+    `mode` is what the folder's was, if that is known.
+    """
     with writing.explained(folder), tempfile.TemporaryFile(dir=writing.nearest(folder)) as spool:
         new = _New(spool, Guess() if has_columns else None)
         for count, addition in enumerate(additions):
@@ -66,7 +70,7 @@ def add(
                 progress(f"restoring: {count:,} records")
             new.take(addition)
         if new.partitions:
-            writing.make_namespace(folder)
+            writing.make_namespace(folder, mode)
             with writing.locked(folder) as staging:
                 _add(folder, new, staging, progress)
         return {name: new.withheld[owner] for name, owner in new.ids.items() if owner in new.withheld}

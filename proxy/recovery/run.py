@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from outbox.checks import Checks, Loss
+from outbox.checks import GONE, Checks, Loss
 from outbox.edits import Edits
+from outbox.queries import Queries
 from outbox.records import Records
 from proxy.delivery.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain import locate
@@ -46,7 +47,7 @@ class Recovery:
 
     async def namespaces(self, *, others_too: bool = True) -> list[str]:
         """Those that the outbox knows, and the others that are in the store or that DuckBrain names."""
-        names = set(await self.checker.outbox.read(lambda queries: Records(queries).namespaces()))
+        names = await self.checker.outbox.read(_known_namespaces)
         if others_too:
             names.update(await self._in_duckbrain())
         return sorted(names)
@@ -70,21 +71,28 @@ class Recovery:
                 await self.checker.check(name, scope._replace(named=frozenset(), force=False))
             scope = scope._replace(is_trial=True)
         surveys = [await self.checker.check(name, scope) for name in names]
-        outcome = Outcome([], await self.name_loss())
+        outcome = Outcome([], await self.name_loss([each.namespace for each in surveys if each.records]))
         while surveys:
             survey = surveys.pop(0)
             if self.repairer and await self.repairer.look(survey, apply=apply):
                 survey = _with_repairs(await self.checker.check(survey.namespace, scope), survey)
             await self._plan(survey, scope)
             outcome.surveys.append(await self._apply(survey, scope) if apply else survey)
+        # The copy of one namespace may have pushed out another's.
+        checks = {
+            each.namespace: each for each in await self.checker.outbox.read(lambda it: Checks(it).all())
+        }
+        for survey in outcome.surveys if scope.copy else ():
+            if (check := checks.get(survey.namespace)) and not survey.unverified:
+                survey.uncovered = min(max(survey.uncovered, check.uncovered or 0), survey.records)
         return outcome
 
-    async def name_loss(self) -> str | None:
+    async def name_loss(self, just_served: Sequence[str]) -> str | None:
         """Notes whether what is missing is a loss of the whole store, and gives that in words."""
         outbox = self.checker.outbox
         if not await outbox.read(lambda queries: Records(queries).losses()):
             return None
-        return await outbox.write(partial(_name_loss, await self._in_duckbrain(asks=False)))
+        return await outbox.write(partial(_name_loss, await self._in_duckbrain(asks=False), just_served))
 
     async def _plan(self, survey: Survey, scope: Scope) -> None:
         check = await self.checker.outbox.read(lambda queries: Checks(queries).of(survey.namespace))
@@ -120,7 +128,11 @@ class Recovery:
         for place, finding in enumerate(survey.findings):
             if finding.record.id in restored and finding.fate is Fate.DELETED:
                 survey.findings[place] = finding._replace(reason=judge.DELETED_AGAIN)
-            elif finding.record.id in restored and finding.remedy is not Remedy.REWRITE:
+            elif (
+                finding.record.id in restored
+                and finding.fate in judge.AMISS
+                and finding.remedy is not Remedy.REWRITE
+            ):
                 why = withheld.get(finding.record.memory_id, "it was put into the store, to no effect")
                 survey.findings[place] = finding._replace(remedy=None, obstacle=f"not restored: {why}")
         back = [
@@ -147,9 +159,16 @@ def _with_repairs(survey: Survey, earlier: Survey) -> Survey:
     return survey
 
 
-def _name_loss(in_store: Sequence[str], edits: Edits) -> str | None:
+def _known_namespaces(queries: Queries) -> set[str]:
+    uncopied = (
+        each.namespace for each in Checks(queries).noteworthy() if each.uncovered or each.uncopied_lost
+    )
+    return {*Records(queries).namespaces(), *uncopied}
+
+
+def _name_loss(in_store: Sequence[str], just_served: Sequence[str], edits: Edits) -> str | None:
     records, checks = Records(edits), Checks(edits)
-    losses = records.losses()
+    losses = [each for each in records.losses() if checks.of(each[0]).loss != Loss.ALONE]
     names = [name for name, *_ in losses]
     if not any(records.having("lost", name, 1) for name in names):
         return None
@@ -175,6 +194,10 @@ def _name_loss(in_store: Sequence[str], edits: Edits) -> str | None:
         )
     )
     if named is None:
+        gone = {each.namespace for each in checks.noteworthy() if each.loss in GONE}
+        rest = {name for name in records.namespaces() if name not in gone and records.newest(name)}
+        for name in gone if rest and rest <= {*in_store, *just_served} else ():
+            checks.update(name, loss=Loss.ALONE)
         return None
     edits.keep_setting(WHOLE_LOSS, named[1])
     for name in names:

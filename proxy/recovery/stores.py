@@ -16,6 +16,7 @@ from outbox.errors import OutboxError
 from outbox.queries import Queries
 from outbox.reader import read_only
 from outbox.records import Records
+from proxy.delivery.binding import REMEMBERED
 from proxy.delivery.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain import locate
 from proxy.duckbrain.index import blocks
@@ -24,8 +25,6 @@ from proxy.duckbrain.store import StoreError, data_files
 
 T = TypeVar("T")
 
-# The outbox's setting.
-REMEMBERED = "store"
 # So many of a folder's namespaces are listed in search of a record that proves it.
 _LISTINGS = 5
 IDS_FOR_A_PROOF = 1000

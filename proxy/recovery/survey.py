@@ -17,6 +17,7 @@ from outbox.pruning import ROW_BYTES
 from outbox.records import Expected, Records
 from outbox.states import Move
 from proxy.delivery import late
+from proxy.delivery.binding import REBOUND_AT, SAME_STORE
 from proxy.delivery.failures import NoVerdict
 from proxy.delivery.lines import record_row
 from proxy.delivery.steps import CLOCK_SLACK
@@ -86,6 +87,8 @@ class Survey:
     records: int = 0
     uncovered: int = 0
     copied: int = 0
+    # About how many it has lost of which the outbox had no copy.
+    uncopied_lost: int = 0
     # Why the namespace was not read, or was read only in the store.
     unverified: NoVerdict | None = None
     exists: bool = True
@@ -124,6 +127,8 @@ class Comparison:
         self.evicted_bytes = 0
         # A removal of the namespace has no clear answer, and an older record is still there.
         self.is_removal_void = False
+        # DuckBrain serves a record from before its address changed.
+        self.is_same_store = False
         self._records = records
         self._survey = survey
         self._evidence = evidence
@@ -132,7 +137,7 @@ class Comparison:
         self._live = evidence.live()
         self._on_disk = evidence.index.records if evidence.index else {}
         self._doubts = records.open_removals(survey.namespace)
-        self._rebound_at = records.setting("rebound_at") or 0
+        self._rebound_at = 0 if records.setting(SAME_STORE) else records.setting(REBOUND_AT) or 0
         self._unsettled: list[Expected] = []
         self._rewrites: dict[str, Expected] = {}
         # The same, by the id that their write had at first.
@@ -162,7 +167,7 @@ class Comparison:
                 self._rewrites[memory_id] = record
                 self._rewrites_of.setdefault(record.first_id, []).append(record)
             if seen and record.known_at < self._rebound_at:
-                self._rebound_at = 0  # it is the same store at a new address
+                self._rebound_at, self.is_same_store = 0, not self._evidence.unread
             if seen and not record.is_exact and self._on_disk:
                 self.wanted.add(memory_id)
             if seen and record.entry_id and versions[record.key] > 1:

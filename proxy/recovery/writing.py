@@ -84,20 +84,23 @@ def locked(folder: Path) -> Iterator[Path]:
             shutil.rmtree(staging, ignore_errors=True)
 
 
-def make_namespace(folder: Path) -> None:
+def make_namespace(folder: Path, mode: int | None) -> None:
     while (parent := nearest(folder)) != folder:
         with locked(parent) as staging:
-            make_folder(parent / folder.absolute().relative_to(parent.absolute()).parts[0], staging)
+            child = parent / folder.absolute().relative_to(parent.absolute()).parts[0]
+            make_folder(child, staging, mode)
 
 
-def make_folder(folder: Path, staging: Path) -> None:
-    """With its parents. `staging` is a free name on the same disk."""
+def make_folder(folder: Path, staging: Path, mode: int | None = None) -> None:
+    """With its parents. `staging` is a free name on the same disk. It is no more open than `mode`."""
     if folder.is_dir():
         return
     make_folder(folder.parent, staging)
     staging.mkdir()
     with _opened(staging) as descriptor:
         take_after(descriptor, folder.parent)
+        if mode is not None:
+            os.fchmod(descriptor, os.fstat(descriptor).st_mode & (mode | 0o2700))
     try:
         staging.rename(folder)
     except OSError as error:

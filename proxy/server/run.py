@@ -191,8 +191,7 @@ async def serve(settings: Settings, *, secret: bytes | None = None) -> None:
             console=proxy.console_url,
         )
         assert proxy.rounds
-        if not await proxy.outbox.read(partial(Queries.setting, name="checked_at")):
-            proxy.rounds.begin_round()  # a new outbox protects nothing until it has its copy
+        await proxy.rounds.begin_first_round()
         if proxy.exposed:
             log.warning("proxy.exposed", advice=_EXPOSED)
         if await proxy.outbox.read(Queries.is_paused):

@@ -179,6 +179,42 @@ async def test_superseded_versions_go_first_and_a_lost_newest_value_is_a_finding
     assert ((await recover())["covered"], await findings(rig)) == (121, [])
 
 
+async def test_the_loss_of_records_that_the_copy_had_no_room_for_is_a_problem(
+    idle_rig, brain, recover, store
+):
+    rig = await idle_rig.start(bounds=Bounds(max_size=300_000))
+    for number in range(60):
+        brain.seed("h3", f"/tick/{number}", "x" * 10_000, timestamp=f"2026-01-01T00:00:{number:02}.000Z")
+    covered = (await recover("--apply"))["covered"]
+    assert 0 < covered == len(await held(rig)) < 60
+    shutil.rmtree(brain.root)
+
+    await recover("--apply")
+    report = await recover()
+
+    assert (report["exit"], report["uncopied_lost"]) == (1, 60 - covered)
+    assert "problem uncopied_lost" in await findings(rig)
+    await recover("--write-off", "-n", "h3")
+    assert ((await recover())["exit"], await findings(rig)) == (0, [])
+
+
+async def test_a_deleted_record_does_not_count_toward_the_coverage(rig, brain, recover, store):
+    await delete(behind(rig, brain), (await write(behind(rig, brain), "/kept", "/gone"))[1])
+
+    report = await recover("--apply")
+
+    assert (report["copied"], report["covered"], report["records"]) == (1, 1, 1)
+
+
+async def test_a_new_outbox_says_that_it_has_no_copy_before_duckbrain_has_answered(rig, brain):
+    held_up = brain.inject(Fault.hold(), on=lambda _: True, times=None)
+    await rig.proxy.rounds.begin_first_round()
+    assert await findings(rig) == ["warning copy_incomplete"]
+
+    held_up.release()
+    await until_findings(rig)
+
+
 @pytest.mark.parametrize("number", [1, 2, 3, 4])
 async def test_what_an_older_outbox_holds_can_be_restored(idle_rig, brain, recover, number):
     path = idle_rig.settings.outbox

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from outbox.checks import Checks
 from proxy.duckbrain import reads
 from proxy.recovery import restore
 from proxy.testing import Fault
@@ -131,7 +132,7 @@ async def test_a_line_that_would_blind_the_namespace_stays_lost_and_the_rest_com
     rig, brain, recover, store
 ):
     lose(brain, (await rig.post("/clash", attributes={"Owner": "a"})).json["id"], *await write(rig, "/plain"))
-    await rig.post("/kept", attributes={"owner": "b"})
+    await behind(rig, brain).post("/kept", attributes={"owner": "b"})
 
     report = await recover("--apply")
 
@@ -273,3 +274,74 @@ async def test_a_name_that_is_no_record_is_refused(rig, operator, name):
     await write(rig, "/k")
 
     assert "names no record" in operator.run("recover", name, exits=2).output
+
+
+@pytest.mark.parametrize("meanwhile", ["a later value", "a direct deletion", "a write-off"])
+async def test_a_repeat_buries_no_value_and_undoes_no_deletion(rig, brain, recover, meanwhile):
+    options = {"headers": {"Idempotency-Key": "once"}}
+    _, first = await write(rig, "/kept"), *await write(rig, "/k", content="v1", **options)
+    if meanwhile == "a direct deletion":
+        await delete(behind(rig, brain), first)
+    else:
+        await write(rig, *["/k"] * (meanwhile == "a later value"), content="v2")
+        lose(brain, first)
+    await recover(*["--store", brain.root] * (meanwhile != "a direct deletion"))
+    if meanwhile == "a write-off":
+        await recover("--write-off", first)
+    served = contents(brain)
+
+    answer = await rig.post("/k", "v1", **options)
+
+    assert (answer.status, answer.json["code"], contents(brain)) == (409, "RECORD_GONE", served)
+
+
+async def test_a_namespace_that_went_alone_is_no_part_of_a_later_rollback(rig, brain, recover, store):
+    await write(rig, "/old")
+    await write(rig, "/k", namespace="scratch")
+    shutil.rmtree(brain.root / "scratch")
+    await recover()
+    lose(brain, *await write(rig, "/new"))
+
+    report = await recover("--apply")
+
+    assert (keys(report, "restored"), keys(report, "lost")) == (["/new"], ["/k"])
+    assert (await recover("--apply", "-n", "scratch"))["exit"] == 0
+
+
+async def test_a_round_that_began_earlier_keeps_the_mark_of_a_missing_namespace(rig, brain, recover, store):
+    await write(rig, "/kept")
+    await write(rig, "/k", namespace="scratch")
+    shutil.rmtree(brain.root / "scratch")
+    await recover()
+    await rig.outbox.write(lambda edits: Checks(edits).keep_only(["h3"]))
+
+    assert keys(await recover("--apply"), "lost") == ["/k"]
+
+
+async def test_a_private_store_stays_private_when_all_of_it_is_made_anew(rig, brain, recover, store):
+    await write(rig, "/k")
+    brain.root.parent.chmod(0o755)
+    (brain.root / "h3").chmod(0o700)
+    await recover()
+    shutil.rmtree(brain.root)
+
+    assert (await recover("--apply"))["exit"] == 0
+    assert {each.stat().st_mode & 0o077 for each in (brain.root, *brain.root.rglob("*"))} == {0}
+
+
+async def test_the_folder_that_duckbrain_has_left_vouches_for_no_record(
+    rig, brain, verify, store, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(reads, "SAMPLE_ROWS", 2)
+    first, *_ = await write(rig, "/1", "/2", "/3", "/4")
+    await verify()
+    left = shutil.copytree(brain.root, tmp_path / "left")
+    await rig.outbox.write(lambda edits: edits.keep_setting("upstream", "http://127.0.0.1:1"))
+    await rig.start()
+    lose(brain, first)
+
+    assert keys(await verify("--store", left), "unclear") == ["/1"]
+    assert keys(await verify(), "lost") == ["/1"]
+
+    shutil.rmtree(brain.root)  # the doubt about the new address has been settled for good
+    assert len((await verify())["lost"]) == 4

@@ -17,7 +17,7 @@ from typing import NamedTuple, Self
 import structlog
 from multidict import MultiMapping
 
-from outbox.checks import Checks, Loss
+from outbox.checks import GONE, Checks
 from outbox.edits import Edits
 from outbox.errors import OutboxError
 from outbox.queries import Queries
@@ -340,7 +340,7 @@ def _planned(job: Job, outcome: Outcome, named: frozenset[int]) -> tuple[Shown, 
 
 def _doubts(rows: list[int], namespaces: list[str], queries: Queries) -> tuple[list[Expected], list[str]]:
     checks = Checks(queries)
-    return Records(queries).with_ids(rows), [each for each in namespaces if checks.of(each).loss == Loss.GONE]
+    return Records(queries).with_ids(rows), [each for each in namespaces if checks.of(each).loss in GONE]
 
 
 def _findings(outcome: Outcome) -> Iterable[Finding]:

@@ -7,8 +7,13 @@ from tests.proof.recovery.simulation import simulate, simulate_all
 
 # Where the search begins, for those that the first seed misses. It goes on from there if the runs change.
 FIRST_SEED = {"the memory of a deletion": 2, "the evidence for a deletion": 1}
-# A copy over HTTP replaced the exact text of an entry that was confirmed during the listing.
-ONCE_FAILED = [376010198]
+ONCE_FAILED = {
+    376010198: "a copy over HTTP replaced the exact text of an entry that was confirmed during the listing",
+    154237865: "a deleted record counted toward the copy's coverage",
+    154237743: "a rewrite was restored above a later value that was lost too",
+    154237912: "a power cut undid the confirmation of a PUT, and DuckBrain lost the PUT too",
+    154238510: "a rewrite was restored above a later value from a backup",
+}
 
 
 def test_the_promises_hold():

@@ -19,6 +19,7 @@ OVERTAKEN = "a backup or a direct write came after the last look"
 BACKUP_AFTER_REWRITE = "a backup was put back after a rewrite"
 DOUBT = "a check without the store had found it missing under a listed key"
 NAMESPACE_GONE = "its namespace was gone, and took -n"
+REOPENED = "a power cut had reopened its entry"
 COPIED_OVER_HTTP = "August had served its copy with null for other records' attributes"
 
 _KEPT = ("key", "domain", "timestamp", "author", "embedding_text", "attributes")
@@ -67,6 +68,8 @@ class Deletion:
     # When the proxy confirmed it, or a whole check with the store had seen its tombstone.
     known_at: float = math.inf
     was_lost: bool = False
+    # Made through the proxy. Until that confirms it, a PUT may still be half done, or a DELETE given up.
+    is_callers: bool = False
 
 
 @dataclass(eq=False)
@@ -164,7 +167,8 @@ class Truth:
                 self._turned_up[memory_id] = self._clock()
                 self.value_of(memory_id).is_direct = True
         for memory_id in tombstones:
-            self.deletions.setdefault(memory_id, Deletion()).was_lost = False
+            deletion = self.deletions.setdefault(memory_id, Deletion())
+            deletion.was_lost, deletion.is_callers = False, not is_direct
             value = self.value_of(memory_id)
             value.is_unwanted = True
             if self.live.isdisjoint(value.ids):
@@ -257,6 +261,12 @@ class Truth:
                 value.deleted_as = old_id
             deletion.known_at = min(deletion.known_at, now)
 
+    def reopened(self, text):
+        """A power cut has undone its confirmation, so it is delivery's again until the next one."""
+        if (value := self.values.get(text)) and value.owed_since < math.inf and value.ids == value.originals:
+            self.excused[REOPENED] += 1
+            value.owed_since, value.is_noticed = math.inf, False
+
     # What checks say
 
     def begin(self, name, *, has_store):
@@ -310,7 +320,8 @@ class Truth:
             is_known = value.owed_since <= check.began and value.ids == [memory_id]
             if check.has_store and is_known and memory_id in check.tombstones:
                 deletion = self.deletions[memory_id]
-                deletion.known_at = min(deletion.known_at, self._clock())
+                if not deletion.is_callers:
+                    deletion.known_at = min(deletion.known_at, self._clock())
 
     def noticed(self):
         return [each for each in self.values.values() if each.is_noticed and not each.is_unwanted]

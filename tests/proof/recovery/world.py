@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import json
+import re
 import sqlite3
 import time
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
@@ -377,6 +378,10 @@ class World:
         )
         for ids in self.life.disk.connection.execute(confirmed, ["confirmed"]).fetchall():
             self.truth.confirmed(*ids)
+        in_doubt = """SELECT body FROM entries JOIN requests ON entry_id = id
+            WHERE state IN ('unknown', 'posted', 'pending') AND operation = 'create' AND origin != 'verify'"""
+        for (body,) in self.life.disk.connection.execute(in_doubt).fetchall():
+            self.truth.reopened(re.search(rb'"(v\d+)"', body)[1].decode())
         check = self.truth.begin(name, has_store=store != NONE)
         _CHECK.set((check, store))
         try:
