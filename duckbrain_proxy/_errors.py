@@ -12,7 +12,7 @@ class Error(Exception):
 
 
 class WriteRefused(Error):
-    """The guard or DuckBrain refused the write. It is not stored, and will not be.
+    """The guard or DuckBrain refused the write. It is not stored, and the proxy will not send it again.
 
     `status` is the refusal's HTTP status, if known. A rejected entry keeps a body of up to 1 MiB.
     """

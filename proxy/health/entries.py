@@ -20,7 +20,7 @@ _STRANGERS = "strangers"
 _BEFORE_A_RETRY: dict[Code | None, str] = {
     Code.STILL_SERVED: "Write any record to its domain, so that DuckBrain sees its own tombstone,",
     Code.REMOVED: "Make sure that the record is wanted although a caller removed it,",
-    Code.NOWHERE: "Make any write without a namespace, which shows where such writes go,",
+    Code.NOWHERE: "Do what the cause says,",
 }
 
 
@@ -128,23 +128,32 @@ class _Wording:
             return what, self._for_backup()
         if subject == "other":
             when = _BEFORE_A_RETRY.get(self.first.cause_code, "Mend the cause")
-            return what, f"{when} and run {self._outbox('retry')}, or give up with {discard}."
+            alike = self._like_first()
+            discard = alike._outbox("discard", "--reason", "given up")
+            return what, f"{when} and run {alike._outbox('retry')}, or give up with {discard}."
         if subject == _STRANGERS:
             return f"{what}, of {_whose(subject)}", self._for_strangers()
         retry = self._retry_with_key("--state", "parked")
         advice = f"Put a key that can write and read in the file, and run {retry}."
         return f"{what}, of {_whose(subject)}", advice
 
-    def _for_backup(self) -> str:
-        """The finding can have entries that parked for other causes, which must not be forced with these."""
-        first = self.first
-        entries = self.troubles.among(self.ids, Filter())
+    def _like_first(self) -> "_Wording":
+        """The finding can have entries that parked for other causes, which the same advice must not send."""
+        first, entries = self.first, self.troubles.among(self.ids, Filter())
         ids = [
             each.id
             for each in entries
             if (each.cause_code, each.removes) == (first.cause_code, first.removes)
         ]
-        alike = replace(self, group=self.group._replace(entries=len(ids)), ids=ids)
+        is_whole = len(ids) == len(self.ids) and first.cause_code not in (
+            Code.FROM_BACKUP,
+            Code.NOWHERE,
+            Code.REMOVED,
+        )
+        return self if is_whole else replace(self, group=self.group._replace(entries=len(ids)), ids=ids)
+
+    def _for_backup(self) -> str:
+        first, alike = self.first, self._like_first()
         retry = f"To write all the same, run {alike._outbox('retry', '--force')}."
         if first.removes:
             retry = f"To look again once the namespace serves a record, run {alike._outbox('retry')}."

@@ -160,9 +160,12 @@ class PassThrough:
         response: Relayed | None = None
         try:
             async with self._paced(request, target, begun) as upstream:
-                await observation.end(status=upstream.status)
                 if upstream.content_length and upstream.content.is_eof():
-                    return _Whole(upstream, added)
+                    whole = _Whole(upstream, added)
+                    reply = Reply(upstream.status, (), answers.body_of(whole))
+                    await observation.end(status=upstream.status, reply=reply)
+                    return whole
+                await observation.end(status=upstream.status)
                 response = Relayed(upstream, added)
                 await _relay(upstream, response, request)
             return response

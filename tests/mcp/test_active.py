@@ -50,6 +50,10 @@ def switch(rig, name):
     return send(rig, tool_call("switch_namespace", {"name": name}))
 
 
+def switch_by_rest(rig, name):
+    return rig.request("POST", "/api/namespaces/switch", json={"name": name})
+
+
 def retry(rig, entry_id, **how):
     return rig.outbox.write(
         lambda edits: mending.retry(edits, edits.entry(entry_id), mending.Retry(**how), at=time.time())
@@ -210,7 +214,8 @@ async def test_a_call_that_waits_for_its_key_stays_in_its_namespace_after_a_swit
 
 
 @both
-async def test_a_queued_call_stays_in_its_namespace_after_a_switch_that_the_proxy_saw(rig, brain):
+@pytest.mark.parametrize("switch", [switch, switch_by_rest])
+async def test_a_queued_call_stays_in_its_namespace_after_a_switch_that_the_proxy_saw(rig, brain, switch):
     await register(rig, "private", "shared")
     await switch(rig, "private")
     await rig.outbox.write(lambda edits: edits.set_paused(True))
@@ -232,7 +237,7 @@ async def test_a_queued_call_parks_if_a_switch_may_have_come_after_it_and_a_retr
     if before != "not known":
         await switch(rig, "private" if before == "private" else "shared")
     if before == "a switch by REST":
-        await rig.request("POST", "/api/namespaces/switch", json={"name": "private"})
+        await switch_by_rest(rig, "private")
     await queue(rig, brain)
     brain.default_namespace = "shared"
     await brain.start()
