@@ -148,7 +148,9 @@ def _update(
 
 def _keeps_open(finding: Finding, code: str, incident: Incident, now: float) -> bool:
     if finding.id in incident.effect_ids:
-        return finding.code in BLIND or (finding.is_problem and incident.is_in_aftermath(now))
+        # A watch that can look again may be unsure for a reason of its own, and for good.
+        is_blind = finding.code in BLIND and (finding.is_problem or bool(finding.due_to))
+        return is_blind or (finding.is_problem and incident.is_in_aftermath(now))
     is_in_the_dark = finding.code in (FindingCode.CANNOT_CHECK, FindingCode.UPSTREAM_DOWN)
     return finding.code == code or (code in _FOUND_BY_CHECKS and is_in_the_dark)
 

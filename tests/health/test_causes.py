@@ -4,7 +4,6 @@ import asyncio
 
 import pytest
 
-from outbox.states import State
 from outbox.watched import Watched
 from proxy.health.causes import arranged
 from proxy.health.findings import ONLY_WARNINGS, Finding, FindingCode
@@ -77,6 +76,15 @@ def test_a_problem_that_was_told_before_an_outage_neither_ends_with_it_nor_holds
     ]
 
 
+def test_a_watch_that_looks_again_and_is_unsure_does_not_hold_up_the_end():
+    unsure = Finding("it is not sure", "why", "do", "watch_unsure", is_mild=True)
+    blind = unsure._replace(due_to=("upstream_down",))
+
+    assert events((0, DOWN, blind), (60, DOWN, blind), (70, blind), (80, unsure))[1:] == [
+        "80 resolved upstream_down"
+    ]
+
+
 def test_a_warning_hides_no_problem():
     assert events(*((now, DOWN._replace(is_mild=True), OVERDUE) for now in (0, 60))) == [
         "60 problem entries_overdue"
@@ -127,12 +135,12 @@ async def test_a_write_that_finds_its_namespace_unreadable_is_no_ok(idle_rig, br
     rig = await idle_rig.start(checking=Checking(interval=0))
     await rig.post("/first")
     brain.tear("h3")
-    await rig.post(headers={"Prefer": "wait=1"})
+    posting = asyncio.create_task(rig.post())
+    await rig.until(lambda entries: entries[-1].cause)
     assert operator.run("status", exits=1).stdout.startswith("NOT OK: namespace h3 is unreadable.")
 
     brain.mend("h3")
-    await rig.until(lambda entries: entries[-1].state is State.CONFIRMED)
-    assert await findings(rig) == []
+    assert ((await posting).status, await findings(rig)) == (201, [])
 
 
 async def test_backfills_are_told_once_and_have_no_end(h3, receiver, virtual_clock):
