@@ -17,6 +17,8 @@ tests:
       - {series: 'duckbrain_proxy_problems{code="records_lost"}', values: 0 1 1 1 0}
       - {series: 'duckbrain_proxy_problems{code="records_unclear"}', values: 0 1 1 1 0}
       - {series: 'duckbrain_proxy_problems{code="records_returned"}', values: 0 1 1 1 0}
+      - {series: 'duckbrain_proxy_problems{code="uncopied_lost"}', values: 0 1 1 1 0}
+      - {series: 'duckbrain_proxy_problems{code="records_stale"}', values: 0 1 1 1 0}
       - {series: 'duckbrain_proxy_problems{code="namespace_unreadable"}', values: 0 1 1 1 0}
       - {series: 'duckbrain_proxy_problems{code="copy_cut_short"}', values: 0 1 1 1 0}
       - {series: 'duckbrain_proxy_problems{code="gaps_overdue"}', values: 0 1 1 1 0}
@@ -41,6 +43,8 @@ tests:
           - {labels: '{alertname="DuckBrainProxyProblem", code="records_lost"}', value: 1}
           - {labels: '{alertname="DuckBrainProxyProblem", code="records_unclear"}', value: 1}
           - {labels: '{alertname="DuckBrainProxyProblem", code="records_returned"}', value: 1}
+          - {labels: '{alertname="DuckBrainProxyProblem", code="uncopied_lost"}', value: 1}
+          - {labels: '{alertname="DuckBrainProxyProblem", code="records_stale"}', value: 1}
           - {labels: '{alertname="DuckBrainProxyProblem", code="namespace_unreadable"}', value: 1}
           - {labels: '{alertname="DuckBrainProxyProblem", code="copy_cut_short"}', value: 1}
           - {labels: '{alertname="DuckBrainProxyProblem", code="gaps_overdue"}', value: 1}

@@ -26,6 +26,8 @@ _FOUND_BY_CHECKS = (
     FindingCode.RECORDS_LOST,
     FindingCode.RECORDS_UNCLEAR,
     FindingCode.RECORDS_RETURNED,
+    FindingCode.UNCOPIED_LOST,
+    FindingCode.RECORDS_STALE,
     FindingCode.NAMESPACE_UNREADABLE,
 )
 # What is true once no finding has the code, be it through a repair or through an operator who gave up.
@@ -40,6 +42,8 @@ ENDED: dict[str, str] = {
     FindingCode.RECORDS_LOST: "no record counts as lost any longer",
     FindingCode.RECORDS_UNCLEAR: "no record's fate is unclear any longer",
     FindingCode.RECORDS_RETURNED: "the records that came back have been deleted or accepted",
+    FindingCode.UNCOPIED_LOST: "the records that had no copy are back, or their loss was accepted",
+    FindingCode.RECORDS_STALE: "no key is left at a stale value that nobody has accepted",
     FindingCode.NAMESPACE_UNREADABLE: "no namespace is known to be unreadable any longer",
     FindingCode.CANNOT_CHECK: "no check fails any longer",
     FindingCode.COPY_CUT_SHORT: "--max-size no longer cuts the outbox's copy short",
