@@ -181,17 +181,12 @@ class Link:
                 return reply
 
     async def get_aside(
-        self,
-        credential_id: bytes,
-        credential: Headers,
-        target: str,
-        max_bytes: int,
-        priority: Priority = Priority.BACKGROUND,
+        self, credential_id: bytes, credential: Headers, target: str, max_bytes: int
     ) -> Reply:
         """Like `get`, but after the callers. Nor does its failure make an outage that they would wait out."""
         while True:
             self.check_up()
-            with await self.pacer.turn(credential_id, priority) as turn:
+            with await self.pacer.turn(credential_id, Priority.BACKGROUND) as turn:
                 self.check_up()
                 turn.used = True
                 self.metrics.requests.labels("GET").inc()

@@ -86,7 +86,7 @@ class Turn:
 class Priority(IntEnum):
     # The reads of a delivery, which finish what is already sent.
     DELIVERY_READ = 0
-    # A caller's request that passes through, or a read that its write must wait for.
+    # A caller's request that passes through.
     PASSING = 1
     # A write. It counts as background unless a caller waits on its key.
     SEND = 2
