@@ -120,7 +120,8 @@ class Guard:
                 try:
                     return await attempt(replace(submission, check=trial.check))
                 except _LookAgain as again:
-                    asker = asker._replace(seems_harmful=again.seems_harmful)
+                    if again.seems_harmful:
+                        asker = asker._replace(seems_harmful=True, until=(came + deadline) / 2)
                 finally:
                     learner.known(name)  # it may have grown
             has_looked = True

@@ -55,6 +55,8 @@ class Asker(NamedTuple):
     credential_id: bytes
     credential: Headers
     seems_harmful: bool = False
+    # For one that seems harmful: when a look must make do without DuckBrain's answer, to end in time.
+    until: float | None = None
 
 
 @dataclass
@@ -70,8 +72,9 @@ class Known:
     last_id: int = 0
     retries: object = None
     weight: int = 50
-    # Whether it may lack records that bypassed the proxy. It then only tells which writes seem harmful.
+    # Whether it may lack records that bypassed the proxy, and whether this or an earlier look has seen those.
     is_partial: bool = False
+    was_whole: bool = False
     # Whether DuckBrain has let the look's credential read the namespace.
     was_served: bool = False
     # The credential that could not read it.
@@ -205,14 +208,16 @@ class Learner:
             return
         folder = await asyncio.to_thread(layouts.folder_in, start.store, namespace) if start.store else None
         is_august = self._is_november is False or (self._is_november is None and start.is_november == 0)
-        # The outbox alone is enough to bear out what a read has shown before.
-        was_whole = bool(earlier and earlier.layout and not earlier.is_partial)
-        is_enough = is_august and bool(folder or (asker.seems_harmful if was_whole else start.is_covered))
+        has_all = is_august and bool(folder or start.is_covered)
+        was_whole = bool(earlier and earlier.was_whole)
+        # The outbox alone can bear out what a read has shown before, but it may miss the harm.
+        is_enough = is_august and bool(folder or (asker.seems_harmful if was_whole else has_all))
+        until = (None if folder else asker.until) or started + PATIENCE / 2
         page, has_failed = None, False
         # Before a refusal DuckBrain is asked in any case. It may be November by now, or have another store.
         if asker.seems_harmful or not (folder and is_august):
             try:
-                async with asyncio.timeout(PATIENCE / 2 if is_enough else None):
+                async with asyncio.timeout_at(until if is_enough else None):
                     page = await self._list(namespace, asker, 1 if folder else _LISTED_ROWS)
             except _UNANSWERED as error:
                 has_failed = not isinstance(error, Held)
@@ -236,7 +241,8 @@ class Learner:
         await asyncio.to_thread(draft.layout.fault)
 
         known.layout, known.weight, known.retries = draft.layout, draft.layout.weight, start.retries
-        known.was_served, known.is_partial = bool(page), not (page or is_enough)
+        known.was_served, known.is_partial = bool(page), not (page or has_all)
+        known.was_whole = was_whole or not known.is_partial
         if page or (is_enough and asker.seems_harmful):
             known.judges = asker.credential_id
         if (folder and is_august) or not (page or has_failed):

@@ -177,6 +177,19 @@ async def test_a_queued_write_counts_in_an_outage_and_its_repeat_joins_it(either
     assert (await first).json["id"] == (await again).json["id"]
 
 
+async def test_a_slow_read_is_awaited_where_the_outbox_alone_would_miss_the_harm(rig, brain, monkeypatch):
+    brain.seed("h3", "/direct", "text", attributes=UPPER)
+    await rig.post("/1", attributes={"tick": 1})
+    monkeypatch.setattr(learner, "PATIENCE", 0)
+    brain.inject(slow := Fault.hold(), on="read")
+    before = len(reads(brain))
+    posting = asyncio.create_task(rig.post("/2", attributes=LOWER))
+    await eventually(lambda: len(reads(brain)) > before)
+    slow.release()
+
+    refused(await posting)
+
+
 async def test_a_namespace_that_is_gone_refuses_nothing(either, brain):
     await either.post("/1", attributes=UPPER)
     (brain.root / "h3").rename(brain.root.parent / "moved")
