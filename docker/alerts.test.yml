@@ -22,6 +22,7 @@ tests:
       - {series: 'duckbrain_proxy_problems{code="namespace_unreadable"}', values: 0 1 1 1 0}
       - {series: 'duckbrain_proxy_problems{code="copy_cut_short"}', values: 0 1 1 1 0}
       - {series: 'duckbrain_proxy_problems{code="gaps_overdue"}', values: 0 1 1 1 0}
+      - {series: 'duckbrain_proxy_problems{code="watch_unsure"}', values: 0 1 1 1 0}
       - {series: 'duckbrain_proxy_problems{code="disk_full"}', values: 0 1 1 1 0}
       - {series: 'duckbrain_proxy_problems{code="outbox_unusable"}', values: 0 1 1 1 0}
       - {series: 'duckbrain_proxy_problems{code="diagnosis_failed"}', values: 0 1 1 1 0}
@@ -48,6 +49,7 @@ tests:
           - {labels: '{alertname="DuckBrainProxyProblem", code="namespace_unreadable"}', value: 1}
           - {labels: '{alertname="DuckBrainProxyProblem", code="copy_cut_short"}', value: 1}
           - {labels: '{alertname="DuckBrainProxyProblem", code="gaps_overdue"}', value: 1}
+          - {labels: '{alertname="DuckBrainProxyProblem", code="watch_unsure"}', value: 1}
           - {labels: '{alertname="DuckBrainProxyProblem", code="disk_full"}', value: 1}
           - {labels: '{alertname="DuckBrainProxyProblem", code="outbox_unusable"}', value: 1}
           - {labels: '{alertname="DuckBrainProxyProblem", code="diagnosis_failed"}', value: 1}

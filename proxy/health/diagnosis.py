@@ -92,7 +92,7 @@ def diagnose(
             *about_copy(records, checks, commands),
             *(_gaps(each, commands) for each in behind if each.overdue),
             *_hindrances(queries, outbox, commands, running=running),
-            *filter(None, (_unsure(each, commands) for each in projects)),
+            *filter(None, (_unsure(each, commands, paused=paused) for each in projects)),
         ]
     )
     problems = [each for each in findings if each.is_problem]
@@ -227,17 +227,19 @@ def _reconcile(project: Watched, commands: Commands, *flags: str) -> str:
     return commands("reconcile", "--project", project.name, *flags, namespace=project.namespace)
 
 
-def _unsure(project: Watched, commands: Commands) -> Finding | None:
+def _unsure(project: Watched, commands: Commands, *, paused: bool) -> Finding | None:
     if project.no_verdict:
         state, cause = "has no verdict", project.no_verdict
-    elif project.census_at and project.verdict == "UNVERIFIED":
-        state, cause = "is not sure", project.reason
+    elif project.blind_spot or (project.census_at and project.verdict == "UNVERIFIED"):
+        state, cause = "is not sure", project.blind_spot or project.reason
     else:
         return None
     what = f"the watch of {project.name} {state}: {cause}"
     advice = f"{_reconcile(project, commands)} says more, and writes nothing."
+    advice += " To do without this watch, give its [[project]] interval = 0." * project.is_blind
     due_to = _out_of_reach(project.namespace) if project.no_verdict else ()
-    return Finding(what, cause, advice, FindingCode.WATCH_UNSURE, project.name, due_to=due_to)
+    is_mild = paused or not project.is_blind
+    return Finding(what, cause, advice, FindingCode.WATCH_UNSURE, project.name, is_mild, due_to=due_to)
 
 
 def _hindrances(queries: Queries, outbox: Path, commands: Commands, *, running: bool) -> Iterator[Finding]:

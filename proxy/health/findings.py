@@ -27,6 +27,7 @@ class FindingCode(StrEnum):
     CANNOT_CHECK = "cannot_check"
     COPY_CUT_SHORT = "copy_cut_short"
     GAPS_OVERDUE = "gaps_overdue"
+    WATCH_UNSURE = "watch_unsure"
     DISK_FULL = "disk_full"
     OUTBOX_UNUSABLE = "outbox_unusable"
     PROCESS_STOPPED = "process_stopped"
@@ -37,7 +38,6 @@ class FindingCode(StrEnum):
     WRITES_UNRECORDED = "writes_unrecorded"
     STRANGERS_PARKED = "strangers_parked"
     COPY_INCOMPLETE = "copy_incomplete"
-    WATCH_UNSURE = "watch_unsure"
     OUTBOX_FULL = "outbox_full"
     RATE_LIMITED = "rate_limited"
     PAUSED = "paused"
@@ -58,7 +58,6 @@ ONLY_WARNINGS = NOTICES | frozenset(
         FindingCode.WRITES_UNRECORDED,
         FindingCode.STRANGERS_PARKED,
         FindingCode.COPY_INCOMPLETE,
-        FindingCode.WATCH_UNSURE,
         FindingCode.OUTBOX_FULL,
         FindingCode.RATE_LIMITED,
         FindingCode.PAUSED,

@@ -48,6 +48,7 @@ ENDED: dict[str, str] = {
     FindingCode.CANNOT_CHECK: "no check fails any longer",
     FindingCode.COPY_CUT_SHORT: "--max-size no longer cuts the outbox's copy short",
     FindingCode.GAPS_OVERDUE: "no watched project has an overdue gap any longer",
+    FindingCode.WATCH_UNSURE: "no watch stays unable to look any longer",
     FindingCode.DISK_FULL: "the outbox's disk has room again",
     FindingCode.OUTBOX_UNUSABLE: "the outbox can be used again",
     FindingCode.DIAGNOSIS_FAILED: "the proxy can tell how it is again",

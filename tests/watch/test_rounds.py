@@ -256,12 +256,14 @@ async def test_a_watch_that_stays_unable_to_look_is_blind_until_it_is_mended(h3,
 
     assert not (await (await h3.start()).rounds()).is_blind
     await (await h3.start()).rounds()
-    [watched] = await h3.rig.outbox.read(Queries.watched)
-    assert watched.is_blind
+    said = status(h3)
+    assert (said.exit_code, "NOT OK: the watch of h3" in said.stdout) == (1, True)
+    assert "interval = 0" in said.stdout
 
     h3.brain.api_keys = None
     h3.ledger.write_text(whole)
-    assert not (await h3.rounds()).is_blind
+    await h3.rounds()
+    assert status(h3).exit_code == 0
 
 
 async def test_a_pause_makes_no_watch_blind(h3):
