@@ -227,6 +227,7 @@ class Proxy:
         store: AnyPath | None = None,
         key_template: str | None = None,
         accept: Sequence[str] = (),
+        ignore_prefix: Sequence[str] = (),
         key_prefix: str | None = None,
         timezone: str | None = None,
         from_tick: int = 1,
@@ -239,11 +240,13 @@ class Proxy:
         """
         _of_type(bool, "strict", strict)
         templates = [accept] if isinstance(accept, str) else accept
+        ignored = [ignore_prefix] if isinstance(ignore_prefix, str) else ignore_prefix
         settings = {
             "events": _path("events", events),
             "store": None if store is None else _path("store", store),
             "key_template": _optional(values.TEMPLATE, "key_template", key_template),
             "accept": tuple(_text(values.ACCEPTED, "accept", each) for each in templates),
+            "ignore_prefix": tuple(_text(values.PREFIX, "ignore_prefix", each) for each in ignored),
             "match": "key" if key_prefix is None else "time",
             "key_prefix": _optional(values.PREFIX, "key_prefix", key_prefix),
             "timezone": _optional(values.ZONE, "timezone", timezone),
