@@ -6,8 +6,13 @@ them import them when they are called.
 
 import io
 import os
+import signal
 import sys
 from typing import Any
+
+# Before the imports, which are most of a start. A SIGHUP waits until `serve` can reload.
+if sys.argv[1:2] == ["serve"]:
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
 
 import click
 

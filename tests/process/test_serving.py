@@ -146,8 +146,7 @@ async def test_sighup_reloads_and_a_write_in_flight_goes_on(served, brain, tmp_p
     config = tmp_path / "proxy.toml"
     config.write_text("")
     # The first signal comes while it is still starting.
-    early = "import signal, proxy.cli.logs as logs; ready = logs.configure_logs; "
-    early += "logs.configure_logs = lambda: signal.raise_signal(1) or ready(); import proxy.__main__"
+    early = "import signal, proxy.cli; signal.raise_signal(1); import proxy.__main__"
     await served.start("--config", config, program=("-c", early))
     assert (await served.logged("reload.done"))["watched"] == 0
     post = brain.inject(Fault.hold())
