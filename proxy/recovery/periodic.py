@@ -34,7 +34,7 @@ from proxy.duckbrain.client import NoReply
 from proxy.duckbrain.index import stamp_of
 from proxy.duckbrain.reads import SAMPLE_ROWS
 from proxy.duckbrain.replies import Reply
-from proxy.duckbrain.write import well_formed
+from proxy.duckbrain.write import DEFAULT_NAMESPACE, well_formed
 from proxy.health.findings import FindingCode
 from proxy.health.records import AWAITS_COPY, COPIES
 from proxy.recovery import judge
@@ -236,6 +236,9 @@ class Rounds:
         began, self._refused = monotonic(), {}
         (await self._recovery.checker.stores(anew=not self._checked)).look_again()
         names = await self._recovery.namespaces(others_too=self._settings.copy)
+        # A DuckBrain that refuses the key lists nothing, and only a check would tell of that.
+        if self._settings.copy and not names:
+            names = [DEFAULT_NAMESPACE]
         checks, troubled = await self._outbox.write(partial(_standing, names))
         # So many full checks a round get through all namespaces in a day, and spread their cost over it.
         share = math.ceil(len(checks) * max(self._settings.interval, self._round_took) / _DAY)

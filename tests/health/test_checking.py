@@ -158,6 +158,14 @@ async def test_without_a_key_that_may_read_it_says_so_and_never_borrows_a_caller
     assert await check(rig) == []
 
 
+async def test_a_missing_key_is_a_problem_before_the_first_write(rig, brain):
+    brain.api_keys = ["operator"]
+    assert await check(rig) == ["problem cannot_check"]
+
+    await rig.proxy.rounds.configure(Checking(credential=(("X-API-Key", "operator"),)))
+    assert await check(rig) == []
+
+
 async def test_a_check_that_keeps_failing_comes_to_be_a_problem_until_it_is_turned_off(
     rig, brain, operator, virtual_clock
 ):
