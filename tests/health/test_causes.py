@@ -99,6 +99,7 @@ async def test_an_outage_is_one_message_and_one_finding_with_its_effects(
     h3, brain, receiver, operator, virtual_clock
 ):
     await h3.start_with(watches=(h3.watch(),), notify=Notify((receiver.url,), after=0), deadline=0.05)
+    await h3.rig.request("GET", "/_proxy/")  # the page shows names once it knows that DuckBrain has no keys
     await begin_outage(h3.rig, brain)
     await h3.rig.post()
     await h3.rounds()
@@ -114,6 +115,8 @@ async def test_an_outage_is_one_message_and_one_finding_with_its_effects(
         0,
         len(effects),
     )
+    page = (await h3.rig.request("GET", "/_proxy/")).body.decode()
+    assert (page.count('<div class="finding'), page.count(">So:<")) == (1, len(effects))
 
     await brain.start()
     await h3.rig.drained()
