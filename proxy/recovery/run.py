@@ -66,11 +66,8 @@ class Recovery:
     async def run(self, scope: Scope, *, apply: bool, namespaces: Sequence[str] = ()) -> Outcome:
         """Raises `OutboxError`. `namespaces` narrows the run without being the operator's word on them."""
         names = namespaces or scope.namespaces or await self.namespaces()
-        if not apply and (scope.named or scope.force):
-            for name in names:
-                await self.checker.check(name, scope._replace(named=frozenset(), force=False))
-            scope = scope._replace(is_trial=True)
-        surveys = [await self.checker.check(name, scope) for name in names]
+        scope = scope._replace(is_trial=not apply and bool(scope.named or scope.force))
+        surveys = [await self._check(name, scope) for name in names]
         outcome = Outcome([], await self.name_loss([each.namespace for each in surveys if each.records]))
         while surveys:
             survey = surveys.pop(0)
@@ -86,6 +83,13 @@ class Recovery:
             if (check := checks.get(survey.namespace)) and not survey.unverified:
                 survey.uncovered = min(max(survey.uncovered, check.uncovered or 0), survey.records)
         return outcome
+
+    async def _check(self, namespace: str, scope: Scope) -> Survey:
+        survey = await self.checker.check(namespace, scope)
+        if scope.is_trial:  # it stores nothing, so a plain check has to make its losses known
+            plain = scope._replace(named=frozenset(), force=False, is_trial=False)
+            survey.unverified = (await self.checker.check(namespace, plain)).unverified or survey.unverified
+        return survey
 
     async def name_loss(self, just_served: Sequence[str]) -> str | None:
         """Notes whether what is missing is a loss of the whole store, and gives that in words."""

@@ -239,7 +239,8 @@ class Comparison:
                 self._is_deleted(record.restored_as)
                 if is_live and record.restored_as
                 else any(map(self._is_unwanted, twins)),
-                memory_id in doubts.under_way or (is_live and began <= (record.deleted_at or 0) <= now),
+                (memory_id in doubts.under_way and (record.deleted_at or began) >= began)
+                or (is_live and began <= (record.deleted_at or 0) <= now),
                 memory_id in doubts.unanswered
                 or (is_namespace_in_doubt and record.known_at <= (doubts.namespace_at or 0)),
                 self._elsewhere(record) if is_open else None,

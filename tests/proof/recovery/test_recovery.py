@@ -12,6 +12,8 @@ ONCE_FAILED = {
     154237865: "a deleted record counted toward the copy's coverage",
     154237743: "a rewrite was restored above a later value that was lost too",
     154237912: "a power cut undid the confirmation of a PUT, and DuckBrain lost the PUT too",
+    319700195: "a dry run with --force reported a loss that it had failed to store",
+    319700422: "a caller's new removal hid that a deleted record was back",
     154238510: "a rewrite was restored above a later value from a backup",
 }
 

@@ -92,6 +92,8 @@ class Truth:
         self.on_disk, self.live, self.tombstones = {}, set(), set()
         # The namespaces that have been missing, unless a whole check has then seen the whole store empty.
         self.were_gone = set()
+        # Those that a check may have seen missing while another stood.
+        self._went_alone = set()
         self._root, self._clock, self._note = root, clock, note
         # When each record last turned up without the proxy's doing.
         self._turned_up: dict[str, float] = {}
@@ -139,6 +141,8 @@ class Truth:
         there = {each.name for each in self._root.iterdir()}
         if there or self._checks:
             self.were_gone |= {each.place[0] for each in self.values.values()} - there
+        if there and self._checks:
+            self._went_alone |= {each.place[0] for each in self.values.values()} - there
         is_blind = any(not check.has_store for check in self._checks)
         # No route shows a tombstone, so without the store a deletion is lost with its record's line.
         for memory_id in self.deletions.keys() - self.on_disk.keys() if is_blind else ():
@@ -308,7 +312,7 @@ class Truth:
         for value in missing:
             value.is_noticed |= value.place[0] in read
         if self._disturbed_at < check.began and self.were_gone <= read and not any(self._root.iterdir()):
-            self.were_gone.clear()
+            self.were_gone &= self._went_alone
         for memory_id, row in self.rows.items() if self._disturbed_at < check.began else ():
             value = self.value_of(memory_id)
             if row["namespace"] not in read:
