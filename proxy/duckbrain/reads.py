@@ -259,6 +259,8 @@ class Reads:
             keys = await self.keys(limit=_EVERYTHING if self._emptied else 1)
             if keys and not await self.was_emptied(keys):
                 raise Unreadable(self._unreadable("it lists keys but serves no record"))
+            if keys:  # it may have been mended just before the keys were read
+                page = await self._page(_GLANCE_BYTES, limit=1)
         return page.rows > 0
 
     async def was_emptied(self, keys: Iterable[str]) -> bool:

@@ -1,11 +1,14 @@
 """A change of a namespace's last record. What is left looks just like a namespace that cannot be read."""
 
 import asyncio
+import json
 
 import pytest
 
 from outbox.causes import Code
 from outbox.states import State
+from proxy.duckbrain.reads import Reads
+from proxy.duckbrain.replies import Reply
 from proxy.testing import Fault
 from tests.delivery.helpers import abandon, both, contents, held_for
 from tests.delivery.test_changes import change, put, succeeded, v1
@@ -93,3 +96,16 @@ async def test_an_unanswered_removal_of_the_last_record_is_confirmed_once_anothe
 
     assert (await rig.post("/k", "v2")).status == 201
     assert ((await delete(rig, old)).status, contents(brain)) == (204, ["v2"])
+
+
+async def test_a_namespace_that_is_mended_just_before_its_keys_are_read_is_not_taken_for_emptied():
+    pages = [[], [{"id": "a", "key": "/k"}]]
+
+    async def get(target, _):
+        body = {"keys": ["/k"]} if "/keys/" in target else {"items": pages.pop(0), "hasMore": False}
+        return Reply(200, (), json.dumps(body).encode())
+
+    async def emptied(_):
+        return True
+
+    assert await Reads(get, "h3", emptied=emptied).check_readable()
