@@ -12,13 +12,14 @@ from outbox.database import Database
 from outbox.locks import beside
 from outbox.sealing import Sealer
 from outbox.store import Outbox
+from tests.proof.connections import Kept, opening, recovered
 from tests.proof.weather import OF_A_COMMIT
 
 _FULL = 2
 
 
 @cache
-def _blank():
+def blank():
     """Making the tables and deriving the key would each cost as much as a whole run."""
     with TemporaryDirectory() as folder:
         Database(Path(folder, "blank")).close()
@@ -37,10 +38,12 @@ class Disk(Database):
     """
 
     def __init__(self, path, weather):
-        blank, self.sealer = _blank()
+        tables, self.sealer = blank()
         if not path.exists():
-            path.write_bytes(blank)
-        super().__init__(path)
+            path.write_bytes(tables)
+        self._kept = Kept.at(path)
+        with opening(self._kept.of_proxy):
+            super().__init__(path)
         self.path, self._wal, self._weather = path, beside(path, "-wal"), weather
         [(level,)] = self.connection.execute("PRAGMA synchronous")
         self._syncs = level >= _FULL
@@ -73,20 +76,17 @@ class Disk(Database):
     def cut_power(self):
         # A few bytes more, so that half a frame of the first lost commit is there too.
         kept, whole = self._weather.choice(self._lengths), self._lengths[-1]
-        if kept == whole:
-            return self.close()
-        main, wal = self.path.read_bytes(), self._wal.read_bytes()[: kept + 2000]
+        left = None
+        if kept != whole:  # recovered at once, so that the next life starts with an empty WAL
+            left = recovered(self.path.read_bytes(), self._wal.read_bytes()[: kept + 2000])
         self.close()
-        self.path.write_bytes(main)
-        self._wal.write_bytes(wal)
-        # Recovered at once, so that the next life starts with an empty WAL.
-        with closing(sqlite3.connect(self.path)) as recovery:
-            recovery.executescript("PRAGMA synchronous = OFF; PRAGMA wal_checkpoint(TRUNCATE)")
-        return None
+        self._kept.end_life(left)
 
     def edit_from_outside(self, change):
         """As a command does it: on a connection of its own, whose commit the driver has to notice."""
-        with closing(Database(self.path)) as other:
+        with opening(self._kept.of_commands):
+            other = Database(self.path)
+        with closing(other):
             other.connection.executescript("PRAGMA synchronous = OFF; PRAGMA wal_autocheckpoint = 0")
             try:
                 return other.commit_one(change)

@@ -1,11 +1,8 @@
 """Seeded runs of the real store, courier and sweeper on a virtual clock. A seed decides all of its run."""
 
-import os
 import shlex
 from collections import Counter
 from contextlib import closing
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from structlog.testing import capture_logs
@@ -13,12 +10,14 @@ from structlog.testing import capture_logs
 from outbox.states import Move
 from proxy.testing.brain import GENERATIONS
 from tests.proof.checker import Violation, check
+from tests.proof.connections import MEMORY, folder_for_a_run
 from tests.proof.copies import LIMITS
+from tests.proof.disk import blank
 from tests.proof.life import Loop
 from tests.proof.weather import FAULTS
 from tests.proof.world import World
 
-_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+_MEMORY = MEMORY
 
 
 class Run(NamedTuple):
@@ -45,8 +44,8 @@ def simulate(seed, *, basic=False, only=()):
         return world
 
     try:
-        with TemporaryDirectory(dir=_MEMORY) as folder, capture_logs() as log, closing(Loop()) as loop:
-            world = loop.run_until_complete(run(Path(folder)))
+        with capture_logs() as log, closing(Loop()) as loop:
+            world = loop.run_until_complete(run(folder_for_a_run(blank()[0])))
     except BaseException as error:
         error.add_note(f"in seed {seed}")
         raise

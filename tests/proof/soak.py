@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import random
 import sys
 import time
@@ -57,6 +58,8 @@ def main():
     print(f"seeds from {seeds.start}; --first {seeds.start} runs them again", flush=True)
     shares = zip(GENERATIONS, (options.kills // 2, options.kills - options.kills // 2), strict=True)
 
+    gc.freeze()
+    gc.set_threshold(20_000)
     with ProcessPoolExecutor(options.processes) as pool:
         killing = [pool.submit(_kill, generation, kills) for generation, kills in shares if kills]
         running = [
