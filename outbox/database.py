@@ -52,6 +52,7 @@ class Database:
             self.edits = Edits(self.connection)
             with self._lock.held():
                 self._configure()
+            self.clock = self.edits.clock()
             self._files = opened.enter_context(closing(OpenFiles(path, self.connection, drives=drive)))
             self.close = opened.pop_all().close
 
@@ -115,6 +116,7 @@ class Database:
                 self.connection.execute("BEGIN IMMEDIATE")
                 rows_changed = self.connection.total_changes
                 try:
+                    self.clock = self.edits.note_clock()
                     if (results := self._apply(changes, failed)) is not None:
                         has_changed = self.connection.total_changes != rows_changed
                         number = doubt.count_commit(self.connection) if has_changed else None

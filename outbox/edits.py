@@ -5,6 +5,7 @@ import sqlite3
 from collections.abc import Container, Iterable, Sequence
 
 from outbox.causes import code_of
+from outbox.clock import SETTING, Clock
 from outbox.entry import Entry, Receipt, Request, Update
 from outbox.errors import Stale
 from outbox.queries import Queries
@@ -162,6 +163,11 @@ class Edits(Queries):
     def keep_setting(self, name: str, value: str | float | bytes) -> None:
         self._db.execute("REPLACE INTO settings VALUES (?, ?)", (name, value))
 
+    def note_clock(self) -> Clock:
+        if (clock := self.clock()) != Clock.from_json(self.setting(SETTING)):
+            self.keep_setting(SETTING, clock.to_json())
+        return clock
+
     def drop_setting(self, name: str) -> None:
         self._db.execute("DELETE FROM settings WHERE name = ?", [name])
 
@@ -186,7 +192,7 @@ class Edits(Queries):
     def add_credit(self, entry: Entry, *, at: float) -> int:
         added = self._db.execute(
             "INSERT INTO credits (entry_id, fingerprint, at, is_waiting) VALUES (?, ?, ?, 1)",
-            (entry.id, entry.fingerprint, at),
+            (entry.id, entry.fingerprint, self._steady(at)),
         )
         return added.lastrowid or 0
 
@@ -213,7 +219,7 @@ class Edits(Queries):
         """Drop the oldest credit on this entry, or on the one it repeats, that is not in `spare`."""
         rows = self._rows(
             "SELECT id, times FROM credits WHERE entry_id IN (?, ?) AND at > ? ORDER BY id",
-            [entry.id, entry.repeat_of, since],
+            [entry.id, entry.repeat_of, self._steady(since)],
         )
         for credit, times in rows:
             if times > 1 or credit not in spare:
@@ -221,7 +227,7 @@ class Edits(Queries):
                 return
 
     def expire_credits(self, *, before: float) -> None:
-        self._db.execute("DELETE FROM credits WHERE at <= ?", (before,))
+        self._db.execute("DELETE FROM credits WHERE at <= ?", (self._steady(before),))
 
     def _next_position(self) -> int:
         return int(
@@ -237,6 +243,8 @@ class Edits(Queries):
         changed = {
             name: new for name, old, new in zip(Entry._fields, before, after, strict=True) if old != new
         }
+        if after.due_at and "due_at" in changed:
+            changed["due_at"] = self._steady(after.due_at)
         if after.cause_code != before.cause_code:
             changed["cause_code"] = after.cause_code
         updated = self._db.execute(

@@ -136,7 +136,7 @@ class Queries(Listing, Room):
             """entries WHERE id IN (SELECT entry_id FROM credits WHERE fingerprint = ? AND at > ?)
             AND state NOT IN ('rejected', 'discarded')
             ORDER BY parked_from IS 'pending' AND repeat_of IS NULL, position DESC""",
-            [fingerprint, since],
+            [fingerprint, self._steady(since)],
         )
 
     def twins(self, entry: Entry) -> tuple[Entry | None, Entry | None]:

@@ -18,7 +18,7 @@ class Queues(Topic):
                 :repeat_of OR EXISTS (SELECT 1 FROM history WHERE entry_id = :id AND action = 'repeat'))""",
             {"id": entry.id, "repeat_of": entry.repeat_of},
         )
-        return at
+        return self._time_of_day(at)
 
     def others_can_wait(self, entry: Entry, *, since: float) -> bool:
         """Whether the key's other open entries are all unsent POSTs of its credential that nobody waits for.
@@ -30,7 +30,7 @@ class Queues(Topic):
                 first_sent_at IS NOT NULL OR operation != 'create' OR credential_id != :credential_id
                 OR EXISTS (SELECT 1 FROM credits WHERE entry_id = e.id AND is_waiting AND at > :since))
             LIMIT 1""",
-            _of(entry, credential_id=entry.credential_id, since=since),
+            _of(entry, credential_id=entry.credential_id, since=self._steady(since)),
         )
 
     def unsent(self, entry: Entry, *, origin: str) -> list[Entry]:
@@ -43,7 +43,7 @@ class Queues(Topic):
     def is_awaited(self, entry: Entry, *, since: float) -> bool:
         """Whether a request that came after `since` is waiting for it."""
         sql = "SELECT 1 FROM credits WHERE entry_id = ? AND is_waiting AND at > ?"
-        return bool(self._value(sql, [entry.id, since]))
+        return bool(self._value(sql, [entry.id, self._steady(since)]))
 
     def without_namespace(self, *, until_id: int) -> list[Entry]:
         """The pending entries whose namespace is yet to be seen."""

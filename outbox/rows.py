@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from outbox.causes import stored_cause
+from outbox.clock import SETTING, Clock
 from outbox.entry import Entry, Operation
 from outbox.states import State
 
@@ -41,6 +42,20 @@ class Rows:
     def setting(self, name: str) -> Any:
         return self._value("SELECT value FROM settings WHERE name = ?", [name])
 
+    def clock(self) -> Clock:
+        """Up to date, even with a step that no commit has noted yet."""
+        noted = Clock.from_json(self.setting(SETTING))
+        if noted.is_current():
+            return noted
+        last_id = self._value("SELECT seq FROM sqlite_sequence WHERE name = 'entries'")
+        return noted.updated(last_id=last_id or 0)
+
+    def _steady(self, at: float) -> float:
+        return self.clock().steady(at)
+
+    def _time_of_day(self, steady: float | None) -> float | None:
+        return None if steady is None else steady + self.clock().lead
+
     def counts(self) -> dict[State, int]:
         counts = dict(self._rows("SELECT state, entries FROM counts"))
         return {state: counts[state] for state in State}
@@ -57,7 +72,10 @@ class Rows:
         return rows[0][0] if rows else None
 
     def _entries(self, rest: str, values: Values = ()) -> list[Entry]:
-        return [_entry(row) for row in self._rows(f"SELECT {COLUMNS}, cause_code FROM {rest}", values)]
+        found = map(_entry, self._rows(f"SELECT {COLUMNS}, cause_code FROM {rest}", values))
+        return [
+            each._replace(due_at=self._time_of_day(each.due_at)) if each.due_at else each for each in found
+        ]
 
     def _first(self, rest: str, values: Values = ()) -> Entry | None:
         return next(iter(self._entries(f"{rest} LIMIT 1", values)), None)

@@ -17,6 +17,7 @@ from typing import Any, TypeVar, cast
 
 import aiosqlite
 
+from outbox.clock import Clock
 from outbox.database import Change, Database
 from outbox.edits import Edits
 from outbox.entry import Update
@@ -82,6 +83,11 @@ class Outbox:
     @property
     def sealer(self) -> Sealer:
         return self._database.sealer
+
+    def clock(self) -> Clock:
+        """As `Queries.clock`, but with no read, so it can't give an entry's age."""
+        noted = self._database.clock
+        return noted if noted.is_current() else noted.updated(last_id=0)
 
     async def read(self, query: Callable[[Queries], T]) -> T:
         """Run `query` between commits. Raises `OutboxError` if the file cannot be read."""

@@ -33,10 +33,14 @@ class VirtualClock:
         self._waiting = {}
 
     def leap(self, seconds):
-        """Move both clocks on at once. Timers that fall due on the way fire late, as after a suspend."""
+        """Move both clocks on at once. Timers that fall due on the way fire late."""
         with self._lock:
             self.skipped += seconds
             self._traveller.shift(seconds)
+
+    def step(self, seconds):
+        """Set the wall clock. To a process, a suspend of its host is such a step forward."""
+        self._traveller.shift(seconds)
 
     def _count(self, jobs):
         with self._lock:

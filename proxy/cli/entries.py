@@ -1,12 +1,15 @@
 """`outbox list`, `show` and `export`."""
 
 import base64
+import time
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import click
 
+from outbox.clock import Clock
 from outbox.entry import Entry, Event, Request
 from outbox.listing import Filter
 from outbox.records import Records
@@ -14,7 +17,7 @@ from proxy.cli import values
 from proxy.cli.config import with_outbox
 from proxy.cli.output import Failure, as_json_text, describe, inspecting, json_option, table
 from proxy.cli.selection import namespace_option, with_filter
-from proxy.health.words import age, body_text, printable, timestamp
+from proxy.health.words import body_text, duration, printable, timestamp
 
 _TABLE_ROWS = 50
 _OTHERS_NAMED = 10
@@ -36,7 +39,8 @@ def list_entries(*, wanted: Filter, limit: int | None, everything: bool, outbox:
     with inspecting(outbox) as queries:
         ids = queries.newest_ids(wanted, limit + 1) if limit else []
         entries = queries.among(ids[-limit:], wanted) if limit else queries.matching(wanted)
-        (_print_array if as_json else _print_table)(_with_conditions(Records(queries), entries))
+        show = _print_array if as_json else partial(_print_table, clock=queries.clock())
+        show(_with_conditions(Records(queries), entries))
     if limit and len(ids) > limit:
         click.echo(f"Only the newest {limit} are shown; --all shows every match.", err=True)
 
@@ -57,12 +61,12 @@ def _print_array(entries: Iterable[tuple[Entry, str | None]]) -> None:
     click.echo("[]" if opener == "[" else "\n]")
 
 
-def _print_table(entries: Iterable[tuple[Entry, str | None]]) -> None:
+def _print_table(entries: Iterable[tuple[Entry, str | None]], clock: Clock) -> None:
     rows = (
         [
             str(each.id),
             each.state,
-            age(each.created_at),
+            duration(clock.age(each, time.time())),
             each.namespace or "-",
             each.key or "-",
             "; ".join(filter(None, [condition and f"record {condition.replace('_', ' ')}", each.cause])),

@@ -1,5 +1,6 @@
 """`status`."""
 
+import time
 from pathlib import Path
 
 import click
@@ -9,7 +10,7 @@ from outbox.watched import Watched
 from proxy.cli.config import CONFIG, with_outbox
 from proxy.cli.output import as_json_text, inspecting, json_option, table
 from proxy.health.report import read_status
-from proxy.health.words import age, printable
+from proxy.health.words import age, duration, printable
 
 
 @click.command()
@@ -24,7 +25,7 @@ def status(ctx: click.Context, *, outbox: Path, as_json: bool) -> None:
     """
     with inspecting(outbox) as queries:
         diagnosis, report = read_status(queries, outbox, ctx.meta.get(CONFIG))
-        checked_at = queries.setting("checked_at")
+        clock, checked_at = queries.clock(), queries.setting("checked_at")
         oldest, confirmed_at = queries.oldest(), queries.last_time(State.CONFIRMED)
     problems, warnings, calm, projects, findings = diagnosis
     counts, upstream, running = report["counts"], report["upstream"], report["running"]
@@ -53,9 +54,8 @@ def status(ctx: click.Context, *, outbox: Path, as_json: bool) -> None:
             rows.append(["Last checked", f"{age(checked_at)} ago"])
         if oldest:
             why = f": {oldest.cause}" if oldest.cause and not problems else ""
-            rows.append(
-                ["Oldest open", f"entry {oldest.id}, {oldest.state} for {age(oldest.created_at)}{why}"]
-            )
+            open_for = duration(clock.age(oldest, time.time()))
+            rows.append(["Oldest open", f"entry {oldest.id}, {oldest.state} for {open_for}{why}"])
         rows += [[f"Watch {each.name}", _standing(each)] for each in projects]
         click.echo(table(rows))
     ctx.exit(1 if problems else 0)

@@ -66,7 +66,7 @@ class Metrics:
         for state, count in queries.counts().items():
             self._entries.labels(state).set(count)
         oldest = queries.oldest()
-        self._oldest_open.set(max(now - oldest.created_at, 0) if oldest else 0)
+        self._oldest_open.set(queries.clock().age(oldest, now) if oldest else 0)
         self._upstream_up.set(upstream_up)
         self._paused.set(queries.is_paused())
         self._unfinished.set(queries.unfinished_bytes())

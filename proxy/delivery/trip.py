@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
+from outbox import clock
 from outbox.causes import Cause, Code
 from outbox.edits import Edits
 from outbox.entry import Entry, Headers, Receipt
@@ -77,6 +78,7 @@ class Trip:
         self._now = now
         self._is_head: bool | None = None
         self._version = -1
+        self._offset = clock.offset()
         self._next: list[Entry] | None = None
         # When this trip made the entry's first send, on the event loop's clock.
         self._first_sent: float | None = None
@@ -84,6 +86,8 @@ class Trip:
     async def due(self) -> Due | None:
         """The entry as it stands, read again only if it may have changed. None if it has been pruned."""
         delivery, version = self.delivery, self._version
+        if abs(clock.offset() - self._offset) >= clock.LEAST_STEP:  # its due time has moved with the clock
+            self._offset, delivery.again = clock.offset(), True
         if delivery.is_fresh and delivery.entry:
             delivery.is_fresh, self._is_head = False, True
             self._see(delivery.entry)

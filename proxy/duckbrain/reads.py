@@ -4,6 +4,7 @@ DuckBrain reports a failed query as "nothing found", so a read that shows a reco
 one that does not proves nothing, until the namespace has been shown to be readable.
 """
 
+import asyncio
 import os
 import re
 import time
@@ -152,9 +153,10 @@ class Reads:
         page = await self._page(_GLANCE_BYTES, limit=SAMPLE_ROWS)
         if not page.rows:
             await self.check_readable()
-        offset, until = 0, page.reply.at + _SEARCH_SECONDS
+        loop = asyncio.get_running_loop()
+        offset, until = 0, loop.time() + _SEARCH_SECONDS
         while not (record := next((each for each in page.records if each.id == memory_id), None)):
-            if not (page.is_november and page.has_more and page.rows and page.reply.at < until):
+            if not (page.is_november and page.has_more and page.rows and loop.time() < until):
                 break
             if key:
                 return (await self.look(key, about=memory_id)).with_id(memory_id)

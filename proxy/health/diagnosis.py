@@ -13,6 +13,7 @@ from typing import NamedTuple
 from outbox.bounds import is_nearly_full, is_nearly_full_for_strangers
 from outbox.causes import Code
 from outbox.checks import Check, Checks
+from outbox.clock import Clock
 from outbox.errors import OutboxError, has_room
 from outbox.locks import driver_pid, stopped_holder, ways_out
 from outbox.queries import Queries
@@ -25,11 +26,12 @@ from proxy.health.entries import about_entries
 from proxy.health.findings import MOST_ALIKE, Finding, FindingCode, finding_id
 from proxy.health.records import about_copy, about_records
 from proxy.health.serving import Commands, Live, Outage
-from proxy.health.words import age, counted, is_or_are
+from proxy.health.words import counted, duration, is_or_are
 
 Problem = Finding
 
 _OVERDUE = 60.0
+_DAY = 86400.0
 _LASTING_OUTAGE = 60.0
 # Unlike other failures of a check, this one does not pass by itself.
 _REFUSED = re.compile(r"answered a read with 40[13]\b")
@@ -75,6 +77,7 @@ def diagnose(
     troubles, commands = Troubles(queries), Commands.of(queries, outbox, config)
     projects, paused = queries.watched(), queries.is_paused()
     checks, records = Checks(queries).noteworthy(), Records(queries)
+    clock = queries.clock()
     overdue = list(_overdue(troubles, commands, running=running, paused=paused))
     # Of one code, the heaviest comes first.
     behind = sorted(projects, key=lambda each: -each.overdue)
@@ -82,10 +85,14 @@ def diagnose(
         [
             *_stopped(outbox),
             *([unusable_outbox(damage, commands)] if damage else []),
-            *([_outage(live.outage, commands, paused=paused, is_felt=bool(overdue))] if live.outage else []),
+            *(
+                [_outage(live.outage, clock, commands, paused=paused, is_felt=bool(overdue))]
+                if live.outage
+                else []
+            ),
             *(each for each in live.findings if not (damage and each.code == FindingCode.OUTBOX_UNUSABLE)),
             *overdue,
-            *about_entries(troubles, commands, now=time.time()),
+            *about_entries(troubles, commands, refused_since=clock.earliest(_DAY, time.time())),
             *about_records(records, troubles.groups(refused_since=math.inf), checks, commands),
             *_unreadable(checks, troubles, commands, running=running),
             *(_unchecked(checks, commands, is_lasting=live.stays_blind) if running else ()),
@@ -124,20 +131,21 @@ def _calm(queries: Queries) -> str:
     return "nothing is open" if queries.count([State.PARKED]) else "nothing is open or parked"
 
 
-def _outage(outage: Outage, commands: Commands, *, paused: bool, is_felt: bool) -> Finding:
+def _outage(outage: Outage, clock: Clock, commands: Commands, *, paused: bool, is_felt: bool) -> Finding:
+    seconds = max(clock.steady(time.time()) - outage.since, 0)
     return Finding(
-        f"DuckBrain has not answered for {age(outage.since)}",
+        f"DuckBrain has not answered for {duration(seconds)}",
         outage.cause,
         f"{_ADVICE.get(outage.code, _ADVICE[Code.DROPPED])} {commands('doctor')} tests the way to it.",
         FindingCode.UPSTREAM_DOWN,
         # A pause is how an operator says that DuckBrain is being worked on.
-        is_mild=paused or (time.time() - outage.since < _LASTING_OUTAGE and not is_felt),
+        is_mild=paused or (seconds < _LASTING_OUTAGE and not is_felt),
     )
 
 
 def _overdue(troubles: Troubles, commands: Commands, *, running: bool, paused: bool) -> Iterator[Finding]:
     oldest = troubles.oldest()
-    if oldest is None or time.time() - oldest.created_at <= _OVERDUE:
+    if oldest is None or (age := troubles.clock().age(oldest, time.time())) <= _OVERDUE:
         return
     if paused:
         cause, advice = "delivery is paused", f"{commands('outbox', 'resume')} lets them go."
@@ -154,7 +162,7 @@ def _overdue(troubles: Troubles, commands: Commands, *, running: bool, paused: b
         )
         advice = _ADVICE.get(oldest.cause_code, "The proxy keeps trying.")
         advice += f" See {commands('outbox', 'show', oldest.id)}."
-    what = f"{is_or_are(troubles.count(OPEN))} open, the oldest for {age(oldest.created_at)}"
+    what = f"{is_or_are(troubles.count(OPEN))} open, the oldest for {duration(age)}"
     due_to = (FindingCode.PROCESS_STOPPED, FindingCode.OUTBOX_UNUSABLE, *_out_of_reach(oldest.namespace))
     yield Finding(what, cause, advice, FindingCode.ENTRIES_OVERDUE, due_to=() if paused else due_to)
 

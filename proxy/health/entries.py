@@ -13,7 +13,6 @@ from proxy.health.serving import Commands
 from proxy.health.words import count_of, counted, is_or_are
 
 # For so long a refusal that is no problem stays a warning.
-_DAY = 86400
 # A command for more entries than this names their finding instead.
 _MOST_IDS = 20
 _STRANGERS = "strangers"
@@ -24,12 +23,12 @@ _BEFORE_A_RETRY: dict[Code | None, str] = {
 }
 
 
-def about_entries(troubles: Troubles, commands: Commands, *, now: float) -> Iterator[Finding]:
-    groups = troubles.groups(refused_since=now - _DAY)
+def about_entries(troubles: Troubles, commands: Commands, *, refused_since: float) -> Iterator[Finding]:
+    groups = troubles.groups(refused_since=refused_since)
     for code in (each for each in FindingCode if each not in records.CODES):
         alike = [group for group in groups if group.code == code]
         for group in alike[:MOST_ALIKE]:
-            ids = troubles.members(group, _MOST_IDS, refused_since=now - _DAY)
+            ids = troubles.members(group, _MOST_IDS, refused_since=refused_since)
             first = troubles.entry(ids[0])
             assert first
             yield _Wording(troubles, commands, group, ids, first).finding()

@@ -8,22 +8,20 @@ from proxy.health.findings import Finding, FindingCode
 from proxy.health.serving import Commands, Protection, turned_off
 from proxy.health.words import counted, timestamp
 
-_DAY = 86400.0
 
-
-def about_repairs(outbox: Path, *, now: float) -> dict[Finding, float]:
-    """Each with the time at which it ends. Blocking code, whose cost grows with the outbox.
+def about_repairs(outbox: Path, *, since: float) -> dict[Finding, float]:
+    """Each with the date of its last repair. Blocking code, whose cost grows with the outbox.
 
     The outbox does not say who made a repair, so these are all of the kinds that `serve` is set to make.
     """
     with read_only(outbox) as queries:
-        troubles, commands, since = Troubles(queries), Commands.of(queries, outbox), now - _DAY
+        troubles, commands = Troubles(queries), Commands.of(queries, outbox)
         filled = {each.namespace for each in queries.watched() if each.backfill}
         backfills = troubles.backfills(since=since) if filled else []
         restores = [] if Protection.RESTORE in (turned_off(queries) or ()) else troubles.restores(since=since)
-    found = {_backfilled(each, commands): each.at + _DAY for each in backfills if each.namespace in filled}
+    found = {_backfilled(each, commands): each.at for each in backfills if each.namespace in filled}
     if restores:
-        found[_restored(restores)] = max(each.at for each in restores) + _DAY
+        found[_restored(restores)] = max(each.at for each in restores)
     return found
 
 

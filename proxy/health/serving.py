@@ -18,6 +18,7 @@ _ONLINE = ("verify", "recover", "reconcile", "doctor")
 
 
 class Outage(NamedTuple):
+    # In the outbox's steady time.
     since: float
     cause: str
     # One of the outbox's cause codes.

@@ -79,6 +79,7 @@ class Incident:
     # The subjects that the last message covered, when that was, and what it said.
     told: list[str] = field(default_factory=list)
     told_at: float | None = None
+    date: float | None = None
     summary: str = ""
     cause: str = ""
     advice: str = ""
@@ -88,7 +89,7 @@ class Incident:
     ended_at: float | None = None
 
     def message(self, code: str) -> Message:
-        event, at = "notice" if code in NOTICES else "problem", timestamp(self.told_at)
+        event, at = "notice" if code in NOTICES else "problem", timestamp(self.date)
         return Message(event, code, self.summary, self.cause, self.advice, at, self.effects)
 
     def is_in_aftermath(self, now: float) -> bool:
@@ -96,9 +97,18 @@ class Incident:
 
 
 def review(
-    incidents: dict[str, Incident], findings: Sequence[Finding], *, now: float, after: float, is_whole: bool
+    incidents: dict[str, Incident],
+    findings: Sequence[Finding],
+    *,
+    now: float,
+    date: float,
+    after: float,
+    is_whole: bool,
 ) -> list[Message]:
-    """Brings `incidents` up to date. Unless the diagnosis `is_whole`, a finding's absence shows nothing."""
+    """Brings `incidents` up to date. Unless the diagnosis `is_whole`, a finding's absence shows nothing.
+
+    Waits are measured by `now`, which is in steady time, and messages bear the `date`.
+    """
     told = {finding_id(code, subject) for code, each in incidents.items() for subject in each.told}
     effects = [each for each in findings if each.effect_of and each.id not in told]
     covered = {each.id for each in effects}.union(
@@ -112,7 +122,7 @@ def review(
         if alike := [each for each in own if each.code == code]:
             ids = {each.id for each in alike}
             its_effects = [each for each in effects if each.effect_of in ids]
-            news.append(_update(incident, alike, its_effects, now, after))
+            news.append(_update(incident, alike, its_effects, now, date, after))
         elif not is_whole:
             continue
         elif incident.told_at is None or code in NOTICES:
@@ -120,7 +130,7 @@ def review(
         else:
             incident.ended_at = incident.ended_at or now
             if not any(_keeps_open(each, code, incident, now) for each in findings):
-                news.append(_resolved(code, incidents.pop(code), findings, now))
+                news.append(_resolved(code, incidents.pop(code), findings, date))
     return list(filter(None, news))
 
 
@@ -129,11 +139,11 @@ def _is_for_a_person(finding: Finding) -> bool:
 
 
 def _update(
-    incident: Incident, alike: list[Finding], effects: list[Finding], now: float, after: float
+    incident: Incident, alike: list[Finding], effects: list[Finding], now: float, date: float, after: float
 ) -> Message | None:
     problems = list(filter(_is_for_a_person, alike))
     incident.ended_at, incident.effect_ids = None, [each.id for each in effects]
-    # `min`, as the clock may have been set back.
+    # `min`, as the clock may have been set back while the host was down.
     incident.since = {each.subject: min(incident.since.get(each.subject, now), now) for each in problems}
     incident.told = [each.subject for each in alike if each.subject in incident.told]
     ripe = [each for each in problems if now - incident.since[each.subject] >= after]
@@ -142,7 +152,7 @@ def _update(
     if not (fresh or (ripe and is_reminder_due)):
         return None
     first, others = (fresh or ripe)[0], len(problems) - 1
-    incident.told, incident.told_at = list(incident.since), now
+    incident.told, incident.told_at, incident.date = list(incident.since), now, date
     incident.summary = _short(first.what) + (f", and {others:,} more like it" if others else "")
     incident.cause, incident.advice = _short(first.cause), printable(first.advice)
     incident.effects = [_short(each.what, _BRIEF_TEXT) for each in effects[:_MOST_EFFECTS]]
@@ -160,12 +170,12 @@ def _keeps_open(finding: Finding, code: str, incident: Incident, now: float) -> 
     return finding.code == code or (code in _FOUND_BY_CHECKS and is_in_the_dark)
 
 
-def _resolved(code: str, ended: Incident, findings: Sequence[Finding], now: float) -> Message:
+def _resolved(code: str, ended: Incident, findings: Sequence[Finding], date: float) -> Message:
     advice = "Nothing is left to do."
     if left := dict.fromkeys(each.code for each in findings if each.is_problem):
         advice = f"Other problems stand: {', '.join(left)}. {_SEE_STATUS}"
     summary, cause = ENDED.get(code, "the problem has ended"), f"this ends the problem that {ended.summary}"
-    return Message("resolved", code, summary, cause, advice, timestamp(now))
+    return Message("resolved", code, summary, cause, advice, timestamp(date))
 
 
 def _short(text: str, length: int = _LONGEST_TEXT) -> str:

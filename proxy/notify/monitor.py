@@ -117,13 +117,13 @@ class Monitor:
             self._stirred.set()
 
     def live(self) -> Live:
-        down = self._link.silence
-        self._down_since = (self._down_since or time.time()) if down else None
+        down, clock, now = self._link.silence, self._outbox.clock(), time.time()
+        self._down_since = (self._down_since or clock.steady(now)) if down else None
         failures = self._notifier.failures | ({_HEARTBEAT: self._beat_failure} if self._beat_failure else {})
         unheard = [self._unheard(name, cause) for name, cause in failures.items()]
         outage = Outage(self._down_since, down, str(code_of(down))) if down and self._down_since else None
         shortage = self._link.pacer.shortage
-        repairs = [each for each, until in self._repairs.items() if time.time() < until]
+        repairs = [each for each, at in self._repairs.items() if at > clock.earliest(_DAY, now)]
         stays_blind = self._blind_since is not None and monotonic() - self._blind_since >= _LONG_BLIND
         return Live(
             outage,
@@ -266,7 +266,8 @@ class Monitor:
         if mark != self._repairs_read:
             self._repairs_read = mark
             try:
-                self._repairs = await asyncio.to_thread(about_repairs, self._outbox.path, now=time.time())
+                since = self._outbox.clock().earliest(_DAY, time.time())
+                self._repairs = await asyncio.to_thread(about_repairs, self._outbox.path, since=since)
             except BaseException:
                 self._repairs_read = None
                 raise

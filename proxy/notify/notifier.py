@@ -122,7 +122,9 @@ class Notifier:
     def consider(self, findings: Sequence[Finding], *, after: float, is_whole: bool) -> None:
         if not self._senders:  # nothing may count as told while there is nobody to tell
             return
-        if news := review(self.incidents, findings, now=time.time(), after=after, is_whole=is_whole):
+        date = time.time()
+        now = self._outbox.clock().steady(date)
+        if news := review(self.incidents, findings, now=now, date=date, after=after, is_whole=is_whole):
             self._waiting = [*self._waiting, *map(_Waiting, news)][-_MOST_WAITING:]
             self._news.fire()
         self._save()

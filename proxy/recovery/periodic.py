@@ -14,6 +14,7 @@ from functools import partial
 import structlog
 
 from outbox.checks import Check, Checks
+from outbox.clock import LEAST_STEP
 from outbox.edits import Edits
 from outbox.entry import Headers, Update
 from outbox.errors import OutboxError
@@ -79,6 +80,7 @@ class Rounds:
         self._refused: dict[Headers, NoVerdict] = {}
         self._round_took = 0.0
         self._looks_taken = 0
+        self._lead = -math.inf
         # When DuckBrain started, by the monotonic clock, and how often it had come or gone by the last look.
         self._up_since: float | None = None
         self._changes_seen = courier.link.changed.times_fired
@@ -247,9 +249,15 @@ class Rounds:
             if monotonic() - looked_at > _SOON:  # a round can take hours
                 await self._look_around()
                 looked_at = monotonic()
-            is_due = abs(time.time() - check.surveyed_at) > (_DAY / 2 if place < share else _DAY)
+            clock, now = self._outbox.clock(), time.time()
+            if clock.lead <= self._lead - LEAST_STEP:  # set back, so new records look as if they were checked
+                self._checked.clear()
+            self._lead = clock.lead
+            is_due = not clock.earliest(_DAY / 2 if place < share else _DAY, now) <= check.surveyed_at <= now
             in_full = is_due or check.namespace in troubled or check.namespace not in self._checked
             survey = await self._check(check, in_full=in_full)
+            if check.checked_until > now:  # as above, until the clock has passed that time again
+                self._checked.discard(check.namespace)
             if survey and survey.having(*judge.AMISS):
                 amiss.append(survey)
                 self._amiss.add(check.namespace)

@@ -4,6 +4,7 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from outbox.clock import LEAST_STEP
 from outbox.states import State
 from outbox.watched import Cell, Gap, Lasting, Watched
 from proxy.reconcile.census import GAPS, Census, Status, Tick
@@ -17,8 +18,6 @@ from proxy.reconcile.spans import spans
 from proxy.watch.tally import Tally, groups_of
 
 _GAPS_LOGGED = 100
-# Seconds. The two clocks are never read at quite the same moment.
-_LEAST_STEP = 1.0
 
 
 class Order(NamedTuple):
@@ -143,7 +142,7 @@ def _on_the_clock_of(order: Order) -> tuple[float, list[Lasting]]:
     That time goes on while the proxy is stopped. After the host's own restart, a grace begins again.
     """
     offset, earlier = order.began.offset, order.watched.offset
-    if earlier is None or abs(offset - earlier) < _LEAST_STEP:
+    if earlier is None or abs(offset - earlier) < LEAST_STEP:
         return earlier or offset, order.lasting
     return offset, [
         each if each.is_overdue else each._replace(since=each.since + offset - earlier)

@@ -29,7 +29,7 @@ def messages(*steps):
     return [
         (now, each)
         for now, *found in steps
-        for each in review(incidents, arranged(found), now=now, after=60, is_whole=True)
+        for each in review(incidents, arranged(found), now=now, date=now, after=60, is_whole=True)
     ]
 
 

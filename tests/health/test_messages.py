@@ -37,7 +37,7 @@ def told(*steps):
     return [
         (now, each.event, each.summary)
         for now, found in steps
-        for each in review(incidents, found or [], now=now, after=60, is_whole=found is not None)
+        for each in review(incidents, found or [], now=now, date=now, after=60, is_whole=found is not None)
     ]
 
 

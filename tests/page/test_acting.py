@@ -3,7 +3,6 @@
 import asyncio
 import html
 import re
-import time
 
 import pytest
 from click.testing import CliRunner
@@ -55,13 +54,19 @@ async def test_the_commands_link_signs_in_once_and_only_to_its_own_proxy(rig, br
     assert (page().exit_code, "no proxy is serving" in page().stderr) == (1, True)
 
 
-async def test_links_and_sessions_expire(rig, time_machine):
+async def test_links_and_sessions_expire_whatever_the_wall_clock_does(virtual_clock, rig):
     operator, link = await signed_in(rig), sign_in_link(rig)
-    time_machine.move_to(time.time() + links.LIFE + 1)
+    virtual_clock.step(2 * sessions.LIFE)
+    assert (await operator.get()).status == 200
+    assert (await Operator(rig.session, operator.url).sign_in(link)).status != 401
+
+    link = sign_in_link(rig)
+    virtual_clock.step(-4 * sessions.LIFE)
+    virtual_clock.leap(links.LIFE + 1)
     assert (await Operator(rig.session, operator.url).sign_in(link)).status == 401
     assert (await operator.get()).status == 200
 
-    time_machine.shift(sessions.LIFE)
+    virtual_clock.leap(sessions.LIFE)
     assert (await operator.get()).status == 401
 
 

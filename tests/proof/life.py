@@ -3,9 +3,11 @@
 import asyncio
 import contextvars
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import async_solipsism
 
+from outbox import clock
 from outbox.entry import Operation, Request
 from outbox.errors import OutboxError
 from proxy.delivery.driver import drive
@@ -16,11 +18,19 @@ from tests.proof.disk import Disk, Worker
 from tests.proof.network import Client
 from tests.proof.weather import OF_A_STEP
 
+EPOCH = 1_786_000_000.0
 _LIFE = contextvars.ContextVar("life", default=None)
 
 
 class Loop(async_solipsism.EventLoop):
     """Its clock leaps to the next timer, and it knows which life each task belongs to."""
+
+    # The proxy's wall clock less this loop's.
+    offset = EPOCH
+
+    def run_until_complete(self, future):
+        with patch.multiple(clock, uptime=self.time, offset=lambda: self.offset, boot_id=lambda: "the host"):
+            return super().run_until_complete(future)
 
     def call_at(self, when, *args, **options):
         # A real clock moves on during even the shortest wait.

@@ -4,6 +4,7 @@ import asyncio
 from typing import NamedTuple
 
 from outbox import edits
+from outbox.clock import Clock
 from outbox.database import Database
 from outbox.edits import Edits
 from outbox.states import State
@@ -191,6 +192,7 @@ WITHOUT = {
             "500 on a read",
             "blind namespace",
         ),
+        ("steady time", _giving(Clock, "is_current", True), "defect", "clock set back"),
         (
             "the adoption of altered content",
             (records, "_readings", lambda sent: [sent]),

@@ -43,7 +43,9 @@ EXTRAS = {
     "spooling caller": 0.1,
     "long backlog": 0.01,
 }
-FAULTS = (*BASIC, *EXTRAS)
+# Those that come in a long outage. A run has at most one.
+OF_THE_CLOCK = ("clock set back", "clock set forward", "suspend")
+FAULTS = (*BASIC, *EXTRAS, *OF_THE_CLOCK)
 
 
 class Weather(Random):
@@ -56,6 +58,8 @@ class Weather(Random):
         self.faults = {fault for fault in BASIC if self.random() < share}
         if not basic:
             self.faults |= {extra for extra, share in EXTRAS.items() if self.random() < share}
+            # By the seed and not by a draw, so that the other seeds keep their runs.
+            self.faults |= set(OF_THE_CLOCK[seed % 37 :][:1])
         self.faults = set(only) or self.faults
         self._boost = 3 if only else 1
         self.struck = Counter()

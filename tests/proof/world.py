@@ -4,20 +4,23 @@ import asyncio
 import math
 from contextlib import suppress
 from functools import partial
+from unittest.mock import patch
 
 from outbox.listing import Filter
 from outbox.states import FINISHED, OPEN, Move, State
 from proxy.delivery import mending, sweeper
 from proxy.delivery.policy import Policy
+from proxy.health.diagnosis import diagnose
+from proxy.health.findings import FindingCode
 from tests.proof.callers import Callers
 from tests.proof.history import TAG, History
-from tests.proof.life import Life
+from tests.proof.life import EPOCH, Life
 from tests.proof.network import HANGING, NAMESPACES, Upstream
-from tests.proof.weather import Weather
+from tests.proof.weather import OF_THE_CLOCK, Weather
 
-_EPOCH = 1_786_000_000.0
 # Seconds of faults, and then the most that draining may take.
 _STORM, _CALM = 20, 3600
+_OVERDUE, _LONG_STEP = 60, 26 * 3600
 _POLL, _SLOW_POLL = sweeper._POLL, 5
 # Under the rate limit a read-back lingers for up to 15 s, so a posted entry counts as having a cause.
 _HEADS = """SELECT id, version, cause IS NOT NULL OR state = 'posted', credential_id FROM heads
@@ -36,24 +39,26 @@ class World:
         )
         self.sync_time = weather.choice([0.0005, 0.005, 0.05])
         self.defects = []
-        self._time = asyncio.get_running_loop().time
+        self._loop = asyncio.get_running_loop()
+        self._time = self._loop.time
         self.history = History(self._time, settle=self.policy.settle, deadline=self.policy.deadline)
         self.upstream = Upstream(
             folder / "namespaces",
             weather,
             self.history,
             generation=("august", "november")[seed % 2],
-            clock=lambda: _EPOCH + self._time(),
+            clock=lambda: EPOCH + self._time(),
         )
-        self._clock_error = 0.0
         self.life = None
         self._is_paused = False
         self._callers = []
         self._notes = []
+        # When the proxy's clock was stepped, and when each open entry's call was first seen to have it.
+        self._steps, self._seen = [], {}
 
     def now(self):
         """The proxy's wall clock."""
-        return _EPOCH + self._time() + self._clock_error
+        return self._time() + self._loop.offset
 
     async def run(self):
         try:
@@ -80,7 +85,8 @@ class World:
         # Polls for another process's changes would be a third of the cost of a run that has none.
         sweeper._POLL = _POLL if weather.faults & {"operator", "pause"} else _SLOW_POLL
         await asyncio.gather(
-            *(self._twice(act) for fault, act in episodes.items() if fault in weather.faults)
+            *(self._twice(act) for fault, act in episodes.items() if fault in weather.faults),
+            *(self._step_in_an_outage(fault) for fault in OF_THE_CLOCK if fault in weather.faults),
         )
         sweeper._POLL = _SLOW_POLL
         await asyncio.wait(callers, timeout=max(_STORM - self._time(), 0))
@@ -138,7 +144,8 @@ class World:
             await asyncio.sleep(2)
             life, now = self.life, self._time()
             may_work = not (life.is_over or self._is_paused or self.upstream.outages)
-            heads = life.disk.connection.execute(_HEADS, [self.now(), HANGING]).fetchall() if may_work else ()
+            steady = EPOCH + now
+            heads = life.disk.connection.execute(_HEADS, [steady, HANGING]).fetchall() if may_work else ()
             seen = {head: seen.get(head, now) for head in heads if not life.is_throttled(head[-1])}
             for (entry_id, _, has_cause, _), since in seen.items():
                 key = (entry_id, bool(has_cause))
@@ -179,9 +186,45 @@ class World:
         if which == "theirs":
             self.upstream.brain.clock_skew += seconds
         else:
-            self._clock_error += seconds if which == "forward" else -seconds
+            self._step(seconds if which == "forward" else -seconds)
         if which != "forward":
             self.history.jumps.append(self._time())
+
+    def _step(self, seconds):
+        self._loop.offset += seconds
+        self._steps.append(self._time())
+
+    async def _step_in_an_outage(self, fault):
+        """The step is longer than any wait of the proxy's, and the outage makes entries overdue."""
+        await asyncio.sleep(self.weather.uniform(0, 2))
+        self._note("a long outage")
+        with self.upstream.outage():
+            step_at = self.weather.randrange(1, 7)
+            for turn in range(8):
+                if turn == step_at:
+                    self.weather.struck[fault] += 1
+                    self._note(fault)
+                    self._step(-_LONG_STEP if fault == "clock set back" else _LONG_STEP)
+                    self.upstream.brain.clock_skew += _LONG_STEP * (fault == "suspend")
+                    self.history.jumps += [self._time()] * (fault == "clock set back")
+                self._check_diagnosis()
+                await asyncio.sleep(10)
+        self._note("the long outage ends")
+
+    def _check_diagnosis(self):
+        """The oldest open entry is a problem after a minute, and no sooner."""
+        queries, now = self.life.disk.edits, self._time()
+        if self.life.is_over or not (oldest := queries.oldest()):
+            return
+        call = self.history.calls[dict(queries.request(oldest.id).headers)[TAG]]
+        seen = self._seen.setdefault((oldest.id, call.tag), now)
+        if any(call.began <= at <= seen for at in self._steps):
+            return  # it may have been dated before a step, and committed after it
+        with patch("time.time", self.now):
+            problems = diagnose(queries, self.path, running=False).problems
+        is_overdue = any(each.code == FindingCode.ENTRIES_OVERDUE for each in problems)
+        if now - call.began < _OVERDUE - 1 if is_overdue else now - seen > _OVERDUE + 1:
+            self.defects.append(f"after {now - call.began:.0f} s, entry {oldest.id} has {is_overdue=}")
 
     async def _restart(self):
         if self.life.driver and not self.life.is_over:
@@ -253,6 +296,6 @@ class World:
         story = [f"{self.upstream.brain.generation}, {self.policy}"]
         story += [f"{at:11.6f} {text}" for at, text in sorted(lines)]
         for entry, tag, _, events, _ in history.rows.values():
-            steps = ", ".join(f"{event.action} {event.at - _EPOCH:.3f}" for event in events)
+            steps = ", ".join(f"{event.action} {event.at - EPOCH:.3f}" for event in events)
             story.append(f"entry {entry.id} of {tag} is {entry.state} as {entry.memory_id}: {steps}")
         return story

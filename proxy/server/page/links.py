@@ -25,7 +25,7 @@ class Signer(NamedTuple):
     secret: str
 
     def link(self) -> str:
-        ticket = f"{time.time() + LIFE:.0f}.{secrets.token_urlsafe(9)}"
+        ticket = f"{time.monotonic() + LIFE:.0f}.{secrets.token_urlsafe(9)}"
         return f"{self.url}{ROOT}sign-in?ticket={ticket}.{self._signature(ticket)}"
 
     def expiry(self, ticket: str) -> int:

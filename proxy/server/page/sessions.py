@@ -38,7 +38,7 @@ class Sessions:
 
     def spend(self, ticket: str) -> bool:
         """Whether the ticket of a link is good. It is so only once."""
-        now, expiry = time.time(), self._signer.expiry(ticket)
+        now, expiry = time.monotonic(), self._signer.expiry(ticket)
         if expiry <= now or ticket in self._spent:
             return False
         self._spent = {each: until for each, until in self._spent.items() if until > now} | {ticket: expiry}
@@ -49,12 +49,12 @@ class Sessions:
         if len(self._open) >= _MOST:
             self.end(next(iter(self._open)))
         cookie = secrets.token_urlsafe()
-        self._open[cookie] = Session(time.time() + LIFE)
+        self._open[cookie] = Session(time.monotonic() + LIFE)
         return cookie
 
     def find(self, cookie: str) -> Session | None:
         session = self._open.get(cookie)
-        return session if session and session.ends_at > time.time() else None
+        return session if session and session.ends_at > time.monotonic() else None
 
     def end(self, cookie: str) -> None:
         self._open.pop(cookie, None)
