@@ -86,8 +86,6 @@ class Trip:
     async def due(self) -> Due | None:
         """The entry as it stands, read again only if it may have changed. None if it has been pruned."""
         delivery, version = self.delivery, self._version
-        if abs(clock.offset() - self._offset) >= clock.LEAST_STEP:  # its due time has moved with the clock
-            self._offset, delivery.again = clock.offset(), True
         if delivery.is_fresh and delivery.entry:
             delivery.is_fresh, self._is_head = False, True
             self._see(delivery.entry)
@@ -101,6 +99,10 @@ class Trip:
                 delivery.start_by = max(delivery.start_by, asked + left)
             self._is_head = is_head
             self._see(entry)
+        if abs(clock.offset() - self._offset) >= clock.LEAST_STEP:  # its due time has moved with the clock
+            self._offset, delivery.again = clock.offset(), True
+            self._version = version  # or a change that has just been read would pass for none
+            return await self.due()
         is_changed = version != self._version
         if is_changed:
             self.reading = None
