@@ -33,10 +33,6 @@ def prune_some(edits: Edits, bounds: Bounds, *, now: float, line_of: LineOf) -> 
     return pruning.by_age(bounds, before=now - bounds.history) or pruning.by_size(bounds.max_size)
 
 
-def has_evicted(records: Records) -> bool:
-    return any(map(records.setting, _EVICTED))
-
-
 def copy_horizon(records: Records, bounds: Bounds, *, now: float) -> float:
     """A record that was stored up to this time is not to be copied, since it would only be pruned again."""
     by_age = now - bounds.retention if bounds.retention else -1e308
@@ -145,7 +141,7 @@ class _Pruning(Records):
 
     def _allow_refill(self, *, room: int) -> None:
         """Once there is room for what was given up, the next check of each namespace copies it again."""
-        if has_evicted(self) and room > self._value("SELECT total(evicted_bytes) FROM checks"):
+        if any(map(self.setting, _EVICTED)) and room > self._value("SELECT total(evicted_bytes) FROM checks"):
             self._db.execute("DELETE FROM settings WHERE name IN (?, ?)", _EVICTED)
             self._db.execute("UPDATE checks SET stamp = NULL, surveyed_at = 0, evicted_bytes = 0")
 

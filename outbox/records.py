@@ -287,12 +287,12 @@ class Records(Topic):
             AND verdict IS NULL AND {STANDING} LIMIT 1"""
         return bool(self._value(sql, [since, until, json.dumps(outside)]))
 
-    def has_record_in_doubt(self, namespace: str, key: str) -> bool:
-        """Whether an unfinished entry of this key has been sent, so that it may yet own a record."""
-        sql = """SELECT 1 FROM entries INDEXED BY entries_by_key
-            WHERE key = ? AND namespace IN (?, '') AND first_sent_at IS NOT NULL
-            AND state NOT IN ('confirmed', 'rejected', 'discarded') LIMIT 1"""
-        return bool(self._value(sql, [key, namespace]))
+    def keys_in_doubt(self, namespace: str) -> set[str]:
+        """Those with an unfinished entry that has been sent, and so may yet own a record."""
+        sql = """SELECT key FROM entries INDEXED BY entries_by_state
+            WHERE state IN ('pending', 'unknown', 'posted', 'parked') AND namespace IN (?, '')
+            AND first_sent_at IS NOT NULL"""
+        return {key for (key,) in self._rows(sql, [namespace])}
 
     # Changing records
 
@@ -341,7 +341,11 @@ class Records(Topic):
         )
         rows |= {each[0]: each[1:] for each in added}
         self.keep_lines([(*rows[each.memory_id], each.line, each.tombstone) for each in taken])
-        return sum(deleted_at is None for *_, deleted_at in added)
+        live = sum(deleted_at is None for *_, deleted_at in added)
+        self._db.execute(
+            "UPDATE checks SET uncovered = max(uncovered - ?, 0) WHERE namespace = ?", (live, namespace)
+        )
+        return live
 
     def _insert(self, sql: str, rows: Sequence[Sequence[object]]) -> list[Any]:
         """Many rows to a statement, since SQLite copies the pages that each statement changes."""

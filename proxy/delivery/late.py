@@ -13,6 +13,9 @@ from proxy.delivery.steps import CLOCK_SLACK
 from proxy.delivery.submission import Parcel
 from proxy.duckbrain.body import Refusal
 from proxy.duckbrain.index import Seen, likeness
+from proxy.duckbrain.jsonl import loads
+from proxy.duckbrain.records import time_of
+from proxy.duckbrain.rpc import as_object
 
 # No request stays under way for so many seconds. After them, the same text is somebody else's write.
 _LATEST = 3600.0
@@ -48,10 +51,19 @@ def stale_record(records: Records, given_up: list[Entry], live: dict[str, Seen])
             return None
     else:  # the last write may have been the removal of the entry's own record
         last = records.of_entry(late)
-        if not (last and last.deleted_by == "request" and (last.deleted_at or 0) < top.time + CLOCK_SLACK):
+        if not (last and last.deleted_at and _was_deleted_before(records, last, top.time)):
             return None
     is_overtaken = records.has_later(namespace, last.key, top.time) or records.unfinished_after(last)
     return None if is_overtaken else last
+
+
+def _was_deleted_before(records: Records, record: Expected, landed_at: float) -> bool:
+    """Or else somebody may have removed one of two copies."""
+    if record.deleted_by == "request":
+        return (record.deleted_at or 0) < landed_at + CLOCK_SLACK
+    tombstone = records.bodies([record.id])[record.id].tombstone
+    deleted_at = time_of(as_object(loads(tombstone)).get("timestamp")) if tombstone else None
+    return record.deleted_by == "tombstone" and (deleted_at or 0) <= landed_at
 
 
 def _is_later(records: Records, record: Expected, than: Entry) -> bool:

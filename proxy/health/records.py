@@ -72,7 +72,12 @@ def _amiss(records: Records, group: Group, commands: Commands, *, is_gone: bool)
         )
     elif code == FindingCode.RECORDS_STALE:
         what = f"a write that landed late has left {counted(count, 'key')} of {namespace} at a stale value"
-        advice = f"{apply} puts the right value on top. To keep the late one there, run {accept}."
+        mend = (
+            "Send a DELETE for the key's newest record"
+            if first.deleted_at
+            else f"{apply} puts the right value on top"
+        )
+        advice = f"{mend}. To keep the late one there, run {accept}."
     elif code == FindingCode.RECORDS_UNCLEAR:
         what = f"DuckBrain does not serve {counted(count, 'record')} of {namespace}, and it is unclear why"
         restore = commands("recover", *names, "--apply", namespace=namespace)
@@ -115,7 +120,7 @@ def about_copy(records: Records, checks: list[Check], commands: Commands) -> Ite
             "Or give --retention, to keep only recent records.",
             FindingCode.COPY_CUT_SHORT,
         )
-    waiting = [each for each in checks if each.uncovered is None and not each.code]
+    waiting = [each for each in checks if each.uncovered != 0 and not (each.surveyed_at or each.code)]
     if (waiting or records.setting(AWAITS_COPY)) and records.setting(COPIES):
         which = counted(len(waiting), "namespace") if waiting else "the namespaces"
         yield Finding(

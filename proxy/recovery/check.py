@@ -20,7 +20,7 @@ from outbox.checks import Check, Checks, Loss
 from outbox.edits import Edits
 from outbox.entry import Headers
 from outbox.errors import OutboxError
-from outbox.pruning import copy_horizon, has_evicted
+from outbox.pruning import copy_horizon
 from outbox.queries import Queries
 from outbox.reader import read_only
 from outbox.records import Copy, Expected, Records
@@ -118,6 +118,13 @@ class Checker:
 
     async def check(self, namespace: str, scope: Scope, *, restored: Collection[int] = ()) -> Survey:
         """Never raises for trouble with one namespace. `restored` are the rows that were just put back."""
+        survey = await self._check_until_stored(namespace, scope, restored)
+        if survey.may_show_more:
+            earlier, survey = survey, await self._check_until_stored(namespace, scope, ())
+            survey.copied, survey.back = survey.copied + earlier.copied, survey.back + earlier.back
+        return survey
+
+    async def _check_until_stored(self, namespace: str, scope: Scope, restored: Collection[int]) -> Survey:
         for _ in range(_TRIES):
             survey = Survey(namespace)
             try:
@@ -161,10 +168,7 @@ class Checker:
         comparison = await self._compare(survey, evidence, scope, before, reads)
         if scope.is_trial:
             return
-        await self._keep_verdicts(survey, scope, before, restored)
-        # Records without a copy can only be counted, and a direct deletion lowers that count too.
-        is_hit = survey.having(Fate.LOST) or not (survey.exists or survey.having(Fate.DELETED))
-        vanished = (before.check.uncovered or 0) - survey.uncovered if is_hit and not scope.since else 0
+        revision = await self._keep_verdicts(survey, scope, before, restored)
         # A wrong --store must not fill the outbox with another server's records.
         is_ours = not index or evidence.proves_store or await stores.is_proven(index.folder.parent)
         if scope.copy and is_ours and comparison.wanted:
@@ -175,17 +179,15 @@ class Checker:
             )
             survey.counts[Fate.IN_STORE if evidence.unread else Fate.SERVED] += survey.copied
             survey.uncovered = await self.pace.run(partial(self._uncovered, survey, evidence))
+        survey.may_show_more = comparison.has_news_of_late_key(has_copied=bool(survey.copied))
         await self.outbox.write(
-            partial(self._keep_check, survey, evidence, scope, before, comparison, max(vanished, 0))
+            partial(self._keep_check, survey, evidence, scope, before, comparison, revision)
         )
 
     def _uncovered(self, survey: Survey, evidence: Evidence, breathe: Breathe) -> int:
-        """After a copy, which at --max-size pushes other records out."""
+        """After a copy. Another may have run beside it, and at --max-size it pushes other records out."""
         with read_only(self.outbox.path) as queries:
-            records = Records(queries)
-            if not has_evicted(records):
-                return survey.uncovered - survey.copied
-            live, known = list(evidence.live()), 0
+            records, live, known = Records(queries), list(evidence.live()), 0
             for start in range(0, len(live), _IDS_AT_ONCE):
                 breathe()
                 known += records.count_known(survey.namespace, live[start : start + _IDS_AT_ONCE])
@@ -205,12 +207,10 @@ class Checker:
 
         with or_no_verdict():
             copies, bounds = await self.pace.run(sort_out)
-            survey.uncovered -= await take_in(
-                self.outbox, folder.name, copies, self.pace, bounds, now=self.now()
-            )
-        if survey.records:  # a namespace that is not in this store is left to its check
-            counts = {"records": survey.records, "uncovered": survey.uncovered}
-            await self.pace.write(self.outbox, lambda edits: Checks(edits).update(folder.name, **counts))
+            if survey.records:  # a namespace that is not in this store is left to its check
+                counts = {"records": survey.records, "uncovered": survey.uncopied}
+                await self.pace.write(self.outbox, lambda edits: Checks(edits).update(folder.name, **counts))
+            await take_in(self.outbox, folder.name, copies, self.pace, bounds, now=self.now())
 
     def _before(self, namespace: str, _: Breathe) -> _Before:
         with read_only(self.outbox.path) as queries, queries.snapshot():
@@ -249,26 +249,34 @@ class Checker:
 
     async def _keep_verdicts(
         self, survey: Survey, scope: Scope, before: _Before, restored: Collection[int]
-    ) -> None:
+    ) -> int:
+        """Gives the namespace's revision."""
         changes = list(self._changes(survey, scope, restored))
+        # Records without a copy can only be counted, and a direct deletion lowers that count too.
+        is_hit = survey.having(Fate.LOST) or not (survey.exists or survey.having(Fate.DELETED))
 
-        def claim(edits: Edits) -> None:
+        def claim(edits: Edits) -> int:
             checks = Checks(edits)
-            if checks.of(survey.namespace).revision != before.check.revision:
+            if (kept := checks.of(survey.namespace)).revision != before.check.revision:
                 raise _Overtaken
-            checks.update(survey.namespace, revision=before.check.revision + 1)
+            vanished = max((kept.uncovered or 0) - survey.uncopied, 0) if is_hit and not scope.since else 0
+            revision = kept.revision + bool(changes or vanished)
+            checks.update(survey.namespace, revision=revision, uncopied_lost=kept.uncopied_lost + vanished)
+            if not scope.since:  # before the copy, which a loss may cut short
+                checks.update(survey.namespace, records=survey.records, uncovered=survey.uncopied)
             # With the first verdict, so that no crash leaves a missing namespace to be restored unasked.
-            if not (survey.exists or before.check.loss):
+            if changes and not (survey.exists or before.check.loss):
                 checks.update(survey.namespace, loss=Loss.GONE)
+            return revision
 
-        if changes:
-            await self.outbox.write(claim, synced=False)
+        revision = await self.outbox.write(claim, synced=False)
         for change, ids in changes:
             ids.sort()  # so that each transaction touches few pages
             for start in range(0, len(ids), self.pace.batch):
                 await self.pace.write(
                     self.outbox, partial(_apply, change, ids[start : start + self.pace.batch])
                 )
+        return revision
 
     def _changes(
         self, survey: Survey, scope: Scope, restored: Collection[int]
@@ -311,7 +319,7 @@ class Checker:
         scope: Scope,
         before: _Before,
         comparison: Comparison,
-        vanished: int,
+        revision: int,
         edits: Edits,
     ) -> None:
         namespace, checks, index = survey.namespace, Checks(edits), evidence.index
@@ -322,11 +330,7 @@ class Checker:
             checks.update(namespace, loss=None)
         elif not (survey.exists or checks.of(namespace).loss):
             checks.update(namespace, loss=Loss.GONE)
-        # The maximum, since a check that ran at the same time has counted the same records.
         survey.uncopied_lost = checks.of(namespace).uncopied_lost
-        if vanished:
-            survey.uncopied_lost = max(survey.uncopied_lost, before.check.uncopied_lost + vanished)
-            checks.update(namespace, uncopied_lost=survey.uncopied_lost)
         if comparison.is_same_store:
             edits.keep_setting(SAME_STORE, True)
         if index and evidence.proves_store:
@@ -342,7 +346,7 @@ class Checker:
             edits.keep_setting(REMEMBERED, str(index.folder.parent))
         if not (evidence.unread or scope.since > before.check.checked_until):
             checks.update(namespace, checked_until=before.confirmed_until)
-        if not scope.since:
+        if not scope.since and checks.of(namespace).revision == revision:
             # What was evicted during the copy is in neither count yet.
             evicted = max(checks.of(namespace).evicted_bytes - before.check.evicted_bytes, 0)
             is_settled = not evidence.unread and (
@@ -352,8 +356,7 @@ class Checker:
                 namespace,
                 surveyed_at=before.at,
                 stamp=index.stamp if index and is_settled else None,
-                records=survey.records,
-                uncovered=survey.uncovered,
+                uncovered=survey.uncopied,
                 evicted_bytes=comparison.evicted_bytes + evicted,
             )
 

@@ -87,6 +87,8 @@ class Survey:
     records: int = 0
     uncovered: int = 0
     copied: int = 0
+    # Those of the uncovered ones that an unfinished entry may have written.
+    in_flight: int = 0
     # About how many it has lost of which the outbox had no copy.
     uncopied_lost: int = 0
     # Why the namespace was not read, or was read only in the store.
@@ -102,10 +104,17 @@ class Survey:
     being_rewritten: set[int] = field(default_factory=set)
     # The outbox's last row of records when the check began.
     last_id: int = 0
+    # What it has stored may show a late landing to the next check.
+    may_show_more: bool = False
     repairs: Repairs | None = None
     # Where the files were kept that a repair has changed, and otherwise why none was made.
     kept_in: Path | None = None
     not_repaired: str | None = None
+
+    @property
+    def uncopied(self) -> int:
+        """The live records that nothing in the outbox could bring back."""
+        return max(self.uncovered - self.in_flight, 0)
 
     @property
     def is_closed_to_key(self) -> bool:
@@ -136,6 +145,8 @@ class Comparison:
         self._breathe = breathe
         self._live = evidence.live()
         self._on_disk = evidence.index.records if evidence.index else {}
+        # Read before the rows, so that a record whose entry is being confirmed is in one or the other.
+        self._keys_in_doubt = records.keys_in_doubt(survey.namespace)
         self._doubts = records.open_removals(survey.namespace)
         self._rebound_at = 0 if records.setting(SAME_STORE) else records.setting(REBOUND_AT) or 0
         self._unsettled: list[Expected] = []
@@ -145,10 +156,17 @@ class Comparison:
         # By key and likeness, the first served record that an entry wrote, if its key has several.
         self._written: dict[tuple[str, int | None], Expected] = {}
         self._has_entry: set[str] = set()
+        self._given_up = records.given_up(survey.namespace)
         self._overtaken = set(self._below_late_writes())
 
+    def has_news_of_late_key(self, *, has_copied: bool) -> bool:
+        """Whether a direct write or deletion has just been learnt, of a key that a write may land late on."""
+        keys = [each.record.key for each in self._survey.having(Fate.DELETED) if not each.record.deleted_at]
+        keys += (self._live[each].key for each in self.wanted if has_copied and each in self._live)
+        return not self._given_up.keys().isdisjoint(keys)
+
     def _below_late_writes(self) -> Iterator[int]:
-        given_up, expired = self._records.given_up(self._survey.namespace), self._evidence.expired
+        given_up, expired = self._given_up, self._evidence.expired
         for key, ids in self._live_under(given_up).items():
             self._breathe()
             live = {each: self._live[each] for each in ids if each not in expired}
@@ -193,11 +211,12 @@ class Comparison:
 
     def _note_unknown(self, ids: Iterable[str], horizon: float) -> None:
         survey, evicted_until = self._survey, self._records.setting("evicted_until") or -1e308
-        survey.records = len(self._live)
+        survey.records, survey.in_flight = len(self._live), 0
         for memory_id in ids:
             self._breathe()
             seen = self._on_disk.get(memory_id) or self._live[memory_id]
             survey.uncovered += memory_id in self._live
+            survey.in_flight += memory_id in self._live and seen.key in self._keys_in_doubt
             if seen.time > horizon and seen.place in (Place.LIVE, Place.DELETED):
                 self.wanted.add(memory_id)
             elif seen.time <= evicted_until and seen.place is Place.LIVE:
@@ -365,7 +384,7 @@ class Comparison:
                 and seen.time > pruned_until
                 and seen.time >= self._first_send(first)
                 and not records.owned(namespace, [memory_id])
-                and not records.has_record_in_doubt(namespace, seen.key)
+                and seen.key not in self._keys_in_doubt
             ):
                 yield memory_id, first
 

@@ -9,6 +9,7 @@ import pytest
 
 from outbox.bounds import Bounds
 from outbox.records import Records
+from proxy.recovery import check
 from proxy.recovery.settings import Checking
 from proxy.testing import Fault
 from tests.delivery.helpers import both, contents, waiting_caller
@@ -196,6 +197,29 @@ async def test_the_loss_of_records_that_the_copy_had_no_room_for_is_a_problem(
     assert "problem uncopied_lost" in await findings(rig)
     await recover("--write-off", "-n", "h3")
     assert ((await recover())["exit"], await findings(rig)) == (0, [])
+
+
+async def test_a_loss_during_the_first_copy_is_counted(rig, brain, recover, store, monkeypatch):
+    await write(behind(rig, brain), "/1", "/2", "/3")
+    with monkeypatch.context() as patch:
+        take_in = check.take_in
+        patch.setattr(check, "take_in", lambda *a, **k: shutil.rmtree(brain.root) or take_in(*a, **k))
+        await recover("--apply")
+
+    assert (await recover())["uncopied_lost"] == 3
+
+
+async def test_a_write_that_was_in_flight_at_a_check_is_not_taken_for_uncopied(rig, brain, recover, store):
+    await write(rig, "/first")
+    held_up = brain.inject(Fault.hold(store_first=True))
+    posting = asyncio.create_task(write(rig, "/k"))
+    await held_up.reached.wait()
+    await recover("--apply")
+    held_up.release()
+    await posting
+    shutil.rmtree(brain.root)
+
+    assert ((await recover("--apply"))["exit"], await findings(rig)) == (0, [])
 
 
 async def test_a_deleted_record_does_not_count_toward_the_coverage(rig, brain, recover, store):

@@ -126,3 +126,26 @@ async def test_a_direct_write_after_the_plan_is_not_buried(rig, brain, recover, 
     await recover("--apply")
 
     assert contents(brain) == ["A", "B", "A", "C"]
+
+
+@pytest.mark.parametrize("is_before", [True, False])
+async def test_a_late_copy_undoes_a_direct_deletion_only_if_it_came_after_it(
+    rig, brain, recover, store, is_before
+):
+    memory_id, late = await hanging(rig, brain)
+    await write(rig, "/other")
+    if not is_before:
+        late.release()
+    await asyncio.sleep(1)  # on the virtual clock, so that their timestamps differ
+    await delete(behind(rig, brain), memory_id)
+    late.release()
+
+    assert keys(await recover("--apply"), "stale") == ["/k"] * is_before
+
+
+async def test_one_run_puts_a_direct_write_back_on_top(rig, brain, recover, store):
+    _, late = await hanging(rig, brain)
+    await write(behind(rig, brain), "/k", content="B")
+    late.release()
+
+    assert ((await recover("--apply"))["exit"], contents(brain)) == (0, ["A", "B", "A", "B"])
