@@ -110,7 +110,8 @@ class Guard:
             known = learner.known(name)
             if known is None or known.layout is None:
                 is_due = not known or came >= known.fresh_until or not known.serves(asker, since=-math.inf)
-                if not (name and matters and is_due) or has_looked:
+                # Even a plain write can begin a file that pushes another out of the sample.
+                if has_looked or not (name and is_due and (matters or await learner.has_store())):
                     return await attempt(submission)
             else:
                 is_sure = not write.follows_active or learner.active_at >= came

@@ -17,6 +17,7 @@ from outbox.checks import Checks
 from outbox.entry import Entry, Operation
 from outbox.queries import Queries
 from outbox.records import Records
+from proxy.delivery.binding import REMEMBERED
 from proxy.delivery.lines import IS_NOVEMBER, record_row, tombstone_row
 from proxy.delivery.submission import Parcel
 from proxy.duckbrain import changes, damage, rpc
@@ -30,9 +31,7 @@ from proxy.duckbrain.records import Record, time_of
 from proxy.duckbrain.remember import as_stored
 from proxy.duckbrain.write import DEFAULT_NAMESPACE, DOMAINS, MAX_NESTING, Write
 
-# The outbox's setting that names the store.
-STORE = "store"
-# The one that counts retries. A retried entry has an old id, so no layout would notice it.
+# The outbox's setting that counts retries. A retried entry has an old id, so no layout would notice it.
 RETRIES = "retries"
 # In units of `Layout.weight`. A namespace that would take more is not learnt.
 HEAVIEST = 300_000
@@ -63,7 +62,7 @@ class Start(NamedTuple):
         arrivals = Arrivals(queries)
         return cls(
             queries.setting(IS_NOVEMBER),
-            queries.setting(STORE),
+            queries.setting(REMEMBERED),
             queries.setting(RETRIES),
             arrivals.last_id(),
             arrivals.open_ids(namespace, MOST_ROWS),

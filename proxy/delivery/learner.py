@@ -23,6 +23,7 @@ from outbox.errors import OutboxError
 from outbox.queries import Queries
 from outbox.store import Outbox
 from proxy.delivery import layouts
+from proxy.delivery.binding import REMEMBERED
 from proxy.delivery.holds import Held, monotonic
 from proxy.delivery.layouts import MOST_ROWS, Draft, Start, Timed, TooMuch
 from proxy.delivery.lines import IS_NOVEMBER
@@ -115,6 +116,7 @@ class Learner:
         # What DuckBrain last said: its generation and its active namespace, and when.
         self._is_november: bool | None = None
         self._generation_at = -math.inf
+        self._has_store, self._store_asked_at = False, -math.inf
         self.active: str | None = None
         self.active_at = self._active_asked_at = -math.inf
 
@@ -151,6 +153,16 @@ class Learner:
         if self._is_november is None:
             return bool(await self._outbox.read(partial(Queries.setting, name=IS_NOVEMBER)))
         return self._is_november
+
+    async def has_store(self) -> bool:
+        """Whether a look at August costs no request. Raises `OutboxError`."""
+
+        def ask(queries: Queries) -> bool:
+            return bool(queries.setting(REMEMBERED)) and queries.setting(IS_NOVEMBER) == 0
+
+        if monotonic() >= self._store_asked_at + _FRESH_SECONDS:
+            self._has_store, self._store_asked_at = await self._outbox.read(ask), monotonic()
+        return self._has_store
 
     @property
     def is_active_due(self) -> bool:

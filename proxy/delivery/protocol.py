@@ -113,7 +113,7 @@ class Looked(NamedTuple):
     is_target_old: bool = False
     # Another request has removed that target, or the record of a create.
     is_removed: bool = False
-    # The store has a tombstone for the record that the entry's send made.
+    # The record that the entry's send made has a tombstone in the store, or a caller has removed a PUT's.
     is_deleted: bool = False
     # It comes from a backup, and its key has or may have had a record.
     may_have_landed: bool = False
@@ -429,7 +429,7 @@ def _without_effect(view: View, looked: Looked) -> Commit:
     """The target is still served."""
     entry = view.entry
     # Sending it again would add a second new record, or a second tombstone where no read sees it.
-    if looked.own or (entry.state is State.POSTED and looked.is_target_old):
+    if looked.own or (entry.state is State.POSTED and (looked.is_target_old or looked.is_deleted)):
         cause = "DuckBrain has taken it, but still serves the old record"
         return Commit((Move.PARK,), Cause(Code.STILL_SERVED, cause))
     untouched = f"the record is unchanged after attempt {entry.attempts}"

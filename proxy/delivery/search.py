@@ -16,8 +16,8 @@ from outbox.records import Records
 from outbox.states import FINISHED
 from outbox.store import Outbox
 from proxy.delivery import rewrites, steps
+from proxy.delivery.binding import REMEMBERED
 from proxy.delivery.holds import Held
-from proxy.delivery.layouts import STORE
 from proxy.delivery.protocol import Looked, Unseen
 from proxy.delivery.readback import Denied, Reader, Readers
 from proxy.delivery.repeats import REPLAY
@@ -141,7 +141,7 @@ class Search:
         """Whether the store shows its record as deleted. An operator's retry overrules that."""
         if entry.removes or not (entry.attempts and entry.first_sent_at and is_namespace(namespace)):
             return False
-        if not (store := await self._outbox.read(partial(Queries.setting, name=STORE))):
+        if not (store := await self._outbox.read(partial(Queries.setting, name=REMEMBERED))):
             return False
         seconds = max(look.date - (entry.sent_date or entry.first_sent_at + look.skew), 0)
         deleted: list[Record] = []
@@ -202,7 +202,7 @@ def _looked(entry: Entry, write: Write, finding: Finding, queries: Queries) -> L
         and not look.is_november
         and is_of_earlier_month(target.time, look.date),
         is_removed=audit.is_target_taken(entry) if entry.removes else audit.removal(entry) is not None,
-        is_deleted=is_deleted,
+        is_deleted=audit.removal(entry) is not None if entry.removes else is_deleted,
         may_have_landed=may_have_landed,
         may_be_blind=look.is_blank and not look.is_november,
     )

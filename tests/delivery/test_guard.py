@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from functools import partial
 
 import pytest
@@ -13,6 +14,7 @@ from proxy.delivery import learner, mending
 from proxy.delivery.errands import Errand, ThroughOutbox
 from proxy.delivery.handover import Handover
 from proxy.duckbrain import damage
+from proxy.duckbrain.lines import partition_of
 from proxy.testing import Fault
 from tests.delivery.helpers import begin_outage, contents, eventually, november, reads, waiting_caller
 from tests.harness import Caller, narration
@@ -373,3 +375,16 @@ async def test_a_retry_passes_once_the_store_shows_that_the_clash_is_over(rig, b
 
     assert (await rig.drained())[1].state is State.CONFIRMED
     refused(await rig.post("/3", attributes=UPPER))
+
+
+async def test_a_first_write_without_attributes_is_judged_where_the_store_is_known(rig, brain, direct):
+    now = partition_of("event", time.time()) + "/"
+    write_files(brain, 32, {"tick": 1})
+    last = max((brain.root / "h3" / "event" / "2026-01").iterdir())
+    last.write_text(last.read_text().replace('"tick"', '"once"'))
+    (brain.root / "h3" / "manifest.json").write_text(json.dumps({"partitions": [now, "event/2026-01/"]}))
+    (brain.root / "h3" / now).mkdir()
+    await show_store(rig, brain)
+
+    assert "an earlier record would leave the sample" in refused(await rig.post())
+    assert (await direct.request("GET", "/api/memories?namespace=h3&limit=1")).json["items"]
