@@ -11,6 +11,7 @@ The result is the entry's `active_namespace`, which is written into a request th
 """
 
 import math
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 
@@ -22,6 +23,7 @@ from outbox.queues import Queues
 from outbox.store import Outbox
 from proxy.delivery.holds import monotonic
 from proxy.delivery.lines import IS_NOVEMBER
+from proxy.delivery.pacing import Pacer
 from proxy.delivery.readback import Readers
 from proxy.duckbrain.locate import is_namespace
 from proxy.duckbrain.rpc import is_mcp
@@ -32,6 +34,8 @@ _LAST_ACTIVE = "active_namespace"
 WHICHEVER = "*"
 # For how many seconds DuckBrain's answer is good enough to send a request as it came.
 _FRESH = 1.0
+# Under the rate limit it must do for so long, or each write would cost a request more.
+_FRESH_IF_SCARCE = 60.0
 
 
 def may_follow(entry: Entry) -> bool:
@@ -55,6 +59,14 @@ def note_active(edits: Edits, name: str, *, until_id: int, waiting_since: float 
         edits.revise(entry, entry._replace(active_namespace=name if is_unchanged or is_now else ""))
     if not is_unchanged:
         edits.keep_setting(_LAST_ACTIVE, name)
+
+
+def _presume(edits: Edits, name: str, *, until_id: int, since: float) -> list[int]:
+    """Settles the entries whose callers still wait, unless a switch has passed through. Gives their ids."""
+    waiting = [each for each in _unsettled(edits, until_id) if Queues(edits).is_awaited(each, since=since)]
+    if edits.setting(_LAST_ACTIVE) != name:
+        return []
+    return [edits.revise(each, each._replace(active_namespace=name)).id for each in waiting]
 
 
 def _note_untold(edits: Edits, credential_id: bytes, *, until_id: int) -> None:
@@ -81,17 +93,29 @@ def note_switch(edits: Edits, *, previous: str, current: str) -> None:
 
 class Active:
     def __init__(
-        self, outbox: Outbox, readers: Readers, *, deadline: float, now: Callable[[], float]
+        self, outbox: Outbox, readers: Readers, pacer: Pacer, *, deadline: float, now: Callable[[], float]
     ) -> None:
+        self._pacer = pacer
         self._outbox = outbox
         self._readers = readers
         self._deadline = deadline
         self._now = now
         self._name, self._learnt_at = "", -math.inf
+        # The latest entries that were settled without asking.
+        self._presumed: deque[int] = deque(maxlen=1000)
 
-    def is_fresh(self, name: str) -> bool:
-        """Whether DuckBrain has just said that this is the active namespace."""
-        return name == self._name and monotonic() - self._learnt_at <= _FRESH
+    def may_go_as_it_came(self, entry: Entry) -> bool:
+        """Whether DuckBrain has just named its namespace, or would know better than a presumption."""
+        is_fresh = entry.active_namespace == self._name and monotonic() - self._learnt_at <= _FRESH
+        return is_fresh or entry.id in self._presumed
+
+    async def withdraw_presumption(self, entry: Entry) -> bool:
+        """It holds only while the caller waits. Gives whether the entry is unsettled again."""
+        if entry.id not in self._presumed or self._pacer.is_awaited(entry):
+            return False
+        await self._outbox.write(lambda edits: edits.revise(entry, entry._replace(active_namespace=None)))
+        self._presumed.remove(entry.id)
+        return True
 
     async def is_unsettled(self, entry: Entry) -> bool:
         return _is_unasked(entry) and await self._outbox.read(partial(follows_active, entry=entry))
@@ -99,6 +123,13 @@ class Active:
     async def learn(self, credential_id: bytes, credential: Headers) -> None:
         """Ask DuckBrain, and settle the entries made so far. Raises `Held` or `OutboxError`."""
         until_id = await self._outbox.read(lambda queries: Arrivals(queries).last_id())
+        if self._pacer.is_scarce(credential_id) and monotonic() - self._learnt_at <= _FRESH_IF_SCARCE:
+            presume = partial(
+                _presume, name=self._name, until_id=until_id, since=self._now() - self._deadline
+            )
+            self._presumed.extend(await self._outbox.write(presume, synced=False))
+            if not await self._outbox.read(partial(_unsettled, until_id=until_id)):
+                return
         known = await self._readers.namespaces(credential_id, credential)
         if known:
             self._name, self._learnt_at = known.active, monotonic()

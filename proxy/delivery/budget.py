@@ -16,6 +16,8 @@ class Budget:
     in_flight: int = 0
     # When background work last had a token.
     spared_at: float = -math.inf
+    # How many reads have gone ahead of a waiting send.
+    reads_in_a_row: int = 0
 
     def wait(self, now: float, *, reserve: float = 0) -> float:
         """How long until a request may go, and leave `reserve` tokens."""

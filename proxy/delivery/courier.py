@@ -230,13 +230,16 @@ class Courier:
         trip.delivery.sending = True
         try:
             with turn:
+                if await self.desk.active.withdraw_presumption(entry):
+                    trip.delivery.again, trip.delivery.sending = True, False
+                    return None
                 credential, parcel = trip.credential(), await trip.parcel()
                 if target := trip.sealed_target():
                     parcel = parcel._replace(request=parcel.request._replace(target=target))
                 parcel = parcel.as_create(entry.namespace) if entry.halfway else parcel
                 if entry.state is State.PENDING:
                     await trip.mark_sent(self.link.date_at(monotonic()))
-                if entry.active_namespace and not self.desk.active.is_fresh(entry.active_namespace):
+                if entry.active_namespace and not self.desk.active.may_go_as_it_came(entry):
                     parcel = parcel.in_namespace(entry.active_namespace)
                 start_by = trip.delivery.start_by if entry.removes else None
                 if start_by is not None and monotonic() > start_by:  # that commit has stalled

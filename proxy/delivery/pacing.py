@@ -41,6 +41,8 @@ _RESERVE_LASTS = 60.0
 _LATE = 4.5
 # With no caller for this long, no more are expected to share a read-back.
 _LULL = 3.0
+# A send that waits too long needs a new look, so reads that always went first could keep it out for ever.
+_READS_IN_A_ROW = 5
 _SHORTAGE_LASTS = 600.0
 THROTTLED = Cause(Code.THROTTLED, "waiting for DuckBrain's rate limit")
 
@@ -196,6 +198,9 @@ class Pacer:
             if not self._deadlines[key]:
                 del self._deadlines[key]
 
+    def is_awaited(self, entry: Entry) -> bool:
+        return any(entry_id == entry.id for entry_id, _ in self._deadlines.get(key_of(entry), ()))
+
     def note_caller(self, *, requests: int) -> None:
         self._last_caller_at = now = monotonic()
         if not self._demand or self._demand[-1][0] != int(now):
@@ -322,6 +327,8 @@ class Pacer:
                 self._last_caller_at = now
             elif ticket.priority >= Priority.SEND:
                 budget.spared_at = now
+            is_passing_a_send = ticket.priority is Priority.DELIVERY_READ and queue[Priority.SEND]
+            budget.reads_in_a_row = budget.reads_in_a_row + 1 if is_passing_a_send else 0
             key = ticket.key
             ticket.turn.set_result(Turn(self, budget, is_post=bool(key), namespace=key and key[0]))
         return True
@@ -336,6 +343,9 @@ class Pacer:
                 if each.key and (each.key in self.wanted) is wanted and self._has_slot(each.key[0]):
                     yield each
 
+        if budget.reads_in_a_row >= _READS_IN_A_ROW and self.is_scarce(credential_id):
+            yield from sendable(wanted=True)
+            yield from sendable(wanted=False)
         yield from reads
         if now - budget.spared_at >= _RESERVE_LASTS and self.is_scarce(credential_id):
             yield from background

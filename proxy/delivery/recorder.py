@@ -68,7 +68,7 @@ class Recorder:
         self._janitor = janitor
         self._now = now
         self.guard = Guard(outbox, link, is_on=policy.guard, now=now)
-        self.active = Active(outbox, readers, deadline=policy.deadline, now=now)
+        self.active = Active(outbox, readers, link.pacer, deadline=policy.deadline, now=now)
         # Set when a recording outlasts its time. It may be committed all the same, with nobody to start it.
         self.needs_sweep = False
         # Writes to one key are recorded in the order of their arrival, though one may need a read first.

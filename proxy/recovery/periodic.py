@@ -31,6 +31,7 @@ from proxy.delivery.failures import NoVerdict, or_no_verdict
 from proxy.delivery.handover import Handover
 from proxy.delivery.holds import Held, monotonic
 from proxy.delivery.policy import Policy
+from proxy.delivery.readback import Denied
 from proxy.duckbrain.client import NoReply
 from proxy.duckbrain.index import stamp_of
 from proxy.duckbrain.reads import SAMPLE_ROWS
@@ -227,11 +228,18 @@ class Rounds:
                 if monotonic() >= due or self._wake.is_set():
                     self._wake.clear()
                     due = monotonic() + interval
+                    await self._learn_active()
                     await self.round()
             except OutboxError:
                 pass  # the diagnosis reports a failing outbox
             except Exception:  # a defect must not end the checks
                 log.exception("verify.failed")
+
+    async def _learn_active(self) -> None:
+        """A write without a namespace that comes in an outage can be placed only if this was known before."""
+        credential = self._settings.credential
+        with suppress(NoVerdict, Denied), or_no_verdict():
+            await self._courier.desk.active.learn(self._outbox.sealer.identify(credential), credential)
 
     async def round(self) -> None:
         """Raises `OutboxError`."""

@@ -17,6 +17,7 @@ from proxy.testing.access import RateLimit
 from tests.delivery.helpers import both
 from tests.harness import Caller
 from tests.health.helpers import status
+from tests.mcp.calls import remember, send, stored
 
 
 @pytest.fixture
@@ -134,3 +135,15 @@ async def test_where_the_limit_binds_status_names_one_that_does(rig, brain, sess
     brain._rate_limit = RateLimit(400, None)
     assert await load(rig, [(4 + caller, at) for caller, at in writes], []) == {("write", 201): 140}
     assert (await status(rig))["findings"] == []
+
+
+async def test_calls_without_a_namespace_succeed_at_that_rate_too(rig, brain, session):
+    async def call(at):
+        await asyncio.sleep(at)
+        return stored(await send(rig, remember(f"/tick/{at:.4f}", namespace=None)))
+
+    await call(0)
+    await empty_the_bucket(session, brain.url)
+    times = arrivals(Random(1), callers=8, each_a_minute=10, minutes=1)
+
+    assert all(await asyncio.gather(*(call(at) for _, at in times)))

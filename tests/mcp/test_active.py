@@ -9,6 +9,7 @@ from outbox.causes import Code
 from outbox.states import State
 from proxy.delivery import mending
 from proxy.delivery.lines import IS_NOVEMBER
+from proxy.recovery.settings import Checking
 from proxy.testing import Fault
 from tests.delivery.helpers import (
     KEY_ONE,
@@ -280,3 +281,14 @@ async def test_on_november_a_queued_post_stays_in_its_namespace_too(rig, brain):
     await rig.drained()
 
     assert everywhere(brain) == {"h3": ["earlier"], "private": ["a narration"]}
+
+
+async def test_the_checks_learn_the_active_namespace_before_an_outage(idle_rig, brain):
+    brain.seed("h3", "/old", "text")
+    rig = await idle_rig.start(deadline=0.5, checking=Checking(interval=1))
+    await asyncio.sleep(5)  # on the virtual clock, until a round has run
+    await begin_outage(rig, brain)
+    failed(await send(rig, CALL))
+    await brain.start()
+
+    assert (await rig.drained())[-1].state == "confirmed"
