@@ -110,6 +110,7 @@ class Draft:
         """
         position, is_whole = count(), True
         for partition in dict.fromkeys(damage.partitions(folder).read):
+            self.layout.list_partition(partition)
             paths = list(damage.chunks(folder, partition))
             for number, path in enumerate(paths):
                 self.layout.open(partition, name := path.rpartition("/")[2])

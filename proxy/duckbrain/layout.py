@@ -107,9 +107,13 @@ class Layout:
         if self._sample and _lacks_a_name(self._sample, shape := self._guess.shape(row)):
             self._vouched, self._sample = shape, None
 
+    def list_partition(self, partition: str) -> _Partition:
+        """Its place in the manifest is that of its files, even of those that are yet to come."""
+        return self._partitions.setdefault(partition, _Partition(len(self._partitions)))
+
     def open(self, partition: str, name: str) -> None:
         """A file that exists, and has no line so far."""
-        known = self._partitions.setdefault(partition, _Partition(len(self._partitions)))
+        known = self.list_partition(partition)
         if (number := name.removesuffix(".jsonl")).isascii() and number.isdigit():
             self._partitions[partition] = known._replace(last_number=max(known.last_number, int(number)))
         file = _File(f"{partition}/{name}", partition, known.rank, array("I"))

@@ -54,7 +54,7 @@ def refused(answer):
 
 
 def write_files(brain, count, attributes):
-    """One record in each of so many files, the oldest of them `current.jsonl`."""
+    """One record in each of so many files."""
     folder = brain.root / "h3" / "event" / "2026-01"
     folder.mkdir(parents=True)
     (brain.root / "h3" / "manifest.json").write_text('{"partitions": ["event/2026-01/"]}')
