@@ -131,6 +131,8 @@ class Copies:
             ]
             retries = sum(call.is_retry for call in calls)
             allowed = {None: len(calls) - retries}
+            if write.old_id:  # its tombstone may have been glued, so that the repeat finds the old record
+                allowed[OVERRULED] = min(self._discarded[request], retries)
             if not write.is_known_again:
                 allowed[UNHEARD] = sum(call.succeeded and not call.heard for call in calls)
                 allowed[OVERRULED] = min(self._discarded[request], retries) + self._forced[write.value]
