@@ -7,7 +7,7 @@ from outbox.edits import Edits
 from outbox.entry import Entry
 from outbox.queries import IS_OPEN, Topic
 from outbox.records import Records, accept
-from outbox.states import State
+from outbox.states import OPEN, State
 
 # The one code whose entries are named only for a time.
 _PASSING = "writes_refused"
@@ -52,6 +52,15 @@ class Troubles(Topic):
             [group.code, group.subject, refused_since if group.code == _PASSING else -1, limit],
         )
         return sorted(entry_id for (entry_id,) in rows)
+
+    def oldest_not_deferred(self) -> Entry | None:
+        """Of the open entries whose key does not wait for its caller's replay."""
+        sql = f"""entries AS e INDEXED BY entries_by_state WHERE state = ? AND NOT EXISTS (
+            SELECT 1 FROM entries INDEXED BY queues
+            WHERE {IS_OPEN} AND key = e.key AND namespace = e.namespace
+            AND cause_code = 'deferred') ORDER BY id"""
+        firsts = (self._first(sql, [state]) for state in OPEN)
+        return min(filter(None, firsts), key=lambda entry: entry.id, default=None)
 
     def unreadable(self) -> dict[str, str]:
         """The namespaces in which a read-back has found that nothing is served, each with a cause."""

@@ -145,6 +145,11 @@ def _outage(outage: Outage, clock: Clock, commands: Commands, *, paused: bool, i
 
 def _overdue(troubles: Troubles, commands: Commands, *, running: bool, paused: bool) -> Iterator[Finding]:
     oldest = troubles.oldest()
+    # A wait for a replay is meant, and ends by itself.
+    is_meant = running and not paused and oldest is not None and oldest.cause_code is Code.DEFERRED
+    other = troubles.oldest_not_deferred() if is_meant else None
+    if other and troubles.clock().age(other, time.time()) > _OVERDUE:
+        oldest, is_meant = other, False
     if oldest is None or (age := troubles.clock().age(oldest, time.time())) <= _OVERDUE:
         return
     if paused:
@@ -164,7 +169,9 @@ def _overdue(troubles: Troubles, commands: Commands, *, running: bool, paused: b
         advice += f" See {commands('outbox', 'show', oldest.id)}."
     what = f"{is_or_are(troubles.count(OPEN))} open, the oldest for {duration(age)}"
     due_to = (FindingCode.PROCESS_STOPPED, FindingCode.OUTBOX_UNUSABLE, *_out_of_reach(oldest.namespace))
-    yield Finding(what, cause, advice, FindingCode.ENTRIES_OVERDUE, due_to=() if paused else due_to)
+    yield Finding(
+        what, cause, advice, FindingCode.ENTRIES_OVERDUE, is_mild=is_meant, due_to=() if paused else due_to
+    )
 
 
 def _out_of_reach(namespace: str) -> tuple[str, ...]:

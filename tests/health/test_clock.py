@@ -99,6 +99,7 @@ async def test_a_credit_and_a_deferral_last_their_time(idle_rig, brain, virtual_
     await asyncio.sleep(3)
 
     assert (contents(brain, "/status"), (await rig.entries())[-1].cause_code) == (["v1"], Code.DEFERRED)
+    assert await findings(rig) == ["warning entries_overdue"]
     virtual_clock.leap(REPLAY_WAIT / 2)
     await rig.drained()
     assert contents(brain, "/status") == ["v1", "v2"]
