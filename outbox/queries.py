@@ -139,6 +139,14 @@ class Queries(Listing, Room):
             [fingerprint, self._steady(since)],
         )
 
+    def confirmed_with_credit(self, fingerprint: bytes) -> Entry | None:
+        """The latest confirmed entry for this write whose caller may not have heard of that."""
+        return self._first(
+            """entries WHERE id IN (SELECT entry_id FROM credits WHERE fingerprint = ?)
+            AND +state = 'confirmed' ORDER BY position DESC""",
+            [fingerprint],
+        )
+
     def twins(self, entry: Entry) -> tuple[Entry | None, Entry | None]:
         """The same write's nearest entries before and after this one, of those that were not given up.
 

@@ -189,6 +189,8 @@ def _looked(entry: Entry, write: Write, finding: Finding, queries: Queries) -> L
         and not look.with_id(earlier.memory_id)
     ):
         obsolete = f"the record of entry {earlier.id}, which it would write again, is not served"
+    elif earlier and not earlier.memory_id:  # it stored nothing, but the write before it may be the one meant
+        earlier = queries.confirmed_with_credit(entry.fingerprint)
     return Looked(
         namespace,
         write,
