@@ -87,6 +87,12 @@ async def test_callers_who_take_every_token_leave_the_backlog_one_a_minute(bench
     assert await bench.run(120) == ("w" * 59 + "b") * 2
 
 
+async def test_reads_that_take_every_token_still_let_a_send_go(bench):
+    await bench.ask("b" + "r" * 20)
+
+    assert await bench.run(6) == "rrrrrb"
+
+
 async def test_a_write_that_is_late_already_does_not_make_the_next_ones_late(bench):
     await bench.ask("rrrrl")
     await bench.run(4)

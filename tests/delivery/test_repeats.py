@@ -263,6 +263,20 @@ async def test_a_retry_of_a_write_parked_as_absent_is_a_new_write(idle_rig, brai
     assert contents(brain) == ["a narration"]
 
 
+async def test_a_repeat_finds_its_record_although_a_twin_parks_after_it_came(idle_rig, brain):
+    rig = await idle_rig.start(max_attempts=1, deadline=0.5)
+    await abandon_in_outage(rig, brain)
+    held = brain.inject(Fault.hold(), on=lambda seen: seen.is_read, times=None)
+    brain.inject(Fault.false_201(), times=2)
+    await rig.post(headers={"Idempotency-Key": "a write of its own"})
+    await rig.post(content="another value")
+    await rig.post()
+    held.release()
+
+    assert [entry.state for entry in await rig.drained()] == ["confirmed", "parked", "parked", "confirmed"]
+    assert contents(brain) == ["a narration"]
+
+
 async def test_a_repeat_finds_its_record_although_a_twin_has_parked_as_absent(idle_rig, brain):
     rig = await idle_rig.start(max_attempts=1)
     await abandon_in_outage(rig, brain)
