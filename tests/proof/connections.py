@@ -73,17 +73,19 @@ class Kept:
     def _schema_version(self):
         return self.of_proxy.execute("PRAGMA schema_version").fetchall()
 
-    def end_life(self, main=None):
+    def end_life(self, main=b""):
         """Empty the WAL, and go on from `main` as the outbox's file if it is given."""
         self.of_proxy.executescript(_CHECKPOINT)
         assert not beside(self.path, "-wal").stat().st_size
         is_mutated = self._schema_version() != self._schema
         for connection in self._connections:
             connection.execute("PRAGMA shrink_memory")
-        if is_mutated:
+        # SQLite goes on believing in the file's length, though it uses no page beyond the header's count.
+        length = self.path.stat().st_size
+        if is_mutated or len(main) > length:
             self.close()
         if main:
-            self.path.write_bytes(main)
+            self.path.write_bytes(main.ljust(length, b"\0"))
 
 
 @cache

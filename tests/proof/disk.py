@@ -76,7 +76,7 @@ class Disk(Database):
     def cut_power(self):
         # A few bytes more, so that half a frame of the first lost commit is there too.
         kept, whole = self._weather.choice(self._lengths), self._lengths[-1]
-        left = None
+        left = b""
         if kept != whole:  # recovered at once, so that the next life starts with an empty WAL
             left = recovered(self.path.read_bytes(), self._wal.read_bytes()[: kept + 2000])
         self.close()

@@ -10,7 +10,7 @@ FIRST_SEED = {
     "the knowledge of an emptied namespace": 13,
     "the publishing of changes": 38,
     "a change's wait for its key": 15,
-    "the order per key": 69,
+    "the order per key": 88,
     "the look for a change's target": 3,
     "a change's deadline": 8,
     "the POST that finishes a PUT": 4,

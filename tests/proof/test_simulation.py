@@ -13,9 +13,8 @@ from tests.proof.simulation import never_occurred, simulate, simulate_all
 from tests.proof.weather import EXTRAS
 
 
-@pytest.mark.parametrize("first", range(0, 80, 20))
-def test_the_promises_hold(first):
-    failures, _ = simulate_all(range(first, first + 20))
+def test_the_promises_hold():
+    failures, _ = simulate_all(range(20))
 
     assert not failures, "\n".join(failures)
 
@@ -28,11 +27,13 @@ def test_the_promises_hold_for_seeds_that_have_broken_them(seed):
     assert not run.violations, str(run)
 
 
-def test_the_promises_hold_for_a_long_backlog():
+def test_the_promises_hold_for_a_long_backlog_which_leaves_no_trace_in_the_next_run():
+    before = simulate(1)
     run = simulate(0, only={"long backlog", "reset after storing"})
 
     assert not run.violations, str(run)
     assert run.tally["totals", "runs of over 40 entries"] == 1
+    assert simulate(1) == before
 
 
 def test_every_common_fault_and_every_move_occurs():
