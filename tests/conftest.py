@@ -17,7 +17,7 @@ settings.load_profile("seeded")
 _SETTINGS = ("DUCKBRAIN_PROXY_", "DUCKBRAIN_API", "DUCKBRAIN_STORE", "H3_EVENTS")
 _ON_THE_VIRTUAL_CLOCK = ("delivery", "mcp", "operating", "reconcile", "recovery")
 
-gc.set_threshold(20_000)
+gc.set_threshold(50_000)
 
 
 def pytest_collection_finish():
@@ -50,8 +50,11 @@ def _clock_by_folder(request):
 
 
 @pytest.fixture
-def virtual_clock():
+def virtual_clock(monkeypatch):
     """Waiting takes next to no real time. Ask for it before the fixtures that start something."""
+    # At ten looks a second each for what other processes have done, a skipped wait would not be cheap.
+    monkeypatch.setattr("proxy.server.scrubber._FILES_EVERY", 5)
+    monkeypatch.setattr("proxy.delivery.sweeper._POLL", 0.5)
     with skipping_waits() as clock:
         yield clock
 

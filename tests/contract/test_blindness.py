@@ -43,10 +43,13 @@ async def test_a_record_with_a_lone_surrogate_never_reads_back(duckbrain):
     assert (await duckbrain.by_id(await duckbrain.write(content="half \ud83d"))).status == 404
 
 
-async def test_a_namespace_with_a_quote_takes_writes_that_august_cannot_read(duckbrain):
+async def test_a_namespace_with_a_quote_takes_writes_that_cannot_be_read(duckbrain):
     duckbrain.namespace += "'s"
+    written = await duckbrain.write()
 
-    await assert_blind_on_august(duckbrain, await duckbrain.write(), keys_status=500)
+    probe, keys = await duckbrain.items(limit=1, historical="true"), await duckbrain.keys()
+
+    assert ((await duckbrain.by_id(written)).status, len(probe), keys.status) == (404, 0, 500)
 
 
 async def test_another_domain_still_reads_when_asked_for_by_name(duckbrain):

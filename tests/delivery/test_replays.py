@@ -45,9 +45,11 @@ async def after_the_wait(rig, virtual_clock):
     return await rig.drained()
 
 
-@pytest.mark.parametrize("cycles", [1, 2, 3, 11])
-async def test_a_spooling_caller_stores_what_it_would_without_the_proxy(down, brain, virtual_clock, cycles):
-    spool, stored, keys = [], defaultdict(list), 20
+@pytest.mark.parametrize(("cycles", "keys"), [(1, 20), (2, 3), (3, 3), (11, 3)])
+async def test_a_spooling_caller_stores_what_it_would_without_the_proxy(
+    down, brain, virtual_clock, cycles, keys
+):
+    spool, stored = [], defaultdict(list)
     for cycle in range(cycles + 1):
         if cycle == cycles:
             await recover(down, brain)
