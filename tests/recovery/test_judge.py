@@ -70,6 +70,7 @@ def test_nothing_deleted_is_ever_lost_and_nothing_missing_passes_without_evidenc
         flag,
         elsewhere,
         flag,
+        flag,
     )
     for record, facts in product(records, map(Facts._make, product(*members))):
         fate = judge.judge(record, facts).fate
