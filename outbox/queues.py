@@ -45,6 +45,13 @@ class Queues(Topic):
         sql = "SELECT 1 FROM credits WHERE entry_id = ? AND is_waiting AND at > ?"
         return bool(self._value(sql, [entry.id, self._steady(since)]))
 
+    def stored_before(self, entry: Entry, namespace: str) -> float:
+        """The timestamp of the record of its key's previous entry, or 0."""
+        sql = """SELECT stored_at FROM entries INDEXED BY entries_by_key
+            WHERE key = ? AND position < ? AND namespace = ? AND state = 'confirmed' AND stored_at NOTNULL
+            ORDER BY position DESC LIMIT 1"""
+        return float(self._value(sql, [entry.key, entry.position, namespace]) or 0)
+
     def without_namespace(self, *, until_id: int) -> list[Entry]:
         """The pending entries whose namespace is yet to be seen."""
         return self._entries(

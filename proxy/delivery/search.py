@@ -12,6 +12,7 @@ from outbox.doubt import Doubts
 from outbox.entry import Entry, Operation
 from outbox.narrations import BACKFILL
 from outbox.queries import Queries
+from outbox.queues import Queues
 from outbox.records import Records
 from outbox.states import FINISHED
 from outbox.store import Outbox
@@ -123,14 +124,17 @@ class Search:
             about=entry.target_id if entry.removes else None,
         )
         recent = [record.id for record in steps.since_send(entry, look)]
-        owned, overtaken, in_doubt = await self._outbox.read(
+        owned, overtaken, in_doubt, after = await self._outbox.read(
             lambda queries: (
                 queries.owned(namespace, recent),
                 queries.is_overtaken(entry),
                 Doubts(queries).holds(entry),
+                Queues(queries).stored_before(entry, namespace),
             )
         )
-        own = steps.own_record(entry, write, look, owned=owned, overtaken=overtaken, in_doubt=in_doubt)
+        own = steps.own_record(
+            entry, write, look, owned=owned, overtaken=overtaken, in_doubt=in_doubt, after=after
+        )
         if own:
             return Finding(namespace, look, own)
         may_have_landed = in_doubt and not await self._never_landed(entry, namespace, look, reader)

@@ -95,16 +95,27 @@ def since_send(entry: Entry, look: Look) -> list[Record]:
 
 
 def own_record(
-    entry: Entry, write: Write, look: Look, *, owned: Container[str], overtaken: bool, in_doubt: bool = False
+    entry: Entry,
+    write: Write,
+    look: Look,
+    *,
+    owned: Container[str],
+    overtaken: bool,
+    in_doubt: bool = False,
+    after: float = 0,
 ) -> Record | None:
-    """The record that this entry's POST made: the one with its id, or else one that it may adopt."""
+    """The record that this entry's POST made: the one with its id, or else one that it may adopt.
+
+    `after` is the time of the record of its key's previous entry, even if that has been deleted since.
+    """
     if entry.operation is Operation.REMOVE:
         return None
     if entry.state is State.POSTED:
         return look.with_id(entry.memory_id)
     recent = since_send(entry, look)
+    after = after if after <= look.date + CLOCK_SLACK else 0  # or DuckBrain's clock has been set back
     # The slack can reach back past an earlier entry's record. Adopting from there would end A, B, A at B.
-    floor = 0 if overtaken else max((each.time or 0 for each in recent if each.id in owned), default=0)
+    floor = 0 if overtaken else max([after, *(each.time or 0 for each in recent if each.id in owned)])
     candidates = [
         record
         for record in recent

@@ -11,7 +11,7 @@ from proxy.testing import Fault
 from tests.delivery.helpers import SENT_TWICE, abandon, both, contents, november, plant
 from tests.entries import draft
 from tests.mcp.calls import send, tool_call
-from tests.recovery.helpers import behind
+from tests.recovery.helpers import behind, delete
 
 
 @both
@@ -100,6 +100,15 @@ async def test_a_stray_record_from_before_an_earlier_entrys_is_not_adopted(rig, 
 
     assert (await rig.post("/status", "A")).status == 201
     assert contents(brain) == ["A", "B", "A"]
+
+
+async def test_nor_is_one_from_before_an_earlier_entrys_deleted_record(rig, brain):
+    brain.seed("h3", "/status", "A")
+    await delete(behind(rig, brain), (await rig.post("/status", "B")).json["id"])
+    brain.inject(Fault.reset())
+
+    assert (await rig.post("/status", "A")).status == 201
+    assert contents(brain) == ["A", "A"]
 
 
 def test_a_resend_after_the_clock_was_set_back_may_adopt_from_its_own_time():

@@ -71,7 +71,7 @@ async def test_a_retry_after_a_crash_joins_the_entry(rig, brain, tmp_path):
 
     answer = await rig.post()
 
-    assert (answer.status, answer.entry_id, len(brain.posts)) == (201, 1, 1)
+    assert (answer.status, answer.json["id"], len(brain.posts)) == (201, (await rig.entry()).memory_id, 1)
     assert "adopt" in await rig.actions()
 
 

@@ -98,7 +98,9 @@ class World:
                 while not self._is_drained():
                     self._refill()
                     await asyncio.sleep(1)
-        while self.life.is_over:  # noqa: ASYNC110
+        while self.life.is_over:
+            for task in filter(asyncio.Task.done, background):
+                task.result()  # or a defect in the supervisor would keep this waiting for ever
             await asyncio.sleep(1)
         self.history.close(self.upstream.brain, self.life.disk.edits)
         for task in background:
