@@ -26,7 +26,7 @@ import orjson
 
 from benchmarks.speed import load
 from benchmarks.speed.cases import Finding
-from benchmarks.speed.processes import Process, proxy, wait_for
+from benchmarks.speed.processes import proxy, wait_for
 from outbox.checks import Checks
 from outbox.database import Database
 from outbox.entry import Entry
@@ -44,8 +44,8 @@ _SLOWER = 1.2
 _NO_LIMIT, _DEFAULT_LIMIT = 1_000_000, 100
 _MONTH = 30 * 86400
 _LIVE_GAP = 0.2
-# Fewer than the 30 s after which `serve` begins to check.
-_QUIET = 20
+# A namespace slows as it grows, so the live writes move on to a new one after so many.
+_LIVE_RECORDS = 40
 _PATIENCE = 1800
 
 
@@ -222,7 +222,7 @@ def restore(bench: Bench) -> Iterator[Finding]:
 class Copying(NamedTuple):
     seconds: float
     megabytes: float
-    # How long each live write took: during the copy, and before it or after it.
+    # How long each live write took: through the proxy that copies, and through a twin that doesn't.
     during: list[float]
     without: list[float]
     sizes: str
@@ -232,20 +232,21 @@ def _copy(bench: Bench, namespaces: int, each: int, *, limit: int = _NO_LIMIT) -
     """Under a rate limit there are no live writes, since it would allow too few to tell anything."""
     numbers = count()
 
-    def write_until(ours: Process, is_over: Callable[[], object]) -> list[float]:
-        waits, give_up = list[float](), time.monotonic() + _PATIENCE
+    def write_until(is_over: Callable[[], object]) -> tuple[list[float], list[float]]:
+        """Through the proxy and its twin in turns, since DuckBrain's own speed drifts."""
+        waits, give_up = (list[float](), list[float]()), time.monotonic() + _PATIENCE
         while not is_over():
             if time.monotonic() > give_up:
                 raise SystemExit("the copy did not end")
-            if limit == _NO_LIMIT:
-                job = load.numbered_from(next(numbers), load.write("live", size=_TEXT))
-                waits += load.run(ours.url, job, callers=1, jobs=1).latencies
-            time.sleep(_LIVE_GAP)
+            number = next(numbers)
+            for name, process, kept in zip(("live", "twin"), (ours, twin), waits, strict=True):
+                if limit == _NO_LIMIT:
+                    job = load.write(f"{name}{number // _LIVE_RECORDS}", size=_TEXT)
+                    kept += load.run(
+                        process.url, load.numbered_from(number, job), callers=1, jobs=1
+                    ).latencies
+                time.sleep(_LIVE_GAP)
         return waits
-
-    def write_for(ours: Process, seconds: float) -> list[float]:
-        end = time.monotonic() + seconds
-        return write_until(ours, lambda: time.monotonic() > end)
 
     def has_begun() -> bool:
         with read_only(site.outbox) as queries:
@@ -255,16 +256,14 @@ def _copy(bench: Bench, namespaces: int, each: int, *, limit: int = _NO_LIMIT) -
         for number in range(namespaces):
             _lay_out(site.store / f"space{number}", each, singly=each // 10 if each > 10_000 else 0)
         store = _megabytes(site.store)
-        with proxy(site.url, site.outbox) as ours:
-            write_for(ours, 5)  # to warm up
-            without = write_until(ours, has_begun)
+        with (
+            proxy(site.url, site.outbox.with_name("twin.db"), "--verify-interval=0") as twin,
+            proxy(site.url, site.outbox) as ours,
+        ):
+            write_until(has_begun)
             began = time.monotonic()
-            during = write_until(ours, lambda: site.copied() == namespaces * each)
+            during, without = write_until(lambda: site.copied() == namespaces * each)
             seconds, megabytes = time.monotonic() - began, ours.peak_megabytes
-        # The live namespace grows and so slows. Writes from before and after the copy even that out.
-        with proxy(site.url, site.outbox) as ours:
-            write_for(ours, 2)
-            without += write_for(ours, _QUIET if limit == _NO_LIMIT else 0)
         outbox, _ = _megabytes(site.outbox)
     sizes = f"{outbox:.0f} MB against {store[0]:.0f} MB, in {store[1]:.0f} MB of blocks"
     return Copying(seconds, megabytes, during, without, sizes)
