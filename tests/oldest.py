@@ -41,7 +41,8 @@ async def main(folder):
 
     outbox = ("--outbox", folder / "outbox.db")
     async with asyncio.timeout(60), StandIn(folder / "namespaces", api_keys=["key"]) as brain:
-        flags = ("--listen", "127.0.0.1:0", "--upstream", brain.url, *outbox)
+        (key := folder / "api.key").write_text("key")
+        flags = ("--listen", "127.0.0.1:0", "--upstream", brain.url, "--api-key-file", key, *outbox)
         serve = await asyncio.create_subprocess_exec(COMMAND, "serve", *flags, stderr=PIPE)
         try:
             first = await serve.stderr.readline()

@@ -8,7 +8,7 @@ import pytest
 from outbox.causes import Code
 from outbox.states import State
 from proxy.delivery import mending
-from proxy.delivery.layouts import STORE
+from proxy.delivery.binding import REMEMBERED
 from proxy.testing import Fault
 from tests.delivery.helpers import KEY_ONE, KEY_TWO, both, contents, in_state, november, waiting_caller
 from tests.recovery.helpers import behind, delete
@@ -17,7 +17,7 @@ from tests.recovery.helpers import behind, delete
 @pytest.fixture
 async def with_store(rig, brain):
     brain.seed("h3", "/other", "keeps the namespace readable")
-    await rig.outbox.write(lambda edits: edits.keep_setting(STORE, str(brain.root)))
+    await rig.outbox.write(lambda edits: edits.keep_setting(REMEMBERED, str(brain.root)))
     return rig
 
 
