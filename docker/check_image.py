@@ -16,7 +16,7 @@ import click
 from docker.buildah import Container, Failed, Image, make_base, run
 from proxy.testing import StandIn
 
-_API_KEY = "key-of-the-image-check"
+_API_KEY, _OPERATORS_KEY = "key-of-the-image-check", "key-of-its-operator"
 _PATIENCE = 180
 
 
@@ -98,10 +98,16 @@ async def check_image(base: Path | None, folder: Path) -> None:
         await make_base(base := folder / "base.tar")
     click.echo("building the image")
     image = await Image.build(base, folder)
-    async with asyncio.timeout(_PATIENCE), StandIn(folder / "brain", api_keys=[_API_KEY]) as brain:
+    async with (
+        asyncio.timeout(_PATIENCE),
+        StandIn(folder / "brain", api_keys=[_API_KEY, _OPERATORS_KEY]) as brain,
+    ):
         for life in (first_life, second_life):
             async with image.container(
-                folder / "volume", DUCKBRAIN_PROXY_UPSTREAM=brain.url, DUCKBRAIN_PROXY_LISTEN="127.0.0.1:0"
+                folder / "volume",
+                DUCKBRAIN_API_KEY=_OPERATORS_KEY,
+                DUCKBRAIN_PROXY_UPSTREAM=brain.url,
+                DUCKBRAIN_PROXY_LISTEN="127.0.0.1:0",
             ) as container:
                 await life(container, brain)
 
