@@ -71,7 +71,7 @@ def _stale_successes(trace):
         write, line = call.write, trace.records.get(call.memory_id)
         if not (call.succeeded and line) or line.at >= call.began or (call.is_retry and write.is_known_again):
             continue
-        held = {row.entry.memory_id for row in trace.rows_at[write.place]}
+        held = {row.entry.memory_id for row in trace.rows_at[write.place] if trace.write_of(row).content}
         lines = trace.lines_at[write.place]
         for at in (call.began, *(each.at for each in lines if call.began < each.at <= call.ended)):
             live = [each for each in lines if each.content and each.at <= at < trace.hidden_at(each.id)]

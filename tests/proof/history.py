@@ -208,7 +208,7 @@ class History:
         handle = stand_in.handle
 
         def watched(request, **flags):
-            if request.method != "GET":
+            if request.method not in ("GET", "OPTIONS"):
                 return self.land(self.send(request), lambda: handle(request, **flags))
             response = handle(request, **flags)
             self.read(request, response)
