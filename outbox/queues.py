@@ -40,6 +40,14 @@ class Queues(Topic):
             _of(entry, origin=origin),
         )
 
+    def rewrite_of(self, entry: Entry, *, origin: str) -> Entry | None:
+        """The latest entry of that origin which repeats this one, and was not given up."""
+        return self._first(
+            """entries INDEXED BY entries_by_key WHERE key = ? AND position > ? AND repeat_of = ?
+            AND origin = ? AND state NOT IN ('rejected', 'discarded') ORDER BY position DESC""",
+            [entry.key, entry.position, entry.id, origin],
+        )
+
     def is_awaited(self, entry: Entry, *, since: float) -> bool:
         """Whether a request that came after `since` is waiting for it."""
         sql = "SELECT 1 FROM credits WHERE entry_id = ? AND is_waiting AND at > ?"

@@ -125,7 +125,9 @@ def admit(
     if earlier.state is not State.CONFIRMED:
         if joined := _rejoin(edits, earlier, at=at):
             return _join(edits, joined, at=at)
-        asks_again = earlier.may_be_upstream
+        # If it has parked, its rewrite may have stored the value in its place.
+        earlier = Queues(edits).rewrite_of(earlier, origin=REPLAY) or earlier
+        asks_again = earlier.may_be_upstream or earlier.state is State.CONFIRMED
     elif has_open:
         asks_again = True  # A, B, A must end at A, but the B that is on its way may never land
     elif checked and checked.is_newest and not edits.is_overtaken(earlier):  # as it may be since the read

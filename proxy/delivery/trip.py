@@ -178,6 +178,9 @@ class Trip:
         """Date a send that was made before DuckBrain had told its time, as soon as it has."""
         is_undated = self.entry.first_sent_at is not None and self.entry.sent_date is None
         if is_undated and self._first_sent is not None and (date := date_at(self._first_sent)):
+            # The monotonic clock stands still while the host is suspended, and DuckBrain's does not.
+            by_the_wall = self._now() - (self.entry.first_sent_at or 0)
+            date -= max(by_the_wall - (monotonic() - self._first_sent), 0)
             change = partial(Edits.revise, entry=self.entry, revised=self.entry._replace(sent_date=date))
             self._see(await self._outbox.write(change, by=BY_TRIP))
 

@@ -19,7 +19,9 @@ def test_the_promises_hold():
     assert not failures, "\n".join(failures)
 
 
-@pytest.mark.parametrize("seed", [701196, 904455, 906045, 701244, 319700573, 812613505, 812613592])
+@pytest.mark.parametrize(
+    "seed", [701196, 904455, 906045, 701244, 319700573, 812613505, 812613592, 170239556, 170244106]
+)
 def test_the_promises_hold_for_seeds_that_have_broken_them(seed):
     """A change to the simulation changes a seed's run, so each cause also has a test in `tests/delivery`."""
     run = simulate(seed)
