@@ -38,6 +38,8 @@ from proxy.duckbrain.replies import Reply
 PATIENCE = 3.0
 # What a request has shown is trusted for this long.
 _FRESH_SECONDS = 60.0
+# A check can find the store at any moment.
+_SETTINGS_LAST = 1.0
 # A look that needs no request may take this share of the time.
 _SHARE_OF_TIME = 0.05
 _LONG_PAUSE = 3600.0
@@ -155,12 +157,12 @@ class Learner:
         return self._is_november
 
     async def has_store(self) -> bool:
-        """Whether a look at August costs no request. Raises `OutboxError`."""
+        """Whether August's files can be read, which costs no request. Raises `OutboxError`."""
 
         def ask(queries: Queries) -> bool:
-            return bool(queries.setting(REMEMBERED)) and queries.setting(IS_NOVEMBER) == 0
+            return bool(queries.setting(REMEMBERED)) and not queries.setting(IS_NOVEMBER)
 
-        if monotonic() >= self._store_asked_at + _FRESH_SECONDS:
+        if monotonic() >= self._store_asked_at + _SETTINGS_LAST:
             self._has_store, self._store_asked_at = await self._outbox.read(ask), monotonic()
         return self._has_store
 
