@@ -4,7 +4,7 @@ import json
 import math
 from collections import Counter
 from dataclasses import replace
-from itertools import combinations, pairwise, permutations
+from itertools import combinations, dropwhile, pairwise, permutations
 from typing import NamedTuple
 
 from outbox.causes import Code
@@ -71,6 +71,8 @@ def _stale_successes(trace):
         write, line = call.write, trace.records.get(call.memory_id)
         if not (call.succeeded and line) or line.at >= call.began or (call.is_retry and write.is_known_again):
             continue
+        if _joined_an_overtaken_read(trace, call):
+            continue
         held = {row.entry.memory_id for row in trace.rows_at[write.place] if trace.write_of(row).content}
         lines = trace.lines_at[write.place]
         for at in (call.began, *(each.at for each in lines if call.began < each.at <= call.ended)):
@@ -79,6 +81,23 @@ def _stale_successes(trace):
                 break
         else:
             yield "stale success", f"{call.tag} got {call.memory_id}, which was not its key's newest"
+
+
+def _joined_an_overtaken_read(trace, call):
+    """Whether an outsider deleted its record after the read-back, whose reply was still on its way.
+
+    The write has been stored, and to send it again would undo that deletion.
+    """
+    removal, row = trace.removals.get(call.memory_id), trace.rows.get(call.entry_id)
+    if (
+        not (removal and row)
+        or removal.send
+        or trace.history.served.get(call.memory_id, math.inf) > removal.at
+    ):
+        return False
+    return "repeat" not in dropwhile(
+        lambda action: action not in ("confirm", "adopt"), (each.action for each in row.events)
+    )
 
 
 def _entries(trace):
