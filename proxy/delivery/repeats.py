@@ -102,7 +102,7 @@ def admit(
             return _join(edits, sent_before, at=at)
     if earlier is None:
         latest = Queues(edits).latest(*_queue(draft)) if draft.credential_id else None
-        if latest and _has_new_credential(latest, draft, request):
+        if latest and _has_new_credential(edits, latest, draft, request):
             return _join(edits, _lend_credential(edits, latest, draft, at=at), at=at)
         return enter(edits, draft, request, may_send=may_send, is_up=not is_down)
 
@@ -266,13 +266,13 @@ def _rejoin(edits: Edits, earlier: Entry, *, at: float) -> Entry | None:
 def resume_with_repeat(edits: Edits, denied: Entry, *, at: float) -> Entry:
     """For the transaction that parks an entry after a denied read. Its repeat may be queued already."""
     for head in edits.heads(*_queue(denied)):
-        if head.first_sent_at is None and _has_new_credential(denied, head, edits.request(head.id)):
+        if head.first_sent_at is None and _has_new_credential(edits, denied, head, edits.request(head.id)):
             edits.revise(head, head._replace(repeat_of=denied.id))
             return _lend_credential(edits, denied, head, at=at)
     return denied
 
 
-def _has_new_credential(earlier: Entry, later: Entry, request: Request) -> bool:
+def _has_new_credential(edits: Edits, earlier: Entry, later: Entry, request: Request) -> bool:
     """Whether `later` repeats a write whose credential stopped working between its send and its read-back."""
     return (
         earlier.cause_code is Code.READ_DENIED
@@ -281,7 +281,7 @@ def _has_new_credential(earlier: Entry, later: Entry, request: Request) -> bool:
         and earlier.operation is later.operation is Operation.CREATE
         and earlier.credential_id != later.credential_id
         and later.idempotency in (None, earlier.idempotency)
-        and later.created_at - earlier.updated_at < CREDIT_LIFE
+        and edits.clock().age(earlier, later.created_at) < CREDIT_LIFE
         and earlier.fingerprint
         == fingerprint_of(Parcel.of(request).write, earlier.credential_id, if_absent=later.if_absent)
     )
