@@ -35,7 +35,7 @@ _FEW_ROWS = 16
 _SEARCH_SECONDS = 2.0
 _GLANCE_BYTES = 64 * _MIB
 # DuckBrain's months are those of its own time zone.
-_WIDEST_ZONE = 14 * 3600
+_ZONES = (*range(-12, 15), -9.5, -3.5, -2.5, 3.5, 4.5, 5.5, 5.75, 6.5, 8.75, 9.5, 10.5, 12.75, 13.75)
 # What a tombstone has for a key when its record lies in another month's folder.
 _NO_KEY = "/unknown"
 _NO_ROUTE = (404, 405, 501)
@@ -106,7 +106,11 @@ def is_of_earlier_month(stored_at: float | None, date: float) -> bool:
     """Whether a tombstone may lie in another folder than its record. Only unfiltered reads then see it."""
     if stored_at is None or not 0 < stored_at < date:
         return False
-    return time.gmtime(stored_at - _WIDEST_ZONE)[:2] < time.gmtime(date + _WIDEST_ZONE)[:2]
+    # One second more, since `Date` is rounded down.
+    return any(
+        time.gmtime(stored_at + hours * 3600)[:2] < time.gmtime(date + 1 + hours * 3600)[:2]
+        for hours in _ZONES
+    )
 
 
 class Reads:

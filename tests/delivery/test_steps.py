@@ -10,8 +10,8 @@ from outbox.entry import Entry
 from outbox.states import State
 from proxy.delivery import protocol, steps
 from proxy.delivery.policy import Policy
-from proxy.duckbrain.reads import Look
-from proxy.duckbrain.records import Record
+from proxy.duckbrain.reads import Look, is_of_earlier_month
+from proxy.duckbrain.records import Record, time_of
 from proxy.duckbrain.write import Write
 
 SENT = 1_800_000_000.0
@@ -79,3 +79,17 @@ def test_a_miss_replaces_the_cause_of_a_wait_that_is_over(before, after):
     _, wait = protocol.decide(protocol.View.of(entry, Policy()), protocol.Looked("h3", WRITE))
 
     assert (wait.cause.code, wait.in_full) == (after, True)
+
+
+@pytest.mark.parametrize(
+    ("stored", "now", "is_earlier"),
+    [
+        ("2026-12-31T10:20:00Z", "2026-12-31T10:20:05Z", False),
+        ("2027-01-01T03:05:00Z", "2027-01-01T03:05:05Z", False),
+        ("2026-12-31T09:59:58Z", "2026-12-31T10:00:03Z", True),
+        ("2026-12-31T18:29:58Z", "2026-12-31T18:30:03Z", True),
+        ("2026-11-15T00:00:00Z", "2026-12-15T00:00:00Z", True),
+    ],
+)
+def test_a_record_is_of_an_earlier_month_only_if_some_zone_has_begun_a_new_one(stored, now, is_earlier):
+    assert is_of_earlier_month(time_of(stored), time_of(now)) is is_earlier
