@@ -111,7 +111,8 @@ class Rounds:
         if self._settings.interval and not await self._outbox.read(
             partial(Queries.setting, name="checked_at")
         ):
-            await self._outbox.write(partial(Edits.keep_setting, name=AWAITS_COPY, value=True))
+            with suppress(OutboxError):  # the diagnosis reports a failing disk, and it must not end `serve`
+                await self._outbox.write(partial(Edits.keep_setting, name=AWAITS_COPY, value=True))
             self.begin_round()
 
     def begin_round(self) -> None:

@@ -180,6 +180,8 @@ async def serve(settings: Settings, *, secret: bytes | None = None) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
     async with running(settings, secret=secret) as proxy:
         counts = await proxy.outbox.read(Queries.counts)
+        assert proxy.rounds
+        await proxy.rounds.begin_first_round()
         log.info(
             "proxy.listening",
             url=proxy.url,
@@ -190,8 +192,6 @@ async def serve(settings: Settings, *, secret: bytes | None = None) -> None:
             watched=len(settings.watches),
             console=proxy.console_url,
         )
-        assert proxy.rounds
-        await proxy.rounds.begin_first_round()
         if proxy.exposed:
             log.warning("proxy.exposed", advice=_EXPOSED)
         if await proxy.outbox.read(Queries.is_paused):
