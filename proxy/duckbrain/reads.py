@@ -191,7 +191,9 @@ class Reads:
         is_blank = not (readable or await self.check_readable())
         if not (readable or is_blank):
             # It may have been mended only just now, and then the empty listing was a failed query.
-            look, _ = await self._list_key(key, since, after)
+            look, readable = await self._list_key(key, since, after)
+            # Or a write has spoiled it again since, and that listing failed too.
+            is_blank = not (readable or await self.check_readable())
         floor, live, has_newest = _floor(since, after, look.skew) or 0, [], False
         for record in sorted(look.records, key=lambda record: record.time or 0, reverse=True):
             matters = record.id == about or (not has_newest and (record.time or 0) >= floor)

@@ -29,7 +29,7 @@ def scripted(*replies):
     [
         [(500, {"error": "Namespace 'h3' does not exist"})],
         [(404, {"error": "Namespace 'h3' does not exist", "code": "NOT_FOUND"})],
-        [page(), page([1]), page()],
+        [page(), page([1]), page(), page([1])],
         [page(), page(), (200, {"keys": []})],
         [page(), page(), (404, {"code": "ROUTE_NOT_FOUND"})],
     ],
@@ -42,6 +42,13 @@ async def test_a_namespace_mended_in_the_middle_of_a_look_gives_no_false_miss():
     blind, mended = page(), page([1])
 
     assert [record.id for record in (await scripted(blind, mended, mended).look("/k")).records] == ["1"]
+
+
+async def test_a_namespace_that_is_readable_only_between_two_listings_gives_no_false_miss():
+    blind, readable, keys = page(), page([1]), (200, {"keys": ["/k"]})
+
+    with pytest.raises(Unreadable):
+        await scripted(blind, readable, blind, blind, keys).look("/k")
 
 
 @pytest.mark.parametrize(
