@@ -8,7 +8,6 @@ import os
 import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator
-from datetime import UTC, datetime
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
@@ -19,9 +18,9 @@ from proxy.duckbrain import damage
 from proxy.duckbrain.damage import Damage, Harm
 from proxy.duckbrain.inference import Guess, Place
 from proxy.duckbrain.jsonl import Row, loads, objects
+from proxy.duckbrain.lines import timestamp
 from proxy.duckbrain.records import Record
 from proxy.recovery.restore import RESTORED
-from proxy.recovery.writing import timestamp
 
 # Where a line starts, as far as its id. After a colon, a comma or a bracket it would be an attribute's value.
 _START = re.compile(rb'(?<![:,\[])(?<![:,\[] )\{"id": ?"([0-9a-fA-F-]{36})')
@@ -205,7 +204,7 @@ class Salvage:
                 if self.is_deleted(newest) or not self._cancels(place, fields, newest, lines):
                     continue
                 # A read takes the newest line of an id.
-                moment = datetime.fromtimestamp(max(_time(fields), self.times[newest] + 0.0015), UTC)
+                moment = max(_time(fields), self.times[newest] + 0.0015)
                 fields = {**self.row(newest), "timestamp": timestamp(moment)}
             self._add_tombstone(place, fields)
             completed.append(place)

@@ -10,15 +10,16 @@ import fcntl
 import os
 import shutil
 import stat
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
 from pathlib import Path
 
 import orjson
 
 from proxy.duckbrain.damage import MANIFEST
 from proxy.duckbrain.jsonl import loads
+from proxy.duckbrain.lines import timestamp
 from proxy.duckbrain.store import StoreError
 
 STAGING = ".duckbrain-proxy-staging"
@@ -142,13 +143,9 @@ def manifest_text(folder: Path, listed: list[str]) -> bytes:
         present = loads((folder / MANIFEST).read_bytes())
     except (FileNotFoundError, ValueError):
         present = None
-    fields = {"partitions": listed, "lastUpdated": timestamp(datetime.now(UTC))}
+    fields = {"partitions": listed, "lastUpdated": timestamp(time.time())}
     manifest = present | fields if isinstance(present, dict) else fields
     return orjson.dumps(manifest, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
-
-
-def timestamp(moment: datetime) -> str:
-    return moment.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 @contextmanager
