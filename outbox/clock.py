@@ -97,6 +97,10 @@ class Clock(NamedTuple):
         lead = next((each.lead for each in self.steps if entry.id <= each.last_id), self.lead)
         return abs(self.steady(now) - (entry.created_at - lead))
 
+    def at_the_earliest(self, entry: Entry, at: float) -> float:
+        """One of the entry's times by the clock as it is set now, which may have been set back since."""
+        return at + min([0, *(self.lead - each.lead for each in self.steps if entry.id <= each.last_id)])
+
     def earliest(self, seconds: float, now: float) -> float:
         """Whatever was dated in the last so many seconds has this time of day or a later one."""
         since = self.steady(now) - seconds

@@ -113,6 +113,10 @@ class Search:
 
     async def _within(self, trip: Trip, namespace: str) -> Finding:
         entry = trip.entry
+        if entry.first_sent_at is not None and entry.sent_date is None:
+            # Only our own clock has dated its send. Set back since, it would make the record seem too old.
+            clock = await self._outbox.read(Queries.clock)
+            entry = entry._replace(first_sent_at=clock.at_the_earliest(entry, entry.first_sent_at))
         aside = entry.origin == BACKFILL and not entry.may_be_upstream
         reader = self._readers.get(namespace, entry.credential_id, trip.credential(), aside=aside)
         write = (await trip.parcel()).write

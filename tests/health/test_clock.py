@@ -8,6 +8,8 @@ import pytest
 
 from outbox import clock
 from outbox.causes import Code
+from outbox.states import State
+from outbox.store import open_outbox
 from outbox.waiters import Waiters
 from proxy.delivery.repeats import REPLAY_WAIT
 from proxy.notify.settings import Notify
@@ -103,6 +105,18 @@ async def test_a_credit_and_a_deferral_last_their_time(idle_rig, brain, virtual_
     virtual_clock.leap(REPLAY_WAIT / 2)
     await rig.drained()
     assert contents(brain, "/status") == ["v1", "v2"]
+
+
+async def test_an_undated_send_is_found_after_the_clock_was_set_back(rig, brain, virtual_clock):
+    await rig.stop()
+    async with open_outbox(rig.settings.outbox) as outbox:
+        await plant(outbox, "/k", state=State.UNKNOWN)
+    brain.seed("h3", "/k", "a narration")
+    virtual_clock.step(-3600)
+    brain.clock_skew += 3600
+    await (await rig.start()).drained()
+
+    assert (contents(brain, "/k"), await rig.actions()) == (["a narration"], ["record", "send", "adopt"])
 
 
 @either_way

@@ -20,7 +20,21 @@ def test_the_promises_hold():
 
 
 @pytest.mark.parametrize(
-    "seed", [701196, 904455, 906045, 701244, 319700573, 812613505, 812613592, 170239556, 170244106, 149527399]
+    "seed",
+    [
+        701196,
+        904455,
+        906045,
+        701244,
+        319700573,
+        812613505,
+        812613592,
+        170239556,
+        170244106,
+        149527399,
+        174302542,
+        174304603,
+    ],
 )
 def test_the_promises_hold_for_seeds_that_have_broken_them(seed):
     """A change to the simulation changes a seed's run, so each cause also has a test in `tests/delivery`."""
