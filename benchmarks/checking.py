@@ -19,7 +19,7 @@ from typing import NamedTuple
 import aiohttp
 
 from benchmarks.speed.processes import proxy
-from proxy.delivery.policy import Policy
+from proxy.engine.interface import Policy
 from proxy.testing import Seen, StandIn
 
 _CALLER, _OPERATOR = "the-callers-key", "the-operators-key"

@@ -49,9 +49,10 @@ def write_fleet(folder: Path, size: int, layout: str) -> None:
 
 
 def measure_here(arguments: list[str]) -> None:
+    import proxy.reconcile.discovery
+
     import proxy.cli.findings
     import proxy.cli.session
-    import proxy.reconcile.discovery
 
     start = time.process_time()
     proxy.cli.main(arguments, standalone_mode=False)

@@ -17,11 +17,9 @@ from contextlib import closing
 from pathlib import Path
 from random import Random
 
-from outbox.causes import Cause, Code
 from outbox.database import Database
-from outbox.entry import Entry
-from outbox.rows import COLUMNS
-from outbox.states import State
+from outbox.entry import Cause, Code, Entry, State
+from outbox.queries import COLUMNS
 
 SMALL = 100
 MOST_TIMES_SMALL = 1.5

@@ -17,17 +17,16 @@ from pathlib import Path
 import aiohttp
 
 from benchmarks.inspection import MEMORY_ID, SMALL, build
-from outbox.bounds import Bounds
-from outbox.states import State
+from outbox.entry import State
+from outbox.retention import Bounds
 from proxy.cli.session import silence_logs
 from proxy.duckbrain.address import parse_address
-from proxy.reconcile.project import Project
+from proxy.page.links import signer_of
+from proxy.reconcile.project import Project, Watch
 from proxy.recovery.settings import Checking
-from proxy.server.page.links import signer_of
 from proxy.server.run import running
 from proxy.server.settings import Endpoint, Settings
 from proxy.testing import StandIn
-from proxy.watch.settings import Watch
 
 MOST_TIMES_SMALL = 2
 TICKS = 300

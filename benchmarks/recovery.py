@@ -27,14 +27,13 @@ import orjson
 from benchmarks.speed import load
 from benchmarks.speed.cases import Finding
 from benchmarks.speed.processes import proxy, wait_for
-from outbox.checks import Checks
 from outbox.database import Database
-from outbox.entry import Entry
+from outbox.entry import Entry, State
+from outbox.queries import COLUMNS
 from outbox.reader import read_only
-from outbox.rows import COLUMNS
-from outbox.states import State
-from proxy.duckbrain.lines import as_line, row_of, timestamp
-from proxy.duckbrain.records import time_of
+from outbox.records import Checks
+from proxy.duckbrain.files import as_line, row_of, stored_time
+from proxy.duckbrain.replies import time_of
 
 _TEXT = 300
 _MOST_MB = 300
@@ -59,7 +58,7 @@ def _served(namespace: str, records: int) -> Iterator[dict[str, Any]]:
             "domain": "event",
             "content": f"tick {number}: {random.randbytes(_TEXT // 2).hex(' ', 3)}"[:_TEXT],
             "attributes": {"project": namespace, "tick": number, "outcome": "passed"},
-            "timestamp": timestamp(began + number),
+            "timestamp": stored_time(began + number),
             "author": "scheduler@example.com",
         }
 

@@ -20,28 +20,27 @@ from duckbrain_proxy._errors import (
 )
 from duckbrain_proxy._results import Check, Entry, Finding, Record, State, Status, T, made_from
 from outbox import entry as stored
-from outbox.causes import Code
 from outbox.database import Database
+from outbox.entry import Code, states_named
 from outbox.errors import OutboxError
-from outbox.listing import Filter
+from outbox.queries import Filter
 from outbox.reader import read_only
-from outbox.states import states_named
 from proxy.cli import values
 from proxy.cli.access import Access, key_credential, operator_credential, outbox_secret
 from proxy.cli.projects import project_from
 from proxy.cli.session import reconcile_fleet
-from proxy.delivery.binding import WrongUpstream, served_with
-from proxy.delivery.logs import as_library
-from proxy.delivery.resident import RefusedHere, Resident, open_resident
-from proxy.delivery.submission import Outcome
-from proxy.duckbrain.body import JSON_TYPE
+from proxy.duckbrain.binding import WrongUpstream
 from proxy.duckbrain.rpc import as_body
-from proxy.duckbrain.write import MAX_NESTING, write_target
+from proxy.duckbrain.write import JSON_TYPE, MAX_NESTING, write_target
+from proxy.engine import actions
+from proxy.engine.engine import Engine, open_engine
+from proxy.engine.interface import Outcome, Refused, WriteOptions, served_with
 from proxy.health.report import describe, read_status
-from proxy.health.words import printable
-from proxy.operating import actions
+from proxy.logs import as_library
 from proxy.reconcile.project import Filling
 from proxy.reconcile.report import make_report
+from proxy.tasks import monotonic
+from proxy.text import printable
 
 AnyPath = str | os.PathLike[str]
 
@@ -66,12 +65,12 @@ async def open_proxy(
     try:
         with _translated():
             credential = operator_credential(None) if api_key is None else _credential(api_key)
-            resident = await stack.enter_async_context(
-                open_resident(path, address, upstream_host=host, secret=outbox_secret())
+            engine = await stack.enter_async_context(
+                open_engine(path, address, upstream_host=host, secret=outbox_secret())
             )
-            if await resident.client() is None:
+            if engine.client is None:
                 raise ValueError(f"give upstream, since the outbox {path} does not know where DuckBrain is")
-        yield Proxy(resident=resident, path=path, credential=credential, upstream_host=host)
+        yield Proxy(engine=engine, path=path, credential=credential, upstream_host=host)
     finally:
         with _translated():
             await stack.aclose()
@@ -81,9 +80,9 @@ class Proxy:
     """Made by `open_proxy`. Its methods can run side by side, and each can raise `OutboxUnavailable`."""
 
     def __init__(
-        self, *, resident: Resident, path: Path, credential: stored.Headers, upstream_host: str | None
+        self, *, engine: Engine, path: Path, credential: stored.Headers, upstream_host: str | None
     ) -> None:
-        self._resident = resident
+        self._engine = engine
         self._path = path
         self._credential = credential
         self._upstream_host = upstream_host
@@ -115,19 +114,21 @@ class Proxy:
             raise ValueError(f"attributes: they are nested over {MAX_NESTING} levels deep") from None
         if wait is not None and not 0 < wait < 1e10:
             raise ValueError("wait: give a number of seconds, more than zero and less than 300 years")
-        taking = self._resident.take(
-            stored.Request(target, (JSON_TYPE,), body),
+        options = WriteOptions(
             credential=self._credential,
             idempotency_key=_optional(values.TOKEN, "idempotency_key", idempotency_key),
             if_absent=_of_type(bool, "if_absent", if_absent),
-            within=None if wait is None else float(wait),
             is_patient=wait is not None,
         )
         with _translated():
             try:
-                async with taking as outcome:
+                request, deadline = (
+                    stored.Request(target, (JSON_TYPE,), body),
+                    wait and monotonic() + float(wait),
+                )
+                async with self._engine.submit(request, options, deadline) as outcome:
                     return _record(outcome)
-            except RefusedHere as refusal:
+            except Refused as refusal:
                 if refusal.entry is None:
                     message = f"the proxy refused the write, and has not kept it: {printable(str(refusal))}"
                     raise WriteRefused(message, status=refusal.status) from None
@@ -255,8 +256,8 @@ class Proxy:
         }
         with _translated():
             project = project_from(_text(values.NAMESPACE, "namespace", namespace), settings)
-            served = await (await self._resident.ready()).read(served_with)
-            client = await self._resident.client()
+            await self._engine.refresh()
+            served, client = await self._engine.outbox.read(served_with), self._engine.client
             assert client
             access = Access(
                 client.address, self._path, served.policy, self._upstream_host or served.upstream_host

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from datetime import datetime
 from typing import Any, Literal, TypeVar
 
-from outbox.states import OPEN
+from outbox.entry import OPEN
 
 State = Literal["pending", "unknown", "posted", "confirmed", "rejected", "parked", "discarded"]
 T = TypeVar("T")

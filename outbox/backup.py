@@ -7,12 +7,11 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+from outbox.entry import State
 from outbox.errors import OutboxError
 from outbox.queries import Queries
-from outbox.reader import read_only
-from outbox.schema import format_of
+from outbox.reader import format_of, read_only
 from outbox.sealing import sync_folder
-from outbox.states import State
 from outbox.targets import erase_queries
 
 

@@ -8,12 +8,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar, cast
 
-from outbox import doubt, schema
+from outbox import doubt, reader
 from outbox.edits import Edits
 from outbox.errors import OutboxError, explained, unusable
-from outbox.integrity import OpenFiles
 from outbox.locks import POLL, WriteLock, driver_lock, has_driver
-from outbox.reader import NoOutbox, read_only
+from outbox.reader import NoOutbox, OpenFiles, read_only
 from outbox.sealing import Sealer, file_secret
 
 T = TypeVar("T")
@@ -78,7 +77,7 @@ class Database:
 
     def _configure(self) -> None:
         db = self.connection
-        is_blank = schema.is_blank(db, self._path)
+        is_blank = reader.is_blank(db, self._path)
         if is_blank:  # it can be chosen only before the first page is written
             db.execute("PRAGMA auto_vacuum = INCREMENTAL")
         else:
@@ -92,12 +91,12 @@ class Database:
         db.execute("PRAGMA temp_store = MEMORY")
         db.execute("PRAGMA journal_size_limit = 16777216")
         if is_blank:
-            schema.create(db)
-        elif schema.format_of(db) < schema.FORMAT:
+            reader.create(db)
+        elif reader.format_of(db) < reader.FORMAT:
             # It would take a PUT's entry for a POST's, and write causes without their codes.
             if not self._drives and has_driver(self._path):
                 raise unusable(self._path, "an older release is serving it; restart the proxy with this one")
-            schema.upgrade(db)
+            reader.upgrade(db)
         doubt.settle_in(db, self._lock)
 
     def set_synced(self, is_synced: bool) -> None:

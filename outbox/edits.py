@@ -4,13 +4,10 @@ import json
 import sqlite3
 from collections.abc import Container, Iterable, Sequence
 
-from outbox.causes import code_of
 from outbox.clock import SETTING, Clock
-from outbox.entry import Entry, Receipt, Request, Update
+from outbox.entry import INITIAL, Entry, IllegalMove, Move, Receipt, Request, State, Update, code_of
 from outbox.errors import Stale
-from outbox.queries import Queries
-from outbox.rows import COLUMNS
-from outbox.states import INITIAL, IllegalMove, Move, State
+from outbox.queries import COLUMNS, Queries
 from outbox.targets import harmless
 from outbox.watched import Cell, Lasting, Watched
 
@@ -189,7 +186,7 @@ class Edits(Queries):
         """A change that means nothing, but has to bring `size` bytes to the disk."""
         self._db.execute("REPLACE INTO settings VALUES ('touch', randomblob(?))", (size,))
 
-    def add_credit(self, entry: Entry, *, at: float) -> int:
+    def add_retry_token(self, entry: Entry, *, at: float) -> int:
         clock = self.clock()
         # Its request may have been dated before a step that came while the commit was waiting.
         steady = max([clock.steady(at), *(step.at for step in clock.steps[-1:])])
@@ -199,11 +196,11 @@ class Edits(Queries):
         )
         return added.lastrowid or 0
 
-    def drop_credit(self, credit: int) -> None:
+    def drop_retry_token(self, credit: int) -> None:
         if not self._db.execute("DELETE FROM credits WHERE id = ? AND times = 1", (credit,)).rowcount:
             self._db.execute("UPDATE credits SET times = times - 1 WHERE id = ?", (credit,))
 
-    def fold_credit(self, credit: int) -> None:
+    def fold_retry_token(self, credit: int) -> None:
         """Add a failed request's credit to its entry's first row, so that retries take no more room."""
         folded = self._db.execute(
             """UPDATE credits SET times = credits.times + own.times, at = max(credits.at, own.at),
@@ -218,7 +215,7 @@ class Edits(Queries):
         else:
             self._db.execute("UPDATE credits SET is_waiting = 0 WHERE id = ?", (credit,))
 
-    def spend_credit(self, entry: Entry, *, since: float, spare: Container[int]) -> None:
+    def spend_retry_token(self, entry: Entry, *, since: float, spare: Container[int]) -> None:
         """Drop the oldest credit on this entry, or on the one it repeats, that is not in `spare`."""
         rows = self._rows(
             "SELECT id, times FROM credits WHERE entry_id IN (?, ?) AND at > ? ORDER BY id",
@@ -226,10 +223,10 @@ class Edits(Queries):
         )
         for credit, times in rows:
             if times > 1 or credit not in spare:
-                self.drop_credit(credit)
+                self.drop_retry_token(credit)
                 return
 
-    def expire_credits(self, *, before: float) -> None:
+    def expire_retry_tokens(self, *, before: float) -> None:
         self._db.execute("DELETE FROM credits WHERE at <= ?", (self._steady(before),))
 
     def _next_position(self) -> int:

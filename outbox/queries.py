@@ -1,15 +1,376 @@
 """The questions that delivery asks of an outbox, in one class with those about listings and room."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
-from outbox.causes import Code, stored_cause
-from outbox.entry import Entry, Event, Headers, Receipt, Request
-from outbox.listing import Listing
-from outbox.room import Room
-from outbox.states import OPEN, State
+from outbox.clock import SETTING, Clock
+from outbox.entry import OPEN, Code, Entry, Event, Headers, Operation, Receipt, Request, State, stored_cause
 from outbox.watched import Cell, Lasting, Watched
+
+# What all queries share. Each fetches its rows whole, so no cursor stays open.
+
+COLUMNS = ", ".join(Entry._fields)
+Values = Sequence[object] | dict[str, object]
+
+
+def _entry(row: Sequence[Any]) -> Entry:
+    entry = Entry(*row[:-1])
+    return entry._replace(
+        state=State(entry.state),
+        parked_from=entry.parked_from and State(entry.parked_from),
+        if_absent=bool(entry.if_absent),
+        cause=stored_cause(row[-1], entry.cause),
+        operation=Operation(entry.operation),
+        halfway=bool(entry.halfway),
+    )
+
+
+class Rows:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        """Have several queries see one moment. Print nothing inside: an open snapshot lets the WAL grow."""
+        self._db.execute("BEGIN")
+        try:
+            yield
+        finally:
+            self._db.rollback()
+
+    def setting(self, name: str) -> Any:
+        return self._value("SELECT value FROM settings WHERE name = ?", [name])
+
+    def clock(self) -> Clock:
+        """Up to date, even with a step that no commit has noted yet."""
+        noted = Clock.from_json(self.setting(SETTING))
+        if noted.is_current():
+            return noted
+        last_id = self._value("SELECT seq FROM sqlite_sequence WHERE name = 'entries'")
+        return noted.updated(last_id=last_id or 0)
+
+    def _steady(self, at: float) -> float:
+        return self.clock().steady(at)
+
+    def _time_of_day(self, steady: float | None) -> float | None:
+        return None if steady is None else steady + self.clock().lead
+
+    def counts(self) -> dict[State, int]:
+        counts = dict(self._rows("SELECT state, entries FROM counts"))
+        return {state: counts[state] for state in State}
+
+    def count(self, states: Sequence[State]) -> int:
+        counts = self.counts()
+        return sum(counts[state] for state in set(states))
+
+    def _rows(self, sql: str, values: Values = ()) -> list[Any]:
+        return self._db.execute(sql, values).fetchall()
+
+    def _value(self, sql: str, values: Values = ()) -> Any:
+        rows = self._rows(sql, values)
+        return rows[0][0] if rows else None
+
+    def _entries(self, rest: str, values: Values = ()) -> list[Entry]:
+        found = map(_entry, self._rows(f"SELECT {COLUMNS}, cause_code FROM {rest}", values))
+        return [
+            each._replace(due_at=self._time_of_day(each.due_at)) if each.due_at else each for each in found
+        ]
+
+    def _first(self, rest: str, values: Values = ()) -> Entry | None:
+        return next(iter(self._entries(f"{rest} LIMIT 1", values)), None)
+
+
+# Finds entries by a filter or a name, at a cost that follows the answer and not the size of the outbox.
+#
+# SQLite cannot know whether a namespace or a prefix is rare or nearly everything, and the best index for
+# one is the worst for the other. So the index is chosen here, from a sample.
+
+_PAGE = 500
+# Ids found with one choice of an index.
+_ROUND = 20_000
+# So many of the newest entries are simply tried, which settles any filter that they often match.
+_GLANCE = 2000
+_SAMPLE = 200
+_FEW = 2000
+# Spelled as in the index `entries_by_finish`, or SQLite will not use that.
+_IS_FINISHED = "(state = 'confirmed' OR state = 'rejected' OR state = 'discarded')"
+# A range, not LIKE: `%` and `_` are ordinary characters in a key. No UTF-8 byte is 0xff.
+_HAS_PREFIX = "key >= ? AND key < ? || x'ff'"
+_BY_ID, _BY_KEY, _BY_BLOCK = "NOT INDEXED", "INDEXED BY entries_by_key", "INDEXED BY entries_by_block"
+_BY_NAMESPACE_BLOCK = "INDEXED BY entries_by_namespace_block"
+# The ids in one block of those two indexes.
+_BLOCK = 4096
+
+
+class Filter(NamedTuple):
+    """Which entries to list. Members left out match everything."""
+
+    states: Sequence[State] = ()
+    namespace: str | None = None
+    key_prefix: str | None = None
+    created_before: float | None = None
+    created_after: float | None = None
+    # Those that the diagnosis names: in any finding, or by a code, or by a code and a subject.
+    finding: tuple[str, ...] | None = None
+    cause_code: str | None = None
+    # An entry's id, or its record's.
+    name: str | None = None
+
+    def as_sql(self) -> tuple[str, list[object]]:
+        terms: list[tuple[str, Sequence[object]]] = [("1", ())]
+        if self.states:
+            terms.append((f"state IN ({', '.join('?' * len(self.states))})", self.states))
+        if self.namespace is not None:
+            terms.append(("namespace = ?", [self.namespace]))
+        if self.key_prefix:
+            terms.append((_HAS_PREFIX, [self.key_prefix] * 2))
+        if self.created_before is not None:
+            terms.append(("created_at < ?", [self.created_before]))
+        if self.created_after is not None:
+            terms.append(("created_at >= ?", [self.created_after]))
+        if self.finding is not None:
+            named = _of_finding(self.finding)
+            terms.append((f"EXISTS (SELECT 1 FROM named WHERE entry_id = id{named})", self.finding))
+        if self.cause_code is not None:
+            terms.append(("cause_code = ?", [self.cause_code]))
+        if self.name is not None:
+            either = "id IN (SELECT ? UNION ALL SELECT id FROM entries WHERE memory_id = ?)"
+            terms.append((either, [_as_id(self.name), self.name]))
+        return " AND ".join(term for term, _ in terms), [value for _, values in terms for value in values]
+
+
+def _of_finding(finding: tuple[str, ...]) -> str:
+    return "".join(f" AND {column} = ?" for column in ("code", "subject")[: len(finding)])
+
+
+def _parts(wanted: Filter) -> dict[str, Filter]:
+    """The indexes that can serve it, as clauses, each with the part of it that it serves."""
+    parts = {
+        "INDEXED BY entries_by_state": Filter(tuple(wanted.states)),
+        "INDEXED BY entries_by_namespace": Filter(namespace=wanted.namespace),
+        "INDEXED BY entries_by_cause": Filter(cause_code=wanted.cause_code),
+        _BY_KEY: Filter(key_prefix=wanted.key_prefix or None),
+    }
+    return {index: part for index, part in parts.items() if part != Filter()}
+
+
+def _as_id(name: str) -> int | None:
+    return int(name) if name.isascii() and name.isdigit() and len(name) < 19 else None
+
+
+class Listing(Rows):
+    def matching(self, wanted: Filter, *, after: int = 0) -> Iterator[Entry]:
+        """Oldest first, a page at a time: a slow consumer holds no snapshot that would grow the WAL."""
+        while span := self._span(wanted, after=after):
+            index = self._evident(wanted) or self._narrowest(wanted, span)
+            ids = self._ids(wanted, span, index, "ASC", _ROUND)
+            yield from self.among(ids, wanted)
+            after = ids[-1] if len(ids) == _ROUND else span[-1]
+
+    def oldest_ids(self, wanted: Filter, count: int, *, after: int = 0) -> list[int]:
+        span = self._span(wanted, after=after)
+        if not span:
+            return []
+        return self._ids(wanted, span, self._evident(wanted) or self._narrowest(wanted, span), "ASC", count)
+
+    def newest_ids(self, wanted: Filter, count: int, *, before: int | None = None) -> list[int]:
+        """The ids of the newest `count` matches, oldest first."""
+        span = self._span(wanted, before=before)
+        if index := self._evident(wanted):
+            return self._ids(wanted, span, index, "DESC", count)[::-1]
+        ids = self._ids(wanted, span[-_GLANCE:], _BY_ID, "DESC", count)
+        if len(ids) < count and (span := span[:-_GLANCE]):
+            ids += self._ids(wanted, span, self._narrowest(wanted, span), "DESC", count - len(ids))
+        return ids[::-1]
+
+    def among(self, ids: Sequence[int], wanted: Filter) -> Iterator[Entry]:
+        """Those of these ascending ids that are still there and still match, a page at a time."""
+        where, values = wanted.as_sql()
+        for start in range(0, len(ids), _PAGE):
+            page = ids[start : start + _PAGE]
+            yield from self._entries(
+                f"entries NOT INDEXED WHERE id IN ({', '.join('?' * len(page))}) AND {where} ORDER BY id",
+                [*page, *values],
+            )
+
+    def named(self, name: str, *, namespace: str | None, limit: int) -> list[Entry]:
+        """The entries that an entry id, a memory id or a key names, tried in that order; latest first."""
+        for column, value, order in (
+            ("id", _as_id(name), "id"),
+            ("memory_id", name, "id"),
+            ("key", name, "position"),
+        ):
+            if found := self._entries(
+                f"entries WHERE {column} = ? AND coalesce(namespace = ?, 1) ORDER BY {order} DESC LIMIT ?",
+                [value, namespace, limit],
+            ):
+                return found
+        return []
+
+    def latest_finished(self, limit: int) -> list[Entry]:
+        """The one that finished last comes first."""
+        return self._entries(
+            f"entries INDEXED BY entries_by_finish WHERE {_IS_FINISHED} ORDER BY updated_at DESC LIMIT ?",
+            [limit],
+        )
+
+    def distinct(self, column: Literal["namespace", "cause_code"], limit: int) -> list[str]:
+        """The values that occur. It leaps from one to the next, and walks through none."""
+        rows = self._rows(
+            f"""WITH RECURSIVE found (name) AS (
+                SELECT '' UNION ALL
+                SELECT (SELECT min({column}) FROM entries WHERE {column} > name)
+                FROM found WHERE name NOTNULL LIMIT ? + 1)
+            SELECT name FROM found WHERE name != '' """,
+            [limit],
+        )
+        return [name for (name,) in rows]
+
+    def _span(self, wanted: Filter, *, after: int = 0, before: int | None = None) -> range:
+        """The ids among which the matches lie. Ids follow time, give or take the outbox's `disorder`."""
+        first = max(self._value("SELECT min(id) FROM entries") or 1, after + 1)
+        end = (self._value("SELECT max(id) FROM entries") or 0) + 1
+        slack = (self.setting("disorder") or 0) + 0.001  # the millisecond is for rounding
+        if wanted.created_after is not None:
+            older = "SELECT id FROM entries WHERE created_at < ? ORDER BY created_at DESC LIMIT 1"
+            first = max(first, self._value(older, [wanted.created_after - slack]) or 0)
+        if wanted.created_before is not None:
+            newer = "SELECT id FROM entries WHERE created_at >= ? ORDER BY created_at LIMIT 1"
+            end = min(end, self._value(newer, [wanted.created_before + slack]) or end)
+        return range(first, end if before is None else min(end, before))
+
+    def _evident(self, wanted: Filter) -> str | None:
+        """The best index, if that can be told without a sample: the only one, or one with few matches."""
+        parts = _parts(wanted)
+        if wanted.name is not None or wanted.finding is not None or not parts:
+            return _BY_ID
+        if len(parts) == 1 and _BY_KEY not in parts:
+            return next(iter(parts))
+        if len(parts) == 2 and wanted.namespace is not None and wanted.key_prefix:
+            return _BY_NAMESPACE_BLOCK
+        sizes = {}
+        for index, part in parts.items():
+            where, values = part.as_sql()
+            sql = f"SELECT count(*) FROM (SELECT 1 FROM entries {index} WHERE {where} LIMIT {_FEW})"
+            sizes[index] = self._value(sql, values)
+        narrowest = min(sizes, key=sizes.__getitem__)
+        return narrowest if sizes[narrowest] < _FEW else None
+
+    def _narrowest(self, wanted: Filter, span: range) -> str:
+        """The index through which the fewest entries must be tried, as a clause."""
+        sizes: dict[str, float] = {_BY_ID: len(span)}
+        for index, part in _parts(wanted).items():
+            size = self.count(part.states) if part.states else self._estimate(part, span)
+            sizes[_BY_BLOCK if index == _BY_KEY else index] = size
+        return min(sizes, key=sizes.__getitem__)
+
+    def _estimate(self, wanted: Filter, span: range) -> float:
+        """About how many entries match. Counting them could cost more than the listing itself."""
+        # Steps of the golden ratio spread evenly, and fall in with no rhythm of the writers'.
+        ids = {span.start + int(step * 0.6180339887 % 1 * len(span)) for step in range(_SAMPLE)}
+        where, values = wanted.as_sql()
+        found: int = self._value(
+            f"SELECT count(*) FROM entries {_BY_ID} WHERE id IN ({', '.join('?' * len(ids))}) AND {where}",
+            [*ids, *values],
+        )
+        return found / len(ids) * len(span)
+
+    def _ids(self, wanted: Filter, span: range, index: str, order: str, limit: int) -> list[int]:
+        where, values = wanted.as_sql()
+        source, column = f"entries {index}", "id"
+        if wanted.finding is not None:  # few entries have a trouble, and those are in the same order
+            is_of_records = not wanted.finding or wanted.finding[0].startswith("records_")
+            table = "named" if is_of_records else "troubles NOT INDEXED"
+            troubles = f"SELECT entry_id FROM {table} WHERE 1{_of_finding(wanted.finding)}"
+            source, column = f"({troubles}) CROSS JOIN entries {_BY_ID} ON id = entry_id", "entry_id"
+        sql = f"SELECT id FROM {source} WHERE {column} >= ? AND {column} < ? AND {where}"
+        values = [*(wanted.finding or ()), span.start, span.stop, *values]
+        if index not in (_BY_BLOCK, _BY_NAMESPACE_BLOCK):
+            return [
+                each for (each,) in self._rows(f"{sql} ORDER BY {column} {order} LIMIT ?", [*values, limit])
+            ]
+        sql += f" AND id / {_BLOCK} = ? ORDER BY id {order} LIMIT ?"
+        blocks = range(span.start // _BLOCK, span.stop // _BLOCK + 1)[:: -1 if order == "DESC" else 1]
+        ids = (each for block in blocks for (each,) in self._rows(sql, [*values, block, limit]))
+        return list(islice(ids, limit))
+
+
+# How much room the entries take, and which of them could give theirs up.
+
+_FINISHED = "('confirmed', 'rejected', 'discarded')"
+_UNFINISHED_BYTES = f"SELECT sum(bytes) FROM counts WHERE state NOT IN {_FINISHED}"
+_ACCEPTED = "(SELECT credential_id FROM accepted)"
+_SAME_KEY = "SELECT 1 FROM entries INDEXED BY entries_by_key WHERE key = e.key"
+# A key's last confirmed entry stays while an earlier one could still be retried: it is what keeps that
+# one from replacing the newer value. And a removal stays while its record's entry does, or `reconcile`
+# would take that record for lost.
+_MAY_GO = f"""(target_id IS NULL OR NOT EXISTS (
+    SELECT 1 FROM entries INDEXED BY entries_by_memory_id
+    WHERE memory_id = e.target_id AND operation != 'remove' AND e.state != 'rejected'))
+AND (state != 'confirmed'
+    OR EXISTS ({_SAME_KEY} AND namespace = e.namespace AND position > e.position AND state = 'confirmed')
+    OR NOT EXISTS ({_SAME_KEY} AND namespace IN (e.namespace, '') AND position < e.position
+        AND state NOT IN ('confirmed', 'discarded')))"""
+
+
+class Room(Rows):
+    def unfinished_bytes(self) -> int:
+        return int(self._value(_UNFINISHED_BYTES))
+
+    def room_for(self, credential_id: bytes) -> tuple[int | None, int, bool]:
+        """The bound if one is set, the unfinished bytes, and whether the credential was ever accepted."""
+        [(max_size, held, is_accepted)] = self._rows(
+            f"""SELECT (SELECT value FROM settings WHERE name = 'max_size'), ({_UNFINISHED_BYTES}),
+            ? IN {_ACCEPTED}""",
+            [credential_id],
+        )
+        return max_size, held, bool(is_accepted)
+
+    def strangers_bytes(self) -> tuple[int, int]:
+        """What the credentials that DuckBrain has never accepted hold: unfinished, and finished."""
+        sums = dict(self._rows("SELECT finished, sum(bytes) FROM strangers GROUP BY finished"))
+        return sums.get(0, 0), sums.get(1, 0)
+
+    def bytes_in_use(self) -> int:
+        """The pages that hold something, less the one that each table and index has when empty."""
+        return int(
+            self._value(
+                """SELECT (page_count - freelist_count - roots) * page_size
+                FROM pragma_page_count, pragma_freelist_count, pragma_page_size,
+                    (SELECT count(nullif(rootpage, 0)) AS roots FROM sqlite_schema)"""
+            )
+        )
+
+    def expired(self, limit: int, *, finished_before: float) -> list[int]:
+        """An entry that a problem names stays, or the problem would end with nothing mended."""
+        rows = self._rows(
+            f"""SELECT id FROM entries AS e INDEXED BY entries_by_age
+            WHERE created_at < :before AND updated_at < :before AND state IN {_FINISHED}
+            AND NOT EXISTS (SELECT 1 FROM records WHERE entry_id = e.id AND verdict != 'written_off')
+            AND NOT EXISTS (SELECT 1 FROM troubles WHERE entry_id = e.id AND code != 'writes_refused')
+            AND {_MAY_GO}
+            ORDER BY created_at LIMIT :limit""",
+            {"before": finished_before, "limit": limit},
+        )
+        return [entry_id for (entry_id,) in rows]
+
+    def prunable(self, limit: int, *, of_strangers: bool = False) -> list[tuple[int, int]]:
+        """Id and size of the oldest finished entries. By state, so that a backlog is not walked through."""
+        strangers = f"state IN ('rejected', 'discarded') AND credential_id NOT IN {_ACCEPTED}"
+        return self._rows(
+            f"""SELECT id, size FROM entries AS e INDEXED BY entries_by_state
+            WHERE {strangers if of_strangers else f"state IN {_FINISHED}"} AND {_MAY_GO}
+            ORDER BY id LIMIT ?""",
+            [limit],
+        )
+
+
+# The questions that delivery asks of an outbox, in one class with those about listings and room.
 
 # Spelled as in the index `queues`, or SQLite will not use that.
 IS_OPEN = "state IN ('pending', 'unknown', 'posted')"
@@ -127,7 +488,7 @@ class Queries(Listing, Room):
             "entries WHERE call_id = ? AND state NOT IN ('rejected', 'discarded') ORDER BY id DESC", [call_id]
         )
 
-    def with_credit(self, fingerprint: bytes, *, since: float) -> Entry | None:
+    def with_retry_token(self, fingerprint: bytes, *, since: float) -> Entry | None:
         """The latest entry for this write that has a credit and was not given up.
 
         One that is parked with nothing upstream comes last, or it would hide an earlier entry's record.
@@ -139,7 +500,7 @@ class Queries(Listing, Room):
             [fingerprint, self._steady(since)],
         )
 
-    def confirmed_with_credit(self, fingerprint: bytes) -> Entry | None:
+    def confirmed_with_retry_token(self, fingerprint: bytes) -> Entry | None:
         """The latest confirmed entry for this write whose caller may not have heard of that."""
         return self._first(
             """entries WHERE id IN (SELECT entry_id FROM credits WHERE fingerprint = ?)
@@ -244,3 +605,140 @@ class Topic(Queries):
 
     def __init__(self, queries: Queries) -> None:
         super().__init__(queries._db)
+
+
+# What is asked about a key's queue when a write joins it.
+
+_OTHERS = f"entries AS e INDEXED BY queues WHERE {IS_OPEN} AND {SHARES_QUEUE} AND id != :id"
+
+
+def _of(entry: Entry, **more: object) -> dict[str, object]:
+    return {"id": entry.id, "key": entry.key, "namespace": entry.namespace, **more}
+
+
+class Queues(Topic):
+    def last_repeated(self, entry: Entry) -> float | None:
+        """When a request that has had no success last asked for the entry, if it was asked for twice."""
+        at: float | None = self._value(
+            """SELECT max(at) FROM credits WHERE entry_id = :id AND (
+                :repeat_of OR EXISTS (SELECT 1 FROM history WHERE entry_id = :id AND action = 'repeat'))""",
+            {"id": entry.id, "repeat_of": entry.repeat_of},
+        )
+        return self._time_of_day(at)
+
+    def others_can_wait(self, entry: Entry, *, since: float) -> bool:
+        """Whether the key's other open entries are all unsent POSTs of its credential that nobody waits for.
+
+        A request from before `since` is not waiting, whatever a crash has left of it.
+        """
+        return not self._value(
+            f"""SELECT 1 FROM {_OTHERS} AND (
+                first_sent_at IS NOT NULL OR operation != 'create' OR credential_id != :credential_id
+                OR EXISTS (SELECT 1 FROM credits WHERE entry_id = e.id AND is_waiting AND at > :since))
+            LIMIT 1""",
+            _of(entry, credential_id=entry.credential_id, since=self._steady(since)),
+        )
+
+    def unsent(self, entry: Entry, *, origin: str) -> list[Entry]:
+        """The key's other open entries of that origin that have not gone out, in their order."""
+        return self._entries(
+            f"{_OTHERS} AND origin = :origin AND first_sent_at IS NULL ORDER BY position",
+            _of(entry, origin=origin),
+        )
+
+    def rewrite_of(self, entry: Entry, *, origin: str) -> Entry | None:
+        """The latest entry of that origin which repeats this one, and was not given up."""
+        return self._first(
+            """entries INDEXED BY entries_by_key WHERE key = ? AND position > ? AND repeat_of = ?
+            AND origin = ? AND state NOT IN ('rejected', 'discarded') ORDER BY position DESC""",
+            [entry.key, entry.position, entry.id, origin],
+        )
+
+    def is_awaited(self, entry: Entry, *, since: float) -> bool:
+        """Whether a request that came after `since` is waiting for it."""
+        sql = "SELECT 1 FROM credits WHERE entry_id = ? AND is_waiting AND at > ?"
+        return bool(self._value(sql, [entry.id, self._steady(since)]))
+
+    def stored_before(self, entry: Entry, namespace: str) -> float:
+        """The timestamp of the record of its key's previous entry, or 0."""
+        sql = """SELECT stored_at FROM entries INDEXED BY entries_by_key
+            WHERE key = ? AND position < ? AND namespace = ? AND state = 'confirmed' AND stored_at NOTNULL
+            ORDER BY position DESC LIMIT 1"""
+        return float(self._value(sql, [entry.key, entry.position, namespace]) or 0)
+
+    def without_namespace(self, *, until_id: int) -> list[Entry]:
+        """The pending entries whose namespace is yet to be seen."""
+        return self._entries(
+            "entries INDEXED BY entries_by_namespace WHERE namespace = '' AND id <= ? AND state = 'pending'",
+            [until_id],
+        )
+
+    def latest(self, namespace: str, key: str) -> Entry | None:
+        """The key's last entry that was not given up."""
+        return self._first(
+            f"""entries INDEXED BY entries_by_key WHERE {SHARES_QUEUE}
+            AND state NOT IN ('rejected', 'discarded') ORDER BY position DESC""",
+            {"namespace": namespace, "key": key},
+        )
+
+    def of_record(self, memory_id: str) -> tuple[str, str] | None:
+        """The namespace and key of this record, if the outbox knows it."""
+        sql = """SELECT namespace, key FROM entries WHERE memory_id = ?1
+            UNION ALL SELECT namespace, key FROM records WHERE memory_id = ?1 LIMIT 1"""
+        return next(((namespace, key) for namespace, key in self._rows(sql, [memory_id])), None)
+
+
+# The entries that will add lines to one of DuckBrain's namespaces, or have lately.
+
+
+class Arrivals(Topic):
+    """An entry that names no namespace could land in any, so each answer includes those."""
+
+    def last_id(self) -> int:
+        """Of any entry, even a pruned one."""
+        return int(self._value("SELECT seq FROM sqlite_sequence WHERE name = 'entries'") or 0)
+
+    def open_ids(self, namespace: str, limit: int) -> list[int]:
+        sql = f"""SELECT id FROM entries INDEXED BY entries_by_state
+            WHERE {IS_OPEN} AND namespace IN (?, '') LIMIT ?"""
+        return [each for (each,) in self._rows(sql, [namespace, limit])]
+
+    def since(self, namespace: str, entry_id: int, limit: int) -> list[int]:
+        sql = """SELECT id FROM entries INDEXED BY entries_by_namespace
+            WHERE namespace IN (?, '') AND id > ? LIMIT ?"""
+        return [each for (each,) in self._rows(sql, [namespace, entry_id, limit])]
+
+    def going_ahead(self, ids: Sequence[int]) -> list[Entry]:
+        """Those that have been carried out or are going to be, in the order of their ids."""
+        sql = """SELECT id FROM entries WHERE id IN (SELECT value FROM json_each(?))
+            AND state NOT IN ('rejected', 'discarded', 'parked') ORDER BY id"""
+        return [entry for (each,) in self._rows(sql, [json.dumps(ids)]) if (entry := self.entry(each))]
+
+    def record_ids(self, namespace: str, limit: int) -> list[int]:
+        """The rows of `records` that DuckBrain is thought to have a line for, from the oldest on."""
+        sql = """SELECT id FROM records WHERE namespace = ? AND restored_as IS NULL
+            AND coalesce(verdict, 'returned') IN ('returned', 'stale') AND deleted_by IS NOT 'namespace'
+            AND stored_at > (SELECT coalesce(max(stored_at), -1e308) FROM records
+                WHERE namespace = ?1 AND deleted_by = 'namespace')
+            ORDER BY stored_at LIMIT ?"""
+        return [each for (each,) in self._rows(sql, [namespace, limit])]
+
+
+# The callers that wait on an entry from outside `serve`. Whichever process drives learns of them here.
+
+
+class Waiters(Topic):
+    """A waiter goes by the id of its credit."""
+
+    def add(self, entry: Entry, credit: int, *, at: float, until: float) -> None:
+        at, until = self._steady(at), self._steady(until)
+        self._db.execute("DELETE FROM waiters WHERE until <= ?", (at,))  # those whose process died
+        self._db.execute("INSERT INTO waiters VALUES (?, ?, ?)", (credit, entry.id, until))
+
+    def remove(self, credit: int) -> None:
+        self._db.execute("DELETE FROM waiters WHERE credit = ?", (credit,))
+
+    def time_left(self, entry_id: int, *, at: float) -> float:
+        """For how many more seconds somebody waits on this entry."""
+        until = self._value("SELECT max(until) FROM waiters WHERE entry_id = ?", [entry_id])
+        return max((self._time_of_day(until) or at) - at, 0.0)

@@ -22,8 +22,8 @@ from outbox.database import Change, Database
 from outbox.edits import Edits
 from outbox.entry import Update
 from outbox.errors import Damaged, explained, unusable
-from outbox.integrity import find_damage
 from outbox.queries import Queries
+from outbox.reader import find_damage
 from outbox.sealing import Sealer
 
 T = TypeVar("T")

@@ -38,7 +38,7 @@ def isolated(monkeypatch, tmp_path):
     """Keep the developer's own settings, outbox and DuckBrain out of every test."""
     for name in [name for name in os.environ if name.startswith(_SETTINGS)]:
         monkeypatch.delenv(name)
-    monkeypatch.setattr("proxy.duckbrain.locate.PROCESSES", tmp_path / "no processes")
+    monkeypatch.setattr("proxy.duckbrain.damage.PROCESSES", tmp_path / "no processes")
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "xdg-state"))
 
@@ -53,8 +53,8 @@ def _clock_by_folder(request):
 def virtual_clock(monkeypatch):
     """Waiting takes next to no real time. Ask for it before the fixtures that start something."""
     # At ten looks a second each for what other processes have done, a skipped wait would not be cheap.
-    monkeypatch.setattr("proxy.server.scrubber._FILES_EVERY", 5)
-    monkeypatch.setattr("proxy.delivery.sweeper._POLL", 0.5)
+    monkeypatch.setattr("proxy.health.monitor._FILES_EVERY", 5)
+    monkeypatch.setattr("proxy.engine.sweeper._POLL", 0.5)
     with skipping_waits() as clock:
         yield clock
 

@@ -1,7 +1,6 @@
 """Entries made without a proxy, for tests of the outbox and of the commands that read it."""
 
-from outbox.entry import Entry, Request
-from outbox.states import Move, State
+from outbox.entry import Entry, Move, Request, State
 
 REQUEST = Request("/api/memories?namespace=h3", (("Content-Type", "application/json"),), b'{"content": "x"}')
 

@@ -9,9 +9,9 @@ import aiohttp
 import orjson
 from yarl import URL
 
-from outbox.listing import Filter
-from proxy.delivery.policy import Policy
+from outbox.queries import Filter
 from proxy.duckbrain.address import parse_address
+from proxy.engine.interface import Policy
 from proxy.server.run import running
 from proxy.server.settings import Endpoint, Settings
 

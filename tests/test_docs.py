@@ -6,8 +6,7 @@ from pathlib import Path
 import click
 import pytest
 
-from outbox.causes import Code
-from outbox.states import INITIAL, MOVES, State
+from outbox.entry import INITIAL, MOVES, Code, State
 from proxy.cli import main
 from proxy.cli.serve import serve
 

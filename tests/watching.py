@@ -4,9 +4,8 @@ import json
 from unittest.mock import patch
 
 from proxy.reconcile.keys import parse_template
-from proxy.reconcile.project import Project
-from proxy.watch.settings import Watch
-from proxy.watch.watcher import Watchers
+from proxy.reconcile.project import Project, Watch
+from proxy.reconcile.watch import Watchers
 
 # A grace that is over by the next round, and one that no test outlasts.
 OVER, LONG = 1e-6, 3600.0
@@ -49,7 +48,7 @@ class Watching:
         return watched
 
     def metric(self, name, **labels):
-        registry = self.rig.proxy.driver.courier.metrics.registry
+        registry = self.rig.proxy.engine.metrics.registry
         return registry.get_sample_value(f"duckbrain_proxy_{name}", {"project": self.namespace, **labels})
 
     @property

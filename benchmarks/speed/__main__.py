@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from benchmarks.speed.cases import CASES, NEED_DUCKBRAIN, Bench
 from benchmarks.speed.processes import peer
-from proxy.server.headers import is_loopback
+from proxy.server.answers import is_loopback
 
 
 def main() -> int:

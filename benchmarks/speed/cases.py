@@ -17,7 +17,9 @@ from benchmarks.speed.processes import Process, peer, proxy, wait_for
 from outbox.database import Database
 from outbox.edits import Edits
 from outbox.entry import Request
-from proxy.delivery.submission import Parcel, Submission
+from proxy.duckbrain.parsed import ParsedWrite
+from proxy.engine.interface import WriteOptions
+from proxy.engine.repeats import draft_of
 from proxy.testing import Brain
 
 _OPEN = ("pending", "unknown", "posted")
@@ -202,7 +204,7 @@ def _with_backlog(bench: Bench, entries: int) -> Path:
             request = Request(
                 "/api/memories?namespace=bench", headers, load.body_of(f"/b/{number}", _NARRATION)
             )
-            edits.record(Submission(parcel=Parcel.of(request)).draft(None, at=time.time()), request)
+            edits.record(draft_of(ParsedWrite.of(request), WriteOptions(), None, at=time.time()), request)
 
     database = Database(path := bench.outbox())
     database.commit_one(record)

@@ -12,7 +12,7 @@ import aiohttp
 import orjson
 from aiohttp import web
 
-from proxy.cli.garbage import WHILE_SERVING
+from proxy.cli.output import WHILE_SERVING
 from proxy.testing import StandIn
 
 # Twice the writers, so that a listing holds every write that waits for it.

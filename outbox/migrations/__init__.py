@@ -5,7 +5,7 @@ import sqlite3
 from contextlib import suppress
 from pathlib import Path
 
-from outbox.causes import Code
+from outbox.entry import Code
 from outbox.targets import erase_queries
 
 # How format 1 worded its causes. The first match counts. Each is tied to the start, since what follows

@@ -16,22 +16,17 @@ if sys.argv[1:2] == ["serve"]:
 
 import click
 
+from proxy.cli.actions import ack, backup, discard, pause, prune, resume, retry
 from proxy.cli.demo import demo
-from proxy.cli.doctor import doctor
 from proxy.cli.entries import export, list_entries, show
-from proxy.cli.init import init
 from proxy.cli.mcp import mcp
-from proxy.cli.mend import ack, discard, retry
 from proxy.cli.output import CannotTell
-from proxy.cli.page import page
-from proxy.cli.reconcile import check, reconcile
-from proxy.cli.record import record
+from proxy.cli.reconcile import check, init, reconcile, record
 from proxy.cli.recover import recover, verify
 from proxy.cli.serve import serve
-from proxy.cli.status import status
-from proxy.cli.upkeep import backup, pause, prune, resume
-from proxy.health.words import printable
+from proxy.cli.status import doctor, page, status
 from proxy.streams import make_standard_streams_wait
+from proxy.text import printable
 
 
 @click.group(commands=[list_entries, show, export, retry, discard, ack, pause, resume, prune, backup])

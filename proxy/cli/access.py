@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import click
 
 from outbox.entry import Headers
+from proxy import inputs
 from proxy.cli import values
 from proxy.cli.config import ENV_PREFIX, F, all_of, setting, with_outbox
-from proxy.delivery.policy import Policy
 from proxy.duckbrain.address import Address
-from proxy.operating import inputs
+from proxy.engine.interface import Policy
 from proxy.server.settings import Settings
 
 _DEFAULTS = Settings(Path())
@@ -129,7 +129,7 @@ def access_from(options: dict[str, Any]) -> Access:
 
 def operator_credential(key_file: Path | None) -> Headers:
     """The key in `key_file`, or else in DUCKBRAIN_API_KEY, as a header. No message repeats it."""
-    from proxy.duckbrain.jsonl import as_utf8
+    from proxy.duckbrain.files import as_utf8
 
     if key_file is None:
         key, where = os.environ.get("DUCKBRAIN_API_KEY", "").strip(), "DUCKBRAIN_API_KEY"

@@ -13,8 +13,7 @@ from proxy.cli import values
 from proxy.cli.access import api_key_file_option, operator_credential
 from proxy.cli.config import CONFIG, PROJECTS, F, Setting, all_of, setting
 from proxy.cli.projects import store_option
-from proxy.health.serving import Invocation
-from proxy.notify.settings import Notify
+from proxy.health.findings import Invocation, Notify
 from proxy.recovery.settings import Checking
 
 _SCHEME = r"[A-Za-z][A-Za-z0-9+.-]{0,19}://"
@@ -94,7 +93,7 @@ def with_alerting(command: F) -> F:
 
 
 def checked_urls(urls: tuple[str, ...]) -> tuple[str, ...]:
-    from proxy.notify.targets import targets_of
+    from proxy.health.notify import targets_of
 
     try:
         targets_of(urls)

@@ -2,22 +2,83 @@
 
 import base64
 import time
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial, wraps
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import click
 
 from outbox.clock import Clock
-from outbox.entry import Entry, Event, Request
-from outbox.listing import Filter
+from outbox.entry import Entry, Event, Request, State, states_named
+from outbox.queries import Filter
 from outbox.records import Records
 from proxy.cli import values
-from proxy.cli.config import with_outbox
+from proxy.cli.config import all_of, with_outbox
 from proxy.cli.output import Failure, as_json_text, describe, inspecting, json_option, table
-from proxy.cli.selection import namespace_option, with_filter
-from proxy.health.words import body_text, duration, printable, timestamp
+from proxy.text import body_text, duration, printable, timestamp
+
+# The filters that `outbox list`, `export`, `retry`, `discard` and `ack` share.
+
+namespace_option = click.option("-n", "--namespace", type=values.TEXT, help="Only this namespace.")
+
+_options = all_of(
+    [
+        click.option(
+            "--state",
+            "states",
+            type=click.Choice(["open", *map(str, State)], case_sensitive=False),
+            multiple=True,
+            help="Only this state; open is pending, unknown and posted. Repeatable.",
+        ),
+        namespace_option,
+        click.option("--prefix", "--key-prefix", type=values.TEXT, help="Only keys that start with this."),
+        click.option(
+            "--older-than", type=values.DURATION, help="Only entries recorded longer ago than this."
+        ),
+        click.option(
+            "--since", "--newer-than", type=values.DURATION, help="Only entries recorded within this time."
+        ),
+        click.option(
+            "--named-by",
+            "finding",
+            type=values.FINDING,
+            help="Only the entries of this finding, by its id in `status --json`.",
+        ),
+    ]
+)
+
+
+def with_filter(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the filters, and hands them to the command as `wanted`."""
+
+    @wraps(command)
+    def filtered(
+        *,
+        states: tuple[str, ...],
+        namespace: str | None,
+        prefix: str | None,
+        older_than: float | None,
+        since: float | None,
+        finding: tuple[str, ...] | None,
+        **others: Any,
+    ) -> None:
+        now = time.time()
+        wanted = Filter(
+            states_named(states),
+            namespace,
+            prefix,
+            created_before=now - older_than if older_than else None,
+            created_after=now - since if since else None,
+            finding=finding,
+        )
+        command(wanted=wanted, **others)
+
+    return _options(filtered)
+
+
+# `outbox list`, `show` and `export`.
 
 _TABLE_ROWS = 50
 _OTHERS_NAMED = 10
@@ -105,8 +166,8 @@ def show(*, name: str, namespace: str | None, outbox: Path, as_json: bool) -> No
         earlier = {"earlier": [other.id for other in others], "has_more_earlier": has_more}
         click.echo(as_json_text(_in_full(entry, request, history) | record | earlier))
         return
-    from proxy.duckbrain.dialects import dialect_of
-    from proxy.operating.content import readable_json
+    from proxy.duckbrain.content import readable_json
+    from proxy.duckbrain.parsed import dialect_of
 
     method = dialect_of(request.target, entry.operation).method
     facts = describe(entry) | record | {"request": f"{method} {request.target}"}

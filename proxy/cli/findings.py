@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 import click
 
 from proxy.cli.output import table
-from proxy.health.words import counted, printable
 from proxy.reconcile.census import WORST_FIRST
 from proxy.reconcile.report import Report, spans
+from proxy.text import counted, printable
 
 _MOST_ROWS = 20
 _STRIP_WIDTH = 50

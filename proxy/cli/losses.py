@@ -6,13 +6,13 @@ from typing import Any
 
 from outbox.records import Expected
 from proxy.cli.output import table
-from proxy.health.records import name_of
-from proxy.health.words import counted, printable
-from proxy.recovery import judge, plan
+from proxy.health.diagnosis import name_of
+from proxy.recovery import judge, run
 from proxy.recovery.judge import Fate
 from proxy.recovery.report import SECTIONS, describe, findings, summary
 from proxy.recovery.run import Outcome
 from proxy.recovery.survey import Finding, Remedy, Survey
+from proxy.text import counted, printable
 
 _TITLES = {
     Fate.LOST: "Lost",
@@ -136,11 +136,11 @@ class _Advice:
         if altered := sum(each.fate is Fate.LOST and not each.record.is_exact for each in amiss):
             yield f"{counted(altered, 'lost record')} came from a listing, in which August alters attributes."
         for name in dict.fromkeys(
-            each.record.namespace for each in amiss if each.obstacle == plan.NEEDS_NAMING
+            each.record.namespace for each in amiss if each.obstacle == run.NEEDS_NAMING
         ):
             command = self._command("-n", name, "--apply")
             yield f"The namespace {name} no longer exists. If nobody deleted it on purpose, run {command}."
-        if any(each.obstacle in (plan.NEEDS_STORE, plan.NEEDS_DELETE, plan.NEEDS_EITHER) for each in amiss):
+        if any(each.obstacle in (run.NEEDS_STORE, run.NEEDS_DELETE, run.NEEDS_EITHER) for each in amiss):
             command = self._command(*self._narrowing, "--apply", "--store", "DIR")
             yield f"The rest needs DuckBrain's folder. As a user who may write to it, run {command}."
         for survey in (each for each in self._surveys if each.uncopied_lost):

@@ -63,17 +63,16 @@ def mcp(ctx: click.Context, /, **options: Any) -> None:
     import asyncio
     from contextlib import aclosing
 
-    from proxy.bridge import stdio
-    from proxy.bridge.relay import Relay
-    from proxy.bridge.route import Route
-    from proxy.bridge.session import Session
+    from proxy.mcp import session
+    from proxy.mcp.relay import Relay, Route
+    from proxy.mcp.session import Session
 
     route = Route(options["api"], options["outbox"], credential, options["upstream_host"], outbox_secret())
 
     async def serve() -> None:
-        with stdio.outgoing() as send:
+        with session.outgoing() as send:
             async with aclosing(Relay(route, on_direct=_configure_logs)) as relay:
-                lines = stdio.incoming(_LONGEST_LINE)
+                lines = session.incoming(_LONGEST_LINE)
                 await Session(relay, send, options["namespace"]).run(lines)
 
     asyncio.run(serve())

@@ -12,7 +12,7 @@ from outbox.entry import Headers
 from proxy.cli import values
 from proxy.cli.access import operator_credential
 from proxy.cli.config import PROJECTS, F, all_of, setting
-from proxy.reconcile.owners import KeysShared
+from proxy.reconcile.keys import KeysShared
 from proxy.reconcile.project import BOARD, Project, as_fleet, ledger_of
 
 Tables = dict[str, dict[str, Any]]

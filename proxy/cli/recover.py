@@ -15,12 +15,11 @@ from proxy.cli import values
 from proxy.cli.access import access_from, operator_credential, with_access
 from proxy.cli.alerting import no_copy_option
 from proxy.cli.config import CONFIG, all_of
-from proxy.cli.garbage import collect_every
-from proxy.cli.output import EXIT_STATUS, as_json_text, editing, inspecting, json_option
+from proxy.cli.output import EXIT_STATUS, as_json_text, collect_every, editing, inspecting, json_option
 from proxy.cli.projects import settings_of, store_option
 from proxy.duckbrain.address import parse_address
-from proxy.health.records import COPIES, name_of
-from proxy.health.words import counted
+from proxy.health.diagnosis import COPIES, name_of
+from proxy.text import counted
 
 _shared = all_of(
     [
@@ -91,7 +90,7 @@ def _write_off(ctx: click.Context, named: list[Expected]) -> None:
         raise click.UsageError(
             "say which records to write off: their ids, or -n for all that are amiss there"
         )
-    from proxy.operating import actions
+    from proxy.engine import actions
 
     with editing(ctx.params["outbox"]) as database:
         done = actions.write_off(database, named or Records(database.edits).amiss(namespace))
@@ -124,10 +123,9 @@ def _check(
     import asyncio
 
     from proxy.cli.losses import render
-    from proxy.cli.progress import progress_line
-    from proxy.cli.recovering import recovering
-    from proxy.cli.session import silence_logs
-    from proxy.delivery.failures import NoVerdict, or_no_verdict
+    from proxy.cli.output import progress_line
+    from proxy.cli.session import recovering, silence_logs
+    from proxy.duckbrain.failures import NoVerdict, or_no_verdict
     from proxy.recovery.report import make_report, summary
     from proxy.recovery.run import Outcome
     from proxy.recovery.survey import Scope, Survey

@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 import aiohttp
 
-from outbox.entry import Entry
-from outbox.states import State
+from outbox.entry import Entry, State
 from proxy.cli.access import Access
 from proxy.cli.session import connect
-from proxy.delivery.policy import Policy
 from proxy.duckbrain.address import parse_address
+from proxy.engine.interface import Policy
 from proxy.reconcile.project import Filling, Project
 from proxy.reconcile.report import make_report
 from proxy.server.run import Proxy, running

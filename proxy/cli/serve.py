@@ -6,18 +6,103 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
-from outbox.bounds import Bounds
 from outbox.errors import OutboxError
+from outbox.retention import Bounds
 from proxy.cli import values
-from proxy.cli.access import outbox_secret, policy_from, with_delivery
+from proxy.cli.access import operator_credential, outbox_secret, policy_from, with_api, with_delivery
 from proxy.cli.alerting import chosen_checking, chosen_invocation, chosen_notify, with_alerting
-from proxy.cli.config import ARGUMENTS, KEYS, CommandWithArguments, setting, with_outbox
-from proxy.cli.garbage import WHILE_SERVING, collect_every
-from proxy.cli.output import Failure
-from proxy.cli.watches import chosen_watches, with_watch
-from proxy.health.serving import Invocation
+from proxy.cli.config import (
+    ARGUMENTS,
+    KEYS,
+    PROJECTS,
+    CommandWithArguments,
+    F,
+    all_of,
+    setting,
+    with_outbox,
+    without_flags,
+)
+from proxy.cli.output import WHILE_SERVING, Failure, collect_every
+from proxy.cli.projects import fleet_from, project_from, with_keys, with_ledger
+from proxy.health.findings import Invocation
+from proxy.reconcile.project import WRONG_KEY, Project, Watch
 from proxy.server.settings import BadSettings, Settings, Source
+
+# What `serve` watches: each `[[project]]`, set up as `check` would set it up.
+
+OPTIONS = ("interval", "grace", "backfill", "max_writes", "wrong_key")
+
+_WATCH_DEFAULTS = Watch(Project(""))
+
+
+def with_watch(command: F) -> F:
+    options = [
+        setting(
+            "--interval",
+            type=values.DURATION_OR_ZERO,
+            default=f"{_WATCH_DEFAULTS.interval / 60:g}m",
+            per_project=True,
+            help="The pause between two rounds of a [[project]]'s watch. 0 turns it off.",
+        ),
+        setting(
+            "--grace",
+            type=values.DURATION,
+            default=f"{_WATCH_DEFAULTS.grace / 60:g}m",
+            per_project=True,
+            help="How long a gap lasts before it is overdue.",
+        ),
+        setting("--backfill", is_flag=True, per_project=True, help="Fill overdue gaps."),
+        setting(
+            "--max-writes",
+            type=values.LIMIT,
+            default=_WATCH_DEFAULTS.max_writes,
+            per_project=True,
+            help="The most backfills in one round.",
+        ),
+        setting(
+            "--wrong-key",
+            type=click.Choice(WRONG_KEY),
+            default=_WATCH_DEFAULTS.wrong_key,
+            per_project=True,
+            help="What to do about a narration under a key that does not count.",
+        ),
+    ]
+    return all_of(options)(command)
+
+
+def chosen_watches(ctx: click.Context) -> tuple[Watch, ...]:
+    tables: dict[str, dict[str, Any]] = ctx.meta.get(PROJECTS, {})
+    own = {name: ctx.params[name] for name in OPTIONS}
+    flags = {name: own[name] for name in own if ctx.get_parameter_source(name) is ParameterSource.COMMANDLINE}
+    if not tables:
+        if ctx.params.get("restore"):  # it bounds that too
+            flags.pop("max_writes", None)
+        if flags:
+            flag = next(iter(flags)).replace("_", "-")
+            raise click.UsageError(f"--{flag} needs a --config file with [[project]] tables")
+        return ()
+    shared = without_flags(ctx, with_keys, with_ledger, with_api)
+    if key_file := ctx.params.get("api_key_file"):  # the flag of `serve`, which yields to a project's own
+        shared["api_key_file"] = key_file
+    settings = {name: shared | own | table | flags for name, table in tables.items()}
+    # Only the table can name the ledger. One that was guessed could fill the namespace with foreign ticks.
+    projects = [
+        project_from(table["namespace"], settings[name], name)._replace(events=table.get("events"))
+        for name, table in tables.items()
+    ]
+    # One that is not watched still owns its keys.
+    watched = (each for each in fleet_from(projects) if settings[each.name]["interval"])
+    return tuple(_watch(project, settings[project.name]) for project in watched)
+
+
+def _watch(project: Project, settings: dict[str, Any]) -> Watch:
+    credential = operator_credential(settings["api_key_file"])
+    return Watch(project, credential, **{name: settings[name] for name in OPTIONS})
+
+
+# `serve`.
 
 _DEFAULTS = Settings(Path())
 

@@ -2,34 +2,39 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Sequence
-from contextlib import aclosing, asynccontextmanager, suppress
-from functools import partial
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from functools import cache, partial
 from itertools import chain, groupby
 from operator import itemgetter
 from pathlib import Path
 
 import structlog
 
-from outbox.entry import Entry, Headers
-from outbox.errors import OutboxError
-from outbox.narrations import Narrations
+from outbox.entry import Code, Entry, Headers
+from outbox.errors import OutboxError, explained, unusable
+from outbox.locks import has_server
+from outbox.queries import Queries
 from outbox.reader import read_only
-from outbox.records import Records
-from outbox.store import open_outbox
+from outbox.records import Narrations, Records
+from outbox.store import Outbox, open_outbox
 from proxy.cli.access import Access, outbox_secret
-from proxy.delivery.errands import Errand, ThroughOutbox, Writer
-from proxy.delivery.failures import NoVerdict, or_no_verdict
-from proxy.delivery.handover import Handover
-from proxy.delivery.remote import Api, ThroughProxy
+from proxy.duckbrain.address import is_same_server, parse_address
+from proxy.duckbrain.binding import outbox_identity
 from proxy.duckbrain.client import Client
+from proxy.duckbrain.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.reads import Reads
+from proxy.duckbrain.replies import NoReply, TooLarge
+from proxy.engine.engine import Engine, Role, open_engine
+from proxy.engine.upstream import Api
+from proxy.reconcile.backfill import UnlessNarrated
 from proxy.reconcile.evidence import LocalOutbox, Progress, Survey, unfinished_entries
 from proxy.reconcile.project import Filling, Project
-from proxy.reconcile.rivals import UnlessNarrated
 from proxy.reconcile.run import Run, reconcile
+from proxy.reconcile.writers import Errand, LocalWriter, RemoteWriter, Writer
 from proxy.recovery.check import Checker, Source
-from proxy.recovery.stores import Stores
+from proxy.recovery.evidence import Stores
+from proxy.recovery.run import Recovery, Repairer, Rewriter
 from proxy.recovery.survey import Scope
 
 _POLL = 0.05
@@ -39,19 +44,21 @@ _STATUS_BYTES = 2**24
 class Session:
     """Made by `connect`. Nothing is written, and no outbox is made, until a writer is used."""
 
-    def __init__(self, access: Access, api: Api, *, is_proxy: bool, handover: Handover) -> None:
+    def __init__(
+        self, access: Access, api: Api, *, is_proxy: bool, engine: Callable[[], Awaitable[Engine]]
+    ) -> None:
         self.api = api
         self._access = access
         self.is_proxy = is_proxy
-        self._handover = handover
+        self._engine = engine
         # The proxy's outbox is bound to the DuckBrain behind it, whose address is not known here.
         self._outbox = LocalOutbox(access.outbox, None if is_proxy else access.api)
 
     @property
     def writer(self) -> Writer:
         access = self._access
-        local = ThroughOutbox(self._handover, access.policy, access.retries, access.wait, self.api.credential)
-        writer = ThroughProxy(self.api, local) if self.is_proxy else local
+        local = LocalWriter(self._engine, access.retries, access.wait, self.api.credential)
+        writer = RemoteWriter(self.api, local) if self.is_proxy else local
         outbox = None if self.is_proxy and not os.path.exists(access.outbox) else access.outbox  # noqa: PTH110
         return UnlessNarrated(writer, self.reads, self.unfinished, outbox, access.wait)
 
@@ -99,7 +106,7 @@ class Session:
         with suppress(OutboxError, TimeoutError):
             async with asyncio.timeout(self._access.wait):
                 while not self.is_proxy and await asyncio.to_thread(self._outbox.ask, any_open, False):
-                    await self._handover.ready()
+                    await (await self._engine()).refresh()
                     await asyncio.sleep(_POLL)
 
     async def reconcile(
@@ -138,6 +145,32 @@ class Session:
 
 
 @asynccontextmanager
+async def _engine_on_demand(
+    access: Access, *, is_proxy: bool
+) -> AsyncIterator[Callable[[], Awaitable[Engine]]]:
+    """The outbox is opened, or made, only when the first write needs it."""
+    opened, opening = list[Engine](), asyncio.Lock()
+
+    async def engine() -> Engine:
+        async with opening:
+            if not opened:
+                opener = open_engine(
+                    access.outbox,
+                    None if is_proxy else access.api,
+                    role=Role.FOLLOWER if is_proxy else Role.STANDBY,
+                    policy=access.policy,
+                    upstream_host=access.upstream_host,
+                    secret=secret,
+                )
+                opened.append(await stack.enter_async_context(opener))
+        return opened[0]
+
+    secret = outbox_secret()
+    async with AsyncExitStack() as stack:
+        yield engine
+
+
+@asynccontextmanager
 async def connect(access: Access, credential: Headers) -> AsyncIterator[Session]:
     """Raises `NoVerdict` if nothing answers at `--api`: it is then not even known what should."""
     timeout = access.policy.upstream_timeout
@@ -145,11 +178,8 @@ async def connect(access: Access, credential: Headers) -> AsyncIterator[Session]
         api = Api(client, credential, patience=timeout)
         with or_no_verdict():
             is_proxy = await api.is_proxy()
-        handover = Handover(
-            access.outbox, None if is_proxy else client, access.policy, secret=outbox_secret()
-        )
-        async with aclosing(handover):
-            yield Session(access, api, is_proxy=is_proxy, handover=handover)
+        async with _engine_on_demand(access, is_proxy=is_proxy) as engine:
+            yield Session(access, api, is_proxy=is_proxy, engine=engine)
 
 
 async def reconcile_fleet(
@@ -198,3 +228,65 @@ async def reconcile_fleet(
 def silence_logs() -> None:
     """The report says what happened, and a log line would break its JSON."""
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
+
+
+# Connects a command to the outbox and to DuckBrain for a recovery. Slow to import.
+
+
+@asynccontextmanager
+async def recovering(
+    access: Access,
+    settings_of: Callable[[str], tuple[Headers, Path | None]],
+    progress: Callable[[str], None],
+    *,
+    repairs: bool,
+) -> AsyncIterator[Recovery]:
+    """`settings_of` gives a namespace's key and store. Raises what `or_no_verdict` takes."""
+    timeout = access.policy.upstream_timeout
+    async with (
+        open_outbox(access.outbox, seals=False) as outbox,
+        aclosing(Client(access.api, timeout=timeout, host=access.upstream_host)) as client,
+    ):
+        api_for = cache(lambda credential: Api(client, credential, patience=timeout))
+        upstream = await outbox.read(partial(Queries.setting, name="upstream"))
+        is_proxy = not (upstream and is_same_server(upstream, str(access.api)))
+        if is_proxy:
+            await _check_proxy(outbox, api_for(()), upstream)
+
+        def source_of(namespace: str) -> Source:
+            credential, store = settings_of(namespace)
+            return Source(api_for(credential).get, credential, store)
+
+        def rewriter_of(namespace: str) -> Rewriter:
+            credential, _ = settings_of(namespace)
+            return Rewriter(engine, access.retries, access.wait, credential)
+
+        async def is_silent() -> bool:
+            async with aclosing(Client(parse_address(upstream), timeout=timeout)) as direct:
+                return await _is_silent(direct) and await _is_silent(client)
+
+        async with _engine_on_demand(access, is_proxy=is_proxy) as engine:
+            repairer = Repairer(outbox, is_silent, progress) if repairs else None
+            yield Recovery(Checker(outbox, source_of, progress=progress), rewriter_of, repairer)
+
+
+async def _check_proxy(outbox: Outbox, api: Api, upstream: str | None) -> None:
+    """Another DuckBrain would show every record as lost, and with --apply be given them all."""
+    address, advice = api.client.address, "leave --api out, or give --outbox another path"
+    if not await api.is_proxy():
+        raise OutboxError(f"the outbox {outbox.path} belongs to {upstream}, not to {address}; {advice}")
+    if (await api.get("/_proxy/outbox", 2**16)).text("id") != await outbox.read(outbox_identity):
+        raise OutboxError(f"the proxy at {address} does not serve the outbox {outbox.path}; {advice}")
+    with explained(outbox.path):
+        if not has_server(outbox.path):
+            raise unusable(outbox.path, f"it is only a copy of the one that {address} serves")
+
+
+async def _is_silent(client: Client) -> bool:
+    """Whether nothing takes a connection at DuckBrain's address, asked directly or through the proxy."""
+    with suppress(TooLarge):
+        try:
+            return (await client.request("GET", "/health")).text("code") == "UPSTREAM_UNAVAILABLE"
+        except NoReply as error:
+            return error.code == Code.UNREACHABLE
+    return False

@@ -10,11 +10,9 @@ from typing import Any
 import click
 
 from proxy.duckbrain.address import is_host, parse_address
-from proxy.duckbrain.body import Refusal
-from proxy.duckbrain.write import checked_namespace
-from proxy.operating.inputs import duration, finding, quantity
-from proxy.reconcile.keys import parse_accepted, parse_prefix, parse_template, parse_ticks
-from proxy.reconcile.runids import is_run_id
+from proxy.duckbrain.write import Refusal, checked_namespace
+from proxy.inputs import duration, finding, quantity
+from proxy.reconcile.keys import is_run_id, parse_accepted, parse_prefix, parse_template, parse_ticks
 from proxy.server.settings import Endpoint
 
 _BYTES = {"": 1, "b": 1} | {

@@ -12,17 +12,18 @@ from typing import Any
 from urllib.parse import unquote
 
 from proxy.duckbrain import remember, rpc
-from proxy.duckbrain.body import Refusal, decode, inflate
-from proxy.duckbrain.records import Record
-from proxy.duckbrain.replies import Meaning, Reply, Ruling, ruling_on_post
+from proxy.duckbrain.replies import Meaning, Record, Reply, Ruling, ruling_on_post
 from proxy.duckbrain.write import (
     FALSY,
+    Refusal,
     Sending,
     Write,
     check_attributes,
     checked_namespace,
+    decode,
     fields_in,
     header,
+    inflate,
     invalid,
     load_json,
     namespaces_of,

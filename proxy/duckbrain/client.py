@@ -11,7 +11,7 @@ import aiohttp
 from yarl import URL
 
 from proxy.duckbrain.address import Address
-from proxy.duckbrain.replies import Reply
+from proxy.duckbrain.replies import NoReply, Reply, TooLarge
 
 HeaderPairs = Iterable[tuple[str, str]]
 
@@ -19,20 +19,6 @@ HeaderPairs = Iterable[tuple[str, str]]
 _KEEP_ALIVE = 2.0
 _CONNECT_TIMEOUT = 5.0
 LONGEST_HEAD = 32 * 1024  # twice what Node takes, so that the proxy is never the narrower of the two
-
-
-class NoReply(Exception):
-    """No complete reply came. Unless `sent` is false, DuckBrain may have acted on the request."""
-
-    def __init__(self, cause: str, *, sent: bool, code: str = "no_reply") -> None:
-        super().__init__(cause)
-        # One of the outbox's cause codes.
-        self.code = code
-        self.sent = sent
-
-
-class TooLarge(Exception):
-    """The reply is over the bound that was set for it."""
 
 
 class Client:

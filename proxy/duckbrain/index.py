@@ -14,11 +14,10 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+from proxy.duckbrain import damage
 from proxy.duckbrain.damage import MANIFEST, partitions
-from proxy.duckbrain.jsonl import Flaw, Row, objects
-from proxy.duckbrain.parquet import compacted
-from proxy.duckbrain.records import Record, time_of
-from proxy.duckbrain.store import StoreError, data_files
+from proxy.duckbrain.files import Flaw, Row, StoreError, compacted, data_files, objects
+from proxy.duckbrain.replies import Record, time_of
 from proxy.duckbrain.write import well_formed
 
 _BLOCK = 2**15
@@ -153,3 +152,43 @@ def blocks(folder: Path, name: str) -> Iterator[tuple[list[tuple[bytes, Row, boo
             damaged = {flaw.line for flaw in flaws}
             damaged.update(one for one, other in pairwise(numbers) if one == other)
             yield [(raw, row, number not in damaged) for number, raw, row in found], bool(damaged)
+
+
+# Finds the records that were deleted of late. No route shows a tombstone, but the store does. Blocking.
+
+# File times are coarse, and the clock that sets them can be stepped.
+_SLACK = 3600.0
+
+
+def deleted_under(folder: Path, key: str, *, seconds: float) -> list[Record]:
+    """The key's deleted records, at least those stored in the last `seconds`. Raises `OSError`."""
+    names = _changed(folder, seconds + _SLACK)
+    # By id, since a tombstone in another month's folder has neither the key nor the text.
+    tombstones = (
+        row for row in _recent_rows(folder, names, b"tombstone") if row.get("action") == "tombstone"
+    )
+    deleted_at = {str(row.get("id")): time_of(row.get("timestamp")) or 0 for row in tombstones}
+    return [
+        Record(str(row["id"]), key, row | {"content": row.get("embedding_text")})
+        for row in (_recent_rows(folder, names, b"") if deleted_at else ())
+        if row.get("key") == key
+        and row.get("action") != "tombstone"
+        and (time_of(row.get("timestamp")) or 0) <= deleted_at.get(str(row.get("id")), -1)
+    ]
+
+
+def _changed(folder: Path, seconds: float) -> list[str]:
+    """Counted back from the latest change, so that no other clock than the files' own is involved."""
+    times = {}
+    for name in data_files(folder):
+        with suppress(FileNotFoundError):
+            times[name] = os.stat(f"{folder}/{name}").st_mtime  # noqa: PTH116
+    earliest = max(times.values(), default=0) - seconds
+    return [name for name, at in times.items() if at >= earliest and name.endswith(".jsonl")]
+
+
+def _recent_rows(folder: Path, names: list[str], having: bytes) -> Iterator[Row]:
+    for name in names:
+        for _, _, line in damage.lines(folder, name):
+            if having in line and isinstance(row := damage.parse(line), dict):
+                yield row

@@ -1,77 +1,107 @@
-"""A record in its three shapes: as DuckBrain serves it, as a line of its files, and as a POST. No I/O."""
+"""Makes the lines of DuckBrain's files for a record that the outbox holds.
+
+A record that has its entry is not stored a second time. Its line is made from the request, from DuckBrain's
+answer, which names the author, and from the timestamp that the read-back served.
+"""
 
 import json
-from datetime import UTC, datetime
-from functools import lru_cache
+from contextlib import suppress
 from typing import Any
 
-import orjson
+from outbox.entry import Entry, Operation
+from outbox.records import Body, Expected, Records
+from proxy.duckbrain import changes, rpc
+from proxy.duckbrain.binding import IS_NOVEMBER
+from proxy.duckbrain.files import VALIDITY, Row, as_line, loads, row_of, tombstone_of
+from proxy.duckbrain.parsed import ParsedWrite
+from proxy.duckbrain.remember import as_stored
+from proxy.duckbrain.replies import time_of
+from proxy.duckbrain.write import Refusal
 
-from proxy.duckbrain.jsonl import Row
-from proxy.duckbrain.records import time_of
-from proxy.duckbrain.write import DOMAINS
-
-VALIDITY = ("valid_from", "valid_until")
-# What November calls a writer that it does not know.
-_NOBODY = "anonymous@duckbrain.local"
-
-
-def timestamp(at: float) -> str:
-    return datetime.fromtimestamp(at, UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
+_REASONS = {Operation.REMOVE: "Deleted via API", Operation.REPLACE: "Updated via API"}
 
 
-def row_of(served: dict[str, Any], at: float | None = None) -> Row:
-    """The line of a record that is served like this. `at` is its time, if `served` has not the stored one."""
-    row = {
-        "id": served["id"],
-        "key": served["key"],
-        "domain": served.get("domain"),
-        "timestamp": served.get("timestamp") if at is None else timestamp(at),
-        "author": served.get("author") or _NOBODY,
-        "action": "add",
-        "embedding_text": served.get("content"),
-        "attributes": served.get("attributes") or {},
+def record_row(records: Records, record: Expected, body: Body) -> Row | None:
+    """None if its text has been pruned, or was never known."""
+    if line := best_line(record, body):
+        return rpc.as_object(loads(line))
+    if record.entry_id is None:
+        return None
+    answer = _parsed(body.answer)
+    answer["id"], answer["key"] = record.memory_id, record.key
+    # REST's answer repeats the write as JavaScript has read it.
+    if "content" in answer and "domain" in answer and "attributes" in answer:
+        return row_of(answer, record.stored_at)
+    with suppress(Refusal):  # an earlier release may have let a request pass that this one can't read
+        return _from_request(records, record, answer)
+    return None
+
+
+def best_line(record: Expected, body: Body) -> bytes | None:
+    """Its kept line, unless that was copied over HTTP and an entry has adopted the record since."""
+    return body.line if record.is_exact or record.entry_id is None else None
+
+
+def line_of(records: Records, record: Expected, body: Body) -> bytes | None:
+    if line := best_line(record, body):
+        return line
+    row = record_row(records, record, body)
+    return as_line(row) if row else None
+
+
+def tombstone_row(records: Records, record: Expected, body: Body, *, row: Row, after: float) -> Row:
+    """As DuckBrain wrote it, as far as that is known. `row` is the record, and `after` its time."""
+    kept = rpc.as_object(loads(body.tombstone)) if body.tombstone else {}
+    if kept.get("key") == record.key and (time_of(kept.get("timestamp")) or 0) > after:
+        return kept
+    reason = rpc.as_object(kept.get("attributes")).get("tombstone_reason")
+    if remover := records.remover(record):
+        write = ParsedWrite.stored(records, remover).write
+        row = row | {"attributes": (write.original or {}).get("attributes") or {}}
+        is_forget = _is_call(records, remover)
+        reason = _arguments(write.text).get("reason") if is_forget else _REASONS[remover.operation]
+    return tombstone_of(row, at=max(record.deleted_at or 0, after + 0.002), reason=reason)
+
+
+def _from_request(records: Records, record: Expected, answer: dict[str, Any]) -> Row | None:
+    if (entry := records.entry(record.entry_id or 0)) is None:
+        return None
+    write = ParsedWrite.stored(records, entry).write
+    is_call = _is_call(records, entry)
+    if write.original:
+        sent = _as_stored(changes.as_post(write, entry.namespace)[2].decode())
+    else:
+        sent = _arguments(write.text) if is_call else _as_stored(write.text)
+    if is_call:
+        answer = rpc.tool_output(answer)
+    served = {
+        "id": record.memory_id,
+        "key": record.key,
+        "domain": write.domain,
+        "content": write.content,
+        "author": answer.get("author"),
+        "attributes": rpc.as_object(sent.get("attributes")),
     }
-    for name in VALIDITY:
-        if served.get(name):
-            row[name] = served[name]
+    row = row_of(served, record.stored_at)
+    if records.setting(IS_NOVEMBER):  # August drops these
+        row |= {name: sent[name] for name in ("content", *VALIDITY) if sent.get(name)}
     return row
 
 
-def tombstone_of(row: Row, *, at: float, reason: object = None) -> Row:
-    """It keeps the record's key and domain, since a filtered read would otherwise not see it."""
-    attributes = row.get("attributes") or {}
-    if reason and isinstance(attributes, dict):
-        attributes = attributes | {"tombstone_reason": reason}
-    return row | {"timestamp": timestamp(at), "action": "tombstone", "attributes": attributes}
+def _is_call(records: Records, entry: Entry) -> bool:
+    return rpc.is_mcp("POST", records.request(entry.id).target.partition("?")[0])
 
 
-def as_line(row: Row) -> bytes:
+def _arguments(call: str) -> dict[str, Any]:
+    return rpc.as_object(rpc.as_object(_as_stored(call).get("params")).get("arguments"))
+
+
+def _as_stored(text: str) -> dict[str, Any]:
+    return rpc.as_object(json.loads(text, parse_int=as_stored, parse_float=as_stored))
+
+
+def _parsed(text: bytes | None) -> dict[str, Any]:
     try:
-        return orjson.dumps(row)
-    except TypeError:  # an integer of over 64 bits, or deep nesting
-        return json.dumps(row, separators=(",", ":")).encode()
-
-
-def partition_of(domain: object, at: float) -> str:
-    """The folder for a record of this time."""
-    return f"{domain if domain in DOMAINS else 'raw_note'}/{_month_of(at // 86400)}"
-
-
-@lru_cache(maxsize=64)
-def _month_of(day: float) -> str:
-    return timestamp(day * 86400)[:7]
-
-
-def has_expired(fields: dict[str, Any], *, at: float) -> bool:
-    """Whether November will never again give it as its key's value."""
-    return "valid_until" in fields and (time_of(fields["valid_until"]) or at + 1) <= at
-
-
-def as_post(row: Row) -> bytes | None:
-    """The body of the POST that stores the same again. None for a record without text, which REST refuses."""
-    content = row.get("content") or row.get("embedding_text")
-    if not (content and isinstance(content, str)):
-        return None
-    fields = {"key": row["key"], "domain": row.get("domain"), "content": content}
-    return as_line(fields | {name: row[name] for name in ("attributes", *VALIDITY) if row.get(name)})
+        return rpc.as_object(loads(text)) if text else {}
+    except ValueError:
+        return {}

@@ -8,15 +8,15 @@ import asyncio
 import os
 import re
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 
-from proxy.duckbrain.client import TooLarge
-from proxy.duckbrain.listing import USUAL_LIMITS, parse_listing
-from proxy.duckbrain.records import Record, parse_record
-from proxy.duckbrain.replies import Reply
-from proxy.duckbrain.write import well_formed
+from outbox.records import Audit
+from outbox.store import Outbox
+from proxy.duckbrain.replies import USUAL_LIMITS, Record, Reply, TooLarge, parse_listing, parse_record
+from proxy.duckbrain.write import MAX_NESTING, well_formed
 
 # Takes a target and a bound on the reply's bytes.
 Get = Callable[[str, int], Awaitable[Reply]]
@@ -29,11 +29,11 @@ _MIB = 2**20
 _EVERYTHING = 10_000_000
 _LOOK_BYTES = 256 * _MIB
 SAMPLE_ROWS = 1000  # a page of November's
-_GLANCE_ROWS = 100_000
+_BATCH_ROWS = 100_000
 _FEW_ROWS = 16
 # How long an id is searched for page by page. Its caller waits, and most such ids name no record at all.
 _SEARCH_SECONDS = 2.0
-_GLANCE_BYTES = 64 * _MIB
+_BATCH_BYTES = 64 * _MIB
 # DuckBrain's months are those of its own time zone.
 _ZONES = (*range(-12, 15), -9.5, -3.5, -2.5, 3.5, 4.5, 5.5, 5.75, 6.5, 8.75, 9.5, 10.5, 12.75, 13.75)
 # What a tombstone has for a key when its record lies in another month's folder.
@@ -73,7 +73,7 @@ class Page(NamedTuple):
         return len(times) > 1 and times[-1] < moment and times == sorted(times, reverse=True)
 
 
-class Look(NamedTuple):
+class Lookup(NamedTuple):
     """The live records under exactly one key, from a namespace that was readable or empty."""
 
     records: list[Record]
@@ -129,7 +129,7 @@ class Reads:
         self._require_ok(reply)
         return parse_record(reply.json)
 
-    async def glance(
+    async def batch_read(
         self, prefix: str, *, most_rows: int | None = None, after: float | None = None
     ) -> tuple[list[Record], bool]:
         """One bounded listing, and whether a narrower prefix might show records that it left out.
@@ -137,10 +137,10 @@ class Reads:
         With `after`, a time on DuckBrain's clock, November scans once and lists only what is newer. August
         ignores it. There is no `domain=`, which could confirm a write in a namespace that nobody can read.
         """
-        limit = min(most_rows or _GLANCE_ROWS, _GLANCE_ROWS)
+        limit = min(most_rows or _BATCH_ROWS, _BATCH_ROWS)
         since = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(after)) if after else ""
         try:
-            page = await self._page(_GLANCE_BYTES, prefix=prefix, limit=limit, after=since)
+            page = await self._page(_BATCH_BYTES, prefix=prefix, limit=limit, after=since)
         except TooLarge:
             return [], True
         return page.records, bool(page.has_more) and page.rows >= limit
@@ -150,11 +150,11 @@ class Reads:
         return await self._page(max_bytes, limit=rows or SAMPLE_ROWS)
 
     async def find(self, memory_id: str, key: str | None = None) -> Record | None:
-        """The live record with this id. `key` is its key, if that is known. Raises as `look` does."""
+        """The live record with this id. `key` is its key, if that is known. Raises as `look_up` does."""
         if (record := await self.by_id(memory_id)) and record.id.lower() == memory_id.lower():
             return record
         # November reads no record by id that has expired or is not valid yet, but does delete it.
-        page = await self._page(_GLANCE_BYTES, limit=SAMPLE_ROWS)
+        page = await self._page(_BATCH_BYTES, limit=SAMPLE_ROWS)
         if not page.rows:
             await self.check_readable()
         loop = asyncio.get_running_loop()
@@ -163,25 +163,25 @@ class Reads:
             if not (page.is_november and page.has_more and page.rows and loop.time() < until):
                 break
             if key:
-                return (await self.look(key, about=memory_id)).with_id(memory_id)
+                return (await self.look_up(key, about=memory_id)).with_id(memory_id)
             offset += page.rows - page.rows // 10  # as in `pages`
-            page = await self._page(_GLANCE_BYTES, limit=SAMPLE_ROWS, offset=offset)
+            page = await self._page(_BATCH_BYTES, limit=SAMPLE_ROWS, offset=offset)
         return record
 
     async def last_records(self) -> tuple[list[str], int] | None:
         """The ids of all records and the number of keys listed, if the namespace serves only a few."""
-        page = await self._page(_GLANCE_BYTES, limit=_FEW_ROWS)
+        page = await self._page(_BATCH_BYTES, limit=_FEW_ROWS)
         if page.has_more is not False:
             return None
         keys = set(await self.keys()) - {_NO_KEY}
         if keys - {record.key for record in page.records}:  # one that is new must not pass for deleted
-            page = await self._page(_GLANCE_BYTES, limit=_FEW_ROWS)
+            page = await self._page(_BATCH_BYTES, limit=_FEW_ROWS)
         is_whole = page.rows and page.has_more is False
         return ([record.id for record in page.records], len(keys)) if is_whole else None
 
-    async def look(
+    async def look_up(
         self, key: str, *, since: float | None = None, after: float | None = None, about: str | None = None
-    ) -> Look:
+    ) -> Lookup:
         """Every record under `key`, or at least those stored after a time: `since` on the proxy's clock, or
         else `after` on DuckBrain's. The newest of those, and the one with the id `about`, are not deleted.
 
@@ -203,7 +203,7 @@ class Reads:
         return look._replace(records=live, is_blank=is_blank)
 
     async def is_deleted(self, listed: Record, date: float) -> bool:
-        """For a record that a listing by prefix has shown at `date`. Raises as `look` does."""
+        """For a record that a listing by prefix has shown at `date`. Raises as `look_up` does."""
         if not is_of_earlier_month(listed.time, date) or await self.by_id(listed.id):
             return False
         if not (listed.fields.get("valid_from") or listed.fields.get("valid_until")):
@@ -223,7 +223,7 @@ class Reads:
             raise ReadFailed("the namespace changed while it was being listed; try again")
         return True
 
-    async def _list_key(self, key: str, since: float | None, after: float | None) -> tuple[Look, bool]:
+    async def _list_key(self, key: str, since: float | None, after: float | None) -> tuple[Lookup, bool]:
         """With whether the listing itself has shown that the query did not fail."""
         found: dict[str, Record] = {}
         skew, date, readable, is_november = 0.0, 0.0, False, False
@@ -235,7 +235,7 @@ class Reads:
             found.update((record.id, record) for record in page.records if record.key == key)
             if (floor := _floor(since, after, skew)) and page.has_more and page.reaches_back_to(floor):
                 break
-        return Look(list(found.values()), skew, date, is_november), readable
+        return Lookup(list(found.values()), skew, date, is_november), readable
 
     async def pages(self, prefix: str) -> AsyncGenerator[Page, None]:
         """A listing to its end. Pages may overlap."""
@@ -262,13 +262,13 @@ class Reads:
 
     async def check_readable(self) -> bool:
         """Whether the namespace serves a record. Raises `Unreadable` unless it does, or has none to serve."""
-        page = await self._page(_GLANCE_BYTES, limit=1)
+        page = await self._page(_BATCH_BYTES, limit=1)
         if not (page.rows or page.reply.lacks_namespace):
             keys = await self.keys(limit=_EVERYTHING if self._emptied else 1)
             if keys and not await self.was_emptied(keys):
                 raise Unreadable(self._unreadable("it lists keys but serves no record"))
             if keys:  # it may have been mended just before the keys were read
-                page = await self._page(_GLANCE_BYTES, limit=1)
+                page = await self._page(_BATCH_BYTES, limit=1)
         return page.rows > 0
 
     async def was_emptied(self, keys: Iterable[str]) -> bool:
@@ -300,7 +300,7 @@ class Reads:
 
     async def namespaces(self) -> Namespaces | None:
         """None if the upstream has no such route, or does not serve it to this credential."""
-        reply = await self._get("/api/namespaces", _GLANCE_BYTES)
+        reply = await self._get("/api/namespaces", _BATCH_BYTES)
         if reply.status in (*_NO_ROUTE, 401, 403) and not reply.refuses_host:
             return None
         self._require_ok(reply)
@@ -332,7 +332,7 @@ class Reads:
         items, has_more = listing
         return Page([record for record in map(parse_record, items) if record], len(items), has_more, reply)
 
-    async def _ask(self, path: str, max_bytes: int = _GLANCE_BYTES, /, **query: str | int) -> Reply:
+    async def _ask(self, path: str, max_bytes: int = _BATCH_BYTES, /, **query: str | int) -> Reply:
         given = {name: value for name, value in query.items() if value}
         return await self._get(
             f"{path}?{urlencode({'namespace': self._namespace, **given}, quote_via=quote)}", max_bytes
@@ -358,3 +358,156 @@ def _parse_failure(error: str) -> str:
     is_surrogate = re.match(r", at byte [^:\n]*: [a-z ]*surrogate", error[named.end() :])
     flaw = "a lone surrogate (half a character)" if is_surrogate else "a torn line"
     return f"it cannot parse {named[1]}; look there for {flaw}"
+
+
+# Everything that DuckBrain serves of one namespace.
+
+
+@dataclass
+class Inventory:
+    exists: bool = True
+    is_november: bool = False
+    # The live records, by key.
+    live: dict[str, list[Record]] = field(default_factory=dict)
+    count: int = 0
+    # Keys that DuckBrain lists and serves no record for.
+    deleted: set[str] = field(default_factory=set)
+    # Why the deleted keys are not known, if DuckBrain has them and would not tell.
+    keys_failure: str | None = None
+
+
+async def take_inventory(reads: Reads, *, progress: Callable[[str], None] = lambda _: None) -> Inventory:
+    """Raises `ReadFailed` unless the listing is complete and the namespace readable or empty."""
+    inventory = Inventory()
+    progress("listing the namespace")
+    # The keys come first, or one that is written between the two reads would pass for deleted.
+    try:
+        keys = await reads.keys()
+    except ReadFailed as error:
+        keys, inventory.keys_failure = [], str(error)
+
+    records: dict[str, Record] = {}
+    async for page in reads.pages(""):
+        inventory.exists = not page.reply.lacks_namespace
+        inventory.is_november = page.is_november
+        records.update({record.id: record for record in page.records})
+        progress(f"listing the namespace: {len(records):,} records")
+    if inventory.exists and not records and (keys or inventory.keys_failure):
+        is_empty = not await reads.check_readable() and await reads.was_emptied(keys)
+        if not is_empty:
+            raise ReadFailed("the namespace changed while it was being listed; try again")
+
+    for record in records.values():
+        inventory.live.setdefault(record.key, []).append(record)
+    inventory.count = len(records)
+    inventory.deleted = {key for key in keys if key not in inventory.live}
+    return inventory
+
+
+# Which attributes a write can carry without making its namespace unreadable. No I/O.
+#
+# August infers a column for each attribute from the namespace's first 32 files. A name or a type that first
+# turns up in a later file fails every read, and so do two names that differ only in case.
+
+# With fewer records than this, the next one lies within the first 32 files however they are spread.
+_SMALL = 30
+# DuckDB gives such strings a column type of their own.
+_STRING_KINDS = (
+    ("date", re.compile(r"\s*(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ T].{0,32})?|-?infinity|epoch)\s*", re.I)),
+    ("time", re.compile(r"\s*\d+:\d+[\d:.]*\s*")),
+    ("uuid", re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.I)),
+)
+
+# The names that lead to a value, with None for a step into an array.
+_Path = tuple[str | None, ...]
+
+
+class Columns:
+    """The attributes that a namespace has, and those of the writes that `admit` has passed since."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        self._is_november = inventory.is_november
+        self._records = inventory.count + len(inventory.deleted)
+        self._in_use: set[tuple[_Path, str]] = set()
+        served = (
+            [] if self._is_november else [each for records in inventory.live.values() for each in records]
+        )
+        self._served = [found for each in served if isinstance(found := each.fields.get("attributes"), dict)]
+        self._spellings: dict[_Path, _Path] = {
+            _folded((name,)): (name,) for name in set().union(*self._served)
+        }
+        # By name, the served values that have not been looked into yet.
+        self._unseen: dict[str, Iterator[list[object]]] = {}
+
+    def admit(self, attributes: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+        """For one more record: the attributes that it may have, and why each of the others is left out."""
+        kept, left_out = {}, {}
+        if self._is_november:
+            self._spellings.clear()  # it has no columns, but the guard still judges each write alone
+        for name, value in attributes.items():
+            columns = set(_columns(value, (name,)))
+            self._look_for(name, columns)
+            if risk := self._risk(columns):
+                left_out[name] = risk
+            else:
+                kept[name] = value
+                self._note(columns)
+        self._records += 1
+        return kept, left_out
+
+    def _look_for(self, name: str, columns: set[tuple[_Path, str]]) -> None:
+        """Reads no further than it must: a name in use is nearly always in the first few records."""
+        values = self._unseen.setdefault(name, ([each[name]] for each in self._served if name in each))
+        while not columns <= self._in_use and (found := next(values, None)):
+            self._note(set(_columns(found[0], (name,))))
+
+    def _note(self, columns: set[tuple[_Path, str]]) -> None:
+        self._spellings.update((_folded(path), path) for path, _ in columns - self._in_use)
+        self._in_use |= columns
+
+    def _risk(self, columns: set[tuple[_Path, str]]) -> str | None:
+        paths, kinds = {path for path, _ in columns}, {kind for _, kind in columns}
+        clashes = any(self._spellings.get(_folded(path), path) != path for path in paths)
+        if clashes or len(paths) > len({_folded(path) for path in paths}):
+            return "another name differs from it only in case"
+        if "unfit" in kinds:
+            return "DuckBrain cannot read such a value back"
+        if self._is_november:
+            return None
+        if "date" in kinds:
+            return "dates in two formats make a namespace unreadable"
+        if self._records < _SMALL or columns <= self._in_use:
+            return None
+        return "a new name or type can make a namespace of this size unreadable"
+
+
+def _folded(path: _Path) -> _Path:
+    return tuple(name and name.lower() for name in path)
+
+
+def _columns(value: object, path: _Path) -> Iterator[tuple[_Path, str]]:
+    """The path and type of `value` and of everything in it."""
+    if len(path) >= MAX_NESTING or (path and (name := path[-1]) and name != well_formed(name)):
+        yield path, "unfit"
+        return
+    yield path, _kind(value)
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _columns(item, (*path, name))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _columns(item, (*path, None))
+
+
+def _kind(value: object) -> str:
+    if isinstance(value, str):
+        if value != well_formed(value):
+            return "unfit"
+        return next((kind for kind, pattern in _STRING_KINDS if pattern.fullmatch(value)), "str")
+    if isinstance(value, int | float) and not abs(value) < 2**62:
+        return "unfit"
+    return type(value).__name__
+
+
+def emptied_in(outbox: Outbox, namespace: str) -> Emptied:
+    return lambda keys: outbox.read(lambda queries: Audit(queries).saw_emptied(namespace, keys))

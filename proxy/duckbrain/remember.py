@@ -7,11 +7,20 @@ from dataclasses import replace
 from typing import Any
 
 from proxy.duckbrain import rpc
-from proxy.duckbrain.body import JSON_TYPE, Refusal
-from proxy.duckbrain.records import Record
-from proxy.duckbrain.replies import PERMANENT, WROTE_NOTHING, Meaning, Reply, Ruling, as_id, ruling_on_post
+from proxy.duckbrain.replies import (
+    PERMANENT,
+    WROTE_NOTHING,
+    Meaning,
+    Record,
+    Reply,
+    Ruling,
+    as_id,
+    ruling_on_post,
+)
 from proxy.duckbrain.write import (
     DOMAINS,
+    JSON_TYPE,
+    Refusal,
     Write,
     checked_fields,
     checked_namespace,

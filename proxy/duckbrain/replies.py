@@ -3,9 +3,10 @@
 import json
 import math
 import re
-from collections.abc import Iterable
+import uuid
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from datetime import UTC
+from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from enum import Enum, auto
 from functools import cached_property
@@ -13,8 +14,37 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from proxy.duckbrain.pieces import loads_in_pieces
+from outbox.entry import Headers
+from proxy.duckbrain.rpc import as_object
 from proxy.duckbrain.write import BODY_LIMIT, Write, header, well_formed
+
+# Parses a long listing a piece at a time, since orjson's scratch space is twice its input. No I/O.
+
+_PIECE = 2**18
+_HEAD = re.compile(rb'\{\s*"items"\s*:\s*\[')
+# No string can hold a bare quote, so this stands between two objects. If they are nested within a record,
+# the piece that ends there does not parse.
+_SEAM = re.compile(rb'(?<=\}),\s*(?=\{\s*"id")')
+
+
+def loads_in_pieces(body: bytes) -> Any:
+    """What `orjson.loads` gives or raises."""
+    if len(body) <= _PIECE or not (head := _HEAD.match(body)):
+        return orjson.loads(body)
+    items, at = [], head.end()
+    while seam := _SEAM.search(body, at + _PIECE):
+        try:
+            items += orjson.loads(b"[%s]" % body[at : seam.start()])
+        except orjson.JSONDecodeError:
+            break
+        at = seam.end()
+    listing = orjson.loads(head[0] + body[at:])
+    if items and isinstance(listing["items"], list):
+        listing["items"][:0] = items
+    return listing
+
+
+# What a reply from DuckBrain means. No I/O.
 
 _LONGEST_RETRY_AFTER = 600.0
 # Shorter text is hidden only as a whole word, or it would match inside DuckBrain's own words.
@@ -127,6 +157,10 @@ class Reply:
         return f"{self.status} {first_line[:200]}".strip()
 
 
+# `Date` has whole seconds, and is stamped a moment before it arrives.
+CLOCK_SLACK = 2.0
+
+
 class Meaning(Enum):
     """What the reply to a POST says about the write."""
 
@@ -176,3 +210,169 @@ def meaning_of_post(reply: Reply, *, body_size: int) -> Meaning:
     if status == 500 and reply.text("error") == "Internal server error" and body_size > BODY_LIMIT:
         return Meaning.REFUSED
     return Meaning.UNKNOWN
+
+
+# A record as DuckBrain serves it, and how it relates to the write that may have made it. No I/O.
+
+# The shapes that DuckDB's JSON reader takes for a date or timestamp, a time of day, and a UUID.
+_DATE = re.compile(
+    r"\s*(epoch|-?infinity|\d+-\d+-\d+(\s+\d+:\d+:\d+(\.\d+|\s+[AP]M)?|T\d+:\d+:\d+Z)?)\s*",
+    re.ASCII | re.IGNORECASE,
+)
+_TIME = re.compile(r"\s*(\d{1,9}):(\d\d?)(?::(\d\d?)(?:\.(\d*))?)?\s*", re.ASCII)
+_UUID = re.compile(r"\{?(-*[0-9a-f]){32}-*\}?", re.IGNORECASE)
+
+
+def time_of(timestamp: Any) -> float | None:
+    """Stores mix `Z` with offsets, so their text does not compare."""
+    try:
+        moment = datetime.fromisoformat(timestamp)
+        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+class Record(NamedTuple):
+    id: str
+    key: str
+    fields: dict[str, Any]
+
+    @property
+    def time(self) -> float | None:
+        """When it was stored, on DuckBrain's clock."""
+        return time_of(self.fields.get("timestamp"))
+
+    def has_content(self, sent: str) -> bool:
+        """Whether it holds `sent`, as far as a read can tell."""
+        return self.fields.get("content") in _readings(sent)
+
+    def holds(self, write: Write) -> bool:
+        """November may serve a `remember` with its `content`, in place of its `embedding_text`."""
+        if self.has_content(write.content):
+            return True
+        other = _members(write).get("content")
+        return isinstance(other, str) and self.has_content(other)
+
+    def could_be(self, write: Write, *, keeps_validity: bool = False) -> bool:
+        """Attributes are not compared: what August serves for them depends on the other records."""
+        return (
+            self.key == write.key
+            and self.fields.get("domain") == write.domain
+            and (self.holds(write) or self._has_quoted(write.content))
+            and (not keeps_validity or _validity(self.fields) == _validity(_members(write)))
+        )
+
+    def _has_quoted(self, sent: str) -> bool:
+        """Once a tombstone holds a date as `{}`, August serves all of the namespace's content as JSON text.
+
+        A caller can also send such text, so this counts only for a record of the time of the write.
+        """
+        served = self.fields.get("content")
+        try:
+            return isinstance(served, str) and served[:1] == served[-1:] == '"' and json.loads(served) == sent
+        except ValueError:
+            return False
+
+    def as_created(self, write: Write) -> bytes:
+        """The body of the 201 that `write` would have got, which echoes the request's fields."""
+        try:
+            attributes = orjson.loads(write.text).get("attributes") or {}
+        except orjson.JSONDecodeError:  # 1e400, say
+            attributes = self.fields.get("attributes", {})
+        created = {**self.fields, "content": write.content, "attributes": attributes}
+        return json.dumps(created, separators=(",", ":")).encode()
+
+
+def _members(write: Write) -> dict[str, Any]:
+    """A POST's body, or the arguments of a `remember`. A PUT has none that count: it drops the validity."""
+    if write.operation != "create" or not write.text:
+        return {}
+    sent = as_object(json.loads(write.text, parse_int=float))
+    return as_object(as_object(sent.get("params")).get("arguments")) if write.identity else sent
+
+
+def _validity(members: dict[str, Any]) -> list[float | None]:
+    names = (("valid_from", "validFrom"), ("valid_until", "validUntil"))
+    return [time_of(members.get(name) or members.get(alias)) for name, alias in names]
+
+
+def _readings(sent: str) -> Iterator[object]:
+    """What DuckBrain may serve for `sent`.
+
+    August guesses the column's type, so a namespace of only dates, times or UUIDs changes them.
+    """
+    yield sent
+    # DuckDB's newer Node binding takes it for a byte order mark.
+    yield sent.removeprefix("\ufeff")
+    if _DATE.fullmatch(sent):
+        yield {}
+    elif time := _TIME.fullmatch(sent):
+        *parts, fraction = time.groups("")
+        whole = ":".join(f"{int(part or 0):02}" for part in parts)
+        yield f"{whole}.{fraction[:6]}".rstrip("0").removesuffix(".")
+    elif _UUID.fullmatch(sent):
+        yield str(uuid.UUID(sent))
+
+
+def parse_record(item: object) -> Record | None:
+    """The live record in `item`, if it is one."""
+    if not isinstance(item, dict) or item.get("isTombstone") or item.get("action") == "tombstone":
+        return None
+    record_id, key = as_id(item.get("id")), item.get("key")
+    return Record(record_id, key, item) if record_id and isinstance(key, str) else None
+
+
+# The shapes of a listing: DuckBrain's own, and those of the simpler servers that stand in for it. No I/O.
+
+_MEMBERS = ("items", "memories", "results", "records", "data")
+_LINKS = ("next", "nextOffset", "next_offset", "nextCursor", "next_cursor", "nextPageToken", "truncated")
+# Where a server that says nothing of its limit is likely to have cut a listing off.
+USUAL_LIMITS = frozenset({50, 100, 200, 250, 500, 1000, 5000, 10_000})
+
+
+class Listing(NamedTuple):
+    items: list[Any]
+    # None if the reply does not say.
+    has_more: bool | None
+
+
+def parse_listing(body: object, *, offset: int) -> Listing | None:
+    """None if `body` is no listing, or has rows that could be records and cannot be read as such."""
+    envelope: dict[str, Any] = body if isinstance(body, dict) else {"items": body}
+    items = next((envelope[name] for name in _MEMBERS if isinstance(envelope.get(name), list)), None)
+    if items is None or envelope.get("error"):
+        return None
+    has_more = envelope.get("hasMore", envelope.get("has_more"))
+    is_duckbrains = isinstance(has_more, bool) and "items" in envelope
+    if not is_duckbrains and not all(parse_record(item) or is_tombstone(item) for item in items):
+        return None
+    if isinstance(has_more, bool):
+        return Listing(items, has_more)
+    # These can only show that there is more: some servers give the page's own length as the total.
+    totals = (envelope.get(name) for name in ("total", "count"))
+    is_short = any(type(total) is int and total > offset + len(items) for total in totals)
+    is_full = bool(items) and envelope.get("limit") == len(items)
+    return Listing(items, is_short or is_full or any(envelope.get(name) for name in _LINKS) or None)
+
+
+def is_tombstone(item: object) -> bool:
+    return isinstance(item, dict) and bool(item.get("isTombstone") or item.get("action") == "tombstone")
+
+
+class NoReply(Exception):
+    """No complete reply came. Unless `sent` is false, DuckBrain may have acted on the request."""
+
+    def __init__(self, cause: str, *, sent: bool, code: str = "no_reply") -> None:
+        super().__init__(cause)
+        # One of the outbox's cause codes.
+        self.code = code
+        self.sent = sent
+
+
+class TooLarge(Exception):
+    """The reply is over the bound that was set for it."""
+
+
+def secrets_in(credential: Headers) -> list[str]:
+    """The parts of a credential that an error message might echo."""
+    return [word for _, value in credential for word in value.split()[-1:]]

@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from proxy.duckbrain.body import Refusal, decode, inflate
-from proxy.duckbrain.write import header, invalid, load_json
+from proxy.duckbrain.write import Refusal, decode, header, inflate, invalid, load_json
 
 # Unlike `/api/memories`, this is no mounted router, so Express forgives only one trailing slash.
 _ROUTE = re.compile(r"/mcp/?", re.IGNORECASE | re.ASCII)
@@ -166,3 +165,13 @@ def with_output(response: dict[str, Any], output: dict[str, Any]) -> dict[str, A
 def as_body(value: object) -> bytes:
     # A lone surrogate, which an id may hold, comes out as its JSON escape.
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode(errors="backslashreplace")
+
+
+# November's profiles, which narrow the list of tools and grant nothing.
+
+SELECT = "select_profiles"
+LIST = "list_profiles"
+# Names the profiles for one request, with commas between them.
+HEADER = "X-DuckBrain-Profiles"
+# An empty header would leave the daemon's own selection in force. A name that no profile has hides nothing.
+NONE = "(no profile)"

@@ -3,15 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from outbox.entry import Entry
-from outbox.integrity import find_damage, noted_damage
+from outbox.entry import Entry, State
 from outbox.locks import has_server
 from outbox.queries import Queries
-from outbox.states import State
+from outbox.reader import find_damage, noted_damage
 from outbox.watched import Watched
 from proxy.health.diagnosis import Diagnosis, diagnose
 from proxy.health.findings import Finding
-from proxy.health.words import timestamp
+from proxy.text import timestamp
 
 
 def read_status(

@@ -7,8 +7,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from proxy.duckbrain.jsonl import Row, loads
-from proxy.reconcile.runids import is_run_id
+from proxy.duckbrain.files import Row, loads
+from proxy.reconcile.keys import is_run_id
 
 _TYPED = ("event_type", "tick_number", "event", "action")
 _ONLY_IN_A_ROW = ("event_type", "tick_number", "detail", "timestamp", "ts", "kind", "board", "board_id")

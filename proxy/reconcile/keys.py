@@ -2,10 +2,63 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
 from enum import Enum, auto
+from functools import cached_property
 from typing import NamedTuple
 
-from proxy.reconcile.runids import RUN_ID, is_run_id, run_number
+# Run ids, which newer ledgers have beside tick numbers or in their place: `garden-2026-10-01-09-30-00`.
+
+# When the run began. The seconds may be left out.
+STAMP = r"2[0-9]{3}(?:-[0-9]{2}){4,5}"
+_NAME = r"(?:[\w.-]{1,200}?-)?"
+# What a scheduler adds when it starts a run again, such as `-nudge1`.
+_SUFFIX = r"(?:(?![0-9])[\w.+~-]{1,100})?"
+RUN_ID = f"{_NAME}{STAMP}{_SUFFIX}"
+
+_RUN_ID = re.compile(f"{_NAME}({STAMP}){_SUFFIX}")
+
+
+def is_run_id(text: str) -> bool:
+    return _RUN_ID.fullmatch(text) is not None
+
+
+def run_number(run_id: str) -> int:
+    """The number of a tick that has none: the digits of its run id's time, such as 20261001093000.
+
+    They sort runs by time, and unlike a place in the ledger they outlast its rewriting.
+    """
+    return int(stamp_of(run_id).replace("-", "").ljust(14, "0"))
+
+
+def stamp_of(run_id: str) -> str:
+    return _parsed(run_id)[1]
+
+
+def without_suffix(run_id: str) -> str:
+    return run_id[: _parsed(run_id).end(1)]
+
+
+def identity(run_id: str) -> tuple[int, str]:
+    """Equal for the ids of one run, whose rows may differ in the name before the time."""
+    return run_number(run_id), run_id[_parsed(run_id).end(1) :]
+
+
+def _parsed(run_id: str) -> re.Match[str]:
+    match = _RUN_ID.fullmatch(run_id)
+    assert match is not None
+    return match
+
+
+def run_time(run_id: str) -> datetime | None:
+    with suppress(ValueError):
+        return datetime.strptime(str(run_number(run_id)), "%Y%m%d%H%M%S")
+    return None
+
+
+# Which keys count as a tick's narration, and which one a backfill gets. No I/O.
 
 DEFAULT_TEMPLATES = ("{prefix}{tick}/chain", "{prefix}{tick}", "/tick/{tick}")
 
@@ -242,3 +295,79 @@ def highest_narrated(filings: Iterable[Filing], *, up_to: int) -> dict[Family, i
         if fit is _ACCEPTED and highest.get(family, 0) < tick <= up_to:
             highest[family] = tick
     return highest
+
+
+# Whose a key is, in a namespace that several projects share. No I/O.
+
+
+class KeysShared(ValueError):
+    """Two projects count the same keys, so each would take the other's narrations for its own."""
+
+    def __init__(self, first: str, second: str, keys: str) -> None:
+        super().__init__(
+            f"the projects {first!r} and {second!r} share a namespace and both count {keys}; "
+            "give each a `key_template` or `key_prefix` of its own"
+        )
+        self.projects = first, second
+
+
+@dataclass(frozen=True)
+class Owners:
+    """Raises `KeysShared`. A family is its project's for all ticks, future ones too."""
+
+    # Each with the name of its project.
+    families: tuple[tuple[str, Family], ...]
+    prefixes: tuple[tuple[str, str], ...]
+    namespace: str
+
+    def __post_init__(self) -> None:
+        # Run ids differ between projects, so these can share a family. Its keys with numbers are nobody's.
+        of_runs = {(name, each.head, each.tail) for name, each in self.families if each.is_run}
+        claims = [
+            (name, str(each._replace(width=0)))
+            for name, each in self.families
+            if (name, each.head, each.tail) not in of_runs
+        ]
+        first_claims: dict[str, str] = {}
+        for name, keys in (*claims, *self.prefixes):
+            if (first := first_claims.setdefault(keys, name)) != name:
+                raise KeysShared(first, name, keys)
+
+    def is_foreign(self, project: str, key: str) -> bool:
+        owners = self.of(key)
+        return owners is not None and project not in owners
+
+    def of(self, key: str) -> set[str] | None:
+        """None if no project claims the key, and empty if several dispute it. A family outranks a prefix."""
+        starts = [key[:length] for length in self._lengths]
+        claims = [
+            (name, family.is_run)
+            for start in starts
+            for name, family, pattern in self._by_head.get(start, ())
+            if pattern.fullmatch(key)
+        ]
+        if names := {name for name, _ in claims}:
+            return names if len(names) == 1 or all(is_run for _, is_run in claims) else set()
+        return next(({self._by_prefix[start]} for start in starts if start in self._by_prefix), None)
+
+    @cached_property
+    def _by_head(self) -> dict[str, list[tuple[str, Family, re.Pattern[str]]]]:
+        by_head: dict[str, list[tuple[str, Family, re.Pattern[str]]]] = {}
+        for name, family in self.families:
+            by_head.setdefault(family.head, []).append((name, family, re.compile(family.pattern)))
+        return by_head
+
+    @cached_property
+    def _by_prefix(self) -> dict[str, str]:
+        """A project that alone has its keys under /project/NAME/ has the other keys there too."""
+        homes: dict[str, set[str]] = {}
+        for name, start in (*((name, each.head) for name, each in self.families), *self.prefixes):
+            if (home := project_named(start)) not in (None, self.namespace):
+                homes.setdefault(f"{start[: start.index('/', 1)]}/{home}/", set()).add(name)
+        alone = {home: names.pop() for home, names in homes.items() if len(names) == 1}
+        return alone | {prefix: name for name, prefix in self.prefixes}
+
+    @cached_property
+    def _lengths(self) -> list[int]:
+        """The longest first. There are few, so a look-up costs the same however many projects there are."""
+        return sorted(set(map(len, (*self._by_head, *self._by_prefix))), reverse=True)

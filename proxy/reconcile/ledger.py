@@ -11,11 +11,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from proxy.delivery.failures import NoVerdict
-from proxy.duckbrain.jsonl import Flaw, Row, TooManyFlaws, as_utf8, loads, objects
+from proxy.duckbrain.failures import NoVerdict
+from proxy.duckbrain.files import Flaw, Row, TooManyFlaws, as_utf8, loads, objects
 from proxy.reconcile import events
 from proxy.reconcile.events import Claim
-from proxy.reconcile.runids import identity, run_number, run_time, without_suffix
+from proxy.reconcile.keys import identity, run_number, run_time, without_suffix
 
 STANDARD_INPUT = Path("-")
 LARGEST_LEDGER = 2**30

@@ -1,14 +1,15 @@
 """What a run is told about one project. Light to import."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import tzinfo
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from outbox.entry import Headers
 from proxy.duckbrain.write import BODY_LIMIT
-from proxy.reconcile.keys import KeyPolicy, Template, accepted_families
-from proxy.reconcile.owners import Owners
+from proxy.reconcile.keys import KeyPolicy, Owners, Template, accepted_families
 
 # Where a repository keeps its ledger.
 BOARD = Path(".coding-hermes/board")
@@ -112,3 +113,25 @@ class Filling(NamedTuple):
     max_body: int = BODY_LIMIT
     # Rebuild a tick although its real narration is in the outbox, or may be in DuckBrain.
     force: bool = False
+
+
+# What the watch is told about one project. Light to import, since the command line shows these defaults.
+
+WRONG_KEY = ("warn", "refuse", "allow")
+
+
+@dataclass(frozen=True)
+class Watch:
+    project: Project
+    # The operator's key, for this project's census and backfills alone.
+    credential: Headers = field(default=(), repr=False)
+    interval: float = 300.0
+    grace: float = 900.0
+    backfill: bool = False
+    max_writes: int = 20
+    wrong_key: str = "warn"
+
+    @property
+    def about(self) -> dict[str, str]:
+        """What each of its log lines has."""
+        return {"namespace": self.project.namespace, "project": self.project.name}

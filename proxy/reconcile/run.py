@@ -6,17 +6,16 @@ from enum import StrEnum
 from pathlib import Path
 
 from outbox.entry import Entry
-from proxy.delivery.errands import Writer
-from proxy.delivery.failures import NoVerdict
-from proxy.delivery.rewrites import UNSETTLED
+from proxy.duckbrain.failures import NoVerdict
 from proxy.duckbrain.reads import Reads
-from proxy.health.words import counted
-from proxy.reconcile.backfill import Written, fill, refusal
+from proxy.engine.rewrites import UNSETTLED
+from proxy.reconcile.backfill import Plan, Written, fill, make_plan, refusal
 from proxy.reconcile.census import GAPS, Census, KeysInDoubt, Status, take_census
 from proxy.reconcile.evidence import LocalOutbox, Progress, Survey, gather
 from proxy.reconcile.families import Coverage
-from proxy.reconcile.plan import Plan, make_plan
 from proxy.reconcile.project import Filling, Project
+from proxy.reconcile.writers import Writer
+from proxy.text import counted
 
 
 class Verdict(StrEnum):

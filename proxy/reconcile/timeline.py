@@ -15,9 +15,8 @@ from itertools import pairwise
 from math import inf
 from typing import NamedTuple
 
-from outbox.entry import Entry, Operation
-from outbox.states import State
-from proxy.delivery.failures import NoVerdict
+from outbox.entry import Entry, Operation, State
+from proxy.duckbrain.failures import NoVerdict
 from proxy.reconcile.evidence import Evidence
 from proxy.reconcile.keys import KeyPolicy
 from proxy.reconcile.ledger import LONGEST_TICK, Ledger

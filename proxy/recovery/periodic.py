@@ -9,44 +9,36 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import structlog
 
-from outbox.checks import Check, Checks
 from outbox.clock import LEAST_STEP
 from outbox.edits import Edits
-from outbox.entry import Headers, Update
+from outbox.entry import Headers, Move, Update
 from outbox.errors import OutboxError
 from outbox.queries import Queries
 from outbox.reader import read_only
-from outbox.records import Expected, Records, Verdict
-from outbox.states import Move
-from outbox.store import Outbox
-from outbox.troubles import Troubles
-from proxy.delivery.binding import REMEMBERED
-from proxy.delivery.courier import Courier
-from proxy.delivery.errands import ThroughOutbox
-from proxy.delivery.failures import NoVerdict, or_no_verdict
-from proxy.delivery.handover import Handover
-from proxy.delivery.holds import Held, monotonic
-from proxy.delivery.policy import Policy
-from proxy.delivery.readback import Denied
-from proxy.duckbrain.client import NoReply
+from outbox.records import Check, Checks, Expected, Records, Verdict
+from outbox.summary import Troubles
+from proxy.duckbrain.binding import REMEMBERED
+from proxy.duckbrain.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.index import stamp_of
 from proxy.duckbrain.reads import SAMPLE_ROWS
-from proxy.duckbrain.replies import Reply
+from proxy.duckbrain.replies import NoReply, Reply
 from proxy.duckbrain.write import DEFAULT_NAMESPACE, well_formed
+from proxy.engine.engine import Engine
+from proxy.health.diagnosis import AWAITS_COPY, COPIES
 from proxy.health.findings import FindingCode
-from proxy.health.records import AWAITS_COPY, COPIES
 from proxy.recovery import judge
 from proxy.recovery.check import Checker, Source
+from proxy.recovery.evidence import Breathe, Pace, Throttle
 from proxy.recovery.judge import Fate
-from proxy.recovery.pacing import Breathe, Pace, Throttle
-from proxy.recovery.rewrite import Rewriter
-from proxy.recovery.run import Outcome, Recovery
+from proxy.recovery.run import Outcome, Recovery, Rewriter
 from proxy.recovery.settings import Checking
 from proxy.recovery.survey import Scope, Survey
+from proxy.tasks import RetryLater, cancel, monotonic
 
 log = structlog.get_logger()
 
@@ -64,10 +56,9 @@ _HEALTH_BYTES = 2**20
 
 
 class Rounds:
-    def __init__(self, outbox: Outbox, courier: Courier, policy: Policy) -> None:
-        self._outbox = outbox
-        self._courier = courier
-        self._policy = policy
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._outbox = outbox = engine.outbox
         self._settings = Checking(interval=0)
         self._of_projects: dict[str, Checking] = {}
         self._throttle = Throttle()
@@ -84,7 +75,7 @@ class Rounds:
         self._lead = -math.inf
         # When DuckBrain started, by the monotonic clock, and how often it had come or gone by the last look.
         self._up_since: float | None = None
-        self._changes_seen = courier.link.changed.times_fired
+        self._changes_seen = engine.upstream.changed.times_fired
         self._backfills: dict[str, tuple[asyncio.Task[Survey], float]] = {}
         self._wake = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
@@ -94,15 +85,13 @@ class Rounds:
         await self.stop()
         self._settings, self._of_projects = settings, dict(of_projects or {})
         await self._outbox.write(partial(Edits.keep_setting, name=COPIES, value=settings.copy))
-        self._tasks = [asyncio.create_task(self._run()), asyncio.create_task(self._learn_store())]
+        self._tasks = [self._engine.supervisor.start(loop) for loop in (self._run(), self._learn_store())]
 
     async def stop(self) -> None:
         """A rewrite that is under way stays in the outbox, like any other write."""
         tasks = [*self._tasks, *(task for task, _ in self._backfills.values())]
         self._backfills.clear()
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel(*tasks)
 
     # For the rest of the proxy
 
@@ -124,9 +113,7 @@ class Rounds:
         """As the command does, for an operator who waits. It repairs no file. Raises `OutboxError`."""
         checker = Checker(self._outbox, self._source, Pace(rest=1, batch=500))
         scope = scope._replace(copy=apply and self._settings.copy)
-        return await Recovery(checker, lambda name: Rewriter(self._writer(name))).run(
-            scope, apply=apply, namespaces=namespaces
-        )
+        return await Recovery(checker, self._rewriter).run(scope, apply=apply, namespaces=namespaces)
 
     async def has_loss(self, namespace: str) -> bool:
         """Asked before a backfill, which must wait until the namespace's losses are settled."""
@@ -155,27 +142,24 @@ class Rounds:
 
     def _source(self, namespace: str, *, is_throttled: bool = False) -> Source:
         own = self._settings_of(namespace)
-        get = partial(
-            self._courier.link.get_aside, self._outbox.sealer.identify(own.credential), own.credential
-        )
+        get = self._engine.background_get(own.credential)
 
         async def patiently(target: str, max_bytes: int) -> Reply:
             """An outage or a pause is waited out, since DuckBrain's files may be half moved in it."""
             while True:
                 try:
-                    self._courier.link.check_up()
+                    self._engine.upstream.check_up()
                     return await self._throttle.get(get, target, max_bytes)
-                except (Held, NoReply) as error:
+                except (RetryLater, NoReply) as error:
                     if isinstance(error, NoReply) and error.sent:  # this very read may be what brings it down
                         raise
                     await asyncio.sleep(min(self._settings.interval or _RETRY, _RETRY))
 
         return Source(patiently if is_throttled else get, own.credential, own.store)
 
-    def _writer(self, namespace: str) -> ThroughOutbox:
-        policy, credential = self._policy, self._settings_of(namespace).credential
-        handover = Handover.within_driver(self._outbox, self._courier, policy)
-        return ThroughOutbox(handover, policy, policy.max_attempts, _WAIT_FOR_A_REWRITE, credential)
+    def _rewriter(self, namespace: str) -> Rewriter:
+        attempts, credential = self._engine.policy.max_attempts, self._settings_of(namespace).credential
+        return Rewriter(self._engine.opened, attempts, _WAIT_FOR_A_REWRITE, credential)
 
     def _unasked_rewriter(self, namespace: str) -> Rewriter:
         left, turns = self._settings_of(namespace).max_writes, asyncio.Lock()
@@ -190,7 +174,7 @@ class Rounds:
             return None
 
         # A parked rewrite waits for the operator: each further try would end a problem and begin it anew.
-        return Rewriter(self._writer(namespace), admit, retries_parked=False)
+        return replace(self._rewriter(namespace), admit=admit, retries_parked=False)
 
     # The loop
 
@@ -239,8 +223,8 @@ class Rounds:
     async def _learn_active(self) -> None:
         """A write without a namespace that comes in an outage can be placed only if this was known before."""
         credential = self._settings.credential
-        with suppress(NoVerdict, Denied), or_no_verdict():
-            await self._courier.desk.active.learn(self._outbox.sealer.identify(credential), credential)
+        with suppress(NoVerdict), or_no_verdict():
+            await self._engine.learn_active_namespace(credential)
 
     async def round(self) -> None:
         """Raises `OutboxError`."""
@@ -299,12 +283,12 @@ class Rounds:
 
     async def _has_been_away(self) -> bool:
         """A restart may be too quick for anything but DuckBrain's uptime to show it."""
-        link, was_up_since = self._courier.link, self._up_since
-        if link.silence or link.paused:
+        upstream, was_up_since = self._engine.upstream, self._up_since
+        if upstream.silence or upstream.paused:
             return False
-        seen, self._changes_seen = self._changes_seen, link.changed.times_fired
+        seen, self._changes_seen = self._changes_seen, upstream.changed.times_fired
         with suppress(NoVerdict), or_no_verdict():
-            get = partial(link.get_aside, b"", ())
+            get = self._engine.background_get(())
             uptime = (await self._throttle.get(get, "/health", _HEALTH_BYTES)).member("uptime")
             if isinstance(uptime, int | float):
                 self._up_since = monotonic() - uptime

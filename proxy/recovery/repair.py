@@ -11,20 +11,259 @@
 
 import hashlib
 import os
+import re
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import NamedTuple
 
+import orjson
+
 from proxy.duckbrain import damage
 from proxy.duckbrain.damage import MANIFEST, Damage, Harm
-from proxy.duckbrain.inference import SAMPLED_FILES, File, Found, Guess, Misfit
-from proxy.duckbrain.store import StoreError
-from proxy.recovery import fitting, writing
-from proxy.recovery.salvage import Salvage
+from proxy.duckbrain.files import Row, StoreError, loads, objects, stored_time
+from proxy.duckbrain.inference import SAMPLED_FILES, File, Found, Guess, Misfit, Place
+from proxy.duckbrain.replies import Record
+from proxy.recovery import restore
+from proxy.recovery.restore import RESTORED
+
+# Reads what is whole in a namespace's files, and what is left of the rest. Blocking code; it only reads.
+#
+# A whole line is known by its number in `Salvage`, which keeps where its text is and not the text. So any
+# arrangement of a large namespace is a few arrays, and can be judged before a byte is written.
+
+# Where a line starts, as far as its id. After a colon, a comma or a bracket it would be an attribute's value.
+_START = re.compile(rb'(?<![:,\[])(?<![:,\[] )\{"id": ?"([0-9a-fA-F-]{36})')
+_OWN_FIELDS_END = re.compile(rb'"(?:embedding_text|attributes)"|\0|\n')
+_FIELD = re.compile(rb'"(key|domain|timestamp|author)": ?("(?:[^"\\]|\\.)*")')
+_ACTION = re.compile(rb'"action": ?"(\w)')
+
+
+class Fragment(NamedTuple):
+    place: Place
+    text: bytes
+
+
+class Salvage:
+    def __init__(self, folder: Path, guess: Guess | None) -> None:
+        self.folder = folder
+        # The whole lines of each file. Those of a file in `changed` are not all that it holds now.
+        self.files: dict[str, array[int]] = {}
+        self.changed: set[str] = set()
+        self.damage: list[Damage] = []
+        self.fragments: list[Fragment] = []
+        # Whole records that no DuckBrain can read. They are in no file's lines.
+        self.unreadable: list[int] = []
+        # For each line. Its owner is a hash of its id.
+        self.shapes, self.numbers = array("I"), array("I")
+        self.owners, self.hashes, self.times = array("q"), array("q"), array("d")
+        self.tombstones: set[int] = set()
+        # The tombstones that were made here, with no text and no attributes.
+        self.bare: set[int] = set()
+        self._deleted_at: dict[int, float] = {}
+        self._guess = guess
+        self._sources: list[str] = []
+        self._starts, self._sizes = array("Q"), array("Q")
+        # The lines that are not in a file as they stand.
+        self._texts: dict[int, bytes] = {}
+        self._versions: dict[str, tuple[int, int]] = {}
+
+    def read(self, names: list[str], progress: Callable[[str], None]) -> None:
+        for count, name in enumerate(names):
+            progress(f"reading the store: {count:,} of {len(names):,} files")
+            if os.path.isfile(f"{self.folder}/{name}"):  # noqa: PTH113 - a Path costs more than a short file
+                self._read(name)
+
+    def _read(self, name: str) -> None:
+        self._versions[name], self.files[name] = self._version(name), array("I")
+        # Neighbours are searched together, since an editor may have spread one record over several lines.
+        broken: list[tuple[int, bytes]] = []
+        for number, start, text in damage.lines(self.folder, name):
+            is_ended = text.endswith(b"\n")
+            if not is_ended and self.has_changed(name):  # DuckBrain is appending this line
+                break
+            row = damage.parse(text)
+            if not isinstance(row, dict):
+                self._note(Damage(row[0], name, number, row[1]))
+                broken.append((number, text))
+                continue
+            if broken:
+                self._search(name, broken)
+            line = self._line(
+                name, number, text if is_ended else text + b"\n", row, start if is_ended else None
+            )
+            self.files[name].append(line)
+            if not is_ended:
+                self._note(Damage(Harm.NO_NEWLINE, name, number, damage.LACKS_NEWLINE))
+        if broken:
+            self._search(name, broken)
+
+    def _note(self, found: Damage) -> None:
+        self.damage.append(found)
+        self.changed.add(found.file)
+
+    def _search(self, name: str, broken: list[tuple[int, bytes]]) -> None:
+        """Parts these lines into whole records and fragments, and empties the list."""
+        # `objects` would take a carriage return for a line's end. In JSON it can only be white space.
+        data, at, passed = b"".join(text for _, text in broken).replace(b"\r", b" "), 0, 0
+
+        def advance(to: int) -> None:
+            nonlocal at, passed
+            at, passed = to, passed + data.count(b"\n", at, to)
+
+        def fragment(to: int) -> None:
+            if text := data[at:to].strip():
+                advance(data.index(text, at))
+                self.fragments.append(Fragment(Place(name, broken[passed][0]), text))
+            advance(to)
+
+        for _, raw, row in objects(data, [], is_row=_is_record):
+            if _is_record(row):
+                fragment(data.index(raw, at))
+                text = raw.replace(b"\n", b" ") + b"\n"
+                is_readable = isinstance(damage.parse(text), dict)
+                line = self._line(name, broken[passed][0], text, row, None)
+                (self.files[name] if is_readable else self.unreadable).append(line)
+                advance(at + len(raw))
+        fragment(len(data))
+        broken.clear()
+
+    def _line(self, name: str, number: int, text: bytes, row: Row, start: int | None) -> int:
+        line, owner, time = len(self.owners), hash(str(row.get("id"))), _time(row)
+        self.shapes.append(self._guess.shape(row) if self._guess else 0)
+        self.numbers.append(number)
+        self.owners.append(owner)
+        self.hashes.append(hash(text))
+        self.times.append(time)
+        self._sources.append(name)
+        self._starts.append(start or 0)
+        self._sizes.append(len(text))
+        if start is None:
+            self._texts[line] = text
+        if row.get("action") == "tombstone":
+            self.tombstones.add(line)
+            self._deleted_at[owner] = max(time, self._deleted_at.get(owner, time))
+        return line
+
+    def place(self, line: int) -> Place:
+        return Place(self._sources[line], self.numbers[line])
+
+    def is_deleted(self, line: int) -> bool:
+        """Whether it is a tombstone, or a record that one cancels."""
+        return self.times[line] <= self._deleted_at.get(self.owners[line], -float("inf"))
+
+    def texts(self, lines: Iterable[int]) -> Iterator[bytes]:
+        for name, run in groupby(lines, key=self._sources.__getitem__):
+            with (self.folder / name).open("rb") as file:
+                for line in run:
+                    file.seek(self._starts[line])
+                    yield self._texts.get(line) or file.read(self._sizes[line])
+
+    def row(self, line: int) -> Row:
+        (text,) = self.texts([line])
+        row: Row = loads(text)
+        return row
+
+    def _version(self, name: str) -> tuple[int, int]:
+        found = os.stat(f"{self.folder}/{name}")  # noqa: PTH116
+        return found.st_size, found.st_mtime_ns
+
+    def has_changed(self, name: str) -> bool:
+        """Whether somebody has written to the file since it was read."""
+        return self._version(name) != self._versions[name]
+
+    def remove(self, lines: Iterable[int]) -> None:
+        """A tombstone leaves a bare one in its place, or its record would come back."""
+        lines = set(lines)
+        for name in {self._sources[line] for line in lines}:
+            self.files[name] = array("I", (line for line in self.files[name] if line not in lines))
+            self.changed.add(name)
+        for line in sorted(lines & self.tombstones):
+            self._add_tombstone(self.place(line), self.row(line))
+
+    def _add_tombstone(self, place: Place, fields: Row) -> None:
+        row = {
+            "id": "",
+            "key": "/unknown",
+            "domain": place.file.partition("/")[0],
+            "timestamp": "",
+            "author": "system",
+        }
+        row |= {name: fields[name] for name in row if _is_text(fields.get(name))}
+        bare: Row = {**row, "action": "tombstone", "embedding_text": "", "attributes": {}}
+        line = self._line(*place, orjson.dumps(bare) + b"\n", bare, None)
+        self.files[place.file].append(line)
+        self.bare.add(line)
+
+    def complete_tombstones(self) -> list[Place]:
+        """Adds a bare tombstone for each fragment that was one, and gives the places of those."""
+        torn = [(place, fields) for place, text in self.fragments for fields in _legible(text)]
+        records: dict[int, list[int]] = {hash(fields["id"]): [] for _, fields in torn}
+        for line, owner in enumerate(self.owners if torn else ()):
+            if owner in records and line not in self.tombstones:
+                records[owner].append(line)
+        completed = []
+        for place, fields in torn:
+            lines = records[hash(fields["id"])]
+            if not lines:
+                # The record may be restored later, and must then stay deleted.
+                if fields["action"] != "t" or hash(fields["id"]) in self._deleted_at:
+                    continue
+            else:
+                newest = max(lines, key=self.times.__getitem__)
+                if self.is_deleted(newest) or not self._cancels(place, fields, newest, lines):
+                    continue
+                # A read takes the newest line of an id.
+                moment = max(_time(fields), self.times[newest] + 0.0015)
+                fields = {**self.row(newest), "timestamp": stored_time(moment)}
+            self._add_tombstone(place, fields)
+            completed.append(place)
+        return completed
+
+    def _cancels(self, place: Place, fields: Row, newest: int, lines: list[int]) -> bool:
+        """DuckBrain writes an id a second time only in a tombstone. A restore does so when a line was cut."""
+        if fields["action"]:
+            return bool(fields["action"] == "t")
+        if "timestamp" in fields:
+            return _time(fields) > self.times[newest]
+        if "key" in fields and fields["key"] != self.row(newest).get("key"):
+            return bool(fields["key"] == "/unknown")
+        return not any(
+            RESTORED.search(name) for name in {self._sources[line] for line in lines} - {place.file}
+        )
+
+
+def _is_record(row: Row) -> bool:
+    return {"id", "key", "action", "timestamp"} <= row.keys() or isinstance(row.get("payload"), dict)
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str) and value.encode(errors="ignore").decode() == value
+
+
+def _time(row: Row) -> float:
+    return Record("", "", row).time or 0.0
+
+
+def _legible(fragment: bytes) -> Iterator[Row]:
+    """The fields of each torn line that still shows its id. `action` is only its first letter, or None."""
+    pieces = _START.split(fragment)
+    for memory_id, rest in zip(pieces[1::2], pieces[2::2], strict=True):
+        own = _OWN_FIELDS_END.split(rest, maxsplit=1)[0]
+        action = _ACTION.search(own)
+        fields: Row = {"id": memory_id.decode(), "action": action and action[1].decode()}
+        for name, value in _FIELD.findall(own):
+            try:
+                fields[name.decode()] = loads(value)
+            except ValueError:
+                continue
+        yield fields
+
+
+# Repairs a namespace's files, while DuckBrain is stopped. Blocking code.
 
 MANY_FILES = "many_files"
 # Below `keep_in`.
@@ -94,7 +333,7 @@ def plan_repairs(
     folder: Path, *, has_columns: bool, progress: Callable[[str], None] = lambda _: None
 ) -> Repairs:
     """What `repair` would do. It only reads, so DuckBrain may run. Raises `StoreError`."""
-    with writing.explained(folder):
+    with restore.explained(folder):
         return _Plan(folder, has_columns, progress).summary()
 
 
@@ -107,12 +346,12 @@ def repair(
     progress: Callable[[str], None] = lambda _: None,
 ) -> Repairs:
     """With nothing to repair it makes no `keep_in` and does not call `before_change`. Raises `StoreError`."""
-    with writing.explained(folder):
+    with restore.explained(folder):
         if not folder.is_dir():
             return Repairs([], [])
         if keep_in.resolve().is_relative_to(folder.resolve()):
             raise StoreError(f"the files of {folder} cannot be kept inside it, in {keep_in}")
-        with writing.locked(folder) as staging:
+        with restore.locked(folder) as staging:
             plan = _Plan(folder, has_columns, progress)
             summary = plan.summary()
             if summary.repairs:
@@ -184,7 +423,7 @@ class _Plan:
             held[partition] = lines
         if sum(map(bool, held.values())) > SAMPLED_FILES - _MARGIN:
             held = self._gathered(held)
-        ordered = partial(fitting.examples_first, shapes=salvage.shapes, owners=salvage.owners)
+        ordered = partial(restore.examples_first, shapes=salvage.shapes, owners=salvage.owners)
         return _Layout(
             [*held], [(f"{name}/{_MERGED}", ordered(lines)) for name, lines in held.items() if lines]
         )
@@ -198,7 +437,7 @@ class _Plan:
         for domain in dict.fromkeys(map(_domain, held)):
             newest, *older = sorted((name for name in held if _domain(name) == domain), reverse=True)
             lines = [*chain(held[newest], *(held[name] for name in older))]
-            moving = fitting.examples(lines, self.salvage.shapes, owners)
+            moving = restore.examples(lines, self.salvage.shapes, owners)
             moved = [line for name in reversed(older) for line in held[name] if owners[line] in moving]
             leading[newest] = [*moved, *held[newest]]
             for name in older:
@@ -242,7 +481,7 @@ class _Plan:
             misfits = self._misfits(arrange(lambda line: groups[line] in taken))
             return [(each, None if each.is_sampled else groups[each.place.line]) for each in misfits]
 
-        out = fitting.left_out(by_priority, trial)
+        out = restore.left_out(by_priority, trial)
         return {line: out[groups[line]] for line in lines if groups[line] in out}
 
     def _offer(self, layout: _Layout) -> _Layout | None:
@@ -314,7 +553,7 @@ def _stage(plan: _Plan, staging: Path, progress: Callable[[str], None]) -> tuple
         listed = listed if is_extended else []
         listed = [*listed, *(f"{name}/" for name in plan.layout.partitions[len(listed) :])]
         new.append(MANIFEST)
-    writing.write(staging / MANIFEST, [writing.manifest_text(folder, listed)], writing.model_for(folder, ""))
+    restore.write(staging / MANIFEST, [restore.manifest_text(folder, listed)], restore.model_for(folder, ""))
 
     for name, lines in dict(plan.layout.files).items():
         partition = name.rpartition("/")[0]
@@ -327,7 +566,7 @@ def _stage(plan: _Plan, staging: Path, progress: Callable[[str], None]) -> tuple
             continue
         progress(f"repairing: writing {partition}")
         digest = hashlib.sha256()
-        writing.write(staging / name, writing.digested(salvage.texts(lines), digest.update), folder / source)
+        restore.write(staging / name, restore.digested(salvage.texts(lines), digest.update), folder / source)
         if name not in salvage.files:
             staged, name = staging / name, f"{name}-{digest.hexdigest()[:12]}.jsonl"
             staged.rename(staging / name)
@@ -375,7 +614,7 @@ def _keep(plan: _Plan, old: list[str], keep_in: Path, progress: Callable[[str], 
     if salvage.fragments:
         keep(FRAGMENTS, (b"# %s\n%s\n" % (os.fsencode(str(at)), text) for at, text in salvage.fragments))
     for folder in folders:
-        writing.sync(folder)
+        restore.sync(folder)
 
 
 def _put_in_place(plan: _Plan, staging: Path, new: list[str], old: list[str]) -> None:
@@ -383,10 +622,10 @@ def _put_in_place(plan: _Plan, staging: Path, new: list[str], old: list[str]) ->
     if written := next((name for name in old if name != MANIFEST and plan.salvage.has_changed(name)), None):
         raise StoreError(f"something wrote to {plan.folder / written} meanwhile. Stop it, and repair again")
     for name in new:
-        writing.move(staging / name, plan.folder / name)
+        restore.move(staging / name, plan.folder / name)
     replaced = set(new)
     removed = [plan.folder / name for name in old if name not in replaced]
     for path in removed:
         path.unlink()
     for folder in {path.parent for path in removed}:
-        writing.sync(folder)
+        restore.sync(folder)

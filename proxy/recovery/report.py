@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from outbox.records import Expected
-from proxy.health.words import timestamp
 from proxy.recovery.judge import AMISS, WRONG, Fate
 from proxy.recovery.run import Outcome
 from proxy.recovery.survey import Finding, Survey
+from proxy.text import timestamp
 
 SECTIONS = (*AMISS, Fate.RESTORED, Fate.WRITTEN_OFF, Fate.DELETED)
 NOTHING_TO_CHECK = "the outbox holds no record to check"

@@ -7,21 +7,221 @@
 - On August the result is judged as DuckBrain would read it before anything is written.
 """
 
+import errno
+import fcntl
 import hashlib
 import os
 import re
+import shutil
+import stat
 import tempfile
+import time
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
+import orjson
+
 from proxy.duckbrain import damage
 from proxy.duckbrain.damage import MANIFEST, Harm
-from proxy.duckbrain.inference import File, Found, Guess
-from proxy.duckbrain.store import StoreError
+from proxy.duckbrain.files import StoreError, loads, stored_time
+from proxy.duckbrain.inference import BATCH_ROWS, File, Found, Guess
 from proxy.duckbrain.write import DOMAINS
-from proxy.recovery import fitting, writing
+
+# Chooses and orders lines so that August can read them together. No I/O.
+
+
+def examples(lines: Sequence[int], shapes: Sequence[int], owners: Sequence[int]) -> set[int]:
+    """The owner of the first line of each shape. A record and its tombstone have one owner."""
+    return {owners[line] for line in {shapes[line]: line for line in reversed(lines)}.values()}
+
+
+def examples_first(lines: Sequence[int], shapes: Sequence[int], owners: Sequence[int]) -> Sequence[int]:
+    """The order for one file. August samples only the start of a long file, so each shape must be there."""
+    if len(lines) <= BATCH_ROWS:
+        return lines
+    first = examples(lines, shapes, owners)
+    return [line for line in lines if owners[line] in first] + [
+        line for line in lines if owners[line] not in first
+    ]
+
+
+def left_out(
+    groups: list[int], trial: Callable[[set[int]], list[tuple[Found, int | None]]]
+) -> dict[int, Found]:
+    """Which groups of lines must stay out for the rest to be readable, and why. Earlier ones have priority.
+
+    `trial` gives what is wrong when just those groups are in, each fault with the group that is to blame if
+    that is certain. A clash has two sides, so it is found by halving.
+    """
+    taken: set[int] = set()
+    while True:
+        out: dict[int, Found] = {}
+        batches, before = [groups], len(taken)
+        while batches:
+            batch = batches.pop()
+            faults = trial(taken.union(batch))
+            blamed = {group: found for found, group in faults if group is not None and group not in taken}
+            if not faults:
+                taken.update(batch)
+            elif blamed:
+                out |= blamed
+                if rest := [group for group in batch if group not in blamed]:
+                    batches.append(rest)
+            elif len(batch) > 1:
+                batches += batch[len(batch) // 2 :], batch[: len(batch) // 2]
+            else:
+                out |= dict.fromkeys(batch, faults[0][0])
+        # A line can make room for an earlier one: text in a column lets it take a huge integer.
+        if not out or len(taken) == before:
+            return out
+        groups = [group for group in groups if group in out]
+
+
+# Puts files into DuckBrain's store. Blocking code; it raises `OSError` and `StoreError`.
+#
+# A file or folder gets its name only once it is whole and synced, and has the owner and mode of what is
+# around it. Until then it has a staging name that DuckBrain does not read. Staging names are fixed, so they
+# are used only under `locked`, and the next run clears what a crash left.
+
+STAGING = ".duckbrain-proxy-staging"
+
+
+def nearest(path: Path) -> Path:
+    """`path`, or the closest of its parents that exists."""
+    return next(each for each in (path, *path.absolute().parents) if each.exists())
+
+
+def can_hand_over(around: os.stat_result) -> bool:
+    """Whether the owner of `around` could append to a file that this process makes in its likeness."""
+    is_shared = around.st_mode & stat.S_IWGRP and around.st_gid in (os.getegid(), *os.getgroups())
+    is_own = os.geteuid() in (0, around.st_uid)
+    return bool(is_own or around.st_uid == 0 or is_shared or around.st_mode & stat.S_IWOTH)
+
+
+def take_after(descriptor: int, model: Path) -> None:
+    """Gives an open file or folder the owner and mode of `model`."""
+    around, own = model.stat(), os.fstat(descriptor)
+    if around.st_mode & stat.S_ISVTX:  # a folder for everyone, such as /tmp, says nothing about DuckBrain
+        return
+    if not can_hand_over(around):
+        raise StoreError(
+            f"{model} belongs to user {around.st_uid}, who could not write to a file of user {os.geteuid()}. "
+            "Run this as the user that DuckBrain runs as"
+        )
+    if (own.st_uid, own.st_gid) != (around.st_uid, around.st_gid):
+        try:
+            os.fchown(descriptor, around.st_uid, around.st_gid)
+        except PermissionError:
+            if os.geteuid() == 0:  # on NFS, say, where root's files are nobody's
+                raise
+            with suppress(PermissionError):
+                os.fchown(descriptor, -1, around.st_gid)
+    os.fchmod(descriptor, around.st_mode & (0o2777 if stat.S_ISDIR(own.st_mode) else 0o666))
+
+
+@contextmanager
+def _opened(folder: Path) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def sync(folder: Path) -> None:
+    with _opened(folder) as descriptor:
+        os.fsync(descriptor)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[Path]:
+    """Keeps other runs of this program out of a folder, though not DuckBrain. Gives a free staging name."""
+    staging = folder / STAGING
+    with _opened(folder) as descriptor:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        shutil.rmtree(staging, ignore_errors=True)
+        try:
+            yield staging
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def make_namespace(folder: Path, mode: int | None) -> None:
+    while (parent := nearest(folder)) != folder:
+        with locked(parent) as staging:
+            child = parent / folder.absolute().relative_to(parent.absolute()).parts[0]
+            make_folder(child, staging, mode)
+
+
+def make_folder(folder: Path, staging: Path, mode: int | None = None) -> None:
+    """With its parents. `staging` is a free name on the same disk. It is no more open than `mode`."""
+    if folder.is_dir():
+        return
+    make_folder(folder.parent, staging)
+    staging.mkdir()
+    with _opened(staging) as descriptor:
+        take_after(descriptor, folder.parent)
+        if mode is not None:
+            os.fchmod(descriptor, os.fstat(descriptor).st_mode & (mode | 0o2700))
+    try:
+        staging.rename(folder)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # DuckBrain has just made it
+            raise
+        staging.rmdir()
+    sync(folder.parent)
+
+
+def model_for(folder: Path, partition: str) -> Path:
+    """The file, or else the folder, that a new file in this partition takes after."""
+    files = (each for each in (folder / partition).glob("*.jsonl") if each.is_file())
+    manifest = folder / MANIFEST
+    return next(files, manifest if manifest.is_file() else nearest(folder / partition))
+
+
+def write(path: Path, pieces: Iterable[bytes], model: Path) -> None:
+    with path.open("xb") as file:
+        take_after(file.fileno(), model)
+        file.writelines(pieces)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def digested(texts: Iterator[bytes], update: Callable[[bytes], None]) -> Iterator[bytes]:
+    for text in texts:
+        update(text)
+        yield text
+
+
+def move(staged: Path, path: Path) -> None:
+    staged.rename(path)
+    sync(path.parent)
+
+
+def manifest_text(folder: Path, listed: list[str]) -> bytes:
+    """As DuckBrain writes it, with whatever else the present one says."""
+    try:
+        present = loads((folder / MANIFEST).read_bytes())
+    except (FileNotFoundError, ValueError):
+        present = None
+    fields = {"partitions": listed, "lastUpdated": stored_time(time.time())}
+    manifest = present | fields if isinstance(present, dict) else fields
+    return orjson.dumps(manifest, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
+
+
+@contextmanager
+def explained(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        path = error.filename2 or error.filename or folder
+        raise StoreError(f"cannot use {path}: {error.strerror or error}") from None
+
+
+# Adds lines to a namespace's files, whether DuckBrain runs or not. Blocking code.
 
 # The first sorts before DuckBrain's own files, so it stays in August's sample as the partition grows. The
 # second sorts after them, for when the first would push a file that is needed out of the sample.
@@ -43,10 +243,10 @@ class Addition(NamedTuple):
 def is_writable(folder: Path) -> bool:
     """Whether `add` can work on this namespace's folder. It and its parents need not exist yet."""
     try:
-        there = writing.nearest(folder)
-        model = writing.model_for(folder, "") if there == folder else there
+        there = nearest(folder)
+        model = model_for(folder, "") if there == folder else there
         may_write = there.is_dir() and os.access(there, os.R_OK | os.W_OK | os.X_OK)
-        return may_write and all(writing.can_hand_over(each.stat()) for each in (there, model))
+        return may_write and all(can_hand_over(each.stat()) for each in (there, model))
     except OSError:
         return False
 
@@ -63,15 +263,15 @@ def add(
 
     `mode` is what the folder's was, if that is known.
     """
-    with writing.explained(folder), tempfile.TemporaryFile(dir=writing.nearest(folder)) as spool:
+    with explained(folder), tempfile.TemporaryFile(dir=nearest(folder)) as spool:
         new = _New(spool, Guess() if has_columns else None)
         for count, addition in enumerate(additions):
             if not count % _PROGRESS_EVERY:
                 progress(f"restoring: {count:,} records")
             new.take(addition)
         if new.partitions:
-            writing.make_namespace(folder, mode)
-            with writing.locked(folder) as staging:
+            make_namespace(folder, mode)
+            with locked(folder) as staging:
                 _add(folder, new, staging, progress)
         return {name: new.withheld[owner] for name, owner in new.ids.items() if owner in new.withheld}
 
@@ -114,7 +314,7 @@ class _New:
         self.partitions = {name: lines for name, lines in kept if lines}
 
     def in_order(self, lines: Sequence[int]) -> Sequence[int]:
-        return fitting.examples_first(lines, self.shapes, self.owners) if self.guess else lines
+        return examples_first(lines, self.shapes, self.owners) if self.guess else lines
 
     def texts(self, lines: Sequence[int]) -> Iterator[bytes]:
         for line in lines:
@@ -131,18 +331,18 @@ def _add(folder: Path, new: _New, staging: Path, progress: Callable[[str], None]
     order = [name for name in dict.fromkeys(order) if name in new.partitions or name in found.unlisted]
 
     for partition in order:
-        writing.make_folder(folder / partition, staging)
+        make_folder(folder / partition, staging)
     # First, because a file in a partition that is not listed would be in the store and not served.
     _list(folder, order, staging)
     for partition in (name for name in order if name in new.partitions):
         progress(f"restoring: writing {partition}")
         lines, digest = new.in_order(new.partitions[partition]), hashlib.sha256()
         staging.mkdir()
-        texts = writing.digested(new.texts(lines), digest.update)
-        writing.write(staging / "lines", texts, writing.model_for(folder, partition))
+        texts = digested(new.texts(lines), digest.update)
+        write(staging / "lines", texts, model_for(folder, partition))
         # The hash keeps a backup's file, when that is put back, from replacing another of the same number.
         name = f"{_stem(partition, prefix, damage.chunks(folder, partition))}-{digest.hexdigest()[:12]}.jsonl"
-        writing.move(staging / "lines", folder / name)
+        move(staging / "lines", folder / name)
         staging.rmdir()
     _list(folder, order, staging)
 
@@ -177,9 +377,9 @@ def _list(folder: Path, needed: list[str], staging: Path) -> None:
         if not missing:
             return
         staging.mkdir()
-        text = writing.manifest_text(folder, [*found.listed, *missing])
-        writing.write(staging / MANIFEST, [text], writing.model_for(folder, ""))
-        writing.move(staging / MANIFEST, folder / MANIFEST)
+        text = manifest_text(folder, [*found.listed, *missing])
+        write(staging / MANIFEST, [text], model_for(folder, ""))
+        move(staging / MANIFEST, folder / MANIFEST)
         staging.rmdir()
     raise StoreError(f"another process keeps rewriting {folder / MANIFEST}. Try again")
 
@@ -257,7 +457,7 @@ def _fit(folder: Path, order: list[str], present: dict[str, list[File]], new: _N
                 for each in misfits(prefix, added)
             ]
 
-        out = fitting.left_out(sorted(set(groups.values())), trial)
+        out = left_out(sorted(set(groups.values())), trial)
         return {owner: out[group] for owner, group in groups.items() if group in out}
 
     prefix, out = min(((each, without_harm(each)) for each in _PREFIXES), key=lambda pair: len(pair[1]))

@@ -13,20 +13,19 @@ from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from outbox.pruning import ROW_BYTES
+from outbox.entry import Move
 from outbox.records import Expected, Records
-from outbox.states import Move
-from proxy.delivery import late
-from proxy.delivery.binding import REBOUND_AT, SAME_STORE
-from proxy.delivery.failures import NoVerdict
-from proxy.delivery.lines import record_row
-from proxy.delivery.steps import CLOCK_SLACK
+from outbox.retention import ROW_BYTES
+from proxy.duckbrain.binding import REBOUND_AT, SAME_STORE
+from proxy.duckbrain.failures import NoVerdict
+from proxy.duckbrain.files import partition_of
 from proxy.duckbrain.index import Place, Seen
-from proxy.duckbrain.lines import partition_of
+from proxy.duckbrain.lines import record_row
+from proxy.duckbrain.replies import CLOCK_SLACK
+from proxy.engine import rewrites
 from proxy.recovery import judge
-from proxy.recovery.evidence import Evidence
+from proxy.recovery.evidence import Breathe, Evidence
 from proxy.recovery.judge import Facts, Fate, Reason
-from proxy.recovery.pacing import Breathe
 from proxy.recovery.repair import Repairs
 
 _PAGE = 200
@@ -170,7 +169,7 @@ class Comparison:
         for key, ids in self._live_under(given_up).items():
             self._breathe()
             live = {each: self._live[each] for each in ids if each not in expired}
-            if record := late.stale_record(self._records, given_up[key], live):
+            if record := rewrites.stale_record(self._records, given_up[key], live):
                 yield record.id
 
     def sort_out(self, last_id: int, *, horizon: float) -> bool:

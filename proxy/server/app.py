@@ -5,30 +5,27 @@ from importlib.metadata import version
 
 from aiohttp import web
 
-from outbox.bounds import Full, is_nearly_full
 from outbox.errors import OutboxError
-from outbox.store import Outbox
-from proxy.delivery.binding import outbox_identity
-from proxy.delivery.driver import Driver
-from proxy.delivery.metrics import CONTENT_TYPE
+from outbox.retention import Full, is_nearly_full
+from proxy.duckbrain.binding import outbox_identity
 from proxy.duckbrain.changes import is_change
 from proxy.duckbrain.client import Client
 from proxy.duckbrain.rpc import is_mcp
 from proxy.duckbrain.write import is_write
-from proxy.notify.monitor import Monitor
+from proxy.engine.engine import Engine
+from proxy.health.monitor import Monitor
+from proxy.metrics import CONTENT_TYPE
+from proxy.page.auth import has_console_cookie
+from proxy.page.routes import Page
+from proxy.reconcile.watch import Watchers
 from proxy.recovery.periodic import Rounds
-from proxy.server import answers, cors, logsink
+from proxy.server import answers, logsink
+from proxy.server.answers import host_name, is_loopback
 from proxy.server.connections import follow_answer
-from proxy.server.handshake import Handshake
-from proxy.server.headers import host_name, is_loopback
-from proxy.server.intercept import Intercept, Unread
-from proxy.server.mcp import Mcp, refusal_of_origin
-from proxy.server.observer import Observer
-from proxy.server.page.gate import has_console_cookie
-from proxy.server.page.routes import Page
-from proxy.server.passthrough import PassThrough, allow_pages, drop_added_headers
+from proxy.server.mcp import Handshake, Mcp, refusal_of_origin
+from proxy.server.passthrough import Observer, PassThrough, allow_pages, drop_added_headers
 from proxy.server.settings import Settings
-from proxy.watch.watcher import Watchers
+from proxy.server.writes import Intercept, Unread
 
 SERVICE = "duckbrain-proxy"
 # The value of the one label that holds a name.
@@ -39,8 +36,7 @@ class _Routes:
     def __init__(
         self,
         settings: Settings,
-        outbox: Outbox,
-        driver: Driver,
+        engine: Engine,
         streams: Client,
         watchers: Watchers,
         rounds: Rounds,
@@ -48,31 +44,25 @@ class _Routes:
         page: Page,
     ) -> None:
         self._monitor = monitor
-        self._outbox = outbox
-        self._driver = driver
+        self._outbox = outbox = engine.outbox
+        self._engine = engine
         self._via = streams.via
         self._allowed_hosts = {host_name(host) for host in settings.allowed_hosts}
-        self._intercept = Intercept(driver.courier, settings.policy, watchers, rounds)
-        observer = Observer(outbox, driver.courier.metrics, settings.policy)
-        self._pass_through = PassThrough(
-            streams,
-            observer,
-            timeout=settings.policy.upstream_timeout,
-            link=driver.courier.link,
-        )
+        self._intercept = Intercept(engine, watchers, rounds)
+        self._pass_through = PassThrough(streams, Observer(engine))
         self._page = page
         self._mcp = Mcp(self._intercept, self._pass_through, settings.policy, Handshake(outbox))
         self._about = {"service": SERVICE, "version": version(SERVICE)}
 
     async def health(self, _: web.Request) -> web.Response:
-        alive = self._driver.is_alive
+        alive = self._engine.supervisor.is_alive
         return answers.json_answer(
             200 if alive else 503, {**self._about, "status": "ok" if alive else "stopped"}
         )
 
     async def ready(self, request: web.Request) -> web.Response:
         """DuckBrain's health has no part in it: an outage is when callers need the proxy most."""
-        if not self._driver.is_alive:
+        if not self._engine.supervisor.is_alive:
             return await self.health(request)
         try:
             await self._outbox.check_intact()
@@ -88,7 +78,7 @@ class _Routes:
             await self._monitor.measure()
         except OutboxError as error:
             return answers.outbox_unavailable(str(error))
-        body = self._driver.courier.metrics.exposition()
+        body = self._engine.metrics.exposition()
         if _PROJECT.search(body) and not await self._page.gate.shows_names(request):
             body = _PROJECT.sub(self._alias, body)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
@@ -121,10 +111,10 @@ class _Routes:
         if path == "/_proxy/outbox" and request.method in ("GET", "HEAD"):
             return await self._identity()
         if path == "/_proxy/waiting" and request.method == "GET":
-            is_waiting = self._driver.courier.desk.is_waiting(request.headers.get("Outbox-Call-Id", ""))
+            is_waiting = self._engine.is_waiting(request.headers.get("Outbox-Call-Id", ""))
             return web.json_response({"waiting": is_waiting})
         if path == "/_proxy/heard" and request.method == "POST":
-            self._driver.courier.desk.hear(request.headers.get("Outbox-Call-Id", ""))
+            self._engine.heard(request.headers.get("Outbox-Call-Id", ""))
             return web.Response(status=204)
         if path == "/_proxy" or path.startswith("/_proxy/"):
             page = await self._page(request, path)
@@ -133,7 +123,7 @@ class _Routes:
             message = "this request carries the proxy's admin token or cookie, which never go on to DuckBrain"
             return answers.error(400, "ADMIN_TOKEN_MISDIRECTED", message)
         if is_mcp("POST", path):  # whatever its method
-            if origin := cors.foreign_origin(request, self._allowed_hosts):
+            if origin := answers.foreign_origin(request, self._allowed_hosts):
                 return refusal_of_origin(origin)
             return await self._mcp(request, target)
         if not (is_write(request.method, path) or is_change(request.method, path)):
@@ -148,16 +138,15 @@ class _Routes:
 
 def make_app(
     settings: Settings,
-    outbox: Outbox,
-    driver: Driver,
+    engine: Engine,
     streams: Client,
     watchers: Watchers,
     rounds: Rounds,
     monitor: Monitor,
     page: Page,
 ) -> web.Application:
-    driver.courier.metrics.registry.register(logsink.DROPPED)
-    routes = _Routes(settings, outbox, driver, streams, watchers, rounds, monitor, page)
+    engine.metrics.registry.register(logsink.DROPPED)
+    routes = _Routes(settings, engine, streams, watchers, rounds, monitor, page)
     app = web.Application()
     app.router.add_get("/_proxy/health", routes.health)
     app.router.add_get("/_proxy/ready", routes.ready)

@@ -1,22 +1,179 @@
 """`/mcp`: `remember` and `forget` are writes like any other, and every other message passes through."""
 
+import asyncio
+import json
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any
 
 from aiohttp import web
 
+from outbox.edits import Edits
 from outbox.entry import Headers, Operation, Request
-from proxy.delivery.holds import monotonic
-from proxy.delivery.policy import Policy
-from proxy.duckbrain import bypass, changes, remember, results, rpc, versions
-from proxy.duckbrain.body import Refusal, is_json
+from outbox.errors import OutboxError
+from outbox.store import Outbox
+from outbox.summary import LARGEST_ANSWER, Answers
+from proxy.duckbrain import bypass, changes, remember, results, rpc
+from proxy.duckbrain.write import JSON_TYPE, Refusal, header, is_json, well_formed
+from proxy.engine.interface import Policy
 from proxy.server import answers
+from proxy.server.answers import OF_THE_BODY, body_of, credential_in, end_to_end, recorded_of
 from proxy.server.connections import is_listening
-from proxy.server.handshake import Handshake
-from proxy.server.headers import JSON_TYPE, OF_THE_BODY, end_to_end, recorded_of
-from proxy.server.intercept import Intercept, Unread, send
 from proxy.server.passthrough import PassThrough
+from proxy.server.writes import Intercept, Unread, send
+from proxy.tasks import monotonic
+
+# What DuckBrain has told a credential about MCP, so that the proxy can speak for it while it is down.
+#
+# Otherwise a session dies at `initialize`, and its `remember` never reaches the outbox. The proxy promises no
+# more than DuckBrain would: a `remember` that is queued in a version that DuckBrain refuses is never stored.
+
+# Posts a message with these headers to DuckBrain, and waits for the given seconds or else as long as usual.
+Post = Callable[[rpc.Message, Headers, float | None], Awaitable[web.Response]]
+
+# With an answer at hand, a DuckBrain that hangs is not waited for longer than this. Nor is a slow disk.
+_PATIENCE = 2.0
+_LONGEST_NAME = 1024
+# Among the kept answers, this and a version name whether DuckBrain last took a request in that version.
+_SPEAKS = "speaks "
+_YES, _NO = b"true", b"false"
+
+
+class Handshake:
+    """Each `headers` includes the credential."""
+
+    def __init__(self, outbox: Outbox) -> None:
+        self._outbox = outbox
+
+    async def answer(self, message: rpc.Message, headers: Headers, post: Post) -> web.Response:
+        """DuckBrain's answer to a message of the handshake, or while that is down its last one."""
+        kept = await self._kept(headers)
+        substitute = _substitute(message, headers, kept)
+        response = await post(message, headers, None if substitute is None else _PATIENCE)
+        if response.status in (*results.DOWN, 429):
+            return response if substitute is None else substitute
+        await self._learn(message, headers, response, kept)
+        return response
+
+    async def check(self, messages: list[rpc.Message], headers: Headers, post: Post) -> None:
+        """Raises `Refusal` for a request with a `remember` that DuckBrain would refuse before reading it."""
+        if call := next((each for each in messages if each.calls(remember.TOOL)), None):
+            try:
+                rpc.check_request(messages, headers)
+                await self._check_version(call, headers, post)
+            except Refusal as refusal:
+                key, namespace = (call.arguments.get(name) for name in ("key", "namespace"))
+                refusal.key = well_formed(key) if isinstance(key, str) else ""
+                refusal.namespace = well_formed(namespace) if isinstance(namespace, str) else ""
+                raise
+
+    async def _check_version(self, call: rpc.Message, headers: Headers, post: Post) -> None:
+        version = results.named_in(headers)
+        if version is None or version in results.ALWAYS_SPOKEN:
+            return
+        kept = await self._kept(headers)
+        if version in _spoken(kept):
+            return
+        if results.as_version(version):  # it may be a newer DuckBrain, whose client began with a write
+            trial = rpc.beside(call, "tools/list")
+            trial_headers = (*results.headers_for(trial, version), *credential_in(headers))
+            response = await post(trial, trial_headers, _PATIENCE)
+            await self._learn(trial, trial_headers, response, kept)
+            if _result_in(response) or response.status in (401, 403):  # the write itself is told of those
+                return
+        raise results.Unsupported(version, _spoken(kept))
+
+    async def _kept(self, headers: Headers) -> dict[str, bytes]:
+        credential_id = self._identify(headers)
+        with suppress(OutboxError, TimeoutError):
+            async with asyncio.timeout(_PATIENCE):
+                return await self._outbox.read(lambda queries: Answers(queries).given_to(credential_id))
+        return {}
+
+    async def _learn(
+        self, message: rpc.Message, headers: Headers, response: web.Response, kept: Mapping[str, bytes]
+    ) -> None:
+        """DuckBrain has answered, so no trouble of the outbox's may fail the request."""
+        credential_id = self._identify(headers)
+        is_revoked = response.status == 401 and bool(kept)
+        shown = _shown_by(message, headers, response, kept)
+        news = {name: each for name, each in shown.items() if each != kept.get(name)}
+        if is_revoked or news:
+            with suppress(OutboxError, TimeoutError):
+                async with asyncio.timeout(_PATIENCE):
+                    await self._outbox.write(partial(_keep, credential_id, news, is_revoked))
+
+    def _identify(self, headers: Headers) -> bytes:
+        return self._outbox.sealer.identify(credential_in(headers))
+
+
+def _keep(credential_id: bytes, news: Mapping[str, bytes], is_revoked: bool, edits: Edits) -> None:
+    if is_revoked:
+        Answers(edits).forget(credential_id)
+    for name, each in news.items():
+        Answers(edits).keep(credential_id, name, each)
+
+
+def _shown_by(
+    message: rpc.Message, headers: Headers, response: web.Response, kept: Mapping[str, bytes]
+) -> dict[str, bytes]:
+    """What is to be kept of DuckBrain's answer, by name."""
+    result, version = _result_in(response), results.named_in(headers) or ""
+    if not result:
+        is_refused = response.status == 400 and b"unsupported protocol version" in body_of(response).lower()
+        return {_SPEAKS + version: _NO} if is_refused and _SPEAKS + version in kept else {}
+    if message.method == "initialize":  # DuckBrain ignores its header
+        version = json.loads(result).get("protocolVersion")
+    is_news = results.as_version(version) and version not in results.ALWAYS_SPOKEN
+    shown = {_SPEAKS + version: _YES} if is_news else {}
+    name = _name_of(message, header(headers, rpc.HEADER.lower()))
+    if message.method in results.OPENING and len(name) <= _LONGEST_NAME and len(result) <= LARGEST_ANSWER:
+        shown[name] = result
+    return shown
+
+
+def _spoken(kept: Mapping[str, bytes]) -> list[str]:
+    agreed = (name.removeprefix(_SPEAKS) for name, each in kept.items() if each == _YES)
+    return sorted({*results.ALWAYS_SPOKEN, *agreed})
+
+
+def _name_of(message: rpc.Message, selection: str) -> str:
+    """What its answer is kept under. Each page and each selection of profiles has its own list of tools."""
+    cursor = json.dumps(message.params["cursor"]) if message.params.get("cursor") else ""
+    return message.method + cursor + (f" for {json.dumps(selection)}" if selection else "")
+
+
+def _result_in(response: web.Response) -> bytes:
+    match rpc.responses_in(response.headers.items(), body_of(response)):
+        case [{"result": dict(result)}] if response.status == 200:
+            return rpc.as_body(result)
+    return b""
+
+
+def _substitute(message: rpc.Message, headers: Headers, kept: Mapping[str, bytes]) -> web.Response | None:
+    """None for a credential that DuckBrain has never answered: it might not let that one in."""
+    if not kept:
+        return None
+    if not message.has_id:
+        return web.Response(status=202)
+    own = (JSON_TYPE, ("Outbox-Warning", "DuckBrain does not answer; this is from its last answers"))
+    named = results.named_in(headers)
+    if refusal := results.refusal_of(message, named, _spoken(kept)):
+        return web.Response(status=400, headers=own, body=rpc.as_body(refusal))
+    # For a selection that is new, the whole list is better than none.
+    selections = (header(headers, rpc.HEADER.lower()), rpc.NONE, "")
+    stored = next(filter(None, (kept.get(_name_of(message, each)) for each in selections)), None)
+    if message.method == "server/discover" and kept.get(f"{_SPEAKS}{named}") == _NO:
+        stored = None  # it is a newer DuckBrain's, which an older one has replaced
+    response = results.from_earlier(message, json.loads(stored) if stored else None)
+    if response is None:
+        return None
+    version = results.version_of(message, headers)
+    return web.Response(headers=own, body=rpc.as_body(results.answering(message, response, version)))
+
+
+# `/mcp`: `remember` and `forget` are writes like any other, and every other message passes through.
 
 _LONGEST_BATCH = 100  # DuckBrain's own limit
 _TIME_TO_RECORD_THE_REST = 1.0
@@ -212,8 +369,8 @@ def answer_to(call: rpc.Message, taken: web.Response, version: str) -> web.Respo
 def answer_to_refused(call: rpc.Message, refusal: Refusal, refused: answers.OwnError) -> web.Response:
     """For a request that `Handshake.check` has refused. It has the status that DuckBrain would give."""
     code, data = results.INVALID_REQUEST, dict(refused.fields)
-    if isinstance(refusal, versions.Unsupported):
-        code, data = versions.UNSUPPORTED, data | refusal.data
+    if isinstance(refusal, results.Unsupported):
+        code, data = results.UNSUPPORTED, data | refusal.data
     error = results.error(code, f"The memory is not stored. Cause: {refusal}", data)
     return _instead_of(refused, refused.status, error | {"id": call.id})
 

@@ -4,9 +4,10 @@ It takes its turn under the rate limit, since the proxy may have spent the token
 """
 
 import asyncio
+import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -14,16 +15,113 @@ import aiohttp
 import structlog
 from aiohttp import web
 
+from outbox.edits import Edits
 from outbox.entry import Headers
-from outbox.errors import OutboxError
-from proxy.delivery.holds import monotonic
-from proxy.delivery.link import Link
+from outbox.errors import OutboxError, unusable
+from outbox.records import Audit, Records
+from proxy.duckbrain import bypass
 from proxy.duckbrain.bypass import Bypass, in_head
-from proxy.duckbrain.client import Client, NoReply, TooLarge
-from proxy.duckbrain.replies import Reply
-from proxy.server import answers, cors
-from proxy.server.headers import JSON_TYPE, OF_THE_BODY, credential_in, end_to_end, one_spelling
-from proxy.server.observer import Observation, Observer
+from proxy.duckbrain.client import Client
+from proxy.duckbrain.replies import NoReply, Reply, TooLarge
+from proxy.duckbrain.write import JSON_TYPE
+from proxy.engine.engine import Engine
+from proxy.server import answers
+from proxy.server.answers import OF_THE_BODY, credential_in, end_to_end, one_spelling
+from proxy.tasks import monotonic
+
+# Observes what passes through, for the changes that the outbox does not protect.
+#
+# All are counted. One that removes a known record is also recorded, before DuckBrain can act on it, or
+# recovery could take the removal for a loss and undo it. It counts as a deletion only once DuckBrain says
+# that it succeeded, and stays in doubt if there is no clear answer.
+#
+# A switch of the active namespace is noted too, for the queued writes that name no namespace.
+
+_LEAST_PATIENCE = 1.0
+
+
+class Observer:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.outbox = engine.outbox
+        self.patience = max(engine.policy.deadline, _LEAST_PATIENCE)
+        self.unprotected = engine.metrics.counter(
+            "unprotected_writes", "Writes that passed through without an entry.", route=bypass.ROUTES
+        )
+
+
+class Observation:
+    """One request, or one message of a batch."""
+
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+        # Names this request's removals in the outbox, while it has any.
+        self._token: bytes | None = None
+        self._removals: set[Bypass] = set()
+        self._may_switch = False
+
+    async def see(self, changes: Sequence[Bypass]) -> None:
+        """Call it before the request goes on. Raises `OutboxError` if it must not."""
+        if removals := {each for each in changes if each.memory_id or each.namespace}:
+            await self._record(removals)
+        self._may_switch = bypass.SWITCH in changes
+        for change in changes:
+            if change is not bypass.SWITCH:
+                self._observer.unprotected.labels(change.route).inc()
+
+    async def end(
+        self, *, status: int | None = None, reply: Reply | None = None, was_sent: bool = True
+    ) -> None:
+        """Only the first call counts. Should this not reach the disk, the removals stay in doubt."""
+        may_switch, self._may_switch = self._may_switch and was_sent, False
+        if may_switch and (names := bypass.switched(status, reply)):
+            await self._keep(partial(self._observer.engine.note_switch, *names))
+        has_succeeded = bypass.has_succeeded(self._removals, status, reply) if was_sent else False
+        token, self._token = self._token, None
+        if token is None:
+            return
+
+        def change(edits: Edits) -> None:
+            if has_succeeded is False:
+                return Audit(edits).withdraw_removals(token)
+            Audit(edits).end_removals(token, status=status, at=time.time())
+            for each in self._removals if has_succeeded else ():
+                Records(edits).note_removed(each.memory_id, each.namespace, at=time.time())
+            return None
+
+        await self._keep(partial(self._observer.outbox.write, change))
+
+    async def _keep(self, write: "Callable[[], asyncio.Future[None]]") -> None:
+        with suppress(OutboxError):
+            done = write()
+            done.add_done_callback(asyncio.Future.exception)
+            await asyncio.wait([done], timeout=self._observer.patience)
+
+    async def _record(self, removals: set[Bypass]) -> None:
+        outbox, token = self._observer.outbox, secrets.token_bytes(16)
+
+        def change(edits: Edits) -> None:
+            for each in removals:
+                Audit(edits).begin_removal(
+                    token, each.memory_id, each.namespace, how=each.how, at=time.time()
+                )
+
+        try:
+            async with asyncio.timeout(self._observer.patience):
+                # Asked first, so that removing an unknown record costs no sync and works on a full disk.
+                matters = await outbox.read(
+                    lambda queries: any(
+                        Audit(queries).concerns(each.memory_id, each.namespace) for each in removals
+                    )
+                )
+                if matters:
+                    self._token, self._removals = token, removals
+                    await outbox.write(change)
+        except TimeoutError:
+            raise unusable(outbox.path, "it did not take the removal in time; the disk is stalling") from None
+
+
+# Every other request: streamed to DuckBrain and back, unchanged, and carried out once.
 
 log = structlog.get_logger()
 
@@ -60,22 +158,15 @@ async def drop_added_headers(_: web.Request, response: web.StreamResponse) -> No
 async def allow_pages(request: web.Request, response: web.StreamResponse) -> None:
     """For `on_response_prepare`."""
     if not isinstance(response, Relayed):
-        response.headers.update(cors.missing_from(response, request))
+        response.headers.update(answers.missing_from(response, request))
 
 
 class PassThrough:
-    def __init__(
-        self,
-        client: Client,
-        observer: Observer,
-        *,
-        timeout: float,
-        link: Link | None = None,
-    ) -> None:
+    def __init__(self, client: Client, observer: Observer) -> None:
         self._client = client
-        self._link = link or Link(client)
+        self._upstream = observer.engine.upstream
         self._observer = observer
-        self._timeout = timeout
+        self._timeout = observer.engine.policy.upstream_timeout
 
     async def __call__(
         self,
@@ -173,7 +264,7 @@ class PassThrough:
             await self._note_failure(error, observation)
             cause = str(error if isinstance(error, NoReply) else self._client.timed_out(self._timeout))
         log.warning("passthrough.failed", method=request.method, cause=cause)
-        if response is None and cors.is_preflight(request):
+        if response is None and answers.is_preflight(request):
             return web.Response()  # or a browser would never send the write that the outbox is there to keep
         if response is None:
             return answers.error(502, "UPSTREAM_UNAVAILABLE", cause)
@@ -188,12 +279,15 @@ class PassThrough:
         """DuckBrain's answer. A 429 means that nothing was done, so the request may then go again."""
         # The proxy has answered `Expect` itself.
         headers = one_spelling(end_to_end(request.headers.items(), without=("host", "expect")))
-        pacer, credential_id = self._link.pacer, self._observer.outbox.sealer.identify(credential_in(headers))
+        limiter, credential_id = (
+            self._upstream.limiter,
+            self._observer.outbox.sealer.identify(credential_in(headers)),
+        )
         has_whole_body, until = request.content.at_eof(), monotonic() + _TOKEN_WAIT
-        pacer.note_caller(requests=1)
+        limiter.note_caller(requests=1)
         while True:
             async with AsyncExitStack() as exchange:
-                with await pacer.passing_turn(credential_id, until=until) as turn:
+                with await limiter.passing_permit(credential_id, until=until) as turn:
                     for_head = await exchange.enter_async_context(asyncio.timeout(self._timeout))
                     body = self._upload(request, begun, for_head) if request.body_exists else None
                     sending = self._client.stream(request.method, target, headers, body)
@@ -202,18 +296,18 @@ class PassThrough:
                     head = Reply(upstream.status, tuple(upstream.headers.items()), b"", time.time())
                     turn.used = True  # not sooner, or reads in an outage would wait for tokens
                     turn.observe(head)
-                self._link.note_passed(head)
+                self._upstream.note_passed(head)
                 if upstream.status == 429:
-                    wait = pacer.budget(credential_id).wait(monotonic())
+                    wait = limiter.bucket(credential_id).wait(monotonic())
                     if has_whole_body and 0 < wait < until - monotonic():
                         continue
-                    pacer.note_turned_away(credential_id)
+                    limiter.note_turned_away(credential_id)
                 yield upstream
                 return
 
     async def _note_failure(self, error: Exception, observation: Observation) -> None:
         if isinstance(error, NoReply) and not error.sent:
-            self._link.note_unreachable(error)
+            self._upstream.note_unreachable(error)
             await observation.end(was_sent=False)
         else:
             await observation.end()

@@ -4,7 +4,7 @@ import asyncio
 import errno
 import os
 import signal
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,31 +12,124 @@ from typing import Any, NamedTuple
 import structlog
 from aiohttp import web
 
+from outbox.edits import Edits
+from outbox.entry import OPEN, State
+from outbox.errors import OutboxError
 from outbox.queries import Queries
-from outbox.states import OPEN, State
 from outbox.store import Outbox, open_outbox
-from proxy.delivery.binding import keep_served
-from proxy.delivery.driver import Driver, drive
-from proxy.delivery.holds import PAUSED
+from outbox.summary import Troubles
 from proxy.duckbrain.client import LONGEST_HEAD, Client
-from proxy.notify.monitor import Monitor
+from proxy.engine.engine import Engine, run_engine
+from proxy.engine.interface import PAUSED, keep_served
+from proxy.health.findings import Finding, FindingCode, keep_turned_off
+from proxy.health.monitor import Monitor, scrubbing
+from proxy.page.actions import Mender, Recoverer
+from proxy.page.auth import Gate
+from proxy.page.console import Console
+from proxy.page.links import published
+from proxy.page.routes import Page, Urls
+from proxy.reconcile.watch import Watchers, make_watchers
 from proxy.recovery.periodic import Rounds
+from proxy.server.answers import is_loopback
 from proxy.server.app import make_app
-from proxy.server.headers import is_loopback
-from proxy.server.listener import Listener, raise_file_limit
-from proxy.server.page.console import Console
-from proxy.server.page.gate import Gate
-from proxy.server.page.links import published
-from proxy.server.page.mending import Mender
-from proxy.server.page.outages import marking_outages
-from proxy.server.page.recovering import Recoverer
-from proxy.server.page.routes import Page, Urls
-from proxy.server.reloading import Reloader, keep_for_diagnosis
-from proxy.server.scrubber import scrubbing
-from proxy.server.settings import Endpoint, Settings
-from proxy.watch.watcher import Watchers, make_watchers
+from proxy.server.connections import Listener, raise_file_limit
+from proxy.server.settings import BadSettings, Endpoint, Settings
+from proxy.tasks import cancel
+
+# SIGHUP: a running proxy takes up its projects, key files and notification targets anew.
 
 log = structlog.get_logger()
+
+_RELOADED = ("watches", "notify", "checking", "invocation")
+
+
+class Reloader:
+    def __init__(
+        self, settings: Settings, outbox: Outbox, watchers: Watchers, monitor: Monitor, rounds: Rounds
+    ) -> None:
+        self._settings = settings
+        self._outbox = outbox
+        self._watchers = watchers
+        self._monitor = monitor
+        self._rounds = rounds
+        self._keys = settings.source.keys
+
+    async def run(self, asked: asyncio.Event) -> None:
+        """Runs for ever. Signals that come during a reload make one more."""
+        while True:
+            await asked.wait()
+            asked.clear()
+            await self.reload()
+
+    async def reload(self) -> None:
+        try:
+            # All is read and checked before anything is changed.
+            read = self._settings.source.read
+            await self._take(await asyncio.to_thread(read) if read else self._settings)
+        except (BadSettings, OutboxError) as error:
+            self._refuse(str(error))
+        except Exception as error:
+            log.exception("reload.failed")
+            self._refuse(f"a defect in the proxy ({type(error).__name__}); see its log")
+
+    def _check_whole(self, read: Settings) -> None:
+        """A file that is being written, or that a full disk has cut short, can still be valid TOML."""
+        old, keys, file = self._settings, read.source.keys, f"the config file {read.invocation.config}"
+        if self._keys and not keys:
+            raise BadSettings(f"{file} is empty; if that is meant, restart the proxy")
+        for key, what, had, has in (
+            ("project", "project", old.watches, read.watches),
+            ("notify", "--notify URL", old.notify.urls, read.notify.urls),
+        ):
+            if had and not has and key not in keys:
+                raise BadSettings(f"{file} has no {what} left; if that is meant, write `{key} = []` in it")
+
+    async def _take(self, read: Settings) -> None:
+        self._check_whole(read)
+        old, new = (
+            self._settings,
+            self._settings._replace(**{name: getattr(read, name) for name in _RELOADED}),
+        )
+        await self._outbox.write(partial(keep_for_diagnosis, settings=new))
+        await self._watchers.replace(new.watches)
+        self._monitor.configure(new.notify)
+        if (new.checking, new.watches) != (old.checking, old.watches):  # it would start its round over
+            await self._rounds.configure(new.checking, new.checking_of_projects())
+        self._settings, self._keys = new, read.source.keys
+        self._monitor.withdraw(FindingCode.RELOAD_REFUSED)
+        self._monitor.withdraw(FindingCode.RESTART_NEEDED)
+        if ignored := ", ".join(_differences(new, read)):
+            what, cause = f"a reload cannot change {ignored}", "these settings are read only at the start"
+            self._monitor.report(Finding(what, cause, "Restart the proxy.", FindingCode.RESTART_NEEDED))
+        log.info("reload.done", watched=len(new.watches), needs_restart=ignored or None)
+
+    def _refuse(self, cause: str) -> None:
+        log.error("reload.refused", cause=cause)
+        advice = f"Mend the cause, and run `kill -HUP {os.getpid()}`."
+        what = "a reload was refused, so the proxy runs on with its earlier settings"
+        self._monitor.report(Finding(what, cause, advice, FindingCode.RELOAD_REFUSED))
+
+
+def _differences(ours: Settings, theirs: Settings) -> Iterator[str]:
+    one, other = (each._asdict() | each.policy._asdict() | each.bounds._asdict() for each in (ours, theirs))
+    return (name for name in one if one[name] != other[name] and name not in ("policy", "bounds"))
+
+
+def keep_for_diagnosis(edits: Edits, settings: Settings) -> None:
+    """What it must know of the settings, also in another process."""
+    invocation = settings.invocation._replace(
+        upstream_host=settings.upstream_host, listen=str(settings.listen)
+    )
+    edits.keep_setting("invocation", invocation.to_json())
+    keep_turned_off(edits, settings.turned_off())
+    projects = [each.project for each in settings.watches]
+    Troubles(edits).keep_families(
+        [(each.namespace, one.head, one.tail) for each in projects for one in each.key_policy().accepted]
+        + [(each.namespace, each.key_prefix, "") for each in projects if each.key_prefix]
+    )
+
+
+# Puts a proxy together, and takes it apart in the order that loses nothing.
 
 _EXPOSED = (
     "listening beyond loopback: whoever can reach this port can reach DuckBrain, which is open to them "
@@ -51,7 +144,7 @@ class CannotServe(Exception):
 class Proxy(NamedTuple):
     url: str
     outbox: Outbox
-    driver: Driver
+    engine: Engine
     # Whether it listens beyond loopback.
     exposed: bool
     watchers: Watchers
@@ -67,7 +160,6 @@ async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIt
     """A proxy that serves until the block ends. Raises `CannotServe` or `OutboxError`."""
     async with AsyncExitStack() as stack:
         outbox = await stack.enter_async_context(open_outbox(settings.outbox, secret=secret, drive=True))
-        await stack.enter_async_context(scrubbing(outbox))
         timeout, host = settings.policy.upstream_timeout, settings.upstream_host
         writes = await stack.enter_async_context(
             aclosing(Client(settings.upstream, timeout=timeout, host=host))
@@ -75,32 +167,30 @@ async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIt
         streams = await stack.enter_async_context(
             aclosing(Client(settings.upstream, timeout=timeout, host=host, via=writes.via))
         )
-        driver = await stack.enter_async_context(
-            drive(outbox, writes, settings.policy, rebind=settings.rebind, bounds=settings.bounds)
+        engine = await stack.enter_async_context(
+            run_engine(outbox, writes, settings.policy, rebind=settings.rebind, bounds=settings.bounds)
         )
+        await stack.enter_async_context(scrubbing(outbox, engine.supervisor))
         await outbox.write(partial(keep_served, upstream_host=host, policy=settings.policy))
-        rounds = Rounds(outbox, driver.courier, settings.policy)
-        watchers = await make_watchers(
-            settings.watches, outbox, driver.courier, settings.policy, rounds.has_loss
-        )
+        rounds = Rounds(engine)
+        watchers = await make_watchers(settings.watches, engine, rounds.has_loss)
 
         await outbox.write(partial(keep_for_diagnosis, settings=settings))
-        monitor = Monitor(outbox, driver.courier.link)
+        monitor = Monitor(engine)
 
-        gate = Gate(settings.admin_token, driver.courier.link.is_keyless)
-        page = Page(outbox, gate, monitor, watchers, driver.courier.link)
+        gate = Gate(settings.admin_token, engine.upstream.is_keyless)
+        page = Page(outbox, gate, monitor, watchers, engine.upstream)
         recoverer = Recoverer(outbox, rounds, secret)
         stack.push_async_callback(recoverer.stop)
         console = Console(page, Mender(settings.outbox, settings.policy, secret), recoverer)
         console_url = await _serve_console(stack, console, settings)
-        await stack.enter_async_context(marking_outages(outbox, driver.courier.link))
 
-        app = make_app(settings, outbox, driver, streams, watchers, rounds, monitor, page)
+        app = make_app(settings, engine, streams, watchers, rounds, monitor, page)
         # First, as what a stop leaves undone is no news.
         app.on_shutdown.extend([lambda _: monitor.stop(), lambda _: rounds.stop()])
         app.on_shutdown.append(lambda _: watchers.stop())
         # This runs once the port is closed and before handlers are ended, so waiting callers get an answer.
-        app.on_shutdown.append(lambda _: driver.stop(grace=settings.stop_grace))
+        app.on_shutdown.append(lambda _: engine.stop(grace=settings.stop_grace))
         runner = web.AppRunner(
             app,
             access_log=None,
@@ -122,7 +212,7 @@ async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIt
         watchers.start()
         await monitor.start(settings.notify)
         reloader = Reloader(settings, outbox, watchers, monitor, rounds)
-        yield Proxy(url, outbox, driver, exposed, watchers, monitor, rounds, reloader, console_url)
+        yield Proxy(url, outbox, engine, exposed, watchers, monitor, rounds, reloader, console_url)
 
 
 def is_exposed(addresses: Iterable[Sequence[Any]]) -> bool:
@@ -196,19 +286,17 @@ async def serve(settings: Settings, *, secret: bytes | None = None) -> None:
             log.warning("proxy.exposed", advice=_EXPOSED)
         if await proxy.outbox.read(Queries.is_paused):
             log.warning("proxy.paused", advice=PAUSED)
-        death = asyncio.create_task(proxy.driver.died())
+        death = asyncio.create_task(proxy.engine.supervisor.failure())
         asked = asyncio.create_task(stop.wait())
         assert proxy.reloader
-        reloading = asyncio.create_task(proxy.reloader.run(reload))
+        reloading = proxy.engine.supervisor.start(proxy.reloader.run(reload))
         await asyncio.wait([death, asked], return_when=asyncio.FIRST_COMPLETED)
-        asked.cancel()
-        reloading.cancel()
-        await asyncio.wait([reloading])
+        await cancel(asked, reloading)
         if not death.cancel():
-            # Without its sweeper the proxy would take writes and never resume them, so let it be restarted.
+            # It would take writes and never resume them, or never tell of a problem. So let it be restarted.
             log.critical("sweeper.died", exc_info=death.result())
             raise CannotServe(
-                "the sweeper has died, so the proxy stops; open entries resume at the next start"
+                "a background task has died, so the proxy stops; open entries resume at the next start"
             )
         log.info("proxy.stopping")
     log.info("proxy.stopped")

@@ -5,13 +5,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from outbox.bounds import Bounds
-from proxy.delivery.policy import Policy
+from outbox.retention import Bounds
 from proxy.duckbrain.address import Address
-from proxy.health.serving import Invocation, Protection
-from proxy.notify.settings import Notify
+from proxy.engine.interface import Policy
+from proxy.health.findings import Invocation, Notify, Protection
+from proxy.reconcile.project import Watch
 from proxy.recovery.settings import Checking
-from proxy.watch.settings import Watch
 
 
 class Endpoint(NamedTuple):

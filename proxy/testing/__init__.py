@@ -4,10 +4,9 @@ It imports nothing else of the project, so it cannot share a mistake with the cl
 tests. `StandIn` serves it over HTTP and injects faults; `Brain` is the same logic without sockets.
 """
 
-from proxy.testing.access import Grant
 from proxy.testing.brain import Brain
 from proxy.testing.faults import Fault, Seen
-from proxy.testing.messages import Request, Response
+from proxy.testing.messages import Grant, Request, Response
 from proxy.testing.server import StandIn
 
 __all__ = ["Brain", "Fault", "Grant", "Request", "Response", "Seen", "StandIn"]

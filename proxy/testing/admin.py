@@ -2,9 +2,8 @@
 
 import re
 
-from proxy.testing.javascript import stringify
-from proxy.testing.messages import Refusal, Response
-from proxy.testing.state import Call
+from proxy.testing.messages import Refusal, Response, stringify
+from proxy.testing.store import Call
 
 _NAMESPACE_NAME = re.compile(r"[a-z0-9_-]+")
 

@@ -11,12 +11,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from proxy.testing import access, admin, body, mcp, reads, writes
-from proxy.testing.chunks import Record
-from proxy.testing.javascript import iso_time
-from proxy.testing.messages import MCP, MEMORIES, Refusal, Request, Response, internal_error
-from proxy.testing.state import GIT_AUTHOR, Call, State, partition_of
-from proxy.testing.store import Store
+from proxy.testing import admin, mcp, messages, reads, writes
+from proxy.testing.messages import MCP, MEMORIES, Refusal, Request, Response, internal_error, iso_time
+from proxy.testing.store import GIT_AUTHOR, Call, Record, State, Store, partition_of
 
 GENERATIONS = ("august", "november")
 
@@ -60,7 +57,7 @@ class Brain:
         root: Path,
         *,
         generation: str = "august",
-        api_keys: access.ApiKeys = None,
+        api_keys: messages.ApiKeys = None,
         rate_limit: int | None = None,
         burst: int | None = None,
         auto_create: bool = True,
@@ -72,7 +69,7 @@ class Brain:
         self.root = root
         self.generation = generation
         november = generation == "november"
-        self._rate_limit = None if rate_limit is None else access.RateLimit(rate_limit, burst)
+        self._rate_limit = None if rate_limit is None else messages.RateLimit(rate_limit, burst)
         self._state = State(
             store=Store(root, fills_chunks=november),
             november=november,
@@ -80,17 +77,17 @@ class Brain:
             new_id=new_id,
             started_at=clock(),
             auto_create=auto_create,
-            api_keys=access.grants(api_keys),
+            api_keys=messages.grants(api_keys),
         )
 
     @property
-    def api_keys(self) -> dict[str, access.Grant] | None:
+    def api_keys(self) -> dict[str, messages.Grant] | None:
         """The keys that are accepted; None turns authentication off."""
         return self._state.api_keys
 
     @api_keys.setter
-    def api_keys(self, api_keys: access.ApiKeys) -> None:
-        self._state.api_keys = access.grants(api_keys)
+    def api_keys(self, api_keys: messages.ApiKeys) -> None:
+        self._state.api_keys = messages.grants(api_keys)
 
     @property
     def clock_skew(self) -> float:
@@ -200,7 +197,7 @@ class Brain:
         if len(request.target) + sum(len(n) + len(v) for n, v in request.headers.items()) > _MAX_HEAD:
             return Response(431, headers=headers)
         try:
-            access.check_host(request)
+            messages.check_host(request)
             headers |= self._throttle(request)
             grant = self._authenticate(request)
             headers["Access-Control-Allow-Origin"] = "*"
@@ -220,18 +217,18 @@ class Brain:
         client = f"key {key}" if state.november and key in (state.api_keys or {}) else request.peer
         return self._rate_limit.take(client, state.clock())
 
-    def _authenticate(self, request: Request) -> access.Grant | None:
+    def _authenticate(self, request: Request) -> messages.Grant | None:
         if self._state.api_keys is None or request.path == "/health":
             return None
-        grant = access.authenticate(request, self._state.api_keys)
+        grant = messages.authenticate(request, self._state.api_keys)
         return grant if self._state.november else None
 
     def _route(
-        self, request: Request, grant: access.Grant | None, *, stores: bool, filters: bool, finishes: bool
+        self, request: Request, grant: messages.Grant | None, *, stores: bool, filters: bool, finishes: bool
     ) -> Response:
         if request.method == "OPTIONS":
             return Response(200)
-        decoded = body.decode(request)
+        decoded = messages.decode(request)
         asked = "GET" if request.method == "HEAD" else request.method
         for method, pattern, route in _ROUTES:
             if method == asked and (match := pattern.fullmatch(request.path)):

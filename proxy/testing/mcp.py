@@ -6,11 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from proxy.testing import admin, writes
-from proxy.testing.javascript import stringify, type_name
-from proxy.testing.messages import Refusal, Response
-from proxy.testing.scan import Scan
-from proxy.testing.state import Call, partition_of
-from proxy.testing.store import DOMAINS
+from proxy.testing.messages import Refusal, Response, stringify, type_name
+from proxy.testing.reads import Scan
+from proxy.testing.store import DOMAINS, Call, partition_of
 
 _VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05", "2024-10-07")
 _LONGEST_BATCH = 100

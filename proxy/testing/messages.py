@@ -1,14 +1,91 @@
 """What goes into the stand-in and what comes out, free of any HTTP library."""
 
+import codecs
 import json
+import math
 import re
-from collections.abc import Mapping
+import zlib
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 from urllib.parse import parse_qs
 
-from proxy.testing.javascript import stringify
+import orjson
+
+# JSON, numbers and times as a Node process sees them, where that differs from Python.
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_LEADING_INTEGER = re.compile(r"\s*([+-]?[0-9]{1,300})")
+
+
+def parse(text: str) -> Any:
+    """`JSON.parse`: every number is a double, and a lone surrogate is let through."""
+    return json.loads(text, parse_int=_number, parse_float=_number, parse_constant=_no_constant)
+
+
+def _number(literal: str) -> int | float | None:
+    value = float(literal)
+    if math.isinf(value):
+        return None
+    if value.is_integer() and abs(value) < 1e21:
+        # JavaScript prints the shortest digits that identify the double and pads them with zeros.
+        return int(Decimal(repr(value)))
+    return value
+
+
+def _no_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not JSON")
+
+
+def stringify(value: Any) -> bytes:
+    """`JSON.stringify`: compact UTF-8, with a lone surrogate written as its escape."""
+    try:
+        return orjson.dumps(value)
+    except orjson.JSONEncodeError:
+        text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+        return text.encode(errors="backslashreplace")
+
+
+def truthy(value: Any) -> bool:
+    return isinstance(value, list | dict) or bool(value)
+
+
+def spread(value: Any) -> dict[str, Any]:
+    """`{...value}`: a list or a string gives its items under their positions, and a scalar nothing."""
+    if isinstance(value, list | str):
+        return {str(position): item for position, item in enumerate(value)}
+    return dict(value) if isinstance(value, dict) else {}
+
+
+def type_name(value: Any) -> str:
+    names = {bool: "boolean", int: "number", float: "number", str: "string", list: "array", dict: "object"}
+    return names.get(type(value), "null")
+
+
+def parse_int(text: str) -> int | None:
+    """`parseInt`: the digits that the text starts with, or None for NaN."""
+    match = _LEADING_INTEGER.match(text)
+    return int(match[1]) if match else None
+
+
+def iso_time(milliseconds: int) -> str:
+    moment = _EPOCH + timedelta(milliseconds=milliseconds)
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def parse_time(text: Any) -> float | None:
+    """Seconds since the epoch. Stores hold both `Z` and `+00:00`, so times don't sort as text."""
+    try:
+        moment = datetime.fromisoformat(text)
+    except (TypeError, ValueError):
+        return None
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+
+# What goes into the stand-in and what comes out, free of any HTTP library.
 
 # Express ignores case, and forgives one trailing slash at the mount point and another at the route.
 MEMORIES = re.compile(r"/api/memories/{0,2}", re.IGNORECASE)
@@ -80,3 +157,144 @@ def invalid_input(expected: str, received: str) -> Refusal:
 
 def not_found(what: str) -> Refusal:
     return Refusal(404, f"Memory '{what}' not found", "NOT_FOUND")
+
+
+# Request bodies, as Express's JSON parser with its default options takes them.
+
+MAX_BODY = 102_400
+
+_WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
+_CHARSETS = {"utf-8", "utf-16", "utf-16le", "utf-16be", "utf-32", "utf-32le", "utf-32be"}
+
+
+def decode(request: Request) -> Any:
+    """The object or array that was sent; None if the parser would leave the request alone."""
+    media_type, *parameters = (request.header("Content-Type") or "").lower().split(";")
+    announced = request.header("Content-Length") or request.header("Transfer-Encoding")
+    if media_type.strip() != "application/json" or not (announced or request.body):
+        return None
+
+    text = _text(_inflated(request), _charset(parameters))
+    if not text:
+        return {}
+    try:
+        value = parse(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict | list):
+        raise Refusal(400, "Invalid JSON in request body", "INVALID_JSON")
+    return value
+
+
+def _charset(parameters: list[str]) -> str:
+    pairs = (parameter.strip().partition("=") for parameter in parameters)
+    charset = next((value.strip('"') for name, _, value in pairs if name == "charset"), "utf-8")
+    if charset not in _CHARSETS:
+        raise internal_error()
+    return charset
+
+
+def _inflated(request: Request) -> bytes:
+    encoding = (request.header("Content-Encoding") or "identity").lower()
+    raw = request.body
+    if encoding in _WINDOW_BITS:
+        inflater = zlib.decompressobj(_WINDOW_BITS[encoding])
+        try:
+            raw = inflater.decompress(raw, MAX_BODY + 1)
+        except zlib.error:
+            raise internal_error() from None
+        if not inflater.eof:
+            raise internal_error()
+    elif encoding != "identity":
+        raise internal_error()
+    if len(raw) > MAX_BODY:
+        raise internal_error()
+    return raw
+
+
+def _text(raw: bytes, charset: str) -> str:
+    if charset == "utf-16" and not raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        # JSON opens with an ASCII character, so its zero byte gives the byte order away.
+        charset = "utf-16be" if raw.startswith(b"\0") else "utf-16le"
+    return raw.decode(charset, errors="replace").removeprefix("\ufeff")
+
+
+# Who may ask: the Host check, the rate limit and API keys.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grant:
+    """What an API key may do. August has no grants: there, any known key may do anything."""
+
+    name: str = "agent"
+    namespaces: Collection[str] | None = None
+    """None means all of them."""
+    read: bool = True
+    write: bool = True
+    role: str = "writer"
+    """An analyst may not write, whatever the table's grant says."""
+
+    def check(self, namespace: str, *, writing: bool, by_tool: bool = False) -> None:
+        """An MCP tool's refusal has a code for each reason. Those of REST share one, or have none."""
+        if self.namespaces is not None and namespace not in self.namespaces:
+            code = "NAMESPACE_SCOPE" if by_tool else None
+            raise Refusal(403, f"Forbidden: no access to namespace '{namespace}'", code)
+        if writing and self.role == "analyst":
+            raise Refusal(403, "Forbidden: this role may not write", "ROLE" if by_tool else "FORBIDDEN")
+        if not (self.write if writing else self.read):
+            verb = "write" if writing else "read"
+            code = "TABLE_GRANT" if by_tool and writing else "FORBIDDEN"
+            raise Refusal(403, f"Forbidden: may not {verb} table 'memories'", code)
+
+
+ApiKeys = Iterable[str] | Mapping[str, Grant] | None
+
+
+def grants(api_keys: ApiKeys) -> dict[str, Grant] | None:
+    if api_keys is None:
+        return None
+    if isinstance(api_keys, Mapping):
+        return dict(api_keys)
+    return dict.fromkeys(api_keys, Grant())
+
+
+def check_host(request: Request) -> None:
+    # DuckBrain cuts at the first colon and minds case, so `[::1]` and `LOCALHOST` are refused too.
+    if (request.header("Host") or "").partition(":")[0] not in ("localhost", "127.0.0.1"):
+        raise Refusal(403, "Forbidden: Invalid host")
+
+
+def authenticate(request: Request, api_keys: Mapping[str, Grant]) -> Grant:
+    key = request.header("X-API-Key")
+    if not key:
+        raise Refusal(401, "Unauthorized: API key required")
+    if key not in api_keys:
+        raise Refusal(401, "Unauthorized: Invalid API key")
+    return api_keys[key]
+
+
+class RateLimit:
+    """A token bucket per client, full at first sight."""
+
+    def __init__(self, per_minute: int, burst: int | None) -> None:
+        self._per_minute = per_minute
+        self._capacity = per_minute if burst is None else burst
+        self._buckets: dict[str, tuple[float, float]] = {}
+
+    def take(self, client: str, now: float) -> dict[str, str]:
+        """Spend a token and give the headers that report it, or refuse with 429."""
+        per_second = self._per_minute / 60
+        tokens, then = self._buckets.get(client, (self._capacity, now))
+        tokens = min(self._capacity, tokens + max(0.0, now - then) * per_second)
+        allowed = tokens >= 1
+        if allowed:
+            tokens -= 1
+        self._buckets[client] = (tokens, now)
+
+        headers = {"X-RateLimit-Limit": str(self._per_minute), "X-RateLimit-Remaining": str(int(tokens))}
+        if allowed:
+            return headers
+        wait = math.ceil((1 - tokens) / per_second)
+        refusal = Refusal(429, "Rate limit exceeded", retryAfter=wait)
+        refusal.response.headers |= {**headers, "Retry-After": str(wait)}
+        raise refusal

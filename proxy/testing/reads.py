@@ -1,15 +1,230 @@
 """The routes that read records and keys."""
 
+import re
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from proxy.testing.chunks import Record
-from proxy.testing.javascript import parse_int, stringify
-from proxy.testing.messages import Refusal, Response, invalid_input, not_found
-from proxy.testing.scan import Scan, like
-from proxy.testing.state import Call
-from proxy.testing.store import DOMAINS
+from proxy.testing.messages import (
+    Refusal,
+    Response,
+    invalid_input,
+    not_found,
+    parse_int,
+    parse_time,
+    stringify,
+)
+from proxy.testing.shapes import Shape, Struct, clashing_name, fits, merge_all, moments_in, read_as
+from proxy.testing.store import DOMAINS, Call, Chunk, Record, State
+
+# How August reads a namespace: it guesses the columns anew each time, from the first files only.
+
+SAMPLED_FILES = 32
+
+# Beyond these DuckDB reads the attributes as a map, which takes any name, and not as a struct.
+_MAX_STRUCT_FIELDS = 200
+_MIN_FIELD_FREQUENCY = 0.1
+
+
+@dataclass(frozen=True)
+class Columns:
+    content: Shape
+    attributes: Shape
+    is_map: bool
+    error: str | None
+    """Why no query can run, not even the one for keys."""
+    blind: bool
+    """Whether a query for whole records fails."""
+
+    @classmethod
+    def guess(cls, chunks: list[Chunk]) -> "Columns":
+        sample = chunks[:SAMPLED_FILES]
+        content = merge_all([chunk.content for chunk in sample])
+        attributes = merge_all([chunk.attributes for chunk in sample])
+        is_map = _reads_as_map(sample)
+        as_read = _values(attributes) if is_map else attributes
+        error = _error(chunks, as_read)
+        readable = _formats_agree(content, as_read) and all(
+            fits(its_content, content)
+            and fits(_values(its_attributes) if is_map else its_attributes, as_read)
+            for its_content, its_attributes in {(chunk.content, chunk.attributes) for chunk in chunks}
+        )
+        return cls(content, attributes, is_map, error, blind=error is not None or not readable)
+
+    def read_attributes(self, attributes: Any) -> Any:
+        if not self.is_map or not isinstance(attributes, dict):
+            return read_as(attributes, self.attributes)
+        if _values(self.attributes) not in ("null", "json"):
+            return attributes
+        # A map of mixed values holds them as JSON text, and the strings keep their quotes.
+        return {
+            name: stringify(value).decode() if isinstance(value, str) else value
+            for name, value in attributes.items()
+        }
+
+
+def _reads_as_map(sample: list[Chunk]) -> bool:
+    names: Counter[str] = Counter()
+    for chunk in sample:
+        names.update(chunk.attribute_names)
+    if not names or len(names) > _MAX_STRUCT_FIELDS:
+        return True
+    records = sum(len(chunk.records) for chunk in sample)
+    return names.total() / len(names) / records <= _MIN_FIELD_FREQUENCY
+
+
+def _values(attributes: Shape) -> Shape:
+    """The one type that all the values of a map share."""
+    return merge_all([shape for _, shape in attributes.fields] if isinstance(attributes, Struct) else [])
+
+
+def _formats_agree(content: Shape, attributes: Shape) -> bool:
+    """DuckDB settles on one date format and one timestamp format for all columns together."""
+    moments = moments_in(content) | moments_in(attributes)
+    return len(moments) == len({moment.kind for moment in moments})
+
+
+def _error(chunks: list[Chunk], attributes: Shape) -> str | None:
+    if chunks and "'" in chunks[0].path:
+        # File names are pasted into the SQL unescaped.
+        return "Parser Error: syntax error"
+    if broken := next((chunk for chunk in chunks if chunk.malformed), None):
+        return f'Invalid Input Error: Malformed JSON in file "{broken.path}"'
+    if name := clashing_name(attributes):
+        return f'Not implemented Error: Duplicate name "{name}" in struct auto-detected in JSON'
+    return None
+
+
+# One pass over a namespace's files: the part of a read that DuckDB does.
+
+VALIDITY = ("valid_from", "valid_until")
+
+
+@dataclass(frozen=True)
+class Scan:
+    chunks: list[Chunk]
+    columns: Columns | None
+    """August's guess. November names its columns, and skips the lines that it can't parse."""
+    now: float
+    node_api: bool = False
+    is_broken: bool = False
+    """November puts the namespace's name into its SQL unescaped, so a quote fails every query."""
+
+    @classmethod
+    def of(cls, state: State, namespace: str, domain: str = "") -> "Scan":
+        if not state.store.exists(namespace):
+            message = f"Namespace '{namespace}' does not exist"
+            raise Refusal(404, message, "NOT_FOUND") if state.november else Refusal(500, message)
+        try:
+            partitions = state.store.partitions(namespace)
+        except ValueError as corrupt:
+            if not domain:
+                raise Refusal(500, str(corrupt)) from None
+            partitions = []
+        if domain:
+            partitions = [partition for partition in partitions if partition.startswith(f"{domain}/")]
+        return cls.of_partitions(state, namespace, partitions)
+
+    @classmethod
+    def of_partitions(cls, state: State, namespace: str, partitions: list[str]) -> "Scan":
+        chunks = state.store.chunks(namespace, partitions)
+        columns = None if state.november else Columns.guess(chunks)
+        return cls(chunks, columns, state.now(), state.node_api, state.november and "'" in namespace)
+
+    def has_id(self, record_id: str) -> Callable[[Record], bool]:
+        """August reads the column as UUIDs, which have no letter case."""
+        wanted = record_id.lower() if self.columns else record_id
+        return lambda record: record["id"] == wanted
+
+    def by_id(self, record_id: str, *, historical: bool = False) -> Record | None:
+        return next(iter(self.live(self.has_id(record_id), historical=historical)), None)
+
+    def live(self, wanted: Callable[[Record], bool], *, historical: bool = False) -> list[Record]:
+        """The matching records, in the server's order. A failed query is an empty result."""
+        if self.is_broken or (self.columns and self.columns.blind):
+            return []
+        latest: dict[str, Record] = {}
+        # The filter comes first, so a tombstone under another key doesn't hide its record from it.
+        for chunk in self.chunks:
+            for line in filter(wanted, chunk.records):
+                known = latest.get(line["id"])
+                if known is None or _written(line) >= _written(known):
+                    latest[line["id"]] = line
+        # Ids are random, which makes August's order arbitrary, yet stable.
+        records = [line for _, line in sorted(latest.items()) if line.get("action") != "tombstone"]
+        if self.columns:
+            return records
+        records.sort(key=_written, reverse=True)
+        return records if historical else list(filter(self._is_valid, records))
+
+    def keys(self, prefix: str) -> list[str]:
+        """Distinct keys, those of deleted records included. Here a failed query is reported.
+
+        August sorts them by name, and November lists the newest first.
+        """
+        if self.is_broken:
+            raise Refusal(500, "Parser Error: syntax error")
+        if self.columns and self.columns.error:
+            raise Refusal(500, self.columns.error)
+        lines = (line for chunk in self.chunks for line in chunk.records)
+        written = [line for line in lines if line.get("action") != "tombstone"]
+        written.sort(key=lambda line: (0 if self.columns else -_written(line), line["key"]))
+        return list(filter(like(prefix), dict.fromkeys(line["key"] for line in written)))
+
+    def served(self, record: Record) -> dict[str, Any]:
+        item = as_item(record)
+        if self.columns is None:
+            item |= {name: record[name] for name in VALIDITY if name in record}
+        else:
+            item["content"] = read_as(item["content"], self.columns.content)
+            item["attributes"] = self.columns.read_attributes(item["attributes"]) or {}
+            if self.node_api and not item["attributes"]:
+                item["attributes"] = []
+        if self.node_api and isinstance(item["content"], str):
+            item["content"] = item["content"].removeprefix("\ufeff")
+        return item
+
+    def _is_valid(self, record: Record) -> bool:
+        start, end = (parse_time(record[name]) if name in record else None for name in VALIDITY)
+        return (start is None or start <= self.now) and (end is None or self.now < end)
+
+
+def as_item(record: Record) -> dict[str, Any]:
+    """A line from the disk in the shape of the HTTP API."""
+    return {
+        "id": record["id"],
+        "key": record["key"],
+        "domain": record.get("domain"),
+        "content": record.get("embedding_text"),
+        "attributes": record.get("attributes") or {},
+        "timestamp": record.get("timestamp"),
+        "author": record.get("author"),
+        "isTombstone": False,
+        "action": record.get("action"),
+    }
+
+
+def like(prefix: str) -> Callable[[str], bool]:
+    """SQL's `LIKE 'prefix%'`. DuckBrain escapes neither `%` nor `_`."""
+    if "%" not in prefix and "_" not in prefix:
+        return lambda key: key.startswith(prefix)
+    first, *others = (re.compile(re.escape(part).replace("_", "."), re.DOTALL) for part in prefix.split("%"))
+
+    def matches(key: str) -> bool:
+        found = first.match(key)
+        for part in others:
+            found = found and part.search(key, found.end())
+        return found is not None
+
+    return matches
+
+
+def _written(record: Record) -> float:
+    return parse_time(record.get("timestamp")) or 0.0
+
+
+# The routes that read records and keys.
 
 _NOVEMBER_MAX_LIMIT = 1000
 # The second row is accepted, as by DuckBrain, and has no effect here.

@@ -6,10 +6,86 @@ so a test may tear, cut or remove one by hand.
 
 import json
 import os
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, TypeAlias
 
-from proxy.testing.chunks import Chunk, Record, version_of
-from proxy.testing.javascript import stringify
+import orjson
+
+from proxy.testing.messages import Grant, Refusal, Request, internal_error, invalid_input, iso_time, stringify
+from proxy.testing.shapes import Shape, merge, shape_of
+
+# One JSONL file, parsed.
+
+Record: TypeAlias = dict[str, Any]
+Version: TypeAlias = tuple[int, int, int]
+
+
+def version_of(stat: os.stat_result) -> Version:
+    return (stat.st_ino, stat.st_size, stat.st_mtime_ns)
+
+
+@dataclass
+class Chunk:
+    """A file's records, with the running totals that spare a read from going over them again."""
+
+    path: str
+    version: Version = (0, 0, 0)
+    lines: int = 0
+    torn: bool = False
+    """The last line has no newline, so the next append is glued to it."""
+    malformed: bool = False
+    """DuckDB can't parse some line."""
+    records: list[Record] = field(default_factory=list)
+    unreadable: list[Record] = field(default_factory=list)
+    """Records that a laxer parser than DuckDB's finds: those with a lone surrogate."""
+    content: Shape = "null"
+    attributes: Shape = "null"
+    attribute_names: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def size(self) -> int:
+        return self.version[1]
+
+    def extend(self, data: bytes, version: Version) -> None:
+        self.version = version
+        self.torn = bool(data) and not data.endswith(b"\n")
+        for line in data.split(b"\n"):
+            if line.strip():
+                self.lines += 1
+                self._add(line)
+
+    def _add(self, line: bytes) -> None:
+        try:
+            value = orjson.loads(line)
+        except orjson.JSONDecodeError:
+            self.malformed = True
+            if _is_record(value := _parse_laxly(line)):
+                self.unreadable.append(value)
+            return
+        if not _is_record(value):
+            return
+        self.records.append(value)
+        self.content = merge(self.content, shape_of(value.get("embedding_text")))
+        if isinstance(attributes := value.get("attributes"), dict):
+            self.attributes = merge(self.attributes, shape_of(attributes))
+            self.attribute_names.update(attributes.keys())
+
+
+def _parse_laxly(line: bytes) -> Any:
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _is_record(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("id"), str) and isinstance(value.get("key"), str)
+
+
+# DuckBrain's files: `<root>/<namespace>/<domain>/<YYYY-MM>/<chunk>.jsonl`, and a manifest.
 
 DOMAINS = ("person", "event", "concept", "message", "config", "raw_note")
 FRAGMENT = b'{"id":"66db'
@@ -167,3 +243,105 @@ def _without_fragments(line: bytes) -> bytes:
     while line == FRAGMENT or line.startswith(FRAGMENT + _RECORD_START):
         line = line.removeprefix(FRAGMENT)
     return line
+
+
+# What the routes share: the server's state, and one request's view of it.
+
+GIT_AUTHOR = "duckbrain@localhost.localdomain"
+
+
+@dataclass(kw_only=True)
+class State:
+    store: Store
+    november: bool
+    clock: Callable[[], float]
+    new_id: Callable[[], str]
+    auto_create: bool
+    api_keys: dict[str, Grant] | None
+    started_at: float
+    reported_root: str = "namespaces"
+    clock_skew: float = 0.0
+    default_namespace: str = "default"
+    healthy: bool = True
+    streams_mcp: bool = False
+    node_api: bool = False
+    registered: list[str] = field(default_factory=list)
+    """Namespaces made by their own route. One made by a write is not among them."""
+    profiles: dict[str, list[str]] = field(default_factory=dict)
+    """November's, each with the tools that it hides."""
+    selected_profiles: list[str] | None = None
+    """One selection for the whole server, whoever has made it."""
+    subscribers: dict[str, list[Callable[[bytes], None]]] = field(default_factory=dict)
+    _last_stamps: dict[str, int] = field(default_factory=dict)
+
+    def now(self) -> float:
+        return self.clock() + self.clock_skew
+
+    def timestamp(self) -> str:
+        return iso_time(int(self.now() * 1000))
+
+    def timestamp_for(self, key: str) -> str:
+        """The time of a write. The stand-in is fast enough for a key's successive writes to tie.
+
+        DuckBrain is not, and a tie would leave it to chance which of them is the newest.
+        """
+        now = int(self.now() * 1000)
+        last = self._last_stamps.get(key, now - 1)
+        stamp = self._last_stamps[key] = last + 1 if now <= last < now + 500 else now
+        return iso_time(stamp)
+
+    def new_record(self, key: str, domain: str, content: str, attributes: Any, author: str) -> Record:
+        return {
+            "id": self.new_id(),
+            "key": key,
+            "domain": domain,
+            "timestamp": self.timestamp_for(key),
+            "author": author,
+            "action": "add",
+            "embedding_text": content,
+            "attributes": attributes,
+            **({"content": content} if self.november else {}),
+        }
+
+
+def partition_of(record: Record) -> str:
+    return f"{record['domain']}/{record['timestamp'][:7]}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    state: State
+    request: Request
+    body: Any
+    argument: str
+    """The id, key or namespace that the path names."""
+    grant: Grant | None
+    """Only on November, and only with authentication on."""
+    stores: bool
+    filters: bool
+    finishes: bool = True
+
+    @property
+    def author(self) -> str:
+        if self.grant:
+            return self.grant.name if "@" in self.grant.name else f"{self.grant.name}@duckbrain.local"
+        return GIT_AUTHOR
+
+    def fields(self) -> dict[str, Any]:
+        if self.body is not None:
+            return self.body if isinstance(self.body, dict) else {}
+        if self.state.november:
+            raise Refusal(400, "Request body must be JSON", "INVALID_JSON")
+        raise internal_error()
+
+    def namespace(self, *, writing: bool = False, in_body: Any = None) -> str:
+        """Where the request goes, once the caller's grant has allowed it."""
+        namespace = self.request.param("namespace")
+        if not self.state.november:
+            return namespace or "default"
+        namespace = namespace or in_body or self.state.default_namespace
+        if not isinstance(namespace, str):
+            raise invalid_input("string", "object")
+        if self.grant:
+            self.grant.check(namespace, writing=writing)
+        return namespace

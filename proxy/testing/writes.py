@@ -3,13 +3,20 @@
 import re
 from typing import Any
 
-from proxy.testing.chunks import Record
-from proxy.testing.javascript import parse_time, spread, truthy, type_name
-from proxy.testing.messages import Refusal, Response, internal_error, invalid_input, not_found
-from proxy.testing.scan import VALIDITY, Scan, as_item
+from proxy.testing.messages import (
+    Refusal,
+    Response,
+    internal_error,
+    invalid_input,
+    not_found,
+    parse_time,
+    spread,
+    truthy,
+    type_name,
+)
+from proxy.testing.reads import VALIDITY, Scan, as_item
 from proxy.testing.shapes import UUID
-from proxy.testing.state import Call, partition_of
-from proxy.testing.store import DOMAINS
+from proxy.testing.store import DOMAINS, Call, Record, partition_of
 
 _PLACEHOLDERS = ("", "null", "undefined", "n/a")
 _UTC_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d(:\d\d(\.\d+)?)?Z")

@@ -7,8 +7,8 @@ import time
 
 import pytest
 
+from outbox.entry import State
 from outbox.records import Records, Verdict
-from outbox.states import State
 from tests.entries import REQUEST, add
 
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from outbox.database import Database
-from outbox.states import State
+from outbox.entry import State
 from tests.entries import REQUEST, add
 from tests.harness import ROOT
 

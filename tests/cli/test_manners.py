@@ -10,9 +10,9 @@ from importlib.metadata import version
 import pytest
 
 from outbox.database import Database
+from outbox.entry import State
 from outbox.errors import OutboxError
 from outbox.locks import beside
-from outbox.states import State
 from tests.cli.test_inspecting import as_process
 from tests.entries import add
 from tests.harness import ROOT

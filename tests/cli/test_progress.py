@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from proxy.cli import progress
-from proxy.health.words import Counted
+from proxy.cli import output
+from proxy.text import Counted
 
 
 class Terminal(io.StringIO):
@@ -20,7 +20,7 @@ def test_a_terminal_gets_a_bar_and_the_step_as_text(monkeypatch, capsys, step, h
     monkeypatch.setattr(sys, "stderr", screen := Terminal())
     for name, value in {"TERM": "xterm", "COLUMNS": "100", "NO_COLOR": "1"}.items():
         monkeypatch.setenv(name, value)
-    with progress.progress_line("doctor") as tell:
+    with output.progress_line("doctor") as tell:
         tell(step)
         print("the report")
     last = screen.getvalue().split("\x1b[2K")[-2]
@@ -32,9 +32,9 @@ def test_a_terminal_gets_a_bar_and_the_step_as_text(monkeypatch, capsys, step, h
 
 def test_a_log_gets_plain_lines(monkeypatch):
     lines = queue.SimpleQueue()
-    monkeypatch.setattr(progress, "_IN_A_LOG", 0.001)
-    monkeypatch.setattr(progress.click, "echo", lambda line, err: lines.put(line))
-    with progress.progress_line("doctor") as tell:
+    monkeypatch.setattr(output, "_IN_A_LOG", 0.001)
+    monkeypatch.setattr(output.click, "echo", lambda line, err: lines.put(line))
+    with output.progress_line("doctor") as tell:
         tell(Counted(1, 2000, "namespaces"))
         while "connecting" in (line := lines.get()):
             pass

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from proxy.cli import logs
-from proxy.delivery.policy import Policy
+from proxy.engine.interface import Policy
 from proxy.server import run as server
 from proxy.server.settings import Endpoint, Settings
 from tests.entries import add

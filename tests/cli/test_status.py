@@ -5,8 +5,8 @@ import time
 
 import pytest
 
+from outbox.entry import State
 from outbox.locks import driver_lock
-from outbox.states import State
 from proxy.duckbrain.address import parse_address
 from proxy.health import diagnosis
 from tests import wire

@@ -7,9 +7,10 @@ from contextlib import suppress
 
 import pytest
 
-from outbox.entry import Request
-from outbox.states import Move, State
-from proxy.delivery.submission import Parcel, Submission
+from outbox.entry import Move, Request, State
+from proxy.duckbrain.parsed import ParsedWrite
+from proxy.engine.interface import WriteOptions
+from proxy.engine.repeats import draft_of
 from tests.harness import narration
 
 both = pytest.mark.parametrize("generation", ["august", "november"])
@@ -59,7 +60,7 @@ async def eventually(holds):
 
 
 def callers(rig):
-    return rig.proxy.driver.courier.link.pacer.wanted.total()
+    return rig.proxy.engine.upstream.limiter.wanted.total()
 
 
 async def waiting_caller(rig, *args, **options):
@@ -118,7 +119,7 @@ def plant(outbox, key, content="a narration", *, namespace="h3", state=State.PEN
     body = json.dumps(narration(key, content)).encode()
     request = Request(f"/api/memories?namespace={namespace}", (("Content-Type", "application/json"),), body)
     at = time.time()
-    draft = Submission(parcel=Parcel.of(request)).draft(outbox.sealer, at=at)
+    draft = draft_of(ParsedWrite.of(request), WriteOptions(), outbox.sealer, at=at)
 
     def change(edits):
         entry = edits.record(draft if state is State.PENDING else draft.after(Move.SEND, at=at), request)

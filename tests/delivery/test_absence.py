@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from outbox.states import State
+from outbox.entry import State
 from proxy.testing import Fault
 from tests.delivery.helpers import (
     SENT_TWICE,

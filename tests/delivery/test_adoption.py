@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from outbox.states import Move, State
-from proxy.delivery import mending
+from outbox.entry import Move, State
+from proxy.engine import actions
 from proxy.testing import Fault
 from tests.delivery.helpers import SENT_TWICE, abandon, both, contents, november, plant
 from tests.entries import draft
@@ -163,7 +163,9 @@ async def test_a_record_has_one_owner_although_a_discarded_entry_learns_its_id_l
     first = brain.inject(Fault.hold(store_first=True))
     await abandon(rig)
     await first.reached.wait()
-    await rig.outbox.write(lambda edits: mending.discard(edits, edits.entry(1), "not wanted", at=time.time()))
+    await rig.outbox.write(
+        lambda edits: actions.discard_entry(edits, edits.entry(1), "not wanted", at=time.time())
+    )
     adopted = brain.records("h3")[0]["id"]
     await plant(rig.outbox, "/tick/1", state=State.UNKNOWN, memory_id=adopted)
 

@@ -5,10 +5,9 @@ import time
 
 import pytest
 
-from outbox.causes import Code
-from outbox.states import State
-from proxy.delivery import mending
-from proxy.delivery.binding import REMEMBERED
+from outbox.entry import Code, State
+from proxy.duckbrain.binding import REMEMBERED
+from proxy.engine import actions
 from proxy.testing import Fault
 from tests.delivery.helpers import KEY_ONE, KEY_TWO, both, contents, in_state, november, waiting_caller
 from tests.recovery.helpers import behind, delete
@@ -37,7 +36,7 @@ async def test_a_record_whose_tombstone_the_store_shows_is_not_written_again(wit
     entry = await rig.entry()
     assert (entry.state, entry.cause_code, contents(brain, "/k")) == (State.PARKED, Code.REMOVED, [])
 
-    await rig.outbox.write(lambda edits: mending.retry(edits, entry, mending.Retry(), at=time.time()))
+    await rig.outbox.write(lambda edits: actions.retry_entry(edits, entry, actions.Retry(), at=time.time()))
     await in_state(rig, State.CONFIRMED)
     assert contents(brain, "/k") == ["a narration"]
 

@@ -5,9 +5,8 @@ import json
 
 import pytest
 
-from outbox.causes import Code
-from outbox.states import State
-from proxy.delivery import mending
+from outbox.entry import Code, State
+from proxy.engine import actions
 from proxy.testing import Fault, Grant
 from tests.delivery.helpers import (
     KEY_ONE,
@@ -175,7 +174,7 @@ async def test_a_half_put_whose_post_is_refused_is_parked_and_can_be_retried(rig
     brain.inject(Fault.reply(401, {"error": "Unauthorized"}))
 
     assert (await put(rig, old)).headers["Outbox-State"] == "parked"
-    await rig.outbox.write(lambda edits: mending.retry(edits, edits.entry(2), mending.Retry(), at=1))
+    await rig.outbox.write(lambda edits: actions.retry_entry(edits, edits.entry(2), actions.Retry(), at=1))
     await in_state(rig, State.CONFIRMED, 2)
     assert contents(brain) == ["v2"]
 
@@ -222,8 +221,8 @@ async def test_the_guard_refuses_a_put_that_would_do_harm_and_keeps_its_body(rig
     entry = await rig.entry(answer.entry_id)
     assert (answer.status, entry.cause_code, entry.operation) == (400, Code.GUARD, "replace")
     assert (sent(brain), contents(brain)) == ([], ["v1"])
-    with pytest.raises(mending.Declined, match="send the request again"):
-        await rig.outbox.write(lambda edits: mending.retry(edits, entry, mending.Retry(), at=1))
+    with pytest.raises(actions.Declined, match="send the request again"):
+        await rig.outbox.write(lambda edits: actions.retry_entry(edits, entry, actions.Retry(), at=1))
 
 
 async def test_the_guard_refuses_to_keep_content_that_is_not_served_as_text(rig, brain):
@@ -277,7 +276,7 @@ async def test_a_change_of_a_record_whose_entry_is_open_stands(rig, brain, way, 
 async def test_a_change_that_cannot_start_in_time_fails_and_is_never_carried_out(
     rig, brain, way, monkeypatch
 ):
-    monkeypatch.setattr("proxy.delivery.recorder._TIME_TO_GIVE_UP", 2)  # so that a busy machine is in time
+    monkeypatch.setattr("proxy.engine.admission._TIME_TO_GIVE_UP", 2)  # so that a busy machine is in time
     old = await v1(rig)
     await rig.start(deadline=8)
     held = brain.inject(Fault.hold())
@@ -309,7 +308,7 @@ async def test_a_change_does_not_wait_past_its_deadline_for_a_discarded_entrys_p
     await rig.start(deadline=1)
     held = brain.inject(Fault.hold())
     await abandon(rig, "/k", "later")
-    await rig.outbox.write(lambda edits: mending.discard(edits, edits.entry(2), "hangs", at=1))
+    await rig.outbox.write(lambda edits: actions.discard_entry(edits, edits.entry(2), "hangs", at=1))
 
     answer = await delete(rig, old)
     held.release()
@@ -378,7 +377,7 @@ async def test_a_record_removed_by_such_a_credential_is_not_written_again(rig, b
     await delete(rig, (await rig.entry()).memory_id, headers=KEY_ONE)
     brain.api_keys = ["key-one"]
 
-    await rig.outbox.write(lambda edits: mending.retry(edits, edits.entry(1), mending.Retry(), at=1))
+    await rig.outbox.write(lambda edits: actions.retry_entry(edits, edits.entry(1), actions.Retry(), at=1))
 
     assert (await held_for(rig, "asked to remove")).cause_code is Code.REMOVED
     assert contents(brain, "/k") == []

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from outbox.states import State
+from outbox.entry import State
 from proxy.testing import Fault
 from tests.delivery.helpers import (
     KEY_ONE,

@@ -5,8 +5,7 @@ import json
 
 import pytest
 
-from outbox.causes import Code
-from outbox.states import State
+from outbox.entry import Code, State
 from proxy.duckbrain.reads import Reads
 from proxy.duckbrain.replies import Reply
 from proxy.testing import Fault

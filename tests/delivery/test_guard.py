@@ -9,12 +9,11 @@ import pytest
 
 import duckbrain_proxy
 from outbox.edits import Edits
-from outbox.states import State
-from proxy.delivery import learner, mending
-from proxy.delivery.errands import Errand, ThroughOutbox
-from proxy.delivery.handover import Handover
+from outbox.entry import State
 from proxy.duckbrain import damage
-from proxy.duckbrain.lines import partition_of
+from proxy.duckbrain.files import partition_of
+from proxy.engine import actions, guard
+from proxy.reconcile.writers import Errand, LocalWriter
 from proxy.testing import Fault
 from tests.delivery.helpers import begin_outage, contents, eventually, november, reads, waiting_caller
 from tests.harness import Caller, narration
@@ -44,8 +43,8 @@ async def either(request, rig, brain):
 
 @pytest.fixture
 def soon_stale(monkeypatch):
-    monkeypatch.setattr(learner, "_FRESH_SECONDS", 0)
-    monkeypatch.setattr(learner, "_SHARE_OF_TIME", float("inf"))
+    monkeypatch.setattr(guard, "_FRESH_SECONDS", 0)
+    monkeypatch.setattr(guard, "_SHARE_OF_TIME", float("inf"))
 
 
 def refused(answer):
@@ -182,7 +181,7 @@ async def test_a_queued_write_counts_in_an_outage_and_its_repeat_joins_it(either
 async def test_a_slow_read_is_awaited_where_the_outbox_alone_would_miss_the_harm(rig, brain, monkeypatch):
     brain.seed("h3", "/direct", "text", attributes=UPPER)
     await rig.post("/1", attributes={"tick": 1})
-    monkeypatch.setattr(learner, "PATIENCE", 0)
+    monkeypatch.setattr(guard, "PATIENCE", 0)
     brain.inject(slow := Fault.hold(), on="read")
     before = len(reads(brain))
     posting = asyncio.create_task(rig.post("/2", attributes=LOWER))
@@ -224,7 +223,7 @@ async def test_a_known_namespace_costs_no_request(rig, brain):
 
 @pytest.mark.parametrize("fault", [Fault.hold, Fault.reset, partial(Fault.reply, 403, {"error": "no"})])
 async def test_a_namespace_that_cannot_be_learnt_takes_its_writes(rig, brain, fault, monkeypatch):
-    monkeypatch.setattr(learner, "PATIENCE", 0.1)
+    monkeypatch.setattr(guard, "PATIENCE", 0.1)
     brain.inject(fault(), on=lambda seen: seen.query.get("limit") == "5000", times=None)
     statuses = [(await rig.post(f"/{number}", attributes=UPPER)).status for number in range(3)]
 
@@ -251,7 +250,7 @@ async def test_a_write_with_a_wrong_key_does_not_excuse_the_next(rig, brain):
 
 
 async def test_under_the_rate_limit_only_a_write_that_seems_harmful_costs_a_read(rig, brain, monkeypatch):
-    monkeypatch.setattr(rig.proxy.driver.courier.link.pacer, "is_scarce", lambda *_: True)
+    monkeypatch.setattr(rig.proxy.engine.upstream.limiter, "is_scarce", lambda *_: True)
     await rig.post("/1", attributes=UPPER)
     assert len(brain.requests) == 2
 
@@ -273,7 +272,7 @@ async def test_a_refusal_does_not_make_the_writes_beside_it_count_twice(rig, bra
     write_files(brain, 29, {"tick": 1, "Owner": "ann"})
     await show_store(rig, brain)
     await rig.post("/first", attributes={"tick": 1})
-    known = rig.proxy.driver.courier.desk.guard._learner.known("h3")
+    known = rig.proxy.engine._admission.guard._learner.known("h3")
     known.fresh_until = float("inf")
     await asyncio.gather(*(rig.post(f"/{n}", attributes=({"tick": 1}, LOWER)[n == 5]) for n in range(6)))
 
@@ -281,7 +280,7 @@ async def test_a_refusal_does_not_make_the_writes_beside_it_count_twice(rig, bra
 
 
 async def test_few_namespaces_are_listed_at_once(rig, brain, monkeypatch):
-    monkeypatch.setattr(learner, "PATIENCE", 0.1)
+    monkeypatch.setattr(guard, "PATIENCE", 0.1)
     brain.inject(Fault.hold(), on=lambda seen: seen.query.get("limit") == "5000", times=None)
     answers = await asyncio.gather(*(rig.post(namespace=f"n{n}", attributes=UPPER) for n in range(8)))
 
@@ -290,11 +289,11 @@ async def test_few_namespaces_are_listed_at_once(rig, brain, monkeypatch):
 
 
 async def test_a_namespace_that_was_forgotten_for_room_is_learnt_again(rig, monkeypatch):
-    monkeypatch.setattr(learner, "_MOST_WEIGHT", 150)
+    monkeypatch.setattr(guard, "_MOST_WEIGHT", 150)
     for namespace in "abcd":
         await rig.post(namespace=namespace, attributes=UPPER)
 
-    assert list(rig.proxy.driver.courier.desk.guard._learner._known) == ["c", "d"]
+    assert list(rig.proxy.engine._admission.guard._learner._known) == ["c", "d"]
     refused(await rig.post(namespace="a", attributes=LOWER))
 
 
@@ -350,10 +349,7 @@ async def test_the_python_api_and_serve_see_each_others_writes(rig, brain):
 
 async def test_a_backfill_is_guarded(rig):
     await rig.post("/1", attributes=UPPER)
-    policy = rig.settings.policy
-    writer = ThroughOutbox(
-        Handover.within_driver(rig.outbox, rig.proxy.driver.courier, policy), policy, 3, 20
-    )
+    writer = LocalWriter(rig.proxy.engine.opened, 3, 20)
     result = await writer.write(Errand("h3", json.dumps(narration(attributes=LOWER)).encode(), "backfill"))
 
     assert "only in case" in result.error
@@ -361,14 +357,16 @@ async def test_a_backfill_is_guarded(rig):
 
 async def test_a_retry_passes_once_the_store_shows_that_the_clash_is_over(rig, brain):
     def retry():
-        return rig.outbox.write(lambda edits: mending.retry(edits, edits.entry(2), mending.Retry(), at=2e9))
+        return rig.outbox.write(
+            lambda edits: actions.retry_entry(edits, edits.entry(2), actions.Retry(), at=2e9)
+        )
 
     await rig.post("/1", attributes=UPPER)
     refused(await rig.post("/2", attributes=LOWER))
-    with pytest.raises(mending.Declined, match="only the store could show"):
+    with pytest.raises(actions.Declined, match="only the store could show"):
         await retry()
     await show_store(rig, brain)
-    with pytest.raises(mending.Declined, match="only in case"):
+    with pytest.raises(actions.Declined, match="only in case"):
         await retry()
     (brain.root / "h3").rename(brain.root.parent / "moved")
     await retry()

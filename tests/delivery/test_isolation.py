@@ -5,11 +5,10 @@ import time
 
 import pytest
 
-from outbox.bounds import Bounds
-from outbox.causes import Code
+from outbox.entry import Code, State
 from outbox.queries import Queries
-from outbox.states import State
-from proxy.delivery import mending, sweeper
+from outbox.retention import Bounds
+from proxy.engine import actions, sweeper
 from proxy.testing import Fault, Grant
 from tests.delivery.helpers import (
     KEY_ONE,
@@ -113,22 +112,22 @@ async def test_changes_made_in_the_process_are_acted_on_without_a_sweep(idle_rig
     await rig.post()
     await rig.outbox.write(lambda edits: edits.set_paused(True))
     await rig.outbox.write(
-        lambda edits: mending.retry(edits, edits.entry(1), mending.Retry(), at=time.time())
+        lambda edits: actions.retry_entry(edits, edits.entry(1), actions.Retry(), at=time.time())
     )
     await plant(rig.outbox, "/planted")
     await held_for(rig, "paused", 2)
 
-    await rig.outbox.write(lambda edits: mending.set_paused(edits, False))
+    await rig.outbox.write(lambda edits: actions.note_paused(edits, False))
 
     await in_state(rig, State.CONFIRMED, 2)
     assert len(brain.records("h3")) == 2
 
 
 async def test_a_new_write_is_sent_at_once_though_the_sweeper_comes_upon_it_first(rig, brain):
-    dispatcher, admit = rig.proxy.driver.courier.dispatcher, rig.outbox.write
+    dispatcher, admit = rig.proxy.engine.leader.workers, rig.outbox.write
 
     def write_while_sweeping(change, **options):
-        dispatcher.get(1, ("h3", b""))
+        dispatcher.enqueue(1, ("h3", b""))
         return admit(change, **options)
 
     rig.outbox.write = write_while_sweeping

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from outbox.states import State
+from outbox.entry import State
 from proxy.testing import Fault
 from tests.delivery.helpers import (
     SENT_TWICE,

@@ -4,10 +4,9 @@ import asyncio
 
 import pytest
 
-from proxy.delivery import pacing
-from proxy.delivery.budget import Budget
-from proxy.delivery.pacing import MAX_POSTS_IN_FLIGHT, Pacer, Priority
 from proxy.duckbrain.replies import Reply
+from proxy.engine import ratelimit
+from proxy.engine.ratelimit import MAX_POSTS_IN_FLIGHT, Bucket, Limiter, Priority
 
 
 def limited(remaining, *, status=200, limit=60):
@@ -21,12 +20,12 @@ class Bench:
         self.now, self.order, self.tasks = 0.0, [], []
 
     async def start(self):
-        self.pacer = Pacer()
-        self.pacer.wanted.update([("h3", "w"), ("h3", "l")])
-        with await self.pacer.turn(b"", Priority.BACKGROUND) as turn:
+        self.limiter = Limiter()
+        self.limiter.wanted.update([("h3", "w"), ("h3", "l")])
+        with await self.limiter.permit(b"", Priority.BACKGROUND) as turn:
             turn.used = True
             turn.observe(limited(0))
-        self.pacer.note_caller(requests=1)
+        self.limiter.note_caller(requests=1)
 
     async def ask(self, kinds):
         """For each letter: a delivery's read, a passing request, a check, or else a send to that key."""
@@ -36,7 +35,7 @@ class Bench:
                 kind
             )
             asking = (Priority.SEND, ("h3", kind)) if priority is None else (priority,)
-            with await self.pacer.turn(b"", *asking) as turn:
+            with await self.limiter.permit(b"", *asking) as turn:
                 turn.used = True
                 self.order.append(kind)
 
@@ -48,7 +47,7 @@ class Bench:
         for _ in range(seconds):
             self.now += 1
             before = len(self.order)
-            self.pacer.dispatch()
+            self.limiter.dispatch()
             await asyncio.sleep(0)
             self.order += "." * (len(self.order) == before)
         order, self.order = self.order, []
@@ -58,7 +57,7 @@ class Bench:
 @pytest.fixture
 async def bench(monkeypatch):
     bench = Bench()
-    monkeypatch.setattr(pacing, "monotonic", lambda: bench.now)
+    monkeypatch.setattr(ratelimit, "monotonic", lambda: bench.now)
     await bench.start()
     yield bench
     for task in bench.tasks:
@@ -73,7 +72,7 @@ async def test_callers_go_first_and_background_work_leaves_them_a_quarter_of_the
 
 async def test_without_callers_background_work_has_every_token(bench):
     bench.now += 60
-    with await bench.pacer.turn(b"", Priority.BACKGROUND) as turn:
+    with await bench.limiter.permit(b"", Priority.BACKGROUND) as turn:
         turn.used = True
         turn.observe(limited(0))
     await bench.ask("bbb")
@@ -103,10 +102,10 @@ async def test_a_write_that_is_late_already_does_not_make_the_next_ones_late(ben
 
 @pytest.mark.parametrize("granted", [False, True])
 async def test_a_waiter_that_is_cancelled_takes_no_turn_with_it(granted):
-    pacer = Pacer()
-    turns = [pacer.send_now(b"") for _ in range(MAX_POSTS_IN_FLIGHT)]
-    assert pacer.send_now(b"") is None
-    waiter = asyncio.create_task(pacer.send_turn(b"", ("h3", "/k")))
+    limiter = Limiter()
+    turns = [limiter.send_now(b"") for _ in range(MAX_POSTS_IN_FLIGHT)]
+    assert limiter.send_now(b"") is None
+    waiter = asyncio.create_task(limiter.send_permit(b"", ("h3", "/k")))
     await asyncio.wait([waiter], timeout=0)
     if granted:
         turns[0].release()
@@ -115,15 +114,15 @@ async def test_a_waiter_that_is_cancelled_takes_no_turn_with_it(granted):
     for turn in turns:
         turn.release()
 
-    assert pacer.posts_in_flight == 0
+    assert limiter.posts_in_flight == 0
 
 
 async def test_credentials_take_turns_at_the_slots():
-    pacer, order = Pacer(), []
-    turns = [pacer.send_now(b"") for _ in range(MAX_POSTS_IN_FLIGHT)]
+    limiter, order = Limiter(), []
+    turns = [limiter.send_now(b"") for _ in range(MAX_POSTS_IN_FLIGHT)]
 
     async def send(credential):
-        with await pacer.send_turn(credential.encode(), ("h3", "/k")):
+        with await limiter.send_permit(credential.encode(), ("h3", "/k")):
             order.append(credential)
 
     sending = [asyncio.create_task(send(credential)) for credential in "aaabb"]
@@ -141,7 +140,7 @@ def spend(budget, reply, now=0):
 
 
 def test_a_budget_holds_nothing_back_until_duckbrain_names_a_limit():
-    budget = Budget()
+    budget = Bucket()
     for _ in range(500):
         budget.take()
 
@@ -149,14 +148,14 @@ def test_a_budget_holds_nothing_back_until_duckbrain_names_a_limit():
 
 
 def test_a_spent_budget_refills_at_duckbrains_rate():
-    budget = Budget()
+    budget = Bucket()
     spend(budget, limited(0, limit=100))
 
     assert [budget.wait(now) for now in (0, 0.3, 0.6)] == pytest.approx([0.6, 0.3, 0])
 
 
 def test_a_budget_follows_what_other_clients_of_the_bucket_have_spent():
-    budget = Budget()
+    budget = Bucket()
     spend(budget, limited(50))
     spend(budget, limited(0))
 
@@ -164,7 +163,7 @@ def test_a_budget_follows_what_other_clients_of_the_bucket_have_spent():
 
 
 def test_a_budget_that_counted_too_high_waits_for_a_whole_token():
-    budget = Budget(limit=60, tokens=5)
+    budget = Bucket(limit=60, tokens=5)
     budget.take()
     budget.observe(limited(0), now=0)
 
@@ -172,7 +171,7 @@ def test_a_budget_that_counted_too_high_waits_for_a_whole_token():
 
 
 def test_a_budget_that_counted_too_high_leaves_the_tokens_to_the_requests_in_flight():
-    budget = Budget(limit=60, tokens=20)
+    budget = Bucket(limit=60, tokens=20)
     for _ in range(4):
         budget.take()
     budget.observe(limited(3), now=0)
@@ -181,14 +180,14 @@ def test_a_budget_that_counted_too_high_leaves_the_tokens_to_the_requests_in_fli
 
 
 def test_a_route_that_is_exempt_from_the_limit_costs_nothing_and_does_not_lift_it():
-    budget = Budget(limit=60, tokens=1)
+    budget = Bucket(limit=60, tokens=1)
     spend(budget, Reply(200, (), b""))
 
     assert (budget.limit, budget.tokens) == (60, 1)
 
 
 def test_requests_that_went_without_a_token_leave_no_debt():
-    budget = Budget(limit=60)
+    budget = Bucket(limit=60)
     for _ in range(100):
         spend(budget, Reply(502, (), b""))
 
@@ -196,7 +195,7 @@ def test_requests_that_went_without_a_token_leave_no_debt():
 
 
 def test_a_429_without_retry_after_pauses_for_a_second():
-    budget = Budget()
+    budget = Bucket()
     spend(budget, Reply(429, (), b""))
 
     assert budget.wait(0) == 1

@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from outbox.states import State
-from proxy.delivery import link
-from proxy.delivery.trip import Trip
+from outbox.entry import State
+from proxy.engine import upstream
+from proxy.engine.worker import Worker
 from proxy.testing import Fault
 from tests.delivery.helpers import (
     KEY_ONE,
@@ -49,7 +49,7 @@ async def test_callers_do_not_wait_once_an_outage_has_outlasted_the_deadline(rig
     await begin_outage(rig, brain)
     first = await waiting_caller(rig, "/tick/1")
     await held_for(rig, "cannot be reached")
-    rig.proxy.driver.courier.link._down_since -= 60
+    rig.proxy.engine.upstream._down_since -= 60
 
     answer = await rig.post("/tick/2")
 
@@ -70,18 +70,18 @@ async def test_an_outage_parks_nothing(idle_rig, brain):
 
 
 async def test_an_outage_that_ends_while_its_cause_is_saved_is_not_waited_out(rig, brain, monkeypatch):
-    monkeypatch.setattr(link, "LONGEST_REST", 3600)
+    monkeypatch.setattr(upstream, "LONGEST_REST", 3600)
     await begin_outage(rig, brain)
     await abandon(rig, "/tick/1")
     await held_for(rig, "cannot be reached")
-    explain, line = Trip.explain, rig.proxy.driver.courier.link
+    explain, line = Worker._wait, rig.proxy.engine.upstream
 
     async def on_a_slow_disk(*args):
         await brain.start()
         await eventually(lambda: not line.outage)
         await explain(*args)
 
-    monkeypatch.setattr(Trip, "explain", on_a_slow_disk)
+    monkeypatch.setattr(Worker, "_wait", on_a_slow_disk)
 
     assert (await rig.post("/tick/2")).status == 201
 
@@ -164,6 +164,6 @@ async def test_at_most_32_posts_are_in_flight_and_every_turn_comes_back(rig, bra
     assert sum(entry.state is State.UNKNOWN for entry in entries) == len(brain.posts) == 32
     posts.release()
     assert {answer.status for answer in await asyncio.gather(*postings)} == {201}
-    courier = rig.proxy.driver.courier
-    await eventually(lambda: not courier.dispatcher.deliveries)
-    assert (courier.link.pacer.posts_in_flight, courier.link.pacer.wanted) == (0, {})
+    courier = rig.proxy.engine
+    await eventually(lambda: not courier.leader.workers.deliveries)
+    assert (courier.upstream.limiter.posts_in_flight, courier.upstream.limiter.wanted) == (0, {})

@@ -2,8 +2,8 @@
 
 import pytest
 
-from proxy.delivery import planning
-from proxy.delivery.planning import Costs
+from proxy.engine import readback
+from proxy.engine.readback import Costs
 from tests.delivery.helpers import november, reads
 from tests.delivery.test_readback import behind_one_read
 
@@ -55,7 +55,7 @@ def test_keys_that_each_extend_the_last_do_not_exhaust_the_stack():
 
 
 async def test_writes_to_two_families_of_a_crowded_namespace_are_read_narrowly(rig, brain, monkeypatch):
-    monkeypatch.setattr(planning, "_FEW_ROWS", 20)
+    monkeypatch.setattr(readback, "_FEW_ROWS", 20)
     learn = Costs.learn
     monkeypatch.setattr(
         Costs, "learn", lambda costs, prefix, rows, _, **more: learn(costs, prefix, rows, 1e-6, **more)

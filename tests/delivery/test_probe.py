@@ -4,9 +4,8 @@ import asyncio
 
 import pytest
 
-from proxy.delivery import sweeper
-from proxy.notify import monitor
-from proxy.server import scrubber
+from proxy.engine import sweeper
+from proxy.health import monitor
 from proxy.testing import Fault, StandIn
 
 
@@ -21,8 +20,8 @@ async def brain(tmp_path):
 async def link(idle_rig, monkeypatch):
     monkeypatch.setattr(sweeper, "_POLL", 30)
     monkeypatch.setattr(monitor, "_POLL", 30)
-    monkeypatch.setattr(scrubber, "_FILES_EVERY", 30)
-    return (await idle_rig.start()).proxy.driver.courier.link
+    monkeypatch.setattr(monitor, "_FILES_EVERY", 30)
+    return (await idle_rig.start()).proxy.engine.upstream
 
 
 def methods(brain):

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
+from outbox.entry import State
 from outbox.reader import read_only
-from outbox.states import State
 from proxy.testing import Fault
 
 pytestmark = pytest.mark.parametrize("generation", ["august", "november"])

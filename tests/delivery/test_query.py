@@ -9,8 +9,8 @@ import pytest
 from structlog.testing import capture_logs
 
 from outbox.backup import back_up
+from outbox.entry import State
 from outbox.reader import read_only
-from outbox.states import State
 from outbox.store import open_outbox
 from proxy.testing import Fault
 from tests.delivery.helpers import begin_outage

@@ -7,13 +7,12 @@ from random import Random
 
 import pytest
 
-from proxy.delivery import sweeper
-from proxy.delivery.policy import Policy
-from proxy.notify import monitor
+from proxy.engine import sweeper
+from proxy.engine.interface import Policy
+from proxy.health import monitor
 from proxy.recovery.settings import Checking
-from proxy.server import scrubber
 from proxy.testing import StandIn
-from proxy.testing.access import RateLimit
+from proxy.testing.messages import RateLimit
 from tests.delivery.helpers import both
 from tests.harness import Caller
 from tests.health.helpers import status
@@ -31,7 +30,7 @@ async def rig(idle_rig, monkeypatch):
     # These loops ask DuckBrain nothing, and would take most of the test's real time.
     monkeypatch.setattr(sweeper, "_POLL", 30)
     monkeypatch.setattr(monitor, "_POLL", 30)
-    monkeypatch.setattr(scrubber, "_FILES_EVERY", 30)
+    monkeypatch.setattr(monitor, "_FILES_EVERY", 30)
     return await idle_rig.start(**Policy()._asdict(), checking=Checking())
 
 

@@ -5,10 +5,10 @@ from contextlib import closing
 
 import pytest
 
+from outbox.entry import State
 from outbox.locks import WriteLock
-from outbox.states import State
-from proxy.delivery import readback
 from proxy.duckbrain import reads as duckbrain_reads
+from proxy.engine import readback
 from proxy.testing import Fault, Grant
 from tests.delivery.helpers import (
     KEY_ONE,
@@ -136,7 +136,7 @@ async def test_the_read_back_does_not_wait_for_the_id_to_be_saved_but_the_answer
 
 
 async def test_a_listing_that_is_too_wide_is_split_by_prefix(rig, brain, monkeypatch):
-    monkeypatch.setattr(duckbrain_reads, "_GLANCE_ROWS", 20)
+    monkeypatch.setattr(duckbrain_reads, "_BATCH_ROWS", 20)
     for number in range(50):
         brain.seed("h3", f"/c/{number}", "crowds the listing")
 

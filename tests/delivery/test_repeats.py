@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from outbox.states import State
+from outbox.entry import State
 from proxy.testing import Fault, Grant
 from tests.delivery.helpers import (
     KEY_ONE,
@@ -79,7 +79,7 @@ async def test_a_retry_after_a_crash_joins_the_entry(rig, brain, tmp_path):
 async def test_a_credit_lasts_24_hours(rig, brain, age, records):
     await rig.post()
     entry = await rig.entry()
-    await rig.outbox.write(lambda edits: edits.add_credit(entry, at=time.time() - age))
+    await rig.outbox.write(lambda edits: edits.add_retry_token(entry, at=time.time() - age))
 
     assert (await rig.post()).status == 201
     assert len(brain.records("h3")) == records

@@ -5,8 +5,8 @@ from collections import defaultdict
 
 import pytest
 
-from outbox.causes import Code
-from proxy.delivery.repeats import REPLAY_WAIT
+from outbox.entry import Code
+from proxy.engine.repeats import REPLAY_WAIT
 from proxy.testing import Fault
 from tests.delivery.helpers import KEY_TWO, begin_outage, both, contents, waiting_caller
 from tests.recovery.helpers import behind, delete

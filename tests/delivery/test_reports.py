@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from outbox.states import State
+from outbox.entry import State
 from proxy.testing import Fault, StandIn
 from tests.delivery.helpers import (
     abandon,

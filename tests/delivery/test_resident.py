@@ -7,17 +7,15 @@ import os
 import pytest
 
 from outbox import locks
-from outbox.causes import Code
-from outbox.entry import Operation, Request
-from outbox.listing import Filter
+from outbox.entry import Code, Operation, Request, State
 from outbox.locks import DriverBusy, has_driver, has_server, standby_lock
-from outbox.states import State
+from outbox.queries import Filter, Waiters
 from outbox.store import open_outbox
-from outbox.waiters import Waiters
-from proxy.delivery.binding import WrongUpstream
-from proxy.delivery.resident import RefusedHere, open_resident
-from proxy.delivery.submission import NotStarted
 from proxy.duckbrain.address import parse_address
+from proxy.duckbrain.binding import WrongUpstream
+from proxy.engine.engine import open_engine
+from proxy.engine.interface import NotStarted, Refused, WriteOptions
+from proxy.tasks import monotonic
 from proxy.testing import Fault
 from tests.harness import narration
 
@@ -40,22 +38,22 @@ def delay(brain, seconds):
     asyncio.get_running_loop().call_later(seconds, brain.inject(Fault.hold()).release)
 
 
-async def take(resident, request, **options):
-    async with resident.take(request, **options) as outcome:
+async def take(engine, request, within=None, **options):
+    async with engine.submit(request, WriteOptions(**options), within and monotonic() + within) as outcome:
         return outcome
 
 
-async def forget(resident, memory_id, **options):
-    return await take(resident, call("forget", id=memory_id), operation=Operation.REMOVE, **options)
+async def forget(engine, memory_id, **options):
+    return await take(engine, call("forget", id=memory_id), operation=Operation.REMOVE, **options)
 
 
-async def entries(resident):
-    return await (await resident.ready()).read(lambda queries: list(queries.matching(Filter())))
+async def entries(engine):
+    return await engine.outbox.read(lambda queries: list(queries.matching(Filter())))
 
 
-async def drained(resident):
+async def drained(engine):
     async with asyncio.timeout(60):
-        while not (found := await entries(resident)) or any(each.is_open for each in found):  # noqa: ASYNC110
+        while not (found := await entries(engine)) or any(each.is_open for each in found):  # noqa: ASYNC110
             await asyncio.sleep(0.1)
     return found
 
@@ -67,99 +65,99 @@ def path(idle_rig):
 
 @pytest.fixture
 async def alone(path, brain):
-    async with open_resident(path, parse_address(brain.url)) as resident:
-        yield resident
+    async with open_engine(path, parse_address(brain.url)) as engine:
+        yield engine
 
 
 @pytest.fixture(params=["alone", "beside serve", "beside a standby"])
-async def resident(request, idle_rig, path, brain):
+async def engine(request, idle_rig, path, brain):
     if request.param == "beside serve":
         await idle_rig.start()
-    async with open_resident(path, parse_address(brain.url)) as first:
+    async with open_engine(path, parse_address(brain.url)) as first:
         if request.param == "beside a standby":
-            async with open_resident(path) as second:
+            async with open_engine(path) as second:
                 yield second
         else:
             yield first
 
 
-async def test_a_write_comes_back_with_duckbrains_answer(resident, brain):
-    outcome = await take(resident, post())
+async def test_a_write_comes_back_with_duckbrains_answer(engine, brain):
+    outcome = await take(engine, post())
     assert (outcome.entry.state, outcome.answer.status) == (State.CONFIRMED, 201)
     assert [json.loads(outcome.answer.body)["id"]] == [each["id"] for each in brain.records("h3")]
 
 
-async def test_remember_and_forget_are_carried(resident, brain):
+async def test_remember_and_forget_are_carried(engine, brain):
     arguments = {"key": "/a", "domain": "event", "attributes": {}, "embedding_text": "a"}
-    made = await take(resident, call("remember", **arguments))
+    made = await take(engine, call("remember", **arguments))
     assert made.entry.memory_id.encode() in made.answer.body
-    removed = await forget(resident, made.entry.memory_id)
+    removed = await forget(engine, made.entry.memory_id)
     assert (removed.entry.state, removed.answer.status) == (State.CONFIRMED, 200)
     assert brain.records("h3") == []
 
 
-async def test_duckbrains_refusal_reaches_the_caller_without_the_key(resident, brain):
+async def test_duckbrains_refusal_reaches_the_caller_without_the_key(engine, brain):
     brain.inject(Fault.reply(401, {"error": "sesame is no key"}))
-    outcome = await take(resident, post(), credential=(("X-API-Key", "sesame"),))
+    outcome = await take(engine, post(), credential=(("X-API-Key", "sesame"),))
     assert (outcome.entry.state, outcome.answer.status) == (State.REJECTED, 401)
     assert b"is no key" in outcome.answer.body
-    kept = await (await resident.ready()).read(lambda queries: queries.receipt(1))
+    kept = await engine.outbox.read(lambda queries: queries.receipt(1))
     assert json.loads(kept.body) == {"error": "*** is no key"}
 
 
-async def test_a_refusal_that_nobody_waits_for_parks_the_entry(resident, brain):
+async def test_a_refusal_that_nobody_waits_for_parks_the_entry(engine, brain):
     await brain.stop()
-    writing = asyncio.create_task(take(resident, post(), within=600))
-    while not await entries(resident):  # noqa: ASYNC110
+    writing = asyncio.create_task(take(engine, post(), within=600))
+    while not await entries(engine):  # noqa: ASYNC110
         await asyncio.sleep(0.01)
     writing.cancel()
     await asyncio.sleep(1)
     brain.inject(Fault.reply(400, {"error": "no"}))
     await brain.start()
-    assert [each.state for each in await drained(resident)] == [State.PARKED]
+    assert [each.state for each in await drained(engine)] == [State.PARKED]
 
 
-async def test_the_guards_refusal_is_kept(resident, brain):
-    with pytest.raises(RefusedHere) as refused:
-        await take(resident, post(attributes={"Tick": 1, "tick": 1}))
-    assert await entries(resident) == [refused.value.entry]
+async def test_the_guards_refusal_is_kept(engine, brain):
+    with pytest.raises(Refused) as refused:
+        await take(engine, post(attributes={"Tick": 1, "tick": 1}))
+    assert await entries(engine) == [refused.value.entry]
     assert (refused.value.entry.state, refused.value.entry.cause_code) == (State.REJECTED, Code.GUARD)
     assert brain.records("h3") == []
 
 
-async def test_a_repeat_joins_its_entry_and_a_later_write_does_not(resident, brain):
+async def test_a_repeat_joins_its_entry_and_a_later_write_does_not(engine, brain):
     await brain.stop()
-    failed = await take(resident, post(), within=1)
+    failed = await take(engine, post(), within=1)
     assert (failed.entry.is_open, failed.answer, failed.entry.cause_code) == (True, None, Code.UNREACHABLE)
     await brain.start()
-    await drained(resident)
-    assert (await take(resident, post())).entry.id == failed.entry.id
+    await drained(engine)
+    assert (await take(engine, post())).entry.id == failed.entry.id
     assert len(brain.records("h3")) == 1
-    await take(resident, post())
+    await take(engine, post())
     assert len(brain.records("h3")) == 2
 
 
-async def test_a_forget_is_not_queued_through_an_outage(resident, brain):
-    made = await take(resident, post())
+async def test_a_forget_is_not_queued_through_an_outage(engine, brain):
+    made = await take(engine, post())
     await brain.stop()
     with pytest.raises(NotStarted):
-        await forget(resident, made.entry.memory_id)
-    assert len(await entries(resident)) == 1
+        await forget(engine, made.entry.memory_id)
+    assert len(await entries(engine)) == 1
 
 
-async def test_a_forget_that_misses_its_turn_is_never_carried_out(resident, brain, monkeypatch):
-    monkeypatch.setattr("proxy.delivery.recorder._TIME_TO_GIVE_UP", 2)  # so that a busy machine is in time
-    made = await take(resident, post())
+async def test_a_forget_that_misses_its_turn_is_never_carried_out(engine, brain, monkeypatch):
+    monkeypatch.setattr("proxy.engine.admission._TIME_TO_GIVE_UP", 2)  # so that a busy machine is in time
+    made = await take(engine, post())
     delay(brain, 12)
-    await take(resident, post(content="later"), within=0.5)
-    outcome = await forget(resident, made.entry.memory_id, within=8)
+    await take(engine, post(content="later"), within=0.5)
+    outcome = await forget(engine, made.entry.memory_id, within=8)
     assert (outcome.entry.state, outcome.entry.cause_code) == (State.REJECTED, Code.NOT_CARRIED_OUT)
-    await drained(resident)
+    await drained(engine)
     assert len(brain.records("h3")) == 2
 
 
 async def test_a_slow_read_does_not_put_off_giving_up_a_forget(alone, brain, virtual_clock, monkeypatch):
-    monkeypatch.setattr("proxy.delivery.recorder._TIME_TO_GIVE_UP", 2)
+    monkeypatch.setattr("proxy.engine.admission._TIME_TO_GIVE_UP", 2)
     made = await take(alone, post())
     delay(brain, 12)
     await take(alone, post(content="later"), within=0.5)
@@ -198,7 +196,7 @@ async def test_it_takes_over_when_serve_goes_and_a_second_serve_is_refused(alone
     assert (await idle_rig.post()).status == 503
     await idle_rig.stop()
     await brain.start()
-    outbox = alone._outbox  # `ready` would take over by itself
+    outbox = alone.outbox
     async with asyncio.timeout(30):
         while (await outbox.read(lambda queries: queries.entry(1))).is_open:  # noqa: ASYNC110
             await asyncio.sleep(0.1)
@@ -213,13 +211,13 @@ async def test_serve_gives_up_on_a_standby_that_does_not_yield(idle_rig, path, m
 
 
 async def test_a_write_waits_for_an_upstream_and_then_serves_settings_hold(idle_rig, brain, path):
-    async with open_resident(path) as resident:
-        assert "not known where DuckBrain is" in (await take(resident, post(), within=0.3)).entry.cause
+    async with open_engine(path) as engine:
+        assert "not known where DuckBrain is" in (await take(engine, post(), within=0.3)).entry.cause
         await idle_rig.start(guard=False)
         await idle_rig.drained()
         await idle_rig.stop()
-        await take(resident, post("/tick/2", attributes={"Tick": 1, "tick": 1}), within=0.3)
-        assert [each.attempts for each in await entries(resident)] == [1, 1]
+        await take(engine, post("/tick/2", attributes={"Tick": 1, "tick": 1}), within=0.3)
+        assert [each.attempts for each in await entries(engine)] == [1, 1]
 
 
 async def test_an_outbox_that_serve_has_rebound_takes_no_write(alone, idle_rig, brain):

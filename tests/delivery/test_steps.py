@@ -5,14 +5,12 @@ from random import Random
 
 import pytest
 
-from outbox.causes import Cause, Code
-from outbox.entry import Entry
-from outbox.states import State
-from proxy.delivery import protocol, steps
-from proxy.delivery.policy import Policy
-from proxy.duckbrain.reads import Look, is_of_earlier_month
-from proxy.duckbrain.records import Record, time_of
+from outbox.entry import Cause, Code, Entry, State
+from proxy.duckbrain.reads import Lookup, is_of_earlier_month
+from proxy.duckbrain.replies import Record, time_of
 from proxy.duckbrain.write import Write
+from proxy.engine import protocol
+from proxy.engine.interface import Policy
 
 SENT = 1_800_000_000.0
 WRITE = Write("/k", "event", "text", "h3", None, b"", "")
@@ -27,36 +25,38 @@ def record(name, at):
 @pytest.mark.parametrize("skew", [-500, 0, 500])
 @pytest.mark.parametrize(("age", "adopted"), [(1.9, True), (2.1, False)])
 def test_a_record_may_be_two_seconds_older_than_the_first_send(skew, age, adopted):
-    look = Look([record("a", SENT + skew - age)], skew)
+    look = Lookup([record("a", SENT + skew - age)], skew)
 
-    assert bool(steps.own_record(UNKNOWN, WRITE, look, owned=(), overtaken=False)) is adopted
+    assert bool(protocol.own_record(UNKNOWN, WRITE, look, owned=(), overtaken=False)) is adopted
 
 
 def test_the_latest_record_that_nobody_owns_is_adopted():
-    look = Look([record("a", SENT), record("b", SENT + 1), record("c", SENT + 2), record("d", None)], 0)
+    look = Lookup([record("a", SENT), record("b", SENT + 1), record("c", SENT + 2), record("d", None)], 0)
 
-    assert steps.own_record(UNKNOWN, WRITE, look, owned={"c"}, overtaken=True).id == "b"
+    assert protocol.own_record(UNKNOWN, WRITE, look, owned={"c"}, overtaken=True).id == "b"
 
 
 def test_an_entry_that_was_never_sent_adopts_nothing():
     entry = UNKNOWN._replace(state=State.PENDING, first_sent_at=None)
 
-    assert steps.own_record(entry, WRITE, Look([record("a", SENT)], 0), owned=(), overtaken=False) is None
+    assert (
+        protocol.own_record(entry, WRITE, Lookup([record("a", SENT)], 0), owned=(), overtaken=False) is None
+    )
 
 
 def test_a_look_reaches_back_as_far_as_adoption_does():
-    assert steps.look_since(UNKNOWN) == SENT - 2
-    assert steps.look_since(UNKNOWN._replace(if_absent=True)) is None
+    assert protocol.lookup_since(UNKNOWN) == SENT - 2
+    assert protocol.lookup_since(UNKNOWN._replace(if_absent=True)) is None
 
 
 @pytest.mark.parametrize(("other", "expected"), [(SENT - 1, True), (SENT, False), (None, False)])
 def test_a_record_is_the_newest_only_beyond_doubt(other, expected):
-    assert bool(steps.newest(Look([record("a", SENT), record("b", other)], 0), "a")) is expected
+    assert bool(protocol.newest(Lookup([record("a", SENT), record("b", other)], 0), "a")) is expected
 
 
 def test_the_back_off_grows_with_jitter_up_to_ten_minutes():
     random = Random(1)
-    pauses = [steps.backoff(attempts, random) for attempts in (1, 2, 3, 4, 12, 12, 10_000)]
+    pauses = [protocol.pause_before_resend(attempts, random) for attempts in (1, 2, 3, 4, 12, 12, 10_000)]
 
     assert pauses[0] <= 0.25
     assert pauses[:5] == sorted(pauses[:5])
@@ -66,7 +66,7 @@ def test_the_back_off_grows_with_jitter_up_to_ten_minutes():
 
 @pytest.mark.parametrize(("due_in", "wait"), [(-5, 0), (30, 30), (86_400, 0)])
 def test_a_clock_that_is_set_back_strands_no_resend(due_in, wait):
-    assert steps.time_until_due(UNKNOWN._replace(due_at=SENT + due_in), SENT) == wait
+    assert protocol.time_until_due(UNKNOWN._replace(due_at=SENT + due_in), SENT) == wait
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_a_clock_that_is_set_back_strands_no_resend(due_in, wait):
 def test_a_miss_replaces_the_cause_of_a_wait_that_is_over(before, after):
     entry = UNKNOWN._replace(cause=Cause(before, "earlier"))
 
-    _, wait = protocol.decide(protocol.View.of(entry, Policy()), protocol.Looked("h3", WRITE))
+    _, wait = protocol.decide(protocol.View.of(entry, Policy()), protocol.LookedUp("h3", WRITE))
 
     assert (wait.cause.code, wait.in_full) == (after, True)
 

@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-from outbox.states import Move, State
+from outbox.entry import Move, State
 from outbox.store import open_outbox
-from proxy.delivery import dispatch, link
+from proxy.engine import upstream, worker
 from proxy.testing import Fault
 from tests.delivery.helpers import (
     KEY_ONE,
@@ -26,7 +26,7 @@ from tests.delivery.helpers import (
 
 @pytest.fixture
 def window(monkeypatch):
-    monkeypatch.setattr(dispatch, "_WIDEST_WINDOW", 4)
+    monkeypatch.setattr(worker, "_WIDEST_WINDOW", 4)
     return 4
 
 
@@ -55,7 +55,7 @@ async def test_a_backlog_larger_than_the_window_drains_a_window_at_a_time(idle_r
     posts = brain.inject(Fault.hold(), times=None)
     rig = await idle_rig.start()
     await brain.until(lambda: len(brain.posts) >= window)
-    assert len(rig.proxy.driver.courier.dispatcher.deliveries) == window
+    assert len(rig.proxy.engine.leader.workers.deliveries) == window
 
     posts.release()
     await rig.drained()
@@ -65,7 +65,7 @@ async def test_a_backlog_larger_than_the_window_drains_a_window_at_a_time(idle_r
 
 
 async def test_a_backlog_that_stepped_aside_in_an_outage_drains_after_it(rig, brain, window, monkeypatch):
-    monkeypatch.setattr(link, "LONGEST_REST", 0.02)
+    monkeypatch.setattr(upstream, "LONGEST_REST", 0.02)
     await begin_outage(rig, brain)
     for number in range(3 * window):
         await abandon(rig, f"/tick/{number}")

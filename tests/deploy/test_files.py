@@ -13,7 +13,7 @@ from proxy.cli import main
 from proxy.cli.recover import recover
 from proxy.cli.serve import serve
 from proxy.cli.status import status
-from proxy.server.headers import is_loopback
+from proxy.server.answers import is_loopback
 from proxy.server.settings import Settings
 
 ROOT = Path(__file__).parents[2]

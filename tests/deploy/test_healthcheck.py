@@ -37,7 +37,7 @@ async def test_it_finds_the_proxy_wherever_it_listens(idle_rig, host):
 
 
 async def test_it_fails_when_the_proxy_takes_no_writes(rig):
-    await rig.proxy.driver.stop(grace=0)
+    await rig.proxy.engine.stop(grace=0)
 
     assert "answered 503" in await ask()
 

@@ -6,7 +6,7 @@ from click.testing import CliRunner
 from structlog.testing import capture_logs
 
 from proxy.cli import main
-from proxy.doctor import disk
+from proxy.health import doctor as disk
 
 
 class Report:

@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
-from outbox.integrity import noted_damage
 from outbox.locks import beside
-from proxy.doctor.run import SetUp, diagnose
+from outbox.reader import noted_damage
 from proxy.duckbrain.address import parse_address
+from proxy.health.doctor import SetUp, run_checks
 from proxy.reconcile.project import Project
 from proxy.recovery.settings import Checking
 from proxy.testing import Grant
@@ -91,7 +91,7 @@ async def test_progress_counts_the_namespaces(rig, brain, path):
     for name in "abcd":
         await rig.post(namespace=name)
     steps, set_up = [], SetUp(parse_address(brain.url), None, 20, path, [], [], (Project(""), ()))
-    await asyncio.to_thread(diagnose, set_up, steps.append)
+    await asyncio.to_thread(run_checks, set_up, steps.append)
 
     assert steps[0] == "0 of 4 namespaces"
     assert (steps[3].done, steps[3].total) == (3, 5)  # DuckBrain's own list adds `default`

@@ -10,11 +10,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from outbox import bounds
+from outbox import retention
 from outbox.database import Database
+from outbox.entry import State
 from outbox.locks import beside
-from outbox.states import State
-from proxy.doctor import disk
+from proxy.health import doctor as disk
 from tests.entries import add
 
 
@@ -94,7 +94,7 @@ async def test_a_namespace_that_had_confirmed_writes_and_is_gone_is_a_fault(doct
         (State.PENDING, lambda edits: edits.set_paused(True), "warning", "outbox resume"),
         (
             State.PENDING,
-            lambda edits: bounds.remember(edits, bounds.Bounds(max_size=10)),
+            lambda edits: retention.remember(edits, retention.Bounds(max_size=10)),
             "fault",
             "--max-size",
         ),

@@ -2,9 +2,8 @@
 
 import pytest
 
-from proxy.duckbrain.attributes import Columns
-from proxy.duckbrain.inventory import Inventory
-from proxy.duckbrain.records import Record
+from proxy.duckbrain.reads import Columns, Inventory
+from proxy.duckbrain.replies import Record
 
 UUID = "39ff207a-0fe8-452f-86cc-2e1b1d3d3e8d"
 IN_USE = {"n": 1, "run": UUID, "unset": None, "deep": {"a": [1]}}

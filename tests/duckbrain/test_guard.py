@@ -10,8 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from proxy.duckbrain.body import Refusal
-from proxy.duckbrain.write import is_write, parse_write
+from proxy.duckbrain.write import Refusal, is_write, parse_write
 from proxy.testing import Brain, Request
 
 TARGET = "/api/memories?namespace=h3"

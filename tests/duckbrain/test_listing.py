@@ -5,10 +5,8 @@ from urllib.parse import parse_qs
 
 import pytest
 
-from proxy.duckbrain.inventory import take_inventory
-from proxy.duckbrain.pieces import loads_in_pieces
-from proxy.duckbrain.reads import ReadFailed, Reads
-from proxy.duckbrain.replies import Reply
+from proxy.duckbrain.reads import ReadFailed, Reads, take_inventory
+from proxy.duckbrain.replies import Reply, loads_in_pieces
 
 
 def rows(count):

@@ -5,9 +5,8 @@ from urllib.parse import parse_qs
 
 import pytest
 
-from proxy.duckbrain.client import TooLarge
 from proxy.duckbrain.reads import ReadFailed, Reads, Unreadable, common_prefix
-from proxy.duckbrain.replies import Reply
+from proxy.duckbrain.replies import Reply, TooLarge
 
 
 def page(numbers=(), more=False):
@@ -35,20 +34,20 @@ def scripted(*replies):
     ],
 )
 async def test_a_readable_or_empty_namespace_gives_a_miss(replies):
-    assert (await scripted(*replies).look("/k")).records == []
+    assert (await scripted(*replies).look_up("/k")).records == []
 
 
 async def test_a_namespace_mended_in_the_middle_of_a_look_gives_no_false_miss():
     blind, mended = page(), page([1])
 
-    assert [record.id for record in (await scripted(blind, mended, mended).look("/k")).records] == ["1"]
+    assert [record.id for record in (await scripted(blind, mended, mended).look_up("/k")).records] == ["1"]
 
 
 async def test_a_namespace_that_is_readable_only_between_two_listings_gives_no_false_miss():
     blind, readable, keys = page(), page([1]), (200, {"keys": ["/k"]})
 
     with pytest.raises(Unreadable):
-        await scripted(blind, readable, blind, blind, keys).look("/k")
+        await scripted(blind, readable, blind, blind, keys).look_up("/k")
 
 
 @pytest.mark.parametrize(
@@ -64,7 +63,7 @@ async def test_a_namespace_that_is_readable_only_between_two_listings_gives_no_f
 )
 async def test_an_unreadable_namespace_is_named_without_quoting_a_record(keys, cause):
     with pytest.raises(Unreadable, match=cause):
-        await scripted(page(), page(), keys).look("/k")
+        await scripted(page(), page(), keys).look_up("/k")
 
 
 @pytest.mark.parametrize(
@@ -83,7 +82,7 @@ async def test_an_unreadable_namespace_is_named_without_quoting_a_record(keys, c
 )
 async def test_an_incomplete_or_foreign_answer_is_never_a_miss(replies):
     with pytest.raises(ReadFailed):
-        await scripted(*replies).look("/k")
+        await scripted(*replies).look_up("/k")
 
 
 async def test_a_delete_between_two_pages_hides_no_record():
@@ -95,16 +94,16 @@ async def test_a_delete_between_two_pages_hides_no_record():
         del rows[0]
         return Reply(200, (), json.dumps(body).encode())
 
-    assert len((await Reads(get, "h3").look("/k")).records) == 2500
+    assert len((await Reads(get, "h3").look_up("/k")).records) == 2500
 
 
 async def test_a_listing_over_the_memory_bound_is_too_wide_and_no_miss():
     async def get(_target, _max_bytes):
         raise TooLarge
 
-    assert await Reads(get, "h3").glance("/") == ([], True)
+    assert await Reads(get, "h3").batch_read("/") == ([], True)
     with pytest.raises(ReadFailed, match="too large"):
-        await Reads(get, "h3").look("/k")
+        await Reads(get, "h3").look_up("/k")
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from proxy.duckbrain.records import Record, parse_record
-from proxy.duckbrain.replies import Meaning, Reply, meaning_of_post
+from proxy.duckbrain.replies import Meaning, Record, Reply, meaning_of_post, parse_record
 
 DATE = "Fri, 07 Aug 2026 01:00:00 GMT"
 GENERIC = {"error": "Internal server error", "code": "INTERNAL_ERROR"}

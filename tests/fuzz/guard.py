@@ -6,8 +6,7 @@ import zlib
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from proxy.duckbrain.body import Refusal
-from proxy.duckbrain.write import BODY_LIMIT, parse_write
+from proxy.duckbrain.write import BODY_LIMIT, Refusal, parse_write
 from proxy.testing import Brain, Request
 
 _BODY = json.dumps({"key": "/k", "domain": "event", "content": "c", "attributes": {"a": [1, {"b": ""}]}})

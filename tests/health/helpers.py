@@ -10,7 +10,7 @@ from aiohttp import web
 from click.testing import CliRunner
 
 from proxy.cli import main
-from proxy.server.page import views
+from proxy.page import views
 
 
 class Receiver:

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from outbox.states import State
+from outbox.entry import State
 from proxy.health.findings import ONLY_WARNINGS, FindingCode
 from tests.entries import add
 from tests.harness import ROOT

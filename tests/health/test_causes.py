@@ -5,10 +5,8 @@ import asyncio
 import pytest
 
 from outbox.watched import Watched
-from proxy.health.causes import arranged
-from proxy.health.findings import ONLY_WARNINGS, Finding, FindingCode
-from proxy.notify.incidents import ENDED, review
-from proxy.notify.settings import Notify
+from proxy.health.findings import ONLY_WARNINGS, Finding, FindingCode, Notify, arranged
+from proxy.health.notify import ENDED, review
 from proxy.recovery.settings import Checking
 from tests.delivery.helpers import begin_outage
 from tests.health.helpers import findings, status, until_findings

@@ -7,11 +7,11 @@ from itertools import pairwise
 
 import pytest
 
-from outbox.states import State
+from outbox.entry import State
 from proxy.duckbrain.replies import Reply
-from proxy.notify.settings import Notify
+from proxy.health.findings import Notify
 from proxy.recovery import periodic
-from proxy.recovery.pacing import Throttle
+from proxy.recovery.evidence import Throttle
 from proxy.recovery.settings import Checking
 from proxy.testing import Fault, StandIn
 from tests.delivery.helpers import KEY_ONE, arrival_times, both, contents, in_state, reads

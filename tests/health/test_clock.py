@@ -7,12 +7,11 @@ import time
 import pytest
 
 from outbox import clock
-from outbox.causes import Code
-from outbox.states import State
+from outbox.entry import Code, State
+from outbox.queries import Waiters
 from outbox.store import open_outbox
-from outbox.waiters import Waiters
-from proxy.delivery.repeats import REPLAY_WAIT
-from proxy.notify.settings import Notify
+from proxy.engine.repeats import REPLAY_WAIT
+from proxy.health.findings import Notify
 from tests.delivery.helpers import begin_outage, contents, plant
 from tests.delivery.test_replays import ask, recover
 from tests.health.helpers import findings, until_findings
@@ -96,7 +95,7 @@ async def test_a_credit_and_a_deferral_last_their_time(idle_rig, brain, virtual_
     await ask(rig, ["v1", "v2"])
     await recover(rig, brain)
     virtual_clock.step(step)
-    rig.proxy.driver.courier.link.recovered()
+    rig.proxy.engine.upstream.recovered()
     virtual_clock.leap(REPLAY_WAIT / 2)
     await asyncio.sleep(3)
 

@@ -8,18 +8,15 @@ from contextlib import closing
 import pytest
 from click.testing import CliRunner
 
+from outbox.entry import State
 from outbox.errors import OutboxError
 from outbox.records import Records
-from outbox.states import State
-from outbox.troubles import Troubles
+from outbox.summary import Troubles
 from proxy.cli import main
-from proxy.doctor.contents import check_contents
-from proxy.doctor.upstream import Seen
 from proxy.duckbrain.address import parse_address
-from proxy.health.findings import Finding
-from proxy.notify.incidents import Message, review
-from proxy.notify.settings import Notify
-from proxy.notify.targets import Target, Undelivered
+from proxy.health.doctor import Seen, check_contents
+from proxy.health.findings import Finding, Notify
+from proxy.health.notify import Message, Target, Undelivered, review
 from tests.delivery.helpers import KEY_ONE
 from tests.entries import add
 from tests.health.helpers import findings, status, until_findings

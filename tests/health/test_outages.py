@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from outbox.bounds import Bounds
 from outbox.locks import beside, driver_lock
-from proxy.notify.settings import Notify
+from outbox.retention import Bounds
+from proxy.health.findings import Notify
 from proxy.recovery.settings import Checking
 from proxy.testing import Fault
 from tests.delivery.helpers import KEY_ONE, begin_outage

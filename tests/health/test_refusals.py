@@ -5,12 +5,10 @@ import time
 
 import pytest
 
-from outbox.bounds import Bounds
-from outbox.causes import Cause, Code
-from outbox.pruning import prune_some
-from outbox.states import State
-from proxy.delivery.lines import line_of
-from proxy.health.serving import Invocation
+from outbox.entry import Cause, Code, State
+from outbox.retention import Bounds, prune_some
+from proxy.duckbrain.lines import line_of
+from proxy.health.findings import Invocation
 from proxy.testing import Fault
 from tests.delivery.helpers import KEY_ONE, KEY_TWO, abandon, begin_outage, contents, in_state
 from tests.entries import REQUEST, add

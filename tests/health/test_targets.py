@@ -8,10 +8,8 @@ import pytest
 import requests
 from aiohttp import web
 
-from proxy.health.findings import Finding
-from proxy.notify.incidents import Message
-from proxy.notify.settings import Notify
-from proxy.notify.targets import Target, Unavailable, _as_given, _proxy_for, request
+from proxy.health.findings import Finding, Notify
+from proxy.health.notify import Message, Target, Unavailable, _as_given, _proxy_for, request
 from tests.health.helpers import findings, status, until_findings
 
 MESSAGE = Message("problem", "paused", "a summary", "a cause", "Run `this`.")
@@ -31,7 +29,7 @@ def posted(monkeypatch):
         return response
 
     monkeypatch.setattr(requests.Session, "send", send)
-    monkeypatch.setattr("proxy.notify.targets.request", None)
+    monkeypatch.setattr("proxy.health.notify.request", None)
     return posted
 
 

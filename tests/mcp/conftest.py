@@ -4,10 +4,9 @@ from contextlib import AsyncExitStack, aclosing
 
 import pytest
 
-from proxy.bridge.relay import Relay
-from proxy.bridge.route import Route
-from proxy.bridge.session import Session
 from proxy.duckbrain.address import parse_address
+from proxy.mcp.relay import Relay, Route
+from proxy.mcp.session import Session
 from tests.process.conftest import served  # noqa: F401
 from tests.watch.conftest import h3  # noqa: F401
 

@@ -5,10 +5,9 @@ import time
 
 import pytest
 
-from outbox.causes import Code
-from outbox.states import State
-from proxy.delivery import mending
-from proxy.delivery.lines import IS_NOVEMBER
+from outbox.entry import Code, State
+from proxy.duckbrain.binding import IS_NOVEMBER
+from proxy.engine import actions
 from proxy.recovery.settings import Checking
 from proxy.testing import Fault
 from tests.delivery.helpers import (
@@ -57,7 +56,7 @@ def switch_by_rest(rig, name):
 
 def retry(rig, entry_id, **how):
     return rig.outbox.write(
-        lambda edits: mending.retry(edits, edits.entry(entry_id), mending.Retry(**how), at=time.time())
+        lambda edits: actions.retry_entry(edits, edits.entry(entry_id), actions.Retry(**how), at=time.time())
     )
 
 
@@ -246,7 +245,7 @@ async def test_a_queued_call_parks_if_a_switch_may_have_come_after_it_and_a_retr
     [entry] = await (await rig.start()).drained()
 
     assert (entry.state, entry.cause_code, sends(brain)) == (State.PARKED, Code.NOWHERE, [])
-    with pytest.raises(mending.Declined, match="give its id"):
+    with pytest.raises(actions.Declined, match="give its id"):
         await retry(rig, entry.id, is_named=False)
     await switch(rig, "private")
     await retry(rig, entry.id)

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from aiohttp import web
 
-from outbox.listing import Filter
+from outbox.queries import Filter
 from outbox.reader import read_only
 from proxy.server.settings import Endpoint
 from proxy.testing import Fault, StandIn

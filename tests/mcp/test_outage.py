@@ -4,7 +4,7 @@ import pytest
 from mcp_types.methods import validate_server_result
 from mcp_types.version import KNOWN_PROTOCOL_VERSIONS
 
-from outbox import answers
+from outbox import summary
 from proxy.testing import Fault
 from tests.mcp.calls import (
     failed,
@@ -71,14 +71,14 @@ async def test_other_ways_of_being_down(rig, brain, fault):
 
 
 async def test_there_is_no_event_stream_in_an_outage_either(rig, brain):
-    answers = [await rig.request("GET", "/mcp")]
+    summary = [await rig.request("GET", "/mcp")]
     brain.inject(Fault.reply(502, body="<html>"), on="any")
-    answers.append(await rig.request("GET", "/mcp"))
+    summary.append(await rig.request("GET", "/mcp"))
     await brain.stop()
-    answers.append(await rig.request("GET", "/mcp"))
+    summary.append(await rig.request("GET", "/mcp"))
 
-    assert [(each.status, each.json["error"]["code"]) for each in answers] == [(405, -32000)] * 3
-    assert answers[-1].headers["Allow"] == "POST"
+    assert [(each.status, each.json["error"]["code"]) for each in summary] == [(405, -32000)] * 3
+    assert summary[-1].headers["Allow"] == "POST"
 
 
 async def test_the_latest_answer_counts_and_each_page_is_its_own(rig, brain):
@@ -103,11 +103,11 @@ async def test_no_version_is_agreed_that_duckbrain_may_not_speak(rig, brain, ask
 
 
 async def test_the_answers_are_bounded_in_number_and_size(rig, brain, monkeypatch):
-    monkeypatch.setattr(answers, "MOST_ANSWERS", 2)
+    monkeypatch.setattr(summary, "MOST_ANSWERS", 2)
     keys = [{"X-API-Key": f"key-{number}"} for number in range(4)]
     for key in keys[:3]:
         await send(rig, initialize(), headers=key)
-    large = {"jsonrpc": "2.0", "id": 1, "result": {"instructions": "x" * answers.LARGEST_ANSWER}}
+    large = {"jsonrpc": "2.0", "id": 1, "result": {"instructions": "x" * summary.LARGEST_ANSWER}}
     brain.inject(Fault.reply(200, large), "any")
     assert (await send(rig, initialize(), headers=keys[3])).json == large
     await brain.stop()

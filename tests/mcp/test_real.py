@@ -16,8 +16,8 @@ from importlib import import_module
 import aiohttp
 import pytest
 
+from outbox.entry import OPEN
 from outbox.reader import read_only
-from outbox.states import OPEN
 from tests.process.conftest import Served
 
 COMMAND = shlex.split(os.environ.get("DUCKBRAIN_CONTRACT_COMMAND", ""))

@@ -7,9 +7,9 @@ import time
 
 import pytest
 
+from outbox.entry import State
 from outbox.errors import OutboxError
-from outbox.states import State
-from proxy.delivery.mending import Retry, retry
+from proxy.engine.actions import Retry, retry_entry
 from proxy.testing import Fault
 from tests.delivery.helpers import (
     KEY_ONE,
@@ -170,7 +170,7 @@ async def test_one_that_cannot_be_recorded_is_a_tool_error_and_is_not_sent(rig, 
     def full(*_, **__):
         raise OutboxError("the disk is full")
 
-    monkeypatch.setattr("proxy.delivery.recorder.admit", full)
+    monkeypatch.setattr("proxy.engine.admission.admit", full)
 
     said = failed(await send(rig, remember()))
 
@@ -232,7 +232,7 @@ async def test_an_operator_can_retry_a_rejected_one(idle_rig, brain):
     rig = await idle_rig.start(max_body=10)
     failed(await send(rig, remember(namespace=None)))
 
-    await rig.outbox.write(lambda edits: retry(edits, edits.entry(1), Retry(), at=time.time()))
+    await rig.outbox.write(lambda edits: retry_entry(edits, edits.entry(1), Retry(), at=time.time()))
     await rig.start()
 
     [entry] = await rig.drained()

@@ -138,8 +138,8 @@ async def test_the_manual_s_examples(rig, brain, tmp_path, monkeypatch):
     assert output(json.loads(piped))["success"] is True
     assert everywhere(brain) == {"notes": ["Ducks sleep with one eye open."]}
     imported = {line.rpartition("|")[2].strip() for line in timing.splitlines()}
-    assert "proxy.bridge.relay" in imported
-    assert imported.isdisjoint({"aiohttp.web", "structlog", "proxy.delivery.courier"})
+    assert "proxy.mcp.relay" in imported
+    assert imported.isdisjoint({"aiohttp.web", "structlog", "proxy.engine.engine"})
 
 
 def test_the_printed_entry_works_in_any_folder_and_holds_no_key(tmp_path, monkeypatch):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from outbox.listing import Filter
+from outbox.queries import Filter
 from outbox.reader import read_only
 from proxy.testing import Fault
 from proxy.testing import mcp as stand_in

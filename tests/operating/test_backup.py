@@ -7,8 +7,8 @@ from contextlib import closing
 import pytest
 
 from outbox import reader
+from outbox.entry import State
 from outbox.queries import Queries
-from outbox.states import State
 from tests.delivery.helpers import KEY_ONE, abandon, begin_outage, contents, in_state
 
 

@@ -6,9 +6,9 @@ from contextlib import closing
 import pytest
 from structlog.testing import capture_logs
 
-from outbox.bounds import Bounds, remembered
+from outbox.entry import State
 from outbox.errors import OutboxError
-from outbox.states import State
+from outbox.retention import Bounds, remembered
 from proxy.duckbrain.address import parse_address
 from tests.delivery.helpers import KEY_ONE, begin_outage, contents, eventually
 
@@ -80,7 +80,7 @@ async def test_the_proxy_prunes_for_age_by_itself(idle_rig):
 
 
 async def test_the_proxy_prunes_for_size_by_itself_and_the_file_shrinks(rig, monkeypatch):
-    monkeypatch.setattr("proxy.delivery.janitor._LONGEST_PAUSE", 1)
+    monkeypatch.setattr("proxy.engine.sweeper._LONGEST_PAUSE", 1)
     for number in range(20):
         await rig.post(f"/tick/{number}", TEXT)
     await rig.stop()
@@ -93,7 +93,7 @@ async def test_the_proxy_prunes_for_size_by_itself_and_the_file_shrinks(rig, mon
 
 
 async def test_the_file_shrinks_once_a_reader_of_the_pruned_entries_has_gone(rig, monkeypatch):
-    monkeypatch.setattr("proxy.delivery.janitor._LONGEST_PAUSE", 1)
+    monkeypatch.setattr("proxy.engine.sweeper._LONGEST_PAUSE", 1)
     for number in range(20):
         await rig.post(f"/tick/{number}", TEXT)
     await rig.stop()

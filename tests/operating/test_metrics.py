@@ -5,8 +5,8 @@ import re
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from outbox.bounds import Bounds
-from outbox.states import State
+from outbox.entry import State
+from outbox.retention import Bounds
 from proxy.server.run import is_exposed
 from proxy.testing import Fault
 from tests.delivery.helpers import abandon, begin_outage, held_for

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from outbox.states import State
-from proxy.delivery.holds import Held
+from outbox.entry import State
+from proxy.tasks import RetryLater
 from proxy.testing import Fault
 from tests.delivery.helpers import abandon, contents, eventually, held_for, in_state, reads
 
@@ -32,7 +32,7 @@ async def test_a_sent_entry_is_not_read_back_during_a_pause(rig, brain, operator
     await abandon(rig)
     await held.reached.wait()
     operator.run("outbox pause")
-    await eventually(lambda: rig.proxy.driver.courier.link.paused)
+    await eventually(lambda: rig.proxy.engine.upstream.paused)
     held.release()
 
     assert (await held_for(rig, "paused")).state is State.POSTED
@@ -40,15 +40,15 @@ async def test_a_sent_entry_is_not_read_back_during_a_pause(rig, brain, operator
 
 
 async def test_a_read_that_was_waiting_for_its_turn_is_stopped_too(rig, brain):
-    link = rig.proxy.driver.courier.link
-    wait_for_turn = link.pacer.turn
+    link = rig.proxy.engine.upstream
+    wait_for_turn = link.limiter.permit
 
     async def paused_meanwhile(*asking):
         link.set_paused(True)
         return await wait_for_turn(*asking)
 
-    link.pacer.turn = paused_meanwhile
-    with pytest.raises(Held, match="paused"):
+    link.limiter.permit = paused_meanwhile
+    with pytest.raises(RetryLater, match="paused"):
         await link.get(b"", (), "/api/memories", 1000)
     assert brain.requests == []
 

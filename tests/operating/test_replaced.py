@@ -3,10 +3,10 @@
 import re
 import shlex
 
-from outbox.listing import Filter
-from outbox.states import State
-from proxy.delivery.mending import NEEDS_FORCE
-from proxy.operating import actions
+from outbox.entry import State
+from outbox.queries import Filter
+from proxy.engine import actions
+from proxy.engine.actions import NEEDS_FORCE
 from tests.entries import add
 
 

@@ -8,9 +8,8 @@ from contextlib import closing
 
 import pytest
 
-from outbox.causes import Code
+from outbox.entry import Code, Move, State
 from outbox.locks import beside
-from outbox.states import Move, State
 from tests.delivery.helpers import abandon, begin_outage, both, contents, in_state, plant
 from tests.harness import Caller
 
@@ -101,7 +100,7 @@ async def test_what_was_deleted_or_replaced_since_stays_so(rig, past, way):
 @pytest.mark.parametrize("state", [State.UNKNOWN, State.POSTED])
 async def test_a_sent_entry_is_not_sent_again_after_its_record_was_deleted(rig, past, direct, state):
     past.way = "file"
-    await rig.proxy.driver.stop(grace=0)
+    await rig.proxy.engine.stop(grace=0)
     memory_id = (await direct.post("/k")).json["id"]
     await plant(rig.outbox, "/k", state=state, memory_id=memory_id if state is State.POSTED else None)
     await past.keep()

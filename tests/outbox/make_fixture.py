@@ -10,13 +10,13 @@ from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from outbox import schema
+from outbox import reader
 from outbox.database import Database
-from outbox.entry import Receipt, Request
-from outbox.listing import Filter
-from outbox.states import Move
-from proxy.delivery.repeats import admit
-from proxy.delivery.submission import Parcel, Submission
+from outbox.entry import Move, Receipt, Request
+from outbox.queries import Filter
+from proxy.duckbrain.parsed import ParsedWrite
+from proxy.engine.interface import WriteOptions
+from proxy.engine.repeats import admit, draft_of
 from proxy.testing import Brain
 from tests.harness import narration
 
@@ -40,7 +40,7 @@ _ENTRIES = (
 
 
 def schema_digest():
-    return hashlib.sha256(Path(schema.__file__).with_name("schema.sql").read_bytes()).hexdigest()
+    return hashlib.sha256(Path(reader.__file__).with_name("schema.sql").read_bytes()).hexdigest()
 
 
 def contents(queries):
@@ -65,11 +65,14 @@ def contents(queries):
 def _add(database, brain, key, content, moves, has_landed):
     body = json.dumps(narration(key, content)).encode()
     request = Request("/api/memories?namespace=h3", (("Content-Type", "application/json"),), body)
-    submission = Submission(
-        parcel=Parcel.of(request), credential=(("X-API-Key", API_KEY),), idempotency_key=f"{key} {content}"
+    options = WriteOptions(
+        credential=(("X-API-Key", API_KEY),),
+        idempotency_key=f"{key} {content}",
     )
     edits = database.edits
-    entry = admit(edits, submission.draft(database.sealer, at=_AT), request, may_send=False).entry
+    entry = admit(
+        edits, draft_of(ParsedWrite.of(request), options, database.sealer, at=_AT), request, may_send=False
+    ).entry
     memory_id = brain.seed("h3", key, content)["id"] if has_landed else None
     for move in moves:
         cause = "a cause" if move in (Move.PARK, Move.REJECT, Move.DISCARD) else None
@@ -91,8 +94,8 @@ def main():
         files = (file for file in sorted(brain.root.rglob("*")) if file.is_file())
         upstream = {str(file.relative_to(brain.root)): file.read_text() for file in files}
         about = {"schema": schema_digest(), "entries": entries, "upstream": upstream}
-        shutil.copyfile(path, FOLDER / f"{schema.FORMAT}.sqlite")
-        (FOLDER / f"{schema.FORMAT}.json").write_text(json.dumps(about, indent=1) + "\n")
+        shutil.copyfile(path, FOLDER / f"{reader.FORMAT}.sqlite")
+        (FOLDER / f"{reader.FORMAT}.json").write_text(json.dumps(about, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -4,9 +4,9 @@ from contextlib import closing
 
 import pytest
 
-from outbox.activity import Activity, Period
 from outbox.database import Database
-from outbox.states import Move, State
+from outbox.entry import Move, State
+from outbox.summary import Activity, Period
 from tests.entries import add, make_move
 
 

@@ -6,12 +6,11 @@ from random import Random
 
 import pytest
 
-from outbox.bounds import Bounds, Full, check_room, remember
+from outbox.entry import FINISHED, MOVES, Move, State
 from outbox.errors import Stale
-from outbox.listing import Filter
-from outbox.pruning import prune_some
-from outbox.states import FINISHED, MOVES, Move, State
-from proxy.delivery.lines import line_of
+from outbox.queries import Filter
+from outbox.retention import Bounds, Full, check_room, prune_some, remember
+from proxy.duckbrain.lines import line_of
 from tests.entries import REQUEST, add, make_move
 
 LARGE = REQUEST._replace(body=b"x" * 20_000)
@@ -28,7 +27,7 @@ def prune(edits, bounds, now=5000.0):
 def test_only_finished_entries_are_pruned_and_nothing_of_them_is_left(database, edits, bounds):
     entries = [add(edits, state, f"/{state}") for state in State]
     for entry in entries:
-        edits.add_credit(entry, at=1000)
+        edits.add_retry_token(entry, at=1000)
     kept = [entry.id for entry in entries if entry.state not in FINISHED]
 
     assert prune(edits, bounds) == kept

@@ -6,12 +6,12 @@ import time
 
 import pytest
 
-from outbox import schema
-from outbox.bounds import Bounds
+from outbox import reader
+from outbox.entry import State
 from outbox.reader import read_only
-from outbox.states import State
+from outbox.retention import Bounds
 from outbox.store import open_outbox
-from proxy.delivery.mending import Retry, retry
+from proxy.engine.actions import Retry, retry_entry
 from tests.outbox.make_fixture import API_KEY, FOLDER, SECRET, contents, schema_digest
 
 
@@ -19,7 +19,7 @@ def about(number):
     return json.loads((FOLDER / f"{number}.json").read_text())
 
 
-@pytest.fixture(params=range(1, schema.FORMAT + 1))
+@pytest.fixture(params=range(1, reader.FORMAT + 1))
 def kept(request, path):
     """Puts the fixture at `path`, and gives what was noted of it when it was made."""
     path.parent.mkdir()
@@ -28,7 +28,7 @@ def kept(request, path):
 
 
 def test_the_schema_changes_only_with_its_format_number():
-    assert about(schema.FORMAT)["schema"] == schema_digest(), (
+    assert about(reader.FORMAT)["schema"] == schema_digest(), (
         "schema.sql has changed: raise FORMAT, migrate older outboxes, and run tests.outbox.make_fixture"
     )
 
@@ -51,7 +51,7 @@ async def test_an_outbox_of_any_format_drains_with_its_credential_and_no_copy(pa
     brain.api_keys = [API_KEY]
     [parked] = (entry["id"] for entry in kept["entries"] if entry["state"] == "parked")
     async with open_outbox(path, secret=SECRET) as outbox:
-        await outbox.write(lambda edits: retry(edits, edits.entry(parked), Retry(), at=time.time()))
+        await outbox.write(lambda edits: retry_entry(edits, edits.entry(parked), Retry(), at=time.time()))
 
     rig = await idle_rig.start(outbox=path, secret=SECRET, rebind=True, bounds=Bounds(retention=1e12))
     entries = await rig.drained()

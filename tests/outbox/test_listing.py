@@ -5,10 +5,9 @@ from random import Random
 
 import pytest
 
-from outbox import listing
-from outbox.causes import Cause, Code
-from outbox.listing import Filter
-from outbox.states import OPEN, State
+from outbox import queries
+from outbox.entry import OPEN, Cause, Code, State
+from outbox.queries import Filter
 from tests.entries import add
 
 FILTERS = [
@@ -31,7 +30,7 @@ FILTERS += [
 @pytest.mark.parametrize("set_back", [0, 30], ids=["steady clock", "clock set back"])
 def test_every_filter_finds_what_a_scan_finds(database, edits, monkeypatch, set_back):
     for name, value in {"_PAGE": 3, "_ROUND": 7, "_GLANCE": 5, "_FEW": 20}.items():
-        monkeypatch.setattr(listing, name, value)
+        monkeypatch.setattr(queries, name, value)
     random = Random(0)
     for number in range(150):
         if number in (30, 60):  # on to the edge of the next block, and then past an empty one
@@ -61,8 +60,8 @@ def test_every_filter_finds_what_a_scan_finds(database, edits, monkeypatch, set_
 
 
 def test_the_newest_of_an_old_prefix_cost_the_same_however_many_it_has(database, edits, monkeypatch):
-    monkeypatch.setattr(listing, "_GLANCE", 5)
-    monkeypatch.setattr(listing, "_FEW", 20)
+    monkeypatch.setattr(queries, "_GLANCE", 5)
+    monkeypatch.setattr(queries, "_FEW", 20)
     for prefix, blocks in (("/few/", 1), ("/many/", 8), ("/live/", 1)):
         for _ in range(blocks):
             for number in range(40):
@@ -79,7 +78,7 @@ def test_the_newest_of_an_old_prefix_cost_the_same_however_many_it_has(database,
 
 
 def test_a_prefix_costs_nothing_for_the_entries_that_it_has_in_other_namespaces(database, edits, monkeypatch):
-    monkeypatch.setattr(listing, "_FEW", 20)
+    monkeypatch.setattr(queries, "_FEW", 20)
     for number in range(200):
         add(edits, State.CONFIRMED, f"/own/{number}", namespace="h3")
         add(edits, State.CONFIRMED, f"/other/{number}", namespace="other")

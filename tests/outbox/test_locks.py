@@ -9,11 +9,11 @@ from contextlib import contextmanager
 
 import pytest
 
+from outbox.entry import State
 from outbox.errors import OutboxError
 from outbox.locks import DriverBusy, has_driver
 from outbox.queries import Queries
 from outbox.reader import read_only
-from outbox.states import State
 from outbox.store import open_outbox
 from proxy.health.report import read_status
 from tests.entries import add

@@ -7,10 +7,10 @@ from contextlib import closing, suppress
 
 import pytest
 
-from outbox import schema
+from outbox import reader
 from outbox.backup import back_up
-from outbox.causes import Code
 from outbox.database import Database
+from outbox.entry import Code
 from outbox.errors import OutboxError
 from outbox.locks import beside, driver_lock
 from outbox.reader import read_only
@@ -25,7 +25,7 @@ def old(tmp_path):
 
 def format_of(path):
     with closing(sqlite3.connect(path)) as db:
-        return schema.format_of(db)
+        return reader.format_of(db)
 
 
 def definitions(path):
@@ -43,9 +43,9 @@ def test_a_crash_at_any_point_leaves_a_whole_outbox(old, tmp_path):
     crashes = []
     with closing(sqlite3.connect(old, isolation_level=None)) as db:
         db.executescript("PRAGMA cache_size = 1; PRAGMA wal_autocheckpoint = 0")  # it spills as it goes
-        schema.format_of(db)
+        reader.format_of(db)
         db.set_trace_callback(lambda _: crashes.append((old.read_bytes(), beside(old, "-wal").read_bytes())))
-        schema.upgrade(db)
+        reader.upgrade(db)
         main, wal = old.read_bytes(), beside(old, "-wal").read_bytes()
     crashes += [(main, wal[:end]) for end in (*range(0, len(wal), 4000), len(wal))]
 
@@ -57,7 +57,7 @@ def test_a_crash_at_any_point_leaves_a_whole_outbox(old, tmp_path):
         with closing(Database(path)) as database:
             assert contents(database.edits) == about(1)["entries"]
             assert database.edits.integrity_faults() == []
-    assert formats == {1, schema.FORMAT}
+    assert formats == {1, reader.FORMAT}
 
 
 def test_looking_at_an_older_outbox_or_copying_it_leaves_it_in_its_format(old, tmp_path):

@@ -12,15 +12,13 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from outbox.bounds import Bounds
 from outbox.database import Database
 from outbox.edits import Edits
-from outbox.entry import Request
+from outbox.entry import FINISHED, MOVES, OPEN, IllegalMove, Move, Request, State
 from outbox.errors import OutboxError, Stale
-from outbox.listing import Filter
-from outbox.pruning import prune_some
-from outbox.states import FINISHED, MOVES, OPEN, IllegalMove, Move, State
-from proxy.delivery.lines import line_of
+from outbox.queries import Filter
+from outbox.retention import Bounds, prune_some
+from proxy.duckbrain.lines import line_of
 from tests.entries import REQUEST, draft, make_move
 
 KEYS, NAMESPACES = ("/a", "/a_"), ("h3", "other", "")

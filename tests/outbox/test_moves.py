@@ -7,9 +7,9 @@ from random import Random
 
 import pytest
 
+from outbox.entry import FINISHED, INITIAL, MOVES, OPEN, IllegalMove, Move, State
 from outbox.errors import Stale
-from outbox.listing import Filter
-from outbox.states import FINISHED, INITIAL, MOVES, OPEN, IllegalMove, Move, State
+from outbox.queries import Filter
 from tests.entries import REQUEST, add, draft, make_move
 
 

@@ -4,8 +4,7 @@ import asyncio
 
 import pytest
 
-from outbox.causes import Cause, Code
-from outbox.states import State
+from outbox.entry import Cause, Code, State
 from outbox.store import open_outbox
 from tests.entries import add
 

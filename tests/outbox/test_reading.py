@@ -5,11 +5,11 @@ import sqlite3
 import pytest
 
 from outbox import reader
+from outbox.entry import State
 from outbox.errors import OutboxError
-from outbox.listing import Filter
 from outbox.locks import beside
+from outbox.queries import Filter
 from outbox.reader import read_only
-from outbox.states import State
 from outbox.store import open_outbox
 from tests.entries import add
 

@@ -5,9 +5,9 @@ from contextlib import closing
 
 import pytest
 
+from outbox.entry import State
 from outbox.errors import OutboxError
 from outbox.reader import NoOutbox, read_only
-from outbox.states import State
 from outbox.store import open_outbox
 from tests.entries import REQUEST, add, draft
 
@@ -56,7 +56,7 @@ def test_only_a_finished_entry_can_be_deleted(database, edits):
 
 
 def test_a_deleted_entry_takes_its_rows_along_but_its_id_is_never_used_again(database, edits):
-    edits.add_credit(add(edits, State.CONFIRMED), at=1)
+    edits.add_retry_token(add(edits, State.CONFIRMED), at=1)
     database.connection.execute("DELETE FROM entries")
 
     for table in ("requests", "history", "credits"):

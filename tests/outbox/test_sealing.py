@@ -5,10 +5,10 @@ from functools import partial
 
 import pytest
 
+from outbox.entry import FINISHED, Move, State
 from outbox.errors import OutboxError
 from outbox.locks import beside
 from outbox.sealing import Sealer, Unsealable
-from outbox.states import FINISHED, Move, State
 from outbox.store import open_outbox
 from tests.entries import add, make_move
 

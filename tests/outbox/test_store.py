@@ -9,8 +9,7 @@ import pytest
 
 from outbox.database import Database
 from outbox.errors import OutboxError
-from outbox.listing import Filter
-from outbox.queries import Queries
+from outbox.queries import Filter, Queries
 from outbox.reader import read_only
 from outbox.store import open_outbox
 from tests.entries import add

@@ -5,8 +5,8 @@ import pytest
 import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
+from proxy.reconcile import child
 from proxy.testing import StandIn
-from proxy.watch import child
 from tests.harness import Rig, new_session
 from tests.page.helpers import sign_in_link
 from tests.watching import Watching

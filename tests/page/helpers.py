@@ -7,9 +7,8 @@ import re
 from axe_playwright_python.base import AXE_SCRIPT
 from playwright.async_api import expect
 
-from outbox.entry import Request
-from outbox.states import State
-from proxy.server.page.links import signer_of
+from outbox.entry import Request, State
+from proxy.page.links import signer_of
 from tests.entries import add
 from tests.harness import Caller, narration
 

@@ -7,12 +7,11 @@ from unittest.mock import Mock
 import pytest
 from aiohttp.test_utils import make_mocked_request
 
-from outbox.states import State
-from proxy.reconcile.project import Project
-from proxy.server.page import views
-from proxy.server.page.gate import Gate
-from proxy.server.page.routes import Page
-from proxy.watch.settings import Watch
+from outbox.entry import State
+from proxy.page import views
+from proxy.page.auth import Gate
+from proxy.page.routes import Page
+from proxy.reconcile.project import Project, Watch
 from tests.entries import add
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -38,7 +37,9 @@ async def test_without_a_token_a_peer_beyond_loopback_is_refused(rig, target):
     transport = Mock(get_extra_info=lambda name, *_: ("192.0.2.7", 4000) if name == "peername" else None)
     request = make_mocked_request("GET", target, transport=transport)
 
-    assert (await Page(rig.outbox, Gate(None))(request, request.path)).status == 403
+    assert (
+        await Page(rig.outbox, Gate(None), None, rig.proxy.watchers, None)(request, request.path)
+    ).status == 403
 
 
 @pytest.mark.parametrize("headers", [{"X-Forwarded-For": "192.0.2.7"}, {"Host": "rebound.example"}], ids=str)

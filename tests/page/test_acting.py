@@ -7,9 +7,9 @@ import re
 import pytest
 from click.testing import CliRunner
 
-from outbox.states import State
+from outbox.entry import State
 from proxy.cli import main
-from proxy.server.page import links, mending, sessions
+from proxy.page import actions, auth, links
 from tests.harness import Caller, Rig
 from tests.page.helpers import Operator, park, plant, sign_in_link, signed_in
 
@@ -56,17 +56,17 @@ async def test_the_commands_link_signs_in_once_and_only_to_its_own_proxy(rig, br
 
 async def test_links_and_sessions_expire_whatever_the_wall_clock_does(virtual_clock, rig):
     operator, link = await signed_in(rig), sign_in_link(rig)
-    virtual_clock.step(2 * sessions.LIFE)
+    virtual_clock.step(2 * auth.LIFE)
     assert (await operator.get()).status == 200
     assert (await Operator(rig.session, operator.url).sign_in(link)).status != 401
 
     link = sign_in_link(rig)
-    virtual_clock.step(-4 * sessions.LIFE)
+    virtual_clock.step(-4 * auth.LIFE)
     virtual_clock.leap(links.LIFE + 1)
     assert (await Operator(rig.session, operator.url).sign_in(link)).status == 401
     assert (await operator.get()).status == 200
 
-    virtual_clock.leap(sessions.LIFE)
+    virtual_clock.leap(auth.LIFE)
     assert (await operator.get()).status == 401
 
 
@@ -113,7 +113,7 @@ async def test_a_form_that_is_sent_twice_acts_once(rig, brain):
 
 
 async def test_a_preview_has_the_commands_refusals_and_goes_on_where_it_ended(rig, monkeypatch):
-    monkeypatch.setattr(mending, "MOST", 3)
+    monkeypatch.setattr(actions, "MOST", 3)
     await rig.post("no slash", headers={"X-API-Key": "erased"})
     await plant(rig, State.REJECTED, ["/a", "/b", "/c"], credential_id=b"erased")
     operator, page = await signed_in(rig), "preview?action=retry&state=rejected"

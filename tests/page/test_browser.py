@@ -7,8 +7,8 @@ import time
 import pytest
 from playwright.async_api import expect
 
+from outbox.entry import Move, State
 from outbox.queries import Queries
-from outbox.states import Move, State
 from tests.delivery.helpers import KEY_ONE, abandon, begin_outage, contents
 from tests.entries import make_move
 from tests.page.helpers import check, fits, park, plant, press, refresh, sign_in_link, tab_to, type_in, unfold
@@ -252,7 +252,7 @@ async def test_acknowledging_pausing_and_resuming_need_no_javascript(idle_rig, o
     await press(tab, "Pause")
     await expect(tab.locator("#health")).to_contain_text("delivery is paused")
     # As the driver does at its next poll.
-    rig.proxy.driver.courier.link.set_paused(await rig.outbox.read(Queries.is_paused))
+    rig.proxy.engine.upstream.set_paused(await rig.outbox.read(Queries.is_paused))
     assert (await rig.post()).status == 503
     await press(tab, "Resume")
     await expect(tab.get_by_role("status")).to_have_text("Resumed, with 1 entry to deliver.")

@@ -2,8 +2,8 @@
 
 import pytest
 
-from proxy.delivery import link
-from proxy.server.page.routes import Page
+from proxy.engine import upstream
+from proxy.page.routes import Page
 from proxy.testing import Fault
 from tests.harness import Caller
 
@@ -20,7 +20,7 @@ async def write(rig):
 
 async def routes_with_names(rig, **options):
     found = set()
-    views = Page(rig.outbox, None)._routes
+    views = Page(rig.outbox, None, None, rig.proxy.watchers, None)._routes
     for route in (
         *views,
         "entries/1",
@@ -63,7 +63,13 @@ async def test_the_console_asks_everyone_to_sign_in(rig, session):
     await write(rig)
     console = Caller(session, rig.proxy.console_url)
 
-    for route in (*Page(rig.outbox, None)._routes, "entries/1", *OF_THE_CONSOLE, "status", "check"):
+    for route in (
+        *Page(rig.outbox, None, None, rig.proxy.watchers, None)._routes,
+        "entries/1",
+        *OF_THE_CONSOLE,
+        "status",
+        "check",
+    ):
         for method in ("GET", "POST"):
             answer = await console.request(method, f"/_proxy/{route}")
             assert (answer.status, b"payroll" in answer.body) == (401, False)
@@ -96,7 +102,7 @@ async def test_no_name_is_shown_until_duckbrain_has_shown_that_it_has_no_keys(ri
 async def test_keys_that_are_turned_on_later_are_noticed_and_an_outage_changes_nothing(
     rig, brain, monkeypatch
 ):
-    monkeypatch.setattr(link, "_KEYS_LAST", 0)
+    monkeypatch.setattr(upstream, "_KEYS_LAST", 0)
     await write(rig)
     assert "entries" in await routes_with_names(rig)
     brain.api_keys = ["key-one"]

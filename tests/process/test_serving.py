@@ -84,13 +84,13 @@ async def test_writes_land_whose_callers_were_gone_before_the_proxy_read_a_byte(
 
 
 async def test_a_dying_sweeper_ends_the_process_with_status_1(served):
-    program = "import proxy.delivery.sweeper as s; s.Sweeper._sweep = None; import proxy.__main__"
+    program = "import proxy.engine.sweeper as s; s.Sweeper._sweep = None; import proxy.__main__"
     await served.start(program=("-c", program))
 
     assert (await served.logged("sweeper.died"))["error"] == "TypeError"
     _, said = await served.process.communicate()
     assert served.process.returncode == 1
-    assert said.startswith(b"Error: the sweeper has died")
+    assert said.startswith(b"Error: a background task has died")
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import uuid
 import pytest
 
 from proxy.duckbrain.address import parse_address
-from proxy.watch import child
+from proxy.reconcile import child
 from tests.contract.conftest import REAL_URL
 from tests.harness import Caller
 from tests.watching import Watching, row

@@ -3,7 +3,7 @@
 import json
 import math
 
-from outbox.states import State
+from outbox.entry import State
 
 
 def violations(trace, copies):

@@ -7,8 +7,7 @@ from dataclasses import replace
 from itertools import combinations, dropwhile, pairwise, permutations
 from typing import NamedTuple
 
-from outbox.causes import Code
-from outbox.states import State
+from outbox.entry import Code, State
 from tests.proof import changes
 from tests.proof.copies import Copies
 from tests.proof.trace import Trace
@@ -75,7 +74,8 @@ def _stale_successes(trace):
             continue
         held = {row.entry.memory_id for row in trace.rows_at[write.place] if trace.write_of(row).content}
         lines = trace.lines_at[write.place]
-        for at in (call.began, *(each.at for each in lines if call.began < each.at <= call.ended)):
+        moments = (at for each in lines for at in (each.at, trace.hidden_at(each.id)))
+        for at in (call.began, *(at for at in moments if call.began < at <= call.ended)):
             live = [each for each in lines if each.content and each.at <= at < trace.hidden_at(each.id)]
             if [each.content for each in live if each.id in held][-1:] == [write.content]:
                 break

@@ -7,7 +7,7 @@ the default namespace) excuse nothing.
 import math
 from collections import Counter, defaultdict
 
-from outbox.states import State
+from outbox.entry import State
 
 LATE = "a write landed after the proof of its absence"
 MENDED = "mending a torn line freed a write that was glued to it"

@@ -10,16 +10,13 @@ from collections import Counter
 from itertools import product
 from typing import NamedTuple
 
-from outbox.causes import Cause, Code
-from outbox.entry import Entry, Operation, Receipt
-from outbox.states import Move, State
-from proxy.delivery import protocol, steps
-from proxy.delivery.policy import Policy
-from proxy.delivery.protocol import Barred, Blocked, Due, Looked, Replied, Served, Unanswered, View
-from proxy.duckbrain.reads import Look
-from proxy.duckbrain.records import Record
-from proxy.duckbrain.replies import Meaning
+from outbox.entry import Cause, Code, Entry, Move, Operation, Receipt, State
+from proxy.duckbrain.reads import Lookup
+from proxy.duckbrain.replies import Meaning, Record
 from proxy.duckbrain.write import Write
+from proxy.engine import protocol
+from proxy.engine.interface import Policy
+from proxy.engine.protocol import Blocked, Due, LookedUp, PermanentFailure, Replied, Served, Unanswered, View
 
 WRITES = {
     "POST A": (Operation.CREATE, "A"),
@@ -177,7 +174,7 @@ def _is_overtaken(world, entry):
 def _tell(world, slot, event):
     """The world once the protocol has decided on this event."""
     progress, *more = slot.learnt or [()]
-    view, action = protocol.decide(View(slot.entry, _POLICY, steps.Progress(*progress), *more), event)
+    view, action = protocol.decide(View(slot.entry, _POLICY, protocol.Progress(*progress), *more), event)
     if isinstance(action, protocol.Commit):
         action = action._replace(answer=None)  # a record cannot be hashed
     # With its type, since tuples of different types can be equal.
@@ -205,9 +202,9 @@ def _act(world, slot):
         case protocol.Send():
             sent = done._replace(entry=entry.after(Move.SEND, at=_NOW))
             yield from _send(world.put(sent), sent)
-        case protocol.ReadBack() | protocol.Look():
+        case protocol.ReadBack() | protocol.LookUp():
             yield "a read fails", _faulty(_tell(world, slot, Blocked(_CAUSE, 1)))
-            yield "a read is denied", _faulty(_tell(world, slot, Barred(_CAUSE)))
+            yield "a read is denied", _faulty(_tell(world, slot, PermanentFailure(_CAUSE)))
             yield from _read(world, slot)
         case protocol.Wait():
             if action.in_full and action.seconds >= _POLICY.settle:
@@ -264,12 +261,12 @@ def _read(world, slot):
         yield "a read-back shows nothing", _faulty(_tell(world, slot, Served(None, write)))
         return
     others = [each.entry for each in world.slots if each is not slot]
-    is_overtaken, look = _is_overtaken(world, entry), Look(list(records.values()), 0, _NOW)
+    is_overtaken, look = _is_overtaken(world, entry), Lookup(list(records.values()), 0, _NOW)
     owned = {each.entry.memory_id for each in world.slots}
-    looked = Looked(
+    looked = LookedUp(
         "h3",
         write,
-        steps.own_record(entry, write, look, owned=owned, overtaken=is_overtaken),
+        protocol.own_record(entry, write, look, owned=owned, overtaken=is_overtaken),
         is_overtaken=is_overtaken,
         target=records.get(entry.target_id),
         is_removed=entry.removes

@@ -9,10 +9,9 @@ from collections import Counter
 from dataclasses import replace
 from random import Random
 
-from outbox.causes import Code
+from outbox.entry import OPEN, Code, State
 from outbox.locks import beside
 from outbox.reader import read_only
-from outbox.states import OPEN, State
 from proxy.testing import Fault, StandIn
 from tests.harness import QUICK, new_session
 from tests.process.conftest import Served

@@ -1,4 +1,4 @@
-"""One life of a simulated proxy: the real store, courier and sweeper, from their start to a power cut."""
+"""One life of a simulated proxy: the real outbox and engine, from their start to a power cut."""
 
 import asyncio
 import contextvars
@@ -10,10 +10,10 @@ import async_solipsism
 from outbox import clock
 from outbox.entry import Operation, Request
 from outbox.errors import OutboxError
-from proxy.delivery.driver import drive
-from proxy.delivery.submission import NotStarted, Parcel, Submission, Unprotected
+from proxy.engine.engine import run_engine
+from proxy.engine.interface import NotStarted, Refused, Unprotected, WriteOptions
 from proxy.server import answers
-from proxy.server.headers import credential_in, recorded_of
+from proxy.server.answers import credential_in, recorded_of
 from tests.proof.disk import Disk, Worker
 from tests.proof.network import Client
 from tests.proof.weather import OF_A_STEP
@@ -45,7 +45,7 @@ class Loop(async_solipsism.EventLoop):
 
 class Life:
     def __init__(self, world):
-        self.driver = self.outbox = None
+        self.engine = self.outbox = None
         self.is_over = False
         self.disk = Disk(world.path, world.weather)
         self._world = world
@@ -75,8 +75,8 @@ class Life:
 
     async def stop(self):
         """As on SIGTERM."""
-        driver, self.driver = self.driver, None
-        await asyncio.wait([self._spawn(driver.stop(grace=5))])
+        engine, self.engine = self.engine, None
+        await asyncio.wait([self._spawn(engine.stop(grace=5))])
         await asyncio.sleep(0.25)
         self.end()
 
@@ -94,7 +94,7 @@ class Life:
 
     def is_throttled(self, credential_id):
         """Waiting for the rate limit is not idling."""
-        return self.driver and self.driver.courier.link.pacer.throttle(credential_id)
+        return self.engine and self.engine.upstream.limiter.throttle(credential_id)
 
     def survives_step(self):
         if not self.is_over and self._world.weather.draw(OF_A_STEP):
@@ -111,9 +111,7 @@ class Life:
 
     def take(self, call):
         """The task that handles a request, which a hang-up cancels. None if the port is shut."""
-        return (
-            self._spawn(self._handle(self.driver.courier, call)) if self.driver and not self.is_over else None
-        )
+        return self._spawn(self._handle(self.engine, call)) if self.engine and not self.is_over else None
 
     def edit_from_within(self, change):
         """As the page does it: on the proxy's own connection, where only a published change is noticed."""
@@ -123,7 +121,7 @@ class Life:
         def ended(_):
             del self._tasks[task]
             error = None if task.cancelled() else task.exception()
-            if error and not isinstance(error, (OutboxError, NotStarted, Unprotected)):
+            if error and not isinstance(error, (OutboxError, NotStarted, Refused, Unprotected)):
                 self._world.defects.append(f"a task raised {error!r}")
 
         self._tasks[task] = None
@@ -139,27 +137,29 @@ class Life:
             world.upstream, self, weather, world.history, timeout=world.policy.upstream_timeout, now=world.now
         )
         try:
-            async with drive(outbox, client, world.policy, now=world.now, random=weather) as self.driver:
+            async with run_engine(outbox, client, world.policy, now=world.now, random=weather) as self.engine:
                 await self._over.wait()
         finally:  # also if a commit fails at the start, which ends a real `serve` too
             self.end()
 
-    async def _handle(self, courier, call):
+    async def _handle(self, engine, call):
         headers, write = call.headers, call.write
         request = Request(write.target, recorded_of(headers.items()), call.body)
-        submission = Submission(
-            parcel=Parcel.of(request, Operation(write.operation)),
+        options = WriteOptions(
+            operation=Operation(write.operation),
             credential=credential_in(headers.items()),
             idempotency_key=headers.get("Idempotency-Key"),
             if_absent="If-None-Match" in headers,
         )
         try:
-            async with courier.submit(submission, within=self._world.policy.deadline) as outcome:
+            async with engine.submit(request, options) as outcome:
                 self.step()
                 response = answers.about_write(outcome)
                 self._world.history.answer(call, response.status, response.headers, response.body)
         except (OutboxError, NotStarted):
             pass
+        except Refused as refused:
+            self._world.defects.append(f"{call.tag} was refused by the proxy: {refused}")
         except Unprotected:  # the server would pass it through, for DuckBrain to say that it has no such id
             self.check()
             self._world.history.answer(call, 404, {}, b"")

@@ -7,19 +7,16 @@ from outbox import edits
 from outbox.clock import Clock
 from outbox.database import Database
 from outbox.edits import Edits
-from outbox.states import State
-from proxy.delivery import pacing, protocol, recorder, repeats, steps
-from proxy.delivery.courier import Courier
-from proxy.delivery.desk import Desk
-from proxy.delivery.dispatch import Delivery
-from proxy.delivery.link import Link
-from proxy.delivery.protocol import Looked, Replied
-from proxy.delivery.readback import Reader
-from proxy.delivery.trip import Trip
-from proxy.duckbrain import records, replies
-from proxy.duckbrain.reads import Look, Reads
-from proxy.duckbrain.records import Record
-from proxy.duckbrain.replies import Meaning
+from outbox.entry import State
+from proxy.duckbrain import replies
+from proxy.duckbrain.reads import Lookup, Reads
+from proxy.duckbrain.replies import Meaning, Record
+from proxy.engine import admission, protocol, ratelimit, repeats
+from proxy.engine.protocol import LookedUp, Replied
+from proxy.engine.readback import Reader
+from proxy.engine.sweeper import Sweeper
+from proxy.engine.upstream import Upstream
+from proxy.engine.worker import Delivery, Worker, Workers
 from tests.proof.disk import Disk
 
 
@@ -77,9 +74,9 @@ def _joined_on_trust(edits, draft, request, **options):
     return repeats.admit(edits, draft, request, **options)
 
 
-def _deaf_to_others(courier, update, follow=Courier._follow):
+def _deaf_to_others(workers, update, follow=Workers._follow):
     if update.by:
-        follow(courier, update)
+        follow(workers, update)
 
 
 _OPEN = "SELECT * FROM entries AS e WHERE state IN ('pending', 'unknown', 'posted')"
@@ -87,17 +84,17 @@ _ALL_ARE_HEADS = f"DROP VIEW heads; CREATE VIEW heads AS {_OPEN}"
 _CHANGES_ARE_HEADS = f"""{_ALL_ARE_HEADS} AND (operation != 'create' OR NOT EXISTS (
     SELECT 1 FROM ({_OPEN}) AS other WHERE other.key = e.key AND other.position < e.position))"""
 _CHANGES, _SPOOL, _HALF = "changing caller", "spooling caller", "half a PUT"
-_NOTHING, _LOST_REPLY = Look([], 0), "reset after storing"
+_NOTHING, _LOST_REPLY = Lookup([], 0), "reset after storing"
 _OLD = "record of an earlier month"
 
 WITHOUT = {
     name: Mutation(patch, kind, set(faults))
     for name, patch, kind, *faults in (
         ("the read-back", (Reader, "read_back", _taken_on_trust), "false success", "201 that stored nothing"),
-        ("the look before a resend", _giving(Reads, "look", _NOTHING), "duplicate", _LOST_REPLY),
+        ("the look before a resend", _giving(Reads, "look_up", _NOTHING), "duplicate", _LOST_REPLY),
         ("the readability check", _giving(Reads, "check_readable", False), "duplicate", "blind namespace"),
-        ("the time to settle", _giving(steps, "settle_time", 0), "duplicate", "late landing"),
-        ("the joining of repeats", _giving(Edits, "with_credit", None), "duplicate", "refused"),
+        ("the time to settle", _giving(protocol, "settle_time", 0), "duplicate", "late landing"),
+        ("the joining of repeats", _giving(Edits, "with_retry_token", None), "duplicate", "refused"),
         (
             "the order per key",
             _opening_with(Disk, _ALL_ARE_HEADS),
@@ -112,10 +109,10 @@ WITHOUT = {
             "unrecorded",
             "power cut",
         ),
-        ("the handover to a key's next entry", _giving(Trip, "next_in_queue", []), "idle", "refused"),
+        ("the handover to a key's next entry", _giving(Worker, "_start_next", None), "idle", "refused"),
         (
             "the look for a change's target",
-            deciding_as_if(Looked, target=None),
+            deciding_as_if(LookedUp, target=None),
             "false success",
             _CHANGES,
             "201 that stored nothing",
@@ -134,7 +131,7 @@ WITHOUT = {
             _CHANGES,
             "reset before storing",
         ),
-        ("the POST that finishes a PUT", deciding_as_if(Looked, is_removed=True), "lost", _CHANGES, _HALF),
+        ("the POST that finishes a PUT", deciding_as_if(LookedUp, is_removed=True), "lost", _CHANGES, _HALF),
         (
             "the look after a PUT's refusal",
             deciding_as_if(Replied, may_be_late=False),
@@ -151,7 +148,7 @@ WITHOUT = {
         ),
         (
             "the doubt of a hidden tombstone",
-            deciding_as_if(Looked, is_target_old=False),
+            deciding_as_if(LookedUp, is_target_old=False),
             "lost",
             _CHANGES,
             _OLD,
@@ -173,19 +170,19 @@ WITHOUT = {
         ),
         (
             "the check that a repeat is the newest",
-            (recorder, "admit", _joined_on_trust),
+            (admission, "admit", _joined_on_trust),
             "stale success",
             _SPOOL,
         ),
         (
             "the adoption of a value that stands",
-            (steps, "newest_alike", steps.newest),
+            (protocol, "newest_alike", protocol.newest),
             "duplicate",
             "two callers of one value",
         ),
         (
             "the dating of a send by DuckBrain's clock",
-            _giving(Link, "date_at", None),
+            _giving(Upstream, "date_at", None),
             "duplicate",
             "clock jump",
             _LOST_REPLY,
@@ -195,7 +192,7 @@ WITHOUT = {
         ("steady time", _giving(Clock, "is_current", True), "defect", "clock set back"),
         (
             "the adoption of altered content",
-            (records, "_readings", lambda sent: [sent]),
+            (replies, "_readings", lambda sent: [sent]),
             "duplicate",
             "altered records",
             _LOST_REPLY,
@@ -206,12 +203,12 @@ WITHOUT = {
             "resent though refused",
             "key that may not write",
         ),
-        ("the slots kept for other namespaces", (pacing, "_FEW_POSTS", 0), "idle", "hanging namespace"),
+        ("the slots kept for other namespaces", (ratelimit, "_FEW_POSTS", 0), "idle", "hanging namespace"),
         ("the bound on an entry's history", (edits, "_LINES_KEPT", 1000), "unbounded", "tireless caller"),
-        ("the folding of credits", _giving(Edits, "fold_credit", None), "unbounded", "tireless caller"),
+        ("the folding of credits", _giving(Edits, "fold_retry_token", None), "unbounded", "tireless caller"),
         (
             "the publishing of changes",
-            (Courier, "_follow", _deaf_to_others),
+            (Workers, "_follow", _deaf_to_others),
             "idle",
             "operator",
             "operator within the process",
@@ -219,7 +216,7 @@ WITHOUT = {
         ),
         (
             "the sweep after a stalled recording",
-            _always(Desk, "needs_sweep", False),
+            _always(Sweeper, "is_due", False),
             "idle",
             "stalling disk",
             "caller that never retries",

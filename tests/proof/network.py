@@ -8,8 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from proxy.duckbrain.address import parse_address
-from proxy.duckbrain.client import NoReply
-from proxy.duckbrain.replies import Reply
+from proxy.duckbrain.replies import NoReply, Reply
 from proxy.testing import Brain, Grant, Request, Response
 from tests.proof.weather import OF_A_PUT, OF_A_READ, OF_A_WRITE
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from structlog.testing import capture_logs
 
-from outbox.states import Move
+from outbox.entry import Move
 from proxy.testing.brain import GENERATIONS
 from tests.proof.checker import Violation, check
 from tests.proof.connections import MEMORY, folder_for_a_run

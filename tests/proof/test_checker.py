@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from outbox.states import State
+from outbox.entry import State
 from tests.entries import draft
 from tests.proof import checker, copies
 from tests.proof.history import History, Line, Row, Send
@@ -22,7 +22,7 @@ class Script(History):
         self.now += 1
         return self.now
 
-    def look(self, write, times):
+    def look_up(self, write, times):
         self.looks[write.place] += [self.tick() for _ in range(times)]
 
     def write(self, place, content, send=None, *, old_id=None):
@@ -34,7 +34,7 @@ class Script(History):
         write = call.write
         send = Send(call.tag, write.method, write.target, call.body, self.tick(), ended=self.tick())
         self.sends.append(send)
-        self.look(write, lands_after_looks)
+        self.look_up(write, lands_after_looks)
         if write.old_id:
             self.write(write.place, None, send, old_id=write.old_id)
         return write.content and self.write(write.place, write.content, send)
@@ -124,7 +124,7 @@ def test_one_late_landing_excuses_one_copy(script):
 def test_a_line_that_a_mend_freed_after_the_proof_is_no_late_landing(script, looks, expected):
     call = script.begin(Write("/k", "A"))
     glued = script.post(call)
-    script.look(call.write, looks)
+    script.look_up(call.write, looks)
     glued.freed = script.tick()
     script.deliver(call)
 
@@ -159,7 +159,7 @@ def test_a_jump_excuses_only_a_record_that_it_made_look_old(script, at, is_serve
 def test_an_outsiders_delete_excuses_a_resend_after_the_proof(script, looks, expected):
     call = script.begin(Write("/k", "A"))
     script.write(call.write.place, None, old_id=script.post(call).id)
-    script.look(call.write, looks)
+    script.look_up(call.write, looks)
     script.deliver(call)
 
     assert script.verdict() == {expected: 1}

@@ -2,9 +2,9 @@
 
 import pytest
 
-from outbox.states import Move
-from proxy.delivery import steps
-from proxy.delivery.protocol import Due, Looked, Replied
+from outbox.entry import Move
+from proxy.engine import protocol
+from proxy.engine.protocol import Due, LookedUp, Replied
 from tests.proof.exploration import PAIRS, Broken, explore
 from tests.proof.mutations import deciding_as_if
 
@@ -18,16 +18,16 @@ def test_no_state_breaks_a_promise(pair):
 
 # The patch, and the promise that must then break.
 WITHOUT = {
-    "the time to settle": ((steps, "settle_time", lambda **_: 0), "duplicate"),
+    "the time to settle": ((protocol, "settle_time", lambda **_: 0), "duplicate"),
     "the doubt of a gateway's reply": (deciding_as_if(Replied, is_final=True), "duplicate"),
-    "the look for a removal's target": (deciding_as_if(Looked, target=None), "false success"),
+    "the look for a removal's target": (deciding_as_if(LookedUp, target=None), "false success"),
     "the look after a late refusal": (deciding_as_if(Replied, may_be_late=False), "false failure"),
     "the deadline of a change": (deciding_as_if(Due, time_to_start=1), "too late"),
     "the look after a read-back that showed nothing": (
         (
-            steps,
+            protocol,
             "next_step",
-            lambda entry, _, step=steps.next_step: step(entry, steps.Progress(cleared=True)),
+            lambda entry, _, step=protocol.next_step: step(entry, protocol.Progress(cleared=True)),
         ),
         "endless",
     ),

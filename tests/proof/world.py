@@ -6,10 +6,10 @@ from contextlib import suppress
 from functools import partial
 from unittest.mock import patch
 
-from outbox.listing import Filter
-from outbox.states import FINISHED, OPEN, Move, State
-from proxy.delivery import mending, sweeper
-from proxy.delivery.policy import Policy
+from outbox.entry import FINISHED, OPEN, Move, State
+from outbox.queries import Filter
+from proxy.engine import actions, sweeper
+from proxy.engine.interface import Policy
 from proxy.health.diagnosis import diagnose
 from proxy.health.findings import FindingCode
 from tests.proof.callers import Callers
@@ -229,7 +229,7 @@ class World:
             self.defects.append(f"after {now - call.began:.0f} s, entry {oldest.id} has {is_overdue=}")
 
     async def _restart(self):
-        if self.life.driver and not self.life.is_over:
+        if self.life.engine and not self.life.is_over:
             self.weather.struck["orderly restart"] += 1
             await self.life.stop()
 
@@ -242,7 +242,7 @@ class World:
     async def _set_paused(self, paused):
         while self._is_paused != paused:
             if not self.life.is_over:
-                self.life.disk.edit_from_outside(partial(mending.set_paused, paused=paused))
+                self.life.disk.edit_from_outside(partial(actions.note_paused, paused=paused))
                 self._is_paused = paused
                 self.history.pauses.append(self._time())
             await asyncio.sleep(0.5)
@@ -258,9 +258,11 @@ class World:
         entry, at = weather.choice(parked or entries), self.now()
         move = weather.choice([Move.RETRY, Move.RETRY, Move.FORCE, Move.DISCARD])
         if move is Move.DISCARD:
-            change = partial(mending.discard, entry=entry, reason="not wanted", at=at)
+            change = partial(actions.discard_entry, entry=entry, reason="not wanted", at=at)
         else:
-            change = partial(mending.retry, entry=entry, how=mending.Retry(force=move is Move.FORCE), at=at)
+            change = partial(
+                actions.retry_entry, entry=entry, how=actions.Retry(force=move is Move.FORCE), at=at
+            )
 
         def noted(edits):
             change(edits)
@@ -269,10 +271,10 @@ class World:
             self.history.retried += [done] * (move is not Move.DISCARD)
             self.history.forced += [done] * (move is Move.FORCE)
 
-        if self.life.driver and weather.strikes("operator within the process"):
+        if self.life.engine and weather.strikes("operator within the process"):
             self.life.edit_from_within(noted)
         else:
-            with suppress(mending.Declined):
+            with suppress(actions.Declined):
                 disk.edit_from_outside(noted)
 
     # For a reader of a replay

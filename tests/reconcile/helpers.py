@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from outbox.listing import Filter
+from outbox.queries import Filter
 from outbox.reader import read_only
 from proxy.reconcile.project import ledger_of
 

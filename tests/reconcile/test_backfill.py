@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from outbox.states import State
+from outbox.entry import State
 from outbox.store import open_outbox
 from proxy.testing import Fault, StandIn
 from tests.reconcile.helpers import both, copies, entries, event, narrate, post_of, statuses, ticks_of
@@ -175,7 +175,7 @@ async def test_an_outbox_of_another_duckbrain_is_not_written_through(operator, b
         narrate(other, 1)
         report = await operator.apply("--api", other.url, status=1)
 
-    assert ("belongs to http://localhost" in report["failed"][0]["error"], other.posts) == (True, [])
+    assert (f"belongs to {brain.url}" in report["failed"][0]["error"], other.posts) == (True, [])
 
 
 async def test_a_callers_parked_entry_is_left_to_the_operator(operator, brain, idle_rig):

@@ -5,13 +5,13 @@ from datetime import UTC, datetime
 
 import pytest
 
-from proxy.duckbrain.inventory import Inventory
-from proxy.duckbrain.records import Record
+from proxy.duckbrain.reads import Inventory
+from proxy.duckbrain.replies import Record
+from proxy.reconcile.backfill import make_plan
 from proxy.reconcile.census import KeysInDoubt, take_census
 from proxy.reconcile.evidence import Evidence
 from proxy.reconcile.keys import parse_template
 from proxy.reconcile.ledger import parse_ledger
-from proxy.reconcile.plan import make_plan
 from proxy.reconcile.project import Filling, Project
 from tests.reconcile.helpers import event, run_id
 

@@ -5,7 +5,7 @@ import tomllib
 import pytest
 
 from proxy.cli import logs
-from proxy.reconcile.discovery import discover, find_repositories
+from proxy.reconcile.init import discover, find_repositories
 from proxy.server import run as server
 from proxy.testing import Fault
 from tests.reconcile.helpers import event, repo, run, run_id

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from proxy.duckbrain.jsonl import DEEPEST, LARGEST_OBJECT
+from proxy.duckbrain.files import DEEPEST, LARGEST_OBJECT
 from proxy.reconcile.ledger import LedgerError, parse_ledger, read_ledger
 from tests.reconcile.helpers import event
 

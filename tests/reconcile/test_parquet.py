@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from proxy.duckbrain.parquet import compacted
-from proxy.duckbrain.store import StoreError
+from proxy.duckbrain.files import StoreError, compacted
 from tests.reconcile.helpers import narrate
 
 COLUMNS = [

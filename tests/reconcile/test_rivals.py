@@ -7,10 +7,10 @@ from contextlib import aclosing, asynccontextmanager
 import pytest
 
 from outbox.store import open_outbox
-from proxy.delivery.driver import drive
-from proxy.delivery.policy import Policy
 from proxy.duckbrain.address import parse_address
 from proxy.duckbrain.client import Client
+from proxy.engine.engine import run_engine
+from proxy.engine.interface import Policy
 from proxy.testing import Fault, StandIn
 from tests.reconcile.helpers import copies, entries, event, narrate, post_of, ticks_of
 
@@ -22,7 +22,7 @@ async def serving(brain, path):
     async with (
         open_outbox(path, drive=True) as outbox,
         aclosing(Client(parse_address(brain.url), timeout=30)) as client,
-        drive(outbox, client, Policy()),
+        run_engine(outbox, client, Policy()),
     ):
         yield
 

@@ -8,8 +8,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from proxy.testing.columns import Columns
-from proxy.testing.scan import Scan
+from proxy.testing.reads import Columns, Scan
 from proxy.testing.store import Store
 
 AUGUST = "event/2026-08"

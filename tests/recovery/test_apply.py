@@ -8,8 +8,8 @@ import time
 
 import pytest
 
-from proxy.delivery.link import Link
-from proxy.recovery.rewrite import Rewriter
+from proxy.engine.upstream import Upstream
+from proxy.recovery.run import Rewriter
 from proxy.testing import Fault, Grant
 from tests.delivery.helpers import KEY_ONE, both, contents, november, plant
 from tests.harness import narration
@@ -239,18 +239,18 @@ async def test_a_record_that_lands_before_the_couriers_look_wins(rig, brain, ver
 async def test_a_change_between_the_look_and_the_send_has_the_last_word(
     rig, brain, verify, monkeypatch, change, left
 ):
-    lost, send_turn = await lose_one(rig, brain), Link.send_turn
+    lost, send_permit = await lose_one(rig, brain), Upstream.send_permit
     brain.inject(Fault.reply(200, tool_reply({"success": True})), on=is_mcp)
 
     async def interrupted(*arguments):
-        monkeypatch.setattr(Link, "send_turn", send_turn)
+        monkeypatch.setattr(Upstream, "send_permit", send_permit)
         if change == "write":
             await plant(rig.outbox, "/lost", "later")
         else:
             await rig.request("POST", "/mcp", json=call("forget", id=lost))
-        return await send_turn(*arguments)
+        return await send_permit(*arguments)
 
-    monkeypatch.setattr(Link, "send_turn", interrupted)
+    monkeypatch.setattr(Upstream, "send_permit", interrupted)
 
     await verify("--apply")
     await rig.drained()

@@ -7,8 +7,8 @@ import shutil
 
 import pytest
 
-from outbox.bounds import Bounds
 from outbox.records import Records
+from outbox.retention import Bounds
 from proxy.recovery import check
 from proxy.recovery.settings import Checking
 from proxy.testing import Fault

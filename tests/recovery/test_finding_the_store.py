@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from proxy.cli import main
-from proxy.watch import child
+from proxy.reconcile import child
 from tests.watching import Watching
 
 

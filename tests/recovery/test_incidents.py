@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from proxy.notify.settings import Notify
+from proxy.health.findings import Notify
 from proxy.recovery.settings import Checking
 from proxy.testing import Fault
 from tests.delivery.helpers import both, contents, november

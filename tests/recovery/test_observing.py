@@ -7,8 +7,8 @@ import shutil
 
 import pytest
 
-from outbox.audit import Audit
 from outbox.errors import OutboxError
+from outbox.records import Audit
 from proxy.testing import Fault
 from tests.delivery.helpers import KEY_ONE, begin_outage, contents, history
 from tests.mcp.calls import remember, send, tool_reply

@@ -8,7 +8,7 @@ import random
 import pytest
 
 from proxy.duckbrain.damage import examine
-from proxy.duckbrain.store import StoreError
+from proxy.duckbrain.files import StoreError
 from proxy.recovery.repair import Repairs, plan_repairs, repair
 from proxy.recovery.restore import Addition, add
 from tests.recovery.stores import (
@@ -345,7 +345,7 @@ def test_after_a_kill_at_any_step_a_second_repair_reaches_the_same_records(tmp_p
 
 def test_so_does_a_merge_that_is_killed(tmp_path, monkeypatch):
     # With a sample this small, three files need a merge as forty would, in far fewer steps.
-    for module in ("proxy.duckbrain.inference", "proxy.recovery.repair", "proxy.testing.columns"):
+    for module in ("proxy.duckbrain.inference", "proxy.recovery.repair", "proxy.testing.reads"):
         monkeypatch.setattr(f"{module}.SAMPLED_FILES", 2)
     step = 0
     while check_repair(tmp_path / str(step), 2, 4, step):

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from proxy.duckbrain.damage import examine
+from proxy.duckbrain.files import StoreError
 from proxy.duckbrain.inference import SAMPLED_ROWS
-from proxy.duckbrain.store import StoreError
-from proxy.recovery import writing
+from proxy.recovery import restore
 from proxy.recovery.restore import Addition, add, is_writable
 from tests.recovery.stores import (
     AUGUST,
@@ -138,7 +138,7 @@ def test_it_makes_no_file_that_duckbrain_could_not_append_to(folder, monkeypatch
     for path in (folder, *folder.rglob("*")):
         os.chown(path, 1234, 5678)
     before = contents(folder)
-    monkeypatch.setattr(writing.os, "geteuid", lambda: 999)
+    monkeypatch.setattr(restore.os, "geteuid", lambda: 999)
 
     assert not is_writable(folder)
     with pytest.raises(StoreError, match="belongs to user 1234"):

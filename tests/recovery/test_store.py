@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from outbox.checks import Checks
+from outbox.records import Checks
 from proxy.duckbrain import reads
 from proxy.recovery import restore
 from proxy.testing import Fault
@@ -45,7 +45,7 @@ async def test_a_deleted_folder_comes_back_as_it_was(
     if state == "pruned":
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(
-                "outbox.room.Room.expired", lambda self, *_, **__: [each for each, _ in self.prunable(99)]
+                "outbox.queries.Room.expired", lambda self, *_, **__: [each for each, _ in self.prunable(99)]
             )
             assert (await command("outbox prune"))["kept"] == 0
     shutil.rmtree(brain.root)
@@ -255,7 +255,7 @@ async def test_a_stale_copy_that_was_found_is_not_used(rig, brain, verify, tmp_p
 async def test_serve_learns_the_folder_of_a_running_duckbrain_from_its_first_write(
     rig, brain, recover, monkeypatch
 ):
-    monkeypatch.setattr("proxy.duckbrain.locate.PROCESSES", Path("/proc"))
+    monkeypatch.setattr("proxy.duckbrain.damage.PROCESSES", Path("/proc"))
     sleeper = "import sys; print(flush=True); sys.stdin.read()"
     pipes = {"stdin": asyncio.subprocess.PIPE, "stdout": asyncio.subprocess.PIPE}
     arguments = (sys.executable, "-c", sleeper, "bin/duckbrain.js", "http")

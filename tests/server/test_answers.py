@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from outbox.states import State
+from outbox.entry import State
 from proxy.duckbrain.address import parse_address
 from proxy.server.settings import Endpoint
 from proxy.testing import Fault

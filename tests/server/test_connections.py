@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from yarl import URL
 
 from proxy.duckbrain.address import parse_address
-from proxy.server import answers, listener
-from proxy.server.framing import Framer
+from proxy.server import answers, connections
+from proxy.server.connections import Framer
 from proxy.testing import Fault
 from tests import wire
 from tests.harness import narration
@@ -171,7 +171,7 @@ async def test_it_is_answered_when_its_write_has_waited_behind_another(rig, brai
 
     assert ((await first).status, await second) == (201, [201])
     await rig.request("GET", "/_proxy/ready")
-    assert rig.proxy.driver.courier.dispatcher.deliveries == {}
+    assert rig.proxy.engine.leader.workers.deliveries == {}
 
 
 async def test_a_caller_that_left_while_the_proxy_was_busy_keeps_its_credit(rig, monkeypatch):
@@ -204,9 +204,9 @@ async def test_a_quoted_idempotency_key_is_the_bare_one(rig):
 @pytest.fixture
 async def cramped(idle_rig, monkeypatch):
     """A proxy with room for four connections."""
-    monkeypatch.setattr(listener, "_capacity", lambda: 4)
-    monkeypatch.setattr(listener, "_LEAST_IDLE", 0.1)
-    monkeypatch.setattr(listener, "_LONGEST_STANDSTILL", 0.2)
+    monkeypatch.setattr(connections, "_capacity", lambda: 4)
+    monkeypatch.setattr(connections, "_LEAST_IDLE", 0.1)
+    monkeypatch.setattr(connections, "_LONGEST_STANDSTILL", 0.2)
     return await idle_rig.start()
 
 
@@ -230,7 +230,7 @@ async def test_connections_that_only_take_up_room_give_way_and_a_waiting_write_d
 
 
 async def test_an_idle_connection_is_closed_in_time_and_a_stream_is_not(idle_rig, monkeypatch):
-    monkeypatch.setattr(listener, "_LONGEST_IDLE", 0.3)
+    monkeypatch.setattr(connections, "_LONGEST_IDLE", 0.3)
     rig = await idle_rig.start()
     async with wire.connected(rig.url, wire.request("GET", "/api/events/h3")) as (stream, _):
         await stream.readuntil(b"connected")

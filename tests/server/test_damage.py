@@ -9,13 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from outbox import integrity
-from outbox.integrity import noted_damage
-from outbox.listing import Filter
+from outbox import reader
 from outbox.locks import beside
-from outbox.reader import read_only
-from proxy.notify.settings import Notify
-from proxy.server import scrubber
+from outbox.queries import Filter
+from outbox.reader import noted_damage, read_only
+from proxy.health import monitor
+from proxy.health.findings import Notify
 from tests.health.conftest import receiver
 
 __all__ = ["receiver"]
@@ -36,11 +35,11 @@ def told(monkeypatch):
     event = asyncio.Event()
 
     def note(path, damage):
-        integrity.note_damage(path, damage)
+        reader.note_damage(path, damage)
         if damage:
             event.set()
 
-    monkeypatch.setattr(scrubber, "note_damage", note)
+    monkeypatch.setattr(monitor, "note_damage", note)
     return event
 
 
@@ -114,7 +113,7 @@ async def test_an_overwritten_page_makes_the_proxy_not_ready_and_is_named(told, 
 async def test_a_large_outbox_is_read_through_at_the_start(told, rig, monkeypatch):
     await rig.post()
     await rig.stop()
-    monkeypatch.setattr(integrity, "_SMALL", 0)
+    monkeypatch.setattr(reader, "_SMALL", 0)
     overwrite_a_page(rig.settings.outbox, "receipts")
 
     await rig.start()

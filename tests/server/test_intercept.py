@@ -6,7 +6,7 @@ import zlib
 
 import pytest
 
-from outbox.states import State
+from outbox.entry import State
 from tests import wire
 from tests.harness import narration
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from outbox.entry import State
 from outbox.locks import beside
 from outbox.reader import read_only
-from outbox.states import State
-from proxy.delivery.binding import WrongUpstream
 from proxy.duckbrain.address import parse_address
+from proxy.duckbrain.binding import WrongUpstream
 from proxy.testing import Fault, StandIn
 from tests import wire
 
@@ -92,8 +92,8 @@ async def test_a_stop_takes_no_new_write_and_sees_a_post_in_flight_through(idle_
     post = brain.inject(Fault.hold())
     posting = asyncio.create_task(rig.post())
     await post.reached.wait()
-    waiting, stop = asyncio.Event(), rig.proxy.driver.stop
-    monkeypatch.setattr(rig.proxy.driver, "stop", lambda grace: waiting.set() or stop(grace=grace))
+    waiting, stop = asyncio.Event(), rig.proxy.engine.stop
+    monkeypatch.setattr(rig.proxy.engine, "stop", lambda grace: waiting.set() or stop(grace=grace))
 
     stopping = asyncio.create_task(rig.stop())
     await waiting.wait()

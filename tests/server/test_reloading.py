@@ -30,7 +30,7 @@ class Files:
 @pytest.fixture
 async def files(idle_rig, brain, tmp_path, receiver, monkeypatch):
     """Of a running proxy that watches `a` and `b`."""
-    monkeypatch.setattr("proxy.watch.watcher.Watcher.run", lambda _: asyncio.Event().wait())
+    monkeypatch.setattr("proxy.reconcile.watch.Watcher.run", lambda _: asyncio.Event().wait())
     files = Files(tmp_path, receiver)
     files.write("a", "b")
     flags = ["--config", files.config, "--listen", "127.0.0.1:0", "--upstream", brain.url]

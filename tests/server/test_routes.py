@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from proxy.delivery.sweeper import Sweeper
+from proxy.engine.sweeper import Sweeper
 from proxy.server.run import CannotServe, serve
 from tests import wire
 
@@ -78,7 +78,7 @@ async def test_both_probes_fail_once_the_sweeper_has_died(idle_rig, kill_sweeper
     assert (await rig.request("GET", "/_proxy/health")).status == 200
 
     kill_sweeper()
-    await rig.proxy.driver.died()
+    await rig.proxy.engine.supervisor.failure()
 
     for route in ("health", "ready"):
         assert (await rig.request("GET", f"/_proxy/{route}")).status == 503
@@ -86,5 +86,5 @@ async def test_both_probes_fail_once_the_sweeper_has_died(idle_rig, kill_sweeper
 
 async def test_serving_ends_in_an_error_once_the_sweeper_has_died(idle_rig, kill_sweeper):
     kill_sweeper()
-    with pytest.raises(CannotServe, match="sweeper has died"):
+    with pytest.raises(CannotServe, match="task has died"):
         await serve(idle_rig.settings)

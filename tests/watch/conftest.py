@@ -1,7 +1,7 @@
 import pytest
 from structlog.testing import capture_logs
 
-from proxy.watch import child
+from proxy.reconcile import child
 from tests.watching import Watching
 
 

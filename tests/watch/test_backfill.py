@@ -6,8 +6,8 @@ from functools import partial
 
 import pytest
 
-from outbox.states import State
-from proxy.delivery.mending import set_paused
+from outbox.entry import State
+from proxy.engine.actions import note_paused
 from proxy.health.diagnosis import diagnose
 from proxy.testing import Fault
 from tests.recovery.helpers import lose
@@ -139,8 +139,8 @@ async def test_a_round_that_meets_a_pause_records_nothing(h3):
     await (await h3.start(backfill=True)).rounds()
 
     async def pause():
-        await h3.rig.proxy.outbox.write(lambda edits: set_paused(edits, True))
-        h3.rig.proxy.driver.courier.link.set_paused(True)
+        await h3.rig.proxy.outbox.write(lambda edits: note_paused(edits, True))
+        h3.rig.proxy.engine.upstream.set_paused(True)
 
     after = await in_mid_round(h3, pause)
 

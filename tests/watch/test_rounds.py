@@ -15,9 +15,9 @@ from outbox.edits import Edits
 from outbox.errors import OutboxError
 from outbox.queries import Queries
 from proxy.cli import main
+from proxy.reconcile import child
 from proxy.reconcile.keys import parse_template
 from proxy.testing import Fault
-from proxy.watch import child
 from tests.watching import LONG
 
 
@@ -186,7 +186,7 @@ async def test_a_write_is_confirmed_while_a_backfill_waits_for_its_look(h3):
     filling = asyncio.create_task(h3.rounds())
     await look.reached.wait()
 
-    assert not h3.rig.proxy.driver.courier.link.pacer.wanted
+    assert not h3.rig.proxy.engine.upstream.limiter.wanted
     assert (await h3.rig.post("/status")).status == 201
     look.release()
     await filling
@@ -268,7 +268,7 @@ async def test_a_watch_that_stays_unable_to_look_is_blind_until_it_is_mended(h3,
 
 async def test_a_pause_makes_no_watch_blind(h3):
     await h3.start()
-    h3.rig.proxy.driver.courier.link.set_paused(True)
+    h3.rig.proxy.engine.upstream.set_paused(True)
 
     watched = await h3.rounds(3)
 
@@ -284,7 +284,7 @@ async def test_a_blind_round_is_repeated_long_before_its_interval(h3, monkeypatc
         if len(pauses) == 3:
             raise EOFError
 
-    monkeypatch.setattr("proxy.watch.watcher.asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
+    monkeypatch.setattr("proxy.reconcile.watch.asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
     with pytest.raises(EOFError):
         await watcher.run()
 
@@ -293,7 +293,7 @@ async def test_a_blind_round_is_repeated_long_before_its_interval(h3, monkeypatc
 
 async def test_a_census_that_never_gets_its_turn_has_no_verdict(h3, monkeypatch):
     await h3.start()
-    monkeypatch.setattr("proxy.watch.watcher._LONGEST_READ", 1)
+    monkeypatch.setattr("proxy.reconcile.watch._LONGEST_READ", 1)
     held = h3.brain.inject(Fault.hold(), on="read", times=None)
 
     assert "a read got no turn and no answer" in (await h3.rounds()).no_verdict

@@ -6,8 +6,7 @@ import pytest
 
 from outbox.queries import Queries
 from proxy.reconcile.keys import parse_template
-from proxy.reconcile.project import Project, as_fleet
-from proxy.watch.settings import Watch
+from proxy.reconcile.project import Project, Watch, as_fleet
 from tests.watching import OVER, row
 
 

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from proxy.cli import findings
+from proxy.page.views import LEGEND
 from proxy.reconcile.census import Status, Tick
-from proxy.server.page.views import LEGEND
-from proxy.watch.findings import strip_of
+from proxy.reconcile.child import strip_of
 
 
 @given(st.integers(1, 700), st.integers(0, 699), st.sampled_from(Status))

@@ -1,9 +1,9 @@
 """Ways to take one of recovery's safeguards away, each as the arguments of `monkeypatch.setattr`."""
 
 from outbox.records import Records
-from proxy.delivery import rewrites
 from proxy.duckbrain.index import Place
-from proxy.recovery import additions, judge, run
+from proxy.engine import rewrites
+from proxy.recovery import judge, run
 from proxy.recovery.check import Checker
 from proxy.recovery.survey import Comparison
 from tests.proof.mutations import Mutation, _giving
@@ -28,9 +28,9 @@ def _in_any_order():
 
 
 def _a_second_later():
-    real = additions.record_row
+    real = run.record_row
     return (
-        additions,
+        run,
         "record_row",
         lambda records, record, body: real(records, record._replace(stored_at=record.stored_at + 1), body),
     )

@@ -13,23 +13,19 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from outbox import reader
-from outbox.checks import Checks
-from outbox.states import OPEN
-from proxy.delivery import handover, sweeper
-from proxy.delivery.errands import ThroughOutbox
-from proxy.delivery.policy import Policy
-from proxy.delivery.submission import Unprotected
-from proxy.duckbrain import index, locate
-from proxy.health.diagnosis import diagnose
-from proxy.health.findings import FindingCode
-from proxy.health.records import CODES
-from proxy.health.serving import Live
+from outbox.entry import OPEN
+from outbox.records import Checks
+from proxy.duckbrain import damage, index
+from proxy.engine import engine as engines
+from proxy.engine import sweeper
+from proxy.engine.interface import Policy, Unprotected
+from proxy.health.diagnosis import CODES, diagnose
+from proxy.health.findings import FindingCode, Live
 from proxy.recovery import periodic, restore
 from proxy.recovery.check import Checker, Source
-from proxy.recovery.pacing import Pace
+from proxy.recovery.evidence import Pace
 from proxy.recovery.report import make_report
-from proxy.recovery.rewrite import Rewriter
-from proxy.recovery.run import Recovery
+from proxy.recovery.run import Recovery, Rewriter
 from proxy.recovery.settings import Checking
 from proxy.recovery.survey import Scope
 from proxy.testing import Request
@@ -105,13 +101,15 @@ class _Life(Life):
         """As part of this life, which a power cut ends."""
         return self._spawn(coroutine)
 
-    async def _handle(self, courier, call):
+    async def _handle(self, engine, call):
         @asynccontextmanager
         async def submit(*arguments, **options):
             try:
-                async with courier.submit(*arguments, **options) as outcome:
+                async with engine.submit(*arguments, **options) as outcome:
                     yield outcome
-            except Unprotected as change:  # the server passes it on, and tells the desk of DuckBrain's answer
+            except (
+                Unprotected
+            ) as change:  # the server passes it on, and tells the engine of DuckBrain's answer
                 await change.answered(404)
                 raise
 
@@ -120,7 +118,7 @@ class _Life(Life):
 
 class _Rounds(periodic.Rounds):
     def __init__(self, world, store):
-        super().__init__(world.life.outbox, world.life.driver.courier, world.policy)
+        super().__init__(world.life.engine)
         self._world, self._store = world, store
 
     async def round(self):
@@ -180,12 +178,12 @@ class World:
             (periodic, "Checker", partial(Checker, now=self.now)),
             (periodic, "stamp_of", _stamp),
             (index, "stamp_of", _stamp),
-            (locate, "candidates", lambda *_: []),
+            (damage, "candidates", lambda *_: []),
             (restore, "is_writable", lambda folder: _CHECK.get()[1] == WRITABLE and is_writable(folder)),
             (restore, "add", partial(self._add_to_store, restore.add)),
             # Polls would be most of a run's cost.
             (sweeper, "_POLL", 5),
-            (handover, "_POLL", 0.3),
+            (engines, "_POLL", 0.3),
         )
         with ExitStack() as stack:
             for each in replaced:
@@ -215,7 +213,7 @@ class World:
             await asyncio.sleep(self.weather.choice([0.05, 1]))
 
     async def _until_up(self):
-        while self.life.is_over or not self.life.driver:  # noqa: ASYNC110
+        while self.life.is_over or not self.life.engine:  # noqa: ASYNC110
             await asyncio.sleep(0.1)
 
     def _on_a_thread(self, _, work):
@@ -440,7 +438,7 @@ class World:
 
     async def _recover(self, store, scope, *, apply):
         """As the command does it, but on the proxy's own connection to the outbox."""
-        life, policy, credential = self.life, self.policy, tuple(self._credential.items())
+        life, credential = self.life, tuple(self._credential.items())
         client = Client(self.upstream, life, self.weather, self.history, timeout=120, now=self.now)
 
         async def get(target, max_bytes):
@@ -449,8 +447,8 @@ class World:
         source = Source(get, credential, self._given(store))
         pace = Pace(batch=self.weather.choice([2, 5000]))
         checker = Checker(life.outbox, lambda _: source, pace, lambda _: life.step(), self.now)
-        driver = handover.Handover.within_driver(life.outbox, life.driver.courier, policy)
-        recovery = Recovery(checker, lambda _: Rewriter(ThroughOutbox(driver, policy, 3, 20, credential)))
+        engine = life.engine
+        recovery = Recovery(checker, lambda _: Rewriter(engine.opened, 3, 20, credential))
         flags = {"--apply": apply, "--force": scope.force, "-n": scope.namespaces, "NAMES": scope.named}
         name = " ".join(["recover", *(flag for flag, is_given in flags.items() if is_given)])
         with self.checking(name, store) as check:

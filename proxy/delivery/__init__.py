@@ -1,1 +1,0 @@
-"""Takes each entry to its end. Start reading at `courier.py`."""

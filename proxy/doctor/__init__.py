@@ -1,1 +1,0 @@
-"""Checks a set-up, and changes nothing: DuckBrain, its files, the outbox and the ledger."""

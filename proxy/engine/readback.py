@@ -1,0 +1,404 @@
+"""Reads for one namespace and credential, one at a time.
+
+Every read makes DuckBrain parse the whole namespace, so a listing costs about as much as a read by id.
+The entries that queue behind a read therefore share the next ones, which `Costs` chooses.
+"""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
+
+from outbox.entry import Cause, Code, Entry, Headers
+from outbox.records import Remnant
+from outbox.store import Outbox
+from proxy.duckbrain.reads import (
+    Emptied,
+    Lookup,
+    Namespaces,
+    ReadFailed,
+    Reads,
+    Unreadable,
+    common_prefix,
+    emptied_in,
+)
+from proxy.duckbrain.replies import CLOCK_SLACK, NoReply, Record, Reply, TooLarge, secrets_in
+from proxy.engine.upstream import LONGEST_REST, Upstream, cause_of
+from proxy.tasks import Breaker, RetryLater, Signal, monotonic
+
+# Chooses the reads that confirm a batch of keys soonest, by what reads have cost so far. No I/O.
+#
+# Any read costs DuckBrain one scan of the namespace, and a listing costs some more for each row. So one wide
+# listing is best while it has few rows, and otherwise a few narrow ones, or a read by id for a key that has
+# no neighbour.
+
+# A listing with fewer rows costs about a scan, and so says nothing of what a row costs.
+_FEW_ROWS = 500
+_MOST_PREFIXES = 256
+_FASTEST_RISE = 1.5
+
+
+class Read(NamedTuple):
+    # How many of the keys it is for, in their order. One alone is read by id.
+    keys: int
+    prefix: str
+    # The rows beyond which narrower reads would have been quicker. None for a read by id.
+    most_rows: int | None = None
+
+
+class Costs:
+    """Of one namespace, in seconds. A wait for the rate limit counts too, and so favours fewer reads."""
+
+    def __init__(self) -> None:
+        self._scan: float | None = None
+        self._reads = 0
+        self._row = 40e-6  # August's, until one has been measured
+        # A prefix that has not been listed is taken for narrow. `most_rows` bounds what that can cost.
+        self._rows: dict[str, float] = {}
+
+    def learn(self, prefix: str | None, rows: int, seconds: float, *, is_cut: bool = False) -> None:
+        """`prefix` is None for a read by id. `is_cut` if the listing was left unfinished at `rows`."""
+        self._reads += 1
+        if rows < _FEW_ROWS:
+            # A read that queued behind writes took their time too, so only a lasting rise counts.
+            self._scan = min(seconds, _FASTEST_RISE * (self._scan or seconds))
+        elif self._scan and self._reads == 2:
+            # The first read often queues so. Taken at its word, it would make rows seem cheap for good.
+            self._scan = min(self._scan, max(seconds - rows * self._row, seconds / 2))
+        elif self._scan is not None and seconds > self._scan:
+            # One slow scan must not pass for dear rows: a listing that is avoided is never measured again.
+            self._row = min((self._row + (seconds - self._scan) / rows) / 2, _FASTEST_RISE * self._row)
+        if prefix is not None and (is_cut or rows >= _FEW_ROWS):
+            if len(self._rows) >= _MOST_PREFIXES:
+                self._rows.clear()
+            self._rows[prefix] = 2 * rows if is_cut else rows
+
+    def rule_out(self, prefix: str) -> None:
+        """It has more rows than one listing may hold."""
+        self._rows[prefix] = math.inf
+
+    def plan(self, keys: Sequence[str], *, token: float = 0) -> list[Read]:
+        """`keys` are sorted. While tokens are scarce, each read also costs the seconds that one takes."""
+        return self._best(keys, max(((self._scan or 0) + token) / self._row, _FEW_ROWS))[1]
+
+    def _best(self, keys: Sequence[str], rows_in_a_scan: float, depth: int = 0) -> tuple[float, list[Read]]:
+        """With their cost, in scans."""
+        prefix = common_prefix(keys)
+        if len(keys) == 1:
+            return 1, [Read(1, prefix)]
+        groups = [list(group) for _, group in groupby(keys, lambda key: key[len(prefix) : len(prefix) + 1])]
+        if len(groups) == 1 or depth > _MOST_PREFIXES:  # no prefix tells them apart
+            groups = [[key] for key in keys]
+        parts = [self._best(group, rows_in_a_scan, depth + 1) for group in groups]
+        apart, rows = sum(cost for cost, _ in parts), self._rows.get(prefix, 0)
+        if (together := 1 + rows / rows_in_a_scan) > apart:
+            return apart, [read for _, reads in parts for read in reads]
+        # A listing whose size is known is read to its end, even if it has grown a little.
+        most_rows = math.ceil(max((apart - 1) * rows_in_a_scan, 1.5 * rows))
+        return together, [Read(len(keys), prefix, most_rows)]
+
+
+# Reads for one namespace and credential, one at a time.
+
+# While tokens are scarce, a read lingers for at most so many entries, and so long.
+_LINGER_ENTRIES = 32
+_LINGER_SECONDS = 15.0
+_LINGER_STEP = 0.25
+# Beside the read's own time: the wait for a token at DuckBrain's default rate, and a commit.
+_TIME_TO_CONFIRM = 1.0
+# How long a read waits for more entries, in multiples of the last read's time: for callers that were just
+# answered to write again, and for POSTs in flight.
+_FOR_CALLERS = 0.25
+_FOR_POSTS = 10.0
+_SHORTEST_WAIT = 0.002
+_LONGEST_WAIT = 1.0
+
+
+class Denied(Exception):
+    """DuckBrain does not let this credential read."""
+
+
+Reading = asyncio.Future[Record | None]
+
+
+class _Ask(NamedTuple):
+    entry: Entry
+    answer: Reading
+
+
+class Reader:
+    def __init__(
+        self,
+        upstream: Upstream,
+        namespace: str,
+        credential_id: bytes,
+        credential: Headers,
+        *,
+        background: bool,
+        emptied: Emptied | None = None,
+    ) -> None:
+        self._upstream = upstream
+        self._namespace = namespace
+        self._credential_id = credential_id
+        self._get = partial(upstream.get, credential_id, credential, background=background)
+        self._reads = Reads(self._get_alone, namespace, hide=secrets_in(credential), emptied=emptied)
+        self._in_flight = asyncio.Lock()
+        # Looks queue here first, so that at most one stands before a caller's read-back.
+        self._looking = asyncio.Lock()
+        self._asks: list[_Ask] = []
+        self._asked = Signal()
+        self._read_seconds = 0.0
+        # By the latest read. The callers of a plan's earlier reads have had the time to write again.
+        self._last_answered = 0
+        self._task: asyncio.Task[None] | None = None
+        self._trouble: Breaker | None = None
+        self._costs = Costs()
+        self._namespaces: Namespaces | None = None
+        self._namespaces_asked_at = -math.inf
+
+    @property
+    def busy(self) -> bool:
+        return self._task is not None or self._looking.locked()
+
+    def read_back(self, entry: Entry) -> Reading:
+        """The entry's record, if DuckBrain serves its id under exactly its key. None proves nothing."""
+        ask = _Ask(entry, asyncio.get_running_loop().create_future())
+        self._asks.append(ask)
+        self._asked.fire()
+        if self._task is None:
+            self._task = asyncio.create_task(self._answer_asks())
+        return ask.answer
+
+    async def look_up(
+        self, key: str, *, since: float | None, after: float | None = None, about: str | None = None
+    ) -> Lookup:
+        """Raises `Denied`, or `RetryLater` unless it is complete and the namespace readable or empty."""
+        async with self._proving():
+            return await self._reads.look_up(key, since=since, after=after, about=about)
+
+    async def is_unused(self, key: str, *, known: str | None) -> bool:
+        """Whether DuckBrain shows that `key` has never had a record. Raises as `look_up` does.
+
+        Its list of keys counts only if it has `known`. Else the namespace was deleted, lost or compacted.
+        """
+        async with self._proving():
+            reads = self._reads
+            if await reads.lists(key):
+                return False
+            if known:
+                return await reads.lists(known)
+            # A server that serves records and lists no key has no such list.
+            return bool(await reads.keys(limit=1)) or not await reads.check_readable()
+
+    async def find(self, memory_id: str, key: str | None = None) -> Record | None:
+        """Raises as `look_up` does. A caller's own request is waiting for it, so no back-off holds it up."""
+        try:
+            return await self._reads.find(memory_id, key)
+        except (ReadFailed, TooLarge, NoReply) as error:
+            raise self._failure(error) from None
+
+    async def remnant(self) -> Remnant | None:
+        """Raises `RetryLater` while DuckBrain is down. Any other failure is no reason to hold a change up."""
+        with suppress(ReadFailed, TooLarge, NoReply):
+            if last := await self._reads.last_records():
+                return Remnant(*last)
+        return None
+
+    async def namespaces(self) -> Namespaces | None:
+        """From a read begun after this call. Calls that queue together share it. Raises `RetryLater`."""
+        called_at = monotonic()
+        async with self._proving():
+            if self._namespaces_asked_at <= called_at:
+                now = monotonic()
+                self._namespaces = await self._reads.namespaces()
+                self._namespaces_asked_at = now
+            return self._namespaces
+
+    async def check_mended(self) -> None:
+        """Raises `RetryLater` while reads are known to fail, so that each entry need not find that out."""
+        if self._trouble:
+            async with self._proving():
+                if self._trouble:
+                    await self._reads.check_readable()
+
+    async def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    async def _get_alone(self, target: str, max_bytes: int) -> Reply:
+        async with self._in_flight:
+            return await self._get(target, max_bytes)
+
+    @asynccontextmanager
+    async def _proving(self) -> AsyncIterator[None]:
+        async with self._looking:
+            self._upstream.check_up()  # first, or an outage would lengthen the back-off and outlast itself
+            if self._trouble:
+                self._trouble.claim()
+            try:
+                yield
+            except (ReadFailed, TooLarge, NoReply) as error:
+                raise self._failure(error) from None
+            self._mended()
+
+    def _failure(self, error: ReadFailed | TooLarge | NoReply) -> Exception:
+        if isinstance(error, NoReply):
+            # The probe may be answered while every read is dropped, so it alone cannot set the pace.
+            return self._back_off(cause_of(error), None)
+        if isinstance(error, TooLarge):
+            return RetryLater(
+                Cause(Code.READ_FAILED, "a reply from DuckBrain is too large to read"), LONGEST_REST
+            )
+        if error.denied:
+            return Denied(str(error))
+        cause = Cause(Code.UNREADABLE if isinstance(error, Unreadable) else Code.READ_FAILED, str(error))
+        if error.status is None and not isinstance(error, Unreadable):
+            return RetryLater(cause, LONGEST_REST)  # a fault of this one listing, not of the namespace
+        return self._back_off(cause, error.retry_after)
+
+    def _back_off(self, cause: str, retry_after: float | None) -> RetryLater:
+        self._trouble = self._trouble or Breaker(cause, longest=8)
+        self._trouble.prolong(cause, retry_after)
+        return self._trouble.retry_later()
+
+    def _mended(self) -> None:
+        if self._trouble:
+            self._trouble = None
+            self._upstream.recovered()
+
+    async def _answer_asks(self) -> None:
+        try:
+            expected = 0
+            while self._asks:
+                await self._gather(expected)
+                await self._linger()
+                batch, self._asks = self._asks, []
+                started = monotonic() + self._upstream.limiter.bucket(self._credential_id).wait(monotonic())
+                try:
+                    await self._answer(sorted(batch, key=lambda ask: ask.entry.key))
+                except (ReadFailed, TooLarge):
+                    self._give(batch, [])  # each entry's look will tell why
+                except Exception as error:
+                    failure = self._failure(error) if isinstance(error, NoReply) else error
+                    for ask in batch:
+                        if not ask.answer.done():
+                            ask.answer.set_exception(failure)
+                self._read_seconds = max(monotonic() - started, 0)
+                expected = len(self._asks) + self._last_answered
+        finally:
+            self._task = None
+
+    async def _gather(self, expected: int) -> None:
+        """Wait for the entries that are about to ask, which would otherwise need a read of their own.
+
+        DuckBrain takes requests one by one, so a read would wait behind the POSTs in flight anyway. And
+        without a pause for the callers just answered, they and those now waiting would take turns for ever.
+        """
+        started = monotonic()
+        while True:
+            if self._upstream.is_posting_to(self._namespace, since=started - _LONGEST_WAIT):
+                share = _FOR_POSTS
+            else:
+                share = _FOR_CALLERS if len(self._asks) < expected else 0
+            left = started + min(share * self._read_seconds, _LONGEST_WAIT) - monotonic()
+            if left < _SHORTEST_WAIT:
+                return
+            await self._asked.wait(left)
+
+    async def _linger(self) -> None:
+        """While tokens are scarce, wait for more entries, as long as every waiting caller stays in time."""
+        limiter, credential_id, started = self._upstream.limiter, self._credential_id, monotonic()
+        takes = _TIME_TO_CONFIRM + 2 * self._read_seconds
+        while len(self._asks) < _LINGER_ENTRIES and limiter.is_scarce(credential_id):
+            dues = [
+                due for ask in self._asks if (due := limiter.read_back_by(ask.entry, takes=takes)) is not None
+            ]
+            more_are_coming = (
+                limiter.is_worth_sharing(credential_id, since=started)
+                if dues
+                else limiter.has_throttled_sends(credential_id)
+            )
+            left = min([started + _LINGER_SECONDS, *dues]) - monotonic()
+            if left < _SHORTEST_WAIT or not more_are_coming:
+                return
+            await asyncio.sleep(min(left, _LINGER_STEP))
+
+    async def _answer(self, batch: list[_Ask]) -> None:
+        """`batch` is sorted by key."""
+        limiter = self._upstream.limiter
+        limit = limiter.is_scarce(self._credential_id) and limiter.bucket(self._credential_id).limit
+        for read in self._costs.plan([ask.entry.key for ask in batch], token=60 / limit if limit else 0):
+            asks, batch, started = batch[: read.keys], batch[read.keys :], monotonic()
+            if read.keys == 1:
+                record = await self._reads.by_id(asks[0].entry.memory_id or "")
+                self._costs.learn(None, 1, monotonic() - started)
+                self._give(asks, [record] if record else [])
+            elif unseen := await self._list(read, asks):
+                await self._answer(unseen)
+
+    async def _list(self, read: Read, asks: list[_Ask]) -> list[_Ask]:
+        """Gives the asks that are left, if the listing was too wide to be read to its end."""
+        started, dates = monotonic(), [ask.entry.sent_date or 0 for ask in asks]
+        after = min(dates) - CLOCK_SLACK if all(dates) else None
+        records, is_cut = await self._reads.batch_read(read.prefix, most_rows=read.most_rows, after=after)
+        if is_cut and len(records) != read.most_rows:
+            self._costs.rule_out(read.prefix)
+        else:
+            self._costs.learn(read.prefix, len(records), monotonic() - started, is_cut=is_cut)
+        # It may also show entries that asked after it was planned. That it lacks one of those means nothing.
+        served = {record.id for record in records}
+        sure, others = ([], asks + self._asks) if is_cut else (asks, self._asks)
+        self._give(sure + [ask for ask in others if ask.entry.memory_id in served], records)
+        self._asks = [ask for ask in self._asks if not ask.answer.done()]
+        return [ask for ask in asks if not ask.answer.done()]
+
+    def _give(self, batch: list[_Ask], records: list[Record]) -> None:
+        served = {(record.id, record.key): record for record in records}
+        for entry, answer in batch:
+            if not answer.done():
+                answer.set_result(served.get((entry.memory_id or "", entry.key)))
+        self._last_answered = len(batch)
+        if records:
+            self._mended()
+
+
+class Readers:
+    """The readers in use. Each holds a credential in the clear, so it is dropped once it falls idle."""
+
+    def __init__(self, upstream: Upstream, outbox: Outbox | None = None) -> None:
+        self._upstream = upstream
+        self._outbox = outbox
+        self._readers: dict[tuple[str, bytes, bool], Reader] = {}
+        self._used: set[tuple[str, bytes, bool]] = set()
+
+    def get(
+        self, namespace: str, credential_id: bytes, credential: Headers, *, background: bool = False
+    ) -> Reader:
+        """Background reads have a reader of their own, or a caller's read-back would queue behind them."""
+        partition = (namespace, credential_id, background)
+        self._used.add(partition)
+        if partition not in self._readers:
+            emptied = emptied_in(self._outbox, namespace) if self._outbox else None
+            self._readers[partition] = Reader(
+                self._upstream, namespace, credential_id, credential, background=background, emptied=emptied
+            )
+        return self._readers[partition]
+
+    async def namespaces(self, credential_id: bytes, credential: Headers) -> Namespaces | None:
+        return await self.get("", credential_id, credential).namespaces()
+
+    def forget_idle(self) -> None:
+        self._readers = {
+            partition: each
+            for partition, each in self._readers.items()
+            if partition in self._used or each.busy
+        }
+        self._used.clear()
+
+    async def close(self) -> None:
+        for reader in self._readers.values():
+            await reader.close()

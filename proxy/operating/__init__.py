@@ -1,1 +1,0 @@
-"""What an operator does to an outbox. The commands, the page and the Python API only render the results."""

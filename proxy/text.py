@@ -1,0 +1,69 @@
+"""Values as a person reads them."""
+
+import re
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Self
+
+from outbox.entry import Request
+from proxy.duckbrain.write import Refusal, decode, header, inflate, well_formed
+
+# Controls, Unicode's two line breaks, its Bidi_Control characters, and the halves that no encoding can write.
+# Joiners and spaces are parts of ordinary text: of emoji, of Persian, of French.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u061c\u200e\u200f\u2066-\u2069\ud800-\udfff]")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def count_of(entries: int) -> str:
+    return "1 entry" if entries == 1 else f"{entries} entries"
+
+
+def is_or_are(entries: int) -> str:
+    return f"{count_of(entries)} {'is' if entries == 1 else 'are'}"
+
+
+class Counted(str):
+    """A step of a long run whose length is known. It is text like any step, and can be drawn as a bar."""
+
+    done: int
+    total: int
+
+    def __new__(cls, done: int, total: int, what: str) -> Self:
+        step = super().__new__(cls, f"{done:,} of {total:,} {what}")
+        step.done, step.total = done, total
+        return step
+
+
+def printable(text: str, *, keep: str = "") -> str:
+    """`text` with each control or direction-changing character that is not in `keep` as its escape."""
+    return _UNPRINTABLE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
+
+
+def timestamp(at: float | None) -> str | None:
+    if at is None:
+        return None
+    return datetime.fromtimestamp(at, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def age(at: float) -> str:
+    return duration(max(time.time() - at, 0))
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f}{unit}"
+    return f"{seconds:.0f}s"
+
+
+def body_text(request: Request) -> str:
+    """The body as DuckBrain would read it, or as near as a refused one allows."""
+    body = request.body
+    with suppress(Refusal):
+        body = inflate(body, header(request.headers, "content-encoding"), limit=16 * 2**20)
+        return well_formed(decode(body, header(request.headers, "content-type")))
+    return body.decode(errors="replace")
