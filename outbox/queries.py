@@ -120,6 +120,9 @@ class Filter(NamedTuple):
     cause_code: str | None = None
     # An entry's id, or its record's.
     name: str | None = None
+    # Exactly this key, and a text that the key has anywhere in it.
+    key: str | None = None
+    key_contains: str | None = None
 
     def as_sql(self) -> tuple[str, list[object]]:
         terms: list[tuple[str, Sequence[object]]] = [("1", ())]
@@ -129,6 +132,10 @@ class Filter(NamedTuple):
             terms.append(("namespace = ?", [self.namespace]))
         if self.key_prefix:
             terms.append((_HAS_PREFIX, [self.key_prefix] * 2))
+        if self.key is not None:
+            terms.append(("key = ?", [self.key]))
+        if self.key_contains:
+            terms.append(("instr(key, ?)", [self.key_contains]))
         if self.created_before is not None:
             terms.append(("created_at < ?", [self.created_before]))
         if self.created_after is not None:
@@ -154,7 +161,7 @@ def _parts(wanted: Filter) -> dict[str, Filter]:
         "INDEXED BY entries_by_state": Filter(tuple(wanted.states)),
         "INDEXED BY entries_by_namespace": Filter(namespace=wanted.namespace),
         "INDEXED BY entries_by_cause": Filter(cause_code=wanted.cause_code),
-        _BY_KEY: Filter(key_prefix=wanted.key_prefix or None),
+        _BY_KEY: Filter(key_prefix=wanted.key_prefix or None, key=wanted.key),
     }
     return {index: part for index, part in parts.items() if part != Filter()}
 

@@ -90,3 +90,16 @@ def test_a_prefix_costs_nothing_for_the_entries_that_it_has_in_other_namespaces(
         return len(taken)
 
     assert steps("/other/") < 1.2 * steps("/none/")
+
+
+def test_a_key_and_a_part_of_one_are_taken_literally(edits):
+    for key in ("/a/1", "/a/10", "/b/100%", "/B/1_0"):
+        add(edits, State.CONFIRMED, key)
+
+    def keys(**members):
+        return [entry.key for entry in edits.matching(Filter(**members))]
+
+    assert keys(key="/a/1") == ["/a/1"]
+    assert keys(key_contains="/10") == ["/a/10", "/b/100%"]
+    assert keys(key_contains="%") == keys(key_contains="b") == ["/b/100%"]
+    assert keys(key_contains="1_") == ["/B/1_0"]
