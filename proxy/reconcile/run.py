@@ -9,10 +9,11 @@ from outbox.entry import Entry
 from proxy.duckbrain.failures import NoVerdict
 from proxy.duckbrain.reads import Reads
 from proxy.engine.rewrites import UNSETTLED
-from proxy.reconcile.backfill import Plan, Written, fill, make_plan, refusal
+from proxy.reconcile.backfill import TickGuard, UnlessNarrated, Written, fill
 from proxy.reconcile.census import GAPS, Census, KeysInDoubt, Status, take_census
 from proxy.reconcile.evidence import LocalOutbox, Progress, Survey, gather
 from proxy.reconcile.families import Coverage
+from proxy.reconcile.plan import Plan, make_plan, refusal
 from proxy.reconcile.project import Filling, Project
 from proxy.reconcile.writers import Writer
 from proxy.text import counted
@@ -114,11 +115,13 @@ async def reconcile(
     except NoVerdict as error:
         return Run(project, no_verdict=str(error))
     if writer:
+        assert isinstance(writer, UnlessNarrated)
+        assert outbox
+        assert has_loss
+        guard = TickGuard(project.namespace, writer.sender, reads, outbox, lambda _: has_loss())
         run.refused = refusal(census, run.plan, filling)
-        if run.plan.backfills and not run.refused and has_loss and await has_loss():
+        if run.plan.backfills and not run.refused and not await guard.is_whole(evidence.began):
             run.refused = UNSETTLED
         if not run.refused:
-            run.written = await fill(
-                census, run.plan, writer, reads, outbox=outbox, force=filling.force, progress=progress
-            )
+            run.written = await fill(census, run.plan, guard, force=filling.force, progress=progress)
     return run
