@@ -2,15 +2,20 @@
 
 import json
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from outbox.entry import Entry, Operation, Request
 from outbox.queries import Queries
+from outbox.targets import harmless
 from proxy.duckbrain import changes, remember, rpc
 from proxy.duckbrain.remember import as_remembered, parse_remember, ruling_on_remember
 from proxy.duckbrain.replies import Record, Reply, Ruling, ruling_on_post
 from proxy.duckbrain.rpc import is_mcp
-from proxy.duckbrain.write import Write, parse_write, with_namespace
+from proxy.duckbrain.write import Refusal, Write, parse_write, query_namespaces, well_formed, with_namespace
+
+# A body that is refused for its size is still read this far, for its key.
+_MOST_INFLATED = 2**20
 
 
 class Parse(Protocol):
@@ -88,7 +93,12 @@ class ParsedWrite(NamedTuple):
     ) -> "ParsedWrite":
         """Raises `Refusal`."""
         dialect = dialect_of(request.target, operation)
-        return cls(request, dialect.parse(*request, max_body=max_body, guard=guard))
+        try:
+            return cls(request, dialect.parse(*request, max_body=max_body, guard=guard))
+        except Refusal as refusal:
+            if operation is Operation.CREATE:
+                name_refused(refusal, request)
+            raise
 
     @classmethod
     def stored(cls, queries: Queries, entry: Entry) -> "ParsedWrite":
@@ -120,3 +130,20 @@ class ParsedWrite(NamedTuple):
     def _with_body(self, post: Request) -> "ParsedWrite":
         others = (pair for pair in self.request.headers if not pair[0].lower().startswith("content-"))
         return ParsedWrite.of(post._replace(headers=(*post.headers, *others)))
+
+
+def name_refused(refusal: Refusal, request: Request) -> None:
+    """Give a refused create the key and the namespace that its body shows, so that its entry can be found."""
+    target, headers, body = request
+    with suppress(Refusal):
+        messages = rpc.open_envelope(headers, body, limit=max(len(body), _MOST_INFLATED)).messages
+        if is_mcp("POST", target.partition("?")[0]):
+            fields = next((each.arguments for each in messages if each.calls(remember.TOOL)), {})
+        else:
+            fields = messages[0].fields if len(messages) == 1 else {}
+            if in_query := next(iter(query_namespaces(harmless(target))), ""):
+                fields["namespace"] = in_query
+        refusal.key, refusal.namespace = (
+            well_formed(each) if isinstance(each, str) else ""
+            for each in map(fields.get, ("key", "namespace"))
+        )

@@ -20,7 +20,6 @@ from proxy.duckbrain.replies import (
 from proxy.duckbrain.write import (
     DOMAINS,
     JSON_TYPE,
-    Refusal,
     Write,
     checked_fields,
     checked_namespace,
@@ -48,18 +47,15 @@ def parse_remember(
     message, plain = only_call(TOOL, headers, body, limit=max_body)
     arguments = message.arguments
     namespace = arguments.get("namespace", "")
-    try:
-        if not message.has_id:
-            invalid("the call has no id, so DuckBrain would answer 202 and store nothing")
-        key, domain, content = checked_fields(arguments, "embedding_text", may_be_empty=True, guard=guard)
-        if not isinstance(namespace, str):
-            invalid("namespace must be a string")
-        checked_namespace(namespace)
-        # November stores these two as well.
-        if any(isinstance(each, str) and each != well_formed(each) for each in map(arguments.get, _STORED)):
-            invalid("there is a lone surrogate (half a character) in content or author")
-    except Refusal as refusal:
-        raise _about(message, refusal) from None
+    if not message.has_id:
+        invalid("the call has no id, so DuckBrain would answer 202 and store nothing")
+    key, domain, content = checked_fields(arguments, "embedding_text", may_be_empty=True, guard=guard)
+    if not isinstance(namespace, str):
+        invalid("namespace must be a string")
+    checked_namespace(namespace)
+    # November stores these two as well.
+    if any(isinstance(each, str) and each != well_formed(each) for each in map(arguments.get, _STORED)):
+        invalid("there is a lone surrogate (half a character) in content or author")
     return Write(
         key,
         domain,
@@ -88,14 +84,6 @@ def only_call(
     if envelope.is_batch or not any(message.calls(tool) for message in envelope.messages):
         invalid(f"the body is not a single tools/call of {tool}")
     return envelope.messages[0], envelope.plain
-
-
-def _about(message: rpc.Message, refusal: Refusal) -> Refusal:
-    """The refusal, with the key and the namespace that the call names."""
-    key, namespace = (message.arguments.get(name) for name in ("key", "namespace"))
-    refusal.key = well_formed(key) if isinstance(key, str) else ""
-    refusal.namespace = well_formed(namespace) if isinstance(namespace, str) else ""
-    return refusal
 
 
 def identity_of(message: rpc.Message, accept: str) -> bytes:

@@ -16,7 +16,7 @@ import orjson
 
 from outbox.entry import Headers
 from proxy.duckbrain.rpc import as_object
-from proxy.duckbrain.write import BODY_LIMIT, Write, header, well_formed
+from proxy.duckbrain.write import BODY_LIMIT, DOMAINS, Write, header, well_formed
 
 # Parses a long listing a piece at a time, since orjson's scratch space is twice its input. No I/O.
 
@@ -47,12 +47,34 @@ def loads_in_pieces(body: bytes) -> Any:
 # What a reply from DuckBrain means. No I/O.
 
 _LONGEST_RETRY_AFTER = 600.0
-# Shorter text is hidden only as a whole word, or it would match inside DuckBrain's own words.
+# Shorter text is hidden only as a whole word.
 _SHORTEST_UNMISTAKABLE = 8
 WROTE_NOTHING = ("SERIALIZER_QUEUE_FULL", "SERIALIZER_LOCKED", "SERVER_SHUTTING_DOWN")
 # MCP gives these inside a 200.
 _OF_A_CREDENTIAL = ("FORBIDDEN", "NAMESPACE_SCOPE", "ROLE", "TABLE_GRANT", "TOKEN_EXPIRED")
 PERMANENT = ("Invalid input:", "Memory validation failed:")
+# What DuckBrain says whatever it was sent. To blank a content such as "event" in these would garble the
+# message, and would show by the gap what the content is.
+_STOCK_PHRASES = re.compile(
+    "|".join(
+        (
+            *WROTE_NOTHING,
+            *_OF_A_CREDENTIAL,
+            *PERMANENT,
+            "VALIDATION_ERROR|INTERNAL_ERROR|INVALID_JSON|BLANK_CONTENT|(NAMESPACE_|ROUTE_)?NOT_FOUND",
+            rf"(Must be|expected) one of(:? ?[,|]? ?\"?({'|'.join(DOMAINS)})\"?)+",
+            "expected (string|record), received (string|number|boolean|array|object|null|undefined)",
+            r"Key must be a filesystem-style path starting with /( \(e\.g\., /projects/mcp\))?",
+            "Invalid (domain|option|UUID|ISO datetime|arguments for tool remember|JSON in request body)",
+            "Missing required fields: key, domain, content|No update data provided|Input validation error",
+            "Internal server error|Rate limit exceeded|Failed to (create|update|delete) memory",
+            "Unauthorized: (API key required|Basic auth required|Invalid API key|Invalid credentials)",
+            "Forbidden: (no access to namespace|this role may not write|may not write table 'memories')",
+            "(Memory|Namespace)(?= ')|(?<=' )(not found|does not exist)|No partitions found in namespace",
+            r"MCP error -32\d{3}",
+        )
+    )
+)
 
 
 @dataclass(frozen=True)
@@ -148,13 +170,24 @@ class Reply:
         if self.refuses_host:
             return "403, it does not accept the Host header; set --upstream-host localhost"
         said = ": ".join(filter(None, (self.text("code"), self.text("error"))))
-        for text in filter(None, hide):
-            if len(text) >= _SHORTEST_UNMISTAKABLE:
-                said = said.replace(text, "[hidden]")
-            else:
-                said = re.sub(rf"(?<!\w){re.escape(text)}(?!\w)", "[hidden]", said)
-        first_line = said.partition("\n")[0]
+        first_line = _without(said, hide).partition("\n")[0]
         return f"{self.status} {first_line[:200]}".strip()
+
+
+def _without(said: str, secrets: Iterable[str]) -> str:
+    """A secret is blanked wherever it stands, unless that is wholly within one of DuckBrain's own phrases."""
+    patterns = [
+        re.escape(each) if len(each) >= _SHORTEST_UNMISTAKABLE else rf"(?<!\w){re.escape(each)}(?!\w)"
+        for each in sorted(secrets, key=len, reverse=True)
+        if each and each in said
+    ]
+    stock = [phrase.span() for phrase in _STOCK_PHRASES.finditer(said)]
+
+    def blanked(found: re.Match[str]) -> str:
+        is_stock = any(start <= found.start() and found.end() <= end for start, end in stock)
+        return found[0] if is_stock else "[hidden]"
+
+    return re.sub("|".join(patterns), blanked, said) if patterns else said
 
 
 # `Date` has whole seconds, and is stamped a moment before it arrives.

@@ -172,13 +172,8 @@ def parse_write(
     plain = inflate(body, header(headers, "content-encoding"), limit=max_body)
     text = decode(plain, header(headers, "content-type"))
     fields = fields_in(text, "key, domain and content")
-    try:
-        key, domain, content = checked_fields(fields, "content", guard=guard)
-        namespace, body_namespace = namespaces_of(target, fields)
-    except Refusal as refusal:
-        if isinstance(fields.get("key"), str):
-            refusal.key = well_formed(fields["key"])
-        raise
+    key, domain, content = checked_fields(fields, "content", guard=guard)
+    namespace, body_namespace = namespaces_of(target, fields)
     return Write(key, domain, content, namespace, body_namespace, plain, text)
 
 

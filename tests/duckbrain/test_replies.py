@@ -88,3 +88,24 @@ def test_timestamps_compare_across_their_spellings():
 )
 def test_a_tombstone_or_a_fragment_is_no_record(item):
     assert parse_record(item) is None
+
+
+DOMAINS = "Must be one of: person, event, concept, message, config, raw_note"
+
+
+@pytest.mark.parametrize(
+    ("error", "secret", "shown"),
+    [
+        (f"Invalid domain 'x'. {DOMAINS}", "event", None),
+        (f"Invalid domain 'x'. {DOMAINS}", "raw_note", None),
+        (f"Invalid domain 'x'. {DOMAINS}", "one", None),
+        ('Invalid option: expected one of "person"|"event"|"concept"', "event", None),
+        ("Internal server error", "server error", None),
+        (f"Invalid domain 'event'. {DOMAINS}", "event", f"Invalid domain '[hidden]'. {DOMAINS}"),
+        ("cannot cache event", "event", "cannot cache [hidden]"),
+        ("got: Internal server error at 5", "Internal server error at 5", "got: [hidden]"),
+        ("got: error error x", "error error", "got: [hidden] x"),
+    ],
+)
+def test_a_secret_is_blanked_where_it_is_echoed_and_not_in_duckbrains_own_words(error, secret, shown):
+    assert reply(400, {"error": error}).summary(hide=[secret, "hidden"]) == f"400 {shown or error}"

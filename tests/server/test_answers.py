@@ -1,6 +1,7 @@
 """Each outcome of a write, as its caller sees it."""
 
 import asyncio
+import gzip
 import json
 import socket
 
@@ -12,6 +13,7 @@ from proxy.server.settings import Endpoint
 from proxy.testing import Fault
 from tests import wire
 from tests.harness import narration
+from tests.mcp.calls import remember, send
 
 TARGET = "/api/memories?namespace=h3"
 JSON = {"Content-Type": "application/json"}
@@ -168,3 +170,22 @@ async def test_a_proxy_that_is_its_own_upstream_says_so(idle_rig):
         assert_error(await rig.request("GET", "/health"), 508, "PROXY_LOOP")
         assert_error(await rig.post(), 508, "PROXY_LOOP", "pending")
     assert len(await rig.entries()) == 1
+
+
+async def test_a_write_that_is_refused_for_its_size_keeps_its_key_and_namespace(rig):
+    long = "x" * 200_000
+    packed = gzip.compress(json.dumps(narration("/packed", long)).encode())
+
+    await rig.post("/rest", long)
+    await rig.request("POST", "/api/memories", json=narration("/in-body", long, namespace="b"))
+    await rig.request("POST", TARGET, data=packed, headers={**JSON, "Content-Encoding": "gzip"})
+    await send(rig, remember("/mcp", long, namespace="m"))
+
+    entries = await rig.entries()
+    assert all("PAYLOAD_TOO_LARGE" in each.cause for each in entries)
+    assert {each.key: each.namespace for each in entries} == {
+        "/rest": "h3",
+        "/in-body": "b",
+        "/packed": "h3",
+        "/mcp": "m",
+    }
