@@ -22,10 +22,6 @@ def count_of(entries: int) -> str:
     return "1 entry" if entries == 1 else f"{entries} entries"
 
 
-def is_or_are(entries: int) -> str:
-    return f"{count_of(entries)} {'is' if entries == 1 else 'are'}"
-
-
 class Counted(str):
     """A step of a long run whose length is known. It is text like any step, and can be drawn as a bar."""
 

@@ -1,1 +1,1 @@
-"""How things stand, in words. `status` and the page both say it, so it is light to import."""
+"""The one diagnosis, and who hears it. `status` imports `report.py`, so that and its imports stay light."""

@@ -1,4 +1,14 @@
-"""What a diagnosis can find."""
+"""The terms of the diagnosis: a finding, what `serve` contributes, and the commands that advice names.
+
+A *finding* is one thing that is wrong, with its cause and what to do. It is a *problem* if it needs a person:
+then `status` exits 1, a message goes out and the heartbeat stops. Any other finding is a *warning*.
+
+What always holds:
+
+- Advice has each command whole and in backquotes, and the command works as printed, in any folder. Advice
+  calls a setting by its name in the config file, since the console and chat messages show it too.
+- `status` in another process knows what `serve` knows, because `serve` keeps that in the outbox.
+"""
 
 import json
 import os
@@ -13,9 +23,6 @@ from urllib.parse import quote
 from outbox.edits import Edits
 from outbox.locks import driver_pid
 from outbox.queries import Rows
-
-# Findings of one code that are named one by one. One more stands for the rest.
-MOST_ALIKE = 10
 
 
 class FindingCode(StrEnum):
@@ -58,8 +65,6 @@ class FindingCode(StrEnum):
 
 # Warnings that are sent to a person all the same.
 NOTICES = frozenset({FindingCode.BACKFILLED, FindingCode.RESTORED})
-# While one of these stands, other findings may be missing.
-BLIND = frozenset({FindingCode.CANNOT_CHECK, FindingCode.WATCH_UNSURE})
 # These never come to be problems.
 ONLY_WARNINGS = NOTICES | frozenset(
     {
@@ -79,9 +84,8 @@ ONLY_WARNINGS = NOTICES | frozenset(
 class Finding(NamedTuple):
     what: str
     cause: str
-    # Backquotes mark a command.
     advice: str
-    code: str = ""
+    code: str
     # Tells the findings of one code apart: a namespace, a project or a credential's label.
     subject: str = ""
     # Whether it only warns for the time being, though its code can be a problem.
@@ -108,11 +112,8 @@ def finding_id(code: str, subject: str) -> str:
     return f"{code}:{quote(subject, safe='')}" if subject else str(code)
 
 
-# Puts each finding beneath the one that explains it, so that one fault reads as one. No I/O.
-
-
 def arranged(findings: Sequence[Finding]) -> list[Finding]:
-    """Problems before warnings, each followed by its effects, which get `effect_of`."""
+    """Problems before warnings, each followed by those that it explains, so that one fault reads as one."""
     by_id = {each.id: each for each in findings}
 
     def root_of(finding: Finding) -> Finding:
@@ -130,10 +131,7 @@ def arranged(findings: Sequence[Finding]) -> list[Finding]:
     return [each for root in roots for each in (root, *effects.pop(root.id, ()))]
 
 
-# What `serve` leaves in the outbox, so that `status` in another process knows what it knows.
-
-# The commands that talk to DuckBrain.
-_ONLINE = ("verify", "recover", "reconcile", "doctor")
+# What `serve` contributes
 
 
 class Outage(NamedTuple):
@@ -156,12 +154,22 @@ class Live(NamedTuple):
         return json.dumps([os.getpid(), *self])
 
     @classmethod
-    def of_driver(cls, rows: Rows, outbox: Path) -> Self:
-        """Nothing, if the driver lock has passed from the process that said it to a command."""
+    def of_leader(cls, rows: Rows, outbox: Path) -> Self:
+        """Nothing, if the lead has passed from the process that said it to a command."""
         pid, outage, findings, *rest = json.loads(rows.setting("live") or "[0, null, []]")
         if driver_pid(outbox) not in (pid, None):
             return cls()
         return cls(outage and Outage(*outage), [Finding(*each) for each in findings], *rest)
+
+
+@dataclass(frozen=True)
+class Notify:
+    """Whom `serve` tells. The URLs are secrets: whoever has one can post to it."""
+
+    urls: tuple[str, ...] = field(default=(), repr=False)
+    # Seconds that a problem lasts before it is sent.
+    after: float = 60.0
+    heartbeat: str | None = field(default=None, repr=False)
 
 
 class Protection(StrEnum):
@@ -184,6 +192,14 @@ def turned_off(rows: Rows) -> list[str] | None:
     """The protections that `serve` last ran without. None if it has not said."""
     kept = rows.setting("turned_off")
     return None if kept is None else str(kept).split()
+
+
+# The commands in advice
+
+# Those that talk to DuckBrain.
+_ONLINE = ("verify", "recover", "reconcile", "doctor")
+# Stands in a command for a key file that the reader has to supply.
+KEY_FILE = "FILE"
 
 
 class Invocation(NamedTuple):
@@ -217,8 +233,7 @@ class Commands(NamedTuple):
         return cls(outbox, rows.setting("upstream"), served)
 
     def key_file(self, namespace: str) -> str:
-        """The operator's, or else a word for the reader to replace."""
-        return self.served.key_files.get(namespace) or self.served.api_key_file or "FILE"
+        return self.served.key_files.get(namespace) or self.served.api_key_file or KEY_FILE
 
     def __call__(self, *words: object, namespace: str | None = None) -> str:
         """`namespace` chooses the key of a command that talks to DuckBrain."""
@@ -240,15 +255,3 @@ class Commands(NamedTuple):
 
     def about(self, namespace: str, *words: str) -> str:
         return self(*words, "-n", namespace, namespace=namespace)
-
-
-# Whom to tell. Light to import, since the command line shows these defaults.
-
-
-@dataclass(frozen=True)
-class Notify:
-    # The URLs are secrets: whoever has one can post to it.
-    urls: tuple[str, ...] = field(default=(), repr=False)
-    # Seconds that a problem lasts before it is sent.
-    after: float = 60.0
-    heartbeat: str | None = field(default=None, repr=False)

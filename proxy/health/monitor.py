@@ -1,4 +1,12 @@
-"""Keeps the running proxy's diagnosis, and tells it: to `status`, the log, the targets and the heartbeat."""
+"""Keeps the running proxy's diagnosis up to date, and tells it: in the log, in messages and by heartbeat.
+
+What always holds:
+
+- The monitor is never silent. If the diagnosis fails or stalls, that is a problem and is told like any other.
+  Nor does such a diagnosis end any problem, since it shows nothing.
+- A heartbeat goes out only after a diagnosis that found no problem.
+- What only this process knows, such as an outage, is copied to the outbox for `status` to read.
+"""
 
 import asyncio
 import itertools
@@ -7,8 +15,6 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-
-import structlog
 
 from outbox.entry import State, Update, code_of
 from outbox.errors import OutboxError, unusable
@@ -19,22 +25,22 @@ from outbox.store import Outbox
 from outbox.summary import Activity
 from proxy.engine.engine import Engine
 from proxy.engine.ratelimit import Shortage
-from proxy.health.diagnosis import Diagnosis, about_repairs, diagnose, unusable_outbox
+from proxy.health.diagnosis import DAY, Diagnosis, about_repairs, diagnose, unusable_outbox
 from proxy.health.findings import NOTICES, Commands, Finding, FindingCode, Live, Notify, Outage
-from proxy.health.notify import Copy, Notifier, Undelivered, request, targets_of
+from proxy.health.notify import Mirror, Notifier, Undelivered, request, targets_of
+from proxy.logs import log
 from proxy.tasks import Supervisor, cancel, monotonic
 from proxy.text import counted
-
-log = structlog.get_logger()
 
 # Other processes' changes and the passing of time are announced by nobody.
 _POLL = 2.0
 # A diagnosis shares the outbox's thread with live writes, so it gets about a twentieth of the time at most.
 _REST = 20
 _LEAST_REST = 0.1
+# An idle proxy writes nothing, and so would not know that it cannot. It tries this often.
 _WRITE_CHECK = 30.0
+# A diagnosis that takes so many seconds means that the disk has stalled.
 _STALL = 20
-_DAY = 86400.0
 # Longer than the usual pause between checks, so that one failed read wakes nobody.
 _LONG_BLIND = 1200.0
 _BEAT = 60.0
@@ -45,10 +51,15 @@ def _rate_limited(shortage: Shortage) -> Finding:
     flag = f"--rate-limit={shortage.needed}"
     return Finding(
         f"DuckBrain's limit of {shortage.limit} requests a minute is too low; {flag} would do",
-        f"{counted(shortage.callers, 'request')} got 429, the last within ten minutes",
-        f"Start DuckBrain with {flag}. Writes that were recorded go out later.",
+        f"callers got 429 for {counted(shortage.callers, 'request')}, most recently in the last ten minutes",
+        f"Restart DuckBrain with {flag}. The proxy still delivers the writes that it has recorded.",
         FindingCode.RATE_LIMITED,
     )
+
+
+def _cannot_notify(name: str, cause: str) -> Finding:
+    advice = "Check the URL, and the service behind it. The proxy keeps trying."
+    return Finding(f"the proxy cannot send to {name}", cause, advice, FindingCode.CANNOT_NOTIFY, name)
 
 
 class Monitor:
@@ -59,17 +70,19 @@ class Monitor:
         self._upstream = upstream
         self._settings = Notify()
         self._stirred = asyncio.Event()
-        self._notifier = Notifier(outbox, self._stirred.set)
-        self._copy = Copy(outbox, "live")
+        self._notifier = Notifier(outbox, engine.supervisor, self._stirred.set)
+        self._mirror = Mirror(outbox, "live")
         self._commands = Commands(outbox.path)
+        # What only this process knows of, by code.
         self._reported: dict[str, Finding] = {}
         self._down_since: float | None = None
         self._unrecorded, self._unrecorded_at = 0, 0.0
         self._beat_failure: str | None = None
         self._write_check_at = monotonic() + _WRITE_CHECK
+        # As of the last diagnosis, by id.
         self._problems: dict[str, Finding] = {}
         self._blind_since: float | None = None
-        # Each with the time at which it ends, and the mark of the latest round of checks when they were read.
+        # Each with the date of its last repair, and the time of the last check when they were read.
         self._repairs: dict[Finding, float] = {}
         self._repairs_read: tuple[object] | None = None
         self._has_incident = False
@@ -85,9 +98,9 @@ class Monitor:
         await self._notifier.resume()
         self._commands = await self._outbox.read(partial(Commands.of, outbox=self._outbox.path))
         self.configure(settings)
-        self._copy.keep(self.live().to_json())  # what an earlier run knew is over
+        self._mirror.keep(self.live().to_json())  # what an earlier run knew is over
         self._outbox.subscribe(self._notice)
-        work = (self._run(), self._follow_upstream(), self._mark_outages(), self._upstream.probe_when_idle())
+        work = (self._run(), self._follow_upstream(), self._upstream.probe_when_idle())
         self._tasks = [self._supervisor.start(each) for each in work]
 
     def configure(self, settings: Notify) -> None:
@@ -115,17 +128,16 @@ class Monitor:
     def live(self) -> Live:
         down, clock, now = self._upstream.silence, self._outbox.clock(), time.time()
         self._down_since = (self._down_since or clock.steady(now)) if down else None
-        failures = self._notifier.failures | ({_HEARTBEAT: self._beat_failure} if self._beat_failure else {})
-        unheard = [self._unheard(name, cause) for name, cause in failures.items()]
         outage = Outage(self._down_since, down, str(code_of(down))) if down and self._down_since else None
-        shortage = self._upstream.limiter.shortage
-        repairs = [each for each, at in self._repairs.items() if at > clock.earliest(_DAY, now)]
+        findings = list(self._reported.values())
+        findings += (_cannot_notify(name, cause) for name, cause in self._notifier.failures.items())
+        if self._beat_failure:
+            findings.append(_cannot_notify(_HEARTBEAT, self._beat_failure))
+        if shortage := self._upstream.limiter.shortage:
+            findings.append(_rate_limited(shortage))
+        findings += (each for each, at in self._repairs.items() if at > clock.earliest(DAY, now))
         stays_blind = self._blind_since is not None and monotonic() - self._blind_since >= _LONG_BLIND
-        return Live(
-            outage,
-            [*self._reported.values(), *unheard, *([_rate_limited(shortage)] if shortage else []), *repairs],
-            stays_blind,
-        )
+        return Live(outage, findings, stays_blind)
 
     def diagnosis(self) -> Callable[[Queries], Diagnosis]:
         """A query for `Outbox.read`."""
@@ -148,10 +160,6 @@ class Monitor:
             for code in FindingCode:
                 gauge.labels(code).set(found[severity, code])
 
-    def _unheard(self, name: str, cause: str) -> Finding:
-        advice = "Mend the receiver or the URL. The proxy keeps trying."
-        return Finding(f"{name} takes no message", cause, advice, FindingCode.CANNOT_NOTIFY, name)
-
     def _notice(self, update: Update) -> None:
         entry = update.entry
         if entry and entry.origin == BACKFILL and entry.state is State.CONFIRMED:
@@ -159,11 +167,13 @@ class Monitor:
         if self._problems or not entry or entry.state in (State.REJECTED, State.PARKED):
             self._stirred.set()
 
-    async def _mark_outages(self) -> None:
-        """Marks the minutes in which DuckBrain was down, for the page's picture of the last hour and day."""
+    async def _follow_upstream(self) -> None:
+        """Tells of an outage and its end at once, and marks each of its minutes for the console's chart."""
         upstream = self._upstream
         while True:
             changes = upstream.changed.times_fired
+            self._mirror.keep(self.live().to_json())
+            self._stirred.set()
             if upstream.silence:
                 with suppress(OutboxError):  # the diagnosis tells of that
                     await self._outbox.write(
@@ -171,12 +181,6 @@ class Monitor:
                     )
             if changes == upstream.changed.times_fired:
                 await upstream.changed.wait(60.01 - time.time() % 60 if upstream.silence else None)
-
-    async def _follow_upstream(self) -> None:
-        while True:
-            await self._upstream.changed.wait(None)
-            self._copy.keep(self.live().to_json())  # `status` need not wait for the next diagnosis
-            self._stirred.set()
 
     async def _run(self) -> None:
         if FindingCode.UPSTREAM_DOWN in self._notifier.incidents:  # or a restart would pass for its end
@@ -187,7 +191,7 @@ class Monitor:
             await self._look()
             # Only after a diagnosis, so that the first beat too means that there is no problem.
             if self._settings.heartbeat and not self._beating:
-                self._beating = asyncio.create_task(self._beat(self._settings.heartbeat))
+                self._beating = self._supervisor.start(self._beat(self._settings.heartbeat))
             await asyncio.sleep(min(max((monotonic() - began) * _REST, _LEAST_REST), _POLL))
             with suppress(TimeoutError):
                 async with asyncio.timeout(_POLL):
@@ -196,7 +200,7 @@ class Monitor:
     async def _look(self) -> None:
         self._count_unrecorded()
         findings, is_whole = await self._findings()
-        self._copy.keep(self.live().to_json())
+        self._mirror.keep(self.live().to_json())
         problems = {each.id: each for each in findings if each.is_problem}
         for each in problems.keys() - self._problems:
             log.error("problem.began", code=problems[each].code, summary=problems[each].what[:200])
@@ -221,11 +225,11 @@ class Monitor:
             self._unrecorded, self._unrecorded_at = count, monotonic()
             self._reported[FindingCode.WRITES_UNRECORDED] = Finding(
                 f"{counted(count, 'write')} could not be recorded since the proxy started",
-                "the log's write.unrecorded lines have each key and cause",
-                "Have the callers write them again.",
+                "the proxy's log has a write.unrecorded line for each, with its key and the cause",
+                "Their callers got an error. Have them send those writes again.",
                 FindingCode.WRITES_UNRECORDED,
             )
-        elif monotonic() - self._unrecorded_at > _DAY:
+        elif monotonic() - self._unrecorded_at > DAY:
             self._reported.pop(FindingCode.WRITES_UNRECORDED, None)
 
     async def _findings(self) -> tuple[list[Finding], bool]:
@@ -240,7 +244,8 @@ class Monitor:
             if defect not in self._problems:
                 log.exception("diagnosis.failed")
             cause = f"a defect in the proxy ({type(error).__name__})"
-            failure = Finding("the proxy cannot tell how it is", cause, "See the proxy's log.", defect)
+            advice = "Restart the proxy, and report the diagnosis.failed line of its log as a bug."
+            failure = Finding("the proxy cannot check its own health", cause, advice, defect)
         else:
             for code in failures:
                 self._reported.pop(code, None)
@@ -262,7 +267,6 @@ class Monitor:
         raise unusable(self._outbox.path, f"its disk has stalled for {_STALL} s")
 
     async def _read_diagnosis(self) -> Diagnosis:
-        # An idle proxy writes nothing, and so would not know that it cannot.
         if monotonic() >= self._write_check_at:
             await self._outbox.check_writable()
             self._write_check_at = monotonic() + _WRITE_CHECK
@@ -275,7 +279,7 @@ class Monitor:
         if mark != self._repairs_read:
             self._repairs_read = mark
             try:
-                since = self._outbox.clock().earliest(_DAY, time.time())
+                since = self._outbox.clock().earliest(DAY, time.time())
                 self._repairs = await asyncio.to_thread(about_repairs, self._outbox.path, since=since)
             except BaseException:
                 self._repairs_read = None
@@ -285,7 +289,7 @@ class Monitor:
         while True:
             due = monotonic() + _BEAT
             # After a restart, an outage or a failing check that has been told of is only a warning at first.
-            if not (self._problems or self._has_incident or any(task.done() for task in self._tasks)):
+            if not (self._problems or self._has_incident):
                 try:
                     await request("GET", url)
                     self._beat_failure = None

@@ -1,10 +1,18 @@
-"""Keeps messages until every target has them.
+"""Tells people of problems: which findings are news, how one is sent, and the queue in between.
 
-Memory has the truth and the outbox a copy, so that a message goes out even if it says that the outbox cannot
-be written. A crash can therefore repeat a message, but it cannot lose one: the incident is found again.
+An *incident* is the life of one code: from when a problem with it is first seen until no finding has it. So a
+receiver can pair a `resolved` with its `problem` by the code, and many troubles alike are one message. An
+effect has no incident, but is a line in its cause's message. Effects outlast their cause a little, as a
+backlog outlasts an outage, and the incident lasts until they have ended too.
 
-While a target is unavailable, its messages wait in order for as long as it takes. Any other failure may be
-the message's own fault, or a delivery in part. Such a message gets a few more tries, and later ones go ahead.
+What always holds:
+
+- Memory has the truth and the outbox a copy, so that a message goes out even if it says that the outbox
+  cannot be written. A crash can therefore repeat a message, but cannot lose one: the incident is found again.
+- While a target is unavailable, its messages wait in order for as long as it takes. Any other failure may be
+  the message's own fault, or a delivery in part. Such a message gets a few more tries, and later ones go
+  ahead.
+- A URL is a secret. No error, log line or file holds more of one than its scheme.
 """
 
 import asyncio
@@ -15,6 +23,7 @@ import re
 import string
 import time
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -25,23 +34,20 @@ from urllib.parse import quote, urlsplit
 from urllib.request import getproxies_environment, proxy_bypass
 
 import aiohttp
-import structlog
 from yarl import URL
 
 from outbox.edits import Edits
 from outbox.errors import OutboxError
 from outbox.store import Outbox
-from proxy.health.findings import BLIND, NOTICES, Finding, FindingCode, finding_id
-from proxy.tasks import Signal, monotonic
+from proxy.health.findings import NOTICES, Finding, FindingCode, finding_id
+from proxy.logs import log
+from proxy.tasks import Signal, Supervisor, backoff, cancel, monotonic
 from proxy.text import counted, printable, timestamp
 
-# Which findings are news. No I/O.
-#
-# An *incident* is the life of one code: from when a problem with it is first seen until no finding has it.
-# So a receiver can pair a `resolved` with its `problem` by the code, and many troubles alike are one message.
-#
-# An effect has no incident, but is a line in its cause's message. Effects outlast their cause a little, as a
-# backlog outlasts an outage, and the incident lasts until they have ended too.
+if TYPE_CHECKING:
+    from apprise import Apprise
+
+# Which findings are news
 
 _REMINDER = 86400.0
 # An effect that outlasts its cause by this long is a problem of its own.
@@ -50,6 +56,8 @@ _LONGEST_TEXT = 600
 _BRIEF_TEXT = 200
 _MOST_EFFECTS = 5
 _SEE_STATUS = "Run `duckbrain-proxy status`."
+# While one of these stands, other findings may be missing.
+_BLIND = (FindingCode.CANNOT_CHECK, FindingCode.WATCH_UNSURE)
 # Only a check that can look shows that one of these has ended.
 _FOUND_BY_CHECKS = (
     FindingCode.RECORDS_LOST,
@@ -63,29 +71,29 @@ _FOUND_BY_CHECKS = (
 ENDED: dict[str, str] = {
     FindingCode.UPSTREAM_DOWN: "DuckBrain answers again",
     FindingCode.PROCESS_STOPPED: "no stopped process holds the outbox any longer",
-    FindingCode.ENTRIES_OVERDUE: "no entry is overdue any longer",
+    FindingCode.ENTRIES_OVERDUE: "no write is waiting too long for delivery any more",
     FindingCode.ENTRIES_PARKED: "the parked entries have been retried or discarded",
     FindingCode.CREDENTIAL_REFUSED: "the refused writes have been made again or given up",
     FindingCode.REFUSED_IN_A_ROW: "the refused writes have been made again or given up",
     FindingCode.NARRATION_REFUSED: "the refused narrations have been made again or given up",
-    FindingCode.RECORDS_LOST: "no record counts as lost any longer",
-    FindingCode.RECORDS_UNCLEAR: "no record's fate is unclear any longer",
+    FindingCode.RECORDS_LOST: "the lost records are back, or their loss was accepted",
+    FindingCode.RECORDS_UNCLEAR: "each missing record is back, or known to be lost or deleted",
     FindingCode.RECORDS_RETURNED: "the records that came back have been deleted or accepted",
     FindingCode.UNCOPIED_LOST: "the records that had no copy are back, or their loss was accepted",
-    FindingCode.RECORDS_STALE: "no key is left at a stale value that nobody has accepted",
+    FindingCode.RECORDS_STALE: "the stale values have been replaced or accepted",
     FindingCode.NAMESPACE_UNREADABLE: "no namespace is known to be unreadable any longer",
-    FindingCode.CANNOT_CHECK: "no check fails any longer",
-    FindingCode.COPY_CUT_SHORT: "--max-size no longer cuts the outbox's copy short",
+    FindingCode.CANNOT_CHECK: "the checks of DuckBrain's records work again, or were turned off",
+    FindingCode.COPY_CUT_SHORT: "the outbox has room for the records that it is set to keep",
     FindingCode.GAPS_OVERDUE: "no watched project has an overdue gap any longer",
-    FindingCode.WATCH_UNSURE: "no watch stays unable to look any longer",
+    FindingCode.WATCH_UNSURE: "the proxy can check every project that it watches again",
     FindingCode.DISK_FULL: "the outbox's disk has room again",
     FindingCode.OUTBOX_UNUSABLE: "the outbox can be used again",
-    FindingCode.DIAGNOSIS_FAILED: "the proxy can tell how it is again",
-    FindingCode.RELOAD_REFUSED: "the proxy has taken up its settings",
+    FindingCode.DIAGNOSIS_FAILED: "the proxy can check its own health again",
+    FindingCode.RELOAD_REFUSED: "the proxy has loaded its settings",
 }
 
 
-class Message(NamedTuple):
+class Notification(NamedTuple):
     # `problem`, `resolved`, `notice` or `test`.
     event: str
     code: str
@@ -96,7 +104,7 @@ class Message(NamedTuple):
     at: str | None = None
     effects: Sequence[str] = ()
 
-    def in_brief(self) -> "Message":
+    def in_brief(self) -> "Notification":
         """For a receiver that has no room for all of it."""
         return self._replace(summary=self.summary[:_BRIEF_TEXT], cause="", advice=_SEE_STATUS, effects=())
 
@@ -117,9 +125,9 @@ class Incident:
     effect_ids: list[str] = field(default_factory=list)
     ended_at: float | None = None
 
-    def message(self, code: str) -> Message:
+    def message(self, code: str) -> Notification:
         event, at = "notice" if code in NOTICES else "problem", timestamp(self.date)
-        return Message(event, code, self.summary, self.cause, self.advice, at, self.effects)
+        return Notification(event, code, self.summary, self.cause, self.advice, at, self.effects)
 
     def is_in_aftermath(self, now: float) -> bool:
         return self.told_at is not None and (self.ended_at is None or abs(now - self.ended_at) < _AFTERMATH)
@@ -133,7 +141,7 @@ def review(
     date: float,
     after: float,
     is_whole: bool,
-) -> list[Message]:
+) -> list[Notification]:
     """Brings `incidents` up to date. Unless the diagnosis `is_whole`, a finding's absence shows nothing.
 
     Waits are measured by `now`, which is in steady time, and messages bear the `date`.
@@ -169,7 +177,7 @@ def _is_for_a_person(finding: Finding) -> bool:
 
 def _update(
     incident: Incident, alike: list[Finding], effects: list[Finding], now: float, date: float, after: float
-) -> Message | None:
+) -> Notification | None:
     problems = list(filter(_is_for_a_person, alike))
     incident.ended_at, incident.effect_ids = None, [each.id for each in effects]
     # `min`, as the clock may have been set back while the host was down.
@@ -186,35 +194,32 @@ def _update(
     incident.cause, incident.advice = _short(first.cause), printable(first.advice)
     incident.effects = [_short(each.what, _BRIEF_TEXT) for each in effects[:_MOST_EFFECTS]]
     if rest := effects[_MOST_EFFECTS:]:
-        incident.effects.append(f"`duckbrain-proxy status` has {counted(len(rest), 'more effect')}")
+        incident.effects.append(f"`duckbrain-proxy status` lists {counted(len(rest), 'more effect')}")
     return incident.message(first.code)
 
 
 def _keeps_open(finding: Finding, code: str, incident: Incident, now: float) -> bool:
     if finding.id in incident.effect_ids:
         # A watch that can look again may be unsure for a reason of its own, and for good.
-        is_blind = finding.code in BLIND and (finding.is_problem or bool(finding.due_to))
+        is_blind = finding.code in _BLIND and (finding.is_problem or bool(finding.due_to))
         return is_blind or (finding.is_problem and incident.is_in_aftermath(now))
     is_in_the_dark = finding.code in (FindingCode.CANNOT_CHECK, FindingCode.UPSTREAM_DOWN)
     return finding.code == code or (code in _FOUND_BY_CHECKS and is_in_the_dark)
 
 
-def _resolved(code: str, ended: Incident, findings: Sequence[Finding], date: float) -> Message:
+def _resolved(code: str, ended: Incident, findings: Sequence[Finding], date: float) -> Notification:
     advice = "Nothing is left to do."
     if left := dict.fromkeys(each.code for each in findings if each.is_problem):
-        advice = f"Other problems stand: {', '.join(left)}. {_SEE_STATUS}"
-    summary, cause = ENDED.get(code, "the problem has ended"), f"this ends the problem that {ended.summary}"
-    return Message("resolved", code, summary, cause, advice, timestamp(date))
+        advice = f"Other problems remain: {', '.join(left)}. {_SEE_STATUS}"
+    summary, cause = ENDED.get(code, "the problem has ended"), f"the problem was that {ended.summary}"
+    return Notification("resolved", code, summary, cause, advice, timestamp(date))
 
 
 def _short(text: str, length: int = _LONGEST_TEXT) -> str:
     return printable(text)[:length]
 
 
-# Sends one message to one URL. No error holds more of a URL than its scheme.
-
-if TYPE_CHECKING:
-    from apprise import Apprise
+# Sending one message to one URL
 
 _TIMEOUT = 10.0
 # Webhooks that take only their service's own JSON. Apprise knows them as people paste them.
@@ -248,7 +253,7 @@ class Unavailable(Undelivered):
     """It took nothing, and would take no other message either."""
 
 
-class Target:
+class NotifyTarget:
     def __init__(self, url: str, number: int) -> None:
         """Raises `ValueError` if nothing can be sent to `url`."""
         scheme = url.partition("://")[0].lower()
@@ -257,28 +262,26 @@ class Target:
         is_plain = scheme in ("http", "https") and not _CHAT_WEBHOOK.match(url)
         self._apprise = None if is_plain else _apprise_for(url, self.name)
 
-    async def send(self, message: Message) -> None:
+    async def send(self, message: Notification) -> None:
         """Raises `Undelivered`."""
-        if self._apprise is None:
-            try:
-                await request("POST", self.url, message._asdict())
-            except Undelivered as error:
-                if error.status not in _TOO_MUCH:
-                    raise
-                await request("POST", self.url, message.in_brief()._asdict())
-        elif not await asyncio.to_thread(_notify, self._apprise, message):
+        if self._apprise is not None:
+            with suppress(Exception):  # a plugin's own error could quote the URL
+                if await asyncio.to_thread(_notify, self._apprise, message):
+                    return
             raise Undelivered("Apprise could not deliver all of it; `apprise -vv -b test URL` shows why")
+        try:
+            await request("POST", self.url, message._asdict())
+        except Undelivered as error:
+            if error.status not in _TOO_MUCH:
+                raise
+            await request("POST", self.url, message.in_brief()._asdict())
 
 
-def targets_of(urls: Sequence[str]) -> list[Target]:
+def targets_of(urls: Sequence[str]) -> list[NotifyTarget]:
     """Raises `ValueError`."""
-    return [Target(url, number) for number, url in enumerate(urls, start=1) if url not in urls[: number - 1]]
-
-
-async def send_trial(target: Target) -> None:
-    """Raises `Undelivered`."""
-    summary, cause = "this is a trial message", "someone ran doctor --notify-test"
-    await target.send(Message("test", "test", summary, cause, "Nothing is wrong.", timestamp(time.time())))
+    return [
+        NotifyTarget(url, number) for number, url in enumerate(urls, start=1) if url not in urls[: number - 1]
+    ]
 
 
 async def request(method: str, url: str, document: object = None) -> None:
@@ -309,7 +312,9 @@ async def request(method: str, url: str, document: object = None) -> None:
     except aiohttp.ClientConnectorError as error:
         why = os.strerror(error.errno).lower() if error.errno else "no connection could be made"
         raise Unavailable(f"it cannot be reached: {why}") from None
-    except (aiohttp.ClientError, ValueError) as error:
+    except Undelivered:
+        raise
+    except Exception as error:  # whatever it is, it must not end the loop that sends
         raise Undelivered(f"the request failed ({type(error).__name__})") from None
 
 
@@ -363,7 +368,7 @@ def _apprise_for(url: str, name: str) -> "Apprise":
     return apprise
 
 
-def _notify(apprise: "Apprise", message: Message) -> bool:
+def _notify(apprise: "Apprise", message: Notification) -> bool:
     kind = {"problem": "failure", "resolved": "success", "notice": "warning"}.get(message.event, "info")
     title = f"duckbrain-proxy: {message.event.capitalize()} ({message.code})"
     # Some services count the title too, and some count bytes.
@@ -374,7 +379,7 @@ def _notify(apprise: "Apprise", message: Message) -> bool:
     return bool(apprise.notify(body, title, notify_type=kind, body_format="text"))
 
 
-def _text(message: Message) -> str:
+def _text(message: Notification) -> str:
     effects = "".join(f"\nSo: {_inert(each)}." for each in message.effects)
     why = f"\nWhy: {_inert(message.cause)}" if message.cause else ""
     return f"{_inert(message.summary)}.{why}{effects}\nDo: {_inert(message.advice, _MENTION_OR_LINK)}"
@@ -384,28 +389,25 @@ def _inert(text: str, signs: re.Pattern[str] = _MARKUP) -> str:
     return signs.sub(lambda match: chr(ord(match[0]) + _TO_FULL_WIDTH), text)
 
 
-# Keeps messages until every target has them.
-
-log = structlog.get_logger()
+# The queue
 
 _SETTING = "notifications"
 # Beyond this, the oldest message for a dead receiver gives way.
 _MOST_WAITING = 100
-_LONGEST_PAUSE = 300.0
-# The pauses between a message's tries. They are long, since Apprise can't tell a refusal from an outage.
-_RETRIES = (30.0, 300.0, 3600.0)
+_MOST_TRIES = 4
 
 
 @dataclass
 class _Waiting:
-    message: Message
+    message: Notification
     # The ids of the targets that have it, or were given up. A URL that replaces a dead one gets the rest.
     done: list[str] = field(default_factory=list)
     # By a target's id: how often it has failed, and when the next try is due.
-    failed: dict[str, tuple[int, float]] = field(default_factory=dict)
+    failures: Counter[str] = field(default_factory=Counter)
+    due_at: dict[str, float] = field(default_factory=dict)
 
 
-class Copy:
+class Mirror:
     """A setting of the outbox that follows a value in memory. Nobody waits for it, and it may fall behind."""
 
     def __init__(self, outbox: Outbox, name: str) -> None:
@@ -426,17 +428,20 @@ class Copy:
 
 
 class Notifier:
-    def __init__(self, outbox: Outbox, on_change: Callable[[], None]) -> None:
+    """Keeps each message until every target has it. Each target has a loop of its own."""
+
+    def __init__(self, outbox: Outbox, supervisor: Supervisor, on_change: Callable[[], None]) -> None:
         """`on_change` is called when `failures` has changed."""
         self.incidents: dict[str, Incident] = {}
         self._outbox = outbox
+        self._supervisor = supervisor
         self._on_change = on_change
-        self._copy = Copy(outbox, _SETTING)
+        self._mirror = Mirror(outbox, _SETTING)
         # For when the outbox is damaged. Its name keeps it in place when `outbox.db*` is moved aside.
         self._spare = outbox.path.with_name(f".{outbox.path.name}.messages")
         self._waiting: list[_Waiting] = []
         # All three by the target's id. Its name has its place among the URLs, which a reload can change.
-        self._targets: dict[str, Target] = {}
+        self._targets: dict[str, NotifyTarget] = {}
         self._failures: dict[str, str] = {}
         self._senders: dict[str, asyncio.Task[None]] = {}
         # The ids of the targets that have, or will get, each problem that stands.
@@ -457,9 +462,9 @@ class Notifier:
         if kept:
             incidents, waiting, self._informed = kept
             self.incidents = {code: Incident(**members) for code, members in incidents.items()}
-            self._waiting = [_Waiting(Message(*message), done) for message, done in waiting]
+            self._waiting = [_Waiting(Notification(*message), done) for message, done in waiting]
 
-    def send_to(self, targets: Sequence[Target]) -> None:
+    def send_to(self, targets: Sequence[NotifyTarget]) -> None:
         wanted = {self._outbox.sealer.identify((("notify", each.url),)).hex(): each for each in targets}
         if wanted.keys() - self._informed:  # a new URL must not wait a day to hear what is wrong
             coming = {each.message.code for each in self._waiting}
@@ -473,15 +478,13 @@ class Notifier:
             self._senders.pop(target_id).cancel()
             self._failures.pop(target_id, None)
         for target_id in wanted.keys() - self._senders:
-            self._senders[target_id] = asyncio.create_task(self._send_all(target_id))
+            self._senders[target_id] = self._supervisor.start(self._send_all(target_id))
 
     async def stop(self) -> None:
-        senders = list(self._senders.values())
-        self.send_to(())
-        await asyncio.gather(*senders, return_exceptions=True)
+        await cancel(*self._senders.values())
 
     def consider(self, findings: Sequence[Finding], *, after: float, is_whole: bool) -> None:
-        if not self._senders:  # nothing may count as told while there is nobody to tell
+        if not self._targets:  # nothing may count as told while there is nobody to tell
             return
         date = time.time()
         now = self._outbox.clock().steady(date)
@@ -491,60 +494,65 @@ class Notifier:
         self._save()
 
     def _save(self) -> None:
-        self._waiting = [each for each in self._waiting if self._senders.keys() - each.done]
+        self._waiting = [each for each in self._waiting if self._targets.keys() - each.done]
         incidents = {code: asdict(incident) for code, incident in self.incidents.items()}
         text = json.dumps([incidents, [(each.message, each.done) for each in self._waiting], self._informed])
-        self._copy.keep(text)
+        self._mirror.keep(text)
         if self._outbox.damage:  # only a restart ends that, and its end must be told too
             with suppress(OSError):
                 self._spare.touch(mode=0o600)
                 self._spare.write_text(text)
 
     async def _send_all(self, target_id: str) -> None:
-        pause = 1.0
+        times_unavailable = 0
         while True:
-            own = [each for each in self._waiting if target_id not in each.done]
-            # One code's messages keep their order, so that no `problem` comes after its `resolved`.
-            last_of = {each.message.code: each for each in own}
-            times = [
-                each.failed.get(target_id, (0, 0.0))[1] if last_of[each.message.code] is each else 0.0
-                for each in own
-            ]
-            due = next((each for each, at in zip(own, times, strict=True) if at <= monotonic()), None)
-            if due is None:
-                await self._news.wait(min(times) - monotonic() if times else None)
-                continue
-            error = await self._send(target_id, due.message)
+            waiting, is_last = await self._next(target_id)
+            error = await self._send(target_id, waiting.message)
             if isinstance(error, Unavailable):
-                await asyncio.sleep(pause)
-                pause = min(pause * 1.5, _LONGEST_PAUSE)
+                times_unavailable += 1
+                await asyncio.sleep(backoff(times_unavailable, first=1, factor=1.5, longest=300))
                 continue
-            pause, (failures, _) = 1.0, due.failed.pop(target_id, (0, 0.0))
-            if error and failures < len(_RETRIES) and last_of[due.message.code] is due:
-                due.failed[target_id] = failures + 1, monotonic() + _RETRIES[failures]
+            times_unavailable = 0
+            waiting.failures[target_id] += bool(error)
+            if error and is_last and waiting.failures[target_id] < _MOST_TRIES:
+                # The pauses are long, since Apprise can't tell a refusal from an outage.
+                pause = backoff(waiting.failures[target_id], first=30, factor=11, longest=3600)
+                waiting.due_at[target_id] = monotonic() + pause
                 continue
+            waiting.done.append(target_id)
+            self._save()
+            has_retries = any(each.failures[target_id] for each in self._waiting_for(target_id))
             if error:
-                name, (event, code, *_) = self._targets[target_id].name, due.message
+                name, (event, code, *_) = self._targets[target_id].name, waiting.message
                 log.error("notify.given_up", target=name, kind=event, code=code, cause=str(error))
-            elif target_id in self._failures and not any(target_id in each.failed for each in own):
+            elif target_id in self._failures and not has_retries:
                 del self._failures[target_id]
                 self._on_change()
-            due.done.append(target_id)
-            self._save()
 
-    async def _send(self, target_id: str, message: Message) -> Undelivered | None:
+    def _waiting_for(self, target_id: str) -> list[_Waiting]:
+        return [each for each in self._waiting if target_id not in each.done]
+
+    async def _next(self, target_id: str) -> tuple[_Waiting, bool]:
+        """Waits for a message to be due. Gives it, and whether it is the last with its code."""
+        while True:
+            own = self._waiting_for(target_id)
+            last_of = {each.message.code: each for each in own}
+            for each in own:
+                # One code's messages keep their order, so that no `problem` comes after its `resolved`.
+                is_last = last_of[each.message.code] is each
+                if not is_last or each.due_at.get(target_id, 0) <= monotonic():
+                    return each, is_last
+            await self._news.wait(min((each.due_at[target_id] - monotonic() for each in own), default=None))
+
+    async def _send(self, target_id: str, message: Notification) -> Undelivered | None:
         target = self._targets[target_id]
         try:
             await target.send(message)
         except Undelivered as error:
-            failure = error
-        except Exception as error:  # a library's own error could quote the URL, and must not end the sender
-            failure = Undelivered(f"it failed ({type(error).__name__})")
-        else:
-            log.info("notify.sent", target=target.name, kind=message.event, code=message.code)
-            return None
-        if self._failures.get(target_id) != str(failure):
-            log.warning("notify.failed", target=target.name, cause=str(failure))
-            self._failures[target_id] = str(failure)
-            self._on_change()
-        return failure
+            if self._failures.get(target_id) != str(error):
+                log.warning("notify.failed", target=target.name, cause=str(error))
+                self._failures[target_id] = str(error)
+                self._on_change()
+            return error
+        log.info("notify.sent", target=target.name, kind=message.event, code=message.code)
+        return None

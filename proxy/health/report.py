@@ -1,4 +1,8 @@
-"""The state of a proxy as plain values: what `status --json` prints and `GET /_proxy/status` serves."""
+"""The diagnosis as plain values: what `status --json` prints and `GET /_proxy/status` serves.
+
+Scripts read these members, so none is renamed or dropped. `status` must start at once, so nothing here
+imports aiohttp, asyncio or structlog.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -44,15 +48,8 @@ def status_report(queries: Queries, outbox: Path, diagnosis: Diagnosis, *, runni
 
 
 def _finding(finding: Finding) -> dict[str, object]:
-    return {
-        "what": finding.what,
-        "cause": finding.cause,
-        "advice": finding.advice,
-        "code": finding.code,
-        "id": finding.id,
-        "severity": finding.severity,
-        "effect_of": finding.effect_of,
-    }
+    members = ("what", "cause", "advice", "code", "id", "severity", "effect_of")
+    return {name: getattr(finding, name) for name in members}
 
 
 def describe(entry: Entry) -> dict[str, object]:

@@ -67,7 +67,7 @@ def test_the_advice_depends_on_whether_the_proxy_runs(run, edits, path):
         assert json.loads(run("status", "--json").stdout)["running"]
 
     assert "1 entry is open, the oldest for 10m" in stopped
-    assert "Start `duckbrain-proxy serve`" in stopped
+    assert "or run `duckbrain-proxy serve" in stopped
     assert "Why: an odd cause" in running
     assert "outbox show 1" in running
     assert "not running" not in running

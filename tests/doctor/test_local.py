@@ -96,14 +96,17 @@ async def test_a_namespace_that_had_confirmed_writes_and_is_gone_is_a_fault(doct
             State.PENDING,
             lambda edits: retention.remember(edits, retention.Bounds(max_size=10)),
             "fault",
-            "--max-size",
+            "max_size",
         ),
     ],
 )
 async def test_what_holds_up_delivery_is_named(doctor, make_outbox, state, change, status, words):
     make_outbox(change=lambda edits: (add(edits, state, size=1000), change(edits)))
 
-    assert (await doctor()).says("delivery", status, words)
+    first, *others = (await doctor()).all("delivery")
+
+    assert (first["status"], words in f"{first['what']} {first['fix']}") == (status, True)
+    assert {each["cause"] for each in others} <= {first["cause"]}
 
 
 async def test_a_lost_key_file_is_a_fault(doctor, make_outbox, path):

@@ -178,7 +178,7 @@ async def test_a_passing_429_is_waited_out_and_a_lasting_one_is_a_fault(doctor, 
     brain.inject(Fault.reply(429, {}, headers={"Retry-After": "0.1"}), on="read")
     passing = await doctor()
     brain.inject(Fault.reply(429, {}, headers={"Retry-After": "500"}), on="read")
-    lasting = await doctor()
+    lasting = await doctor("--timeout", "0.5")
 
     assert passing.statuses("namespace", "rate-limit") == ["ok", "warning"]
     assert lasting.statuses("namespace", "rate-limit") == ["skipped", "fault"]

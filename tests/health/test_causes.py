@@ -51,7 +51,7 @@ def test_an_effect_that_outlasts_its_cause_is_a_problem_of_its_own():
     steps = (0, DOWN, OVERDUE), (60, DOWN, OVERDUE), (70, OVERDUE), (670, OVERDUE), (730, OVERDUE)
 
     assert events(*steps)[1:] == ["670 resolved upstream_down", "730 problem entries_overdue"]
-    assert messages(*steps)[1][1].advice.startswith("Other problems stand: entries_overdue.")
+    assert messages(*steps)[1][1].advice.startswith("Other problems remain: entries_overdue.")
 
 
 def test_no_end_is_told_while_a_check_is_blind():

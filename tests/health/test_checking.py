@@ -30,8 +30,9 @@ async def lose(rig, brain, count):
 
 
 async def check(rig):
+    """Without the notice of a restore, which the monitor adds in its own time."""
     await rig.proxy.rounds.round()
-    return await findings(rig)
+    return [each for each in await findings(rig) if each != "warning restored"]
 
 
 @both

@@ -10,13 +10,13 @@ from click.testing import CliRunner
 
 from outbox.entry import State
 from outbox.errors import OutboxError
+from outbox.reader import read_only
 from outbox.records import Records
 from outbox.summary import Troubles
 from proxy.cli import main
-from proxy.duckbrain.address import parse_address
-from proxy.health.doctor import Seen, check_contents
+from proxy.health.doctor import check_delivery
 from proxy.health.findings import Finding, Notify
-from proxy.health.notify import Message, Target, Undelivered, review
+from proxy.health.notify import Notification, NotifyTarget, Undelivered, review
 from tests.delivery.helpers import KEY_ONE
 from tests.entries import add
 from tests.health.helpers import findings, status, until_findings
@@ -176,7 +176,9 @@ async def test_a_message_holds_no_body_or_key_and_markup_stays_text(idle_rig, br
 async def test_a_failure_through_apprise_is_one_and_is_not_logged(receiver, caplog):
     receiver.status = 500
     with pytest.raises(Undelivered):
-        await Target(receiver.url.replace("http://", "json://"), 1).send(Message("test", "a", "b", "c", "d"))
+        await NotifyTarget(receiver.url.replace("http://", "json://"), 1).send(
+            Notification("test", "a", "b", "c", "d")
+        )
 
     assert (receiver.refused, [each for each in caplog.records if each.name == "apprise"]) == (1, [])
 
@@ -246,12 +248,12 @@ async def test_a_url_that_fails_is_named_by_its_place_after_a_reload(idle_rig, r
     await receiver.until(lambda: receiver.refused > 3)
 
     assert sorted((await status(rig))["warnings"]) == [
-        f"--notify URL {number} (http://) takes no message" for number in (1, 2)
+        f"the proxy cannot send to --notify URL {number} (http://)" for number in (1, 2)
     ]
 
 
 @pytest.mark.parametrize("reader", ["status", "doctor"])
-async def test_a_finding_may_end_while_it_is_being_read(rig, brain, monkeypatch, reader):
+async def test_a_finding_may_end_while_it_is_being_read(rig, monkeypatch, reader):
     await rig.post()
     await rig.outbox.write(
         lambda edits: Records(edits).keep_verdict([1], "lost", "key_unknown", "it is gone")
@@ -269,4 +271,5 @@ async def test_a_finding_may_end_while_it_is_being_read(rig, brain, monkeypatch,
     if reader == "status":
         assert await findings(rig) == ["problem records_lost"]
     else:
-        assert "records_lost" in str(check_contents(path, parse_address(brain.url), (), Seen()).findings)
+        with read_only(path) as queries:
+            assert [each.cause for each in check_delivery(queries, path)] == ["records_lost"]

@@ -84,7 +84,7 @@ async def test_five_in_a_row_are_a_problem_that_a_later_success_does_not_end(rig
     await refused(1)
     await rig.post(headers=KEY_ONE)
     assert await findings(rig) == ["problem refused_in_a_row", "warning writes_refused"]
-    assert (await status(rig))["problems"][0]["what"].startswith("5 writes of credential")
+    assert (await status(rig))["problems"][0]["what"].startswith("5 writes from one caller")
     assert len(operator.json("outbox ack --all")["acknowledged"]) == 9
     assert await findings(rig) == []
 
@@ -168,7 +168,10 @@ async def test_many_credentials_are_ten_findings_and_one_for_the_rest(rig):
     await rig.outbox.write(refuse)
     problems = (await status(rig))["problems"]
 
-    assert (len(problems), problems[-1]["what"]) == (11, "5 entries more, in 5 findings like those")
+    assert (len(problems), problems[-1]["what"]) == (
+        11,
+        "5 more findings of this kind, with 5 entries in all",
+    )
     assert len(await follow(problems[-1], "list")) == 15
 
 

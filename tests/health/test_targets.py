@@ -9,10 +9,10 @@ import requests
 from aiohttp import web
 
 from proxy.health.findings import Finding, Notify
-from proxy.health.notify import Message, Target, Unavailable, _as_given, _proxy_for, request
+from proxy.health.notify import Notification, NotifyTarget, Unavailable, _as_given, _proxy_for, request
 from tests.health.helpers import findings, status, until_findings
 
-MESSAGE = Message("problem", "paused", "a summary", "a cause", "Run `this`.")
+MESSAGE = Notification("problem", "paused", "a summary", "a cause", "Run `this`.")
 SLACK = "https://hooks.slack.com/services/T0AAAAAAA/B0BBBBBBB/cccccccccccccccccccccccc"
 DISCORD = f"https://discord.com/api/webhooks/{'1' * 18}/{'t' * 68}"
 
@@ -43,7 +43,7 @@ def posted(monkeypatch):
     ],
 )
 async def test_a_pasted_chat_webhook_gets_its_services_json(posted, pasted, url, member):
-    await Target(pasted, 1).send(MESSAGE)
+    await NotifyTarget(pasted, 1).send(MESSAGE)
 
     [(to, document)] = posted
     assert (to, "a summary" in str(document[member])) == (url, True)
@@ -58,7 +58,7 @@ def test_without_apprise_a_chat_webhook_is_refused_at_the_start(operator, monkey
 
 
 async def test_a_message_fits_the_service_and_no_command_is_cut(posted):
-    await Target(DISCORD, 1).send(MESSAGE._replace(advice=f"Run `outbox discard{' 123' * 500}`."))
+    await NotifyTarget(DISCORD, 1).send(MESSAGE._replace(advice=f"Run `outbox discard{' 123' * 500}`."))
 
     [(_, document)] = posted
     assert document["content"].endswith("a summary.\nDo: Run `duckbrain-proxy status`.")
@@ -117,7 +117,7 @@ def report(rig, code):
 
 async def test_a_receiver_that_refuses_a_long_message_gets_a_brief_one(receiver):
     receiver.answer = lambda message: web.Response(status=413 if message["cause"] else 200)
-    await Target(receiver.url, 1).send(MESSAGE)
+    await NotifyTarget(receiver.url, 1).send(MESSAGE)
 
     assert [(each["summary"], each["cause"]) for each in receiver.messages[1:]] == [("a summary", "")]
 

@@ -34,7 +34,7 @@ async def test_a_full_outbox_refuses_and_then_drains(idle_rig, brain, operator):
 
     assert await outage_with_backlog(rig, brain, 6) == ["WRITE_UNCONFIRMED"] * 5 + ["OUTBOX_UNAVAILABLE"]
     assert (await rig.request("GET", "/_proxy/ready")).status == 503
-    assert "fill --max-size" in operator.run("status", exits=1).stdout  # the copy has given way
+    assert "fill the outbox" in operator.run("status", exits=1).stdout  # the copy has given way
     assert (await rig.post("/tick/0", TEXT)).json["code"] == "WRITE_UNCONFIRMED"  # a repeat needs no room
 
     await brain.start()
