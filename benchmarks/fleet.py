@@ -52,7 +52,7 @@ def measure_here(arguments: list[str]) -> None:
     import proxy.reconcile.discovery
 
     import proxy.cli.findings
-    import proxy.cli.session
+    import proxy.session
 
     start = time.process_time()
     proxy.cli.main(arguments, standalone_mode=False)

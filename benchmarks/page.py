@@ -19,7 +19,7 @@ import aiohttp
 from benchmarks.inspection import MEMORY_ID, SMALL, build
 from outbox.entry import State
 from outbox.retention import Bounds
-from proxy.cli.session import silence_logs
+from proxy.cli.output import silence_logs
 from proxy.duckbrain.address import parse_address
 from proxy.page.links import signer_of
 from proxy.reconcile.project import Project, Watch

@@ -110,7 +110,7 @@ def measure_here(what: str, folder: Path, url: str) -> None:
         assert rows == len(listing["items"])
     else:
         import proxy.cli.findings
-        import proxy.cli.session
+        import proxy.session
 
         start = time.process_time()
         paths = ["--events", str(folder / "events.jsonl"), "--outbox", str(folder / "outbox.db")]

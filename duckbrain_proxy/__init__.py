@@ -1,8 +1,9 @@
 """Write to DuckBrain through an outbox: success means that the memory was read back.
 
-    async with duckbrain_proxy.open_proxy(upstream=URL, outbox=PATH) as proxy:
-        record = await proxy.write(namespace="h3", key="/tick/1", content="...")
+    record = duckbrain_proxy.write(namespace="h3", key="/tick/1", content="...")
 
+The outbox, DuckBrain's address and the key are the ones that the commands use. `open_proxy` is for
+asynchronous programs, and can inspect and mend the outbox too.
 The names in `__all__`, and `proxy.testing`, are the Python API.
 """
 
@@ -14,7 +15,7 @@ from duckbrain_proxy._errors import (
     WriteRefused,
     WriteUnconfirmed,
 )
-from duckbrain_proxy._proxy import Proxy, open_proxy
+from duckbrain_proxy._proxy import Proxy, open_proxy, write
 from duckbrain_proxy._results import Check, Entry, Finding, Record, State, Status
 
 __all__ = [
@@ -32,4 +33,5 @@ __all__ = [
     "WriteRefused",
     "WriteUnconfirmed",
     "open_proxy",
+    "write",
 ]

@@ -23,7 +23,7 @@ class WriteRefused(Error):
 
 
 class WriteUnconfirmed(Error):
-    """The write is recorded, but has not been read back. While its entry is open, delivery goes on."""
+    """The write is recorded, but has not been read back. The message says what will deliver it."""
 
     entry: Entry
 

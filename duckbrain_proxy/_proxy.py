@@ -3,13 +3,17 @@
 import asyncio
 import json
 import os
+import shlex
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
-import click
+from proxy.cli.access import Access, outbox_secret
+from proxy.cli.session import reconcile_fleet
 
 from duckbrain_proxy._errors import (
     EntryUnchanged,
@@ -23,12 +27,10 @@ from outbox import entry as stored
 from outbox.database import Database
 from outbox.entry import Code, states_named
 from outbox.errors import OutboxError
+from outbox.locks import has_server, stopped_holder, ways_out
 from outbox.queries import Filter
 from outbox.reader import read_only
-from proxy.cli import values
-from proxy.cli.access import Access, key_credential, operator_credential, outbox_secret
-from proxy.cli.projects import project_from
-from proxy.cli.session import reconcile_fleet
+from proxy import inputs
 from proxy.duckbrain.binding import WrongUpstream
 from proxy.duckbrain.rpc import as_body
 from proxy.duckbrain.write import JSON_TYPE, MAX_NESTING, write_target
@@ -39,6 +41,8 @@ from proxy.health.report import describe, read_status
 from proxy.logs import as_library
 from proxy.reconcile.project import Filling
 from proxy.reconcile.report import make_report
+from proxy.session import reconcile_fleet
+from proxy.settings import Access, Config, load, outbox_secret
 from proxy.tasks import monotonic
 from proxy.text import printable
 
@@ -48,44 +52,96 @@ AnyPath = str | os.PathLike[str]
 @asynccontextmanager
 async def open_proxy(
     *,
-    outbox: AnyPath,
+    outbox: AnyPath | None = None,
     upstream: str | None = None,
     api_key: str | None = None,
     upstream_host: str | None = None,
 ) -> AsyncIterator["Proxy"]:
     """Open the outbox, or make it. Until the block ends, deliver its entries whenever no `serve` does.
 
-    `upstream` is DuckBrain's URL, and by default the one that the outbox remembers. `api_key` is by
-    default DUCKBRAIN_API_KEY. Raises `OutboxUnavailable`.
+    What is not given is as the commands have it: from the variables, the config file or the outbox.
+    `upstream` is DuckBrain's URL. Raises `OutboxUnavailable`.
     """
-    path = _path("outbox", outbox)
-    address = _optional(values.ADDRESS, "upstream", upstream)
-    host = _optional(values.HOST, "upstream_host", upstream_host)
+    given = {
+        "outbox": None if outbox is None else _path("outbox", outbox),
+        "upstream": _optional(inputs.ADDRESS, "upstream", upstream),
+        "upstream_host": _optional(inputs.HOST, "upstream_host", upstream_host),
+    }
+    config = load({name: value for name, value in given.items() if value})
+    path, host = config["outbox"].absolute(), config["upstream_host"]
+    credential = config.credential() if api_key is None else _credential(api_key)
+    served = await asyncio.to_thread(config.served)
+    address = config.upstream(served)
+    # Left to the outbox, the address also follows a `serve` that is moved to another DuckBrain.
+    fixed = None if upstream is None and address == served.upstream else address
     stack = AsyncExitStack()
     try:
         with _translated():
-            credential = operator_credential(None) if api_key is None else _credential(api_key)
-            engine = await stack.enter_async_context(
-                open_engine(path, address, upstream_host=host, secret=outbox_secret())
-            )
-            if engine.client is None:
-                raise ValueError(f"give upstream, since the outbox {path} does not know where DuckBrain is")
-        yield Proxy(engine=engine, path=path, credential=credential, upstream_host=host)
+            opening = open_engine(path, fixed, upstream_host=host, secret=outbox_secret())
+            engine = await stack.enter_async_context(opening)
+        yield Proxy(engine=engine, path=path, config=config, credential=credential)
     finally:
         with _translated():
             await stack.aclose()
 
 
+def write(
+    *,
+    namespace: str,
+    key: str,
+    content: str,
+    domain: str = "event",
+    attributes: Mapping[str, Any] | None = None,
+    idempotency_key: str | None = None,
+    if_absent: bool = False,
+    wait: float | None = None,
+    outbox: AnyPath | None = None,
+    upstream: str | None = None,
+    api_key: str | None = None,
+    upstream_host: str | None = None,
+) -> Record:
+    """Write a memory, and block until it has been read back. It raises what `Proxy.write` does.
+
+    The last four arguments are those of `open_proxy`. Any thread may call it, also one that runs an event
+    loop. Nothing is left open or running afterwards.
+    """
+    has_left: Future[None] = Future()
+
+    async def run() -> Record:
+        async with open_proxy(
+            outbox=outbox, upstream=upstream, api_key=api_key, upstream_host=upstream_host
+        ) as proxy:
+            writing = asyncio.create_task(
+                proxy.write(
+                    namespace=namespace,
+                    key=key,
+                    content=content,
+                    domain=domain,
+                    attributes=attributes,
+                    idempotency_key=idempotency_key,
+                    if_absent=if_absent,
+                    wait=wait,
+                )
+            )
+            asyncio.wrap_future(has_left).add_done_callback(lambda _: writing.cancel())
+            return await writing
+
+    # On a thread of its own, as this one may have a running loop already.
+    with ThreadPoolExecutor(1, "duckbrain_proxy") as thread:
+        try:
+            return thread.submit(asyncio.run, run()).result()
+        finally:
+            has_left.cancel()  # or Ctrl-C would have to wait for the deadline
+
+
 class Proxy:
     """Made by `open_proxy`. Its methods can run side by side, and each can raise `OutboxUnavailable`."""
 
-    def __init__(
-        self, *, engine: Engine, path: Path, credential: stored.Headers, upstream_host: str | None
-    ) -> None:
+    def __init__(self, *, engine: Engine, path: Path, config: Config, credential: stored.Headers) -> None:
         self._engine = engine
         self._path = path
+        self._config = config
         self._credential = credential
-        self._upstream_host = upstream_host
 
     async def write(
         self,
@@ -101,10 +157,10 @@ class Proxy:
     ) -> Record:
         """Record a memory, have it sent, and read it back. Raises `WriteRefused` or `WriteUnconfirmed`.
 
-        `wait` is in seconds, and by default the proxy's deadline. Once recorded, the write is delivered
-        even if this call is cancelled.
+        `wait` is in seconds, and by default the proxy's deadline. Once recorded, the write stays in the
+        outbox until it is delivered, even if this call is cancelled.
         """
-        target = write_target(_text(values.NAMESPACE, "namespace", namespace))
+        target = write_target(_text(inputs.NAMESPACE, "namespace", namespace))
         members: dict[str, object] = {"key": key, "domain": domain, "content": content}
         if attributes is not None:
             members["attributes"] = dict(_of_type(Mapping, "attributes", attributes))
@@ -116,7 +172,7 @@ class Proxy:
             raise ValueError("wait: give a number of seconds, more than zero and less than 300 years")
         options = WriteOptions(
             credential=self._credential,
-            idempotency_key=_optional(values.TOKEN, "idempotency_key", idempotency_key),
+            idempotency_key=_optional(inputs.TOKEN, "idempotency_key", idempotency_key),
             if_absent=_of_type(bool, "if_absent", if_absent),
             is_patient=wait is not None,
         )
@@ -127,7 +183,7 @@ class Proxy:
                     wait and monotonic() + float(wait),
                 )
                 async with self._engine.submit(request, options, deadline) as outcome:
-                    return _record(outcome)
+                    return await self._record(outcome)
             except Refused as refusal:
                 if refusal.entry is None:
                     message = f"the proxy refused the write, and has not kept it: {printable(str(refusal))}"
@@ -135,12 +191,54 @@ class Proxy:
                 entry = _entry(refusal.entry)
                 raise WriteRefused(_standing(entry), entry=entry, status=refusal.status) from None
 
+    async def _record(self, outcome: Outcome) -> Record:
+        written, entry = outcome.entry, _entry(outcome.entry)
+        if entry.state == "confirmed" and written.memory_id:
+            return Record(id=written.memory_id, namespace=written.namespace, key=written.key, entry=entry)
+        if entry.state == "rejected":
+            unanswered = 412 if entry.cause_code == Code.KEY_TAKEN else None
+            status = outcome.answer.status if outcome.answer else unanswered
+            raise WriteRefused(_standing(entry), entry=entry, status=status)
+        outlook = await asyncio.to_thread(self._what_delivers, entry)
+        raise WriteUnconfirmed(printable(f"{_standing(entry)}. {outlook}"), entry=entry)
+
+    def _what_delivers(self, entry: Entry) -> str:
+        """A script usually ends after this error, so only a `serve` that is at work counts."""
+        is_running, is_paused, stopped = False, False, None
+        with suppress(OutboxError), read_only(self._path) as queries:
+            is_paused, stopped = queries.is_paused(), stopped_holder(self._path)
+            is_running = has_server(self._path)
+        if entry.state == "discarded":
+            return "It will not be delivered."
+        if entry.cause_code == Code.OUTBOX_FAILED:
+            return f"Its delivery needs the outbox; {self._command('status')} says what is wrong with that."
+        if stopped:
+            return f"Nothing is delivered while process {stopped} is stopped; {ways_out(stopped)}."
+        steps = [self._command("outbox", "retry", str(entry.id))] * (entry.state == "parked")
+        steps += [self._command("outbox", "resume")] * is_paused
+        steps += [self._command("serve")] * (not is_running)
+        if not steps:
+            return "`serve` is running, so its delivery goes on."
+        meanwhile = (
+            "" if is_running else "No `serve` is running, so nothing sends it once this program ends. "
+        )
+        return f"{meanwhile}It waits in the outbox until you run {' and '.join(steps)}."
+
+    def _command(self, *words: str) -> str:
+        flags, client = self._config.flags_to_repeat("outbox"), self._engine.client
+        if words == ("serve",) and client and client.address != replace(self._config, flags={})["upstream"]:
+            flags += ["--upstream", str(client.address)]
+        return f"`{shlex.join(['duckbrain-proxy', *words, *flags])}`"
+
     async def status(self) -> Status:
         """Whether all is well, as `duckbrain-proxy status` judges it."""
 
         def read() -> Mapping[str, Any]:
             with read_only(self._path) as queries:
-                return _plain(read_status(queries, self._path)[1])
+                config = self._config.path
+                return _plain(
+                    read_status(queries, self._path, config)[1] | {"config": config and str(config)}
+                )
 
         with _translated():
             report = await asyncio.to_thread(read)
@@ -159,10 +257,10 @@ class Proxy:
         """The entries that match, oldest first. With `limit`, only the newest so many."""
         wanted = Filter(
             states_named([state] if isinstance(state, str) else state),
-            _optional(values.TEXT, "namespace", namespace),
-            _optional(values.TEXT, "key_prefix", key_prefix),
+            _optional(inputs.TEXT, "namespace", namespace),
+            _optional(inputs.TEXT, "key_prefix", key_prefix),
         )
-        most = None if limit is None else _parsed(values.COUNT, "limit", limit)
+        most = None if limit is None else _parsed(inputs.COUNT, "limit", limit)
 
         def read() -> list[Entry]:
             with read_only(self._path) as queries:
@@ -195,13 +293,13 @@ class Proxy:
 
     async def discard(self, *, entry_id: int, reason: str) -> Entry:
         """Give up an open or parked entry. Its body is kept. Raises `NoSuchEntry` or `EntryUnchanged`."""
-        action = actions.discard(_text(values.TEXT, "reason", reason))
+        action = actions.discard(_text(inputs.TEXT, "reason", reason))
         return await self._apply(entry_id, lambda *_: action)
 
     async def _apply(
         self, entry_id: int, action_for: Callable[[Database, stored.Entry], actions.Action]
     ) -> Entry:
-        entry_id = _parsed(values.ENTRY_ID, "entry_id", entry_id)
+        entry_id = _parsed(inputs.ENTRY_ID, "entry_id", entry_id)
 
         def apply() -> Entry:
             with actions.editing(self._path, secret=outbox_secret()) as database:
@@ -244,23 +342,26 @@ class Proxy:
         ignored = [ignore_prefix] if isinstance(ignore_prefix, str) else ignore_prefix
         settings = {
             "events": _path("events", events),
-            "store": None if store is None else _path("store", store),
-            "key_template": _optional(values.TEMPLATE, "key_template", key_template),
-            "accept": tuple(_text(values.ACCEPTED, "accept", each) for each in templates),
-            "ignore_prefix": tuple(_text(values.PREFIX, "ignore_prefix", each) for each in ignored),
+            "store": self._config["store"] if store is None else _path("store", store),
+            "key_template": _optional(inputs.TEMPLATE, "key_template", key_template),
+            "accept": tuple(_text(inputs.ACCEPTED, "accept", each) for each in templates),
+            "ignore_prefix": tuple(_text(inputs.PREFIX, "ignore_prefix", each) for each in ignored),
             "match": "key" if key_prefix is None else "time",
-            "key_prefix": _optional(values.PREFIX, "key_prefix", key_prefix),
-            "timezone": _optional(values.ZONE, "timezone", timezone),
-            "from_tick": _parsed(values.COUNT, "from_tick", from_tick),
-            "ticks": _optional(values.TICKS, "ticks", ticks),
+            "key_prefix": _optional(inputs.PREFIX, "key_prefix", key_prefix),
+            "timezone": _optional(inputs.ZONE, "timezone", timezone),
+            "from_tick": _parsed(inputs.COUNT, "from_tick", from_tick),
+            "ticks": _optional(inputs.TICKS, "ticks", ticks),
         }
         with _translated():
-            project = project_from(_text(values.NAMESPACE, "namespace", namespace), settings)
+            project = Config(settings).project(_text(inputs.NAMESPACE, "namespace", namespace))
             await self._engine.refresh()
             served, client = await self._engine.outbox.read(served_with), self._engine.client
             assert client
             access = Access(
-                client.address, self._path, served.policy, self._upstream_host or served.upstream_host
+                client.address,
+                self._path,
+                served.policy,
+                self._config["upstream_host"] or served.upstream_host,
             )
             filling = Filling(max_body=served.policy.max_body)
             [run] = await reconcile_fleet([(project, self._credential)], access, filling, apply=False)
@@ -277,15 +378,13 @@ def _translated() -> Iterator[None]:
         raise OutboxUnavailable(str(error).rpartition("; ")[0]) from None  # its advice is for a command
     except OutboxError as error:
         raise OutboxUnavailable(str(error)) from error
-    except click.UsageError as error:
-        raise ValueError(error.message) from None
 
 
-def _parsed(kind: "click.ParamType[Any]", name: str, value: object) -> Any:
+def _parsed(kind: inputs.Kind, name: str, value: object) -> Any:
     try:
-        return kind.convert(value, None, None)
-    except click.BadParameter as error:
-        raise ValueError(f"{name}: {error.message}") from None
+        return kind.parse(str(value))
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
 
 
 def _of_type(kind: type, name: str, value: T) -> T:
@@ -295,21 +394,21 @@ def _of_type(kind: type, name: str, value: T) -> T:
     return value
 
 
-def _text(kind: "click.ParamType[Any]", name: str, value: object) -> Any:
+def _text(kind: inputs.Kind, name: str, value: object) -> Any:
     return _parsed(kind, name, _of_type(str, name, value))
 
 
-def _optional(kind: "click.ParamType[Any]", name: str, value: object) -> Any:
+def _optional(kind: inputs.Kind, name: str, value: object) -> Any:
     return None if value is None else _text(kind, name, value)
 
 
-def _credential(api_key: object) -> stored.Headers:
-    return key_credential(_text(click.STRING, "api_key", api_key), "api_key")
+def _credential(api_key: str) -> stored.Headers:
+    return inputs.credential(_of_type(str, "api_key", api_key), "api_key")
 
 
 def _path(name: str, value: AnyPath) -> Path:
     """Absolute, since the program may change its folder, and `-` must not read its standard input."""
-    return Path(_text(values.PATH, name, os.fspath(value))).absolute()
+    return Path(_text(inputs.PATH, name, os.fspath(value))).absolute()
 
 
 def _plain(report: Mapping[str, object]) -> Mapping[str, Any]:
@@ -327,16 +426,5 @@ def _entry(entry: stored.Entry) -> Entry:
 
 
 def _standing(entry: Entry) -> str:
-    how = "recorded but not confirmed, and its delivery goes on" if entry.is_open else entry.state
+    how = "recorded but not confirmed" if entry.is_open else entry.state
     return printable(f"entry {entry.id} is {how}: {entry.cause}")
-
-
-def _record(outcome: Outcome) -> Record:
-    written, entry = outcome.entry, _entry(outcome.entry)
-    if entry.state == "confirmed" and written.memory_id:
-        return Record(id=written.memory_id, namespace=written.namespace, key=written.key, entry=entry)
-    if entry.state == "rejected":
-        unanswered = 412 if entry.cause_code == Code.KEY_TAKEN else None
-        status = outcome.answer.status if outcome.answer else unanswered
-        raise WriteRefused(_standing(entry), entry=entry, status=status)
-    raise WriteUnconfirmed(_standing(entry), entry=entry)

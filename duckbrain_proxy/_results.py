@@ -30,7 +30,7 @@ class Entry:
 
     @property
     def is_open(self) -> bool:
-        """Whether its delivery goes on by itself."""
+        """Whether a running `serve` or an open `Proxy` would deliver it unasked."""
         return self.state in OPEN
 
 

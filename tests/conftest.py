@@ -14,7 +14,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-_SETTINGS = ("DUCKBRAIN_PROXY_", "DUCKBRAIN_API", "DUCKBRAIN_STORE", "H3_EVENTS")
+_SETTINGS = ("DUCKBRAIN_PROXY_", "DUCKBRAIN_API", "DUCKBRAIN_NAMESPACE", "DUCKBRAIN_STORE", "H3_EVENTS")
 _ON_THE_VIRTUAL_CLOCK = ("delivery", "mcp", "operating", "reconcile", "recovery")
 
 gc.set_threshold(50_000)
@@ -33,6 +33,14 @@ def _one_authority():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _no_real_config(tmp_path_factory):
+    """For the fixtures that outlast a test, and so start before `isolated` does."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("xdg-config")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch, tmp_path):
     """Keep the developer's own settings, outbox and DuckBrain out of every test."""
@@ -40,6 +48,7 @@ def isolated(monkeypatch, tmp_path):
         monkeypatch.delenv(name)
     monkeypatch.setattr("proxy.duckbrain.damage.PROCESSES", tmp_path / "no processes")
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "xdg-config"))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "xdg-state"))
 
 

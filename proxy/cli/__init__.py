@@ -19,11 +19,11 @@ import click
 from proxy.cli.actions import ack, backup, discard, pause, prune, resume, retry
 from proxy.cli.demo import demo
 from proxy.cli.entries import export, list_entries, show
-from proxy.cli.mcp import mcp
+from proxy.cli.init import init
 from proxy.cli.output import CannotTell
-from proxy.cli.reconcile import check, init, reconcile, record
+from proxy.cli.reconcile import check, reconcile, record
 from proxy.cli.recover import recover, verify
-from proxy.cli.serve import serve
+from proxy.cli.serve import mcp, serve
 from proxy.cli.status import doctor, page, status
 from proxy.streams import make_standard_streams_wait
 from proxy.text import printable
@@ -82,6 +82,8 @@ class _Commands(click.Group):
 @click.version_option(package_name="duckbrain-proxy", message="duckbrain-proxy %(version)s")
 def main() -> None:
     """A write-ahead proxy for DuckBrain: a 201 means that the memory was read back.
+
+    To begin, run `init --save` and then `serve`.
 
     Exit status: 0 fine, 1 something is wrong, 2 bad usage, 3 could not tell.
     """

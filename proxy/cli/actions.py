@@ -1,10 +1,14 @@
-"""`outbox retry`, `outbox discard` and `outbox ack`."""
+"""The `outbox` commands that change it, with or without a running proxy.
+
+`retry`, `discard` and `ack` are for chosen entries, and the others are for the outbox as a whole.
+The page and the Python API call the same functions of the engine, so this module only chooses and prints.
+"""
 
 import time
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,11 +17,12 @@ from outbox.errors import OutboxError
 from outbox.locks import beside, has_driver
 from outbox.queries import Filter
 from outbox.reader import NoOutbox
-from proxy.cli import values
-from proxy.cli.access import operator_credential, outbox_secret, with_guard
-from proxy.cli.config import all_of, setting, with_outbox
+from proxy import inputs
 from proxy.cli.entries import with_filter
-from proxy.cli.output import CannotTell, Failure, as_json_text, describe, editing, json_option, table
+from proxy.cli.options import ValueType, command, json_option, option, setting
+from proxy.cli.output import CannotTell, Failure, as_json_text, editing, table
+from proxy.health.report import describe
+from proxy.settings import Config, outbox_secret, read_key
 from proxy.text import count_of, printable
 
 if TYPE_CHECKING:
@@ -26,37 +31,35 @@ if TYPE_CHECKING:
 _ROWS_SHOWN = 20
 _BODIES_KEPT = "`duckbrain-proxy outbox show ID` still has each body."
 
-_choosing = all_of(
-    [
-        click.argument("ids", metavar="[ID]...", nargs=-1, type=values.ENTRY_ID),
-        click.option("--all", "everything", is_flag=True, help="Every entry that it can apply to."),
-        with_outbox,
-        json_option,
-    ]
-)
+
+def _choosing(function: Callable[..., None]) -> Callable[..., None]:
+    """Adds the ways to choose entries, and hands the command `ids` and `wanted`. Either may be None."""
+
+    @click.argument("ids", metavar="[ID]...", nargs=-1, type=ValueType(inputs.ENTRY_ID))
+    @option("--all", "everything", help="Every entry that it can apply to.")
+    @json_option
+    @with_filter
+    @wraps(function)
+    def chosen(*, ids: Sequence[int], wanted: Filter, everything: bool, **others: Any) -> None:
+        # An empty prefix, as from an unset shell variable, would match everything.
+        given = wanted._replace(key_prefix=wanted.key_prefix or None)
+        is_filtered = given != Filter()
+        # Beside ids, states leave any entry that has moved on.
+        if ids and (given._replace(states=()) != Filter() or everything):
+            raise click.UsageError("give entry ids or filters, not both; only --state can go with ids")
+        if not (ids or is_filtered or everything):
+            raise click.UsageError("say which entries: their ids, a filter such as --state parked, or --all")
+        function(ids=ids or None, wanted=wanted if is_filtered or everything else None, **others)
+
+    return chosen
 
 
-@click.command()
-@click.option(
-    "--force", is_flag=True, help="Send without proof of absence, or over a later write to the key."
-)
+@command("max_body", "no_guard")
+@option("--force", help="Send without proof of absence, or over a later write to the key.")
 # Not a setting: a key that is there for other commands must not replace callers' credentials.
-@click.option("--api-key-file", type=values.PATH, help="Give the entries this key in place of their own.")
-@with_guard
+@option("--api-key-file", kind=inputs.PATH, help="Give the entries this key in place of their own.")
 @_choosing
-@with_filter
-def retry(
-    *,
-    ids: tuple[int, ...],
-    wanted: Filter,
-    everything: bool,
-    force: bool,
-    api_key_file: Path | None,
-    max_body: int,
-    no_guard: bool,
-    outbox: Path,
-    as_json: bool,
-) -> None:
+def retry(config: Config, force: bool, api_key_file: Path | None, as_json: bool, **chosen: Any) -> None:
     """Put entries back on their way.
 
     A parked entry resumes where it was, so one that may be in DuckBrain is looked for before any resend.
@@ -66,13 +69,16 @@ def retry(
     """
     from proxy.engine import actions
 
-    matching = _checked_filter(ids, wanted, everything)
-    credential = operator_credential(api_key_file) if api_key_file else ()
+    outbox, credential = config["outbox"], read_key(api_key_file) if api_key_file else ()
     with editing(outbox, secret=outbox_secret()) as database:
         action = actions.retry(
-            database, force=force, credential=credential, max_body=max_body, guard=not no_guard
+            database,
+            force=force,
+            credential=credential,
+            max_body=config["max_body"],
+            guard=not config["no_guard"],
         )
-        done = actions.apply(database, action, ids=ids or None, wanted=matching)
+        done = actions.apply(database, action, **chosen)
         if database.edits.is_paused():
             next_up = "Delivery is paused; `duckbrain-proxy outbox resume` lets them go."
         elif has_driver(outbox):
@@ -82,13 +88,10 @@ def retry(
     _report(done, action.past, next_up, as_json=as_json)
 
 
-@click.command()
-@click.option("--reason", type=values.TEXT, required=True, help="Why; kept in each entry's history.")
+@command()
+@option("--reason", kind=inputs.TEXT, required=True, help="Why; kept in each entry's history.")
 @_choosing
-@with_filter
-def discard(
-    *, ids: tuple[int, ...], wanted: Filter, everything: bool, reason: str, outbox: Path, as_json: bool
-) -> None:
+def discard(config: Config, reason: str, as_json: bool, **chosen: Any) -> None:
     """Give up open or parked entries.
 
     Their bodies are kept until they are pruned, and nothing is removed from DuckBrain. Exits 1 if an
@@ -96,20 +99,18 @@ def discard(
     """
     from proxy.engine import actions
 
-    matching = _checked_filter(ids, wanted, everything)
     try:
         action = actions.discard(reason)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--reason") from None
-    with editing(outbox) as database:
-        done = actions.apply(database, action, ids=ids or None, wanted=matching)
+    with editing(config["outbox"]) as database:
+        done = actions.apply(database, action, **chosen)
     _report(done, action.past, _BODIES_KEPT, as_json=as_json)
 
 
-@click.command()
+@command()
 @_choosing
-@with_filter
-def ack(*, ids: tuple[int, ...], wanted: Filter, everything: bool, outbox: Path, as_json: bool) -> None:
+def ack(config: Config, as_json: bool, **chosen: Any) -> None:
     """Accept that writes were refused or lost, so that `status` stops naming them.
 
     Nothing is sent, and the bodies are kept until they are pruned. Filters take refused entries, and lost
@@ -117,23 +118,10 @@ def ack(*, ids: tuple[int, ...], wanted: Filter, everything: bool, outbox: Path,
     """
     from proxy.engine import actions
 
-    matching = _checked_filter(ids, wanted, everything)
     action = actions.acknowledge()
-    with editing(outbox) as database:
-        done = actions.apply(database, action, ids=ids or None, wanted=matching)
+    with editing(config["outbox"]) as database:
+        done = actions.apply(database, action, **chosen)
     _report(done, action.past, _BODIES_KEPT, as_json=as_json)
-
-
-def _checked_filter(ids: Sequence[int], wanted: Filter, everything: bool) -> Filter | None:
-    """None if the ids alone say which entries. Beside ids, states leave any entry that has moved on."""
-    # An empty prefix, as from an unset shell variable, would match everything.
-    given = wanted._replace(key_prefix=wanted.key_prefix or None)
-    is_filtered = given != Filter()
-    if ids and (given._replace(states=()) != Filter() or everything):
-        raise click.UsageError("give entry ids or filters, not both; only --state can go with ids")
-    if not (ids or is_filtered or everything):
-        raise click.UsageError("say which entries: their ids, a filter such as --state parked, or --all")
-    return wanted if is_filtered or everything else None
 
 
 def _report(done: "Done", verb: str, next_up: str, *, as_json: bool) -> None:
@@ -160,9 +148,6 @@ def _and_more(count: int) -> str:
     return f"\n  and {count - _ROWS_SHOWN} more; --json lists them all" if count > _ROWS_SHOWN else ""
 
 
-# `outbox pause`, `resume`, `prune` and `backup`: the commands for the outbox as a whole.
-
-
 def _set_paused(outbox: Path, paused: bool, *, as_json: bool) -> None:
     from proxy.engine.actions import set_paused
 
@@ -172,46 +157,44 @@ def _set_paused(outbox: Path, paused: bool, *, as_json: bool) -> None:
     click.echo(as_json_text(result._asdict()) if as_json else result.sentence + meanwhile * paused)
 
 
-@click.command()
-@with_outbox
+@command()
 @json_option
-def pause(*, outbox: Path, as_json: bool) -> None:
+def pause(config: Config, as_json: bool) -> None:
     """Stop delivering, also across restarts.
 
     Writes are still recorded, and callers get 503 at once. POSTs already in flight are not recalled.
     """
-    _set_paused(outbox, True, as_json=as_json)
+    _set_paused(config["outbox"], True, as_json=as_json)
 
 
-@click.command()
-@with_outbox
+@command()
 @json_option
-def resume(*, outbox: Path, as_json: bool) -> None:
+def resume(config: Config, as_json: bool) -> None:
     """Deliver again after a pause."""
-    _set_paused(outbox, False, as_json=as_json)
+    _set_paused(config["outbox"], False, as_json=as_json)
 
 
-@click.command()
-@setting(
-    "--retention",
-    type=values.DURATION,
-    help="Keep finished entries and their records this long.  [default: as serve had it]",
+@command(
+    setting(
+        "retention", help="Keep finished entries and their records this long. By default, as `serve` did."
+    ),
+    setting("max_size", help="Prune down to this size. By default, as `serve` did.", default=None),
 )
-@setting("--max-size", type=values.SIZE, help="Prune down to this size.  [default: as serve had it]")
-@with_outbox
 @json_option
-def prune(*, retention: float | None, max_size: int | None, outbox: Path, as_json: bool) -> None:
+def prune(config: Config, as_json: bool) -> None:
     """Remove finished entries that are past the bounds, now.
 
     Open and parked entries are never removed.
     """
-    from outbox.retention import prune_some
     from proxy.duckbrain.lines import line_of
 
-    with editing(outbox) as database:
+    retention, max_size = config.given("retention"), config.given("max_size")
+    with editing(config["outbox"]) as database:
         served, before = bounds.remembered(database.edits), sum(database.edits.counts().values())
         wanted = bounds.Bounds(retention or served.retention, max_size or served.max_size)
-        while database.commit_one(partial(prune_some, bounds=wanted, now=time.time(), line_of=line_of)):
+        while database.commit_one(
+            partial(bounds.prune_some, bounds=wanted, now=time.time(), line_of=line_of)
+        ):
             database.give_way()
         database.shrink()
         kept, size = sum(database.edits.counts().values()), database.edits.bytes_in_use()
@@ -222,14 +205,14 @@ def prune(*, retention: float | None, max_size: int | None, outbox: Path, as_jso
         click.echo(f"Pruned {count_of(pruned)}, and kept {kept} in {size / 2**20:.1f} MiB.")
 
 
-@click.command()
-@click.argument("file", type=values.PATH)
-@with_outbox
+@command()
+@click.argument("file", type=ValueType(inputs.PATH))
 @json_option
-def backup(*, file: Path, outbox: Path, as_json: bool) -> None:
+def backup(config: Config, file: Path, as_json: bool) -> None:
     """Copy the outbox to the new file FILE, consistently, while it may be in use."""
     from outbox.backup import back_up
 
+    outbox = config["outbox"]
     try:
         counts = back_up(outbox, file)
     except OutboxError as error:

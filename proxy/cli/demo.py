@@ -1,9 +1,10 @@
-"""`demo`."""
+"""`demo`: plays the scenes of `scenes.py`, and prints how each one ended."""
 
 import click
 
 from outbox.errors import OutboxError
-from proxy.cli.output import Failure, as_json_text, json_option, table
+from proxy.cli.options import json_option
+from proxy.cli.output import Failure, as_json_text, silence_logs, table
 
 
 @click.command()
@@ -16,7 +17,6 @@ def demo(*, as_json: bool) -> None:
     import asyncio
 
     from proxy.cli.scenes import Result, play
-    from proxy.cli.session import silence_logs
     from proxy.server.run import CannotServe
 
     def tell(result: Result) -> None:

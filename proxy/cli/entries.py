@@ -1,11 +1,10 @@
-"""`outbox list`, `show` and `export`."""
+"""`outbox list`, `show` and `export`, which only read, and the filters that `actions.py` shares with them."""
 
 import base64
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial, wraps
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import click
@@ -14,90 +13,61 @@ from outbox.clock import Clock
 from outbox.entry import Entry, Event, Request, State, states_named
 from outbox.queries import Filter
 from outbox.records import Records
-from proxy.cli import values
-from proxy.cli.config import all_of, with_outbox
-from proxy.cli.output import Failure, as_json_text, describe, inspecting, json_option, table
+from proxy import inputs
+from proxy.cli.options import ValueType, command, json_option, option
+from proxy.cli.output import Failure, as_json_text, inspecting, table
+from proxy.health.report import describe
+from proxy.settings import Config
 from proxy.text import body_text, duration, printable, timestamp
-
-# The filters that `outbox list`, `export`, `retry`, `discard` and `ack` share.
-
-namespace_option = click.option("-n", "--namespace", type=values.TEXT, help="Only this namespace.")
-
-_options = all_of(
-    [
-        click.option(
-            "--state",
-            "states",
-            type=click.Choice(["open", *map(str, State)], case_sensitive=False),
-            multiple=True,
-            help="Only this state; open is pending, unknown and posted. Repeatable.",
-        ),
-        namespace_option,
-        click.option("--prefix", "--key-prefix", type=values.TEXT, help="Only keys that start with this."),
-        click.option(
-            "--older-than", type=values.DURATION, help="Only entries recorded longer ago than this."
-        ),
-        click.option(
-            "--since", "--newer-than", type=values.DURATION, help="Only entries recorded within this time."
-        ),
-        click.option(
-            "--named-by",
-            "finding",
-            type=values.FINDING,
-            help="Only the entries of this finding, by its id in `status --json`.",
-        ),
-    ]
-)
-
-
-def with_filter(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the filters, and hands them to the command as `wanted`."""
-
-    @wraps(command)
-    def filtered(
-        *,
-        states: tuple[str, ...],
-        namespace: str | None,
-        prefix: str | None,
-        older_than: float | None,
-        since: float | None,
-        finding: tuple[str, ...] | None,
-        **others: Any,
-    ) -> None:
-        now = time.time()
-        wanted = Filter(
-            states_named(states),
-            namespace,
-            prefix,
-            created_before=now - older_than if older_than else None,
-            created_after=now - since if since else None,
-            finding=finding,
-        )
-        command(wanted=wanted, **others)
-
-    return _options(filtered)
-
-
-# `outbox list`, `show` and `export`.
 
 _TABLE_ROWS = 50
 _OTHERS_NAMED = 10
 
+_namespace_option = option("-n", "--namespace", kind=inputs.TEXT, help="Only this namespace.")
 
-@click.command("list")
-@click.option(
-    "--limit", type=values.COUNT, help=f"Only the newest so many.  [default: {_TABLE_ROWS}; all in JSON]"
-)
-@click.option("--all", "everything", is_flag=True, help="Every entry that matches.")
-@with_outbox
+
+def with_filter(function: Callable[..., None]) -> Callable[..., None]:
+    """Adds the filters, and hands them to the command as `wanted`."""
+
+    @option(
+        "--state",
+        "states",
+        type=click.Choice(["open", *map(str, State)], case_sensitive=False),
+        multiple=True,
+        help="Only this state; open is pending, unknown and posted. Repeatable.",
+    )
+    @_namespace_option
+    @option("--prefix", "--key-prefix", kind=inputs.TEXT, help="Only keys that start with this.")
+    @option("--older-than", kind=inputs.DURATION, help="Only entries recorded longer ago than this.")
+    @option("--since", "--newer-than", kind=inputs.DURATION, help="Only entries recorded within this time.")
+    @option("--named-by", kind=inputs.FINDING, help="Only a finding's entries, by its id in `status --json`.")
+    @wraps(function)
+    def filtered(*, older_than: float | None, since: float | None, **others: Any) -> None:
+        now = time.time()
+        wanted = Filter(
+            states_named(others.pop("states")),
+            others.pop("namespace"),
+            others.pop("prefix"),
+            created_before=now - older_than if older_than else None,
+            created_after=now - since if since else None,
+            finding=others.pop("named_by"),
+        )
+        function(wanted=wanted, **others)
+
+    return filtered
+
+
+@command(name="list")
+@option("--limit", kind=inputs.COUNT, help=f"Only the newest so many.  [default: {_TABLE_ROWS}; all in JSON]")
+@option("--all", "everything", help="Every entry that matches.")
 @json_option
 @with_filter
-def list_entries(*, wanted: Filter, limit: int | None, everything: bool, outbox: Path, as_json: bool) -> None:
+def list_entries(config: Config, wanted: Filter, limit: int | None, everything: bool, as_json: bool) -> None:
     """List entries, oldest first."""
     if limit and everything:
         raise click.UsageError("give --limit or --all, not both")
     limit = limit or (None if everything or as_json else _TABLE_ROWS)
-    with inspecting(outbox) as queries:
+    with inspecting(config["outbox"]) as queries:
         ids = queries.newest_ids(wanted, limit + 1) if limit else []
         entries = queries.among(ids[-limit:], wanted) if limit else queries.matching(wanted)
         show = _print_array if as_json else partial(_print_table, clock=queries.clock())
@@ -142,17 +112,16 @@ def _print_table(entries: Iterable[tuple[Entry, str | None]], clock: Clock) -> N
         click.echo("No entry matches.")
 
 
-@click.command()
-@click.argument("name", metavar="ID|MEMORY_ID|KEY", type=values.TEXT)
-@namespace_option
-@with_outbox
+@command()
+@click.argument("name", metavar="ID|MEMORY_ID|KEY", type=ValueType(inputs.TEXT))
+@_namespace_option
 @json_option
-def show(*, name: str, namespace: str | None, outbox: Path, as_json: bool) -> None:
+def show(config: Config, name: str, namespace: str | None, as_json: bool) -> None:
     """Show an entry with its body and history.
 
     For a key, that is its latest entry. Exits 1 if there is none.
     """
-    with inspecting(outbox) as queries, queries.snapshot():
+    with inspecting(config["outbox"]) as queries, queries.snapshot():
         found = queries.named(name, namespace=namespace, limit=_OTHERS_NAMED + 2)
         if not found:
             where = "" if namespace is None else f" in the namespace {namespace!r}"
@@ -183,13 +152,12 @@ def show(*, name: str, namespace: str | None, outbox: Path, as_json: bool) -> No
         click.echo(f"\nEarlier entries: {printable(named)}{', ...' if has_more else ''}")
 
 
-@click.command()
-@with_outbox
-@click.option("--json", is_flag=True, expose_value=False, help="Changes nothing: the output is always JSON.")
+@command()
+@option("--json", expose_value=False, help="Changes nothing: the output is always JSON.")
 @with_filter
-def export(*, wanted: Filter, outbox: Path) -> None:
+def export(config: Config, wanted: Filter) -> None:
     """Print entries as JSON Lines, with bodies and history and without credentials."""
-    with inspecting(outbox) as queries:
+    with inspecting(config["outbox"]) as queries:
         for listed in queries.matching(wanted):
             with queries.snapshot():
                 entry = queries.entry(listed.id)  # it may have been pruned while the output was blocked

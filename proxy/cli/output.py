@@ -1,4 +1,7 @@
-"""What the commands print. Keys and content come from callers, so nothing reaches a terminal raw."""
+"""What the commands share while they run: errors and exit statuses, tables, and the progress line.
+
+Keys and content come from callers, so nothing reaches a terminal raw.
+"""
 
 import gc
 import json
@@ -6,27 +9,26 @@ import math
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from outbox.errors import OutboxError
 from outbox.queries import Queries
 from outbox.reader import read_only
-from proxy.health.report import describe as describe
 from proxy.text import Counted, printable
 
 if TYPE_CHECKING:
     from outbox.database import Database
 
+T = TypeVar("T")
+
 # For each verdict.
 EXIT_STATUS = {"VERIFIED": 0, "FAILED": 1, "UNVERIFIED": 3}
-
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 class Failure(click.ClickException):
@@ -145,3 +147,26 @@ def collect_every(objects: int) -> None:
     """Until the command ends, let so many new objects gather before a collection."""
     click.get_current_context().call_on_close(partial(gc.set_threshold, *gc.get_threshold()))
     gc.set_threshold(objects)
+
+
+def silence_logs() -> None:
+    """The report says what happened, and a log line would break its JSON."""
+    import structlog
+
+    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
+
+
+def run_with_progress(title: str, work: Callable[[Callable[[str], None]], Coroutine[Any, Any, T]]) -> T:
+    """Run a command's work with DuckBrain. `work` is given a function to tell each step to."""
+    import asyncio
+
+    from proxy.duckbrain.failures import NoVerdict
+
+    silence_logs()
+    # A census makes millions of objects and frees few, so collecting at the usual pace costs a third of it.
+    collect_every(2_000_000)
+    try:
+        with progress_line(title) as progress:
+            return asyncio.run(work(progress))
+    except NoVerdict as error:
+        raise CannotTell(str(error)) from None

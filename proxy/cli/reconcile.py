@@ -1,10 +1,8 @@
-"""`reconcile` and `check`."""
+"""`reconcile`, `check` and `record`: the commands that hold a ledger against DuckBrain's narrations."""
 
-import json
-import os
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,21 +10,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from outbox.errors import OutboxError
-from proxy.cli import values
-from proxy.cli.access import (
-    Access,
-    access_from,
-    operator_credential,
-    upstream_host_option,
-    with_access,
-    with_api,
-)
-from proxy.cli.config import ARGUMENTS, CommandWithArguments, F, all_of, setting
-from proxy.cli.output import EXIT_STATUS, CannotTell, Failure, as_json_text, collect_every, json_option
-from proxy.cli.projects import chosen_projects, store_option, with_keys, with_ledger
-from proxy.reconcile.keys import Template, run_number
-from proxy.reconcile.project import BOARD, Filling, Project
-from proxy.text import counted, printable, timestamp
+from proxy import inputs
+from proxy.cli import options
+from proxy.cli.options import ACCESS, ARGUMENTS, ValueType, command, json_option, option, setting
+from proxy.cli.output import EXIT_STATUS, Failure, as_json_text, run_with_progress
+from proxy.reconcile.keys import run_number
+from proxy.reconcile.project import Filling
+from proxy.settings import Config
+from proxy.text import printable, timestamp
 
 if TYPE_CHECKING:
     from proxy.reconcile.run import Run
@@ -34,27 +25,31 @@ if TYPE_CHECKING:
 _WORTH_SHOWING = ("planned", "backfilled", "false_claims", "warnings")
 
 
-def _with_options(command: F) -> F:
-    options = [
-        with_keys,
-        with_ledger,
-        setting("--strict", is_flag=True, help="Fail on a duplicated or store-only tick too."),
-        setting("--max-writes", type=values.LIMIT, help="Refuse a plan with more writes than this."),
-        click.option(
-            "--create-namespace", is_flag=True, help="Backfill a namespace that does not exist yet."
-        ),
-        click.option("--fill-idle", is_flag=True, help="Write a marked stub for each tick that never ran."),
-        click.option("--all-attributes", is_flag=True, help="Send attributes that may blind the namespace."),
-        click.option("--force", is_flag=True, help="Rebuild a tick although its real narration may be had."),
+_KEYS = (options.NAMESPACE, options.PROJECT, "key_template", "accept")
+_census_command = command(
+    *_KEYS,
+    *("events", options.REPO, "store", options.TICKS, "from_tick", "strict"),
+    *("match", "key_prefix", "timezone", "ignore_prefix"),
+    setting("max_writes", help="Refuse a plan with more writes than this.", default=None, is_tuning=False),
+    *ACCESS,
+)
+
+
+def _with_filling(function: Callable[..., None]) -> Callable[..., None]:
+    for add in (
         json_option,
-        with_access,
-    ]
-    return all_of(options)(command)
+        option("--force", help="Rebuild a tick although its real narration may be had."),
+        option("--all-attributes", is_tuning=True, help="Send attributes that may blind the namespace."),
+        option("--fill-idle", is_tuning=True, help="Write a marked stub for each tick that never ran."),
+        option("--create-namespace", help="Backfill a namespace that does not exist yet."),
+    ):
+        function = add(function)
+    return function
 
 
-@click.command(cls=CommandWithArguments)
-@click.option("--apply", is_flag=True, help="Fill the gaps.")
-@_with_options
+@_census_command
+@option("--apply", help="Fill the gaps.")
+@_with_filling
 @click.pass_context
 def reconcile(ctx: click.Context, /, *, apply: bool, **_: Any) -> None:
     """Find the ticks of a ledger that DuckBrain has no narration of, and with --apply fill them.
@@ -68,8 +63,8 @@ def reconcile(ctx: click.Context, /, *, apply: bool, **_: Any) -> None:
     ctx.exit(2 if any(run.refused for run in runs) else 3 if any(run.no_verdict for run in runs) else 0)
 
 
-@click.command(cls=CommandWithArguments)
-@_with_options
+@_census_command
+@_with_filling
 @click.pass_context
 def check(ctx: click.Context, /, **_: Any) -> None:
     """Say whether every tick of a ledger has its narration in DuckBrain. It writes nothing.
@@ -82,19 +77,16 @@ def check(ctx: click.Context, /, **_: Any) -> None:
 
 
 def _run(ctx: click.Context, *, apply: bool) -> list["Run"]:
-    projects, access = chosen_projects(ctx), access_from(ctx.params)
-    filling = Filling(**{name: ctx.params[name] for name in Filling._fields})
+    from proxy.session import reconcile_fleet
 
-    import asyncio
-
-    from proxy.cli.output import progress_line
-    from proxy.cli.session import reconcile_fleet, silence_logs
-
-    silence_logs()
-    # A census makes millions of objects and frees few, so collecting at the usual pace costs a third of it.
-    collect_every(2_000_000)
-    with progress_line("project" if projects[1:] else projects[0][0].name) as progress:
-        return asyncio.run(reconcile_fleet(projects, access, filling, apply=apply, progress=progress))
+    config: Config = ctx.params["config"]
+    projects, access = config.chosen_projects(), config.access()
+    chosen = ctx.params | {"max_writes": config.given("max_writes"), "max_body": config["max_body"]}
+    filling = Filling(**{name: chosen[name] for name in Filling._fields})
+    return run_with_progress(
+        "project" if projects[1:] else projects[0][0].name,
+        lambda progress: reconcile_fleet(projects, access, filling, apply=apply, progress=progress),
+    )
 
 
 def _wants_json(ctx: click.Context) -> bool:
@@ -107,9 +99,10 @@ def _report(ctx: click.Context, runs: list["Run"]) -> str:
     from proxy.reconcile.report import make_report
     from proxy.reconcile.run import Verdict
 
-    reports = [make_report(run, strict=ctx.params["strict"]) for run in runs]
+    config: Config = ctx.params["config"]
+    reports = [make_report(run, strict=config["strict"]) for run in runs]
     verdict: str = max((report["verdict"] for report in reports), key=list(Verdict).index)
-    is_fleet = len(runs) > 1 or not (ctx.params["namespace"] or ctx.params["project"])
+    is_fleet = len(runs) > 1 or not config.flags.keys() & {"namespace", "project"}
     if not _wants_json(ctx):
         for run, report in zip(runs, reports, strict=True):
             # In a fleet, the table says all that there is to say of a project where all is well.
@@ -148,12 +141,13 @@ def _as_json(report: object) -> str:
 
 
 def _next_command(ctx: click.Context, run: "Run") -> str | None:
+    config: Config = ctx.params["config"]
     arguments = [each for each in ctx.meta[ARGUMENTS] if each != "--apply"]
-    if run.project.owners or not ctx.params["namespace"]:
-        arguments += [] if ctx.params["project"] else ["--project", run.project.name]
+    if run.project.owners or "namespace" not in config.flags:
+        arguments += [] if "project" in config.flags else ["--project", run.project.name]
     if run.advice:
         return shlex.join(["duckbrain-proxy", ctx.command.name or "", *arguments, *run.advice])
-    writes, most = len(run.plan.backfills), ctx.params["max_writes"]
+    writes, most = len(run.plan.backfills), config.given("max_writes")
     if run.written and not run.failed:
         return shlex.join(
             ["duckbrain-proxy", "check", *(each for each in arguments if each != "--create-namespace")]
@@ -167,51 +161,37 @@ def _next_command(ctx: click.Context, run: "Run") -> str | None:
     return shlex.join(["duckbrain-proxy", "reconcile", *arguments, "--apply"])
 
 
-# `record`.
-
-
-@click.command()
-@click.argument("tick", type=values.TICK)
-@with_keys
-@click.option(
-    "--content-file", type=values.PATH, help="The narration. Without it, or with -, standard input."
-)
-@click.option("--json", is_flag=True, expose_value=False, help="Print JSON, as it does anyway.")
-@with_access
-@click.pass_context
-def record(ctx: click.Context, /, *, tick: int | str, content_file: Path | None, **options: Any) -> None:
+@command(*_KEYS, *ACCESS)
+@click.argument("tick", type=ValueType(inputs.TICK))
+@option("--content-file", kind=inputs.PATH, help="The narration. Without it, or with -, standard input.")
+@option("--json", expose_value=False, help="Print JSON, as it does anyway.")
+def record(config: Config, tick: int | str, content_file: Path | None) -> None:
     """Write the narration of one tick, given by number or run id, unless it has one, and print a receipt.
 
     It exits 0 only when this content is confirmed under the tick's key, so it can be run again.
     """
-    if not (options["namespace"] or options["project"]):
+    if not config.flags.keys() & {"namespace", "project"}:
         raise click.UsageError("give -n NAMESPACE, or --project NAME")
-    (project, credential), *others = chosen_projects(ctx, needs_ledger=False)
+    (project, credential), *others = config.chosen_projects(needs_ledger=False)
     if others:
         raise click.UsageError("several projects share that namespace; choose one with --project")
     run_ids = {tick: run_number(tick)} if isinstance(tick, str) else {}
     number, policy = tick if isinstance(tick, int) else run_ids[tick], project.key_policy(run_ids)
     if not policy.keys(number):
         raise click.UsageError(f"give a --key-template with {'{run}' if run_ids else '{tick}'} for this tick")
-    access = access_from(options)
+    access = config.access()
     content = _read_content(content_file, limit=access.policy.max_body)
 
-    import asyncio
-
-    from proxy.cli.session import connect, silence_logs
-    from proxy.duckbrain.failures import NoVerdict
     from proxy.reconcile.backfill import Narrated, NotRecorded, narrate
+    from proxy.session import connect
 
-    async def run() -> Narrated:
+    async def run(_: object) -> Narrated:
         async with connect(access, credential) as session:
             reads = session.reads(project.namespace)
             return await narrate(number, content, policy, reads, session.writer, earlier=session.earlier)
 
-    silence_logs()
     try:
-        narration, is_new = asyncio.run(run())
-    except NoVerdict as error:
-        raise CannotTell(str(error)) from None
+        narration, is_new = run_with_progress("record", run)
     except (NotRecorded, OutboxError) as error:
         raise Failure(str(error)) from None
     receipt = {"key": narration.key, "id": narration.id, "time": timestamp(narration.time)}
@@ -243,136 +223,3 @@ def _read_content(path: Path | None, *, limit: int) -> str:
     if not content.strip():
         raise click.UsageError(f"the narration in {where} is empty")
     return content
-
-
-# `init`.
-
-if TYPE_CHECKING:
-    from proxy.reconcile.init import Found
-
-
-@click.command()
-@click.argument(
-    "folders",
-    metavar="DIR...",
-    nargs=-1,
-    required=True,
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
-)
-@click.option(
-    "--output", type=values.PATH, help="Write the config to this new file, and not to standard output."
-)
-@store_option()
-@with_api
-@upstream_host_option
-def init(*, folders: tuple[Path, ...], output: Path | None, **options: Any) -> None:
-    """Find the repositories with a ledger below some folders, and print a config that describes them.
-
-    It works out each one's namespace and keys from what DuckBrain holds, and writes nothing there.
-
-    Exit status: 3 if no project could be settled.
-    """
-    if output and os.path.lexists(output):
-        raise click.UsageError(f"{output} exists, and init overwrites nothing; give --output a new file")
-    if output and not os.path.isdir(output.parent):  # noqa: PTH112 - it never raises
-        raise click.UsageError(f"there is no folder {output.parent} to write {output.name} in")
-    access = Access(options["api"], Path(), upstream_host=options["upstream_host"])
-    credential = operator_credential(options["api_key_file"])
-
-    import asyncio
-
-    from proxy.cli.output import progress_line
-    from proxy.cli.session import connect, silence_logs
-    from proxy.duckbrain.failures import NoVerdict
-    from proxy.reconcile.init import discover, find_repositories
-
-    async def run() -> tuple[list["Found"], str]:
-        async with connect(access, credential) as session:
-            found = await discover(repositories, session.api.reads, store=options["store"], progress=progress)
-            return found, await session.upstream()
-
-    silence_logs()
-    with progress_line("init") as progress:
-        if not (repositories := find_repositories(folders, progress=progress)):
-            raise click.UsageError(
-                f"no repository below {', '.join(map(str, folders))} has {BOARD}/events.jsonl"
-            )
-        try:
-            found, upstream = asyncio.run(run())
-        except NoVerdict as error:
-            raise CannotTell(str(error)) from None
-
-    paths = {name: options[name] for name in ("api_key_file", "store") if options[name]}
-    text = config_text(found, access, paths=paths, upstream=upstream).encode()
-    if output:
-        try:
-            with output.open("xb") as file:
-                file.write(text)
-        except OSError as error:
-            raise click.UsageError(f"cannot write {output}: {error.strerror}") from None
-    else:
-        click.echo(text, nl=False)
-    for each in found:
-        click.echo(printable(f"{each.name}: {_evidence(each)}"), err=True)
-    if not (settled := sum(1 for each in found if each.setup)):
-        raise CannotTell("no project could be settled")
-    dry_run = shlex.join(["duckbrain-proxy", "reconcile", "--config", str(output or "FILE")])
-    click.echo(
-        printable(f"Settled {settled:,} of {counted(len(found), 'project')}. Next: {dry_run}"), err=True
-    )
-
-
-def config_text(found: Sequence["Found"], access: Access, *, paths: dict[str, Path], upstream: str) -> str:
-    """A file that `check`, `reconcile` and `serve` take as it is."""
-    lines = ["# Made by `duckbrain-proxy init`.", _setting("api", access.api)]
-    if upstream:
-        lines.append(_setting("upstream", upstream))
-    else:
-        lines.append("# That proxy does not say where DuckBrain is. For `serve`, add `upstream`.")
-    lines += [_setting("upstream_host", access.upstream_host)] if access.upstream_host else []
-    lines += (_setting(name, path.absolute()) for name, path in paths.items())
-    for each in found:
-        table = ["[[project]]", _setting("name", each.name), _setting("repo", each.folder)]
-        if each.setup:
-            table += _settings(each.setup.project)
-        else:
-            table.append(_setting("namespace", each.namespace or "NAMESPACE"))
-            table = [f"# {printable(line)}" for line in table]
-        lines += ["", f"# {printable(_evidence(each))}", *table]
-    return "\n".join(lines) + "\n"
-
-
-def _evidence(found: "Found") -> str:
-    return found.setup.evidence if found.setup else f"not settled: {'; '.join(found.reasons)}"
-
-
-def _settings(project: Project) -> Iterator[str]:
-    yield _setting("namespace", project.namespace)
-    if project.key_template:
-        yield _setting("key_template", project.key_template.family(project.namespace))
-    if project.accept:
-        families = (_quoted(_accepted(each, project.namespace)) for each in project.accept)
-        yield f"accept = [{', '.join(families)}]"
-    if project.from_tick > 1:
-        yield f"from_tick = {project.from_tick}"
-    if project.key_prefix:
-        yield from (_setting("match", "time"), _setting("key_prefix", project.key_prefix))
-        if project.timezone:
-            yield _setting("timezone", project.timezone)
-        yield "# Its gaps are only reported. To have them filled, add a key_template for the backfills."
-
-
-def _accepted(template: Template, namespace: str) -> str:
-    ticks = template.ticks
-    last = "" if ticks.stop == Template("", 0, "").ticks.stop else ticks[-1]
-    return f"{template.family(namespace)}@{ticks[0]}-{last}"
-
-
-def _setting(name: str, value: object) -> str:
-    return f"{name} = {_quoted(str(value))}"
-
-
-def _quoted(text: str) -> str:
-    """A JSON string is a TOML string, once all that a terminal would act on is escaped."""
-    quoted = json.dumps(text, ensure_ascii=False)
-    return "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in quoted)

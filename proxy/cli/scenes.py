@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 import tempfile
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -10,14 +11,15 @@ from typing import NamedTuple
 import aiohttp
 
 from outbox.entry import Entry, State
-from proxy.cli.access import Access
-from proxy.cli.session import connect
 from proxy.duckbrain.address import parse_address
 from proxy.engine.interface import Policy
+from proxy.inputs import Endpoint
 from proxy.reconcile.project import Filling, Project
 from proxy.reconcile.report import make_report
+from proxy.recovery.survey import Scope
 from proxy.server.run import Proxy, running
-from proxy.server.settings import Endpoint, Settings
+from proxy.session import connect, recovering
+from proxy.settings import Access, Settings
 from proxy.testing import Fault, StandIn
 
 _NAMESPACE = "h3"
@@ -48,6 +50,7 @@ class Stage:
         self.answers: list[str] = []
         self.fault: str | None = None
         self._proxy = proxy
+        self._access = Access(parse_address(proxy.url), proxy.outbox.path)
         self._session = session
         self._memory_id: str | None = None
 
@@ -71,13 +74,25 @@ class Stage:
             {"event_type": "audit", "detail": "All is well.", "tick_number": n + 1} for n in range(self.tick)
         )
         ledger.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-        async with connect(Access(parse_address(self._proxy.url), self._proxy.outbox.path), ()) as session:
+        async with connect(self._access, ()) as session:
             report = make_report(await session.reconcile(Project(_NAMESPACE, ledger), Filling(), apply=True))
         gaps = [gap["tick"] for gap in report["gaps"]]
         filled = ", ".join(each["key"] for each in report["backfilled"]) or "nothing"
         self.answers.append(f"{report['verdict']} with {filled} backfilled")
         if gaps != expect or report["verdict"] != "VERIFIED":
             self.fault = f"reconcile found the gaps {gaps}, not {expect}, or left one: {report['reason']}"
+
+    async def lose_and_recover(self) -> None:
+        """Remove the namespace's folder, and do what `recover --apply` does."""
+        before = self._stored()
+        shutil.rmtree(self.brain.root / _NAMESPACE)
+        self.answers.append(f"DuckBrain lost its folder and had {len(self._stored())} records")
+        store = self.brain.root
+        async with recovering(self._access, lambda _: ((), store), lambda _: None, repairs=True) as recovery:
+            await recovery.run(Scope(), apply=True)
+        self.answers.append(f"recover brought back {len(before & self._stored())} of {len(before)}")
+        if self._stored() != before:
+            self.fault = "the records did not all come back with their ids, times and text"
 
     async def entry(self) -> Entry | None:
         found = await self._proxy.outbox.read(
@@ -99,6 +114,10 @@ class Stage:
         elif not entry or entry.state is not State.CONFIRMED:
             fault = "the entry is not confirmed"
         return Result(title, ", then ".join(self.answers), steps, posts, records, fault)
+
+    def _stored(self) -> set[tuple[str, ...]]:
+        fields = ("id", "key", "timestamp", "embedding_text")
+        return {tuple(record[each] for each in fields) for record in self.brain.records(_NAMESPACE)}
 
     def _stored_ids(self) -> list[str]:
         return [record["id"] for record in self.brain.records(_NAMESPACE, self.key)]
@@ -131,12 +150,18 @@ async def _never_posted(stage: Stage) -> None:
     await stage.reconcile(expect=[])
 
 
+async def _lost_folder(stage: Stage) -> None:
+    await stage.post(expect=201)
+    await stage.lose_and_recover()
+
+
 SCENES: tuple[tuple[str, Callable[[Stage], Awaitable[None]]], ...] = (
     ("A confirmed write: recorded, sent, read back, and only then answered", _confirmed),
     ("A lost reply: the proxy finds the record and adopts it, instead of writing a second", _lost_reply),
     ("A 201 that stored nothing: the proxy proves the record absent, then sends again", _false_201),
     ("An outage: the write goes out on recovery, and the caller's retry adds no copy", _outage),
     ("A POST never made: reconcile finds the ledger's one gap and fills it, once", _never_posted),
+    ("A lost DuckBrain: recover puts every record back, with its own id and time", _lost_folder),
 )
 
 

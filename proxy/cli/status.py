@@ -1,47 +1,46 @@
-"""`status`."""
+"""`status`, `doctor` and `page`: the commands that say how things stand. None of them changes anything."""
 
 import time
 from collections import Counter
 from itertools import groupby
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
-from click.core import ParameterSource
 
 from outbox.entry import State
 from outbox.locks import has_server
 from outbox.watched import Watched
-from proxy.cli import values
-from proxy.cli.access import operator_credential, upstream_host_option, with_api
-from proxy.cli.alerting import checked_urls, notify_option
-from proxy.cli.config import CONFIG, PROJECTS, with_outbox
-from proxy.cli.output import CannotTell, Failure, as_json_text, inspecting, json_option, table
-from proxy.cli.projects import chosen_projects, events_option, project_from, store_option
+from proxy import inputs
+from proxy.cli import options
+from proxy.cli.options import command, json_option, option
+from proxy.cli.output import CannotTell, Failure, as_json_text, inspecting, progress_line, table
 from proxy.health.report import read_status
-from proxy.reconcile.project import BOARD
+from proxy.reconcile.project import Project
+from proxy.settings import Config, default_config
 from proxy.text import age, counted, duration, printable
 
+if TYPE_CHECKING:
+    from proxy.health.doctor import Finding, SetUp
 
-@click.command()
-@with_outbox
+
+@command()
 @json_option
-@click.pass_context
-def status(ctx: click.Context, *, outbox: Path, as_json: bool) -> None:
+def status(config: Config, as_json: bool) -> None:
     """Say whether all is well.
 
     Exits 1 on a problem, such as a write that is stuck, refused or lost, or an outage of over a minute.
     Exits 3 if the outbox cannot be read.
     """
+    outbox = config["outbox"]
     with inspecting(outbox) as queries:
-        diagnosis, report = read_status(queries, outbox, ctx.meta.get(CONFIG))
+        diagnosis, report = read_status(queries, outbox, config.path)
         clock, checked_at = queries.clock(), queries.setting("checked_at")
         oldest, confirmed_at = queries.oldest(), queries.last_time(State.CONFIRMED)
     problems, warnings, calm, projects, findings = diagnosis
     counts, upstream, running = report["counts"], report["upstream"], report["running"]
 
     if as_json:
-        click.echo(as_json_text(report))
+        click.echo(as_json_text(report | {"config": config.path and str(config.path)}))
     else:
         for finding in findings:
             what, cause, advice = map(printable, finding[:3])
@@ -56,6 +55,7 @@ def status(ctx: click.Context, *, outbox: Path, as_json: bool) -> None:
             click.echo(f"Otherwise, {calm}." if warnings else f"OK: {calm}.")
         rows = [
             ["Proxy", f"{'running' if running else 'not running'}, upstream {upstream or 'not set'}"],
+            ["Config", _file_in_use(config)],
             ["Outbox", str(outbox)],
             ["Entries", ", ".join(f"{count} {state}" for state, count in counts.items() if count) or "none"],
             ["Last confirmed", f"{age(confirmed_at)} ago" if confirmed_at else "never"],
@@ -68,7 +68,11 @@ def status(ctx: click.Context, *, outbox: Path, as_json: bool) -> None:
             rows.append(["Oldest open", f"entry {oldest.id}, {oldest.state} for {open_for}{why}"])
         rows += [[f"Watch {each.name}", _standing(each)] for each in projects]
         click.echo(table(rows))
-    ctx.exit(1 if problems else 0)
+    click.get_current_context().exit(1 if problems else 0)
+
+
+def _file_in_use(config: Config) -> str:
+    return str(config.path or f"none; `duckbrain-proxy init --save` writes {default_config()}")
 
 
 def _standing(project: Watched) -> str:
@@ -79,19 +83,16 @@ def _standing(project: Watched) -> str:
     return f"{census}; {project.overdue:,} overdue" if project.gaps else census
 
 
-# `page`.
-
-
-@click.command()
-@with_outbox
+@command()
 @json_option
-def page(*, outbox: Path, as_json: bool) -> None:
+def page(config: Config, as_json: bool) -> None:
     """Print a link that signs one browser in to the running proxy's console.
 
     It works once, within ten minutes. Exits 1 if no proxy is running.
     """
     from proxy.page import links
 
+    outbox = config["outbox"]
     with inspecting(outbox):
         if not has_server(outbox):
             raise Failure(
@@ -112,75 +113,50 @@ def page(*, outbox: Path, as_json: bool) -> None:
     click.echo(f"It signs one browser in, within {links.LIFE // 60} minutes.", err=True)
 
 
-# `doctor`: checks a set-up, and gives the fix for whatever is wrong.
-
-if TYPE_CHECKING:
-    from proxy.health.doctor import Finding, SetUp
-
-
-@click.command()
-@click.option("-n", "--namespace", type=values.NAMESPACE, help="Only this namespace.")
-@with_api
-@store_option()
-@events_option(help="The ledger.")
-@click.option("--repo", type=values.PATH, help=f"A repository with its ledger in {BOARD}.")
-@upstream_host_option
-@click.option(
-    "--timeout", type=values.DURATION, default="20s", show_default=True, help="The wait for each reply."
-)
-@notify_option
-@click.option("--notify-test", is_flag=True, help="Send a trial message; without -n, check nothing else.")
-@with_outbox
+@command(options.NAMESPACE, "api", "api_key_file", "store", "events", options.REPO, "upstream_host", "notify")
+@option("--timeout", kind=inputs.DURATION, default="20s", show_default=True, help="The wait for each reply.")
+@option("--notify-test", help="Send a trial message; without -n, check nothing else.")
 @json_option
-@click.pass_context
-def doctor(ctx: click.Context, /, *, as_json: bool, notify_test: bool, **options: Any) -> None:
+def doctor(config: Config, timeout: float, notify_test: bool, as_json: bool) -> None:
     """Check DuckBrain, every namespace, the outbox and the ledgers. It writes nothing.
 
     Exits 1 on a fault.
     """
-    if notify_test and not options["notify"]:
+    if notify_test and not config["notify"]:
         raise click.UsageError("--notify-test needs a URL, in --notify, its variable or the --config file")
-    urls = checked_urls(options["notify"]) if notify_test else ()
+    urls = config.notify_urls() if notify_test else ()
 
-    from proxy.cli.output import progress_line
     from proxy.health.doctor import Diagnosis, Status, check_targets, run_checks
 
     diagnosis = Diagnosis([], None, None)
-    if options["namespace"] or not notify_test:
-        set_up = _set_up(ctx)
+    if "namespace" in config.flags or not notify_test:
+        set_up = _set_up(config, timeout)
         with progress_line("doctor") as progress:
             diagnosis = run_checks(set_up, progress)
     diagnosis.findings.extend(check_targets(urls))
     is_well = all(finding.status is not Status.FAULT for finding in diagnosis.findings)
     if as_json:
         findings = [finding._asdict() for finding in diagnosis.findings]
-        click.echo(as_json_text({"ok": is_well, **diagnosis._asdict(), "findings": findings}))
+        report = {"ok": is_well, **diagnosis._asdict(), "findings": findings}
+        click.echo(as_json_text(report | {"config": config.path and str(config.path)}))
     else:
+        click.echo(printable(f"Config: {_file_in_use(config)}"))
         _show(diagnosis.findings)
-    ctx.exit(0 if is_well else 1)
+    click.get_current_context().exit(0 if is_well else 1)
 
 
-def _set_up(ctx: click.Context) -> "SetUp":
+def _set_up(config: Config, timeout: float) -> "SetUp":
     from proxy.health.doctor import SetUp
 
-    options, tables = ctx.params, ctx.meta.get(PROJECTS, {})
-    has_ledger_flag = ParameterSource.COMMANDLINE in map(ctx.get_parameter_source, ("events", "repo"))
-    is_chosen = options["namespace"] or tables or has_ledger_flag
-    projects = chosen_projects(ctx, needs_ledger=False) if is_chosen else []
-    settings = [options, *(tables.get(project.name, {}) for project, _ in projects)]
-    key_files: set[Path] = {each["api_key_file"] for each in settings if each.get("api_key_file")}
-    others = None
-    if not options["namespace"]:
-        others = project_from("", options)._replace(events=None), operator_credential(options["api_key_file"])
-    return SetUp(
-        options["api"],
-        options["upstream_host"],
-        options["timeout"],
-        options["outbox"],
-        projects,
-        sorted(key_files),
-        others,
+    is_chosen = config.tables or config.flags.keys() & {"namespace", "events", "repo"}
+    projects = config.chosen_projects(needs_ledger=False) if is_chosen else []
+    own_keys = (config.tables.get(project.name, {}).get("api_key_file") for project, _ in projects)
+    key_files = sorted({each for each in (config.key_file(), *own_keys) if each})
+    others = (
+        None if "namespace" in config.flags else (Project("", store=config["store"]), config.credential())
     )
+    access = config.access()
+    return SetUp(access.api, access.upstream_host, timeout, access.outbox, projects, key_files, others)
 
 
 def _heading(finding: "Finding") -> str:

@@ -169,7 +169,6 @@ async def test_check_is_the_commands(proxy, brain, path, ledger):
 
 async def test_a_bad_argument_is_named(path, brain):
     for arguments, said in (
-        ({}, "give upstream"),
         ({"upstream": "x"}, "upstream: "),
         ({"api_key": "a\nb"}, "api_key"),
     ):

@@ -16,9 +16,10 @@ def test_the_demo_ends_each_scene_as_one_record_and_leaves_nothing_behind(run, t
     result = run("demo")
 
     assert result.exit_code == 0, result.output
-    assert result.stdout.count("records: 1  ok") == 5
+    assert result.stdout.count("records: 1  ok") == 6
     for step in ("adopt", "miss", "503 WRITE_UNCONFIRMED, then 201", "VERIFIED with /tick/5 backfilled"):
         assert step in result.stdout
+    assert "had 0 records, then recover brought back 6 of 6" in result.stdout
     assert list(tmp_path.iterdir()) == []
 
 

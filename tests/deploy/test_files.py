@@ -14,7 +14,7 @@ from proxy.cli.recover import recover
 from proxy.cli.serve import serve
 from proxy.cli.status import status
 from proxy.server.answers import is_loopback
-from proxy.server.settings import Settings
+from proxy.settings import Settings, variable_of
 
 ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "docker/Dockerfile").read_text()
@@ -39,7 +39,7 @@ def settings_of(monkeypatch):
     def parse(command, name):
         for variable, value in re.findall(r"(DUCKBRAIN_\w+)(?:=|: )(\S+)", DOCKERFILE + service(name)):
             monkeypatch.setenv(variable, value)
-        return command.make_context(command.name, []).params
+        return command.make_context(command.name, []).params["config"]
 
     return parse
 
@@ -48,7 +48,7 @@ def test_every_variable_that_is_named_is_one_that_serve_reads():
     named = set(re.findall(r"DUCKBRAIN_PROXY_[A-Z_]+", DOCKERFILE + COMPOSE + UNIT + MANUAL))
 
     assert len(named) > 3
-    assert named - {option.envvar for option in serve.params} <= {"DUCKBRAIN_PROXY_SECRET"}
+    assert named - {variable_of(option.name) for option in serve.params} <= {"DUCKBRAIN_PROXY_SECRET"}
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,13 @@ import sys
 import sysconfig
 from asyncio.subprocess import PIPE
 from importlib import import_module
+from operator import itemgetter
 
 import pytest
 from click.testing import CliRunner
 
 from proxy.cli import main
-from proxy.cli.mcp import mcp
+from proxy.cli.serve import bridge_api, mcp
 from proxy.testing import Fault
 from tests.delivery.helpers import contents
 from tests.harness import ROOT
@@ -153,6 +154,8 @@ def test_the_printed_entry_works_in_any_folder_and_holds_no_key(tmp_path, monkey
     arguments = json.loads(result.stdout)["mcpServers"]["duckbrain"]["args"]
     assert "the-key" not in result.output
     monkeypatch.chdir("/")
-    given = mcp.make_context("mcp", arguments[arguments.index("mcp") + 1 :]).params
-    assert (given["outbox"], given["api_key_file"]) == (tmp_path / "o.db", tmp_path / "key")
-    assert (given["namespace"], str(given["api"])) == ("h3", "http://127.0.0.1:8765")
+    config, namespace = itemgetter("config", "namespace")(
+        mcp.make_context("mcp", arguments[arguments.index("mcp") + 1 :]).params
+    )
+    assert (config["outbox"], config["api_key_file"]) == (tmp_path / "o.db", tmp_path / "key")
+    assert (namespace, str(bridge_api(config))) == ("h3", "http://127.0.0.1:8765")

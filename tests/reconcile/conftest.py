@@ -9,7 +9,7 @@ import structlog
 from click.testing import CliRunner
 
 from proxy.cli import main
-from proxy.cli.session import silence_logs
+from proxy.cli.output import silence_logs
 from tests.harness import ROOT
 from tests.reconcile.helpers import write_ledger
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from proxy.cli.config import LARGEST_CONFIG
 from proxy.reconcile.project import ledger_of
+from proxy.settings import LARGEST_CONFIG
 from tests.reconcile.helpers import copies, event, narrate, repo, statuses, ticks_of, write_ledger
 
 SHIM = "/project/h3-shim/tick/{}"

@@ -7,7 +7,7 @@ import click
 import pytest
 
 from proxy.cli import main
-from proxy.cli.serve import _chosen, serve
+from proxy.cli.serve import serve
 from tests.health.conftest import logged, receiver
 from tests.health.helpers import Receiver, findings, status
 from tests.watching import row
@@ -35,7 +35,7 @@ async def files(idle_rig, brain, tmp_path, receiver, monkeypatch):
     files.write("a", "b")
     flags = ["--config", files.config, "--listen", "127.0.0.1:0", "--upstream", brain.url]
     with serve.make_context("serve", list(map(str, flags)), click.Context(main)) as ctx:
-        idle_rig.settings = _chosen(ctx)
+        idle_rig.settings = ctx.params["config"].for_server()
     await idle_rig.start()
     return files
 

@@ -1,4 +1,9 @@
-"""A command's dealings with `--api` and the outbox. Slow to import, so commands do that when they run."""
+"""Connects a command or the Python API to DuckBrain and the outbox, for a census, a backfill or a recovery.
+
+The address may be DuckBrain's or a running proxy's. Either way every write is recorded in an outbox first,
+and no outbox is made until there is something to write. It is slow to import, so commands do that when they
+run.
+"""
 
 import asyncio
 import os
@@ -9,8 +14,6 @@ from itertools import chain, groupby
 from operator import itemgetter
 from pathlib import Path
 
-import structlog
-
 from outbox.entry import Code, Entry, Headers
 from outbox.errors import OutboxError, explained, unusable
 from outbox.locks import has_server
@@ -18,7 +21,6 @@ from outbox.queries import Queries
 from outbox.reader import read_only
 from outbox.records import Narrations, Records
 from outbox.store import Outbox, open_outbox
-from proxy.cli.access import Access, outbox_secret
 from proxy.duckbrain.address import is_same_server, parse_address
 from proxy.duckbrain.binding import outbox_identity
 from proxy.duckbrain.client import Client
@@ -36,6 +38,7 @@ from proxy.recovery.check import Checker, Source
 from proxy.recovery.evidence import Stores
 from proxy.recovery.run import Recovery, Repairer, Rewriter
 from proxy.recovery.survey import Scope
+from proxy.settings import Access, outbox_secret
 
 _POLL = 0.05
 _STATUS_BYTES = 2**24
@@ -223,14 +226,6 @@ async def reconcile_fleet(
         except NoVerdict as error:
             runs = {each.name: Run(each, no_verdict=str(error)) for each in waiting} | runs
     return [runs[project.name] for project, _ in projects]
-
-
-def silence_logs() -> None:
-    """The report says what happened, and a log line would break its JSON."""
-    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
-
-
-# Connects a command to the outbox and to DuckBrain for a recovery. Slow to import.
 
 
 @asynccontextmanager

@@ -1,0 +1,716 @@
+"""Every setting, in one table, and `load`, which says what each of them is for this run.
+
+The flags, the variables, the config file's keys, its `[[project]]` tables and the help all come from
+`SETTINGS`. The commands and the Python API read them through one `Config`, so they agree on the outbox, the
+address and the key.
+
+What always holds:
+
+- A flag outranks a project's table, which outranks a variable, which outranks the top of the file. The table
+  stands above the variable because H3_EVENTS may be set for another project.
+- Whatever is wrong raises `BadSettings`, whose message says where the value stands and repeats no secret.
+- This module is light to import, as `status` needs it.
+"""
+
+import json
+import os
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from outbox.entry import Headers
+from outbox.errors import OutboxError
+from outbox.locks import has_server
+from outbox.reader import read_only
+from outbox.retention import Bounds
+from proxy import inputs
+from proxy.duckbrain.address import Address, parse_address
+from proxy.engine.interface import Policy, served_with
+from proxy.health.findings import Invocation, Notify, Protection
+from proxy.inputs import Endpoint, Kind
+from proxy.reconcile.keys import KeysShared
+from proxy.reconcile.project import WRONG_KEY, Project, Watch, as_fleet, ledger_of
+from proxy.recovery.settings import Checking
+
+LARGEST_CONFIG = 4 * 2**20
+KEY_VARIABLE = "DUCKBRAIN_API_KEY"
+_USUAL_EVENTS = "~/h3/events.jsonl"
+
+
+class BadSettings(ValueError):
+    """The message names the place and the cause."""
+
+
+# What a running proxy and a command are told.
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where settings came from, which has no part in whether they are equal."""
+
+    # Reads them again. Blocking code, which raises `BadSettings`.
+    read: "Callable[[], Settings] | None" = field(default=None, compare=False)
+    # Those at the top level of the config file.
+    keys: frozenset[str] = field(default=frozenset(), compare=False)
+
+
+class Settings(NamedTuple):
+    outbox: Path
+    upstream: Address = Address("http", "127.0.0.1:3000")
+    listen: Endpoint = Endpoint("127.0.0.1", 8765)
+    policy: Policy = Policy()
+    bounds: Bounds = Bounds()
+    # The `Host` that DuckBrain is sent, if not its address's.
+    upstream_host: str | None = None
+    # The names, beside the loopback ones, that callers may use for the proxy.
+    allowed_hosts: tuple[str, ...] = ()
+    # Whether unfinished entries may go to another upstream than they were recorded for.
+    rebind: bool = False
+    # How long a stop waits for POSTs in flight. Well inside the 10 s that container engines allow.
+    stop_grace: float = 5.0
+    watches: tuple[Watch, ...] = ()
+    # With one, the page asks for it and shows content. Without, it is for loopback and shows none.
+    admin_token: str | None = None
+    notify: Notify = Notify()
+    checking: Checking = Checking()
+    # For the commands that the diagnosis advises.
+    invocation: Invocation = Invocation()
+    source: Source = Source()
+    # Any free port, so that two proxies can run on one machine. `page` finds it.
+    console_listen: Endpoint = Endpoint("127.0.0.1", 0)
+
+    def turned_off(self) -> list[Protection]:
+        is_on = {
+            Protection.GUARD: self.policy.guard,
+            Protection.CHECKS: self.checking.interval,
+            Protection.COPY: self.checking.copy,
+            Protection.MESSAGES: self.notify.urls,
+            Protection.HEARTBEAT: self.notify.heartbeat,
+            Protection.WATCH: self.watches,
+            Protection.RESTORE: self.checking.restore,
+        }
+        return [each for each in Protection if not is_on[each]]
+
+    def checking_of_projects(self) -> dict[str, Checking]:
+        """A watched namespace is checked with the key, the store and the bound of its first project."""
+        return {
+            each.project.namespace: replace(
+                self.checking,
+                credential=each.credential,
+                store=each.project.store or self.checking.store,
+                max_writes=each.max_writes,
+            )
+            for each in reversed(self.watches)
+        }
+
+
+class Access(NamedTuple):
+    """How a command reaches DuckBrain, and how it delivers."""
+
+    api: Address
+    outbox: Path
+    policy: Policy = Policy()
+    upstream_host: str | None = None
+    retries: int = 3
+    wait: float = 60.0
+
+
+# The table. A default stands with the code that uses it, and is spelt here as a user would type it.
+
+
+class Setting(NamedTuple):
+    kind: Kind
+    help: str
+    default: str | None = None
+    # Only `--help-all` shows it.
+    is_tuning: bool = False
+    is_list: bool = False
+    # A `[[project]]` table can give it.
+    per_project: bool = False
+    # A second variable, beside DUCKBRAIN_PROXY_<NAME>.
+    also: str = ""
+
+
+_tuning = partial(Setting, is_tuning=True)
+_SERVER, _POLICY, _WATCH = Settings(Path()), Policy(), Watch(Project(""))
+_ACCESS = Access(_SERVER.upstream, Path())
+
+SETTINGS = {
+    # Where things are.
+    "config": Setting(
+        inputs.PATH, "The TOML file of settings. By default, ~/.config/duckbrain-proxy/config.toml."
+    ),
+    "outbox": Setting(inputs.PATH, "The outbox file. By default, ~/.local/state/duckbrain-proxy/outbox.db."),
+    "upstream": Setting(inputs.ADDRESS, "DuckBrain's URL, or unix:PATH.", str(_SERVER.upstream)),
+    "upstream_host": _tuning(inputs.HOST, "The Host header for DuckBrain, if not its URL's."),
+    "api": Setting(
+        inputs.API,
+        "The URL of the proxy or of DuckBrain. By default, the running proxy, or else `upstream`.",
+        also="DUCKBRAIN_API",
+    ),
+    "api_key_file": Setting(
+        inputs.PATH, f"A file that holds the API key. Without it, {KEY_VARIABLE} does.", per_project=True
+    ),
+    "store": Setting(
+        inputs.PATH,
+        "The folder that holds DuckBrain's namespaces/, if it is not found.",
+        per_project=True,
+        also="DUCKBRAIN_STORE",
+    ),
+    # Who may call.
+    "listen": Setting(inputs.ENDPOINT, "Where callers reach the proxy.", str(_SERVER.listen)),
+    "allowed_host": Setting(inputs.HOST, "A Host to accept beside loopback.", is_list=True),
+    "admin_token": Setting(
+        inputs.TOKEN,
+        "Opens the page, with content, to whoever has it. Other users can read a flag: prefer the variable.",
+    ),
+    "console_listen": _tuning(
+        inputs.ENDPOINT,
+        "Where the signed-in console listens. Port 0 takes any free one.",
+        str(_SERVER.console_listen),
+    ),
+    # Delivery.
+    "deadline": _tuning(inputs.DURATION, "How long a caller waits.", f"{_POLICY.deadline:g}s"),
+    "upstream_timeout": _tuning(
+        inputs.DURATION,
+        "How long the proxy waits for a reply from DuckBrain.",
+        f"{_POLICY.upstream_timeout:g}s",
+    ),
+    "settle": _tuning(
+        inputs.DURATION,
+        "How long a POST without a reply is given to land before it counts as absent.",
+        f"{_POLICY.settle:g}s",
+    ),
+    "max_attempts": _tuning(inputs.COUNT, "Lost POSTs that park an entry.", str(_POLICY.max_attempts)),
+    "max_body": _tuning(inputs.SIZE, "The largest body, once inflated.", str(_POLICY.max_body)),
+    "no_guard": _tuning(inputs.SWITCH, "Let attributes through that make an August namespace unreadable."),
+    "rebind": _tuning(inputs.SWITCH, "Deliver unfinished entries to this upstream, though it has changed."),
+    "retries": _tuning(inputs.COUNT, "The most POSTs for one write.", str(_ACCESS.retries)),
+    "wait": _tuning(inputs.DURATION, "How long a write is waited for.", f"{_ACCESS.wait:g}s"),
+    # What the outbox keeps.
+    "retention": Setting(
+        inputs.DURATION,
+        "How long finished entries and the copies of their records are kept. "
+        f"By default, entries for {_SERVER.bounds.history / 86400:g} days and live records for good.",
+    ),
+    "max_size": Setting(
+        inputs.SIZE,
+        "The size of the outbox at which finished entries are pruned, and at last writes are refused.",
+        f"{_SERVER.bounds.max_size / 2**30:g}GiB",
+    ),
+    "no_copy": Setting(inputs.SWITCH, "Keep no copy of records that didn't pass the proxy."),
+    # Noticing trouble, and telling of it.
+    "notify": Setting(
+        inputs.SECRET_URL,
+        "Where problems are sent: an http(s) URL gets JSON, any other goes through Apprise. "
+        "Other users can read a flag: prefer the variable.",
+        is_list=True,
+    ),
+    "notify_after": _tuning(
+        inputs.DURATION_OR_ZERO, "How long a problem lasts before it is sent.", f"{Notify.after / 60:g}m"
+    ),
+    "heartbeat": Setting(inputs.SECRET_WEB_URL, "Fetched each minute while there is no problem."),
+    "verify_interval": _tuning(
+        inputs.DURATION_OR_ZERO,
+        "How often to check that DuckBrain still holds what was confirmed; 0 turns it off.",
+        f"{Checking.interval / 60:g}m",
+    ),
+    "restore": Setting(inputs.SWITCH, "Restore lost records unasked, as `verify --apply` would."),
+    # A project: its ledger, and which records are its narrations.
+    "events": Setting(
+        inputs.PATH,
+        f"The ledger, or - for standard input. By default {_USUAL_EVENTS}, if it exists.",
+        per_project=True,
+        also="H3_EVENTS",
+    ),
+    "key_template": Setting(
+        inputs.TEMPLATE,
+        "The pattern of the keys that count and are written, such as /tick/{tick} or /runs/{run}.",
+        per_project=True,
+    ),
+    "accept": _tuning(
+        inputs.ACCEPTED, "Another pattern that counts, for all ticks or some.", is_list=True, per_project=True
+    ),
+    "match": _tuning(
+        inputs.one_of("key", "time"),
+        "What ties a record to a tick: its key, or when it was written.",
+        "key",
+        per_project=True,
+    ),
+    "key_prefix": _tuning(
+        inputs.PREFIX,
+        "With --match time, what the keys of the project's narrations start with.",
+        per_project=True,
+    ),
+    "timezone": _tuning(
+        inputs.ZONE,
+        "The local time that the ledger mixes with UTC. --match time infers it by default.",
+        per_project=True,
+    ),
+    "ignore_prefix": _tuning(
+        inputs.PREFIX,
+        "Keys that start with this look like narrations of the project, and are none.",
+        is_list=True,
+        per_project=True,
+    ),
+    "from_tick": Setting(inputs.COUNT, "Judge no earlier tick.", per_project=True),
+    "strict": Setting(inputs.SWITCH, "Fail on a duplicated or store-only tick too."),
+    # The watch that `serve` keeps on each project.
+    "interval": _tuning(
+        inputs.DURATION_OR_ZERO,
+        "The pause between two rounds of a [[project]]'s watch. 0 turns it off.",
+        f"{_WATCH.interval / 60:g}m",
+        per_project=True,
+    ),
+    "grace": Setting(
+        inputs.DURATION,
+        "How long a gap lasts before it is overdue.",
+        f"{_WATCH.grace / 60:g}m",
+        per_project=True,
+    ),
+    "backfill": Setting(inputs.SWITCH, "Fill overdue gaps.", per_project=True),
+    "max_writes": _tuning(
+        inputs.LIMIT, "The most backfills in one round.", str(_WATCH.max_writes), per_project=True
+    ),
+    "wrong_key": Setting(
+        inputs.one_of(*WRONG_KEY),
+        "What to do about a narration under a key that does not count.",
+        _WATCH.wrong_key,
+        per_project=True,
+    ),
+}
+OF_DELIVERY = ("deadline", "upstream_timeout", "settle", "max_attempts", "max_body", "no_guard")
+OF_WATCH = ("interval", "grace", "backfill", "max_writes", "wrong_key")
+
+_AT_THE_TOP = {name: each for name, each in SETTINGS.items() if name != "config"}
+_IN_A_TABLE = {name: each for name, each in SETTINGS.items() if each.per_project} | {
+    "namespace": Setting(inputs.NAMESPACE, "The project's namespace."),
+    "name": Setting(inputs.NAME, "Its name, if that is not its namespace."),
+    "repo": Setting(inputs.PATH, "Its repository, in place of `events`."),
+}
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def variable_of(name: str) -> str:
+    return f"DUCKBRAIN_PROXY_{name.upper()}"
+
+
+def default_config() -> Path:
+    return Path(os.path.expanduser(_in_xdg_folder("XDG_CONFIG_HOME", "~/.config", "config.toml")))  # noqa: PTH111
+
+
+def _in_xdg_folder(variable: str, usual: str, file: str) -> str:
+    folder = os.environ.get(variable, "")
+    return f"{folder if folder.startswith('/') else usual}/duckbrain-proxy/{file}"
+
+
+def outbox_secret() -> bytes | None:
+    """Never a flag, which other users could read in the list of processes."""
+    return os.fsencode(os.environ.get(variable_of("secret"), "")).strip() or None
+
+
+def read_key(file: Path) -> Headers:
+    from proxy.duckbrain.files import as_utf8
+
+    try:
+        with file.open("rb") as opened:
+            key = as_utf8(opened.read(4 * inputs.LONGEST_API_KEY)).decode(errors="replace")
+    except OSError as error:
+        raise BadSettings(f"cannot read the key file {file}: {error.strerror}") from None
+    return _credential(key, f"the key file {file}")
+
+
+def _credential(key: str, where: str) -> Headers:
+    try:
+        return inputs.credential(key, where)
+    except ValueError as error:
+        raise BadSettings(str(error)) from None
+
+
+@dataclass(frozen=True, repr=False)
+class Config:
+    """The settings of one run. `config[name]` is the value that counts."""
+
+    # Already parsed. The arguments of the Python API are flags too.
+    flags: Mapping[str, Any]
+    # The config file, its content as it was written, its top level, and its projects by name.
+    path: Path | None = None
+    document: Mapping[str, Any] = field(default_factory=dict)
+    top: Mapping[str, Any] = field(default_factory=dict)
+    tables: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    # Of the project that these settings are for.
+    table: Mapping[str, Any] = field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> Any:
+        if (value := self.given(name)) is not None:
+            return value
+        setting, default = SETTINGS[name], SETTINGS[name].default
+        if name == "outbox":
+            default = _in_xdg_folder("XDG_STATE_HOME", "~/.local/state", "outbox.db")
+        if default:
+            return _parsed(setting, default, f"the default of {flag_of(name)}")
+        return () if setting.is_list else False if setting.kind is inputs.SWITCH else None
+
+    def given(self, name: str) -> Any:
+        """None in place of the default."""
+        for source in (self.flags, self.table):
+            if name in source:
+                return source[name]
+        value = _from_variable(name)
+        return self.top.get(name) if value is None else value
+
+    def is_in_file(self, name: str) -> bool:
+        """Whether the value that counts is the file's, so that another command needs no flag for it."""
+        return name in self.top and self.top[name] == self.given(name)
+
+    def flags_to_repeat(self, *names: str) -> list[str]:
+        """What the next command needs of this run's flags, to work on the same things."""
+        given = {name: self.flags.get(name) for name in names if not self.is_in_file(name)}
+        given["config"] = None if self.path == default_config() else self.path
+        return [word for name, value in given.items() if value for word in (flag_of(name), str(value))]
+
+    def key_file(self) -> Path | None:
+        """A program that has a key of its own is not given the one in the default config file."""
+        has_own_key = os.environ.get(KEY_VARIABLE, "").strip()
+        is_named = {"api_key_file"} & {*self.flags, *self.table} or _from_variable("api_key_file")
+        return (
+            None if has_own_key and not is_named and self.path == default_config() else self["api_key_file"]
+        )
+
+    def credential(self) -> Headers:
+        """The operator's key, as a header."""
+        if file := self.key_file():
+            return read_key(file)
+        key = os.environ.get(KEY_VARIABLE, "").strip()
+        return _credential(key, KEY_VARIABLE) if key else ()
+
+    def policy(self) -> Policy:
+        return Policy(
+            guard=not self["no_guard"], **{name: self[name] for name in OF_DELIVERY if name != "no_guard"}
+        )
+
+    # Addresses
+
+    def served(self) -> "Served":
+        """Empty if there is no outbox. If it can't be read, whoever uses it next says why."""
+        with suppress(OutboxError), read_only(self["outbox"]) as queries:
+            upstream, host, _ = served_with(queries)
+            listen = json.loads(queries.setting("invocation") or "{}").get("listen")
+            is_running = has_server(self["outbox"])
+            proxy = on_loopback(inputs.ENDPOINT.parse(listen)) if listen and is_running else None
+            return Served(parse_address(upstream) if upstream else None, host, is_running, proxy)
+        return Served()
+
+    def upstream(self, served: "Served") -> Address:
+        """DuckBrain's address, for all but `serve`.
+
+        The outbox knows it better than the config file while a `serve` runs, or if it was named for this run.
+        """
+        knows_better = served.is_running or "outbox" in self.flags or not self.given("upstream")
+        if served.upstream and knows_better and "upstream" not in self.flags:
+            return served.upstream
+        address: Address = self["upstream"]
+        return address
+
+    def access(self) -> Access:
+        """Without `api`, it leads to the running proxy, or else to DuckBrain."""
+        api, host = self.flags.get("api") or self.flags.get("upstream") or self["api"], self["upstream_host"]
+        if not api:
+            served = self.served()
+            api = served.proxy or self.upstream(served)
+            # The proxy would refuse DuckBrain's name, and sets that itself.
+            host = (
+                None if served.proxy else host or (served.upstream_host if api == served.upstream else None)
+            )
+        retries = min(self["retries"], self["max_attempts"])
+        return Access(api, self["outbox"], self.policy(), host, retries, self["wait"])
+
+    # Projects
+
+    def of_namespace(self, namespace: str) -> "Config":
+        """The settings of its first project."""
+        tables = (each for each in self.tables.values() if each["namespace"] == namespace)
+        return replace(self, table=next(tables, {}))
+
+    def project(self, namespace: str, name: str | None = None) -> Project:
+        if (self["match"] == "time") != bool(self["key_prefix"]):
+            raise BadSettings(f"{name or namespace}: give --match time and --key-prefix together, or neither")
+        usual = os.path.expanduser(_USUAL_EVENTS)  # noqa: PTH111 - neither this nor `exists` raises
+        return Project(
+            namespace,
+            events=self["events"] or (Path(usual) if os.path.exists(usual) else None),  # noqa: PTH110
+            store=self["store"],
+            key_template=self["key_template"],
+            accept=self["accept"],
+            from_tick=self["from_tick"] or 1,
+            ticks=self.flags.get("ticks") or (),
+            alias=None if name == namespace else name,
+            key_prefix=self["key_prefix"],
+            timezone=self["timezone"],
+            ignored=self["ignore_prefix"],
+        )
+
+    def chosen_projects(self, *, needs_ledger: bool = True) -> list[tuple[Project, Headers]]:
+        """What `--project` or `-n` picks, or else all projects in the file, each with its credential."""
+        tables, flags = dict(self.tables), dict(self.flags)
+        if "repo" in flags:
+            if "events" in flags:
+                raise BadSettings("give --events or --repo, not both")
+            flags["events"] = ledger_of(flags["repo"])
+        if not (names := _chosen_names(tables, flags)):
+            names = [flags["namespace"]]
+            if names[0] in tables:
+                raise BadSettings(f"{names[0]!r} is a project's name and not its namespace; use --project")
+            tables[names[0]] = {"namespace": names[0]}
+        # A ledger is one project's. Held against another's keys, it would fill them with foreign narrations.
+        is_fleet = len(names) > 1
+        if is_fleet and "events" in flags:
+            raise BadSettings("--events and --repo are for one project; choose it with --project or -n")
+        # The others are set up too, since they own their keys. The flags are not meant for them.
+        own = {name: replace(self, flags={}, table=table) for name, table in tables.items()}
+        own |= {name: replace(own[name], flags=flags) for name in names}
+        projects, chosen = _fleet(own), []
+        for name in names:
+            project = projects[name]
+            if is_fleet and "events" not in tables[name]:
+                if needs_ledger:
+                    raise BadSettings(f"the [[project]] {name!r} needs `events` or `repo`, for its ledger")
+                project = project._replace(events=None)
+            chosen.append((project, own[name].credential()))
+        return chosen
+
+    def check_projects(self) -> None:
+        _fleet({name: replace(self, table=table) for name, table in self.tables.items()})
+
+    def _watches(self) -> tuple[Watch, ...]:
+        if not self.tables:
+            # --max-writes bounds --restore too.
+            for name in (each for each in OF_WATCH if each != "max_writes" or not self["restore"]):
+                if name in self.flags:
+                    raise BadSettings(f"{flag_of(name)} needs a --config file with [[project]] tables")
+        own = {}
+        for name, table in self.tables.items():
+            # The key and the store that `serve` is given are for the projects that have none of their own.
+            flags = {key: value for key, value in self.flags.items() if key in OF_WATCH or key not in table}
+            own[name] = replace(self, flags=flags, table=table)
+        return tuple(
+            Watch(
+                # Only the table can name the ledger. A guessed one could fill the keys with foreign ticks.
+                project._replace(events=self.tables[name].get("events")),
+                own[name].credential(),
+                **{each: own[name][each] for each in OF_WATCH},
+            )
+            for name, project in _fleet(own).items()
+            if own[name]["interval"]
+        )
+
+    # `serve`
+
+    def notify_urls(self) -> tuple[str, ...]:
+        from proxy.health.notify import targets_of
+
+        try:
+            targets_of(self["notify"])
+        except ValueError as error:
+            raise BadSettings(str(error)) from None
+        return tuple(self["notify"])
+
+    def for_server(self) -> Settings:
+        if self["restore"] and not self["verify_interval"]:
+            raise BadSettings("--restore mends what the checks find, and --verify-interval 0 turns them off")
+        invocation = self._invocation()
+        return Settings(
+            self["outbox"],
+            upstream=self["upstream"],
+            listen=self["listen"],
+            policy=self.policy(),
+            bounds=Bounds(self["retention"], self["max_size"]),
+            upstream_host=self["upstream_host"],
+            allowed_hosts=self["allowed_host"],
+            rebind=self["rebind"],
+            watches=self._watches(),
+            admin_token=self["admin_token"],
+            console_listen=self["console_listen"],
+            notify=Notify(self.notify_urls(), self["notify_after"], self["heartbeat"]),
+            checking=Checking(
+                interval=self["verify_interval"],
+                restore=self["restore"],
+                max_writes=self["max_writes"],
+                credential=self.credential(),
+                store=self["store"],
+                copy=not self["no_copy"],
+            ),
+            invocation=invocation,
+            source=Source(partial(self._read_again, invocation), frozenset(self.document)),
+        )
+
+    def _invocation(self) -> Invocation:
+        def absolute(path: Path | None) -> str | None:
+            return str(path.absolute()) if path else None
+
+        keyed = (each for each in reversed(list(self.tables.values())) if "api_key_file" in each)
+        key_files = {each["namespace"]: str(each["api_key_file"].absolute()) for each in keyed}
+        return Invocation(
+            absolute(self.path), absolute(self.key_file()), key_files, store=absolute(self["store"])
+        )
+
+    def _read_again(self, files: Invocation) -> Settings:
+        for name in filter(None, [files.config, files.api_key_file, *files.key_files.values()]):
+            with suppress(OSError):  # reading it says why
+                if Path(name).is_fifo():  # it would wait for a writer, or else pass for an empty file
+                    raise BadSettings(f"{name} is a pipe, which cannot be read again; restart the proxy")
+        # By its name, so that a default file that has gone is an error and not an empty config.
+        return load({**self.flags, "config": self.path} if self.path else self.flags).for_server()
+
+
+class Served(NamedTuple):
+    """What an outbox says of its `serve`."""
+
+    upstream: Address | None = None
+    upstream_host: str | None = None
+    is_running: bool = False
+    # Where this machine reaches it while it runs.
+    proxy: Address | None = None
+
+
+def on_loopback(listen: Endpoint) -> Address | None:
+    """None for any other address, since the proxy may not accept that as a `Host`."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(listen.host, listen.host)
+    is_known = host in ("127.0.0.1", "::1", "localhost") and listen.port
+    return Address("http", str(listen._replace(host=host))) if is_known else None
+
+
+def _fleet(configs: Mapping[str, Config]) -> dict[str, Project]:
+    try:
+        projects = as_fleet([each.project(each.table["namespace"], name) for name, each in configs.items()])
+    except KeysShared as error:
+        raise BadSettings(str(error)) from None
+    return {project.name: project for project in projects}
+
+
+def _chosen_names(tables: Mapping[str, Mapping[str, Any]], flags: dict[str, Any]) -> list[str]:
+    """Empty if `-n` gives a namespace that no table has."""
+    name, namespace = flags.get("project"), flags.get("namespace")
+    if name and name not in tables:
+        known = f"there are {', '.join(tables)}" if tables else "give the --config file that has it"
+        raise BadSettings(f"no [[project]] is named {name!r}; {known}")
+    if not (tables or namespace):
+        raise BadSettings("give -n NAMESPACE, or have `init DIR --save` find your projects")
+    sharing = [each for each, table in tables.items() if namespace in (None, table["namespace"])]
+    if name and name not in sharing:
+        raise BadSettings(f"the project {name!r} is not in the namespace {namespace!r}")
+    names = [name] if name else sharing
+    if "events" not in flags or not names:
+        return names
+    ledger = os.path.realpath(flags["events"])
+    owners = [each for each, table in tables.items() if os.path.realpath(table.get("events", "")) == ledger]
+    if owners and not set(owners) & set(names):
+        raise BadSettings(f"the ledger {flags['events']} is that of --project {owners[0]}")
+    return [each for each in names if each in owners] or names
+
+
+# Reading the variables and the file.
+
+
+def load(flags: Mapping[str, Any]) -> Config:
+    """The whole file is checked, since one serves every command. A variable is checked when it is used."""
+    path = Config(flags)["config"]
+    if path is None and not os.path.lexists(path := default_config()):
+        return Config(flags)
+    document = _read(path)
+    top = _values({key: each for key, each in document.items() if key != "project"}, _AT_THE_TOP, path)
+    return Config(flags, path, document, top, _tables(document.get("project", []), path))
+
+
+def _parsed(setting: Setting, text: str, where: str) -> Any:
+    try:
+        return setting.kind.parse(text)
+    except ValueError as error:
+        raise BadSettings(f"{where}: {error}") from None
+
+
+def _from_variable(name: str) -> Any:
+    setting = SETTINGS[name]
+    for variable in filter(None, (variable_of(name), setting.also)):
+        if text := os.environ.get(variable):
+            where = f"{variable} ({flag_of(name)})"
+            if not setting.is_list:
+                return _parsed(setting, text, where)
+            # A URL for mail can have commas of its own.
+            comma = rf",\s*(?={inputs.URL_SCHEME}|$)" if setting.kind is inputs.SECRET_URL else ","
+            return tuple(_parsed(setting, each, where) for each in re.sub(comma, " ", text).split())
+    return None
+
+
+def _values(
+    table: Mapping[str, Any], known: Mapping[str, Setting], path: Path, of: str = ""
+) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for written, value in table.items():
+        name, where = written.replace("-", "_"), f"{written!r} in {of}{path}"
+        if name not in known:
+            raise BadSettings(f"{where}: there is no such setting; there are {', '.join(sorted(known))}")
+        if name in values:
+            raise BadSettings(f"{where}: it is given twice")
+        values[name] = _from_toml(known[name], value, where)
+        if known[name].kind is inputs.PATH:
+            # Relative to the file, so that every command finds the same outbox wherever it is run.
+            values[name] = path.parent / values[name]
+    return values
+
+
+def _from_toml(setting: Setting, value: object, where: str) -> Any:
+    if setting.kind is inputs.SWITCH:
+        if not isinstance(value, bool):
+            raise BadSettings(f"{where}: it must be true or false, without quotes")
+        return value
+    items = value if isinstance(value, list) and setting.is_list else [value]
+    if any(type(each) not in (str, int, float) for each in items):
+        raise BadSettings(f"{where}: it must be a string or a number")
+    parsed = tuple(_parsed(setting, str(each), where) for each in items)
+    return parsed if setting.is_list else parsed[0]
+
+
+def _tables(tables: object, path: Path) -> dict[str, dict[str, Any]]:
+    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+        raise BadSettings(f"'project' in {path}: start each project with [[project]], in double brackets")
+    projects: dict[str, dict[str, Any]] = {}
+    for number, table in enumerate(tables, start=1):
+        of = f"[[project]] {number} of "
+        values = _values(table, _IN_A_TABLE, path, of)
+        if "namespace" not in values:
+            raise BadSettings(f"{of}{path} needs a namespace")
+        if (name := values.pop("name", values["namespace"])) in projects:
+            raise BadSettings(f"{of}{path} needs a `name` of its own: another project is {name!r}")
+        if "repo" in values:
+            if "events" in values:
+                raise BadSettings(f"{of}{path} has `events` and `repo`; give one")
+            values["events"] = ledger_of(values.pop("repo"))
+        projects[name] = values
+    return projects
+
+
+def _read(path: Path) -> dict[str, Any]:
+    import tomllib
+
+    try:
+        with path.open("rb") as file:
+            data = file.read(LARGEST_CONFIG + 1)
+    except OSError as error:
+        raise BadSettings(f"cannot read the config file {path}: {error.strerror}") from None
+    if len(data) > LARGEST_CONFIG:
+        raise BadSettings(f"the config file {path} is over the limit of {LARGEST_CONFIG // 2**20} MiB")
+    try:
+        text = data.decode(json.detect_encoding(data))
+        return tomllib.loads(re.sub(r"\r\n?", "\n", text))
+    except UnicodeDecodeError:
+        raise BadSettings(f"the config file {path} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise BadSettings(f"the config file {path} is not valid TOML: {error}") from None
