@@ -1,7 +1,7 @@
 # Choose one layout; docs/deployment.md explains both.
 #
 #   --profile host     DuckBrain on the host's loopback
-#   --profile sibling  DuckBrain as a service here; set DUCKBRAIN_IMAGE, and DUCKBRAIN_AUTH to none or apikey
+#   --profile sibling  DuckBrain as a service here; set DUCKBRAIN_IMAGE and DUCKBRAIN_API_KEY
 
 name: duckbrain-proxy
 
@@ -34,7 +34,6 @@ services:
     environment:
       DUCKBRAIN_PROXY_LISTEN: 127.0.0.1:${PROXY_PORT:-8765}
       DUCKBRAIN_PROXY_UPSTREAM: http://127.0.0.1:${DUCKBRAIN_PORT:-3000}
-      DUCKBRAIN_API: http://127.0.0.1:${PROXY_PORT:-8765}
       DUCKBRAIN_API_KEY: ${DUCKBRAIN_API_KEY:-}
 
   proxy:
@@ -58,8 +57,6 @@ services:
       DUCKBRAIN_PROXY_STORE: /duckbrain
       # The names by which other containers call the proxy.
       DUCKBRAIN_PROXY_ALLOWED_HOST: proxy,duckbrain-proxy
-      # For the commands of `docker exec`, which would look for DuckBrain on this container's loopback.
-      DUCKBRAIN_API: http://127.0.0.1:8765
       DUCKBRAIN_API_KEY: ${DUCKBRAIN_API_KEY:-}
 
   # For the sibling layout: docker compose run --rm recover --apply
@@ -83,17 +80,37 @@ services:
 
   duckbrain:
     profiles: [sibling]
-    # Your own image of DuckBrain. Not marked as required, which would bind the host layout too.
+    # Your own image of DuckBrain, with its code in /app. Not marked as required, which would bind the host layout too.
     image: ${DUCKBRAIN_IMAGE:-}
-    # November asks for API keys by default, so it needs DUCKBRAIN_AUTH=none or its keys mounted. A default
-    # of `none` here would silently open a server that has keys.
-    command: [http, --port=3000, --bind-all, "${DUCKBRAIN_AUTH:+--auth=${DUCKBRAIN_AUTH}}"]
+    # DuckBrain rewrites its config in its working directory whenever a namespace is created. The image's own
+    # is root's, so it gets one on the volume. Its keys are an auth.json that you mount, or else the one key.
+    entrypoint:
+      - sh
+      - -euc
+      - |
+        keys=~/.duckbrain/auth.json
+        if [ "$$DUCKBRAIN_AUTH" != none ] && [ ! -e "$$keys" ]; then
+          key=$${DUCKBRAIN_API_KEY:?set it to the key that DuckBrain is to ask for, or set DUCKBRAIN_AUTH=none}
+          key=$$(printf %s "$$key" | sed 's/["\\]/\\&/g')
+          mkdir -p ~/.duckbrain
+          (umask 077; printf '{"apiKeys": [{"name": "operator", "key": "%s"}]}' "$$key" > "$$keys")
+        fi
+        mkdir -p /data/config
+        cd /data/config
+        exec node /app/bin/duckbrain.js "$$@" --auth="$$DUCKBRAIN_AUTH"
+      - duckbrain
+    command: [http, --port=3000, --bind-all]
     # No published port and a network of its own: callers must not go round the proxy, and --bind-all turns
     # off DuckBrain's check of Host.
     networks: [upstream]
     environment:
       # Otherwise the records go to its working directory, and are lost with the container.
       DUCKBRAIN_NAMESPACES_PATH: /data/namespaces
+      # Left to itself, August would let anybody read and write.
+      DUCKBRAIN_AUTH: ${DUCKBRAIN_AUTH:-apikey}
+      DUCKBRAIN_API_KEY: ${DUCKBRAIN_API_KEY:-}
+      # The image's own entry point makes /data a repository, whose user.email DuckBrain refuses as an author.
+      GIT_CEILING_DIRECTORIES: /data
     volumes:
       - duckbrain:/data
     restart: unless-stopped

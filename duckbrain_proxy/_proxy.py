@@ -12,9 +12,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from proxy.cli.access import Access, outbox_secret
-from proxy.cli.session import reconcile_fleet
-
 from duckbrain_proxy._errors import (
     EntryUnchanged,
     NoSuchEntry,

@@ -1,13 +1,16 @@
 """Flags, the environment and the config file, up to the point where `serve` would start."""
 
+import json
+import re
 from pathlib import Path
 
 import pytest
 
-from proxy.cli import logs
+from proxy.cli import logs, main
 from proxy.engine.interface import Policy
+from proxy.inputs import Endpoint
 from proxy.server import run as server
-from proxy.server.settings import Endpoint, Settings
+from proxy.settings import SETTINGS, Settings, default_config, load
 from tests.entries import add
 
 SAMPLE = '# für h3\ndeadline = "2m"\nmax-attempts = 3\nno_guard = true\nallowed-host = ["a", "b"]\n'
@@ -176,3 +179,50 @@ def test_one_config_file_leads_every_command_to_the_outbox_beside_it(run, settin
 
     assert settings("--config", config, env=elsewhere).outbox == path
     assert "/found" in run("outbox", "list", "--config", config, env=elsewhere).stdout
+
+
+@pytest.mark.parametrize("xdg", ["config", "", "relative"])
+def test_the_default_config_file_is_read_and_named(run, settings, edits, tmp_path, xdg):
+    env = {"XDG_CONFIG_HOME": str(tmp_path / xdg) if xdg == "config" else xdg}
+    config = tmp_path / ("config" if xdg == "config" else "home/.config") / "duckbrain-proxy/config.toml"
+    assert f"none; `duckbrain-proxy init --save` writes {config}" in run("status", env=env).stdout
+    config.parent.mkdir(parents=True)
+    config.write_text("deadline = 1")
+
+    assert settings(env=env).policy.deadline == 1
+    assert settings("--config", "/dev/null", env=env).policy.deadline == 8
+    assert re.search(rf"^Config +{config}$", run("status", env=env).stdout, re.MULTILINE)
+    assert json.loads(run("status", "--json", env=env).stdout)["config"] == str(config)
+
+
+def test_a_program_with_its_own_key_is_not_given_the_default_configs(monkeypatch, config):
+    default_config().parent.mkdir(parents=True)
+    for file in (default_config(), config):
+        file.write_text('api_key_file = "key"')
+        file.with_name("key").write_text("operator")
+    assert load({}).credential() == (("X-API-Key", "operator"),)
+
+    monkeypatch.setenv("DUCKBRAIN_API_KEY", "own")
+    assert load({}).credential() == (("X-API-Key", "own"),)
+    assert load({"config": config}).credential() == (("X-API-Key", "operator"),)
+
+
+def test_help_is_short_and_help_all_has_every_setting(run):
+    def flags(*words):
+        return re.findall(r"^  (?:-\w, )?(--[\w-]+)", run(*words).stdout.split("Options:")[1], re.MULTILINE)
+
+    everything = set()
+    for words in [
+        *map(str.split, main.commands),
+        *(["outbox", each] for each in main.commands["outbox"].commands),
+    ]:
+        short = flags(*words, "--help")
+        assert 0 < len(short) <= 20, words
+        everything.update(flags(*words, "--help-all") if "--help-all" in short else short)
+    assert "--settle" not in flags("serve", "--help")
+    assert {f"--{name.replace('_', '-')}" for name in SETTINGS} <= everything
+
+
+def test_an_api_that_ends_in_mcp_gets_a_hint(run):
+    said = the_error(run("mcp", "--print-config", "--api", "http://127.0.0.1:1/mcp/"))
+    assert said.endswith("is for an MCP client; give http://127.0.0.1:1")

@@ -1,8 +1,11 @@
 """The deployment files agree with the program that they start."""
 
 import json
+import os
 import re
 import shlex
+import subprocess
+import textwrap
 import tomllib
 from pathlib import Path
 
@@ -14,7 +17,7 @@ from proxy.cli.recover import recover
 from proxy.cli.serve import serve
 from proxy.cli.status import status
 from proxy.server.answers import is_loopback
-from proxy.settings import Settings, variable_of
+from proxy.settings import Settings, on_loopback, variable_of
 
 ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "docker/Dockerfile").read_text()
@@ -79,10 +82,8 @@ def test_serve_and_status_share_an_outbox_on_the_volume(settings_of, name):
 
 
 @pytest.mark.parametrize("name", ["proxy", "proxy-on-host"])
-def test_the_commands_in_a_container_ask_its_proxy(settings_of, name):
-    port = settings_of(serve, name)["listen"].port
-
-    assert str(settings_of(main.commands["doctor"], name)["api"]) == f"http://127.0.0.1:{port}"
+def test_the_commands_in_a_container_can_find_its_proxy(settings_of, name):
+    assert str(on_loopback(settings_of(serve, name)["listen"])) == "http://127.0.0.1:8765"
 
 
 def test_on_the_hosts_network_the_proxy_listens_on_loopback(settings_of):
@@ -136,8 +137,41 @@ def test_the_build_is_given_all_that_the_package_is_made_from():
     assert needed <= set(" ".join(copies).split()) <= set(let_in)
 
 
+@pytest.fixture
+def start_sibling(tmp_path):
+    """Runs the entry point of the service `duckbrain`, with a `node` that prints its folder and arguments."""
+    script = textwrap.dedent(one(r"- \|\n((?: {8}.*\n)+)", service("duckbrain")))
+    (tmp_path / "node").write_text('#!/bin/sh\necho "$PWD" "$@"\n')
+    (tmp_path / "node").chmod(0o700)
+    script = script.replace("$$", "$").replace("/data", f"{tmp_path}/data")
+    usual = dict(re.findall(r"^ {6}(DUCKBRAIN_\w+): ?(.*)", service("duckbrain"), re.MULTILINE))
+
+    def start(**variables):
+        env = os.environ | usual | variables | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+        return subprocess.run(["sh", "-euc", script, "sh", "http"], env=env, capture_output=True, text=True)
+
+    return start
+
+
+def test_the_sibling_asks_for_a_key_and_has_its_config_on_the_volume(start_sibling, tmp_path):
+    keys = tmp_path / "home/.duckbrain/auth.json"
+    refused = start_sibling()
+    assert (refused.returncode != 0, refused.stdout, "DUCKBRAIN_API_KEY" in refused.stderr) == (
+        True,
+        "",
+        True,
+    )
+    assert start_sibling(DUCKBRAIN_AUTH="none").stdout.endswith(" --auth=none\n")
+
+    folder, _, *arguments = start_sibling(DUCKBRAIN_API_KEY='a"b\\c').stdout.split()
+    assert (folder, arguments) == (f"{tmp_path}/data/config", ["http", "--auth=apikey"])
+    assert keys.stat().st_mode & 0o077 == 0
+
+    assert start_sibling(DUCKBRAIN_API_KEY="beside a file of keys").returncode == 0
+    assert [each["key"] for each in json.loads(keys.read_text())["apiKeys"]] == ['a"b\\c']
+
+
 def test_either_generation_can_be_deployed():
-    assert '"${DUCKBRAIN_AUTH:+--auth=${DUCKBRAIN_AUTH}}"]' in service("duckbrain")
     assert set(one(r"^After=(.*)", UNIT).split()) == {"duckbrain.service", "duckbrain-http.service"}
     assert all("DUCKBRAIN_API_KEY:" in service(name) for name in ("proxy", "proxy-on-host"))
 
