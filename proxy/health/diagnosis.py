@@ -553,9 +553,9 @@ class _Selection:
                 f"{self._retry_with_key()}.{repeat} To give them up instead, run {ack}.",
             )
         if code == FindingCode.WRITES_REFUSED:
-            whose = f" from {_callers(subject)}" if subject == _UNVERIFIED else ""
+            whose = f", from {_callers(subject)}" if subject == _UNVERIFIED else ""
             return (
-                f"{writes}{whose} {were} refused in the last day",
+                f"{writes} {were} refused in the last day{whose}",
                 f"{self._by_finding('list')} lists them. To dismiss this warning, run {ack}.",
             )
         what = f"{writes} from {_callers(subject)} {were} refused, five or more in a row"

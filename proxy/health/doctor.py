@@ -44,7 +44,7 @@ from proxy.duckbrain.replies import NoReply, Reply, TooLarge
 from proxy.duckbrain.write import DEFAULT_NAMESPACE, well_formed
 from proxy.engine.upstream import Api
 from proxy.health.diagnosis import diagnose
-from proxy.health.findings import FindingCode, Protection, turned_off
+from proxy.health.findings import Commands, FindingCode, Invocation, Protection, turned_off
 from proxy.health.notify import Notification, Undelivered, targets_of
 from proxy.logs import as_library
 from proxy.reconcile.ledger import LedgerError, read_ledger
@@ -120,15 +120,16 @@ def run_checks(set_up: SetUp, progress: Callable[[str], None]) -> Checkup:
         server, visits = asyncio.run(_visit_all(set_up, progress))
     progress("checking the outbox")
     outbox = _check_outbox(set_up, server, [each.project.namespace for each in visits])
+    own_commands = Commands(set_up.outbox, str(set_up.api), Invocation(upstream_host=set_up.upstream_host))
 
     results: list[CheckResult] = []
     for visit in visits:
-        name = visit.project.namespace
-        store = _check_store(visit, is_november=server.is_november, progress=progress)
+        name, recover = visit.project.namespace, _recover_for(visit.project, outbox.commands or own_commands)
+        store = _check_store(visit, recover, is_november=server.is_november, progress=progress)
         found = visit.results["namespace"]
         is_gone = visit.serves in (_Serves.MISSING, _Serves.NOTHING) and name in outbox.written_to
         if is_gone and found.status is not Status.FAULT:
-            fix = f"Check that DuckBrain was started in its usual folder. If it was, run {_recover(name)}."
+            fix = f"Check that DuckBrain was started in its usual folder. If it was, run {recover()}."
             visit.note(fault("namespace", f"{found.what}, yet writes to it were confirmed", fix))
         progress("reading the ledger")
         if "server" in visit.results:
@@ -164,8 +165,11 @@ def check_targets(urls: Sequence[str]) -> list[CheckResult]:
     return results
 
 
-def _recover(namespace: str, *flags: str) -> str:
-    return f"`{shlex.join(['duckbrain-proxy', 'recover', '-n', namespace, *flags])}`"
+def _recover_for(project: Project, commands: Commands) -> Callable[..., str]:
+    """Spells `recover`, with any further flags, for the very DuckBrain and store that were checked."""
+    served = commands.served._replace(store=str(project.store.absolute()) if project.store else None)
+    name = project.namespace
+    return partial(commands._replace(served=served), "recover", "-n", name, namespace=name)
 
 
 # What answers at `--api`
@@ -515,7 +519,7 @@ _WRONG_FOLDER = "Start DuckBrain in the folder that holds its namespaces/, or co
 
 
 def _check_store(
-    visit: _Visit, *, is_november: bool | None, progress: Callable[[str], None]
+    visit: _Visit, recover: Callable[..., str], *, is_november: bool | None, progress: Callable[[str], None]
 ) -> list[CheckResult]:
     """It also corrects the visit's `namespace` result, in the light of the files."""
     project = visit.project
@@ -533,8 +537,7 @@ def _check_store(
     except OSError as error:
         what = f"cannot read {error.filename or project.store}: {error.strerror}"
         return [fault("store", what, "Run this as the user that DuckBrain runs as.")]
-    plan, apply = _recover(project.namespace), _recover(project.namespace, "--apply")
-    repair = f"{plan} shows the repair. To make it, stop DuckBrain and run {apply}."
+    repair = f"{recover()} shows the repair. To make it, stop DuckBrain and run {recover('--apply')}."
     visit.note(_reconsidered(visit, examined, repair))
     return list(_about_damage(examined, repair, is_november=bool(is_november))) or [
         ok("store", f"no known damage in {folder} (files read: {examined.files:,})")
@@ -644,6 +647,8 @@ class _OutboxChecks(NamedTuple):
     may_grow_by: int = Bounds().max_size
     # Of the namespaces asked about, those in which this very DuckBrain should serve a record.
     written_to: Sequence[str] = ()
+    # As `serve` would advise them, if its outbox belongs to this DuckBrain.
+    commands: Commands | None = None
 
 
 def _check_outbox(set_up: SetUp, server: _Server, namespaces: list[str]) -> _OutboxChecks:
@@ -656,11 +661,12 @@ def _check_outbox(set_up: SetUp, server: _Server, namespaces: list[str]) -> _Out
                 return _unusable(fault("integrity", f"{outbox} fails SQLite's integrity check", _RESTORE))
             belongs = _check_binding(queries, set_up, server)
             results = [ok("integrity", f"{outbox} is intact"), belongs, *check_delivery(queries, outbox)]
-            return _OutboxChecks(
-                results + _check_protections(queries),
-                remembered(queries).max_size - queries.bytes_in_use(),
-                list(filter(Records(queries).newest, namespaces)) if belongs.status is Status.OK else (),
-            )
+            results += _check_protections(queries)
+            may_grow_by = remembered(queries).max_size - queries.bytes_in_use()
+            if belongs.status is not Status.OK or not queries.setting("upstream"):
+                return _OutboxChecks(results, may_grow_by)
+            written_to = list(filter(Records(queries).newest, namespaces))
+            return _OutboxChecks(results, may_grow_by, written_to, Commands.of(queries, outbox))
     except NoOutbox:
         fix = "`duckbrain-proxy serve` makes it. If the proxy has run before, give its --outbox."
         return _unusable(warning("integrity", f"there is no outbox at {outbox}", fix))
@@ -704,18 +710,18 @@ def check_delivery(queries: Queries, outbox: Path) -> list[CheckResult]:
     left_out = {FindingCode.DISK_FULL}  # the check of space has it
     if not has_driver(outbox):  # entries that wait for a proxy to start are no fault of the set-up
         left_out.add(FindingCode.ENTRIES_OVERDUE)
-    results = []
+    results, status = [], Commands.of(queries, outbox)("status")
     for finding in (each for each in findings if each.code not in left_out):
         # A full outbox may drain by itself, but a set-up that refuses every write is not sound.
         level = fault if finding.is_problem or finding.id == FindingCode.OUTBOX_FULL else warning
-        fix = f"{finding.advice} `duckbrain-proxy status` shows the cause."
+        fix = f"{finding.advice} {status} shows the cause."
         results.append(level("delivery", finding.what, fix)._replace(cause=finding.code))
     key_file = beside(outbox, ".key")
     if queries.setting("secret_source") == "file" and not os.path.exists(key_file):  # noqa: PTH110
         what = (
             f"{key_file} is gone, so after a restart the proxy can't decrypt the API keys of waiting writes"
         )
-        fix = "Put the file back. Otherwise restart, and `duckbrain-proxy status` says how to send them."
+        fix = f"Put the file back. Otherwise restart the proxy, and {status} says how to send them."
         results.append((fault if queries.count(UNFINISHED) else warning)("delivery", what, fix))
     return results or [ok("delivery", "not paused or full, and nothing is parked")]
 

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from tests.health.helpers import follow
+
 both = pytest.mark.parametrize("generation", ["august", "november"])
 
 
@@ -204,3 +206,14 @@ async def test_parquet_is_a_warning(doctor, brain):
     lay_out(brain.root, [line(1)]).with_name("data-1.parquet").touch()
 
     assert (await doctor("--store", brain.root)).says("store", "warning", "Parquet")
+
+
+async def test_the_advised_repair_works_as_printed(doctor, rig, brain):
+    await rig.post()
+    await rig.stop()
+    brain.tear("h3")
+    await brain.stop()
+
+    await follow({"advice": (await doctor("--store", brain.root))["store"]["fix"]}, "--apply", exits=3)
+
+    assert (await doctor("--store", brain.root))["store"]["status"] == "ok"
