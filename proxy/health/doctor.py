@@ -168,8 +168,8 @@ def check_targets(urls: Sequence[str]) -> list[CheckResult]:
 def _recover_for(project: Project, commands: Commands) -> Callable[..., str]:
     """Spells `recover`, with any further flags, for the very DuckBrain and store that were checked."""
     served = commands.served._replace(store=str(project.store.absolute()) if project.store else None)
-    name = project.namespace
-    return partial(commands._replace(served=served), "recover", "-n", name, namespace=name)
+    name, spell = project.namespace, commands._replace(served=served)
+    return lambda *flags: spell("recover", "-n", name, *flags, namespace=name)
 
 
 # What answers at `--api`
