@@ -49,9 +49,8 @@ def write_fleet(folder: Path, size: int, layout: str) -> None:
 
 
 def measure_here(arguments: list[str]) -> None:
-    import proxy.reconcile.discovery
-
     import proxy.cli.findings
+    import proxy.reconcile.init
     import proxy.session
 
     start = time.process_time()

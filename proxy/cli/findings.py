@@ -1,37 +1,43 @@
-"""A reconcile report for a terminal. Long lists are cut short here, and whole in the JSON."""
+"""Turns the JSON reports of `reconcile` and `check` into text. It knows nothing but those reports.
+
+Long lists are cut short here, and are whole in the JSON. Keys and content come from callers, so everything
+passes through `printable`.
+"""
 
 import math
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
 
 import click
 
 from proxy.cli.output import table
-from proxy.reconcile.census import WORST_FIRST
 from proxy.reconcile.report import Report, spans
 from proxy.text import counted, printable
+
+Mode = Literal["check", "dry run", "apply"]
 
 _MOST_ROWS = 20
 _STRIP_WIDTH = 50
 _STRIP_LINES = 8
-_VERDICTS = {"VERIFIED": "green", "FAILED": "red", "UNVERIFIED": "yellow"}
+_WORTH_SHOWING = ("planned", "backfilled", "false_claims", "warnings")
+_LABELS = {"VERIFIED": "green", "GAPS": "yellow", "FAILED": "red", "UNVERIFIED": "yellow"}
+# A mark for several ticks shows the first of these that any of them has, as on the page.
 _MARKS = {
     "missing": ("X", "red"),
     "misfiled": ("M", "red"),
-    "queued": ("Q", "yellow"),
-    "duplicated": ("2", "yellow"),
     "store_only": ("S", "yellow"),
+    "duplicated": ("2", "yellow"),
+    "queued": ("Q", "yellow"),
     "backfilled": ("+", "cyan"),
     "deleted": ("D", "magenta"),
-    "in_flight": (">", "blue"),
     "orphan": ("o", "blue"),
+    "in_flight": (">", "blue"),
     "never_ran": (".", None),
     "present": ("#", "green"),
 }
-# A gap that has just been filled is news, though less so than a flaw that stays.
-_RANKS = (*WORST_FIRST[:5], "backfilled", *WORST_FIRST[5:])
-_MADE_FROM = {"event": "from its event", "ledger": "rebuilt", "stub": "a stub"}
+_MADE_FROM = {"event": "from its event", "ledger": "rebuilt from the ledger", "stub": "a stub"}
 
 
 def _style(text: str, colour: str | None = None, *, bold: bool = False) -> str:
@@ -39,10 +45,70 @@ def _style(text: str, colour: str | None = None, *, bold: bool = False) -> str:
     return text if os.environ.get("NO_COLOR") else click.style(text, fg=colour, bold=bold or None)
 
 
-def render(report: Report, *, next_command: str | None = None) -> str:
-    verdict = report["verdict"]
-    headline = printable(f"{report['project']}: {report['reason']}")
-    lines = [f"{_style(verdict, _VERDICTS[verdict], bold=True)}  {headline}"]
+def for_a_terminal(
+    reports: Sequence[Report],
+    mode: Mode,
+    *,
+    is_fleet: bool,
+    next_commands: Mapping[str, str],
+    fill_commands: Sequence[str],
+) -> str:
+    """`next_commands` are by project. `fill_commands` fill the gaps that a dry run has found."""
+    parts = [
+        render(report, mode, next_command=next_commands.get(report["project"]))
+        for report in reports
+        # In a fleet, the table says all that there is to say of a project where all is well.
+        if not is_fleet or report["verdict"] != "VERIFIED" or any(map(report.get, _WORTH_SHOWING))
+    ]
+    parts += [summary(reports, mode) + "\n"] if is_fleet else []
+    return "\n".join([*parts, *_conclusion(reports, mode, fill_commands)]).rstrip()
+
+
+def for_a_log(reports: Sequence[Report], mode: Mode, *, is_fleet: bool, fill_commands: Sequence[str]) -> str:
+    """What goes to standard error beside the JSON, in which nobody would find the cause of a failure."""
+    lines = []
+    for report in reports:
+        no_verdict = None if report["ledger"] else report["reason"]
+        is_held_back = len(_gaps_left(report)) > _gaps_planned(report)
+        if why := report["refused"] or (mode == "apply" and no_verdict):
+            lines.append(printable(f"{report['project']}: nothing was written: {why}"))
+        elif (
+            no_verdict
+            or is_held_back
+            or report["failed"]
+            or (mode == "check" and report["verdict"] != "VERIFIED")
+        ):
+            lines.append(in_a_line(report))
+    lines += [summary(reports, mode)] if is_fleet else []
+    return "\n".join([*lines, *_conclusion(reports, mode, fill_commands)])
+
+
+def _conclusion(reports: Sequence[Report], mode: Mode, fill_commands: Sequence[str]) -> Iterator[str]:
+    """How a dry run ends if it has found gaps."""
+    gaps, planned = sum(len(each["gaps"]) for each in reports), sum(map(_gaps_planned, reports))
+    if mode != "dry run" or not gaps:
+        return
+    found = f"Found {counted(gaps, 'gap')}"
+    if reports[1:]:
+        found += f" in {sum(bool(each['gaps']) for each in reports):,} of {len(reports):,} projects"
+    if unchecked := sum(not each["ledger"] for each in reports):
+        found += f", and {counted(unchecked, 'project')} could not be checked"
+    them = "it" if gaps == 1 else "them"
+    if not planned:
+        yield f"{found}. --apply would not fill {them}; the report says why."
+        return
+    yield f"{found}. Nothing was written. To fill {them if planned == gaps else f'{planned:,} of them'}, run:"
+    yield from (f"  {printable(command)}" for command in fill_commands)
+
+
+def _label(report: Report, mode: Mode) -> str:
+    """A dry run that finds gaps has done its job."""
+    return "GAPS" if mode == "dry run" and report["gaps"] else str(report["verdict"])
+
+
+def render(report: Report, mode: Mode = "check", *, next_command: str | None = None) -> str:
+    label, headline = _label(report, mode), printable(f"{report['project']}: {report['reason']}")
+    lines = [f"{_style(label, _LABELS[label], bold=True)}  {headline}"]
     if report["refused"]:
         lines.append(_style(f"Nothing was written: {report['refused']}", "red"))
     if report["ticks"]:
@@ -60,7 +126,7 @@ def in_a_line(report: Report) -> str:
     if gaps := _gaps_left(report):
         parts.append(f"no narration of tick {spans(gaps)}")
     parts += [
-        f"the outbox has that of tick {each['tick']}, which `{each['command']}` sends"
+        f"the outbox has the narration of tick {each['tick']}, which `{each['command']}` sends"
         for each in report["in_outbox"][:1]
     ]
     parts += [f"tick {each['tick']} failed: {each['error']}" for each in report["failed"][:1]]
@@ -72,7 +138,11 @@ def _gaps_left(report: Report) -> list[int]:
     return [each["tick"] for each in report["gaps"] if each["tick"] not in filled]
 
 
-def summary(reports: Sequence[Report]) -> str:
+def _gaps_planned(report: Report) -> int:
+    return len({each["tick"] for each in report["planned"]}.intersection(_gaps_left(report)))
+
+
+def summary(reports: Sequence[Report], mode: Mode = "check") -> str:
     """A fleet in one table."""
     rows = [["project", "ticks", "gaps", "verdict"]]
     for report in reports:
@@ -80,7 +150,11 @@ def summary(reports: Sequence[Report]) -> str:
         gaps += f" ({len(report['backfilled']):,} filled)" if report["backfilled"] else ""
         warnings = f", {counted(len(report['warnings']), 'warning')}" if report["warnings"] else ""
         rows.append(
-            [report["project"], *((ticks, gaps) if report["ticks"] else "--"), report["verdict"] + warnings]
+            [
+                report["project"],
+                *((ticks, gaps) if report["ticks"] else "--"),
+                _label(report, mode) + warnings,
+            ]
         )
     return table(rows)
 
@@ -93,7 +167,9 @@ def _sources(report: Report) -> Iterator[str]:
     stored = f", {report['store_count']:,} in the store" if report["store_count"] else ""
     stored += ", before the backfills" if report["backfilled"] else ""
     yield ""
-    yield table([["ledger", rows], ["records", f"{report['http_count']:,} served{stored}"]], indent="  ")
+    yield table(
+        [["ledger", rows], ["records", f"{report['http_count']:,} served by DuckBrain{stored}"]], indent="  "
+    )
 
 
 def _strip(report: Report) -> Iterator[str]:
@@ -102,16 +178,18 @@ def _strip(report: Report) -> Iterator[str]:
     statuses = ["backfilled" if each["tick"] in filled else each["status"] for each in report["ticks"]]
     share = math.ceil(len(numbers) / (_STRIP_WIDTH * _STRIP_LINES))
     marks = [
-        _style(*_MARKS[min(set(statuses[at : at + share]), key=_RANKS.index)])
+        _style(*_MARKS[min(set(statuses[at : at + share]), key=list(_MARKS).index)])
         for at in range(0, len(numbers), share)
     ]
-    yield _style("Ticks" if share == 1 else f"Ticks, {share:,} to a mark", bold=True)
+    yield _style(
+        "Ticks" if share == 1 else f"Ticks ({share:,} for each mark, which shows the worst of them)",
+        bold=True,
+    )
     for at in range(0, len(marks), _STRIP_WIDTH):
         tens = ("".join(marks[each : each + 10]) for each in range(at, at + _STRIP_WIDTH, 10))
         yield f"  {numbers[at * share]:>{len(str(numbers[-1]))}}  {' '.join(tens).rstrip()}"
     yield ""
-    for status in _RANKS:
-        mark = _MARKS[status]
+    for status, mark in _MARKS.items():
         if ticks := [number for number, each in zip(numbers, statuses, strict=True) if each == status]:
             yield f"  {_style(*mark)} {status:<10} {len(ticks):>{len(f'{len(numbers):,}')},}  {spans(ticks)}"
 
@@ -122,9 +200,13 @@ def _sections(report: Report) -> Iterator[str]:
         yield from _planned(report["planned"])
     for title, member, columns in (
         ("Backfilled", "backfilled", ("key", "id")),
-        ("In the outbox, and not rebuilt", "in_outbox", ("state", "command")),
+        (
+            "Narrations that the outbox still has, and the commands that send them",
+            "in_outbox",
+            ("state", "command"),
+        ),
         ("Failed", "failed", ("key", "error")),
-        ("Records under wrong keys, left as they are", "wrong_key_records_preserved", ("key",)),
+        ("Records under keys that do not count, left as they are", "wrong_key_records_preserved", ("key",)),
     ):
         yield from _section(
             title, [[str(each[name]) for name in ("tick", *columns)] for each in report[member]]
@@ -133,7 +215,7 @@ def _sections(report: Report) -> Iterator[str]:
         [str(each["tick"]), f"line {each['line']}", each["field"], each["claimed"]]
         for each in report["false_claims"]
     ]
-    yield from _section("Claimed in the ledger, but not in DuckBrain", claims)
+    yield from _section("Written according to the ledger, but not in DuckBrain", claims)
     yield from _section("Warnings", [[warning] for warning in report["warnings"]])
 
 
@@ -148,7 +230,7 @@ def _families(report: Report) -> Iterator[str]:
 def _standing(family: Report, coverage: Report) -> str:
     covers = family.get("covers", coverage["families"][family["family"]])
     share = f"covers {covers:,} of {counted(coverage['ticks'], 'tick')}"
-    share += f", and {family['named']:,} name it" if family.get("named") else ""
+    share += f", and the ledger names it in {family['named']:,}" if family.get("named") else ""
     if not family["accepted"]:
         return f"does not count; {share}"
     return "" if 0 < covers == family["count"] else share

@@ -1,7 +1,13 @@
-"""The status of every tick, given the evidence. No I/O."""
+"""Gives each tick of a ledger its status, from the evidence. No I/O.
 
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Set
-from contextlib import suppress
+What always holds:
+
+- A tick is narrated only if DuckBrain or its store has the record. What the ledger claims is never enough.
+- A tick is a gap only if its record cannot be anywhere that we failed to look. Otherwise there is no verdict.
+- A narration that was deleted, or is still in the outbox, leaves no gap. So no backfill undoes a deletion.
+"""
+
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -13,164 +19,38 @@ from outbox.records import BACKFILL, REBUILT_BY
 from proxy.duckbrain.failures import NoVerdict
 from proxy.duckbrain.replies import Record
 from proxy.duckbrain.rpc import as_object
-from proxy.reconcile import events
-from proxy.reconcile.events import Claim
 from proxy.reconcile.evidence import Evidence
 from proxy.reconcile.families import (
-    ANY,
-    FEWEST,
     Coverage,
-    Doubt,
-    Shapes,
+    KeyDoubt,
     doubt_about,
-    is_most,
+    find_elsewhere,
     learn,
-    masked,
-    names_of,
-    says_tick,
-    stem,
 )
 from proxy.reconcile.keys import (
     Family,
     Filing,
     Fit,
     KeyPolicy,
-    accepted_families,
     highest_narrated,
-    project_named,
 )
-from proxy.reconcile.ledger import LONGEST_JUMP, Ledger
+from proxy.reconcile.ledger import LONGEST_JUMP, Claim, Ledger
 from proxy.reconcile.project import Project
-from proxy.reconcile.timeline import ByTime, match_by_time, place
-
-# The ticks that have no record under the keys that count, and may have their narration under others. No I/O.
-#
-# A key template says where to write. It is no evidence that a narration is nowhere else: a project that moves
-# to other keys leaves one gap after another, each with a record in the new family. The first of them must be
-# held back already, since the watch would fill it long before the family is large enough to be learnt.
-#
-# Numbers alone prove nothing, since siblings, notes and issues have the same ones. But those run alongside
-# the narrations, and a family that holds narrations stands in for them.
-
-
-def find_elsewhere(
-    project: Project,
-    evidence: Evidence,
-    policy: KeyPolicy,
-    filings: Mapping[str, Filing],
-    *,
-    gaps: Set[int],
-    narrated: Set[int],
-) -> dict[int, Family]:
-    """By gap, the family that may hold its narration. `narrated` leaves out ticks that were backfilled."""
-    ledger = evidence.ledger.with_runs
-    # A narration that was deleted, or is still in the outbox, must not be rebuilt either.
-    entries = (*evidence.unfinished, *evidence.finished.standing)
-    keys, below = [], dict[Family, set[int]]()
-    for key in {*evidence.keys, *evidence.served.deleted, *(entry.key for entry in entries)}:
-        filing = filings.get(key) or policy.locate(key)
-        if filing and filing.fit is not Fit.WRONG:
-            continue
-        if project.ignores(key) or policy.is_foreign(key) or project.is_timed(key, policy):
-            continue
-        if filing and filing.family.tail:
-            below.setdefault(filing.family._replace(tail=masked(filing.family.tail)), set()).add(filing.tick)
-        else:
-            keys.append(key)
-
-    found = dict(_by_name(ledger, sorted(keys), gaps))
-    held = _by_time(project, evidence, policy, keys) | Shapes(keys).families(ledger.run_ids)
-    # What stands below a tick's key, such as /tick/4/summary, is a narration only if that is a habit.
-    held |= {family: ticks for family, ticks in below.items() if len(ticks - narrated) >= FEWEST}
-    is_own, last = _own_families(project, ledger, policy), max(narrated, default=0)
-    held = {family: numbers for family, numbers in held.items() if not gaps.isdisjoint(numbers)}
-    # The widest comes last, and so is the one that is named.
-    for family, numbers in sorted(held.items(), key=lambda each: (len(each[1]), each[0])):
-        # Another project's name may be this one's new name, if its keys begin where the narrations end.
-        is_hosts = project.owners and project_named(family.head) == project.namespace
-        if is_own(family) or (0 < last < min(numbers) and not is_hosts):
-            found |= dict.fromkeys(gaps & _standing_in(family, numbers, ledger, narrated), family)
-    return found
-
-
-def _own_families(project: Project, ledger: Ledger, policy: KeyPolicy) -> Callable[[Family], bool]:
-    """Tells those with no other project's name. To a guest, the namespace's default keys are its host's."""
-    names = {None, project.name, project.namespace, *names_of(ledger, project.events, project.namespace)}
-    hosts: Container[Family] = ()
-    if policy.is_away:
-        names.discard(project.namespace)
-        hosts = accepted_families(project.namespace, None, ())
-    names |= {project_named(family.head) for family in policy.accepted}
-    return lambda family: family.is_run or (project_named(family.head) in names and family not in hosts)
-
-
-def _standing_in(family: Family, numbers: Set[int], ledger: Ledger, narrated: Set[int]) -> Set[int]:
-    """The ticks for which a family may hold the narrations."""
-    covered = numbers & ledger.ran
-    alone = covered - narrated
-    # One or two keys can have the number of a gap by chance, but then the rest of their series is elsewhere.
-    is_no_chance = len(alone) >= FEWEST or says_tick(family) or family.is_run or numbers == alone
-    if is_most(alone, covered) and is_no_chance:
-        return alone
-    # A project may write under its old keys and its new ones for a while. A sibling's numbers go on.
-    last = max(narrated, default=0)
-    is_successor = says_tick(family) or min(numbers) > min(narrated, default=0)
-    if is_successor and all(each <= ledger.last_number + 1 for each in numbers - covered):
-        return {tick for tick in alone if tick > last}
-    return set()
-
-
-def _by_name(ledger: Ledger, keys: Collection[str], gaps: Set[int]) -> Iterator[tuple[int, Family]]:
-    """Keys that hold what a tick's rows call their run, where that has the shape of no run id."""
-    if ticks := {
-        name: tick for tick in gaps for row in ledger.events(tick) for name in events.run_names(row)
-    }:
-        for key in keys:
-            for name in ticks.keys() & key.split("/"):
-                yield ticks[name], Family(key.partition(name)[0], 0, ANY)
-
-
-def _by_time(
-    project: Project, evidence: Evidence, policy: KeyPolicy, keys: Collection[str]
-) -> dict[Family, set[int]]:
-    """Keys with a date or an id that the ledger lacks, and the ticks in which they were written.
-
-    Only those that say "tick" or begin like the project's runs: any work leaves records of its time.
-    """
-    of_runs = tuple(family.head for family in policy.accepted if family.is_run)
-    written = [
-        (at, family)
-        for key in keys
-        if key.startswith(of_runs) or "tick" in key.lower()
-        if (family := Family(stem(key), 0, ANY)).head != key
-        for record in evidence.served.live.get(key, ())
-        if (at := record.time)
-    ]
-    held: dict[Family, set[int]] = {}
-    with suppress(NoVerdict):  # the ledger's times cannot be read
-        if written:
-            timeline = place(evidence.ledger, sorted(at for at, _ in written), project.timezone).timeline
-            for at, family in written:
-                if tick := timeline.tick_at(at):
-                    held.setdefault(family, set()).add(tick)
-    return held
-
-
-# The status of every tick, given the evidence. No I/O.
+from proxy.reconcile.timeline import ByTime, match_by_time
 
 
 class Status(StrEnum):
     """A tick has the first that fits."""
 
-    ORPHAN = "orphan"
-    NEVER_RAN = "never_ran"
-    DUPLICATED = "duplicated"
+    ORPHAN = "orphan"  # a record, but no event
+    NEVER_RAN = "never_ran"  # no event
+    DUPLICATED = "duplicated"  # several records under one key
     PRESENT = "present"
-    STORE_ONLY = "store_only"
-    QUEUED = "queued"
+    STORE_ONLY = "store_only"  # a record on disk that DuckBrain does not serve
+    QUEUED = "queued"  # an unfinished entry in the outbox
     DELETED = "deleted"
-    MISFILED = "misfiled"
-    IN_FLIGHT = "in_flight"
+    MISFILED = "misfiled"  # a narration under a key that does not count
+    IN_FLIGHT = "in_flight"  # the last tick, which may still be running
     MISSING = "missing"
 
 
@@ -180,7 +60,6 @@ WORST_FIRST = (
     *(Status.MISSING, Status.MISFILED, Status.STORE_ONLY, Status.DUPLICATED, Status.QUEUED),
     *(Status.DELETED, Status.ORPHAN, Status.IN_FLIGHT, Status.NEVER_RAN, Status.PRESENT),
 )
-_PRESENT = Status.PRESENT
 # How the text of a rebuilt narration begins.
 MARK = "[backfill]"
 
@@ -196,27 +75,29 @@ class Tick(NamedTuple):
 class Census:
     project: Project
     evidence: Evidence
-    ticks: list[Tick]
+    policy: KeyPolicy
     # Every live key that belongs to some tick.
     filings: dict[str, Filing]
-    # By tick, the live keys that are not accepted.
+    # By tick, its live keys that count, and those that do not.
+    right_keys: dict[int, list[str]]
     wrong_keys: dict[int, list[str]]
-    # The ticks with a live record under an accepted key.
-    narrated: set[int]
-    # By tick, an accepted key whose record was deleted.
+    # By tick, the accepted key of a record that was deleted, and that of an unfinished entry.
     deleted: dict[int, str]
+    queued: dict[int, str]
     # By tick, the entry with its real narration, which DuckBrain refused or lost, or has yet to get.
-    kept: dict[int, Entry] = field(default_factory=dict)
-    families: list[Coverage] = field(default_factory=list)
-    # Why the key policy looks wrong.
-    doubt: Doubt | None = None
-    by_time: ByTime | None = None
-    # By tick without a narration that counts, the family that may hold it.
+    kept: dict[int, Entry]
+    # Only for a project that matches records to ticks by time.
+    by_time: ByTime | None
+    families: list[Coverage]
+    ticks: list[Tick] = field(default_factory=list)
+    doubt: KeyDoubt | None = None
+    # By gap, the family that may hold its narration.
     elsewhere: dict[int, Family] = field(default_factory=dict)
 
     @cached_property
-    def policy(self) -> KeyPolicy:
-        return self.project.key_policy(self.evidence.ledger.run_ids)
+    def narrated(self) -> set[int]:
+        """The ticks with a live record that counts."""
+        return {*self.right_keys, *(self.by_time.served | self.by_time.stored if self.by_time else ())}
 
     def keys_of(self, tick: int) -> list[str]:
         """All that count for it."""
@@ -240,49 +121,38 @@ class Census:
 class KeysInDoubt(NoVerdict):
     """The project seems to narrate under keys that do not count."""
 
-    def __init__(self, doubt: Doubt, families: list[Coverage]) -> None:
+    def __init__(self, doubt: KeyDoubt, families: list[Coverage]) -> None:
         super().__init__(doubt.message)
         self.doubt, self.families = doubt, families
 
 
 def take_census(project: Project, evidence: Evidence) -> Census:
     """Raises `NoVerdict` if a hole in the evidence, or in the key policy, could hide a narration."""
-    judge, ledger = _Judge(project, evidence), evidence.ledger
-    narrated = {*judge.live, *(judge.by_time.served | judge.by_time.stored if judge.by_time else ())}
-    families = learn(ledger, judge.policy, evidence.keys, judge.filings)
-    counted, elsewhere = narrated.union(judge.deleted), {}
-    if gaps := set(filter(project.covers, ledger.ran - counted)):
-        real = counted - judge.backfilled()
-        elsewhere = find_elsewhere(project, evidence, judge.policy, judge.filings, gaps=gaps, narrated=real)
-    doubt = doubt_about(project, ledger, families, counted=counted, elsewhere=elsewhere.keys())
-    if doubt and doubt.blocks:
-        raise KeysInDoubt(doubt, families)
+    census, ledger = _sort_by_tick(project, evidence), evidence.ledger
+    found = census.narrated.union(census.deleted)
+    if gaps := set(filter(project.covers, ledger.ran - found)):
+        # A backfill shows nothing of where the project itself narrates.
+        real = found - _only_backfilled(census)
+        census.elsewhere = find_elsewhere(
+            project, evidence, census.policy, census.filings, gaps=gaps, narrated=real
+        )
+    census.doubt = doubt_about(
+        project, ledger, census.families, narrated=found, elsewhere=census.elsewhere.keys()
+    )
+    if census.doubt and census.doubt.blocks:
+        raise KeysInDoubt(census.doubt, census.families)
 
-    numbers: Iterable[int] = chain(*ledger.runs)
-    if judge.by_time and (untimed := judge.by_time.untimed - narrated):
+    numbers: Iterable[int] = chain(*ledger.stretches)
+    if census.by_time and (untimed := census.by_time.untimed - census.narrated):
         numbers = (number for number in numbers if number not in untimed)
     if project.ticks or project.from_tick > 1:
         numbers = filter(project.covers, numbers)
-    ticks = list(map(judge.tick, numbers))
-    if not ticks:
-        first, last = ledger.runs[0][0], ledger.runs[-1][-1]
+    census.ticks = list(_judge(census, numbers))
+    if not census.ticks:
+        first, last = ledger.bounds
         raise NoVerdict(
             f"the ledger has ticks {first}-{last}, and --ticks or --from-tick leaves none of them"
         )
-    census = Census(
-        project,
-        evidence,
-        ticks,
-        judge.filings,
-        judge.wrong_keys,
-        narrated,
-        judge.deleted,
-        judge.kept,
-        families,
-        doubt,
-        judge.by_time,
-        elsewhere,
-    )
     if census.having(*GAPS):
         require_full_sight(evidence)
     return census
@@ -292,110 +162,111 @@ def require_full_sight(evidence: Evidence) -> None:
     """Raises `NoVerdict` unless a record that the evidence lacks is known never to have been written."""
     if evidence.stored and evidence.stored.parquet:
         why = next(iter(evidence.stored.parquet.values()))
-        raise NoVerdict(f"a gap cannot be told from a compacted record: {why}")
+        raise NoVerdict(f"a tick that seems to have no record may have a compacted one: {why}")
     if evidence.served.keys_failure:
-        raise NoVerdict(f"a gap cannot be told from a deleted record: {evidence.served.keys_failure}")
+        raise NoVerdict(
+            f"a tick that seems to have no record may have had it deleted: {evidence.served.keys_failure}"
+        )
 
 
-class _Judge:
-    def __init__(self, project: Project, evidence: Evidence) -> None:
-        self._ledger, self.policy = evidence.ledger, project.key_policy(evidence.ledger.run_ids)
-        self._prefix = project.key_prefix or ""
-        self._ran = self._ledger.ran
-        self._in_flight = self._ledger.tick_in_flight(evidence.began.time, project.timezone)
-        self._served = evidence.served.live
-        self._stored = evidence.on_disk
-        self._compacted = evidence.stored.compacted if evidence.stored else set()
-        self._named = _named_filings(self._ledger, self.policy)
+def _sort_by_tick(project: Project, evidence: Evidence) -> Census:
+    """Ties each record, deletion and entry to its tick. The census has no statuses yet."""
+    ledger, served, finished = evidence.ledger, evidence.served, evidence.finished
+    policy = project.key_policy(ledger.run_ids)
+    named, locate = _named_filings(ledger, policy), policy.locate
 
-        self.filings = dict(self._file(evidence.keys))
-        self.live: dict[int, list[str]] = {}
-        self.wrong_keys: dict[int, list[str]] = {}
-        accepted = Fit.ACCEPTED
-        for key, (number, _, fit) in self.filings.items():
-            (self.live if fit is accepted else self.wrong_keys).setdefault(number, []).append(key)
-        for keys in self.wrong_keys.values():
-            keys.sort()
-        self._queued = self._accepted(entry.key for entry in evidence.unfinished)
-        self._highest = highest_narrated(self.filings.values(), up_to=self._ledger.last_number + LONGEST_JUMP)
-        tombstoned = evidence.stored.deleted.values() if evidence.stored else ()
-        gone = {*evidence.served.deleted, *tombstoned}
-        self.deleted = self._accepted(sorted(gone | (evidence.finished.removed_keys - self._served.keys())))
-        self.kept = self._kept(evidence, gone)
-        self.by_time = match_by_time(project, evidence, self.policy) if project.key_prefix else None
-        if self.by_time:
-            self.kept |= self.by_time.kept
-            self.deleted |= self.by_time.deleted
-            self._queued |= {
-                tick: entry.key for tick, entry in self.by_time.kept.items() if entry.state in UNFINISHED
-            }
+    def file(keys: Iterable[str]) -> dict[str, Filing]:
+        return {key: filing for key in keys if (filing := named.get(key) or locate(key))}
 
-    def _kept(self, evidence: Evidence, gone: set[str]) -> dict[int, Entry]:
-        """A tick's latest real text, or else its latest backfill. A deleted record was not lost."""
-        entries = [
-            entry
-            for entry in (*evidence.unfinished, *evidence.finished.standing)
-            if entry.key not in self._served and not (entry.state is State.CONFIRMED and entry.key in gone)
-        ]
-        filings = dict(self._file({entry.key for entry in entries}))
-        return {
-            filing.tick: entry
-            for entry in sorted(entries, key=lambda each: (each.origin != BACKFILL, each.id))
-            if (filing := filings.get(entry.key)) and filing.fit is not Fit.WRONG
-        }
+    def accepted(keys: Iterable[str]) -> dict[int, str]:
+        return {filing.tick: key for key, filing in file(keys).items() if filing.fit is Fit.ACCEPTED}
 
-    def backfilled(self) -> set[int]:
-        """The ticks that have no record but a backfill, which shows nothing of where the project narrates."""
-        return {
-            tick
-            for tick, keys in self.live.items()
-            if all(is_backfill(each) for key in keys for each in self._served.get(key) or self._stored[key])
-        }
+    filings, counts = file(evidence.keys), Fit.ACCEPTED
+    right_keys, wrong_keys = dict[int, list[str]](), dict[int, list[str]]()
+    for key, (number, _, fit) in filings.items():
+        (right_keys if fit is counts else wrong_keys).setdefault(number, []).append(key)
+    for keys in wrong_keys.values():
+        keys.sort()
+    gone = {*served.deleted, *(evidence.stored.deleted.values() if evidence.stored else ())}
+    deleted = accepted(sorted(gone | (finished.removed_keys - served.live.keys())))
+    queued = accepted(entry.key for entry in evidence.unfinished)
 
-    def _file(self, keys: Iterable[str]) -> Iterator[tuple[str, Filing]]:
-        named, locate = self._named, self.policy.locate
-        return ((key, filing) for key in keys if (filing := named.get(key) or locate(key)))
+    # A tick keeps its latest real text, or else its latest backfill. A deleted record was not lost.
+    unserved = [
+        entry
+        for entry in (*evidence.unfinished, *finished.standing)
+        if entry.key not in served.live and not (entry.state is State.CONFIRMED and entry.key in gone)
+    ]
+    filed = file({entry.key for entry in unserved})
+    kept = {
+        filing.tick: entry
+        for entry in sorted(unserved, key=lambda each: (each.origin != BACKFILL, each.id))
+        if (filing := filed.get(entry.key)) and filing.fit is not Fit.WRONG
+    }
+    if by_time := match_by_time(project, evidence, policy) if project.key_prefix else None:
+        kept |= by_time.kept
+        deleted |= by_time.deleted
+        queued |= {tick: entry.key for tick, entry in by_time.kept.items() if entry.state in UNFINISHED}
+    families = learn(ledger, policy, evidence.keys, filings)
+    return Census(
+        project, evidence, policy, filings, right_keys, wrong_keys, deleted, queued, kept, by_time, families
+    )
 
-    def _accepted(self, keys: Iterable[str]) -> dict[int, str]:
-        return {filing.tick: key for key, filing in self._file(keys) if filing.fit is Fit.ACCEPTED}
 
-    def tick(self, number: int) -> Tick:
-        keys, has_run = self.live.get(number), number in self._ran
-        if keys:
-            if has_run and len(keys) == 1 and not self._stored and len(self._served[keys[0]]) == 1:
-                return Tick(number, _PRESENT, keys[0])  # nearly every tick, so it is kept short
-            return self._narrated(number, keys) if has_run else Tick(number, Status.ORPHAN, min(keys))
-        if self.by_time and (key := self.by_time.served.get(number)):
-            return Tick(number, Status.PRESENT, key)
-        if self.by_time and (key := self.by_time.stored.get(number)):
-            return Tick(number, Status.STORE_ONLY, key)
-        misfiled = [key for key in self.wrong_keys.get(number, ()) if self.filings[key].fit is Fit.MISFILED]
-        if not has_run and misfiled:
-            return Tick(number, Status.ORPHAN, misfiled[0])
-        if has_run and number in self._queued:
-            return Tick(number, Status.QUEUED, self._queued[number])
-        if not has_run:
-            status = Status.NEVER_RAN
-        elif number in self.deleted:
-            status = Status.DELETED
-        elif misfiled:
-            status = Status.MISFILED
+def _judge(census: Census, numbers: Iterable[int]) -> Iterator[Tick]:
+    project, evidence, by_time = census.project, census.evidence, census.by_time
+    ledger, served, stored = evidence.ledger, evidence.served.live, evidence.on_disk
+    ran, right_keys, present = ledger.ran, census.right_keys, Status.PRESENT
+    in_flight = ledger.tick_in_flight(evidence.began.time, project.timezone)
+    highest = highest_narrated(census.filings.values(), up_to=ledger.last_number + LONGEST_JUMP)
+    for number in numbers:
+        keys, has_run = right_keys.get(number), number in ran
+        if keys and has_run and len(keys) == 1 and not stored and len(served[keys[0]]) == 1:
+            yield Tick(number, present, keys[0])  # nearly every tick, so it is kept short
+        elif keys:
+            yield _narrated(number, keys, evidence) if has_run else Tick(number, Status.ORPHAN, min(keys))
+        elif by_time and (key := by_time.served.get(number)):
+            yield Tick(number, Status.PRESENT, key)
+        elif by_time and (key := by_time.stored.get(number)):
+            yield Tick(number, Status.STORE_ONLY, key)
+        elif (misfiled := census.misfiled_keys(number)) and not has_run:
+            yield Tick(number, Status.ORPHAN, misfiled[0])
+        elif has_run and number in census.queued:
+            yield Tick(number, Status.QUEUED, census.queued[number])
         else:
-            status = Status.IN_FLIGHT if number == self._in_flight else Status.MISSING
-        named = self._ledger.named_keys.get(number)
-        key = named[0] if named else self.policy.key_to_write(number, self._highest)
-        return Tick(number, status, key or self._prefix)
+            if not has_run:
+                status = Status.NEVER_RAN
+            elif number in census.deleted:
+                status = Status.DELETED
+            elif misfiled:
+                status = Status.MISFILED
+            else:
+                status = Status.IN_FLIGHT if number == in_flight else Status.MISSING
+            named = ledger.named_keys.get(number)
+            key = named[0] if named else census.policy.key_to_write(number, highest)
+            yield Tick(number, status, key or project.key_prefix or "")
 
-    def _narrated(self, number: int, keys: list[str]) -> Tick:
-        found = None
-        for key in keys:
-            served = len(self._served.get(key, ()))
-            # Parquet keeps the record that a PUT replaced, so a second one there is no duplicate.
-            if served > 1 or sum(each.id not in self._compacted for each in self._stored.get(key, ())) > 1:
-                return Tick(number, Status.DUPLICATED, key)
-            if served and (found is None or key < found):
-                found = key
-        return Tick(number, Status.PRESENT, found) if found else Tick(number, Status.STORE_ONLY, keys[0])
+
+def _narrated(number: int, keys: list[str], evidence: Evidence) -> Tick:
+    found, stored = None, evidence.stored
+    for key in keys:
+        served = len(evidence.served.live.get(key, ()))
+        # Parquet keeps the record that a PUT replaced, so a second one there is no duplicate.
+        on_disk = sum(each.id not in stored.compacted for each in stored.live.get(key, ())) if stored else 0
+        if served > 1 or on_disk > 1:
+            return Tick(number, Status.DUPLICATED, key)
+        if served and (found is None or key < found):
+            found = key
+    return Tick(number, Status.PRESENT, found) if found else Tick(number, Status.STORE_ONLY, keys[0])
+
+
+def _only_backfilled(census: Census) -> set[int]:
+    served, stored = census.evidence.served.live, census.evidence.on_disk
+    return {
+        tick
+        for tick, keys in census.right_keys.items()
+        if all(is_backfill(each) for key in keys for each in served.get(key) or stored[key])
+    }
 
 
 def is_backfill(record: Record) -> bool:
@@ -405,6 +276,7 @@ def is_backfill(record: Record) -> bool:
 
 
 def _named_filings(ledger: Ledger, policy: KeyPolicy) -> dict[str, Filing]:
+    """A key that a tick's own event names counts for it, whatever the policy accepts."""
     filings = {}
     for number, keys in ledger.named_keys.items():
         for key in filterfalse(policy.is_foreign, keys):

@@ -1,13 +1,18 @@
-"""Gathers what a census is held against, or says why it cannot be had.
+"""Reads what a census goes by: the ledger, the outbox, DuckBrain's store and its listing.
 
-The order matters. A narration moves from the ledger through the outbox to DuckBrain, so reading them in
-that order finds it somewhere, wherever it is on its way.
+What always holds:
+
+- They are read in that order. A narration moves from the ledger through the outbox to DuckBrain, so it is
+  found somewhere, wherever it is on its way.
+- Evidence is complete, or there is none: whatever cannot be read raises `NoVerdict`.
+- A namespace is listed once, however many projects share it.
+- Nothing is written, and no outbox is made.
 """
 
 import asyncio
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple, Self, TypeVar
@@ -25,64 +30,13 @@ from proxy.duckbrain.replies import Record
 from proxy.reconcile.ledger import Ledger, LedgerError, read_ledger
 from proxy.reconcile.project import Project
 
-# Reads a namespace both in DuckBrain's store and over HTTP.
-#
-# A tick whose record is only in the store is no gap, so a stale copy of the store would hide gaps. A folder
-# that was merely found is therefore used only if DuckBrain serves just what it would serve from those files.
-
-
-@dataclass
-class Contents:
-    served: Inventory
-    # Of the first found folder that agrees with the listing.
-    found: Stored | None = None
-    # Why each folder before it was not used.
-    unused: list[str] = field(default_factory=list)
-
-
-async def read_contents(
-    namespace: str, reads: Reads, roots: Sequence[Path], progress: Callable[[str], None] = lambda _: None
-) -> Contents:
-    """`roots` are the folders that were found. Raises as `take_inventory` does."""
-    # The files come first, or a record that is written between the two reads would pass for unserved.
-    candidates, unused = [], []
-    for root in roots:
-        try:
-            candidates.append(await asyncio.to_thread(read_store, root / namespace, progress=progress))
-        except StoreError as error:
-            unused.append(f"{error}, so it was not used")
-    served = await take_inventory(reads, progress=progress)
-    for stored in filter(None, candidates):
-        if not (why := await asyncio.to_thread(_disagreement, stored, served)):
-            return Contents(served, stored, unused)
-        unused.append(f"{why}, so it was not used; if it is DuckBrain's store, give --store")
-    return Contents(served, None, unused)
-
-
-def _disagreement(stored: Stored, served: Inventory) -> str | None:
-    on_disk, listed = _ids(stored.live.values()), _ids(served.live.values())
-    if on_disk - stored.compacted == listed:
-        return None
-    # Read again, since a record may have been written or deleted during the listing.
-    try:
-        now = read_index(stored.folder).records
-    except StoreError as error:
-        return str(error)
-    if any(each not in now for each in listed):
-        return f"{stored.folder} lacks records that DuckBrain serves"
-    if any(each in now and now[each].place is Place.LIVE for each in on_disk - listed):
-        return f"{stored.folder} has records that DuckBrain would serve if it read that folder"
-    return None
-
-
-def _ids(by_key: Iterable[list[Record]]) -> set[str]:
-    return {record.id for records in by_key for record in records}
-
-
-# A moment that can be held against times of day, although the wall clock may be set in between.
+T = TypeVar("T")
+Progress = Callable[[str], None]
 
 
 class Moment(NamedTuple):
+    """It can be held against times of day, although the wall clock may be set in between."""
+
     time: float
     monotonic: float
 
@@ -103,29 +57,23 @@ class Moment(NamedTuple):
         return min(self.time, time.time() - self.elapsed())
 
 
-# Gathers what a census is held against, or says why it cannot be had.
-
-T = TypeVar("T")
-Progress = Callable[[str], None]
-
-
 @dataclass
 class Evidence:
     ledger: Ledger
     served: Inventory
+    # Gives the namespace's attribute columns. That takes long, and only a backfill needs them.
+    columns: Callable[[], Columns]
+    # Just after the ledger was read, and before the outbox and DuckBrain were.
+    began: Moment
     stored: Stored | None = None
-    # The open and parked entries of the namespace.
+    # The namespace's open and parked entries, and the finished ones that may explain a missing record.
     unfinished: list[Entry] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
     finished: Finished = field(default_factory=Finished)
     # The outbox that the entries are from.
     outbox: Path | None = None
+    warnings: list[str] = field(default_factory=list)
     # The live keys, less those of the other projects in the namespace. None for all.
     own_keys: Collection[str] | None = None
-    # Gives the namespace's attribute columns, which its projects share.
-    columns: Callable[[], Columns] | None = None
-    # Just after the ledger was read, and before the outbox and DuckBrain were.
-    began: Moment = field(default_factory=Moment.now)
 
     @property
     def on_disk(self) -> dict[str, list[Record]]:
@@ -141,7 +89,7 @@ class Evidence:
 
 @dataclass(frozen=True)
 class LocalOutbox:
-    """It holds nothing if it is absent, or is for another DuckBrain than `upstream`."""
+    """An outbox that is only read. It holds nothing if it is absent, or belongs to another `upstream`."""
 
     path: Path
     upstream: Address | None = None
@@ -175,23 +123,47 @@ class Survey:
     def __init__(self, projects: Sequence[Project]) -> None:
         self._projects = projects
         self._ledgers: dict[str, Ledger | LedgerError] = {}
-        # By the folder that was given. The one that was found is under None.
-        self._stores: dict[Path | None, Stored | None] = {}
-        self._unused: list[str] = []
-        # All but the ledger and the store.
-        self._shared: Callable[..., Evidence] | None = None
+        # By the folder that a project was given.
+        self._stores: dict[Path, Stored | None] = {}
+        # That of the first project, with the store that was found.
+        self._first: Evidence | None = None
         # For each store, the live keys by owner. Those of nobody are under None.
         self._keys: dict[Path | None, dict[str | None, list[str]]] = {}
 
     async def evidence(
-        self,
-        project: Project,
-        reads: Reads,
-        unfinished: Callable[[], list[Entry]],
-        outbox: LocalOutbox | None,
-        found: Sequence[Path],
-        progress: Progress,
+        self, project: Project, reads: Reads, outbox: LocalOutbox, found: Sequence[Path], progress: Progress
     ) -> Evidence:
+        """Raises `NoVerdict`. `progress` may be called on another thread.
+
+        `found` are the folders that may be the store, for the projects that are given none.
+        """
+        namespace, ledger = project.namespace, await self._ledger(project, progress)
+        with or_no_verdict():
+            began = Moment.now()
+            unfinished = [] if self._first else await asyncio.to_thread(outbox.unfinished, namespace)
+            if project.store and project.store not in self._stores:
+                read = partial(read_store, root_of(project.store) / namespace, progress=progress)
+                self._stores[project.store] = await asyncio.to_thread(read)
+            if not self._first:
+                served, stored, unused = await read_namespace(namespace, reads, found, progress)
+                finished = await asyncio.to_thread(self._finished, outbox, served, began)
+                columns = cache(partial(Columns, served))
+                self._first = Evidence(
+                    ledger, served, columns, began, stored, unfinished, finished, outbox.path, unused
+                )
+            evidence = replace(self._first, ledger=ledger)
+            if project.store:
+                evidence.stored, evidence.warnings = self._stores[project.store], []
+                if not evidence.stored:
+                    lack = f"the store has no folder {root_of(project.store) / namespace}"
+                    if evidence.served.exists:
+                        raise NoVerdict(f"{lack}, though DuckBrain serves that namespace; check --store")
+                    evidence.warnings.append(f"{lack}, so it was not used")
+        evidence.own_keys = self._own_keys(project, evidence)
+        return evidence
+
+    async def _ledger(self, project: Project, progress: Progress) -> Ledger:
+        """All are read at the first call, since each must be older than the listing."""
         for each in () if self._ledgers else self._projects:
             progress("reading the ledger")
             try:
@@ -200,30 +172,9 @@ class Survey:
                 self._ledgers[each.name] = error
         if isinstance(ledger := self._ledgers[project.name], LedgerError):
             raise ledger
-        began = Moment.now()
-        entries = [] if self._shared else await asyncio.to_thread(unfinished)
-        if project.store and project.store not in self._stores:
-            read = partial(read_store, root_of(project.store) / project.namespace, progress=progress)
-            self._stores[project.store] = await asyncio.to_thread(read)
-        if not self._shared:
-            contents = await read_contents(project.namespace, reads, found, progress)
-            served, self._stores[None], self._unused = contents.served, contents.found, contents.unused
-            finished = await asyncio.to_thread(self._finished, outbox, served, began)
-            self._shared = partial(
-                Evidence,
-                served=served,
-                unfinished=entries,
-                finished=finished,
-                outbox=outbox.path if outbox else None,
-                columns=cache(partial(Columns, served)),
-                began=began,
-            )
-        evidence = self._shared(ledger, stored=self._stores[project.store])
-        evidence.warnings += () if project.store else self._unused
-        evidence.own_keys = self._own_keys(project, evidence)
-        return evidence
+        return ledger
 
-    def _finished(self, outbox: LocalOutbox | None, served: Inventory, began: Moment) -> Finished:
+    def _finished(self, outbox: LocalOutbox, served: Inventory, began: Moment) -> Finished:
         """Under a key that has a record, an entry matters only to a project that goes by time."""
         prefixes = tuple(each.key_prefix for each in self._projects if each.key_prefix)
         question = partial(
@@ -232,7 +183,7 @@ class Survey:
             is_wanted=lambda key: key not in served.live or key.startswith(prefixes),
             before=began.earliest(),
         )
-        return outbox.ask(question, Finished()) if outbox else Finished()
+        return outbox.ask(question, Finished())
 
     def _own_keys(self, project: Project, evidence: Evidence) -> list[str] | None:
         """Sorted out once, or each project would pay for the keys of all."""
@@ -250,31 +201,55 @@ class Survey:
 def ledger_for(project: Project) -> Ledger:
     """Raises `LedgerError`."""
     if project.events is None:
-        raise LedgerError("there is no ledger to go by; give --events FILE or --repo DIR")
+        raise LedgerError("no ledger was given; give --events FILE or --repo DIR")
     ledger = read_ledger(project.events)
     return ledger.with_runs if project.counts_runs else ledger
 
 
 async def gather(
-    project: Project,
-    reads: Reads,
-    unfinished: Callable[[], list[Entry]],
-    *,
-    progress: Progress = lambda _: None,
-    outbox: LocalOutbox | None = None,
-    survey: Survey | None = None,
-    found: Sequence[Path] = (),
+    project: Project, reads: Reads, _: object, *, outbox: LocalOutbox, found: Sequence[Path]
 ) -> Evidence:
-    """Raises `NoVerdict`. `unfinished` and `progress` may be called on another thread.
+    return await Survey([project]).evidence(project, reads, outbox, found, lambda _: None)
 
-    `found` are the folders that may be the store, for the projects that are given none.
+
+async def read_namespace(
+    namespace: str, reads: Reads, roots: Sequence[Path], progress: Progress
+) -> tuple[Inventory, Stored | None, list[str]]:
+    """Gives the listing, the first of `roots` that agrees with it, and why each before that one does not.
+
+    A tick whose record is only in the store is no gap, so a stale copy of the store would hide gaps. A folder
+    that was merely found is therefore used only if DuckBrain serves just what it would from those files.
     """
-    survey = survey or Survey([project])
-    with or_no_verdict():
-        evidence = await survey.evidence(project, reads, unfinished, outbox, found, progress)
-    if project.store and not evidence.stored:
-        lack = f"the store has no folder {root_of(project.store) / project.namespace}"
-        if evidence.served.exists:
-            raise NoVerdict(f"{lack}, though DuckBrain serves that namespace; check --store")
-        evidence.warnings.append(f"{lack}, so it was not used")
-    return evidence
+    # The files come first, or a record that is written between the two reads would pass for unserved.
+    candidates, unused = [], []
+    for root in roots:
+        try:
+            candidates.append(await asyncio.to_thread(read_store, root / namespace, progress=progress))
+        except StoreError as error:
+            unused.append(f"{error}, so it was not used")
+    served = await take_inventory(reads, progress=progress)
+    for stored in filter(None, candidates):
+        if not (why := await asyncio.to_thread(_disagreement, stored, served)):
+            return served, stored, unused
+        unused.append(f"{why}, so it was not used; if it is DuckBrain's store, give --store")
+    return served, None, unused
+
+
+def _disagreement(stored: Stored, served: Inventory) -> str | None:
+    on_disk, listed = _ids(stored.live.values()), _ids(served.live.values())
+    if on_disk - stored.compacted == listed:
+        return None
+    # Read again, since a record may have been written or deleted during the listing.
+    try:
+        now = read_index(stored.folder).records
+    except StoreError as error:
+        return str(error)
+    if any(each not in now for each in listed):
+        return f"{stored.folder} lacks records that DuckBrain serves"
+    if any(each in now and now[each].place is Place.LIVE for each in on_disk - listed):
+        return f"{stored.folder} has records that DuckBrain does not serve"
+    return None
+
+
+def _ids(by_key: Iterable[list[Record]]) -> set[str]:
+    return {record.id for records in by_key for record in records}

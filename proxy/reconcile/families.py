@@ -1,29 +1,45 @@
-"""Which families of keys a project's ticks are narrated under, and whether its policy counts them. No I/O."""
+"""Finds out whether a project narrates under keys that its settings do not count. No I/O.
+
+Every tick of such a project looks like a gap, and `--apply` would double all its narrations. A key template
+is no protection: it says where to write, and not that a narration is nowhere else. So a census sorts the
+other keys of the namespace into families (`Shapes`, `learn`), and asks two questions:
+
+- `doubt_about`: does a family that is not counted fit the ledger as a whole? Then there is no verdict.
+- `find_elsewhere`: may such a family hold the narration of this one gap? Then the gap gets no backfill. A
+  project that moves to new keys needs this from its first tick there, because the watch would fill that gap
+  long before the family is large enough to raise a doubt.
+
+Numbers alone prove nothing, since notes, issues and other projects' ticks have the same ones. But those run
+alongside the narrations, while a family that holds narrations stands in for them. Projects can share a
+namespace: the *host* is the one that it is named after, and the others are *guests*.
+"""
 
 import re
 import shlex
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set, Sized
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence, Set, Sized
 from contextlib import suppress
 from itertools import chain, filterfalse, groupby, islice
 from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
+from proxy.duckbrain.failures import NoVerdict
+from proxy.reconcile.evidence import Evidence
 from proxy.reconcile.keys import (
     STAMP,
     Family,
     Filing,
     Fit,
     KeyPolicy,
+    accepted_families,
     parse_template,
     project_named,
     stamp_of,
 )
-from proxy.reconcile.ledger import Ledger
+from proxy.reconcile.ledger import Ledger, run_names
 from proxy.reconcile.project import BOARD, Project
-from proxy.text import counted as count
-
-# The families that keys fall into, wherever a number or a run id stands in them. No I/O.
+from proxy.reconcile.timeline import place
+from proxy.text import counted
 
 # In a family's head or tail, what changes from key to key and is no tick. No template can spell it.
 ANY = "*"
@@ -39,14 +55,24 @@ _VARYING = re.compile(
 _NUMBER = re.compile(r"(?<![0-9])[0-9]{1,18}(?![0-9])")
 _STAMP = re.compile(STAMP)
 
+# Fewer ticks than this can agree with a family by chance.
+FEWEST = 3
 
-def masked(text: str) -> str:
+_MOST_LEARNT = 20
+# The latest ticks, whose prose is searched for keys.
+_TICKS_READ = 1000
+_PATH = re.compile(rb"/(?<![\w./~:-]/)[\w./-]*[\w/]")
+_SAYS_TICK = re.compile(r"(?<![a-z])ticks?(?![a-z])", re.IGNORECASE)
+_FILE = re.compile(r"/(tmp|home|var|api)/.*|.*\.[a-z]+")
+
+
+def _masked(text: str) -> str:
     return _VARYING.sub(ANY, text)
 
 
-def numbers_in(key: str) -> Iterator[tuple[Family, int]]:
+def _numbers_in(key: str) -> Iterator[tuple[Family, int]]:
     """Each way to read a key as one of a numbered family."""
-    key = masked(key) if len(key) <= _LONGEST_KEY else ""
+    key = _masked(key) if len(key) <= _LONGEST_KEY else ""
     for match in islice(_NUMBER.finditer(key), _MOST_NUMBERS):
         digits = match[0]
         width = len(digits) if digits[0] == "0" else 0
@@ -67,13 +93,16 @@ def stem(key: str) -> str:
 
 
 class Shapes:
-    """Made once for a namespace's keys, and then asked about any ledger."""
+    """The families that keys fall into, wherever a number or a run id stands in them.
+
+    It is made once for a namespace's keys, and then asked about any ledger.
+    """
 
     def __init__(self, keys: Iterable[str]) -> None:
         self._numbered: dict[Family, set[int]] = {}
         self._stamped: dict[str, list[str]] = {}
         for key in keys:
-            for family, number in numbers_in(key):
+            for family, number in _numbers_in(key):
                 self._numbered.setdefault(family, set()).add(number)
             for stamp in _STAMP.findall(key, 0, _LONGEST_KEY):
                 self._stamped.setdefault(stamp, []).append(key)
@@ -110,31 +139,20 @@ class Shapes:
         # The longest first, or a run's suffix would pass for the tail of a family.
         for run_id in sorted(run_ids, key=len, reverse=True):
             for key in self._stamped.get(stamp_of(run_id), ()):
-                if key not in placed and (family := run_family(key, run_id)):
+                if key not in placed and (family := _run_family(key, run_id)):
                     found.setdefault(family, set()).add(run_ids[run_id])
                     placed.add(key)
         return found
 
 
-def run_family(key: str, run_id: str) -> Family | None:
+def _run_family(key: str, run_id: str) -> Family | None:
     head, found, tail = key.partition(run_id)
-    return Family(masked(head), 0, masked(tail), is_run=True) if found else None
-
-
-# Which families of keys a project's ticks are narrated under, and whether its policy counts them. No I/O.
-
-# Fewer ticks than this can agree with a family by chance.
-FEWEST = 3
-
-_MOST_LEARNT = 20
-# The latest ticks, whose prose is searched for keys.
-_TICKS_READ = 1000
-_PATH = re.compile(rb"/(?<![\w./~:-]/)[\w./-]*[\w/]")
-_SAYS_TICK = re.compile(r"(?<![a-z])ticks?(?![a-z])", re.IGNORECASE)
-_FILE = re.compile(r"/(tmp|home|var|api)/.*|.*\.[a-z]+")
+    return Family(_masked(head), 0, _masked(tail), is_run=True) if found else None
 
 
 class Coverage(NamedTuple):
+    """How much of a ledger one family accounts for."""
+
     family: Family
     is_accepted: bool
     # Of its keys in the namespace.
@@ -148,7 +166,9 @@ class Coverage(NamedTuple):
     is_filed: bool = False
 
 
-class Doubt(NamedTuple):
+class KeyDoubt(NamedTuple):
+    """Why the keys that count seem not to be those of the project's narrations."""
+
     message: str
     # What would make the family count, if a template can spell it.
     flags: tuple[str, ...] = ()
@@ -195,8 +215,8 @@ def named_families(ledger: Ledger, keys: Iterable[tuple[int, str]]) -> dict[Fami
     named: dict[Family, set[int]] = {}
     for tick, key in keys:
         run_id = ledger.first_run_ids.get(tick)
-        found = [family for family, number in numbers_in(key) if number == tick][-1:]
-        for family in filter(None, (*found, run_family(key, run_id) if run_id else None)):
+        found = [family for family, number in _numbers_in(key) if number == tick][-1:]
+        for family in filter(None, (*found, _run_family(key, run_id) if run_id else None)):
             named.setdefault(family, set()).add(tick)
     return named
 
@@ -211,7 +231,7 @@ def cover(
         # Another series, such as that of a project's notes, mostly lies beyond a young ledger's ticks.
         is_chance = len(covered) < FEWEST and not (
             (len(covered) > 1 or is_most(covered, ticks))
-            and is_most([each for each in numbers if each <= ledger.runs[-1][-1]], numbers)
+            and is_most([each for each in numbers if each <= ledger.bounds[1]], numbers)
         )
         if family in named or not is_chance:
             found.append(
@@ -256,11 +276,11 @@ def learn(
 
 
 def doubt_about(
-    project: Project, ledger: Ledger, families: Sequence[Coverage], *, counted: Set[int], elsewhere: Set[int]
-) -> Doubt | None:
+    project: Project, ledger: Ledger, families: Sequence[Coverage], *, narrated: Set[int], elsewhere: Set[int]
+) -> KeyDoubt | None:
     """Why the gaps may be none.
 
-    `counted` has the ticks that the policy has found, and `elsewhere` the gaps that other keys may hold.
+    `narrated` has the ticks that the policy has found, and `elsewhere` the gaps that other keys may hold.
     """
     others = [each for each in families if not (each.is_accepted or project.ignores(each.family.head))]
     names = {*names_of(ledger, project.events, project.namespace)}
@@ -274,8 +294,8 @@ def doubt_about(
         ticks = (
             view.ran if project.from_tick == 1 else {each for each in view.ran if each >= project.from_tick}
         )
-        found = counted & ticks
-        plain = _suspect(project, names, others, ticks, found)
+        found = narrated & ticks
+        plain = _fits_the_ledger(project, names, others, ticks, found)
         if suspect := plain or filling_in(unfiled, ticks, found, {project.namespace, *names}):
             is_sure = bool(plain) or not found or _is_no_chance(suspect, found)
             # Stated keys settle which records count, and leave open only whether a gap is one.
@@ -283,14 +303,16 @@ def doubt_about(
             blocks = has_no_ticks or (is_sure and matters)
             return _doubt(project, suspect, names, ticks, found)._replace(blocks=blocks)
     if has_no_ticks:
-        return Doubt("the ledger has run ids and no tick numbers; give a --key-template with {run}")
+        return KeyDoubt(
+            "the ledger has run ids and no tick numbers; give a --key-template with {run}, as in /runs/{run}"
+        )
     return None
 
 
-def _is_no_chance(filling: Coverage, counted: Set[int]) -> bool:
+def _is_no_chance(filling: Coverage, narrated: Set[int]) -> bool:
     """A change of keys leaves one stretch of ticks. Scattered ones may be anything, unless the keys say."""
     stretch = range(min(filling.ticks), max(filling.ticks))
-    is_a_change = 10 * sum(tick in stretch for tick in counted) <= len(filling.ticks)
+    is_a_change = 10 * sum(tick in stretch for tick in narrated) <= len(filling.ticks)
     return len(filling.ticks) >= FEWEST and (is_a_change or says_tick(filling.family))
 
 
@@ -301,15 +323,16 @@ def _names_in_keys(families: Sequence[Coverage]) -> list[str]:
     return [name] if name else []
 
 
-def _suspect(
-    project: Project, names: Set[str], others: Sequence[Coverage], ticks: Set[int], counted: Set[int]
+def _fits_the_ledger(
+    project: Project, names: Set[str], others: Sequence[Coverage], ticks: Set[int], narrated: Set[int]
 ) -> Coverage | None:
+    """A family that accounts for most ticks, or that has the project's own name."""
     shown = {each.family: (each.ticks | each.named) & ticks for each in others}
     widest = sorted(others, key=lambda each: (not has_name(each.family, names), -len(shown[each.family])))
     for each in widest:
         # A family with the project's own name outweighs the namespace's keys, which may be its host's.
         is_own = has_name(each.family, names - {project.namespace})
-        if is_most(shown[each.family], ticks) and (is_own or not is_most(counted, ticks)):
+        if is_most(shown[each.family], ticks) and (is_own or not is_most(narrated, ticks)):
             return each
     real = [each for each in widest if len(shown[each.family]) >= FEWEST]
     # However little a guest has narrated, its gaps are not its host's.
@@ -318,11 +341,11 @@ def _suspect(
         if is_own and says_tick(each.family) and not each.is_filed:
             return each
     together = set[int]().union(*(shown[each.family] for each in real))
-    return real[0] if is_most(together, ticks) and not is_most(counted, ticks) else None
+    return real[0] if is_most(together, ticks) and not is_most(narrated, ticks) else None
 
 
 def filling_in(
-    families: Iterable[Coverage], ticks: Set[int], counted: Set[int], names: Set[str]
+    families: Iterable[Coverage], ticks: Set[int], narrated: Set[int], names: Set[str]
 ) -> Coverage | None:
     """A family that has records just where the counted ones are missing.
 
@@ -331,7 +354,7 @@ def filling_in(
     for each in families:
         covered = each.ticks & ticks
         fewest = 2 if says_tick(each.family) else FEWEST
-        is_apart = len(covered) >= fewest and 10 * len(covered & counted) <= len(covered)
+        is_apart = len(covered) >= fewest and 10 * len(covered & narrated) <= len(covered)
         if is_apart and project_named(each.family.head) in (None, *names):
             return each
     return None
@@ -341,17 +364,121 @@ def has_name(family: Family, names: Collection[str]) -> bool:
     return any(part in names for part in family.head.split("/"))
 
 
-def _doubt(project: Project, suspect: Coverage, names: Set[str], ticks: Set[int], counted: Set[int]) -> Doubt:
+def _doubt(
+    project: Project, suspect: Coverage, names: Set[str], ticks: Set[int], narrated: Set[int]
+) -> KeyDoubt:
     family, held = suspect.family, suspect.ticks & ticks
-    shows = "has records of" if len(held) >= len(suspect.named & ticks) else "is named in the ledger by"
-    said = (
-        f"the key family {family} does not count, but {shows} {max(len(held), len(suspect.named & ticks)):,} "
-        f"of {count(len(ticks), 'tick')}, and the keys that count have {len(counted):,}"
-    )
+    named, total = len(suspect.named & ticks), counted(len(ticks), "tick")
+    if len(held) >= named:
+        said = f"{len(held):,} of {total} have a record under {family}"
+    else:
+        said = f"the ledger names a key like {family} in {named:,} of {total}"
+    said += f", but these keys do not count as narrations, and those that do cover {len(narrated):,}"
     # Keys with a guest's name replace the default ones, which are its host's.
     is_own = has_name(family, names - {project.namespace}) and not project.states_its_keys
-    flags = _flags_for(family, "--accept" if counted and not is_own else "--key-template")
-    return Doubt(f"{said}; {advice(family, flags)}", flags)
+    flags = _flags_for(family, "--accept" if narrated and not is_own else "--key-template")
+    return KeyDoubt(f"{said}; {advice(family, flags)}", flags)
+
+
+def find_elsewhere(
+    project: Project,
+    evidence: Evidence,
+    policy: KeyPolicy,
+    filings: Mapping[str, Filing],
+    *,
+    gaps: Set[int],
+    narrated: Set[int],
+) -> dict[int, Family]:
+    """By gap, the family that may hold its narration. `narrated` leaves out ticks that were backfilled."""
+    ledger = evidence.ledger.with_runs
+    # A narration that was deleted, or is still in the outbox, must not be rebuilt either.
+    entries = (*evidence.unfinished, *evidence.finished.standing)
+    keys, below = [], dict[Family, set[int]]()
+    for key in {*evidence.keys, *evidence.served.deleted, *(entry.key for entry in entries)}:
+        filing = filings.get(key) or policy.locate(key)
+        if filing and filing.fit is not Fit.WRONG:
+            continue
+        if project.ignores(key) or policy.is_foreign(key) or project.is_timed(key, policy):
+            continue
+        if filing and filing.family.tail:
+            below.setdefault(filing.family._replace(tail=_masked(filing.family.tail)), set()).add(filing.tick)
+        else:
+            keys.append(key)
+
+    found = dict(_by_name(ledger, sorted(keys), gaps))
+    held = _by_time(project, evidence, policy, keys) | Shapes(keys).families(ledger.run_ids)
+    # What stands below a tick's key, such as /tick/4/summary, is a narration only if that is a habit.
+    held |= {family: ticks for family, ticks in below.items() if len(ticks - narrated) >= FEWEST}
+    is_own, last = _own_families(project, ledger, policy), max(narrated, default=0)
+    held = {family: numbers for family, numbers in held.items() if not gaps.isdisjoint(numbers)}
+    # The widest comes last, and so is the one that is named.
+    for family, numbers in sorted(held.items(), key=lambda each: (len(each[1]), each[0])):
+        # Another project's name may be this one's new name, if its keys begin where the narrations end.
+        is_hosts = project.owners and project_named(family.head) == project.namespace
+        if is_own(family) or (0 < last < min(numbers) and not is_hosts):
+            found |= dict.fromkeys(gaps & _standing_in(family, numbers, ledger, narrated), family)
+    return found
+
+
+def _own_families(project: Project, ledger: Ledger, policy: KeyPolicy) -> Callable[[Family], bool]:
+    """Tells those with no other project's name. To a guest, the namespace's default keys are its host's."""
+    names = {None, project.name, project.namespace, *names_of(ledger, project.events, project.namespace)}
+    hosts: Container[Family] = ()
+    if policy.is_away:
+        names.discard(project.namespace)
+        hosts = accepted_families(project.namespace, None, ())
+    names |= {project_named(family.head) for family in policy.accepted}
+    return lambda family: family.is_run or (project_named(family.head) in names and family not in hosts)
+
+
+def _standing_in(family: Family, numbers: Set[int], ledger: Ledger, narrated: Set[int]) -> Set[int]:
+    """The ticks for which a family may hold the narrations."""
+    covered = numbers & ledger.ran
+    alone = covered - narrated
+    # One or two keys can have the number of a gap by chance, but then the rest of their series is elsewhere.
+    is_no_chance = len(alone) >= FEWEST or says_tick(family) or family.is_run or numbers == alone
+    if is_most(alone, covered) and is_no_chance:
+        return alone
+    # A project may write under its old keys and its new ones for a while. A sibling's numbers go on.
+    last = max(narrated, default=0)
+    is_successor = says_tick(family) or min(numbers) > min(narrated, default=0)
+    if is_successor and all(each <= ledger.last_number + 1 for each in numbers - covered):
+        return {tick for tick in alone if tick > last}
+    return set()
+
+
+def _by_name(ledger: Ledger, keys: Collection[str], gaps: Set[int]) -> Iterator[tuple[int, Family]]:
+    """Keys that hold what a tick's rows call their run, where that has the shape of no run id."""
+    if ticks := {name: tick for tick in gaps for row in ledger.events(tick) for name in run_names(row)}:
+        for key in keys:
+            for name in ticks.keys() & key.split("/"):
+                yield ticks[name], Family(key.partition(name)[0], 0, ANY)
+
+
+def _by_time(
+    project: Project, evidence: Evidence, policy: KeyPolicy, keys: Collection[str]
+) -> dict[Family, set[int]]:
+    """Keys with a date or an id that the ledger lacks, and the ticks in which they were written.
+
+    Only those that say "tick" or begin like the project's runs: any work leaves records of its time.
+    """
+    of_runs = tuple(family.head for family in policy.accepted if family.is_run)
+    written = [
+        (at, family)
+        for key in keys
+        if key.startswith(of_runs) or "tick" in key.lower()
+        if (family := Family(stem(key), 0, ANY)).head != key
+        for record in evidence.served.live.get(key, ())
+        if (at := record.time)
+    ]
+    held: dict[Family, set[int]] = {}
+    with suppress(NoVerdict):  # the ledger's times cannot be read
+        if written:
+            timeline = place(evidence.ledger, sorted(at for at, _ in written), project.timezone).timeline
+            for at, family in written:
+                if tick := timeline.tick_at(at):
+                    held.setdefault(family, set()).add(tick)
+    return held
 
 
 def _flags_for(family: Family, flag: str) -> tuple[str, ...]:
@@ -363,9 +490,8 @@ def _flags_for(family: Family, flag: str) -> tuple[str, ...]:
 def advice(family: Family, flags: tuple[str, ...] = ()) -> str:
     """How an operator settles whether a family holds the project's narrations."""
     counting = shlex.join(flags or _flags_for(family, "--accept"))
-    return (
-        f"if it is this project's, give {counting}, and if not, --ignore-prefix {shlex.quote(_start(family))}"
-    )
+    ignoring = shlex.join(["--ignore-prefix", _start(family)])
+    return f"if such keys hold this project's narrations, give {counting}, and if not, give {ignoring}"
 
 
 def _start(family: Family) -> str:

@@ -1,4 +1,11 @@
-"""Works out from a ledger and a namespace's records how a project's narrations are keyed. No I/O."""
+"""Finds the repositories below some folders, and works out each project's settings. It only reads.
+
+`discover` tries the namespaces that a repository may have. In each, `infer` looks for the families of keys
+that cover most of the ledger's ticks, or else for a prefix whose records fit the ticks by time.
+
+What always holds: a project gets settings only on evidence. One whose keys are unclear, or fit another
+project as well, is left to the operator, since wrong settings would have `--apply` double its narrations.
+"""
 
 import asyncio
 import os
@@ -15,7 +22,7 @@ from proxy.duckbrain.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.files import read_store
 from proxy.duckbrain.reads import Inventory, ReadFailed, Reads
 from proxy.duckbrain.write import Refusal, checked_namespace, well_formed
-from proxy.reconcile.evidence import Progress, read_contents
+from proxy.reconcile.evidence import Progress, read_namespace
 from proxy.reconcile.families import (
     FEWEST,
     Coverage,
@@ -41,6 +48,7 @@ from proxy.text import counted, printable
 # A family with a record of one of the last few ticks is still in use.
 _LATELY = 5
 _MOST_PREFIXES = 5
+_SKIPPED = ("node_modules", "__pycache__")
 
 
 class Unsettled(Exception):
@@ -48,10 +56,15 @@ class Unsettled(Exception):
 
 
 class Setup(NamedTuple):
+    """A project's settings, and in words the evidence for them."""
+
     project: Project
     evidence: str
-    # Which of two projects has the better claim to the same keys.
-    strength: tuple[float, ...]
+    # How good its claim to these keys is: 2 if the keys or the ledger tie them to it, 1 if only the namespace
+    # has its name, and 0 if nothing but the numbers or the times fit.
+    strength: int
+    # The number of ticks that have a record.
+    covered: int
 
 
 class Holdings:
@@ -72,6 +85,8 @@ class Holdings:
 
 
 class Repository:
+    """What a ledger says of its own project: its names, and the keys that its rows mention."""
+
     def __init__(self, folder: Path, name: str, ledger: Ledger) -> None:
         self.folder, self.name, self.ledger = folder, name, ledger
         said = list(mentions(ledger.with_runs))
@@ -116,17 +131,26 @@ def _infer(repo: Repository, holdings: Holdings, owners: Iterable[str | None]) -
         # A config that leaves narrations out would give no verdict.
         others = (each for each in families if not _is_below(each, chosen))
         if other := filling_in(others, ticks, covered, {holdings.namespace, *repo.names}):
-            raise Unsettled(f"{other.family} has ticks that {chosen[0].family} lacks, and may be its own too")
+            raise Unsettled(
+                f"most ticks have a record under {chosen[0].family}, and it is unclear "
+                f"whether {other.family} holds the narrations of others"
+            )
         return _by_key(repo, holdings.namespace, chosen, covered & ticks, ticks)
-    if setup := max(_by_time(repo, holdings), key=lambda each: each.strength, default=None):
+    if setup := max(_by_time(repo, holdings), key=lambda each: (each.strength, each.covered), default=None):
         return setup
     if not (widest := [each for each in chosen or families if each.ticks]):
         raise Unsettled("no record fits its ticks, by key or by time")
     family, count = widest[0].family, len(widest[0].ticks)
     if not chosen and is_most(widest[0].ticks, ticks):
-        why = "no template can spell it" if widest[0] in own else "nothing shows that it is this project's"
-        raise Unsettled(f"{family} has {count:,} of {counted(len(ticks), 'tick')}, but {why}")
-    raise Unsettled(f"the best fit, {family}, has only {count:,} of {counted(len(ticks), 'tick')}")
+        why = (
+            "a key_template cannot express those keys"
+            if widest[0] in own
+            else "nothing shows that it is this project's"
+        )
+        raise Unsettled(f"{family} covers {count:,} of {counted(len(ticks), 'tick')}, but {why}")
+    raise Unsettled(
+        f"the keys that fit best, {family}, cover only {count:,} of {counted(len(ticks), 'tick')}"
+    )
 
 
 def _is_shown(repo: Repository, each: Coverage) -> bool:
@@ -207,7 +231,7 @@ def _by_key(
     if runs := len(repo.ledger.with_runs.ran - ticks):
         evidence += f"; {counted(runs, 'run')} with no number and no record"
     is_shown = any(_is_shown(repo, each) for each in chosen)
-    return Setup(project, evidence, (is_shown or namespace in repo.names, is_shown))
+    return Setup(project, evidence, 2 if is_shown else int(namespace in repo.names), len(covered))
 
 
 def _template(family: Family) -> Template:
@@ -241,7 +265,7 @@ def _by_time(repo: Repository, holdings: Holdings) -> Iterator[Setup]:
                 )
                 evidence = f"{len(covered):,} of {counted(len(ticks), 'tick')} by time, under {prefix}"
                 is_shown = project_named(prefix) in repo.names or prefix in repo.stems
-                yield Setup(project, evidence, (is_shown, is_shown, len(covered)))
+                yield Setup(project, evidence, 2 if is_shown else 0, len(covered))
 
 
 def _ever(ledger: Ledger) -> int:
@@ -249,13 +273,10 @@ def _ever(ledger: Ledger) -> int:
     return max(len(ledger.ticks), ledger.last_number)
 
 
-# Finds the repositories below some folders, and the project that each is. It only reads.
-
-_SKIPPED = ("node_modules", "__pycache__")
-
-
 @dataclass
 class Found:
+    """A repository, and what could be worked out about it."""
+
     folder: Path
     name: str
     # None if it could not be settled.
@@ -364,7 +385,7 @@ class _Namespaces:
                 except Unsettled as why:
                     reasons.append(f"in {namespace!r}, {why}")
                     continue
-                if setup.strength[0]:
+                if setup.strength:
                     return setup, []
                 # A wrong header can name a namespace whose host has the same numbers.
                 weak = weak or setup
@@ -388,8 +409,7 @@ class _Namespaces:
     async def _inventory(self, namespace: str) -> Inventory:
         """With the records that only the store has, since a census counts those too."""
         found = [] if self._store else await self._stores.found(namespace)
-        contents = await read_contents(namespace, self._reads(namespace), found)
-        served, stored = contents.served, contents.found
+        served, stored, _ = await read_namespace(namespace, self._reads(namespace), found, lambda _: None)
         if root := self._store and await self._stores.first(self._store):
             stored = await asyncio.to_thread(read_store, root / namespace)
         return replace(served, live=stored.live | served.live) if stored else served
@@ -404,6 +424,6 @@ def _settle_disputes(found: Sequence[Found]) -> None:
         except KeysShared as dispute:
             rivals = [setups[name] for name in dispute.projects]
         for (each, setup), (other, its) in (rivals, rivals[::-1]):
-            if setup.strength[:2] <= its.strength[:2]:
+            if setup.strength <= its.strength:
                 each.setup, each.namespace = None, setup.project.namespace
                 each.reasons = [f"{setup.evidence}, but those keys fit {other.name!r} at least as well"]

@@ -1,4 +1,18 @@
-"""Which keys count as a tick's narration, and which one a backfill gets. No I/O."""
+"""Which keys count as a tick's narration, and which one a backfill gets. No I/O.
+
+A *family* is a set of keys that differ only in their tick, such as `/tick/{tick}`. A project's `KeyPolicy`
+accepts one or more families, each for all ticks or for some. It sorts every key that belongs to a tick into
+one of three kinds. With `/tick/{tick}` accepted in the namespace h3:
+
+    /tick/7               accepted   the narration of tick 7
+    /project/h3/tick/7    misfiled   its narration under a key that does not count; a backfill copies it
+    /tick/7/summary       wrong      something else about tick 7; it never counts and is never copied
+
+What always holds:
+
+- The key that a backfill gets counts for that tick, so the next census finds no gap there.
+- Where projects share a namespace, a key that `Owners` gives to one is never counted or written by another.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,9 +23,16 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple
 
-# Run ids, which newer ledgers have beside tick numbers or in their place: `garden-2026-10-01-09-30-00`.
+_DEFAULT_TEMPLATES = ("{prefix}{tick}/chain", "{prefix}{tick}", "/tick/{tick}")
 
-# When the run began. The seconds may be left out.
+_ALL_TICKS = range(1, 2**63 - 1)
+_TICK = re.compile(r"\{(?:tick(?::0([1-9])d?)?|(run))\}")
+_SPAN = re.compile(r"(\d{1,18})?(-)?(\d{1,18})?", re.ASCII)
+_NUMBER = "([0-9]{1,18})"
+_PROJECT = re.compile(r"/projects?/([^/]+)/")
+
+# Run ids, which newer ledgers have beside tick numbers or in their place: `garden-2026-10-01-09-30-00`.
+# The stamp says when the run began. The seconds may be left out.
 STAMP = r"2[0-9]{3}(?:-[0-9]{2}){4,5}"
 _NAME = r"(?:[\w.-]{1,200}?-)?"
 # What a scheduler adds when it starts a run again, such as `-nudge1`.
@@ -58,17 +79,6 @@ def run_time(run_id: str) -> datetime | None:
     return None
 
 
-# Which keys count as a tick's narration, and which one a backfill gets. No I/O.
-
-DEFAULT_TEMPLATES = ("{prefix}{tick}/chain", "{prefix}{tick}", "/tick/{tick}")
-
-_ALL_TICKS = range(1, 2**63 - 1)
-_TICK = re.compile(r"\{(?:tick(?::0([1-9])d?)?|(run))\}")
-_SPAN = re.compile(r"(\d{1,18})?(-)?(\d{1,18})?", re.ASCII)
-_NUMBER = "([0-9]{1,18})"
-_PROJECT = re.compile(r"/projects?/([^/]+)/")
-
-
 class Template(NamedTuple):
     """A family of keys as it is written, for any namespace."""
 
@@ -108,16 +118,17 @@ class Family(NamedTuple):
 
 class Fit(Enum):
     ACCEPTED = auto()
-    # The tick's narration, under a key that is not accepted.
     MISFILED = auto()
-    # Something else below the tick. It never counts and is never copied.
     WRONG = auto()
 
 
+# Looking it up on the enum is slow, for a million keys.
 _ACCEPTED = Fit.ACCEPTED
 
 
 class Filing(NamedTuple):
+    """The tick that a key belongs to, and how well."""
+
     tick: int
     family: Family
     fit: Fit
@@ -180,7 +191,7 @@ def accepted_families(
     namespace: str, template: Template | None, accept: Sequence[Template], *, with_defaults: bool = True
 ) -> dict[Family, list[range]]:
     """Each with the ticks that it counts for."""
-    defaults = map(parse_template, DEFAULT_TEMPLATES if with_defaults else ())
+    defaults = map(parse_template, _DEFAULT_TEMPLATES if with_defaults else ())
     accepted: dict[Family, list[range]] = {}
     for each in (*([template] if template else defaults), *accept):
         accepted.setdefault(each.family(namespace), []).append(each.ticks)
@@ -297,15 +308,12 @@ def highest_narrated(filings: Iterable[Filing], *, up_to: int) -> dict[Family, i
     return highest
 
 
-# Whose a key is, in a namespace that several projects share. No I/O.
-
-
 class KeysShared(ValueError):
     """Two projects count the same keys, so each would take the other's narrations for its own."""
 
     def __init__(self, first: str, second: str, keys: str) -> None:
         super().__init__(
-            f"the projects {first!r} and {second!r} share a namespace and both count {keys}; "
+            f"the projects {first!r} and {second!r} are in one namespace, and both use the keys {keys}; "
             "give each a `key_template` or `key_prefix` of its own"
         )
         self.projects = first, second
@@ -313,7 +321,10 @@ class KeysShared(ValueError):
 
 @dataclass(frozen=True)
 class Owners:
-    """Raises `KeysShared`. A family is its project's for all ticks, future ones too."""
+    """Whose each key is, in a namespace that several projects share. Raises `KeysShared`.
+
+    A family is its project's for all ticks, future ones too.
+    """
 
     # Each with the name of its project.
     families: tuple[tuple[str, Family], ...]

@@ -25,9 +25,9 @@ from proxy.duckbrain.failures import NoVerdict
 from proxy.duckbrain.files import Row
 from proxy.duckbrain.reads import Columns
 from proxy.duckbrain.write import well_formed
-from proxy.reconcile import events
 from proxy.reconcile.census import GAPS, MARK, Census, Status, Tick, require_full_sight
 from proxy.reconcile.families import advice
+from proxy.reconcile.ledger import detail_of, levels_of
 from proxy.reconcile.project import Filling
 from proxy.text import counted
 
@@ -35,6 +35,8 @@ _HEADING = (("timestamp", "ts"), ("event_type", "event", "action", "kind", "type
 _GIVEN = ("content", "embedding_text")
 # The members of a row that say nothing of its work, or that a backfill has already.
 _BOOKKEEPING = {"id", "actor", "detail", "tick", "tick_number", "attributes", "timestamp", "ts"}
+# November refuses these as content.
+_PLACEHOLDERS = ("", "null", "undefined", "n/a")
 _CUT = "\n[Cut to fit DuckBrain's limit. The ledger has the rest.]"
 
 
@@ -73,11 +75,11 @@ class Left(StrEnum):
     """Why a tick is not written. Each completes "tick 7 is not backfilled: …"."""
 
     KEPT = "the outbox has its real narration"
-    NO_KEY = "no key_template gives it a key"
-    FOREIGN_KEY = "its key is another project's"
+    NO_KEY = "it has no key to be written under; give a --key-template such as /tick/{tick}"
+    FOREIGN_KEY = "its key belongs to another project"
     UNSURE = (
-        "a record that is not plainly another tick's was written near it, and may be its narration; "
-        "set --timezone if the ledger has local times, or else add --force"
+        "a record from about the same time may be its narration; if the ledger's times are local, "
+        "give --timezone, and to write the backfill anyway, add --force"
     )
 
 
@@ -111,9 +113,7 @@ def make_plan(census: Census, filling: Filling) -> Plan:
         return Plan([], resumed, left)
     evidence = census.evidence
     require_full_sight(evidence)
-    columns = None
-    if not filling.all_attributes:
-        columns = evidence.columns() if evidence.columns else Columns(evidence.served)
+    columns = None if filling.all_attributes else evidence.columns()
     try:
         return Plan([_backfill(tick, census, columns, filling.max_body) for tick in ticks], resumed, left)
     except RecursionError:
@@ -142,7 +142,7 @@ def why_left(tick: Tick, census: Census, filling: Filling) -> str | None:
     if census.policy.is_foreign(tick.key):
         return Left.FOREIGN_KEY
     if (family := census.elsewhere.get(tick.number)) and not filling.force:
-        return f"the key family {family} may hold its narration; {advice(family)}"
+        return f"a key like {family} may hold its narration; {advice(family)}"
     if census.by_time and tick.number in census.by_time.unsure and not filling.force:
         return Left.UNSURE
     return None
@@ -178,7 +178,7 @@ def _backfill(tick: Tick, census: Census, columns: Columns | None, max_body: int
     rows = ledger.events(tick.number)
     subject = f"Tick {ledger.first_run_ids.get(tick.number, tick.number)} of {census.project.name}"
     attributes: dict[str, Any] = {"tick": tick.number, "namespace": namespace, "source": REBUILT_BY}
-    for level in chain(*map(events.levels_of, rows)):
+    for level in chain(*map(levels_of, rows)):
         if isinstance(own := level.get("attributes"), dict):
             attributes |= {name: value for name, value in own.items() if name not in attributes}
     attributes, left_out = columns.admit(attributes) if columns else (attributes, {})
@@ -203,7 +203,7 @@ def _copied(number: int, census: Census) -> tuple[str, str] | None:
         for live in sources
         for key in census.misfiled_keys(number)
         for record in live.get(key, ())
-        if events.is_narration(record.fields.get("content"))
+        if _is_narration(record.fields.get("content"))
     ]
     newest = max(records, key=lambda record: record.time or 0, default=None)
     return (newest.fields["content"], newest.key) if newest else None
@@ -211,13 +211,13 @@ def _copied(number: int, census: Census) -> tuple[str, str] | None:
 
 def _given(rows: list[Row], room: int) -> tuple[str, str] | None:
     """The narration that an event gives, and what the events say beside it. A single word is a label."""
-    details = list(map(events.detail_of, rows))
+    details = list(map(detail_of, rows))
     levels = (each for each in chain(*zip(details, rows, strict=True)) if isinstance(each, dict))
-    giver = next((each for each in levels if any(map(events.is_narration, map(each.get, _GIVEN)))), None)
+    giver = next((each for each in levels if any(map(_is_narration, map(each.get, _GIVEN)))), None)
     if giver is None:
         return None
     values: list[Any] = [giver.get(name) for name in _GIVEN]
-    content = well_formed(next(filter(events.is_narration, values)))
+    content = well_formed(next(filter(_is_narration, values)))
     for row, detail in zip(rows, details, strict=True):
         # The other members of the detail that gives the narration are its data. `==` could recurse too deep.
         values += [None if _as_text(detail) == _as_text(giver) else detail, *dict(_beside(row)).values()]
@@ -225,6 +225,10 @@ def _given(rows: list[Row], room: int) -> tuple[str, str] | None:
     if more := [text for text in dict.fromkeys(prose) if text not in content]:
         content = _cut_to_fit("\n\n".join([content, *more]), room=room)
     return content, "event"
+
+
+def _is_narration(content: object) -> bool:
+    return isinstance(content, str) and content.strip().lower() not in _PLACEHOLDERS
 
 
 def _rebuilt(subject: str, rows: list[Row], room: int) -> tuple[str, str]:
@@ -257,7 +261,7 @@ def _heading(row: Row) -> list[str]:
 
 
 def _described(row: Row) -> str:
-    lines = [" ".join(row[name] for name in _heading(row)), _as_text(events.detail_of(row) or "")]
+    lines = [" ".join(row[name] for name in _heading(row)), _as_text(detail_of(row) or "")]
     for name, value in _beside(row):
         lines.append(_as_text(value) if name in ("title", "note") else f"{name}: {_as_text(value)}")
     return "\n".join(filter(None, lines)) or _as_text(row)

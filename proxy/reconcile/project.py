@@ -1,4 +1,7 @@
-"""What a run is told about one project. Light to import."""
+"""The settings of one project: where its ledger is, which keys count, and what may be written for it.
+
+The command line imports this to show its defaults, so it must stay quick to import.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -115,13 +118,14 @@ class Filling(NamedTuple):
     force: bool = False
 
 
-# What the watch is told about one project. Light to import, since the command line shows these defaults.
-
+# What the watch can do with a caller's write under a misfiled key.
 WRONG_KEY = ("warn", "refuse", "allow")
 
 
 @dataclass(frozen=True)
 class Watch:
+    """How `serve` watches a project."""
+
     project: Project
     # The operator's key, for this project's census and backfills alone.
     credential: Headers = field(default=(), repr=False)

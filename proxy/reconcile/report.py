@@ -1,168 +1,35 @@
-"""A run as the members of its JSON report. No I/O."""
+"""Makes the JSON report of a run. No I/O.
+
+It is the only report: the terminal's text and the Python API's result are both made from it. Its statuses are
+those found before any write, and its verdict is the one after. Whatever a census passed over or found
+contradictory is among its warnings, so that a VERIFIED hides nothing.
+"""
 
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from outbox.entry import Code, Entry, State
 from proxy.duckbrain.files import loads
-from proxy.reconcile import events
 from proxy.reconcile.backfill import Left
 from proxy.reconcile.census import GAPS, Census, Status, false_claims
 from proxy.reconcile.families import Coverage
 from proxy.reconcile.keys import identity, run_number
-from proxy.reconcile.ledger import Ledger
+from proxy.reconcile.ledger import Ledger, seconds, time_of
 from proxy.reconcile.run import Run
 from proxy.text import counted
-
-# Numbers of ticks or lines, in few words.
-
-_MOST_SPANS = 12
-
-
-def spans(numbers: Iterable[int]) -> str:
-    """Rising numbers as `1, 4-6`, cut short if that is long."""
-    runs = [
-        [number for _, number in run]
-        for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
-    ]
-    shown = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs[:_MOST_SPANS])
-    more = sum(map(len, runs[_MOST_SPANS:]))
-    return f"{shown} and {more:,} more" if more else shown
-
-
-# Where a ledger or its header shows work that a census does not cover, or contradicts itself. No I/O.
-
-# Times in one ledger can differ by most of a day through their zones alone.
-_DAY = 86400
-
-
-def ledger_warnings(census: Census) -> Iterator[str]:
-    ledger = census.evidence.ledger
-    for cause in dict.fromkeys(flaw.cause for flaw in ledger.unreadable):
-        yield f"ledger line {spans(flaw.line for flaw in ledger.unreadable if flaw.cause == cause)} {cause}"
-    yield from _about_the_header(census, ledger)
-    yield from _not_covered(census, ledger)
-    yield from _contradictions(census, ledger)
-
-
-def _about_the_header(census: Census, ledger: Ledger) -> Iterator[str]:
-    if ledger.header is None:
-        return
-    (namespace, total), last = ledger.header, ledger.last_number
-    if namespace not in (None, census.project.namespace):
-        yield f"the ledger's header names another namespace, {namespace!r}"
-    if not total and (in_flight := census.having(Status.IN_FLIGHT)) and not ledger.times(in_flight[0].number):
-        tick = in_flight[0].number
-        yield f"no ticks_total could be read from the ledger's header, so tick {tick} counts as in flight"
-    # Runs without a number may be counted in the total, or not.
-    ran = last + len({row.run_id for row in ledger.run_rows if row.tick is None})
-    if total > ran:
-        yield f"the header counts {counted(total, 'tick')}, so the last {total - ran:,} are not in the ledger"
-    elif 0 < total < last - 1:
-        yield f"the header counts {counted(total, 'tick')}, but the ledger goes on to tick {last}"
-    first = ledger.numbered[0][0] if ledger.numbered else 0
-    if total and first > census.project.from_tick and not census.project.ticks:
-        yield f"not judged: ticks before {first}, which the ledger lacks; --from-tick {first} accepts that"
-    if ledger.last_tick_at and (times := _times(ledger, max(ledger.ticks))):
-        times += [events.seconds(at) for row in ledger.later_runs if (at := events.time_of(loads(row.raw)))]
-        if events.seconds(ledger.last_tick_at) > max(times) + _DAY:
-            yield f"the header has a tick on {ledger.last_tick_at:%Y-%m-%d}, later than any in the ledger"
-
-
-def _not_covered(census: Census, ledger: Ledger) -> Iterator[str]:
-    if not any(ledger.ticks.values()):
-        yield "no row of the ledger is a board event, so every tick counts as never run"
-    elif idle := [tick.number for tick in census.having(Status.NEVER_RAN) if tick.number in ledger.ticks]:
-        yield f"tick {spans(idle)} counts as never run, though it has rows: none of them is a board event"
-    for before, after in zip(ledger.numbered, ledger.numbered[1:], strict=False):
-        yield f"the ledger jumps from tick {before[-1]} to {after[0]}; the numbers between are not judged"
-    first, last = ledger.runs[0][0], ledger.runs[-1][-1]
-    if any(span[0] < first or span[-1] > last for span in census.project.ticks):
-        yield f"--ticks reaches beyond the ledger's ticks, {first}-{last}; only those are judged"
-    if not ledger.run_ids and (rows := [row for row in ledger.run_rows if row.tick is None]):
-        yield (
-            f"not judged: {counted(len({row.run_id for row in rows}), 'run')} with no tick number, such as "
-            f"{rows[-1].run_id} (line {spans(dict.fromkeys(row.line for row in rows))}); "
-            "a key template with {run} counts them"
-        )
-    if ledger.unplaced:
-        lines = spans(dict.fromkeys(ledger.unplaced))
-        yield f"not judged: {counted(len(ledger.unplaced), 'row')} with no tick and no run id (line {lines})"
-    if census.by_time:
-        if untimed := sorted(filter(census.project.covers, census.by_time.untimed - census.narrated)):
-            yield f"not judged: tick {spans(untimed)}, since no time can be read from its rows"
-        if zone := census.by_time.inferred_zone:
-            yield f"the records show that the ledger has local times, in {zone}; --timezone settles that"
-
-
-def _contradictions(census: Census, ledger: Ledger) -> Iterator[str]:
-    if ledger.disputed:
-        yield f"ledger line {spans(dict.fromkeys(ledger.disputed))} gives two tick numbers; the first counts"
-    numbers: dict[tuple[int, str], set[int]] = {}
-    runs: dict[int, set[int]] = {}
-    for _, _, run_id, tick in ledger.run_rows:
-        if tick:
-            numbers.setdefault(identity(run_id), set()).add(tick)
-            runs.setdefault(tick, set()).add(run_number(run_id))
-    apart = (tick for tick in ledger.interrupted if (at := _times(ledger, tick)) and max(at) - min(at) > _DAY)
-    misnamed = (
-        claim.tick
-        for claim in ledger.claims
-        if not claim.is_id and (filing := census.policy.locate(claim.value)) and filing.tick != claim.tick
-    )
-    for ticks, what in (
-        ((tick for tick, each in runs.items() if len(each) > 1), "has several run ids"),
-        (
-            (tick for each in numbers.values() if len(each) > 1 for tick in each),
-            "shares its run id with another",
-        ),
-        (apart, "has rows that lie days apart, so its number may have been used again"),
-        (misnamed, "claims the key of another tick"),
-    ):
-        if covered := sorted(filter(census.project.covers, set(ticks))):
-            yield f"tick {spans(covered)} {what}"
-
-
-def _times(ledger: Ledger, tick: int) -> list[float]:
-    return [events.seconds(at) for at in map(events.time_of, ledger.events(tick)) if at]
-
-
-# How an operator sends a narration that the outbox has and DuckBrain lacks. Nothing here sends one.
-
-_KEY = ("--api-key-file", "FILE")
-
-
-def arguments_for(entries: list[Entry]) -> tuple[str, ...]:
-    """Of the command that sends the first of these entries, and those like it. They leave out `--outbox`."""
-    if entries[0].state is State.CONFIRMED:
-        return ("recover", "--apply", "-n", entries[0].namespace)
-    alike = [entry for entry in entries if entry.state is not State.CONFIRMED]
-    key = _KEY if any(map(_needs_a_key, alike)) else ()
-    return ("outbox", "retry", *(str(each.id) for each in alike), *key)
-
-
-def command_for(entry: Entry, outbox: Path | None) -> str:
-    key = _KEY if entry.state is State.CONFIRMED and entry.credential_id else ()
-    place = ("--outbox", str(outbox)) if outbox else ()
-    return shlex.join(["duckbrain-proxy", *arguments_for([entry]), *key, *place])
-
-
-def _needs_a_key(entry: Entry) -> bool:
-    """A rejected entry's credential is erased."""
-    is_refused = entry.cause_code in (Code.CREDENTIAL_REFUSED, Code.READ_DENIED, Code.SECRET_LOST)
-    return is_refused or (entry.state is State.REJECTED and bool(entry.credential_id))
-
-
-# A run as the members of its JSON report. No I/O.
 
 Report = dict[str, Any]
 
 _PREVIEW = 200
 _MOST_TORN = 20
+_MOST_SPANS = 12
+# Times in one ledger can differ by most of a day through their zones alone.
+_DAY = 86400
+_KEY = ("--api-key-file", "FILE")
 _BY_TICK = ("ticks", "gaps", "planned", "backfilled", "failed", "in_outbox")
 _LISTS = (
     *("events_ticks", "present_ticks", "never_ran", "gaps", "wrong_key_records_preserved"),
@@ -170,8 +37,8 @@ _LISTS = (
 )
 
 
-def make_report(run: Run, *, strict: bool = False) -> Report:
-    """Statuses are those found before any write, and the verdict is the one after."""
+def make_report(run: Run, *, strict: bool = False, configured: Container[str] = ()) -> Report:
+    """`configured` has the flags, such as `--outbox`, that the advice can leave to the config file."""
     verdict, reason = run.verdict(strict=strict)
     report: Report = {
         "namespace": run.project.namespace,
@@ -201,7 +68,7 @@ def make_report(run: Run, *, strict: bool = False) -> Report:
     }
     if run.census:
         report |= _counts(run.census) | _findings(run.census) | {"warnings": list(_warnings(run, run.census))}
-        report["in_outbox"] = _in_outbox(run, run.census)
+        report["in_outbox"] = _in_outbox(run, run.census, configured)
         if run_ids := run.census.evidence.ledger.first_run_ids:
             for each in (each for name in _BY_TICK for each in report[name] if each["tick"] in run_ids):
                 each["run"] = run_ids[each["tick"]]
@@ -220,8 +87,8 @@ def _counts(census: Census) -> Report:
         "union_count": served.count + unserved,
         "ledger": {
             "rows": ledger.rows,
-            "first_tick": ledger.runs[0][0],
-            "last_tick": ledger.runs[-1][-1],
+            "first_tick": ledger.bounds[0],
+            "last_tick": ledger.bounds[1],
             "lines_without_tick": ledger.without_tick,
             "unreadable_lines": [flaw._asdict() for flaw in ledger.unreadable],
         },
@@ -269,7 +136,7 @@ def _families(families: list[Coverage]) -> Report:
     }
 
 
-def _in_outbox(run: Run, census: Census) -> list[Report]:
+def _in_outbox(run: Run, census: Census, configured: Container[str]) -> list[Report]:
     """The real narrations that wait for an operator."""
     waiting = {tick for tick, why in run.plan.left.items() if why is Left.KEPT}
     waiting |= {tick.number for tick in census.having(Status.QUEUED)} - run.plan.resumed.keys()
@@ -279,17 +146,45 @@ def _in_outbox(run: Run, census: Census) -> list[Report]:
             "key": entry.key,
             "entry": entry.id,
             "state": "lost" if entry.state is State.CONFIRMED else entry.state.value,
-            "command": command_for(entry, census.evidence.outbox),
+            "command": _command_for(entry, census.evidence.outbox, configured),
         }
         for tick, entry in sorted(census.kept.items())
         if tick in waiting and not entry.is_open
     ]
 
 
+def arguments_for(entries: list[Entry]) -> tuple[str, ...]:
+    """Of the command that sends the first of these entries, and those like it. They leave out `--outbox`."""
+    if entries[0].state is State.CONFIRMED:
+        return ("recover", "--apply", "-n", entries[0].namespace)
+    alike = [entry for entry in entries if entry.state is not State.CONFIRMED]
+    key = _KEY if any(map(_needs_a_key, alike)) else ()
+    return ("outbox", "retry", *(str(each.id) for each in alike), *key)
+
+
+def _command_for(entry: Entry, outbox: Path | None, configured: Container[str]) -> str:
+    """`outbox retry` takes no key from the config file, so its `--api-key-file` always stays."""
+    flags = [_KEY] if entry.state is State.CONFIRMED and entry.credential_id else []
+    flags += [("--outbox", str(outbox))] if outbox else []
+    needed = (word for flag in flags if flag[0] not in configured for word in flag)
+    return shlex.join(["duckbrain-proxy", *arguments_for([entry]), *needed])
+
+
+def _needs_a_key(entry: Entry) -> bool:
+    """A rejected entry's credential is erased."""
+    is_refused = entry.cause_code in (Code.CREDENTIAL_REFUSED, Code.READ_DENIED, Code.SECRET_LOST)
+    return is_refused or (entry.state is State.REJECTED and bool(entry.credential_id))
+
+
 def _warnings(run: Run, census: Census) -> Iterator[str]:
     evidence, namespace = census.evidence, census.project.namespace
     yield from evidence.warnings
-    yield from ledger_warnings(census)
+    ledger = evidence.ledger
+    for cause in dict.fromkeys(flaw.cause for flaw in ledger.unreadable):
+        yield f"ledger line {spans(flaw.line for flaw in ledger.unreadable if flaw.cause == cause)} {cause}"
+    yield from _about_the_header(census, ledger)
+    yield from _not_covered(census, ledger)
+    yield from _contradictions(census, ledger)
     if census.doubt:
         yield census.doubt.message
     if not evidence.served.exists and not run.written:
@@ -310,7 +205,7 @@ def _warnings(run: Run, census: Census) -> Iterator[str]:
     for entry in evidence.unfinished:
         if entry.key in queued and entry.key not in done:
             cause = f": {entry.cause}" if entry.cause else ""
-            yield f"tick {queued[entry.key]} is entry {entry.id} of the outbox, {entry.state}{cause}"
+            yield f"tick {queued[entry.key]} waits in the outbox as entry {entry.id}, {entry.state}{cause}"
     for why in dict.fromkeys(run.plan.left.values()):
         left = spans(tick for tick, each in run.plan.left.items() if each == why)
         yield f"tick {left} is not backfilled: {why}"
@@ -319,4 +214,97 @@ def _warnings(run: Run, census: Census) -> Iterator[str]:
         names = ", ".join(f"{name!r} ({count:,})" for (name, why), count in left_out.items() if why == reason)
         yield f"attributes left out of backfills, since {reason}: {names}; --all-attributes sends them"
     if overtaken := [each.tick for each in run.written if not (each.memory_id or each.error)]:
-        yield f"another writer got there first: tick {spans(overtaken)}"
+        yield f"tick {spans(overtaken)} needed no backfill after all: another writer got there first"
+
+
+def _about_the_header(census: Census, ledger: Ledger) -> Iterator[str]:
+    if ledger.header is None:
+        return
+    (namespace, total), last = ledger.header, ledger.last_number
+    if namespace not in (None, census.project.namespace):
+        yield f"the ledger's board.jsonl names another namespace, {namespace!r}"
+    if not total and (in_flight := census.having(Status.IN_FLIGHT)) and not ledger.times(in_flight[0].number):
+        tick = in_flight[0].number
+        yield f"tick {tick} may still be running: its rows have no time, and board.jsonl has no ticks_total"
+    # Runs without a number may be counted in the total, or not.
+    ran = last + len({row.run_id for row in ledger.run_rows if row.tick is None})
+    if total > ran:
+        yield f"board.jsonl counts {counted(total, 'tick')}, so the ledger lacks the last {total - ran:,}"
+    elif 0 < total < last - 1:
+        yield f"board.jsonl counts {counted(total, 'tick')}, but the ledger goes on to tick {last}"
+    first = ledger.numbered[0][0] if ledger.numbered else 0
+    if total and first > census.project.from_tick and not census.project.ticks:
+        yield f"not judged: ticks before {first}, which the ledger lacks; --from-tick {first} skips them"
+    if ledger.last_tick_at and (times := _times(ledger, max(ledger.ticks))):
+        times += [seconds(at) for row in ledger.later_runs if (at := time_of(loads(row.raw)))]
+        if seconds(ledger.last_tick_at) > max(times) + _DAY:
+            yield f"board.jsonl has a tick on {ledger.last_tick_at:%Y-%m-%d}, later than any in the ledger"
+
+
+def _not_covered(census: Census, ledger: Ledger) -> Iterator[str]:
+    if not any(ledger.ticks.values()):
+        yield "no row of the ledger is an event of the task board, so every tick counts as never run"
+    elif idle := [tick.number for tick in census.having(Status.NEVER_RAN) if tick.number in ledger.ticks]:
+        yield f"tick {spans(idle)} counts as never run, since its rows have no event_type or task_id"
+    for before, after in zip(ledger.numbered, ledger.numbered[1:], strict=False):
+        yield f"the ledger jumps from tick {before[-1]} to {after[0]}; the numbers between are not judged"
+    first, last = ledger.bounds
+    if any(span[0] < first or span[-1] > last for span in census.project.ticks):
+        yield f"--ticks reaches beyond the ledger's ticks, {first}-{last}; only those are judged"
+    if not ledger.run_ids and (rows := [row for row in ledger.run_rows if row.tick is None]):
+        yield (
+            f"not judged: {counted(len({row.run_id for row in rows}), 'run')} with no tick number, such as "
+            f"{rows[-1].run_id} (line {spans(dict.fromkeys(row.line for row in rows))}); "
+            "to judge them, give a --key-template with {run}"
+        )
+    if ledger.unplaced:
+        lines = spans(dict.fromkeys(ledger.unplaced))
+        yield f"not judged: {counted(len(ledger.unplaced), 'row')} with no tick and no run id (line {lines})"
+    if census.by_time:
+        if untimed := sorted(filter(census.project.covers, census.by_time.untimed - census.narrated)):
+            yield f"not judged: tick {spans(untimed)}, since no time can be read from its rows"
+        if zone := census.by_time.inferred_zone:
+            yield f"some of the ledger's times were read as {zone}, which fits best; --timezone sets the zone"
+
+
+def _contradictions(census: Census, ledger: Ledger) -> Iterator[str]:
+    if ledger.disputed:
+        yield f"ledger line {spans(dict.fromkeys(ledger.disputed))} gives two tick numbers; the first counts"
+    numbers: dict[tuple[int, str], set[int]] = {}
+    runs: dict[int, set[int]] = {}
+    for _, _, run_id, tick in ledger.run_rows:
+        if tick:
+            numbers.setdefault(identity(run_id), set()).add(tick)
+            runs.setdefault(tick, set()).add(run_number(run_id))
+    apart = (tick for tick in ledger.interrupted if (at := _times(ledger, tick)) and max(at) - min(at) > _DAY)
+    misnamed = (
+        claim.tick
+        for claim in ledger.claims
+        if not claim.is_id and (filing := census.policy.locate(claim.value)) and filing.tick != claim.tick
+    )
+    for ticks, what in (
+        ((tick for tick, each in runs.items() if len(each) > 1), "has several run ids"),
+        (
+            (tick for each in numbers.values() if len(each) > 1 for tick in each),
+            "shares its run id with another tick",
+        ),
+        (apart, "has rows that lie days apart, so its number may have been used again"),
+        (misnamed, "is said in the ledger to be narrated under another tick's key"),
+    ):
+        if covered := sorted(filter(census.project.covers, set(ticks))):
+            yield f"tick {spans(covered)} {what}"
+
+
+def _times(ledger: Ledger, tick: int) -> list[float]:
+    return [seconds(at) for at in map(time_of, ledger.events(tick)) if at]
+
+
+def spans(numbers: Iterable[int]) -> str:
+    """Rising numbers as `1, 4-6`, cut short if that is long."""
+    runs = [
+        [number for _, number in run]
+        for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    ]
+    shown = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs[:_MOST_SPANS])
+    more = sum(map(len, runs[_MOST_SPANS:]))
+    return f"{shown} and {more:,} more" if more else shown

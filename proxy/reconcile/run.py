@@ -1,4 +1,8 @@
-"""One project from end to end: evidence, census, plan and, if there is a writer, backfills."""
+"""Takes one project from its evidence to its verdict: census, plan and, if asked for, backfills.
+
+What always holds: the verdict is VERIFIED only if every tick could be judged, and none is a gap or still
+waits in the outbox. When we could not look, it is UNVERIFIED.
+"""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +15,7 @@ from proxy.duckbrain.reads import Reads
 from proxy.engine.rewrites import UNSETTLED
 from proxy.reconcile.backfill import TickGuard, UnlessNarrated, Written, fill
 from proxy.reconcile.census import GAPS, Census, KeysInDoubt, Status, take_census
-from proxy.reconcile.evidence import LocalOutbox, Progress, Survey, gather
+from proxy.reconcile.evidence import LocalOutbox, Progress, Survey
 from proxy.reconcile.families import Coverage
 from proxy.reconcile.plan import Plan, make_plan, refusal
 from proxy.reconcile.project import Filling, Project
@@ -33,6 +37,8 @@ def gaps_in(gaps: int, ticks: int) -> str:
 
 @dataclass
 class Run:
+    """What was found and done for one project."""
+
     project: Project
     # None if there is no verdict. Not in the repr, which `asyncio.run` takes of its result.
     census: Census | None = field(default=None, repr=False)
@@ -84,9 +90,9 @@ def blind_spot(census: Census) -> str | None:
     if ledger.later_runs and not (ledger.run_ids or census.project.ticks):
         runs = counted(len({row.run_id for row in ledger.later_runs}), "later run")
         reason = f"the numbers stop at tick {ledger.last_number}, which leaves {runs} not judged"
-        return f"{reason}; give a --key-template with {{run}}"
+        return f"{reason}; to judge them by their run ids, give a --key-template with {{run}}"
     if not any(ledger.ticks.values()):
-        return "no row of the ledger is a board event, so no tick could be checked"
+        return "no row of the ledger is an event of the task board, so no tick could be checked"
     return None
 
 
@@ -99,15 +105,13 @@ async def reconcile(
     writer: Writer | None = None,
     has_loss: Callable[[], Awaitable[bool]] | None = None,
     progress: Progress = lambda _: None,
-    outbox: LocalOutbox | None = None,
+    outbox: LocalOutbox,
     survey: Survey | None = None,
     found: Sequence[Path] = (),
 ) -> Run:
     """A dry run, unless it is given a `writer`. `has_loss` checks the namespace for lost records."""
     try:
-        evidence = await gather(
-            project, reads, unfinished, progress=progress, outbox=outbox, survey=survey, found=found
-        )
+        evidence = await (survey or Survey([project])).evidence(project, reads, outbox, found, progress)
         census = take_census(project, evidence)
         run = Run(project, census, plan=make_plan(census, filling))
     except KeysInDoubt as error:
@@ -116,7 +120,6 @@ async def reconcile(
         return Run(project, no_verdict=str(error))
     if writer:
         assert isinstance(writer, UnlessNarrated)
-        assert outbox
         assert has_loss
         guard = TickGuard(project.namespace, writer.sender, reads, outbox, lambda _: has_loss())
         run.refused = refusal(census, run.plan, filling)

@@ -44,6 +44,8 @@ class _Row(NamedTuple):
 
 
 class _Reading(NamedTuple):
+    """One way to read a row's time: as UTC, or as local time."""
+
     tick: int
     at: float
     is_local: bool
@@ -53,6 +55,8 @@ class _Reading(NamedTuple):
 
 
 class Timeline(NamedTuple):
+    """When the ticks ran."""
+
     # Of all rows, in the order of time.
     times: list[float]
     ticks: list[int]
@@ -67,6 +71,8 @@ class Timeline(NamedTuple):
 
 @dataclass
 class ByTime:
+    """What each tick has, going by time."""
+
     timeline: Timeline
     # The ticks that ran, and have no time.
     untimed: set[int]
@@ -118,7 +124,9 @@ def place(ledger: Ledger, records: Sequence[float], zone: tzinfo | None = None) 
     """When the ticks ran, given the rising times of their records. Raises `NoVerdict`."""
     rows = list(_rows(ledger))
     if not rows:
-        raise NoVerdict("no row of the ledger has a `timestamp` or `ts` that can be read, to match by")
+        raise NoVerdict(
+            "--match time needs the ledger's times, but no row has a readable `timestamp` or `ts`"
+        )
     inferred = None if zone else _infer_zone(rows[:: -(-len(rows) // _SAMPLE)], records)
     zone = zone or inferred
     _, readings = _read(rows, records, zone)

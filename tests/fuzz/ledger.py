@@ -4,8 +4,7 @@ import base64
 import json
 from contextlib import suppress
 
-from proxy.reconcile import events
-from proxy.reconcile.ledger import LedgerError, parse_ledger
+from proxy.reconcile.ledger import LedgerError, claims_in, keys_named_in, levels_of, parse_ledger, tick_of
 
 _DETAIL = json.dumps({"tick": 5, "key": "/tick/5", "duckbrain": {"id": "66db1c5e", "key": "/a/5"}})
 _ROWS = [
@@ -36,11 +35,11 @@ def check(data):
 def _check_sound(ledger):
     assert ledger.unreadable == sorted(ledger.unreadable)
     for tick in ledger.ticks:
-        assert any(tick in run for run in ledger.runs)
+        assert any(tick in each for each in ledger.stretches)
         for row in ledger.events(tick):
-            assert events.tick_of(row) == tick
+            assert tick_of(row) == tick
             # The reader skips most details unparsed, and must miss nothing by that.
-            levels = events.levels_of(row)
-            assert set(events.named_keys(levels, tick)) <= set(ledger.named_keys.get(tick, ()))
-            claimed = {claim.value for claim in events.claims(levels, tick, 0)}
+            levels = levels_of(row)
+            assert set(keys_named_in(levels, tick)) <= set(ledger.named_keys.get(tick, ()))
+            claimed = {claim.value for claim in claims_in(levels, tick, 0)}
             assert claimed <= {claim.value for claim in ledger.claims}

@@ -76,7 +76,7 @@ async def test_a_record_that_lands_after_the_census_is_left_alone(operator, brai
     report = await applying
 
     assert (ticks_of(report, "backfilled"), report["verdict"], copies(brain)) == ([2, 4], "VERIFIED", ONCE)
-    assert report["warnings"] == ["another writer got there first: tick 3"]
+    assert report["warnings"] == ["tick 3 needed no backfill after all: another writer got there first"]
 
 
 async def test_concurrent_runs_write_nothing_twice(operator, brain, route):
@@ -189,4 +189,4 @@ async def test_a_callers_parked_entry_is_left_to_the_operator(operator, brain, i
         "UNVERIFIED",
         [3, 4],
     )
-    assert "tick 2 is entry 1 of the outbox, parked" in report["warnings"][0]
+    assert "tick 2 waits in the outbox as entry 1, parked" in report["warnings"][0]

@@ -36,7 +36,7 @@ async def test_a_tick_needs_a_record_of_its_own_from_its_own_time(operator, brai
 
     assert statuses(report) == {1: "present", 2: "missing", 3: "present", 4: "missing", 5: "present"}
     assert (report["verdict"], brain.posts) == ("FAILED", [])
-    assert "tick 2, 4 is not backfilled: no key_template gives it a key" in report["warnings"]
+    assert any("tick 2, 4 is not backfilled: it has no key" in each for each in report["warnings"])
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ async def test_utc_and_local_time_are_told_apart_row_by_row(operator, brain, beh
     report = await operator.run("check", *BY_TIME, status=1)
 
     assert ticks_of(report, "gaps") == gaps
-    assert any("has local times" in each for each in report["warnings"]) == bool(behind)
+    assert any("times were read as" in each for each in report["warnings"]) == bool(behind)
 
 
 async def test_a_steady_beat_that_fits_two_zones_gets_no_verdict_until_the_zone_is_given(operator, brain):
@@ -125,10 +125,7 @@ async def test_a_tick_without_a_time_is_said_not_to_be_judged(operator, brain):
 
     assert (statuses(report), "not judged: tick 2" in report["warnings"][0]) == ({1: "present"}, True)
     operator.ledger(event(2, timestamp=None))
-    assert (
-        "no row of the ledger has a `timestamp`"
-        in (await operator.run("check", *BY_TIME, status=3))["reason"]
-    )
+    assert "no row has a readable `timestamp`" in (await operator.run("check", *BY_TIME, status=3))["reason"]
 
 
 @pytest.mark.parametrize(

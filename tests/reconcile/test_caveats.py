@@ -15,12 +15,16 @@ WRAPPED = base64.b64encode(b'{"tick": 9}').decode()
 @pytest.mark.parametrize(
     ("rows", "header", "said"),
     [
-        ([1, {"tick": 2, "type": "audit"}, 3], {}, "tick 2 counts as never run, though it has rows"),
+        (
+            [1, {"tick": 2, "type": "audit"}, 3],
+            {},
+            "tick 2 counts as never run, since its rows have no event_type",
+        ),
         ([1, 2, 3, NO_TICK], {}, "not judged: 1 row with no tick and no run id (line 4)"),
         ([1, 2, NO_TICK | {"tick_number": "T-4"}, 3], {}, "1 row with no tick and no run id (line 3)"),
         ([run(1), 1, 2, 3], {}, "not judged: 1 run with no tick number"),
-        ([1, 2, 3], {"ticks_total": 9}, "the header counts 9 ticks, so the last 6 are not in the ledger"),
-        ([1, 2, 3], {"ticks_total": 1}, "the header counts 1 tick, but the ledger goes on to tick 3"),
+        ([1, 2, 3], {"ticks_total": 9}, "board.jsonl counts 9 ticks, so the ledger lacks the last 6"),
+        ([1, 2, 3], {"ticks_total": 1}, "board.jsonl counts 1 tick, but the ledger goes on to tick 3"),
         ([2, 3], {"ticks_total": 3}, "not judged: ticks before 2"),
         ([1, 2, 3], {"ticks_total": 3, "last_tick": "2026-09-01 10:00:00"}, "a tick on 2026-09-01, later"),
         ([1, event(2, {"tick": 9}), 3], {}, "line 2 gives two tick numbers"),
@@ -28,7 +32,11 @@ WRAPPED = base64.b64encode(b'{"tick": 9}').decode()
         ([1, event(2) | {"detail": WRAPPED}, 3], {}, "line 2 gives two tick numbers"),
         ([1, run(1, tick_number=2), run(1, tick_number=3)], {}, "tick 2-3 shares its run id"),
         ([1, 2, 3, event(1, timestamp="2026-09-01 10:00:00")], {}, "tick 1 has rows that lie days apart"),
-        ([1, 2, event(3, {"duckbrain": {"key": "/tick/2"}})], {}, "tick 3 claims the key of another tick"),
+        (
+            [1, 2, event(3, {"duckbrain": {"key": "/tick/2"}})],
+            {},
+            "tick 3 is said in the ledger to be narrated under another tick's key",
+        ),
     ],
 )
 async def test_work_that_is_not_covered_or_is_told_two_ways_is_warned_of(operator, brain, rows, header, said):

@@ -190,7 +190,7 @@ async def test_a_header_that_cannot_be_read_does_not_excuse_the_last_tick_silent
 
     [warning] = (await operator.run("check"))["warnings"]
 
-    assert "no ticks_total could be read" in warning
+    assert "board.jsonl has no ticks_total" in warning
 
 
 async def test_a_misfiled_line_with_only_its_text_under_payload_is_copied(operator, brain, tmp_path):

@@ -63,7 +63,7 @@ async def test_repo_finds_the_ledger_and_its_header(operator, brain, tmp_path):
     report = (await operator.bare(*arguments, env={"H3_EVENTS": "elsewhere"})).report
 
     assert statuses(report) == {1: "in_flight"}
-    assert "header names another namespace, 'h3'" in report["warnings"][0]
+    assert "board.jsonl names another namespace, 'h3'" in report["warnings"][0]
 
 
 async def test_a_ledger_can_be_piped_in(operator):

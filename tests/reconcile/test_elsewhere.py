@@ -5,13 +5,13 @@ from datetime import UTC, datetime
 
 import pytest
 
-from proxy.duckbrain.reads import Inventory
+from proxy.duckbrain.reads import Columns, Inventory
 from proxy.duckbrain.replies import Record
-from proxy.reconcile.backfill import make_plan
 from proxy.reconcile.census import KeysInDoubt, take_census
-from proxy.reconcile.evidence import Evidence
+from proxy.reconcile.evidence import Evidence, Moment
 from proxy.reconcile.keys import parse_template
 from proxy.reconcile.ledger import parse_ledger
+from proxy.reconcile.plan import make_plan
 from proxy.reconcile.project import Filling, Project
 from tests.reconcile.helpers import event, run_id
 
@@ -36,8 +36,9 @@ def planned(held, *, template="/tick/{tick}", detail=lambda _: {}, deleted=(), f
         live={key: [Record(key, key, {"content": "text", **more})] for key, more in held.items()},
         deleted=set(deleted),
     )
+    ledger = ledger.with_runs if project.counts_runs else ledger
     try:
-        census = take_census(project, Evidence(ledger.with_runs if project.counts_runs else ledger, served))
+        census = take_census(project, Evidence(ledger, served, lambda: Columns(served), Moment.now()))
     except KeysInDoubt:
         return None
     return [each.tick for each in make_plan(census, Filling(force=force)).backfills]

@@ -115,7 +115,9 @@ async def test_a_family_that_has_scattered_gaps_is_warned_of(operator, brain):
     narrate(brain, *(tick for tick in TICKS if tick % 3))
     narrate(brain, 33, 36, 39, family="/notes/{}")
 
-    assert "/notes/{tick} does not count" in (await operator.run("check", status=1))["warnings"][0]
+    assert (
+        "/notes/{tick}, but these keys do not count" in (await operator.run("check", status=1))["warnings"][0]
+    )
 
 
 async def test_a_family_of_ticks_that_has_scattered_gaps_is_not_written_beside(operator, brain):
@@ -167,7 +169,9 @@ async def test_two_narrations_are_enough_where_the_keys_say_tick_and_no_others_c
     assert "--key-template '/ticks/{tick}'" in (await operator.apply(status=3))["reason"]
 
     narrate(brain, *TICKS[2:])
-    assert "/ticks/{tick} does not count" in (await operator.run("check", status=1))["warnings"][0]
+    assert (
+        "/ticks/{tick}, but these keys do not count" in (await operator.run("check", status=1))["warnings"][0]
+    )
 
 
 async def test_dates_and_digits_in_names_are_no_ticks(operator, brain):

@@ -130,7 +130,7 @@ async def test_a_project_is_not_settled_while_some_of_its_narrations_may_lie_els
     seed("h3", "/tick/{}", TICKS[4:])
     seed("h3", "/log/2026-08-01/{}", TICKS[:4])
 
-    assert "/log/*/{tick} has ticks that /tick/{tick} lacks" in (await init(status=3)).stdout
+    assert "whether /log/*/{tick} holds the narrations" in (await init(status=3)).stdout
 
 
 async def test_families_that_still_alternate_stay_open(init, seed, src):
@@ -157,8 +157,8 @@ async def test_what_cannot_be_settled_is_commented_out_with_the_reason(init, see
     assert (list(result.projects), "\x1b" in result.output) == (["h3"], False)
     for reason in (
         "DuckBrain has no namespace 'absent'",
-        "the best fit, /tick/{tick}, has only 3 of 10 ticks",
-        "/project/sibling/tick/{tick} has 10 of 10 ticks, but nothing shows that it is this project's",
+        "fit best, /tick/{tick}, cover only 3 of 10 ticks",
+        "/project/sibling/tick/{tick} covers 10 of 10 ticks, but nothing shows that it is this project's",
         "'torn' cannot be read",
         "those keys fit 'h3' at least as well",
         "those keys fit 'b-twin' at least as well",

@@ -130,14 +130,14 @@ def test_no_damage_on_one_line_touches_the_others(damage):
         (b'{"a":' * 100_000, f"is nested over {DEEPEST} levels deep"),
         (b'{"a":"%s"}' % (b"x" * LARGEST_OBJECT), "holds an object of over 16 MiB"),
         (b'{"tick_number": 20260820}', "has the tick number 20260820, far from all others"),
-        (b'{"tick_number": 1e300}', "has an absurd tick"),
+        (b'{"tick_number": 1e300}', "has a tick number that is too large"),
     ],
     ids=lambda each: each[:30] if isinstance(each, str) else "",
 )
 def test_what_cannot_be_placed_is_named_by_its_line(line, cause):
     ledger = parse_ledger(b"\n".join([LINES[0].encode(), b"", line, LINES[2].encode()]))
 
-    assert (ledger.unreadable, ledger.runs) == ([(3, cause)], [range(1, 4)])
+    assert (ledger.unreadable, ledger.stretches) == ([(3, cause)], [range(1, 4)])
 
 
 def test_lines_are_counted_through_pretty_objects():
@@ -145,7 +145,10 @@ def test_lines_are_counted_through_pretty_objects():
 
 
 def test_a_jump_between_two_runs_of_ticks_is_not_counted_as_idle():
-    assert parse(*map(event, (1, 2, 3, 50_001, 50_002, 50_003))).runs == [range(1, 4), range(50_001, 50_004)]
+    assert parse(*map(event, (1, 2, 3, 50_001, 50_002, 50_003))).stretches == [
+        range(1, 4),
+        range(50_001, 50_004),
+    ]
 
 
 def test_times_in_the_place_of_ticks_are_refused():

@@ -88,7 +88,7 @@ async def test_the_namespace_lists_keys_and_serves_nothing(no_verdict, brain):
 
 async def test_deleted_keys_cannot_be_listed(no_verdict, brain):
     brain.inject(Fault.reply(503, {}), on=lambda seen: "keys" in seen.path, times=None)
-    await no_verdict("cannot be told from a deleted record")
+    await no_verdict("may have had it deleted")
 
 
 async def test_the_ledger_is_missing(no_verdict, operator):

@@ -192,3 +192,18 @@ async def test_a_backfill_that_cannot_be_looked_at_afterwards_is_not_verified(op
 
     assert (report["verdict"], ticks_of(report, "backfilled")) == ("UNVERIFIED", [2])
     assert "could not be checked for a second record" in report["failed"][0]["error"]
+
+
+async def test_a_narration_that_is_written_and_deleted_after_the_census_is_not_rebuilt(operator, brain, rig):
+    operator.ledger(1, 2)
+    narrate(brain, 1)
+    held = brain.inject(Fault.hold(), on=listing_of(PREFIXED.format(2)))
+    applying = asyncio.create_task(operator.apply(status=1))
+    await held.reached.wait()
+    written = await rig.post("/tick/2")
+    await rig.request("DELETE", f"/api/memories/{written.json['id']}?namespace=h3")
+    held.release()
+
+    [failed] = (await applying)["failed"]
+
+    assert ("refused or deleted" in failed["error"], len(brain.posts)) == (True, 1)

@@ -75,7 +75,10 @@ async def test_a_guest_without_a_config_does_not_take_its_hosts_narration_for_a_
         (["reconcile", "--project", "shim", "--project", "h3"], "give --project once"),
         (["reconcile", "--repo", "a", "--repo", "b"], "give --repo once"),
         (["reconcile", "--project", "h3", "--repo", "shim"], "is that of --project shim"),
-        (["reconcile", "--project", "shim", "--key-template", "/tick/{tick:02d}"], "both count /tick/{tick}"),
+        (
+            ["reconcile", "--project", "shim", "--key-template", "/tick/{tick:02d}"],
+            "both use the keys /tick/{tick}",
+        ),
         (["record", "4", "-n", "h3"], "choose one with --project"),
     ],
 )
@@ -90,7 +93,7 @@ async def test_an_unclear_choice_is_a_usage_error(fleet, brain, tmp_path, monkey
     ("text", "cause"),
     [
         (FLEET.replace('name = "shim"', ""), "needs a `name` of its own"),
-        (FLEET.rpartition("key_template")[0], "'h3' and 'shim' share a namespace and both count"),
+        (FLEET.rpartition("key_template")[0], "'h3' and 'shim' are in one namespace, and both use"),
         (f'{FLEET}events = "e"', "has `events` and `repo`"),
         (FLEET.replace('"shim"', json.dumps("\x1b[2J"), 1), "is no name"),
         ("#" * (LARGEST_CONFIG + 1), "over the limit of 4 MiB"),
@@ -129,4 +132,4 @@ async def test_a_key_that_a_ledger_names_is_not_written_if_it_is_anothers(fleet,
     report = (await fleet("reconcile", "--apply", "--project", "shim")).report
 
     assert (ticks_of(report, "gaps"), brain.posts) == ([3, 4], [])
-    assert report["warnings"] == ["tick 3-4 is not backfilled: its key is another project's"]
+    assert report["warnings"] == ["tick 3-4 is not backfilled: its key belongs to another project"]
