@@ -372,6 +372,11 @@ def stored_time(at: float) -> str:
     return datetime.fromtimestamp(at, UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
 
 
+def time_of_row(row: Row) -> float:
+    """0 if it has none that can be read."""
+    return time_of(row.get("timestamp")) or 0.0
+
+
 def row_of(served: dict[str, Any], at: float | None = None) -> Row:
     """The line of a record that is served like this. `at` is its time, if `served` has not the stored one."""
     row = {

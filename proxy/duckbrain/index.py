@@ -70,6 +70,10 @@ class Index:
     # Why each of these Parquet files could not be read.
     unread: dict[str, str] = field(default_factory=dict)
 
+    def has_lines(self) -> bool:
+        """Whether DuckBrain would serve something from these files, or fail on them."""
+        return self.has_flaws or any(each.place is Place.LIVE for each in self.records.values())
+
 
 @contextmanager
 def _reading(folder: Path) -> Iterator[None]:

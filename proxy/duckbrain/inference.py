@@ -13,7 +13,7 @@ import re
 from array import array
 from bisect import insort
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -347,6 +347,53 @@ def _kind(shape: str | tuple[str, Any, Any]) -> str:
 
 def _type(kind: str) -> str:
     return kind.partition(" ")[0]
+
+
+def examples(lines: Sequence[int], shapes: Sequence[int], owners: Sequence[int]) -> set[int]:
+    """The owner of the first line of each shape. A record and its tombstone have one owner."""
+    return {owners[line] for line in {shapes[line]: line for line in reversed(lines)}.values()}
+
+
+def examples_first(lines: Sequence[int], shapes: Sequence[int], owners: Sequence[int]) -> Sequence[int]:
+    """The order for one file. August samples only the start of a long file, so each shape must be there."""
+    if len(lines) <= BATCH_ROWS:
+        return lines
+    first = examples(lines, shapes, owners)
+    return [line for line in lines if owners[line] in first] + [
+        line for line in lines if owners[line] not in first
+    ]
+
+
+def left_out(
+    groups: list[int], trial: Callable[[set[int]], list[tuple[Found, int | None]]]
+) -> dict[int, Found]:
+    """Which groups of lines must stay out for the rest to be readable, and why. Earlier ones have priority.
+
+    `trial` gives what is wrong when just those groups are in, each fault with the group that is to blame if
+    that is certain. A clash has two sides, so it is found by halving.
+    """
+    taken: set[int] = set()
+    while True:
+        out: dict[int, Found] = {}
+        batches, before = [groups], len(taken)
+        while batches:
+            batch = batches.pop()
+            faults = trial(taken.union(batch))
+            blamed = {group: found for found, group in faults if group is not None and group not in taken}
+            if not faults:
+                taken.update(batch)
+            elif blamed:
+                out |= blamed
+                if rest := [group for group in batch if group not in blamed]:
+                    batches.append(rest)
+            elif len(batch) > 1:
+                batches += batch[len(batch) // 2 :], batch[: len(batch) // 2]
+            else:
+                out |= dict.fromkeys(batch, faults[0][0])
+        # A line can make room for an earlier one: text in a column lets it take a huge integer.
+        if not out or len(taken) == before:
+            return out
+        groups = [group for group in groups if group in out]
 
 
 # Where August puts the lines of a namespace, and whether it could still read them after some more. No I/O.

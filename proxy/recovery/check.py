@@ -1,7 +1,14 @@
-"""Checks one namespace: gathers the evidence, judges each record, and stores the verdicts and the copies.
+"""Checks one namespace, and stores what it finds, so that whoever finds a loss, everyone knows of it.
 
-Whoever checks stores what it finds, so that everyone knows of a loss. A check whose evidence is older than
-the stored verdicts begins again instead of overwriting them.
+A check takes four steps:
+
+1. It notes what the outbox holds. Only those records are judged.
+2. `evidence.py` gathers what DuckBrain serves, and what its store holds.
+3. `survey.py` compares the two, and has `judge.py` judge each record that is not plainly there.
+4. It stores the verdicts, and `copy.py` copies what the outbox lacks.
+
+Checks can run side by side, in several processes. Each namespace has a *revision*, which rises whenever its
+verdicts change. A check that finds it risen has older evidence than those verdicts, so it begins again.
 """
 
 import asyncio
@@ -11,7 +18,6 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,104 +26,31 @@ from outbox.entry import Headers
 from outbox.errors import OutboxError
 from outbox.queries import Queries
 from outbox.reader import read_only
-from outbox.records import REBUILT_BY, Audit, Check, Checks, Copy, Expected, Loss, Records
-from outbox.retention import Bounds, copy_horizon, prune_some, remembered
+from outbox.records import Audit, Check, Checks, Expected, Loss, Records
+from outbox.retention import Bounds, copy_horizon, remembered
 from outbox.store import Outbox
 from proxy.duckbrain.binding import IS_NOVEMBER, REBOUND_AT, REMEMBERED, SAME_STORE
 from proxy.duckbrain.failures import NoVerdict, or_no_verdict
-from proxy.duckbrain.files import Row, as_line, row_of
-from proxy.duckbrain.index import Index, Place, blocks, read_index
-from proxy.duckbrain.lines import line_of
 from proxy.duckbrain.reads import Get, Reads, Unreadable
-from proxy.duckbrain.replies import CLOCK_SLACK, Reply, secrets_in, time_of
-from proxy.duckbrain.rpc import as_object
+from proxy.duckbrain.replies import CLOCK_SLACK, Reply, secrets_in
 from proxy.duckbrain.write import well_formed
 from proxy.health.diagnosis import AWAITS_COPY
 from proxy.health.findings import FindingCode
 from proxy.recovery import judge
+from proxy.recovery.copy import count_uncovered, take_in
 from proxy.recovery.evidence import IDS_FOR_A_PROOF, Breathe, Evidence, Gatherer, Pace, Stores
 from proxy.recovery.judge import Fate, Reason
 from proxy.recovery.survey import Comparison, Scope, Survey
 
-# Takes the records and deletions that didn't pass the proxy into the outbox.
-#
-# From the store a copy is the very line. Over HTTP August alters attributes, so such a copy is marked, and is
-# replaced once the store can be read.
-
-
-async def take_in(
-    outbox: Outbox, namespace: str, copies: Iterator[Copy], pace: Pace, bounds: Bounds, *, now: float
-) -> int:
-    """Gives how many live records are new to the outbox. Raises `OutboxError` or `StoreError`."""
-
-    def read(breathe: Breathe) -> list[Copy]:
-        batch = []
-        for copy in islice(copies, pace.batch):
-            breathe()
-            batch.append(copy)
-        return batch
-
-    def keep(batch: list[Copy], edits: Edits) -> int:
-        added = Records(edits).take_in(namespace, batch, at=now)
-        # A store may be larger than the outbox's bound. Ages are left to the janitor.
-        while edits.bytes_in_use() > bounds.max_size and prune_some(edits, bounds, now=0, line_of=line_of):
-            pass
-        return added
-
-    added = 0
-    while batch := await pace.run(read):
-        added += await pace.write(outbox, partial(keep, batch))
-    return added
-
-
-def copies_of(evidence: Evidence, wanted: Collection[str]) -> Iterator[Copy]:
-    return _from_store(evidence.index, wanted) if evidence.index else _as_served(evidence, wanted)
-
-
-def _from_store(index: Index, wanted: Collection[str]) -> Iterator[Copy]:
-    files = {index.records[each].file for each in wanted} | {index.tombstones.get(each) for each in wanted}
-    for name in sorted(each for each in files if each and each.endswith(".jsonl")):
-        for block, _ in blocks(index.folder, name):
-            for raw, row, _ in block:
-                if not (isinstance(memory_id := row.get("id"), str) and memory_id in wanted):
-                    continue
-                seen = index.records[memory_id]
-                copy = Copy(memory_id, seen.key, seen.time, None, is_deleted=seen.place is Place.DELETED)
-                if row.get("action") == "tombstone":
-                    if copy.is_deleted:
-                        yield copy._replace(tombstone=raw, is_exact=False)
-                elif name == seen.file and (time_of(row.get("timestamp")) or 0.0) == seen.time:
-                    yield copy._replace(line=raw, is_backfill=_is_backfill(row))
-
-
-def _as_served(evidence: Evidence, wanted: Collection[str]) -> Iterator[Copy]:
-    for record in evidence.records:
-        # August serves content that looks like a date as `{}`.
-        if record.id in wanted and record.time and isinstance(record.fields.get("content"), str):
-            row = row_of(record.fields)
-            yield Copy(
-                record.id,
-                well_formed(record.key),
-                record.time,
-                as_line(row),
-                is_exact=bool(evidence.is_november),
-                is_backfill=_is_backfill(row),
-            )
-
-
-def _is_backfill(row: Row) -> bool:
-    return as_object(row.get("attributes")).get("source") == REBUILT_BY
-
-
-# Checks one namespace: gathers the evidence, judges each record, and stores the verdicts and the copies.
-
 _TRIES = 3
-_IDS_AT_ONCE = 1000
 # A reply of more bytes than this is parsed on a thread.
 _LONG = 2**18
 # The longest that a write may take from its record's timestamp to its confirmation, and still be found by
 # a check of recent records.
 _SLOW_WRITE = 60.0
+
+# Tells the outbox one thing about some rows of its records.
+_Change = Callable[[Records, list[int]], None]
 
 
 class Source(NamedTuple):
@@ -134,9 +67,9 @@ class _Before(NamedTuple):
 
     at: float
     check: Check
-    last_id: int
     newest: Expected | None
-    is_known: bool
+    # It knows records of the namespace, and none of them should still be there.
+    is_emptied: bool
     confirmed_until: float
     bounds: Bounds
     is_november: bool | None
@@ -166,13 +99,13 @@ class Checker:
             return reply
 
         async def emptied(_: list[str]) -> bool:
-            return is_emptied
+            return True
 
-        return Reads(
-            get, namespace, hide=secrets_in(source.credential), emptied=emptied if is_emptied else None
-        )
+        hide = secrets_in(source.credential)
+        return Reads(get, namespace, hide=hide, emptied=emptied if is_emptied else None)
 
     async def stores(self, *, anew: bool = False, asks: bool = True) -> Stores:
+        """`anew` forgets what was learnt of the folders. Without `asks`, DuckBrain gets no request."""
         remembered = await self.outbox.read(partial(Queries.setting, name=REMEMBERED))
         if not asks:
             return Stores(remembered, self._known_ids, None)
@@ -185,110 +118,86 @@ class Checker:
 
     async def check(self, namespace: str, scope: Scope, *, restored: Collection[int] = ()) -> Survey:
         """Never raises for trouble with one namespace. `restored` are the rows that were just put back."""
-        survey = await self._check_until_stored(namespace, scope, restored)
-        if survey.may_show_more:
-            earlier, survey = survey, await self._check_until_stored(namespace, scope, ())
-            survey.copied, survey.back = survey.copied + earlier.copied, survey.back + earlier.back
-        return survey
-
-    async def _check_until_stored(self, namespace: str, scope: Scope, restored: Collection[int]) -> Survey:
-        for _ in range(_TRIES):
+        earlier, overtaken = None, 0
+        while overtaken < _TRIES:
             survey = Survey(namespace)
             try:
                 with or_no_verdict():
-                    await self._check(survey, scope, restored)
+                    has_news = await self._check(survey, scope, () if earlier else restored)
             except _Overtaken:
+                overtaken += 1
                 continue
             except NoVerdict as error:
-                survey.unverified = error
+                survey.unverified, has_news = error, False
                 with suppress(OutboxError):
-                    await self.outbox.write(partial(_keep_trouble, survey))
-            return survey
-        return Survey(
-            namespace, unverified=NoVerdict("other checks of it kept overtaking this one; try again")
-        )
+                    await self.outbox.write(partial(_keep_readability, survey))
+            if earlier or not has_news:
+                break
+            # A late write is judged by what the outbox knows of its key, and this check has added to that.
+            earlier, overtaken = survey, 0
+        else:
+            survey = Survey(namespace)
+            survey.unverified = NoVerdict("other checks of it kept overtaking this one; try again")
+        if earlier:
+            survey.copied, survey.back = survey.copied + earlier.copied, survey.back + earlier.back
+        return survey
 
-    async def _check(self, survey: Survey, scope: Scope, restored: Collection[int]) -> None:
-        namespace, source, stores = survey.namespace, self.source_of(survey.namespace), await self.stores()
+    async def _check(self, survey: Survey, scope: Scope, restored: Collection[int]) -> bool:
+        """Fills the survey in. Gives whether it has stored news of a key that a write may land late on."""
+        namespace, given, stores = (
+            survey.namespace,
+            self.source_of(survey.namespace).store,
+            await self.stores(),
+        )
         self.progress(f"reading {namespace}")
-        before = await self.pace.run(partial(self._before, namespace))
-        survey.has_entries, survey.last_id = before.confirmed_until > 0, before.last_id
-        reads = self.reads(namespace, is_emptied=before.is_known and not before.newest)
+        before = await self.pace.run(partial(self._begin, survey))
+        reads = self.reads(namespace, is_emptied=before.is_emptied)
         evidence = await Gatherer(
             namespace, reads, self.pace, before.newest and before.newest.memory_id, before.rebound_at
         ).gather(
-            stores.roots(source.store),
-            is_given=source.store is not None,
+            stores.roots(given),
+            is_given=given is not None,
             since=scope.since and scope.since - _SLOW_WRITE - CLOCK_SLACK,
         )
-        index = evidence.index
-        survey.unverified, survey.exists, survey.folder = (
-            evidence.unread,
-            evidence.exists,
-            index.folder if index else None,
-        )
+        survey.unverified, survey.exists = evidence.unread, evidence.exists
+        survey.folder = folder = evidence.index.folder if evidence.index else None
         is_november = before.is_november if evidence.is_november is None else evidence.is_november
         # Only November keeps an audit log there.
-        survey.has_columns = not (is_november or (index and (index.folder / "_audit").is_dir()))
+        survey.has_columns = not (is_november or (folder and (folder / "_audit").is_dir()))
 
         self.progress(f"comparing {namespace}")
         comparison = await self._compare(survey, evidence, scope, before, reads)
         if scope.is_trial:
-            return
+            return False
         revision = await self._keep_verdicts(survey, scope, before, restored)
         # A wrong --store must not fill the outbox with another server's records.
-        is_ours = not index or evidence.proves_store or await stores.is_proven(index.folder.parent)
+        is_ours = not folder or evidence.proves_store or await stores.is_proven(folder.parent)
         if scope.copy and is_ours and comparison.wanted:
             self.progress(f"copying {namespace}")
-            copies = copies_of(evidence, comparison.wanted)
-            survey.copied = await take_in(
-                self.outbox, namespace, copies, self.pace, before.bounds, now=self.now()
-            )
-            survey.counts[Fate.IN_STORE if evidence.unread else Fate.SERVED] += survey.copied
-            survey.uncovered = await self.pace.run(partial(self._uncovered, survey, evidence))
-        survey.may_show_more = comparison.has_news_of_late_key(has_copied=bool(survey.copied))
-        await self.outbox.write(
-            partial(self._keep_check, survey, evidence, scope, before, comparison, revision)
-        )
+            survey.copied = await take_in(self.outbox, comparison, self.pace, before.bounds, now=self.now())
+            survey.sound[Fate.IN_STORE if evidence.unread else Fate.SERVED] += survey.copied
+            survey.uncovered = await self.pace.run(partial(count_uncovered, self.outbox.path, comparison))
 
-    def _uncovered(self, survey: Survey, evidence: Evidence, breathe: Breathe) -> int:
-        """After a copy. Another may have run beside it, and at --max-size it pushes other records out."""
-        with read_only(self.outbox.path) as queries:
-            records, live, known = Records(queries), list(evidence.live()), 0
-            for start in range(0, len(live), _IDS_AT_ONCE):
-                breathe()
-                known += records.count_known(survey.namespace, live[start : start + _IDS_AT_ONCE])
-            return len(live) - known
+        def finish(edits: Edits) -> None:
+            _keep_readability(survey, edits)
+            _keep_upstream_facts(comparison, before, edits, is_given=given is not None)
+            _keep_check(comparison, before, revision, edits)
 
-    async def copy_ahead(self, folder: Path) -> None:
-        """Copies a namespace from a proven store, with no request and no verdict. Raises `NoVerdict`."""
-        survey = Survey(folder.name)
+        await self.outbox.write(finish)
+        return comparison.has_news_of_late_key()
 
-        def sort_out(breathe: Breathe) -> tuple[Iterator[Copy], Bounds]:
-            evidence = Evidence(read_index(folder, breathe))
-            with read_only(self.outbox.path) as queries:
-                records, bounds = Records(queries), remembered(queries)
-                comparison = Comparison(records, survey, evidence, Scope(), breathe)
-                comparison.sort_out(0, horizon=copy_horizon(records, bounds, now=self.now()))
-            return copies_of(evidence, comparison.wanted), bounds
-
-        with or_no_verdict():
-            copies, bounds = await self.pace.run(sort_out)
-            if survey.records:  # a namespace that is not in this store is left to its check
-                counts = {"records": survey.records, "uncovered": survey.uncopied}
-                await self.pace.write(self.outbox, lambda edits: Checks(edits).update(folder.name, **counts))
-            await take_in(self.outbox, folder.name, copies, self.pace, bounds, now=self.now())
-
-    def _before(self, namespace: str, _: Breathe) -> _Before:
+    def _begin(self, survey: Survey, _: Breathe) -> _Before:
+        namespace = survey.namespace
         with read_only(self.outbox.path) as queries, queries.snapshot():
-            records, checks = Records(queries), Checks(queries)
+            at, records, checks = self.now(), Records(queries), Checks(queries)
+            newest, confirmed_until = records.newest(namespace), checks.last_confirmed_at(namespace)
+            survey.has_entries, survey.last_id = confirmed_until > 0, records.last_id()
             return _Before(
-                self.now(),
+                at,
                 checks.of(namespace),
-                records.last_id(),
-                records.newest(namespace),
-                bool(records.page(namespace, None, 1)),
-                checks.last_confirmed_at(namespace),
+                newest,
+                not newest and bool(records.page(namespace, None, 1)),
+                confirmed_until,
                 remembered(queries),
                 queries.setting(IS_NOVEMBER),
                 queries.setting(REBOUND_AT) or 0.0,
@@ -297,28 +206,28 @@ class Checker:
     async def _compare(
         self, survey: Survey, evidence: Evidence, scope: Scope, before: _Before, reads: Reads
     ) -> Comparison:
+        """DuckBrain's list of keys is fetched only if a record needs it, and the outbox is read after it."""
+
         def compare(keys: Collection[str] | None, breathe: Breathe) -> Comparison | None:
-            survey.counts.clear()
-            survey.uncovered = 0
             with read_only(self.outbox.path) as queries:
                 records = Records(queries)
                 comparison = Comparison(records, survey, evidence, scope, breathe)
-                horizon = copy_horizon(records, before.bounds, now=before.at)
-                if comparison.sort_out(before.last_id, horizon=horizon) and keys is None:
+                comparison.sort_out(horizon=copy_horizon(records, before.bounds, now=before.at))
+                if keys is None and comparison.needs_keys():
                     return None
                 comparison.judge_rest(keys or (), began=before.at, now=self.now())
                 return comparison
 
-        comparison = await self.pace.run(partial(compare, None))
-        comparison = comparison or await self.pace.run(partial(compare, set(await reads.keys())))
-        assert comparison
+        keys = None
+        while not (comparison := await self.pace.run(partial(compare, keys))):
+            keys = set(await reads.keys())
         return comparison
 
     async def _keep_verdicts(
         self, survey: Survey, scope: Scope, before: _Before, restored: Collection[int]
     ) -> int:
-        """Gives the namespace's revision."""
-        changes = list(self._changes(survey, scope, restored))
+        """Gives the namespace's revision. Raises `_Overtaken`."""
+        changes = list(_changes(survey, restored, at=self.now()))
         # Records without a copy can only be counted, and a direct deletion lowers that count too.
         is_hit = survey.having(Fate.LOST) or not (survey.exists or survey.having(Fate.DELETED))
 
@@ -345,94 +254,86 @@ class Checker:
                 )
         return revision
 
-    def _changes(
-        self, survey: Survey, scope: Scope, restored: Collection[int]
-    ) -> Iterator[tuple[Callable[[Records, list[int]], None], list[int]]]:
-        """What the outbox has yet to learn, each with the rows that it is true of."""
-        at, by_reason = self.now(), defaultdict[Reason, list[int]](list)
-        for finding in survey.findings:
-            record, reason = finding.record, finding.reason
-            if reason is judge.STOOD_IN and not record.restored_as:
-                yield partial(Records.note_stand_in, memory_id=str(finding.stand_in)), [record.id]
-            elif reason is judge.TOMBSTONED and record.deleted_at is None:
-                by_reason[reason].append(record.id)
-            elif reason.fate is not Fate.WRITTEN_OFF and (record.verdict, record.reason) != (
-                reason.fate.verdict,
-                reason.fate.verdict and reason.code,
-            ):
-                by_reason[reason if reason.fate.verdict else judge.SERVED].append(record.id)
-        reinstated = []
-        for record in survey.back:
-            if record.deleted_at or record.restored_as:
-                reinstated.append(record.id)
-            elif record.verdict:
-                by_reason[judge.PUT_BACK if record.id in restored else judge.SERVED].append(record.id)
-        if reinstated:
-            yield Records.reinstate, reinstated
-        for reason, ids in by_reason.items():
-            if reason is judge.TOMBSTONED:
-                yield partial(Records.note_deleted, by="tombstone", at=at), ids
-            elif reason is judge.PUT_BACK:
-                yield partial(Records.note_restored, at=at), ids
-            else:
-                code, fate, cause = reason
-                keep = partial(Records.keep_verdict, verdict=fate.verdict, reason=code, cause=cause)
-                yield partial(keep, is_named=reason is judge.NAMED), ids
 
-    def _keep_check(
-        self,
-        survey: Survey,
-        evidence: Evidence,
-        scope: Scope,
-        before: _Before,
-        comparison: Comparison,
-        revision: int,
-        edits: Edits,
-    ) -> None:
-        namespace, checks, index = survey.namespace, Checks(edits), evidence.index
-        _keep_trouble(survey, edits)
-        if comparison.is_removal_void:
-            Audit(edits).withdraw_namespace_removal(namespace)
-        if not Records(edits).has_missing(namespace):
-            checks.update(namespace, loss=None)
-        elif not (survey.exists or checks.of(namespace).loss):
-            checks.update(namespace, loss=Loss.GONE)
-        survey.uncopied_lost = checks.of(namespace).uncopied_lost
-        if comparison.is_same_store:
-            edits.keep_setting(SAME_STORE, True)
-        if index and evidence.proves_store:
-            checks.update(namespace, mode=index.mode)
-        if scope.copy and not scope.namespaces:
-            edits.drop_setting(AWAITS_COPY)
-        if evidence.is_november is not None and before.is_november != evidence.is_november:
-            edits.keep_setting(IS_NOVEMBER, evidence.is_november)
-        # One that was found has been proven too. One that was given may be a backup.
-        is_store = evidence.proves_store or not self.source_of(namespace).store
-        is_store &= not any(each.reason is judge.ON_DISK for each in survey.findings)
-        if index and is_store and edits.setting(REMEMBERED) != str(index.folder.parent):
-            edits.keep_setting(REMEMBERED, str(index.folder.parent))
-        if not (evidence.unread or scope.since > before.check.checked_until):
-            checks.update(namespace, checked_until=before.confirmed_until)
-        if not scope.since and checks.of(namespace).revision == revision:
-            # What was evicted during the copy is in neither count yet.
-            evicted = max(checks.of(namespace).evicted_bytes - before.check.evicted_bytes, 0)
-            is_settled = not evidence.unread and (
-                not comparison.wanted or (scope.copy and not survey.uncovered)
-            )
-            checks.update(
-                namespace,
-                surveyed_at=before.at,
-                stamp=index.stamp if index and is_settled else None,
-                uncovered=survey.uncopied,
-                evicted_bytes=comparison.evicted_bytes + evicted,
-            )
-
-
-def _apply(change: Callable[[Records, list[int]], None], ids: list[int], edits: Edits) -> None:
+def _apply(change: _Change, ids: list[int], edits: Edits) -> None:
     change(Records(edits), ids)
 
 
-def _keep_trouble(survey: Survey, edits: Edits) -> None:
+def _changes(survey: Survey, restored: Collection[int], *, at: float) -> Iterator[tuple[_Change, list[int]]]:
+    """What the outbox has yet to learn, each with the rows that it is true of."""
+    by_reason, reinstated = defaultdict[Reason, list[int]](list), []
+    for finding in survey.findings:
+        record, reason, verdict = finding.record, finding.reason, finding.fate.verdict
+        is_known = (record.verdict, record.reason) == (verdict, verdict and reason.code)
+        if reason is judge.STOOD_IN and not record.restored_as:
+            yield partial(Records.note_stand_in, memory_id=str(finding.stand_in)), [record.id]
+        elif reason is judge.TOMBSTONED and record.deleted_at is None:
+            by_reason[reason].append(record.id)
+        elif not is_known and reason.fate is not Fate.WRITTEN_OFF:
+            by_reason[reason if verdict else judge.SERVED].append(record.id)
+    for record in survey.back:
+        if record.deleted_at or record.restored_as:
+            reinstated.append(record.id)
+        elif record.verdict:
+            by_reason[judge.PUT_BACK if record.id in restored else judge.SERVED].append(record.id)
+    if reinstated:
+        yield Records.reinstate, reinstated
+    for reason, ids in by_reason.items():
+        if reason is judge.TOMBSTONED:
+            yield partial(Records.note_deleted, by="tombstone", at=at), ids
+        elif reason is judge.PUT_BACK:
+            yield partial(Records.note_restored, at=at), ids
+        else:
+            code, fate, cause = reason
+            keep = partial(Records.keep_verdict, verdict=fate.verdict, reason=code, cause=cause)
+            yield partial(keep, is_named=reason is judge.NAMED), ids
+
+
+def _keep_upstream_facts(comparison: Comparison, before: _Before, edits: Edits, *, is_given: bool) -> None:
+    """What the check has learnt of DuckBrain itself: its generation, and which folder is its store."""
+    evidence, index = comparison.evidence, comparison.evidence.index
+    if comparison.is_same_store:
+        edits.keep_setting(SAME_STORE, True)
+    if evidence.is_november not in (None, before.is_november):
+        edits.keep_setting(IS_NOVEMBER, evidence.is_november)
+    # A folder that was found has been proven too. One that was given may be a backup.
+    is_store = evidence.proves_store or not is_given
+    is_store &= not any(each.reason is judge.ON_DISK for each in comparison.survey.findings)
+    if index and is_store and edits.setting(REMEMBERED) != str(index.folder.parent):
+        edits.keep_setting(REMEMBERED, str(index.folder.parent))
+
+
+def _keep_check(comparison: Comparison, before: _Before, revision: int, edits: Edits) -> None:
+    """The namespace's row of `checks`, from which the next round learns what it may skip."""
+    survey, evidence, scope = comparison.survey, comparison.evidence, comparison.scope
+    namespace, checks, index = survey.namespace, Checks(edits), evidence.index
+    kept, update = checks.of(namespace), partial(checks.update, namespace)
+    survey.uncopied_lost = kept.uncopied_lost
+    if comparison.is_removal_void:
+        Audit(edits).withdraw_namespace_removal(namespace)
+    if not Records(edits).has_missing(namespace):
+        update(loss=None)
+    elif not (survey.exists or kept.loss):
+        update(loss=Loss.GONE)
+    if index and evidence.proves_store:
+        update(mode=index.mode)
+    if scope.copy and not scope.namespaces:
+        edits.drop_setting(AWAITS_COPY)
+    if not (evidence.unread or scope.since > before.check.checked_until):
+        update(checked_until=before.confirmed_until)
+    if not scope.since and kept.revision == revision:
+        # What was evicted during the copy is in neither count yet.
+        evicted = max(kept.evicted_bytes - before.check.evicted_bytes, 0)
+        is_copied = not comparison.wanted or (scope.copy and not survey.uncovered)
+        update(
+            surveyed_at=before.at,
+            stamp=index.stamp if index and is_copied and not evidence.unread else None,
+            uncovered=survey.uncopied,
+            evicted_bytes=comparison.evicted_bytes + evicted,
+        )
+
+
+def _keep_readability(survey: Survey, edits: Edits) -> None:
     """That a namespace can't be checked does not show that it has become readable."""
     checks, error = Checks(edits), survey.unverified
     if error is None:

@@ -1,10 +1,14 @@
-"""Gathers what DuckBrain serves of one namespace, and what its store holds.
+"""Gathers the evidence about one namespace: what DuckBrain serves, and what its store holds.
 
 DuckBrain is read first and its files afterwards, so the files must hold every record that was served. A
 folder that doesn't is a copy or another server's, and would lack the tombstones too.
 
 With the store, one bounded listing is enough. If that is not the whole namespace, the files say what
 DuckBrain serves, once reads of the newest records have shown that it reads these very files.
+
+A folder that an operator gives is the store. One that `Stores` merely finds counts only once it is *proven*:
+it holds a record that this DuckBrain serves, or that the outbox knows. The outbox remembers such a folder,
+because nothing could prove it once its files are gone.
 """
 
 import asyncio
@@ -28,46 +32,18 @@ from proxy.duckbrain.binding import REMEMBERED
 from proxy.duckbrain.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.files import StoreError, data_files, has_expired, partition_of
 from proxy.duckbrain.index import Index, Place, Seen, blocks, read_index, seen_of
-from proxy.duckbrain.reads import Get, Namespaces, Page, ReadFailed, Reads
-from proxy.duckbrain.replies import Record, Reply
+from proxy.duckbrain.reads import Namespaces, Page, ReadFailed, Reads
+from proxy.duckbrain.replies import Record
 from proxy.tasks import monotonic
-
-# Keeps the checks to their share of DuckBrain, and of the proxy's own time.
 
 T = TypeVar("T")
 Breathe = Callable[[], None]
 
-# Just under a quarter, so that no minute has more than that.
-_SHARE = 0.24
-# While the callers have used up half the limit, there is next to nothing to spare.
-_SHARE_WHEN_SCARCE = 0.02
-_LONGEST_REST = 60.0
 # Seconds of work between two rests. Python runs one thread at a time, so a live write may wait that long.
 _SPELL = 0.001
-
-
-class Throttle:
-    def __init__(self) -> None:
-        # Seconds between two requests, from the rate limit that DuckBrain last announced.
-        self._gap = 0.0
-        self._free_at = 0.0
-
-    async def take(self, requests: int = 1) -> None:
-        await asyncio.sleep(self._free_at - monotonic())
-        self._free_at = monotonic() + requests * self._gap
-
-    async def get(self, get: Get, target: str, max_bytes: int) -> Reply:
-        await self.take()
-        began = monotonic()
-        try:
-            reply = await get(target, max_bytes)
-            if limit := reply.number("x-ratelimit-limit"):
-                self._gap = 60 / (limit * (_SHARE_WHEN_SCARCE if reply.is_limit_half_used else _SHARE))
-            return reply
-        finally:
-            # DuckBrain is one process, and each read is a scan. So the share holds for its time as well.
-            rest = min((monotonic() - began) * (1 / _SHARE - 1), _LONGEST_REST)
-            self._free_at = monotonic() + max(self._gap, rest)
+# So many of a folder's namespaces are listed in search of a record that proves it.
+_LISTINGS = 5
+IDS_FOR_A_PROOF = 1000
 
 
 class _Cancelled(Exception):
@@ -114,9 +90,6 @@ class Pace:
         return result
 
 
-# Gathers what DuckBrain serves of one namespace, and what its store holds.
-
-
 @dataclass
 class Evidence:
     index: Index | None = None
@@ -132,8 +105,6 @@ class Evidence:
     # The rest is only without a store: the records as they were served, and each partition's earliest time.
     records: list[Record] = field(default_factory=list)
     partitions: dict[str, float] = field(default_factory=dict)
-    # The listing stopped before the records that are older than was asked for.
-    is_partial: bool = False
 
     def live(self) -> dict[str, Seen]:
         if self.listed is not None or self.index is None:
@@ -198,22 +169,19 @@ class Gatherer:
         served = [each.id for each in sample.records]
         try:
             with or_no_verdict():
-                served += await self._complete(evidence, index, sample)
+                if sample.has_more is not False and sample.rows:
+                    served += await self._trust_files_or_list(evidence)
+                elif evidence.exists and not sample.rows and index.has_lines():
+                    await self.reads.check_readable()
         except NoVerdict as error:
             evidence.listed, evidence.unread = None, error
         if any(each not in index.records for each in served):
             raise StoreError(f"{folder} lacks records that DuckBrain serves; check --store")
         return evidence
 
-    async def _complete(self, evidence: Evidence, index: Index, sample: Page) -> list[str]:
-        """Goes on where the sample is not enough. Gives more served ids that the store must hold."""
-        evidence.listed, listed = None, evidence.listed
-        if sample.has_more is False or not sample.rows:
-            has_lines = index.has_flaws or any(each.place is Place.LIVE for each in index.records.values())
-            if evidence.exists and has_lines and not sample.rows:
-                await self.reads.check_readable()
-            evidence.listed = listed
-            return []
+    async def _trust_files_or_list(self, evidence: Evidence) -> list[str]:
+        """For a namespace that is larger than the sample. Gives more served ids that the store must hold."""
+        evidence.listed = None
         live = await asyncio.to_thread(evidence.live)
         newest = await asyncio.to_thread(max, live, key=lambda name: live[name].time, default=None)
         if self.rebound_at and not (newest and live[newest].time > self.rebound_at):
@@ -232,23 +200,11 @@ class Gatherer:
                 await self.pace.run(partial(evidence.note, page))
                 skew = page.reply.date - page.reply.at
                 if since and page.has_more and page.reaches_back_to(since + skew):
-                    evidence.is_partial = True
                     return
 
 
-# Finds DuckBrain's store.
-#
-# A folder that an operator gives is the store. One that is merely found counts only if it holds a record that
-# this DuckBrain serves, or that the outbox knows. The outbox remembers such a folder, because nothing could
-# prove it once its files are gone.
-
-# So many of a folder's namespaces are listed in search of a record that proves it.
-_LISTINGS = 5
-IDS_FOR_A_PROOF = 1000
-
-
 class Stores:
-    """It asks DuckBrain at most once where its namespaces are, and tests each folder at most once."""
+    """Finds the store. It asks DuckBrain for its namespaces at most once, and tests each folder once."""
 
     def __init__(
         self,
@@ -309,10 +265,8 @@ class Stores:
 
     def look_again(self) -> None:
         """A folder that proved nothing may hold a known record by now. Looking again costs no request."""
-        self._candidates, self._proven = (
-            None,
-            {root: True for root, is_proven in self._proven.items() if is_proven},
-        )
+        self._candidates = None
+        self._proven = {root: True for root, is_proven in self._proven.items() if is_proven}
 
     async def first(self, given: Path | None = None) -> Path | None:
         async with aclosing(self.roots(given)) as roots:

@@ -1,7 +1,11 @@
 """The checks in `serve`: when each namespace gets one, and what is restored without being asked.
 
-A round spends one read on a namespace in which nothing has changed. Every namespace is checked in full after
-a start, when DuckBrain has been away or has restarted, once any loss is found, and otherwise daily.
+A *round* looks at every namespace, and spends one read on one in which nothing has changed. Every namespace
+is checked in full after a start, when DuckBrain has been away or has restarted, once any loss is found, and
+otherwise daily.
+
+Live writes go first. The rounds' reads give way to callers in the engine's limiter, a `Throttle` holds them
+to a quarter of DuckBrain even when no caller is about, and their threads work only a tenth of the time.
 """
 
 import asyncio
@@ -25,7 +29,7 @@ from outbox.summary import Troubles
 from proxy.duckbrain.binding import REMEMBERED
 from proxy.duckbrain.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.index import stamp_of
-from proxy.duckbrain.reads import SAMPLE_ROWS
+from proxy.duckbrain.reads import SAMPLE_ROWS, Get
 from proxy.duckbrain.replies import NoReply, Reply
 from proxy.duckbrain.write import DEFAULT_NAMESPACE, well_formed
 from proxy.engine.engine import Engine
@@ -33,9 +37,11 @@ from proxy.health.diagnosis import AWAITS_COPY, COPIES
 from proxy.health.findings import FindingCode
 from proxy.recovery import judge
 from proxy.recovery.check import Checker, Source
-from proxy.recovery.evidence import Breathe, Pace, Throttle
+from proxy.recovery.copy import copy_ahead
+from proxy.recovery.evidence import Breathe, Pace
 from proxy.recovery.judge import Fate
-from proxy.recovery.run import Outcome, Recovery, Rewriter
+from proxy.recovery.restore import Rewriter
+from proxy.recovery.run import Outcome, Recovery
 from proxy.recovery.settings import Checking
 from proxy.recovery.survey import Scope, Survey
 from proxy.tasks import RetryLater, cancel, monotonic
@@ -53,6 +59,37 @@ _WAIT_FOR_A_REWRITE = 60.0
 # Backfills that follow each other within so many seconds are one run's, and share one check for loss.
 _ONE_RUN = 10.0
 _HEALTH_BYTES = 2**20
+# Just under a quarter, so that no minute has more than that.
+_SHARE = 0.24
+# While the callers have used up half the limit, there is next to nothing to spare.
+_SHARE_WHEN_SCARCE = 0.02
+_LONGEST_REST = 60.0
+
+
+class Throttle:
+    """Spaces requests out, so that they take only their share of DuckBrain's rate limit and of its time."""
+
+    def __init__(self) -> None:
+        # Seconds between two requests, from the rate limit that DuckBrain last announced.
+        self._gap = 0.0
+        self._free_at = 0.0
+
+    async def take(self, requests: int = 1) -> None:
+        await asyncio.sleep(self._free_at - monotonic())
+        self._free_at = monotonic() + requests * self._gap
+
+    async def get(self, get: Get, target: str, max_bytes: int) -> Reply:
+        await self.take()
+        began = monotonic()
+        try:
+            reply = await get(target, max_bytes)
+            if limit := reply.number("x-ratelimit-limit"):
+                self._gap = 60 / (limit * (_SHARE_WHEN_SCARCE if reply.is_limit_half_used else _SHARE))
+            return reply
+        finally:
+            # DuckBrain is one process, and each read is a scan. So the share holds for its time as well.
+            rest = min((monotonic() - began) * (1 / _SHARE - 1), _LONGEST_REST)
+            self._free_at = monotonic() + max(self._gap, rest)
 
 
 class Rounds:
@@ -62,9 +99,8 @@ class Rounds:
         self._settings = Checking(interval=0)
         self._of_projects: dict[str, Checking] = {}
         self._throttle = Throttle()
-        # Live writes go first, so the rounds work a tenth of the time.
-        checker = Checker(outbox, partial(self._source, is_throttled=True), Pace(rest=9, batch=100))
-        self._recovery = Recovery(checker, self._unasked_rewriter)
+        self._checker = Checker(outbox, self._throttled_source, Pace(rest=9, batch=100))
+        self._recovery = Recovery(self._checker, self._unasked_rewriter)
         # The namespaces that have been checked in full since there last was a reason to check them all.
         self._checked: set[str] = set()
         self._amiss: set[str] = set()
@@ -140,22 +176,25 @@ class Rounds:
     def _settings_of(self, namespace: str) -> Checking:
         return self._of_projects.get(namespace, self._settings)
 
-    def _source(self, namespace: str, *, is_throttled: bool = False) -> Source:
+    def _source(self, namespace: str) -> Source:
         own = self._settings_of(namespace)
-        get = self._engine.background_get(own.credential)
+        return Source(self._engine.background_get(own.credential), own.credential, own.store)
+
+    def _throttled_source(self, namespace: str) -> Source:
+        source = self._source(namespace)
 
         async def patiently(target: str, max_bytes: int) -> Reply:
             """An outage or a pause is waited out, since DuckBrain's files may be half moved in it."""
             while True:
                 try:
                     self._engine.upstream.check_up()
-                    return await self._throttle.get(get, target, max_bytes)
+                    return await self._throttle.get(source.get, target, max_bytes)
                 except (RetryLater, NoReply) as error:
                     if isinstance(error, NoReply) and error.sent:  # this very read may be what brings it down
                         raise
                     await asyncio.sleep(min(self._settings.interval or _RETRY, _RETRY))
 
-        return Source(patiently if is_throttled else get, own.credential, own.store)
+        return source._replace(get=patiently)
 
     def _rewriter(self, namespace: str) -> Rewriter:
         attempts, credential = self._engine.policy.max_attempts, self._settings_of(namespace).credential
@@ -192,7 +231,7 @@ class Rounds:
         finally:
             unsubscribe()
         with suppress(NoVerdict), or_no_verdict():
-            stores = await self._recovery.checker.stores(asks=False)
+            stores = await self._checker.stores(asks=False)
             root = None if stores.remembered else await stores.first(self._settings.store)
             if root and await stores.is_proven(root):
                 await self._outbox.write(partial(Edits.keep_setting, name=REMEMBERED, value=str(root)))
@@ -229,7 +268,7 @@ class Rounds:
     async def round(self) -> None:
         """Raises `OutboxError`."""
         began, self._refused = monotonic(), {}
-        (await self._recovery.checker.stores(anew=not self._checked)).look_again()
+        (await self._checker.stores(anew=not self._checked)).look_again()
         names = await self._recovery.namespaces(others_too=self._settings.copy)
         # A DuckBrain that refuses the key lists nothing, and only a check would tell of that.
         if self._settings.copy and not names:
@@ -271,15 +310,15 @@ class Rounds:
         for check in checks:
             folder = proof.folder.parent / check.namespace
             if check.uncovered is None and self._settings_of(check.namespace).store == given:
-                with suppress(NoVerdict):  # its check will say so
-                    await self._recovery.checker.copy_ahead(folder)
+                with suppress(NoVerdict), or_no_verdict():  # its check will say so
+                    await copy_ahead(self._outbox, folder, self._checker.pace, now=time.time())
 
     async def _look_around(self) -> None:
         # A command or the watch may have found a loss, and other namespaces may have their share of it.
         known, self._amiss = self._amiss, set(await self._outbox.read(_amiss))
         if await self._has_been_away() or self._amiss - known:
             self.begin_round()
-        await self._look_for_mends()
+        await self._look_for_returns()
 
     async def _has_been_away(self) -> bool:
         """A restart may be too quick for anything but DuckBrain's uptime to show it."""
@@ -292,18 +331,16 @@ class Rounds:
             uptime = (await self._throttle.get(get, "/health", _HEALTH_BYTES)).member("uptime")
             if isinstance(uptime, int | float):
                 self._up_since = monotonic() - uptime
-        has_restarted = (
-            None not in (was_up_since, self._up_since) and (self._up_since or 0) > (was_up_since or 0) + 2
-        )
+        has_restarted = was_up_since is not None and (self._up_since or 0) > was_up_since + 2
         return has_restarted or seen != self._changes_seen
 
-    async def _look_for_mends(self) -> None:
+    async def _look_for_returns(self) -> None:
         """One read shows that a namespace is well again, so that its problem need not last a whole round."""
         missing, misses = await self._outbox.read(_missing_records), 0
         turn = self._looks_taken % (len(missing) or 1)
         for record in missing[turn:] + missing[:turn]:
             with suppress(NoVerdict), or_no_verdict():
-                if await self._recovery.checker.reads(record.namespace).by_id(record.memory_id):
+                if await self._checker.reads(record.namespace).by_id(record.memory_id):
                     await self._check(Check(record.namespace), in_full=True)
                     continue
             self._looks_taken, misses = self._looks_taken + 1, misses + 1
@@ -312,7 +349,7 @@ class Rounds:
 
     async def _check(self, check: Check, *, in_full: bool) -> Survey | None:
         """None if nothing has changed, or the check could not begin."""
-        namespace, checker = check.namespace, self._recovery.checker
+        namespace, checker = check.namespace, self._checker
         credential, scope = self._settings_of(namespace).credential, Scope(copy=self._settings.copy)
         survey, error = None, self._refused.get(credential)
         try:
@@ -339,7 +376,7 @@ class Rounds:
 
     async def _changed_since(self, check: Check) -> float | None:
         """From when on the namespace's records need a check: 0 for all, and None for none."""
-        checker, namespace = self._recovery.checker, check.namespace
+        checker, namespace = self._checker, check.namespace
 
         def ask(_: Breathe) -> tuple[Expected | None, float]:
             with read_only(self._outbox.path) as queries:
@@ -372,20 +409,12 @@ class Rounds:
         if not names:
             return
         for survey in (await self._recovery.run(Scope(), apply=True, namespaces=names)).surveys:
-            mended = [
-                each
-                for each in survey.findings
-                if each.reason is judge.DELETED_AGAIN or (each.fate is Fate.RESTORED and each.record.is_amiss)
-            ]
-            if mended:
-                log.warning("verify.mended", namespace=survey.namespace, records=len(mended))
-            if left := [each for each in survey.having(Fate.LOST) if each.obstacle]:
-                log.error(
-                    "verify.not_restored",
-                    namespace=survey.namespace,
-                    records=len(left),
-                    cause=left[0].obstacle,
-                )
+            namespace = survey.namespace
+            restored = sum(each.record.is_amiss for each in survey.having(Fate.RESTORED))
+            if restored := restored + sum(each.reason is judge.DELETED_AGAIN for each in survey.findings):
+                log.warning("verify.mended", namespace=namespace, records=restored)
+            if left := [each.obstacle for each in survey.having(Fate.LOST) if each.obstacle]:
+                log.error("verify.not_restored", namespace=namespace, records=len(left), cause=left[0])
 
 
 def _standing(names: list[str], edits: Edits) -> tuple[list[Check], set[str]]:
@@ -408,7 +437,7 @@ def _amiss(queries: Queries) -> dict[str, str]:
 
 
 def _missing_records(queries: Queries) -> list[Expected]:
-    """For each namespace with a problem, a record that is served once that is mended."""
+    """For each namespace with a problem, a record that is served once the problem is over."""
     records = Records(queries)
     unreadable = [
         each.namespace

@@ -1,4 +1,7 @@
-"""Repairs a namespace's files, while DuckBrain is stopped. Blocking code.
+"""Repairs a namespace's files, while DuckBrain is stopped. All but `Repairer` is blocking code.
+
+A `Salvage` reads what is whole in the files, a `_Plan` arranges those lines, and `repair` puts the result in
+place. A `Repairer` sees to it that nothing writes meanwhile. What always holds:
 
 - No record's text is edited. A line stays, moves to another file of its domain, or is set aside.
 - Only what no arrangement of the files can make readable is set aside. Of two records that clash, the
@@ -9,12 +12,16 @@
   takes for one record, and is never missing. The next repair plans from the files as they then are.
 """
 
-import hashlib
+import asyncio
 import os
 import re
+import time
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import partial
 from itertools import chain, groupby, islice
 from pathlib import Path
@@ -22,18 +29,31 @@ from typing import NamedTuple
 
 import orjson
 
+from outbox.database import Database
+from outbox.edits import Edits
+from outbox.entry import Cause, Code, Move, State
+from outbox.locks import beside
+from outbox.queries import Filter
+from outbox.records import Checks, Records
+from outbox.store import Outbox
 from proxy.duckbrain import damage
 from proxy.duckbrain.damage import MANIFEST, Damage, Harm
-from proxy.duckbrain.files import Row, StoreError, loads, objects, stored_time
-from proxy.duckbrain.inference import SAMPLED_FILES, File, Found, Guess, Misfit, Place
-from proxy.duckbrain.replies import Record
-from proxy.recovery import restore
-from proxy.recovery.restore import RESTORED
-
-# Reads what is whole in a namespace's files, and what is left of the rest. Blocking code; it only reads.
-#
-# A whole line is known by its number in `Salvage`, which keeps where its text is and not the text. So any
-# arrangement of a large namespace is a few arrays, and can be judged before a byte is written.
+from proxy.duckbrain.failures import NoVerdict, or_no_verdict
+from proxy.duckbrain.files import Row, StoreError, loads, objects, stored_time, time_of_row
+from proxy.duckbrain.inference import (
+    SAMPLED_FILES,
+    File,
+    Found,
+    Guess,
+    Misfit,
+    Place,
+    examples,
+    examples_first,
+    left_out,
+)
+from proxy.engine import actions
+from proxy.recovery import store
+from proxy.recovery.store import RESTORED
 
 # Where a line starts, as far as its id. After a colon, a comma or a bracket it would be an attribute's value.
 _START = re.compile(rb'(?<![:,\[])(?<![:,\[] )\{"id": ?"([0-9a-fA-F-]{36})')
@@ -48,6 +68,12 @@ class Fragment(NamedTuple):
 
 
 class Salvage:
+    """What is whole in a namespace's files, and what is left of the rest. It only reads.
+
+    A whole line is known by a number, under which this keeps where its text is and not the text. So any
+    arrangement of a large namespace is a few arrays, and can be judged before a byte is written.
+    """
+
     def __init__(self, folder: Path, guess: Guess | None) -> None:
         self.folder = folder
         # The whole lines of each file. Those of a file in `changed` are not all that it holds now.
@@ -132,12 +158,12 @@ class Salvage:
         broken.clear()
 
     def _line(self, name: str, number: int, text: bytes, row: Row, start: int | None) -> int:
-        line, owner, time = len(self.owners), hash(str(row.get("id"))), _time(row)
+        line, owner, at = len(self.owners), hash(str(row.get("id"))), time_of_row(row)
         self.shapes.append(self._guess.shape(row) if self._guess else 0)
         self.numbers.append(number)
         self.owners.append(owner)
         self.hashes.append(hash(text))
-        self.times.append(time)
+        self.times.append(at)
         self._sources.append(name)
         self._starts.append(start or 0)
         self._sizes.append(len(text))
@@ -145,7 +171,7 @@ class Salvage:
             self._texts[line] = text
         if row.get("action") == "tombstone":
             self.tombstones.add(line)
-            self._deleted_at[owner] = max(time, self._deleted_at.get(owner, time))
+            self._deleted_at[owner] = max(at, self._deleted_at.get(owner, at))
         return line
 
     def place(self, line: int) -> Place:
@@ -217,7 +243,7 @@ class Salvage:
                 if self.is_deleted(newest) or not self._cancels(place, fields, newest, lines):
                     continue
                 # A read takes the newest line of an id.
-                moment = max(_time(fields), self.times[newest] + 0.0015)
+                moment = max(time_of_row(fields), self.times[newest] + 0.0015)
                 fields = {**self.row(newest), "timestamp": stored_time(moment)}
             self._add_tombstone(place, fields)
             completed.append(place)
@@ -228,7 +254,7 @@ class Salvage:
         if fields["action"]:
             return bool(fields["action"] == "t")
         if "timestamp" in fields:
-            return _time(fields) > self.times[newest]
+            return time_of_row(fields) > self.times[newest]
         if "key" in fields and fields["key"] != self.row(newest).get("key"):
             return bool(fields["key"] == "/unknown")
         return not any(
@@ -242,10 +268,6 @@ def _is_record(row: Row) -> bool:
 
 def _is_text(value: object) -> bool:
     return isinstance(value, str) and value.encode(errors="ignore").decode() == value
-
-
-def _time(row: Row) -> float:
-    return Record("", "", row).time or 0.0
 
 
 def _legible(fragment: bytes) -> Iterator[Row]:
@@ -263,8 +285,9 @@ def _legible(fragment: bytes) -> Iterator[Row]:
         yield fields
 
 
-# Repairs a namespace's files, while DuckBrain is stopped. Blocking code.
-
+IS_RUNNING = "DuckBrain is running, and existing files are changed only while it is stopped"
+# The setting that tells a pause which a repair began from an operator's, even after a crash.
+_OWN_PAUSE = "paused_for_repair"
 MANY_FILES = "many_files"
 # Below `keep_in`.
 KEPT, SET_ASIDE, FRAGMENTS = "files", "set-aside.jsonl", "fragments.txt"
@@ -277,7 +300,7 @@ _SHOWN = 10
 
 _DROP = "the repair moves the fragment aside"
 _REBUILD = "the repair writes it anew, with every partition"
-_REMEDIES: dict[Harm | Misfit, str] = {
+_WHAT_IT_DOES: dict[Harm | Misfit, str] = {
     Harm.TORN: _DROP,
     Harm.ZEROS: _DROP,
     Harm.GLUED: "the repair keeps the record and moves the rest aside",
@@ -326,14 +349,97 @@ class Repairs(NamedTuple):
     repairs: list[Repair]
     # Every whole record, and the first few fragments.
     set_aside: list[SetAside]
-    fragments: int = 0
+    # Where the files were kept that it has changed, or else why it changed none.
+    kept_in: Path | None = None
+    obstacle: str | None = None
+
+    @property
+    def is_needed(self) -> bool:
+        """Whether there is damage that is still there."""
+        return not self.kept_in and any(each.is_needed for each in self.repairs)
+
+
+@dataclass
+class Repairer:
+    outbox: Outbox
+    # Whether nothing listens at DuckBrain's address.
+    is_silent: Callable[[], Awaitable[bool]]
+    progress: Callable[[str], None]
+
+    async def run(self, namespace: str, folder: Path | None, *, has_columns: bool, apply: bool) -> Repairs:
+        """Plans a namespace's repairs, and with `apply` makes them. Raises `OutboxError`."""
+        if apply:
+            await self.outbox.write(_end_pause)
+        repairs = Repairs([], [])
+        if folder is None or not await asyncio.to_thread(folder.is_dir):
+            return repairs
+        try:
+            with or_no_verdict():
+                planning = partial(plan_repairs, folder, has_columns=has_columns, progress=self.progress)
+                repairs = await asyncio.to_thread(planning)
+                if not repairs.repairs:
+                    return repairs
+                if not await self.is_silent() or await asyncio.to_thread(_is_in_use, folder.parent):
+                    return repairs._replace(obstacle=IS_RUNNING)
+                if apply:
+                    repairs = await self._repair(namespace, folder, has_columns)
+                    # Whether DuckBrain reads it now is for the next check to say.
+                    await self.outbox.write(lambda edits: Checks(edits).update(namespace, stamp=None))
+        except NoVerdict as error:
+            return repairs._replace(obstacle=str(error))
+        return repairs
+
+    async def _repair(self, namespace: str, folder: Path, has_columns: bool) -> Repairs:
+        moment = datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
+        keep_in = beside(self.outbox.path, ".repairs") / moment / namespace
+
+        def before_change(repairs: Repairs) -> None:
+            with closing(Database(self.outbox.path)) as database:
+                database.commit_one(partial(_note_set_aside, namespace, repairs, keep_in))
+
+        work = partial(repair, folder, has_columns=has_columns, keep_in=keep_in, progress=self.progress)
+        # Should DuckBrain be started meanwhile, half-moved files must not prove a write absent.
+        await self.outbox.write(_begin_pause)
+        try:
+            return (await asyncio.to_thread(work, before_change=before_change))._replace(kept_in=keep_in)
+        finally:
+            await self.outbox.write(_end_pause)
+
+
+def _begin_pause(edits: Edits) -> None:
+    if actions.note_paused(edits, True):
+        edits.keep_setting(_OWN_PAUSE, True)
+
+
+def _end_pause(edits: Edits) -> None:
+    if edits.setting(_OWN_PAUSE):
+        edits.keep_setting(_OWN_PAUSE, False)
+        actions.note_paused(edits, False)
+
+
+def _is_in_use(root: Path) -> bool:
+    """`duckbrain stdio` writes the files too, and listens on no port."""
+    return any(used.resolve() == root.resolve() for _, used in damage.running())
+
+
+def _note_set_aside(namespace: str, repairs: Repairs, kept_in: Path, edits: Edits) -> None:
+    """Restoring such a record, or sending its entry again, would make the namespace unreadable again."""
+    records, at = Records(edits), time.time()
+    cause = f"a repair has set it aside in {kept_in}, since DuckBrain could not read the namespace with it"
+    for aside in (each for each in repairs.set_aside if each.memory_id and not each.is_deleted):
+        record = records.with_memory_id(namespace, aside.memory_id)
+        if record and record.is_standing:
+            records.write_off(record, cause)
+        for entry in list(edits.matching(Filter((State.POSTED, State.UNKNOWN), namespace, aside.key))):
+            if entry.key == aside.key and entry.memory_id in (None, aside.memory_id) and not entry.removes:
+                edits.move(entry, Move.PARK, at=at, cause=Cause(Code.GUARD, cause))
 
 
 def plan_repairs(
     folder: Path, *, has_columns: bool, progress: Callable[[str], None] = lambda _: None
 ) -> Repairs:
     """What `repair` would do. It only reads, so DuckBrain may run. Raises `StoreError`."""
-    with restore.explained(folder):
+    with store.explained(folder):
         return _Plan(folder, has_columns, progress).summary()
 
 
@@ -346,12 +452,12 @@ def repair(
     progress: Callable[[str], None] = lambda _: None,
 ) -> Repairs:
     """With nothing to repair it makes no `keep_in` and does not call `before_change`. Raises `StoreError`."""
-    with restore.explained(folder):
+    with store.explained(folder):
         if not folder.is_dir():
             return Repairs([], [])
         if keep_in.resolve().is_relative_to(folder.resolve()):
             raise StoreError(f"the files of {folder} cannot be kept inside it, in {keep_in}")
-        with restore.locked(folder) as staging:
+        with store.locked(folder) as staging:
             plan = _Plan(folder, has_columns, progress)
             summary = plan.summary()
             if summary.repairs:
@@ -388,7 +494,7 @@ class _Plan:
         salvage.read([*chain(*self._names.values())], progress)
 
         self._repairs = [
-            _repair(each, _REMEDIES[each.cause])
+            _repair(each, _WHAT_IT_DOES[each.cause])
             for each in (*self.found.damage, *salvage.damage)
             if each.cause is not Harm.PARQUET
         ]
@@ -423,7 +529,7 @@ class _Plan:
             held[partition] = lines
         if sum(map(bool, held.values())) > SAMPLED_FILES - _MARGIN:
             held = self._gathered(held)
-        ordered = partial(restore.examples_first, shapes=salvage.shapes, owners=salvage.owners)
+        ordered = partial(examples_first, shapes=salvage.shapes, owners=salvage.owners)
         return _Layout(
             [*held], [(f"{name}/{_MERGED}", ordered(lines)) for name, lines in held.items() if lines]
         )
@@ -437,7 +543,7 @@ class _Plan:
         for domain in dict.fromkeys(map(_domain, held)):
             newest, *older = sorted((name for name in held if _domain(name) == domain), reverse=True)
             lines = [*chain(held[newest], *(held[name] for name in older))]
-            moving = restore.examples(lines, self.salvage.shapes, owners)
+            moving = examples(lines, self.salvage.shapes, owners)
             moved = [line for name in reversed(older) for line in held[name] if owners[line] in moving]
             leading[newest] = [*moved, *held[newest]]
             for name in older:
@@ -481,7 +587,7 @@ class _Plan:
             misfits = self._misfits(arrange(lambda line: groups[line] in taken))
             return [(each, None if each.is_sampled else groups[each.place.line]) for each in misfits]
 
-        out = restore.left_out(by_priority, trial)
+        out = left_out(by_priority, trial)
         return {line: out[groups[line]] for line in lines if groups[line] in out}
 
     def _offer(self, layout: _Layout) -> _Layout | None:
@@ -517,7 +623,7 @@ class _Plan:
             for place, _ in islice(self.salvage.fragments, _SHOWN)
         ]
         records = [self._set_aside(line) for line in self.lines_set_aside()]
-        return Repairs(repairs, records + fragments, len(self.salvage.fragments))
+        return Repairs(repairs, records + fragments)
 
     def lines_set_aside(self) -> list[int]:
         return sorted({self.salvage.hashes[line]: line for line in self.out}.values())
@@ -537,9 +643,9 @@ def _domain(partition: str) -> str:
     return partition.partition("/")[0]
 
 
-def _repair(found: Damage, remedy: str) -> Repair:
+def _repair(found: Damage, action: str) -> Repair:
     subject = f"Line {found.line}" if found.line and found.file != MANIFEST else "It"
-    what = f"{subject} {found.what}; {remedy}."
+    what = f"{subject} {found.what}; {action}."
     return Repair(found.cause.value, found.file, what, is_needed=found.cause is not Harm.NO_NEWLINE)
 
 
@@ -553,7 +659,7 @@ def _stage(plan: _Plan, staging: Path, progress: Callable[[str], None]) -> tuple
         listed = listed if is_extended else []
         listed = [*listed, *(f"{name}/" for name in plan.layout.partitions[len(listed) :])]
         new.append(MANIFEST)
-    restore.write(staging / MANIFEST, [restore.manifest_text(folder, listed)], restore.model_for(folder, ""))
+    store.write(staging / MANIFEST, [store.manifest_text(folder, listed)], store.model_for(folder, ""))
 
     for name, lines in dict(plan.layout.files).items():
         partition = name.rpartition("/")[0]
@@ -565,10 +671,9 @@ def _stage(plan: _Plan, staging: Path, progress: Callable[[str], None]) -> tuple
             staying.add(source)
             continue
         progress(f"repairing: writing {partition}")
-        digest = hashlib.sha256()
-        restore.write(staging / name, restore.digested(salvage.texts(lines), digest.update), folder / source)
+        digest = store.write(staging / name, salvage.texts(lines), folder / source)
         if name not in salvage.files:
-            staged, name = staging / name, f"{name}-{digest.hexdigest()[:12]}.jsonl"
+            staged, name = staging / name, f"{name}-{digest}.jsonl"
             staged.rename(staging / name)
         new.append(name)
 
@@ -614,7 +719,7 @@ def _keep(plan: _Plan, old: list[str], keep_in: Path, progress: Callable[[str], 
     if salvage.fragments:
         keep(FRAGMENTS, (b"# %s\n%s\n" % (os.fsencode(str(at)), text) for at, text in salvage.fragments))
     for folder in folders:
-        restore.sync(folder)
+        store.sync(folder)
 
 
 def _put_in_place(plan: _Plan, staging: Path, new: list[str], old: list[str]) -> None:
@@ -622,10 +727,10 @@ def _put_in_place(plan: _Plan, staging: Path, new: list[str], old: list[str]) ->
     if written := next((name for name in old if name != MANIFEST and plan.salvage.has_changed(name)), None):
         raise StoreError(f"something wrote to {plan.folder / written} meanwhile. Stop it, and repair again")
     for name in new:
-        restore.move(staging / name, plan.folder / name)
+        store.move(staging / name, plan.folder / name)
     replaced = set(new)
     removed = [plan.folder / name for name in old if name not in replaced]
     for path in removed:
         path.unlink()
     for folder in {path.parent for path in removed}:
-        restore.sync(folder)
+        store.sync(folder)

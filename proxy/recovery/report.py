@@ -1,6 +1,9 @@
-"""What a run of recovery found and did, as plain values: the JSON of `recover` and `verify`."""
+"""What a run of recovery found and did, as plain values.
 
-from collections import Counter
+This is the JSON of `recover` and `verify`. Their text and the console's pages are made from the same values.
+The verdict is VERIFIED only if some record was checked, nothing is amiss, and all the evidence was complete.
+"""
+
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,9 +20,9 @@ NOTHING_TO_CHECK = "the outbox holds no record to check"
 def summary(outcome: Outcome) -> dict[str, Any]:
     """The report without the lists of records, which may be long."""
     surveys = outcome.surveys
-    counts = sum((each.counts for each in surveys), Counter[Fate]())
+    counts = outcome.counts
     unverified = list(_unverified(outcome, is_empty=not counts))
-    is_in_doubt = unverified or counts[Fate.UNCLEAR] or any(map(needs_repair, surveys))
+    is_in_doubt = unverified or counts[Fate.UNCLEAR] or any(each.repairs.is_needed for each in surveys)
     uncopied_lost = sum(each.uncopied_lost for each in surveys)
     is_wrong = uncopied_lost or any(counts[fate] for fate in WRONG)
     return {
@@ -34,19 +37,22 @@ def summary(outcome: Outcome) -> dict[str, Any]:
         "stores": sorted({str(each.folder.parent) for each in surveys if each.folder}),
         "whole_loss": outcome.whole_loss,
         "repairs": [row for each in surveys for row in _repairs(each)],
-        "set_aside": [row for each in surveys for row in _set_aside(each)],
+        "set_aside": [
+            {"namespace": each.namespace, **aside._asdict()}
+            for each in surveys
+            for aside in each.repairs.set_aside
+        ],
         "unverified": unverified,
     }
 
 
-def make_report(outcome: Outcome) -> dict[str, Any]:
-    sections = {fate.value: list(map(describe, findings(outcome, fate))) for fate in SECTIONS}
-    extras = [
-        _about(record) | {"copy": memory_id}
-        for survey in outcome.surveys
-        for memory_id, record in survey.extras.items()
-    ]
-    return summary(outcome) | sections | {"extra": extras}
+def make_report(outcome: Outcome, *, last: int = 0) -> dict[str, Any]:
+    """With `last`, each list of records has only so many, from its end."""
+    sections = {fate.value: list(map(describe, findings(outcome, fate)[-last:])) for fate in SECTIONS}
+    extras = [each for survey in outcome.surveys for each in survey.extras.items()][-last:]
+    return (
+        summary(outcome) | sections | {"extra": [_about(record) | {"copy": copy} for copy, record in extras]}
+    )
 
 
 def findings(outcome: Outcome, fate: Fate) -> list[Finding]:
@@ -61,12 +67,6 @@ def describe(finding: Finding) -> dict[str, object]:
         "remedy": finding.remedy,
         "restored_as": finding.stand_in,
     }
-
-
-def needs_repair(survey: Survey) -> bool:
-    """Whether it has damage that is still there."""
-    repairs = survey.repairs.repairs if survey.repairs and not survey.kept_in else []
-    return any(each.is_needed for each in repairs)
 
 
 def _about(record: Expected) -> dict[str, object]:
@@ -90,19 +90,15 @@ def _unverified(outcome: Outcome, *, is_empty: bool) -> Iterator[dict[str, objec
 
 
 def _repairs(survey: Survey) -> Iterator[dict[str, object]]:
-    for each in survey.repairs.repairs if survey.repairs else ():
+    repairs, _, kept_in, obstacle = survey.repairs
+    for each in repairs:
         yield {
             "namespace": survey.namespace,
             "cause": each.cause,
             "file": each.file,
             "what": each.what,
             "needed": each.is_needed,
-            "done": survey.kept_in is not None,
-            "kept_in": survey.kept_in and str(survey.kept_in),
-            "obstacle": survey.not_repaired,
+            "done": kept_in is not None,
+            "kept_in": kept_in and str(kept_in),
+            "obstacle": obstacle,
         }
-
-
-def _set_aside(survey: Survey) -> Iterator[dict[str, object]]:
-    for each in survey.repairs.set_aside if survey.repairs else ():
-        yield {"namespace": survey.namespace, **each._asdict()}

@@ -1,247 +1,44 @@
-"""Adds lines to a namespace's files, whether DuckBrain runs or not. Blocking code.
+"""The two ways to restore. `plan.py` has chosen one for each record.
 
-- It only adds: one new file for each partition, and those partitions to the manifest.
-- A line that the files already hold is not added again. So after a crash, or beside another run, a run adds
-  just what is still missing, and a file of ours that was lost or cut is made good like any other.
-- The lines of one memory go in together or not at all, so no record comes back without its tombstone.
-- On August the result is judged as DuckBrain would read it before anything is written.
+- `put_back` writes records and deletions into the store, as they were.
+- A `Rewriter` writes records again over HTTP. Each is an entry of its own, delivered like any other.
+
+A caller or an operator may have had a say since the plan, so both ask the outbox again before they write.
 """
 
-import errno
-import fcntl
-import hashlib
+import asyncio
+import math
 import os
-import re
-import shutil
-import stat
-import tempfile
-import time
-from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import IO, NamedTuple
 
-import orjson
+from outbox.entry import Headers, State
+from outbox.errors import OutboxError
+from outbox.reader import read_only
+from outbox.records import Body, Checks, Expected, Records
+from proxy.duckbrain.files import Row, as_line, partition_of, row_of, stored_time
+from proxy.duckbrain.lines import best_line, line_of, record_row, tombstone_row
+from proxy.duckbrain.write import Refusal
+from proxy.engine import actions, rewrites
+from proxy.engine.engine import Engine
+from proxy.engine.interface import standing
+from proxy.recovery import judge
+from proxy.recovery.evidence import Breathe
+from proxy.recovery.judge import Fate
+from proxy.recovery.store import Addition, add, can_hand_over, model_for, nearest
+from proxy.recovery.survey import Finding, Survey
+from proxy.tasks import monotonic
+from proxy.text import Counted
 
-from proxy.duckbrain import damage
-from proxy.duckbrain.damage import MANIFEST, Harm
-from proxy.duckbrain.files import StoreError, loads, stored_time
-from proxy.duckbrain.inference import BATCH_ROWS, File, Found, Guess
-from proxy.duckbrain.write import DOMAINS
-
-# Chooses and orders lines so that August can read them together. No I/O.
-
-
-def examples(lines: Sequence[int], shapes: Sequence[int], owners: Sequence[int]) -> set[int]:
-    """The owner of the first line of each shape. A record and its tombstone have one owner."""
-    return {owners[line] for line in {shapes[line]: line for line in reversed(lines)}.values()}
-
-
-def examples_first(lines: Sequence[int], shapes: Sequence[int], owners: Sequence[int]) -> Sequence[int]:
-    """The order for one file. August samples only the start of a long file, so each shape must be there."""
-    if len(lines) <= BATCH_ROWS:
-        return lines
-    first = examples(lines, shapes, owners)
-    return [line for line in lines if owners[line] in first] + [
-        line for line in lines if owners[line] not in first
-    ]
-
-
-def left_out(
-    groups: list[int], trial: Callable[[set[int]], list[tuple[Found, int | None]]]
-) -> dict[int, Found]:
-    """Which groups of lines must stay out for the rest to be readable, and why. Earlier ones have priority.
-
-    `trial` gives what is wrong when just those groups are in, each fault with the group that is to blame if
-    that is certain. A clash has two sides, so it is found by halving.
-    """
-    taken: set[int] = set()
-    while True:
-        out: dict[int, Found] = {}
-        batches, before = [groups], len(taken)
-        while batches:
-            batch = batches.pop()
-            faults = trial(taken.union(batch))
-            blamed = {group: found for found, group in faults if group is not None and group not in taken}
-            if not faults:
-                taken.update(batch)
-            elif blamed:
-                out |= blamed
-                if rest := [group for group in batch if group not in blamed]:
-                    batches.append(rest)
-            elif len(batch) > 1:
-                batches += batch[len(batch) // 2 :], batch[: len(batch) // 2]
-            else:
-                out |= dict.fromkeys(batch, faults[0][0])
-        # A line can make room for an earlier one: text in a column lets it take a huge integer.
-        if not out or len(taken) == before:
-            return out
-        groups = [group for group in groups if group in out]
-
-
-# Puts files into DuckBrain's store. Blocking code; it raises `OSError` and `StoreError`.
-#
-# A file or folder gets its name only once it is whole and synced, and has the owner and mode of what is
-# around it. Until then it has a staging name that DuckBrain does not read. Staging names are fixed, so they
-# are used only under `locked`, and the next run clears what a crash left.
-
-STAGING = ".duckbrain-proxy-staging"
-
-
-def nearest(path: Path) -> Path:
-    """`path`, or the closest of its parents that exists."""
-    return next(each for each in (path, *path.absolute().parents) if each.exists())
-
-
-def can_hand_over(around: os.stat_result) -> bool:
-    """Whether the owner of `around` could append to a file that this process makes in its likeness."""
-    is_shared = around.st_mode & stat.S_IWGRP and around.st_gid in (os.getegid(), *os.getgroups())
-    is_own = os.geteuid() in (0, around.st_uid)
-    return bool(is_own or around.st_uid == 0 or is_shared or around.st_mode & stat.S_IWOTH)
-
-
-def take_after(descriptor: int, model: Path) -> None:
-    """Gives an open file or folder the owner and mode of `model`."""
-    around, own = model.stat(), os.fstat(descriptor)
-    if around.st_mode & stat.S_ISVTX:  # a folder for everyone, such as /tmp, says nothing about DuckBrain
-        return
-    if not can_hand_over(around):
-        raise StoreError(
-            f"{model} belongs to user {around.st_uid}, who could not write to a file of user {os.geteuid()}. "
-            "Run this as the user that DuckBrain runs as"
-        )
-    if (own.st_uid, own.st_gid) != (around.st_uid, around.st_gid):
-        try:
-            os.fchown(descriptor, around.st_uid, around.st_gid)
-        except PermissionError:
-            if os.geteuid() == 0:  # on NFS, say, where root's files are nobody's
-                raise
-            with suppress(PermissionError):
-                os.fchown(descriptor, -1, around.st_gid)
-    os.fchmod(descriptor, around.st_mode & (0o2777 if stat.S_ISDIR(own.st_mode) else 0o666))
-
-
-@contextmanager
-def _opened(folder: Path) -> Iterator[int]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def sync(folder: Path) -> None:
-    with _opened(folder) as descriptor:
-        os.fsync(descriptor)
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[Path]:
-    """Keeps other runs of this program out of a folder, though not DuckBrain. Gives a free staging name."""
-    staging = folder / STAGING
-    with _opened(folder) as descriptor:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        shutil.rmtree(staging, ignore_errors=True)
-        try:
-            yield staging
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
-
-
-def make_namespace(folder: Path, mode: int | None) -> None:
-    while (parent := nearest(folder)) != folder:
-        with locked(parent) as staging:
-            child = parent / folder.absolute().relative_to(parent.absolute()).parts[0]
-            make_folder(child, staging, mode)
-
-
-def make_folder(folder: Path, staging: Path, mode: int | None = None) -> None:
-    """With its parents. `staging` is a free name on the same disk. It is no more open than `mode`."""
-    if folder.is_dir():
-        return
-    make_folder(folder.parent, staging)
-    staging.mkdir()
-    with _opened(staging) as descriptor:
-        take_after(descriptor, folder.parent)
-        if mode is not None:
-            os.fchmod(descriptor, os.fstat(descriptor).st_mode & (mode | 0o2700))
-    try:
-        staging.rename(folder)
-    except OSError as error:
-        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # DuckBrain has just made it
-            raise
-        staging.rmdir()
-    sync(folder.parent)
-
-
-def model_for(folder: Path, partition: str) -> Path:
-    """The file, or else the folder, that a new file in this partition takes after."""
-    files = (each for each in (folder / partition).glob("*.jsonl") if each.is_file())
-    manifest = folder / MANIFEST
-    return next(files, manifest if manifest.is_file() else nearest(folder / partition))
-
-
-def write(path: Path, pieces: Iterable[bytes], model: Path) -> None:
-    with path.open("xb") as file:
-        take_after(file.fileno(), model)
-        file.writelines(pieces)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def digested(texts: Iterator[bytes], update: Callable[[bytes], None]) -> Iterator[bytes]:
-    for text in texts:
-        update(text)
-        yield text
-
-
-def move(staged: Path, path: Path) -> None:
-    staged.rename(path)
-    sync(path.parent)
-
-
-def manifest_text(folder: Path, listed: list[str]) -> bytes:
-    """As DuckBrain writes it, with whatever else the present one says."""
-    try:
-        present = loads((folder / MANIFEST).read_bytes())
-    except (FileNotFoundError, ValueError):
-        present = None
-    fields = {"partitions": listed, "lastUpdated": stored_time(time.time())}
-    manifest = present | fields if isinstance(present, dict) else fields
-    return orjson.dumps(manifest, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
-
-
-@contextmanager
-def explained(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        path = error.filename2 or error.filename or folder
-        raise StoreError(f"cannot use {path}: {error.strerror or error}") from None
-
-
-# Adds lines to a namespace's files, whether DuckBrain runs or not. Blocking code.
-
-# The first sorts before DuckBrain's own files, so it stays in August's sample as the partition grows. The
-# second sorts after them, for when the first would push a file that is needed out of the sample.
-_PREFIXES = ("0000-restored-", "restored-")
-RESTORED = re.compile(r"/(?:0000-)?restored-(\d+)-\w+\.jsonl\Z")
-_PARTITION = re.compile(rf"(?:{'|'.join(DOMAINS)})/\w[\w.-]*", re.ASCII)
-_PROGRESS_EVERY = 2000
-_MANIFEST_TRIES = 10
-
-
-class Addition(NamedTuple):
-    memory_id: str
-    # Such as "event/2026-08".
-    partition: str
-    # One or two JSON lines, each ending in a newline: a record, its tombstone, or both.
-    lines: bytes
+_BATCH = 500
+# Enough rewrites to share reads, and few enough to finish within --wait under DuckBrain's usual rate limit.
+_AT_ONCE = 8
 
 
 def is_writable(folder: Path) -> bool:
-    """Whether `add` can work on this namespace's folder. It and its parents need not exist yet."""
+    """Whether `put_back` can work on this namespace's folder. It and its parents need not exist yet."""
     try:
         there = nearest(folder)
         model = model_for(folder, "") if there == folder else there
@@ -251,241 +48,149 @@ def is_writable(folder: Path) -> bool:
         return False
 
 
-def add(
-    folder: Path,
-    additions: Iterable[Addition],
-    *,
-    has_columns: bool,
-    mode: int | None = None,
-    progress: Callable[[str], None] = lambda _: None,
+def put_back(
+    outbox: Path, survey: Survey, findings: Sequence[Finding], tell: Callable[[str], None], breathe: Breathe
 ) -> dict[str, str]:
-    """Takes the oldest first. Gives the memory ids that it withheld, each with why. Raises `StoreError`.
+    """Gives the ids that it withheld, each with why. Blocking code. Raises `StoreError` or `OutboxError`."""
 
-    `mode` is what the folder's was, if that is known.
-    """
-    with explained(folder), tempfile.TemporaryFile(dir=nearest(folder)) as spool:
-        new = _New(spool, Guess() if has_columns else None)
-        for count, addition in enumerate(additions):
-            if not count % _PROGRESS_EVERY:
-                progress(f"restoring: {count:,} records")
-            new.take(addition)
-        if new.partitions:
-            make_namespace(folder, mode)
-            with locked(folder) as staging:
-                _add(folder, new, staging, progress)
-        return {name: new.withheld[owner] for name, owner in new.ids.items() if owner in new.withheld}
+    def progress(step: str) -> None:
+        breathe()
+        tell(step)
 
+    def put(due: list[Finding], *, is_bare: bool) -> dict[str, str]:
+        assert survey.folder
+        additions = _additions(records, due, progress, is_bare=is_bare)
+        return add(survey.folder, additions, has_columns=survey.has_columns, mode=mode, progress=progress)
 
-class _New:
-    """The lines to add. Their text waits in a file, and a line is its position in these arrays."""
-
-    def __init__(self, spool: IO[bytes], guess: Guess | None) -> None:
-        self.guess = guess
-        self.partitions: dict[str, Sequence[int]] = {}
-        # A line's owner is the number of its memory id.
-        self.ids: dict[str, int] = {}
-        self.withheld: dict[int, str] = {}
-        self.owners, self.shapes, self.hashes = array("I"), array("I"), array("q")
-        self._taken: dict[str, array[int]] = {}
-        self._starts = array("Q", [0])
-        self._spool = spool
-
-    def take(self, addition: Addition) -> None:
-        memory_id, partition, text = addition
-        owner = self.ids.setdefault(memory_id, len(self.ids))
-        if partition not in self._taken:
-            if not _PARTITION.fullmatch(partition):
-                self.withheld[owner] = f"{partition[:80]!r} is not the name of a partition."
-                return
-            self.partitions[partition] = self._taken[partition] = array("I")
-        for line in text.removesuffix(b"\n").split(b"\n"):
-            row = damage.parse(line)
-            if not isinstance(row, dict):
-                self.withheld[owner] = f"DuckBrain could not read its line, which {row[1]}."
-                return
-            self._taken[partition].append(len(self.owners))
-            self.owners.append(owner)
-            self.shapes.append(self.guess.shape(row) if self.guess else 0)
-            self.hashes.append(hash(line))
-            self._starts.append(self._starts[-1] + self._spool.write(line + b"\n"))
-
-    def keep(self, is_wanted: Callable[[int], bool]) -> None:
-        kept = ((name, array("I", filter(is_wanted, lines))) for name, lines in self.partitions.items())
-        self.partitions = {name: lines for name, lines in kept if lines}
-
-    def in_order(self, lines: Sequence[int]) -> Sequence[int]:
-        return examples_first(lines, self.shapes, self.owners) if self.guess else lines
-
-    def texts(self, lines: Sequence[int]) -> Iterator[bytes]:
-        for line in lines:
-            self._spool.seek(self._starts[line])
-            yield self._spool.read(self._starts[line + 1] - self._starts[line])
+    with read_only(outbox) as queries:
+        records, mode = Records(queries), Checks(queries).of(survey.namespace).mode
+        # Another run may have begun to write an earlier value over HTTP, which would land on top.
+        rewritten = records.rewritten_since(survey.namespace, survey.last_id)
+        below = {
+            each.record.memory_id: "an earlier value of its key is being written again; try again"
+            for each in (findings if rewritten else ())
+            if each.fate is Fate.LOST and rewritten.get(each.record.key, math.inf) < each.record.written_at
+        }
+        withheld = put([each for each in findings if each.record.memory_id not in below], is_bare=False)
+        # A deletion matters more than the attributes of its tombstone.
+        again = [each for each in findings if each.record.memory_id in withheld and each.record.deleted_at]
+        for each in again:
+            del withheld[each.record.memory_id]
+        return withheld | (put(again, is_bare=True) if again else {}) | below
 
 
-def _add(folder: Path, new: _New, staging: Path, progress: Callable[[str], None]) -> None:
-    found = _partitions(folder)
-    order = [*found.read, *found.unlisted]
-    present = _read(folder, order, new, progress)
-    order += _most_needed_first([name for name in new.partitions if name not in present], new)
-    prefix = _fit(folder, order, present, new, new.guess) if new.guess else _PREFIXES[0]
-    order = [name for name in dict.fromkeys(order) if name in new.partitions or name in found.unlisted]
-
-    for partition in order:
-        make_folder(folder / partition, staging)
-    # First, because a file in a partition that is not listed would be in the store and not served.
-    _list(folder, order, staging)
-    for partition in (name for name in order if name in new.partitions):
-        progress(f"restoring: writing {partition}")
-        lines, digest = new.in_order(new.partitions[partition]), hashlib.sha256()
-        staging.mkdir()
-        texts = digested(new.texts(lines), digest.update)
-        write(staging / "lines", texts, model_for(folder, partition))
-        # The hash keeps a backup's file, when that is put back, from replacing another of the same number.
-        name = f"{_stem(partition, prefix, damage.chunks(folder, partition))}-{digest.hexdigest()[:12]}.jsonl"
-        move(staging / "lines", folder / name)
-        staging.rmdir()
-    _list(folder, order, staging)
+def _additions(
+    records: Records, findings: Sequence[Finding], progress: Callable[[str], None], *, is_bare: bool
+) -> Iterator[Addition]:
+    for start in range(0, len(findings), _BATCH):
+        progress(Counted(start, len(findings), "records restored"))
+        batch = findings[start : start + _BATCH]
+        ids = [each.record.id for each in batch]
+        bodies, withdrawn = records.bodies(ids), records.no_longer_standing(ids)
+        for finding in batch:
+            record = finding.record
+            if record.id not in bodies or (record.id in withdrawn) == (finding.fate is Fate.LOST):
+                continue
+            body = bodies[record.id]
+            if finding.fate is not Fate.LOST:
+                yield from _deletion(records, finding, body, is_bare=is_bare)
+            elif row := record_row(records, record, body):
+                line, at = best_line(record, body) or as_line(row), record.stored_at
+                if finding.stand_in:
+                    line, at = _first_line(records, record, row), record.written_at
+                yield Addition(record.memory_id, partition_of(row.get("domain"), at), line + b"\n")
 
 
-def _stem(partition: str, prefix: str, names: Iterable[str]) -> str:
-    """Numbered past every file of ours, so that it is new, and its place among them is known in advance."""
-    numbers = (int(match[1]) for name in names if (match := RESTORED.search(name)))
-    return f"{partition}/{prefix}{max(numbers, default=0) + 1:04}"
+def _first_line(records: Records, rewrite: Expected, row: Row) -> bytes:
+    first = records.with_memory_id(rewrite.namespace, rewrite.first_id)
+    line = first and line_of(records, first, records.bodies([first.id])[first.id])
+    return line or as_line(row | {"id": rewrite.first_id, "timestamp": stored_time(rewrite.written_at)})
 
 
-def _unreadable(folder: Path, file: str, line: int | None, what: str) -> StoreError:
-    return StoreError(
-        f"DuckBrain cannot read the namespace: {folder / file}{f', line {line}' if line else ''} {what}. "
-        "Stop DuckBrain, and `duckbrain-proxy recover --apply` repairs it"
-    )
+def _deletion(records: Records, finding: Finding, body: Body, *, is_bare: bool) -> Iterator[Addition]:
+    """The tombstone goes beside its record, which comes too if the store lacks it."""
+    record, seen = finding.record, finding.seen
+    row = record_row(records, record, body)
+    if seen:
+        lines, partition = [], seen.file.rpartition("/")[0]
+        known = {"id": record.memory_id, "key": record.key, "domain": partition.partition("/")[0]}
+        row = row or row_of(known | {"content": "deleted"}, seen.time)
+    elif row:
+        lines, partition = [] if is_bare else [row], partition_of(row.get("domain"), record.stored_at)
+    else:
+        return
+    tombstone = tombstone_row(records, record, body, row=row, after=seen.time if seen else record.stored_at)
+    lines.append(tombstone | {"attributes": {}} if is_bare else tombstone)
+    yield Addition(record.memory_id, partition, b"".join(as_line(each) + b"\n" for each in lines))
 
 
-def _partitions(folder: Path) -> damage.Partitions:
-    found = damage.partitions(folder)
-    for each in found.damage:
-        if each.cause is Harm.BAD_MANIFEST:
-            raise _unreadable(folder, each.file, each.line, each.what)
-    return found
+@dataclass
+class Rewriter:
+    """Restores over HTTP. A key's values go one after the other, and several keys at a time."""
 
+    engine: Callable[[], Awaitable[Engine]]
+    attempts: int
+    wait: float
+    credential: Headers = field(repr=False)
+    # Waits for leave to write one more record, and gives why not if there is none.
+    admit: Callable[[], Awaitable[str | None]] | None = None
+    # Whether a rewrite that was parked is tried again. Only a person should ask for that.
+    retries_parked: bool = True
+    # Why no more rewrites are begun: the next would meet the same.
+    _trouble: str | None = None
 
-def _list(folder: Path, needed: list[str], staging: Path) -> None:
-    """DuckBrain rewrites the manifest without a lock, so either of us can drop what the other has added."""
-    for _ in range(_MANIFEST_TRIES):
-        found = _partitions(folder)
-        read = set(found.read)
-        missing = [f"{name}/" for name in dict.fromkeys([*needed, *found.unlisted]) if name not in read]
-        if not missing:
-            return
-        staging.mkdir()
-        text = manifest_text(folder, [*found.listed, *missing])
-        write(staging / MANIFEST, [text], model_for(folder, ""))
-        move(staging / MANIFEST, folder / MANIFEST)
-        staging.rmdir()
-    raise StoreError(f"another process keeps rewriting {folder / MANIFEST}. Try again")
+    async def rewrite(self, findings: Sequence[Finding], progress: Callable[[str], None]) -> list[Finding]:
+        """`findings` are of one namespace, the oldest first. Gives them as they stand afterwards."""
+        by_key: dict[str, list[Finding]] = {}
+        for finding in findings:
+            by_key.setdefault(finding.record.key, []).append(finding)
+        done, keys = list[Finding](), iter(by_key.values())
 
+        async def work() -> None:
+            for versions in keys:
+                is_in_order = True
+                for finding in versions:
+                    progress(Counted(len(done), len(findings), "records written again"))
+                    done.append(await self._attempt(finding, is_in_order=is_in_order))
+                    # One that can never go has no remedy left, and holds up no other.
+                    is_in_order = done[-1].remedy is None
 
-def _read(
-    folder: Path, partitions: list[str], new: _New, progress: Callable[[str], None]
-) -> dict[str, list[File]]:
-    """Each partition's files. What they hold already is taken out of `new`."""
-    present: dict[str, list[File]] = {}
-    missing = set(new.hashes)
-    for partition in dict.fromkeys(partitions):
-        progress(f"restoring: reading {partition}")
-        present[partition] = []
-        for name in damage.chunks(folder, partition):
-            shapes, numbers = array("I"), array("I")
-            for number, _, line in damage.lines(folder, name):
-                missing.discard(hash(line.removesuffix(b"\n")))
-                if new.guess:
-                    row = damage.parse(line)
-                    if not isinstance(row, dict):
-                        if line.endswith(b"\n") or _is_still_there(folder, name, line):
-                            raise _unreadable(folder, name, number, row[1])
-                        break
-                    shapes.append(new.guess.shape(row))
-                    numbers.append(number)
-            present[partition].append(File(name, shapes, numbers))
-    new.keep(lambda line: new.hashes[line] in missing and new.owners[line] not in new.withheld)
-    return present
+        self._trouble = None
+        await asyncio.gather(*(work() for _ in range(_AT_ONCE)))
+        return done
 
+    async def _attempt(self, finding: Finding, *, is_in_order: bool) -> Finding:
+        if not is_in_order:
+            return finding._replace(obstacle="not tried: an earlier value of its key has to go first")
+        if why := self._trouble or (self.admit and await self.admit()):
+            return finding._replace(obstacle=f"not tried: {why}")
+        try:
+            return await self._rewrite(finding)
+        except (rewrites.Obsolete, Refusal) as reason:
+            return finding._replace(remedy=None, obstacle=f"not written again: {reason}")
+        except actions.Declined as reason:
+            return finding._replace(obstacle=f"not written again: {reason}")
+        except OutboxError as error:
+            self._trouble = str(error)
+            return finding._replace(obstacle=f"not written again: {error}")
 
-def _is_still_there(folder: Path, name: str, last: bytes) -> bool:
-    """A line that DuckBrain is appending can be seen half written."""
-    return (folder / name).read_bytes().endswith(last)
-
-
-def _most_needed_first(partitions: list[str], new: _New) -> list[str]:
-    """Of more than 32 partitions August samples the first, so those that show it something new lead."""
-    seen: set[int] = set()
-    is_known = {}
-    for name in partitions:
-        shapes = {new.shapes[line] for line in new.partitions[name]}
-        is_known[name] = shapes <= seen
-        seen |= shapes
-    return sorted(partitions, key=is_known.__getitem__)
-
-
-def _fit(folder: Path, order: list[str], present: dict[str, list[File]], new: _New, guess: Guess) -> str:
-    """Takes the lines that would do harm out of `new`, and gives the prefix for the files' names."""
-
-    def misfits(prefix: str, added: dict[str, Sequence[int]]) -> Iterator[Found]:
-        files = []
-        for partition in order:
-            there = present.get(partition, [])
-            if lines := new.in_order(added.get(partition, ())):
-                name = _stem(partition, prefix, (file.name for file in there))
-                ours = File(name, [new.shapes[line] for line in lines], lines)
-                there = sorted([*there, ours], key=lambda file: file.name)
-            files += there
-        return guess.misfits(files)
-
-    for prefix in _PREFIXES:
-        if not any(misfits(prefix, new.partitions)):
-            return prefix
-
-    groups = _groups(new)
-
-    def without_harm(prefix: str) -> dict[int, Found]:
-        def trial(taken: set[int]) -> list[tuple[Found, int | None]]:
-            added: dict[str, Sequence[int]] = {
-                name: [line for line in lines if groups[new.owners[line]] in taken]
-                for name, lines in new.partitions.items()
-            }
-            return [
-                (each, groups[new.owners[each.place.line]] if _is_late_and_ours(each) else None)
-                for each in misfits(prefix, added)
-            ]
-
-        out = left_out(sorted(set(groups.values())), trial)
-        return {owner: out[group] for owner, group in groups.items() if group in out}
-
-    prefix, out = min(((each, without_harm(each)) for each in _PREFIXES), key=lambda pair: len(pair[1]))
-    new.keep(lambda line: new.owners[line] not in out)
-    for misfit in misfits(prefix, new.partitions):
-        raise _unreadable(folder, *misfit.place, misfit.what)
-    reasons = {misfit: _why(misfit) for misfit in set(out.values())}
-    new.withheld |= {owner: reasons[misfit] for owner, misfit in out.items()}
-    return prefix
-
-
-def _groups(new: _New) -> dict[int, int]:
-    """Memories whose lines have the same shapes and partitions share a fate. The oldest has group 0."""
-    looks: dict[int, tuple[str | int, ...]] = {}
-    for name, lines in new.partitions.items():
-        for line in lines:
-            looks[new.owners[line]] = (*looks.get(new.owners[line], ()), name, new.shapes[line])
-    numbers: dict[tuple[str | int, ...], int] = {}
-    return {owner: numbers.setdefault(looks[owner], len(numbers)) for owner in sorted(looks)}
-
-
-def _is_late_and_ours(misfit: Found) -> bool:
-    return not misfit.is_sampled and not misfit.place.file.endswith(".jsonl")
-
-
-def _why(misfit: Found) -> str:
-    harm = "With it DuckBrain could not read the namespace"
-    if misfit.is_sampled:
-        return f"{harm}, since a record {misfit.what}."
-    subject = "it" if _is_late_and_ours(misfit) else f"then {misfit.place}"
-    return f"{harm}, since {subject} {misfit.what}; merging the namespace's files can make room for it."
+    async def _rewrite(self, finding: Finding) -> Finding:
+        engine = await self.engine()
+        record = partial(
+            actions.record_rewrite,
+            lost=finding.record,
+            credential=self.credential,
+            sealer=engine.outbox.sealer,
+            attempts=self.attempts,
+            retries_parked=self.retries_parked,
+        )
+        entry = await engine.outbox.write(record)
+        entry = await engine.resume(entry, attempts=self.attempts, deadline=monotonic() + self.wait)
+        if entry.state is State.CONFIRMED:
+            reason = judge.STOOD_IN._replace(cause=f"written again as entry {entry.id}")
+            return Finding(finding.record, reason, stand_in=entry.memory_id)
+        if entry.state is State.REJECTED:
+            raise rewrites.Obsolete(entry.cause)
+        if entry.is_open:
+            self._trouble = standing(entry)
+        return finding._replace(obstacle=f"not restored: {standing(entry)}")

@@ -1,4 +1,7 @@
-"""Holds what DuckBrain should have of one namespace against the evidence, and judges each record.
+"""The one comparison: what DuckBrain should hold of one namespace, against the evidence.
+
+A `Comparison` collects the facts about each record, has `judge.py` judge it, and fills in a `Survey`. Records
+that are as they should be are only counted, so a sound namespace of any size takes little memory.
 
 The order makes it safe beside a running proxy. Only records that the outbox had before the listing began are
 judged, and the removals are read after it, so they cover all that it shows.
@@ -57,6 +60,8 @@ class Remedy(StrEnum):
 
 
 class Finding(NamedTuple):
+    """A record that is not simply served: why not, and what is to be done about it."""
+
     record: Expected
     reason: Reason
     # As the store has it.
@@ -71,12 +76,20 @@ class Finding(NamedTuple):
         return self.reason.fate
 
 
+class Value(NamedTuple):
+    """One of a key's records. Its two times differ if it was written again over HTTP."""
+
+    written_at: float
+    stored_at: float
+
+
 @dataclass
 class Survey:
-    """What one check found of one namespace. Records that are as they should be are only counted."""
+    """What one check found of one namespace."""
 
     namespace: str
-    counts: Counter[Fate] = field(default_factory=Counter)
+    # How many records are served, and how many are in the store and could not be read back.
+    sound: Counter[Fate] = field(default_factory=Counter)
     findings: list[Finding] = field(default_factory=list)
     # Records that had a verdict or a stand-in, or were deleted with their namespace, and are there after all.
     back: list[Expected] = field(default_factory=list)
@@ -97,18 +110,17 @@ class Survey:
     has_entries: bool = True
     folder: Path | None = None
     has_columns: bool = True
-    # For each key with a missing record: the place among the key's values of each live record, and its time.
-    values: dict[str, list[tuple[float, float]]] = field(default_factory=dict)
+    # The live records of each key that has a missing one.
+    values: dict[str, list[Value]] = field(default_factory=dict)
     # The lost records that an unfinished entry is writing again.
     being_rewritten: set[int] = field(default_factory=set)
     # The outbox's last row of records when the check began.
     last_id: int = 0
-    # What it has stored may show a late landing to the next check.
-    may_show_more: bool = False
-    repairs: Repairs | None = None
-    # Where the files were kept that a repair has changed, and otherwise why none was made.
-    kept_in: Path | None = None
-    not_repaired: str | None = None
+    repairs: Repairs = field(default_factory=lambda: Repairs([], []))
+
+    @property
+    def counts(self) -> Counter[Fate]:
+        return self.sound + Counter(each.reason.fate for each in self.findings)
 
     @property
     def uncopied(self) -> int:
@@ -125,11 +137,13 @@ class Survey:
 
 
 class Comparison:
-    """Blocking code. After `run`, `wanted` has the ids to copy, and `is_void` a removal to forget."""
+    """Blocking code. Call `sort_out`, and then `judge_rest`."""
 
     def __init__(
         self, records: Records, survey: Survey, evidence: Evidence, scope: Scope, breathe: Breathe
     ) -> None:
+        self.survey, self.evidence, self.scope, self.live = survey, evidence, scope, evidence.live()
+        # The ids to copy into the outbox.
         self.wanted: set[str] = set()
         # The room that it would take to hold the live records which were given up for --max-size.
         self.evicted_bytes = 0
@@ -138,11 +152,7 @@ class Comparison:
         # DuckBrain serves a record from before its address changed.
         self.is_same_store = False
         self._records = records
-        self._survey = survey
-        self._evidence = evidence
-        self._scope = scope
         self._breathe = breathe
-        self._live = evidence.live()
         self._on_disk = evidence.index.records if evidence.index else {}
         # Read before the rows, so that a record whose entry is being confirmed is in one or the other.
         self._keys_in_doubt = records.keys_in_doubt(survey.namespace)
@@ -158,25 +168,26 @@ class Comparison:
         self._given_up = records.given_up(survey.namespace)
         self._overtaken = set(self._below_late_writes())
 
-    def has_news_of_late_key(self, *, has_copied: bool) -> bool:
+    def has_news_of_late_key(self) -> bool:
         """Whether a direct write or deletion has just been learnt, of a key that a write may land late on."""
-        keys = [each.record.key for each in self._survey.having(Fate.DELETED) if not each.record.deleted_at]
-        keys += (self._live[each].key for each in self.wanted if has_copied and each in self._live)
+        keys = [each.record.key for each in self.survey.having(Fate.DELETED) if not each.record.deleted_at]
+        keys += (self.live[each].key for each in self.wanted if self.survey.copied and each in self.live)
         return not self._given_up.keys().isdisjoint(keys)
 
     def _below_late_writes(self) -> Iterator[int]:
-        given_up, expired = self._given_up, self._evidence.expired
+        given_up, expired = self._given_up, self.evidence.expired
         for key, ids in self._live_under(given_up).items():
             self._breathe()
-            live = {each: self._live[each] for each in ids if each not in expired}
+            live = {each: self.live[each] for each in ids if each not in expired}
             if record := rewrites.stale_record(self._records, given_up[key], live):
                 yield record.id
 
-    def sort_out(self, last_id: int, *, horizon: float) -> bool:
-        """Counts what is plainly served. Gives whether the rest needs DuckBrain's list of keys."""
-        survey, live, since = self._survey, self._live, self._scope.since
-        sound = Fate.IN_STORE if self._evidence.unread else Fate.SERVED
+    def sort_out(self, *, horizon: float) -> None:
+        """Counts what is plainly served. Records that are older than `horizon` are not worth a copy."""
+        survey, live, since = self.survey, self.live, self.scope.since
+        sound = Fate.IN_STORE if self.evidence.unread else Fate.SERVED
         unknown, versions = {*live, *self._on_disk}, Counter(each.key for each in live.values())
+        survey.sound.clear()
         for record in self._all():
             memory_id, seen = record.memory_id, live.get(record.memory_id)
             unknown.discard(memory_id)
@@ -184,51 +195,54 @@ class Comparison:
                 self._rewrites[memory_id] = record
                 self._rewrites_of.setdefault(record.first_id, []).append(record)
             if seen and record.known_at < self._rebound_at:
-                self._rebound_at, self.is_same_store = 0, not self._evidence.unread
+                self._rebound_at, self.is_same_store = 0, not self.evidence.unread
             if seen and not record.is_exact and self._on_disk:
                 self.wanted.add(memory_id)
             if seen and record.entry_id and versions[record.key] > 1:
                 self._written.setdefault((record.key, seen.likeness), record)
                 self._has_entry.add(memory_id)
-            if record.id > last_id or record.known_at < since:
+            if record.id > survey.last_id or record.known_at < since:
                 continue
             is_plain = record.is_standing and not record.verdict and record.id not in self._overtaken
             if seen and is_plain and self._on_disk.get(memory_id, seen).place is not Place.DELETED:
-                survey.counts[sound] += 1
+                survey.sound[sound] += 1
             else:
                 self._unsettled.append(record)
         self._note_unknown(unknown, horizon)
-        is_missing = (each.is_standing and each.memory_id not in live for each in self._unsettled)
-        return self._evidence.index is None and self._evidence.exists and any(is_missing)
+
+    def needs_keys(self) -> bool:
+        """Without the store, only DuckBrain's list of keys can show that a missing record is lost."""
+        is_missing = (each.is_standing and each.memory_id not in self.live for each in self._unsettled)
+        return self.evidence.index is None and self.evidence.exists and any(is_missing)
 
     def _all(self) -> Iterator[Expected]:
-        page = self._records.page(self._survey.namespace, None, _PAGE)
+        page = self._records.page(self.survey.namespace, None, _PAGE)
         while page:
             self._breathe()
             yield from page
-            page = self._records.page(self._survey.namespace, page[-1], _PAGE)
+            page = self._records.page(self.survey.namespace, page[-1], _PAGE)
 
     def _note_unknown(self, ids: Iterable[str], horizon: float) -> None:
-        survey, evicted_until = self._survey, self._records.setting("evicted_until") or -1e308
-        survey.records, survey.in_flight = len(self._live), 0
+        survey, evicted_until = self.survey, self._records.setting("evicted_until") or -1e308
+        survey.records, survey.uncovered, survey.in_flight = len(self.live), 0, 0
         for memory_id in ids:
             self._breathe()
-            seen = self._on_disk.get(memory_id) or self._live[memory_id]
-            survey.uncovered += memory_id in self._live
-            survey.in_flight += memory_id in self._live and seen.key in self._keys_in_doubt
+            seen = self._on_disk.get(memory_id) or self.live[memory_id]
+            survey.uncovered += memory_id in self.live
+            survey.in_flight += memory_id in self.live and seen.key in self._keys_in_doubt
             if seen.time > horizon and seen.place in (Place.LIVE, Place.DELETED):
                 self.wanted.add(memory_id)
             elif seen.time <= evicted_until and seen.place is Place.LIVE:
                 self.evicted_bytes += seen.size + ROW_BYTES
 
     def judge_rest(self, listed_keys: Collection[str], *, began: float, now: float) -> None:
-        survey, live, doubts = self._survey, self._live, self._doubts
+        survey, live, doubts = self.survey, self.live, self._doubts
         if doubts.namespace_at:
             self.is_removal_void = any(
                 each.time < doubts.namespace_at - CLOCK_SLACK for each in live.values()
             )
         missing = [each for each in self._unsettled if each.memory_id not in live and each.is_standing]
-        missing += (each for each in self._unsettled if each.id in self._scope.named)
+        missing += (each for each in self._unsettled if each.id in self.scope.named)
         keys = {each.key for each in missing}.union(
             *(each.keys_of_tick for each in missing if each.tick_keys)
         )
@@ -237,8 +251,10 @@ class Comparison:
         # An original beside its rewrite shows that a backup has been put back.
         restored_keys = {each.key for each in self._rewrites.values() if each.first_id in live}
         real = {each.key: each for each in reversed(missing) if not each.tick_keys} if keys else {}
-        is_namespace_in_doubt = doubts.namespace_at is not None and not self.is_removal_void
-        has_store, is_read = self._evidence.index is not None, not self._evidence.unread
+        in_doubt_until = (
+            -math.inf if doubts.namespace_at is None or self.is_removal_void else doubts.namespace_at
+        )
+        has_store, is_read = self.evidence.index is not None, not self.evidence.unread
         for record in self._unsettled:
             self._breathe()
             memory_id, seen = record.memory_id, self._on_disk.get(record.memory_id)
@@ -246,31 +262,28 @@ class Comparison:
             is_open = not is_live and record.deleted_at is None
             twins = self._twins(record) if is_open else ()
             stand_in = self._stand_in(record, twins, by_key, real) if is_open else None
+            has_later = any(live[each].time > record.stored_at for each in by_key.get(record.key, ()))
+            is_under_way = memory_id in doubts.under_way and (record.deleted_at or began) >= began
             facts = Facts(
-                is_live if is_read else None,
-                (seen.place if seen else Place.ABSENT) if has_store else None,
-                record.key in known_keys,
-                record.key in by_key
-                and record.key not in restored_keys
-                and any(live[each].time > record.stored_at for each in by_key[record.key]),
-                stand_in,
-                self._is_deleted(record.restored_as)
+                is_served=is_live if is_read else None,
+                place=(seen.place if seen else Place.ABSENT) if has_store else None,
+                key_is_known=record.key in known_keys,
+                key_has_later=has_later and record.key not in restored_keys,
+                stand_in=stand_in,
+                twin_is_deleted=self._is_deleted(record.restored_as)
                 if is_live and record.restored_as
                 else any(map(self._is_unwanted, twins)),
-                (memory_id in doubts.under_way and (record.deleted_at or began) >= began)
-                or (is_live and began <= (record.deleted_at or 0) <= now),
-                memory_id in doubts.unanswered
-                or (is_namespace_in_doubt and record.known_at <= (doubts.namespace_at or 0)),
-                self._elsewhere(record) if is_open else None,
-                record.id in self._scope.named,
-                record.id in self._overtaken,
+                is_being_removed=is_under_way or (is_live and began <= (record.deleted_at or 0) <= now),
+                has_unanswered_removal=memory_id in doubts.unanswered or record.known_at <= in_doubt_until,
+                may_be_elsewhere=self._elsewhere(record) if is_open else None,
+                is_named=record.id in self.scope.named,
+                is_overtaken=record.id in self._overtaken,
             )
             reason = judge.judge(record, facts)
             if reason.fate in (Fate.SERVED, Fate.IN_STORE):
-                survey.counts[reason.fate] += 1
+                survey.sound[reason.fate] += 1
                 survey.back.append(record)
             elif reason is not judge.CHANGING:
-                survey.counts[reason.fate] += 1
                 survey.findings.append(Finding(record, reason, seen, record.restored_as or stand_in))
                 if reason is judge.TOMBSTONED and record.deleted_at is None:
                     self.wanted.add(memory_id)
@@ -279,7 +292,7 @@ class Comparison:
 
     def _live_under(self, keys: Collection[str]) -> dict[str, list[str]]:
         by_key: dict[str, list[str]] = {}
-        for memory_id, seen in self._live.items() if keys else ():
+        for memory_id, seen in self.live.items() if keys else ():
             if seen.key in keys:
                 by_key.setdefault(seen.key, []).append(memory_id)
         return by_key
@@ -303,11 +316,11 @@ class Comparison:
         by_key: dict[str, list[str]],
         real: dict[str, Expected],
     ) -> str | None:
-        if record.first_id in self._live:
+        if record.first_id in self.live:
             return record.first_id
         wanted = [each for each in twins if not self._is_unwanted(each)]
         # Of several that are missing, only the first is restored.
-        if twin := next((each for each in wanted if each.memory_id in self._live), None) or next(
+        if twin := next((each for each in wanted if each.memory_id in self.live), None) or next(
             (each for each in wanted if each.is_standing and each.id < record.id), None
         ):
             return twin.memory_id
@@ -319,17 +332,17 @@ class Comparison:
         return None
 
     def _is_deleted(self, memory_id: str) -> bool:
-        record = self._records.with_memory_id(self._survey.namespace, memory_id)
+        record = self._records.with_memory_id(self.survey.namespace, memory_id)
         if record and record.restored_as and record.first_id != record.restored_as:
             return self._is_deleted(record.restored_as)
         seen = self._on_disk.get(memory_id)
         return bool(record and record.deleted_at) or (seen is not None and seen.place is Place.DELETED)
 
     def _elsewhere(self, record: Expected) -> Reason | None:
-        evidence, index = self._evidence, self._evidence.index
+        evidence, index = self.evidence, self.evidence.index
         if index and index.unread and (cause := self._unread_parquet(record, index.unread)):
             return judge.MAYBE_IN_PARQUET._replace(cause=f"it may have been compacted, and {cause}")
-        if self._scope.force:
+        if self.scope.force:
             return None
         if record.known_at < self._rebound_at:
             return judge.MAYBE_ELSEWHERE
@@ -352,23 +365,23 @@ class Comparison:
         return ((body and record_row(self._records, record, body)) or {}).get("domain")
 
     def _note_values(self, by_key: dict[str, list[str]]) -> None:
-        survey = self._survey
+        survey = self.survey
         for key, ids in by_key.items():
             times = (
-                (self._rewrites.get(each), self._live[each].time)
+                (self._rewrites.get(each), self.live[each].time)
                 for each in ids
-                if each not in self._evidence.expired
+                if each not in self.evidence.expired
             )
-            survey.values[key] = [(rewrite.written_at if rewrite else at, at) for rewrite, at in times]
+            survey.values[key] = [Value(rewrite.written_at if rewrite else at, at) for rewrite, at in times]
         linked = [each.record.id for each in survey.findings if each.record.rewrite_id]
         survey.being_rewritten = self._records.no_longer_standing(linked)
         # Such a rewrite is about to land on top of all that the store holds of its key.
         for each in (each.record for each in survey.findings if each.record.id in survey.being_rewritten):
             if each.is_standing:
-                survey.values.setdefault(each.key, []).append((each.written_at, math.inf))
+                survey.values.setdefault(each.key, []).append(Value(each.written_at, math.inf))
 
     def _extras(self) -> Iterator[tuple[str, Expected]]:
-        records, live, namespace = self._records, self._live, self._survey.namespace
+        records, live, namespace = self._records, self.live, self.survey.namespace
         for memory_id, rewrite in self._rewrites.items():
             if memory_id in live and rewrite.first_id in live:
                 yield memory_id, records.with_memory_id(namespace, rewrite.first_id) or rewrite

@@ -11,7 +11,6 @@ from outbox.entry import State
 from proxy.duckbrain.replies import Reply
 from proxy.health.findings import Notify
 from proxy.recovery import periodic
-from proxy.recovery.evidence import Throttle
 from proxy.recovery.settings import Checking
 from proxy.testing import Fault, StandIn
 from tests.delivery.helpers import KEY_ONE, arrival_times, both, contents, in_state, reads
@@ -322,7 +321,7 @@ async def test_checks_leave_a_scarce_limit_to_the_callers():
     async def get(*_):
         return Reply(200, (("X-RateLimit-Limit", "6000"), ("X-RateLimit-Remaining", "2999")), b"")
 
-    throttle, began = Throttle(), time.monotonic()
+    throttle, began = periodic.Throttle(), time.monotonic()
     for _ in range(3):
         await throttle.get(get, "/", 1)
 

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from proxy.engine.upstream import Upstream
-from proxy.recovery.run import Rewriter
+from proxy.recovery.restore import Rewriter
 from proxy.testing import Fault, Grant
 from tests.delivery.helpers import KEY_ONE, both, contents, november, plant
 from tests.harness import narration

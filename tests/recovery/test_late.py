@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from proxy.recovery.run import Rewriter
+from proxy.recovery.restore import Rewriter
 from proxy.testing import Fault
 from tests.delivery.helpers import both, contents
 from tests.health.helpers import findings

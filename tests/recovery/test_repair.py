@@ -10,7 +10,7 @@ import pytest
 from proxy.duckbrain.damage import examine
 from proxy.duckbrain.files import StoreError
 from proxy.recovery.repair import Repairs, plan_repairs, repair
-from proxy.recovery.restore import Addition, add
+from proxy.recovery.store import Addition, add
 from tests.recovery.stores import (
     AUGUST,
     contents,
@@ -237,7 +237,7 @@ def test_a_sound_or_missing_namespace_is_left_alone(folder, kept):
 def test_every_record_is_listed_but_not_every_fragment(mend):
     done = mend({CURRENT: line(0) + b"".join(b"{torn\n" + line(n, {"tick": 2**63}) for n in range(1, 31))})
 
-    assert (len(set_aside(done)), len(done.set_aside), done.fragments, len(done.repairs)) == (30, 40, 30, 20)
+    assert (len(set_aside(done)), len(done.set_aside), len(done.repairs)) == (30, 40, 20)
     assert done.repairs[-1].what.endswith("(and 20 more like it).")
 
 

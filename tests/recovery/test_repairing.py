@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from outbox.entry import State
-from proxy.recovery import run
+from proxy.recovery import repair
 from tests.delivery.helpers import contents, held_for, in_state
 from tests.health.helpers import findings
 from tests.recovery.helpers import behind, keys, listing, lose, write
@@ -71,8 +71,8 @@ async def test_the_proxy_is_paused_for_a_repair_and_left_as_it_was_even_after_a_
     if was_paused:
         await command("outbox pause")
     with monkeypatch.context() as patch:
-        patch.setattr(run, "repair", lambda *_, **__: 1 / 0)
-        patch.setattr(run, "_end_pause", lambda _: None)
+        patch.setattr(repair, "repair", lambda *_, **__: 1 / 0)
+        patch.setattr(repair, "_end_pause", lambda _: None)
         with pytest.raises(ZeroDivisionError):
             await recover("--apply")
     assert (await command("status"))["paused"]

@@ -10,8 +10,8 @@ import pytest
 from proxy.duckbrain.damage import examine
 from proxy.duckbrain.files import StoreError
 from proxy.duckbrain.inference import SAMPLED_ROWS
-from proxy.recovery import restore
-from proxy.recovery.restore import Addition, add, is_writable
+from proxy.recovery.restore import is_writable
+from proxy.recovery.store import Addition, add
 from tests.recovery.stores import (
     AUGUST,
     contents,
@@ -138,7 +138,7 @@ def test_it_makes_no_file_that_duckbrain_could_not_append_to(folder, monkeypatch
     for path in (folder, *folder.rglob("*")):
         os.chown(path, 1234, 5678)
     before = contents(folder)
-    monkeypatch.setattr(restore.os, "geteuid", lambda: 999)
+    monkeypatch.setattr(os, "geteuid", lambda: 999)
 
     assert not is_writable(folder)
     with pytest.raises(StoreError, match="belongs to user 1234"):

@@ -3,7 +3,7 @@
 from outbox.records import Records
 from proxy.duckbrain.index import Place
 from proxy.engine import rewrites
-from proxy.recovery import judge, run
+from proxy.recovery import judge, restore, run
 from proxy.recovery.check import Checker
 from proxy.recovery.survey import Comparison
 from tests.proof.mutations import Mutation, _giving
@@ -28,9 +28,9 @@ def _in_any_order():
 
 
 def _a_second_later():
-    real = run.record_row
+    real = restore.record_row
     return (
-        run,
+        restore,
         "record_row",
         lambda records, record, body: real(records, record._replace(stored_at=record.stored_at + 1), body),
     )
@@ -54,5 +54,5 @@ WITHOUT = {
     ),
     "the storing of verdicts": Mutation([_giving(Checker, "_keep_verdicts", None)], "false OK", {NONE}),
     "the record's own time": Mutation([_a_second_later()], "altered", {WRITABLE}),
-    "the restore into the store": Mutation([_giving(run, "put_back", {})], "not restored", {WRITABLE}),
+    "the restore into the store": Mutation([_giving(restore, "put_back", {})], "not restored", {WRITABLE}),
 }

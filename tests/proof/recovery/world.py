@@ -25,7 +25,8 @@ from proxy.recovery import periodic, restore
 from proxy.recovery.check import Checker, Source
 from proxy.recovery.evidence import Pace
 from proxy.recovery.report import make_report
-from proxy.recovery.run import Recovery, Rewriter
+from proxy.recovery.restore import Rewriter
+from proxy.recovery.run import Recovery
 from proxy.recovery.settings import Checking
 from proxy.recovery.survey import Scope
 from proxy.testing import Request
