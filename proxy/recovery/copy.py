@@ -81,6 +81,8 @@ def count_uncovered(outbox: Path, comparison: Comparison, breathe: Breathe) -> i
 
 
 def _from_store(index: Index, wanted: Collection[str]) -> Iterator[Copy]:
+    # A listing may have come after the index, and shown a later record. The next check copies that one.
+    wanted = index.records.keys() & wanted
     files = {index.records[each].file for each in wanted} | {index.tombstones.get(each) for each in wanted}
     for name in sorted(each for each in files if each and each.endswith(".jsonl")):
         for block, _ in blocks(index.folder, name):

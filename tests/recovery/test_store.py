@@ -10,7 +10,7 @@ import pytest
 
 from outbox.records import Checks
 from proxy.duckbrain import reads
-from proxy.recovery import restore
+from proxy.recovery import evidence, restore
 from proxy.testing import Fault
 from tests.delivery.helpers import both, contents, eventually
 from tests.delivery.test_changes import LONG_AGO, put
@@ -204,6 +204,28 @@ async def test_a_large_namespace_is_judged_by_its_files_with_few_reads(
 
     assert (keys(report, "lost"), report["served"]) == (["/k/2"], 5)
     assert [seen.query.get("limit") for seen in brain.requests if seen.is_read] == ["2", None]
+
+
+async def test_a_record_written_after_the_files_were_read_is_left_to_the_next_copy(
+    rig, brain, recover, store, monkeypatch
+):
+    monkeypatch.setattr(reads, "SAMPLE_ROWS", 2)
+    *_, newest = await write(rig, "/1", "/2", "/3", "/4")
+    read_index = evidence.read_index
+
+    def overtaken(*arguments):
+        index = read_index(*arguments)
+        lose(brain, newest)  # so that the files no longer stand for DuckBrain, and it is listed in full
+        brain.seed("h3", "/direct", "text")
+        return index
+
+    with monkeypatch.context() as patch:
+        patch.setattr(evidence, "read_index", overtaken)
+        report = await recover("--apply")
+
+    assert (keys(report, "unclear"), report["copied"]) == (["/4"], 0)
+    report = await recover("--apply")
+    assert (keys(report, "restored"), report["copied"]) == (["/4"], 1)
 
 
 async def test_compacted_records_count_as_present(rig, brain, recover, store):
