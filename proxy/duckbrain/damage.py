@@ -1,6 +1,6 @@
 """Finds what keeps DuckBrain from reading a namespace's files. Blocking code; it changes nothing.
 
-`store.py` saves every record that it can. This reads as strictly as DuckBrain does: only the partitions in
+`files.py` saves every record that it can. This reads as strictly as DuckBrain does: only the partitions in
 the manifest, in its order, and one whole object to a line.
 """
 
@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import orjson
 
-from proxy.duckbrain.files import Row, loads, objects
+from proxy.duckbrain.files import Row, is_tombstone, loads, objects
 from proxy.duckbrain.inference import File, Guess, Misfit
 from proxy.duckbrain.write import DOMAINS, Refusal, checked_namespace
 
@@ -104,7 +104,7 @@ def examine(folder: Path, *, has_columns: bool, progress: Callable[[str], None] 
                 continue
             if not line.endswith(b"\n"):
                 examined.note(Damage(Harm.NO_NEWLINE, name, number, LACKS_NEWLINE))
-            (removed if row.get("action") == "tombstone" else added).add(str(row.get("id")))
+            (removed if is_tombstone(row) else added).add(str(row.get("id")))
             if has_columns:
                 shapes.append(guess.shape(row))
                 numbers.append(number)
@@ -204,7 +204,7 @@ def _has_surrogate(value: object) -> bool:
 
 
 def _break_in(line: bytes) -> tuple[Harm, str]:
-    """A whole record in a broken line is a write that got its 201, so the mending must keep it."""
+    """A whole record in a broken line is a write that got its 201, so a repair must keep it."""
 
     def is_record(row: Row) -> bool:
         return {"id", "key", "action"} <= row.keys()

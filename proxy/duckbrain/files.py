@@ -1,4 +1,12 @@
-"""Reads a namespace from DuckBrain's own files, which can hold more than it serves. Blocking code."""
+"""DuckBrain's files: which ones hold records, how to get the rows out of them, and what a row looks like.
+
+A namespace is a folder of *partitions*, such as `event/2026-08`. Each holds files of JSON lines, with one
+*row* to a line: a record, or the tombstone that deletes one. The files can hold more than DuckBrain serves.
+
+The reading here is lenient: it saves every object that it can, however a file was saved or damaged.
+`damage.py` reads as strictly as DuckBrain does. What reads a file is blocking code, and nothing here changes
+one.
+"""
 
 import codecs
 import json
@@ -6,7 +14,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -17,11 +25,6 @@ import orjson
 
 from proxy.duckbrain.replies import Record, as_id, time_of
 from proxy.duckbrain.write import DOMAINS
-
-# Finds the objects in a file of JSON lines, however it was saved or damaged. No I/O.
-#
-# Nearly every line is one object, and costs one call to orjson. Any other line is walked bracket by bracket,
-# which also finds objects that are fused, pretty-printed, in an array, or glued to a torn line.
 
 LARGEST_OBJECT = 16 * 2**20
 DEEPEST = 1000
@@ -39,6 +42,15 @@ _OPENING = re.compile(rb'\{(?=\s*+")')
 _TORN = "is torn or is not a JSON object"
 _TOO_LARGE = f"holds an object of over {LARGEST_OBJECT // 2**20} MiB"
 _TOO_DEEP = f"is nested over {DEEPEST} levels deep"
+
+# Of a Parquet file, at a time. A record can have 100 KB.
+_BATCH_ROWS = 256
+_NOT_MEMORIES = ("_audit", "tables")
+_PROGRESS_EVERY = 500
+
+VALIDITY = ("valid_from", "valid_until")
+# What November calls a writer that it does not know.
+_NOBODY = "anonymous@duckbrain.local"
 
 Row = dict[str, Any]
 
@@ -60,6 +72,14 @@ class TooManyFlaws(Exception):
 
 class _Broken(Exception):
     pass
+
+
+@contextmanager
+def reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StoreError(f"cannot read the store at {error.filename or folder}: {error.strerror}") from None
 
 
 def as_utf8(data: bytes) -> bytes:
@@ -87,6 +107,9 @@ def objects(
     data: bytes, flaws: list[Flaw], *, is_row: Callable[[Row], bool], most_flaws: float = math.inf
 ) -> Iterator[tuple[int, bytes, Row]]:
     """Each object with its line and its bytes. Lines that hold anything else are added to `flaws`.
+
+    Nearly every line is one object, and costs one call to orjson. Any other line is walked bracket by
+    bracket, which also finds objects that are fused, pretty-printed, in an array, or glued to a torn line.
 
     After a tear, a whole object may be a member of the torn one or the next row. `is_row` decides.
     Raises `TooManyFlaws` past `most_flaws`, since a damaged line costs far more than a whole one.
@@ -204,17 +227,12 @@ class _Walker:
         raise _Broken(_TOO_LARGE if limit < len(data) else _TORN)
 
 
-# Reads the Parquet files into which November compacts a partition. Blocking code.
-#
-# No read of DuckBrain's serves these records. Compaction drops tombstones and keeps the records that they
-# cancelled, so a row shows that a record was written, and not that it is still wanted.
-
-# A record can have 100 KB.
-_BATCH_ROWS = 256
-
-
 def compacted(path: Path) -> Iterator[Row]:
-    """Each row as a line of the store would have it. Raises `StoreError`."""
+    """The rows of a Parquet file into which November has compacted a partition. Raises `StoreError`.
+
+    No read of DuckBrain's serves these records. Compaction drops tombstones and keeps the records that they
+    cancelled, so a row shows that a record was written, and not that it is still wanted.
+    """
     try:
         import pyarrow.parquet
     except ImportError:
@@ -225,23 +243,17 @@ def compacted(path: Path) -> Iterator[Row]:
             for batch in table.iter_batches(_BATCH_ROWS, use_threads=False):
                 # Through JSON, so that an id or a time is text whatever type its column has.
                 text = orjson.dumps(batch.to_pylist(), option=orjson.OPT_NAIVE_UTC | orjson.OPT_UTC_Z)
-                yield from map(_as_line, orjson.loads(text))
+                yield from map(_from_columns, orjson.loads(text))
     except (OSError, ValueError, TypeError, pyarrow.ArrowException) as error:
         raise StoreError(f"cannot read the Parquet file {path}: {error}") from None
 
 
-def _as_line(row: Row) -> Row:
+def _from_columns(row: Row) -> Row:
     line = {name: value for name, value in row.items() if value is not None}
     if isinstance(line.get("attributes"), str):
         with suppress(ValueError):
             line["attributes"] = loads(line["attributes"])
     return line
-
-
-# Reads a namespace from DuckBrain's own files, which can hold more than it serves. Blocking code.
-
-_NOT_MEMORIES = ("_audit", "tables")
-_PROGRESS_EVERY = 500
 
 
 @dataclass
@@ -262,10 +274,8 @@ class Stored:
 
 def read_store(folder: Path, *, progress: Callable[[str], None] = lambda _: None) -> Stored | None:
     """`folder` is a namespace's. None if it is not there. Raises `StoreError`."""
-    try:
+    with reading(folder):
         return _read(folder, progress) if folder.is_dir() else None
-    except OSError as error:
-        raise StoreError(f"cannot read the store at {error.filename or folder}: {error.strerror}") from None
 
 
 def _read(folder: Path, progress: Callable[[str], None]) -> Stored:
@@ -279,9 +289,9 @@ def _read(folder: Path, progress: Callable[[str], None]) -> Stored:
             progress(f"reading the store: {count:,} files")
         flaws: list[Flaw] = []
         rows = _compacted(stored, name) if name.endswith(".parquet") else _lines(f"{folder}/{name}", flaws)
-        for record, is_tombstone in _records(rows, flaws):
-            lines = tombstones if is_tombstone else latest
-            if not record.id and not is_tombstone:
+        for record, is_deletion in _records(rows, flaws):
+            lines = tombstones if is_deletion else latest
+            if not record.id and not is_deletion:
                 without_id.append(record)
             elif (name_of := record.id or record.key) not in lines or _is_later(record, lines[name_of]):
                 lines[name_of] = record
@@ -350,7 +360,7 @@ def _records(rows: Iterator[tuple[int, Row]], flaws: list[Flaw]) -> Iterator[tup
             continue
         content = fields.get("embedding_text") or fields.get("content")
         kept = {"content": content, "timestamp": fields.get("timestamp")}
-        yield Record(as_id(fields.get("id")) or "", key, kept), fields.get("action") == "tombstone"
+        yield Record(as_id(fields.get("id")) or "", key, kept), is_tombstone(fields)
 
 
 def _given(row: Row) -> Row:
@@ -361,13 +371,6 @@ def _is_row(row: Row) -> bool:
     return "payload" in row or ("key" in row and "embedding_text" in row)
 
 
-# A record in its three shapes: as DuckBrain serves it, as a line of its files, and as a POST. No I/O.
-
-VALIDITY = ("valid_from", "valid_until")
-# What November calls a writer that it does not know.
-_NOBODY = "anonymous@duckbrain.local"
-
-
 def stored_time(at: float) -> str:
     return datetime.fromtimestamp(at, UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
 
@@ -375,6 +378,10 @@ def stored_time(at: float) -> str:
 def time_of_row(row: Row) -> float:
     """0 if it has none that can be read."""
     return time_of(row.get("timestamp")) or 0.0
+
+
+def is_tombstone(row: Row) -> bool:
+    return row.get("action") == "tombstone"
 
 
 def row_of(served: dict[str, Any], at: float | None = None) -> Row:

@@ -1,13 +1,14 @@
 """Where each record of a namespace stands in DuckBrain's files. Blocking code; it changes nothing.
 
 The index holds no text, so that a namespace of any size fits in memory. Both generations keep the latest
-line of each id, and read only whole lines in the partitions that the manifest lists.
+line of each id, and read only whole lines in the partitions that the manifest lists. A tombstone cancels a
+record that is no later than itself. No route shows a tombstone, so only the files tell of a deletion.
 """
 
 import hashlib
 import os
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import pairwise
@@ -15,12 +16,23 @@ from pathlib import Path
 from typing import NamedTuple
 
 from proxy.duckbrain import damage
-from proxy.duckbrain.damage import MANIFEST, partitions
-from proxy.duckbrain.files import Flaw, Row, StoreError, compacted, data_files, objects
-from proxy.duckbrain.replies import Record, time_of
+from proxy.duckbrain.files import (
+    Flaw,
+    Row,
+    StoreError,
+    compacted,
+    data_files,
+    is_tombstone,
+    objects,
+    reading,
+    time_of_row,
+)
+from proxy.duckbrain.replies import Record
 from proxy.duckbrain.write import well_formed
 
 _BLOCK = 2**15
+# File times are coarse, and the clock that sets them can be stepped.
+_SLACK = 3600.0
 
 
 class Place(Enum):
@@ -75,19 +87,11 @@ class Index:
         return self.has_flaws or any(each.place is Place.LIVE for each in self.records.values())
 
 
-@contextmanager
-def _reading(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise StoreError(f"cannot read the store at {error.filename or folder}: {error.strerror}") from None
-
-
 def stamp_of(folder: Path, breathe: Callable[[], None] = lambda: None) -> bytes:
     """It changes whenever a file of the namespace does. Raises `StoreError`."""
     digest = hashlib.blake2b(digest_size=16)
-    with _reading(folder):
-        for name in (MANIFEST, *data_files(folder)) if folder.is_dir() else ():
+    with reading(folder):
+        for name in (damage.MANIFEST, *data_files(folder)) if folder.is_dir() else ():
             breathe()
             with suppress(FileNotFoundError):
                 status = os.stat(f"{folder}/{name}")  # noqa: PTH116
@@ -97,17 +101,17 @@ def stamp_of(folder: Path, breathe: Callable[[], None] = lambda: None) -> bytes:
 
 def read_index(folder: Path, breathe: Callable[[], None] = lambda: None) -> Index:
     """Calls `breathe` often. Raises `StoreError`."""
-    with _reading(folder):
+    with reading(folder):
         index = Index(folder, folder.is_dir(), stamp_of(folder, breathe))
         index.mode = folder.stat().st_mode & 0o777 if index.exists else None
-        listed, records, removals = set(partitions(folder).read), index.records, dict[str, Seen]()
+        listed, records, removals = set(damage.partitions(folder).read), index.records, dict[str, Seen]()
         for name in data_files(folder) if index.exists else ():
             for row, size, place in _rows(index, name, listed, breathe):
                 memory_id, key = row.get("id"), row.get("key")
                 if not (isinstance(memory_id, str) and isinstance(key, str)):
                     continue
-                memory_id, at = well_formed(memory_id), time_of(row.get("timestamp")) or 0.0
-                if row.get("action") == "tombstone":
+                memory_id, at = well_formed(memory_id), time_of_row(row)
+                if is_tombstone(row):
                     if memory_id not in removals or at > removals[memory_id].time:
                         removals[memory_id] = Seen(well_formed(key), at, Place.DELETED, None, size)
                         index.tombstones[memory_id] = name
@@ -148,7 +152,7 @@ def blocks(folder: Path, name: str) -> Iterator[tuple[list[tuple[bytes, Row, boo
     """A file's objects, some at a time, each with whether it has its line to itself; and whether any line
     among them is damaged. Raises `StoreError`.
     """
-    with _reading(folder), open(f"{folder}/{name}", "rb") as file:  # noqa: PTH123
+    with reading(folder), open(f"{folder}/{name}", "rb") as file:  # noqa: PTH123
         while data := file.read(_BLOCK) + file.readline():
             flaws: list[Flaw] = []
             found = list(objects(data, flaws, is_row=lambda row: "id" in row and "action" in row))
@@ -158,26 +162,18 @@ def blocks(folder: Path, name: str) -> Iterator[tuple[list[tuple[bytes, Row, boo
             yield [(raw, row, number not in damaged) for number, raw, row in found], bool(damaged)
 
 
-# Finds the records that were deleted of late. No route shows a tombstone, but the store does. Blocking.
-
-# File times are coarse, and the clock that sets them can be stepped.
-_SLACK = 3600.0
-
-
 def deleted_under(folder: Path, key: str, *, seconds: float) -> list[Record]:
     """The key's deleted records, at least those stored in the last `seconds`. Raises `OSError`."""
     names = _changed(folder, seconds + _SLACK)
     # By id, since a tombstone in another month's folder has neither the key nor the text.
-    tombstones = (
-        row for row in _recent_rows(folder, names, b"tombstone") if row.get("action") == "tombstone"
-    )
-    deleted_at = {str(row.get("id")): time_of(row.get("timestamp")) or 0 for row in tombstones}
+    tombstones = (row for row in _recent_rows(folder, names, b"tombstone") if is_tombstone(row))
+    deleted_at = {str(row.get("id")): time_of_row(row) for row in tombstones}
     return [
         Record(str(row["id"]), key, row | {"content": row.get("embedding_text")})
         for row in (_recent_rows(folder, names, b"") if deleted_at else ())
         if row.get("key") == key
-        and row.get("action") != "tombstone"
-        and (time_of(row.get("timestamp")) or 0) <= deleted_at.get(str(row.get("id")), -1)
+        and not is_tombstone(row)
+        and time_of_row(row) <= deleted_at.get(str(row.get("id")), -1)
     ]
 
 

@@ -1,11 +1,15 @@
-"""Finds the records that do not fit the columns which August guesses for a namespace. No I/O.
+"""Says whether August can read a namespace, by following how it guesses the columns. No I/O.
 
-DuckDB picks a type for each field and each attribute from a sample: the first 20,480 rows of each of the
+DuckDB picks a type for each field and each attribute from a *sample*: the first 20,480 rows of each of the
 first 32 files. One value that it cannot read as that type fails every query. This follows its rules as far
 as they have been observed.
 
-Only a row's shape matters: its names, and the kind of each value. Most rows share a few shapes, so each
+Only a row's *shape* matters: its names, and the kind of each value. Most rows share a few shapes, so each
 shape gets a number, and a file is judged as a list of those numbers.
+
+- A `Guess` finds the rows of some files that do not fit.
+- `examples_first` and `left_out` order and choose lines so that they do fit, for a restore or a repair.
+- A `Layout` says in which file DuckBrain would put a write, and whether it could read the namespace then.
 """
 
 import copy
@@ -18,7 +22,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from proxy.duckbrain.files import Row, as_line
+from proxy.duckbrain.files import Row, as_line, is_tombstone
 
 SAMPLED_FILES = 32
 SAMPLED_ROWS = 20_480
@@ -60,6 +64,11 @@ _LONGEST_TYPED = 36
 _NUMBERS = {"integer", "huge integer", "fraction"}
 _LATE = f"the first {SAMPLED_ROWS:,} lines of the first {SAMPLED_FILES} files"
 
+CURRENT = "current.jsonl"
+_FILE_LINES, _FILE_BYTES = 1000, 2**20
+# A sample of more distinct values than this takes over a tenth of a second to judge, and gets no verdict.
+_LARGEST_SAMPLE = 100_000
+
 # None, a kind, ("object", names, their shapes) or ("array", the shapes of its items, how many of each).
 _Shape = str | tuple[str, tuple[Any, ...], tuple[Any, ...]] | None
 
@@ -72,7 +81,7 @@ class Misfit(StrEnum):
     LATE_TYPE = "late_type"
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     file: str
     line: int
 
@@ -80,13 +89,13 @@ class Place(NamedTuple):
         return f"{self.file}, line {self.line}"
 
 
-class Found(NamedTuple):
+class Mismatch(NamedTuple):
     cause: Misfit
-    place: Place
+    place: Position
     # Completes "line 7 …". It names members, and never quotes a value.
     what: str
     # Where the other side of a clash is.
-    other: Place | None = None
+    other: Position | None = None
     is_sampled: bool = True
 
 
@@ -114,14 +123,14 @@ class Guess:
             self.sizes.append(_size(shape))
         return number
 
-    def misfits(self, files: Sequence[File]) -> Iterator[Found]:
+    def misfits(self, files: Sequence[File]) -> Iterator[Mismatch]:
         """`files` are all of a namespace's, empty ones too, in the order in which DuckBrain reads them."""
         sample = self.sample(files)
         yield from sample.clashes
         yield from self._after_the_sample(sample, files)
 
     def sample(self, files: Sequence[File]) -> "Sample":
-        record = _Column("the record", Place("", 0))
+        record = _Column("the record", Position("", 0))
         # All columns share one format for dates, and one for timestamps: the last that any column took.
         formats: dict[str, tuple[str, _Column]] = {}
         for file in files[:SAMPLED_FILES]:
@@ -129,14 +138,14 @@ class Guess:
                 shapes, lines = (each[start : start + BATCH_ROWS] for each in (file.shapes, file.lines))
                 first_lines = dict(zip(reversed(shapes), reversed(lines), strict=True))
                 for number, count in Counter(shapes).items():
-                    record.learn(self._shapes[number], Place(file.name, first_lines[number]), count)
+                    record.learn(self._shapes[number], Position(file.name, first_lines[number]), count)
                 for column in record.with_descendants():
                     column.try_formats(formats)
         record.settle()
         clashes = [found for column in record.with_descendants() for found in column.clashes(formats)]
         return Sample(record, self._shapes, clashes)
 
-    def _after_the_sample(self, sample: "Sample", files: Sequence[File]) -> Iterator[Found]:
+    def _after_the_sample(self, sample: "Sample", files: Sequence[File]) -> Iterator[Mismatch]:
         verdicts: dict[int, list[tuple[Misfit, str]]] = {}
         for position, file in enumerate(files):
             start = SAMPLED_ROWS if position < SAMPLED_FILES else 0
@@ -147,13 +156,13 @@ class Guess:
             if any(verdicts[number] for number in distinct):
                 for number, line in zip(file.shapes[start:], file.lines[start:], strict=True):
                     for cause, what in verdicts[number]:
-                        yield Found(cause, Place(file.name, line), what, is_sampled=False)
+                        yield Mismatch(cause, Position(file.name, line), what, is_sampled=False)
 
 
 class Sample:
     """The columns that DuckDB has settled on, and what is wrong within the rows that it took them from."""
 
-    def __init__(self, record: "_Column", shapes: Sequence[_Shape], clashes: list[Found]) -> None:
+    def __init__(self, record: "_Column", shapes: Sequence[_Shape], clashes: list[Mismatch]) -> None:
         self.clashes = clashes
         # A map turns into columns once its names are frequent, so a row of a known shape can do harm.
         self.has_maps = any("object" in each.kinds and each.items for each in record.with_descendants())
@@ -198,19 +207,19 @@ def _shape(value: Any, depth: int) -> _Shape:
 @dataclass
 class _Column:
     label: str
-    place: Place
+    place: Position
     # How many rows have it, and in how many of those it is null.
     values: int = 0
     nulls: int = 0
     # Where each kind of value was first seen.
-    kinds: dict[str, Place] = field(default_factory=dict)
+    kinds: dict[str, Position] = field(default_factory=dict)
     members: dict[str, "_Column"] = field(default_factory=dict)
     # What an array holds or, once settled, a map.
     items: "_Column | None" = None
     # The typed strings in the current batch.
     batch: set[str] = field(default_factory=set)
 
-    def learn(self, shape: _Shape, place: Place, count: int) -> None:
+    def learn(self, shape: _Shape, place: Position, count: int) -> None:
         self.values += count
         if shape is None:
             self.nulls += count
@@ -283,16 +292,16 @@ class _Column:
         for child in self._children():
             yield from child.with_descendants()
 
-    def clashes(self, formats: dict[str, tuple[str, "_Column"]]) -> Iterator[Found]:
+    def clashes(self, formats: dict[str, tuple[str, "_Column"]]) -> Iterator[Mismatch]:
         """What is wrong within the sample."""
         spellings: dict[bytes, _Column] = {}
         for name, member in self.members.items():
             first = spellings.setdefault(name.encode().lower(), member)  # DuckDB folds ASCII letters only
             if first is not member:
                 said = f"has {member.label}, which differs only in case from {first.label}"
-                yield Found(Misfit.CASE_CLASH, member.place, said, first.place)
+                yield Mismatch(Misfit.CASE_CLASH, member.place, said, first.place)
         if "huge integer" in self.kinds and "fraction" not in self.kinds:
-            yield Found(Misfit.HUGE_INTEGER, self.kinds["huge integer"], self._huge())
+            yield Mismatch(Misfit.HUGE_INTEGER, self.kinds["huge integer"], self._huge())
         if typed := sorted(self.kinds.keys() & _TYPED.keys(), key=_RANK.__getitem__):
             taken, taker = formats.get(_type(typed[-1]), (typed[-1], self))
             if typed[0] != taken:
@@ -300,7 +309,7 @@ class _Column:
                     taker = self
                 said = f"has {_FORMS[taken]} in {taker.label}, while {self.label} has {_FORMS[typed[0]]}"
                 place, other = taker.kinds.get(taken, taker.place), self.kinds[typed[0]]
-                yield Found(Misfit.DATE_FORMATS, place, said + " elsewhere" * (place != other), other)
+                yield Mismatch(Misfit.DATE_FORMATS, place, said + " elsewhere" * (place != other), other)
 
     def misfits(self, shape: _Shape) -> Iterator[tuple[Misfit, str]]:
         """For a value outside the sample."""
@@ -365,8 +374,8 @@ def examples_first(lines: Sequence[int], shapes: Sequence[int], owners: Sequence
 
 
 def left_out(
-    groups: list[int], trial: Callable[[set[int]], list[tuple[Found, int | None]]]
-) -> dict[int, Found]:
+    groups: list[int], trial: Callable[[set[int]], list[tuple[Mismatch, int | None]]]
+) -> dict[int, Mismatch]:
     """Which groups of lines must stay out for the rest to be readable, and why. Earlier ones have priority.
 
     `trial` gives what is wrong when just those groups are in, each fault with the group that is to blame if
@@ -374,7 +383,7 @@ def left_out(
     """
     taken: set[int] = set()
     while True:
-        out: dict[int, Found] = {}
+        out: dict[int, Mismatch] = {}
         batches, before = [groups], len(taken)
         while batches:
             batch = batches.pop()
@@ -396,26 +405,13 @@ def left_out(
         groups = [group for group in groups if group in out]
 
 
-# Where August puts the lines of a namespace, and whether it could still read them after some more. No I/O.
-#
-# `inference.py` says what DuckDB makes of some files. This says which files there will be. Of the files after
-# the sample it keeps only the distinct shapes, so they take next to no memory.
-#
-# A file can leave the sample, since `current.jsonl` sorts after the numbered files. None ever comes back.
-
-CURRENT = "current.jsonl"
-_FILE_LINES, _FILE_BYTES = 1000, 2**20
-# A sample of more distinct values than this takes over a tenth of a second to judge, and gets no verdict.
-_LARGEST_SAMPLE = 100_000
-
-
 class Line(NamedTuple):
     partition: str
     row: Row
 
 
 class Harm(NamedTuple):
-    found: Found
+    found: Mismatch
     # Whether the fault lies in a new line. Otherwise an earlier one no longer fits.
     is_own: bool
 
@@ -446,16 +442,21 @@ class _Partition(NamedTuple):
 
 
 class Layout:
+    """A namespace's files. Of those after the sample it keeps only the distinct shapes, to save memory.
+
+    A file can leave the sample, since `current.jsonl` sorts after the numbered files. None ever comes back.
+    """
+
     def __init__(self) -> None:
         self._guess = Guess()
         self._met: set[int] = set()
         self._partitions: dict[str, _Partition] = {}
         self._sampled: list[_File] = []
         # Where each shape first occurs after the sample, and those that `_sample` has yet to pass.
-        self._late: dict[int, Place] = {}
+        self._late: dict[int, Position] = {}
         self._unjudged: list[int] = []
         self._sample: Sample | None = None
-        self._fault: Found | None = None
+        self._fault: Mismatch | None = None
         self._vouched: int | None = None
         self._weighed, self._values = 0, 0
 
@@ -500,9 +501,9 @@ class Layout:
         if out:
             self._partitions[out.partition] = self._partitions[out.partition]._replace(late=out.name)
             for number_in_file, shape in enumerate(out.shapes, start=1):
-                self._late.setdefault(shape, Place(out.name, number_in_file))
+                self._late.setdefault(shape, Position(out.name, number_in_file))
 
-    def put(self, partition: str, name: str, row: Row, size: int) -> Place:
+    def put(self, partition: str, name: str, row: Row, size: int) -> Position:
         """A line of `size` bytes at the end of a file that has been opened."""
         shape, path, known = self._guess.shape(row), f"{partition}/{name}", self._partitions[partition]
         self._met.add(shape)
@@ -513,7 +514,7 @@ class Layout:
         file = next((each for each in reversed(self._sampled) if each.name == path), None)
         if file:
             file.lines, file.size = file.lines + 1, file.size + size
-        place = Place(path, file.lines if file else known.lines if name == CURRENT else 1)
+        place = Position(path, file.lines if file else known.lines if name == CURRENT else 1)
         if file and file.lines <= SAMPLED_ROWS:
             batch = len(file.shapes) - len(file.shapes) % BATCH_ROWS
             if self._sample and (self._sample.has_maps or shape not in file.shapes[batch:]):
@@ -524,11 +525,11 @@ class Layout:
             self._unjudged.append(shape)
         return place
 
-    def append(self, line: Line) -> Place:
+    def append(self, line: Line) -> Position:
         """Put a line where DuckBrain would."""
         partition, size = line.partition, len(as_line(line.row))
         known = self._partitions.get(partition, _Partition(0))
-        if line.row.get("action") == "tombstone":
+        if is_tombstone(line.row):
             roomy = (each.name for each in self._sampled if each.partition == partition and not each.is_full)
             name = (next(roomy, known.late) or "").rpartition("/")[2]
             if not name:
@@ -552,7 +553,7 @@ class Layout:
         found = later.fault() if was_readable else None
         return later, Harm(found, found.place in places) if found else None
 
-    def fault(self) -> Found | None:
+    def fault(self) -> Mismatch | None:
         """A reason why August can't read it."""
         if self._sample is None:
             files = [File(each.name, each.shapes, range(1, len(each.shapes) + 1)) for each in self._sampled]
@@ -569,7 +570,7 @@ class Layout:
         while self._unjudged and not self._fault:
             shape = self._unjudged.pop()
             for cause, what in self._sample.misfits(shape)[:1]:
-                self._fault = Found(cause, self._late[shape], what, is_sampled=False)
+                self._fault = Mismatch(cause, self._late[shape], what, is_sampled=False)
         return self._fault
 
 

@@ -12,10 +12,9 @@ from outbox.entry import Entry, Operation
 from outbox.records import Body, Expected, Records
 from proxy.duckbrain import changes, rpc
 from proxy.duckbrain.binding import IS_NOVEMBER
-from proxy.duckbrain.files import VALIDITY, Row, as_line, loads, row_of, tombstone_of
+from proxy.duckbrain.files import VALIDITY, Row, as_line, loads, row_of, time_of_row, tombstone_of
 from proxy.duckbrain.parsed import ParsedWrite
 from proxy.duckbrain.remember import as_stored
-from proxy.duckbrain.replies import time_of
 from proxy.duckbrain.write import Refusal
 
 _REASONS = {Operation.REMOVE: "Deleted via API", Operation.REPLACE: "Updated via API"}
@@ -52,7 +51,7 @@ def line_of(records: Records, record: Expected, body: Body) -> bytes | None:
 def tombstone_row(records: Records, record: Expected, body: Body, *, row: Row, after: float) -> Row:
     """As DuckBrain wrote it, as far as that is known. `row` is the record, and `after` its time."""
     kept = rpc.as_object(loads(body.tombstone)) if body.tombstone else {}
-    if kept.get("key") == record.key and (time_of(kept.get("timestamp")) or 0) > after:
+    if kept.get("key") == record.key and time_of_row(kept) > after:
         return kept
     reason = rpc.as_object(kept.get("attributes")).get("tombstone_reason")
     if remover := records.remover(record):

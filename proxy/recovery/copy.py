@@ -14,10 +14,9 @@ from outbox.reader import read_only
 from outbox.records import REBUILT_BY, Checks, Copy, Records
 from outbox.retention import Bounds, copy_horizon, prune_some, remembered
 from outbox.store import Outbox
-from proxy.duckbrain.files import Row, as_line, row_of
+from proxy.duckbrain.files import Row, as_line, is_tombstone, row_of, time_of_row
 from proxy.duckbrain.index import Index, Place, blocks, read_index
 from proxy.duckbrain.lines import line_of
-from proxy.duckbrain.replies import time_of
 from proxy.duckbrain.rpc import as_object
 from proxy.duckbrain.write import well_formed
 from proxy.recovery.evidence import Breathe, Evidence, Pace
@@ -82,19 +81,20 @@ def count_uncovered(outbox: Path, comparison: Comparison, breathe: Breathe) -> i
 
 def _from_store(index: Index, wanted: Collection[str]) -> Iterator[Copy]:
     # A listing may have come after the index, and shown a later record. The next check copies that one.
-    wanted = index.records.keys() & wanted
-    files = {index.records[each].file for each in wanted} | {index.tombstones.get(each) for each in wanted}
-    for name in sorted(each for each in files if each and each.endswith(".jsonl")):
+    files = {index.records[each].file for each in wanted if each in index.records}
+    files |= {file for each, file in index.tombstones.items() if each in wanted}
+    for name in sorted(each for each in files if each.endswith(".jsonl")):
         for block, _ in blocks(index.folder, name):
             for raw, row, _ in block:
-                if not (isinstance(memory_id := row.get("id"), str) and memory_id in wanted):
+                memory_id = row.get("id")
+                if not (isinstance(memory_id, str) and memory_id in wanted and memory_id in index.records):
                     continue
                 seen = index.records[memory_id]
                 copy = Copy(memory_id, seen.key, seen.time, None, is_deleted=seen.place is Place.DELETED)
-                if row.get("action") == "tombstone":
+                if is_tombstone(row):
                     if copy.is_deleted:
                         yield copy._replace(tombstone=raw, is_exact=False)
-                elif name == seen.file and (time_of(row.get("timestamp")) or 0.0) == seen.time:
+                elif name == seen.file and time_of_row(row) == seen.time:
                     yield copy._replace(line=raw, is_backfill=_is_backfill(row))
 
 

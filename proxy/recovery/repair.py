@@ -39,14 +39,14 @@ from outbox.store import Outbox
 from proxy.duckbrain import damage
 from proxy.duckbrain.damage import MANIFEST, Damage, Harm
 from proxy.duckbrain.failures import NoVerdict, or_no_verdict
-from proxy.duckbrain.files import Row, StoreError, loads, objects, stored_time, time_of_row
+from proxy.duckbrain.files import Row, StoreError, is_tombstone, loads, objects, stored_time, time_of_row
 from proxy.duckbrain.inference import (
     SAMPLED_FILES,
     File,
-    Found,
     Guess,
     Misfit,
-    Place,
+    Mismatch,
+    Position,
     examples,
     examples_first,
     left_out,
@@ -63,7 +63,7 @@ _ACTION = re.compile(rb'"action": ?"(\w)')
 
 
 class Fragment(NamedTuple):
-    place: Place
+    place: Position
     text: bytes
 
 
@@ -143,7 +143,7 @@ class Salvage:
         def fragment(to: int) -> None:
             if text := data[at:to].strip():
                 advance(data.index(text, at))
-                self.fragments.append(Fragment(Place(name, broken[passed][0]), text))
+                self.fragments.append(Fragment(Position(name, broken[passed][0]), text))
             advance(to)
 
         for _, raw, row in objects(data, [], is_row=_is_record):
@@ -169,13 +169,13 @@ class Salvage:
         self._sizes.append(len(text))
         if start is None:
             self._texts[line] = text
-        if row.get("action") == "tombstone":
+        if is_tombstone(row):
             self.tombstones.add(line)
             self._deleted_at[owner] = max(at, self._deleted_at.get(owner, at))
         return line
 
-    def place(self, line: int) -> Place:
-        return Place(self._sources[line], self.numbers[line])
+    def place(self, line: int) -> Position:
+        return Position(self._sources[line], self.numbers[line])
 
     def is_deleted(self, line: int) -> bool:
         """Whether it is a tombstone, or a record that one cancels."""
@@ -210,7 +210,7 @@ class Salvage:
         for line in sorted(lines & self.tombstones):
             self._add_tombstone(self.place(line), self.row(line))
 
-    def _add_tombstone(self, place: Place, fields: Row) -> None:
+    def _add_tombstone(self, place: Position, fields: Row) -> None:
         row = {
             "id": "",
             "key": "/unknown",
@@ -224,7 +224,7 @@ class Salvage:
         self.files[place.file].append(line)
         self.bare.add(line)
 
-    def complete_tombstones(self) -> list[Place]:
+    def complete_tombstones(self) -> list[Position]:
         """Adds a bare tombstone for each fragment that was one, and gives the places of those."""
         torn = [(place, fields) for place, text in self.fragments for fields in _legible(text)]
         records: dict[int, list[int]] = {hash(fields["id"]): [] for _, fields in torn}
@@ -249,7 +249,7 @@ class Salvage:
             completed.append(place)
         return completed
 
-    def _cancels(self, place: Place, fields: Row, newest: int, lines: list[int]) -> bool:
+    def _cancels(self, place: Position, fields: Row, newest: int, lines: list[int]) -> bool:
         """DuckBrain writes an id a second time only in a tombstone. A restore does so when a line was cut."""
         if fields["action"]:
             return bool(fields["action"] == "t")
@@ -550,7 +550,7 @@ class _Plan:
                 held[name] = [line for line in held[name] if owners[line] not in moving]
         return leading | {name: lines for name, lines in held.items() if name not in leading}
 
-    def _misfits(self, layout: _Layout, *, after: int = 0) -> Iterator[Found]:
+    def _misfits(self, layout: _Layout, *, after: int = 0) -> Iterator[Mismatch]:
         """The place of each is a line of `salvage`. `after` is how many new files would come before."""
         shapes = self.salvage.shapes
         files = [File(name, [shapes[line] for line in lines], lines) for name, lines in layout.files]
@@ -576,14 +576,14 @@ class _Plan:
             layout = self._in_place(None)
         return self._offer(layout) or layout
 
-    def _left_out(self, arrange: _Arrange) -> dict[int, Found]:
+    def _left_out(self, arrange: _Arrange) -> dict[int, Mismatch]:
         salvage = self.salvage
         lines = sorted(chain(*salvage.files.values()), key=salvage.times.__getitem__)
         # Lines of one shape share a fate, unless only some of them are deleted. Live ones have priority.
         groups = [2 * shape + salvage.is_deleted(line) for line, shape in enumerate(salvage.shapes)]
         by_priority = sorted(dict.fromkeys(groups[line] for line in lines), key=lambda group: group % 2)
 
-        def trial(taken: set[int]) -> list[tuple[Found, int | None]]:
+        def trial(taken: set[int]) -> list[tuple[Mismatch, int | None]]:
             misfits = self._misfits(arrange(lambda line: groups[line] in taken))
             return [(each, None if each.is_sampled else groups[each.place.line]) for each in misfits]
 

@@ -33,7 +33,7 @@ import orjson
 from proxy.duckbrain import damage
 from proxy.duckbrain.damage import MANIFEST, Harm
 from proxy.duckbrain.files import StoreError, loads, stored_time
-from proxy.duckbrain.inference import File, Found, Guess, examples_first, left_out
+from proxy.duckbrain.inference import File, Guess, Mismatch, examples_first, left_out
 from proxy.duckbrain.write import DOMAINS
 
 STAGING = ".duckbrain-proxy-staging"
@@ -362,7 +362,7 @@ def _most_needed_first(partitions: list[str], new: _New) -> list[str]:
 def _fit(folder: Path, order: list[str], present: dict[str, list[File]], new: _New, guess: Guess) -> str:
     """Takes the lines that would do harm out of `new`, and gives the prefix for the files' names."""
 
-    def misfits(prefix: str, added: dict[str, Sequence[int]]) -> Iterator[Found]:
+    def misfits(prefix: str, added: dict[str, Sequence[int]]) -> Iterator[Mismatch]:
         files = []
         for partition in order:
             there = present.get(partition, [])
@@ -379,8 +379,8 @@ def _fit(folder: Path, order: list[str], present: dict[str, list[File]], new: _N
 
     groups = _groups(new)
 
-    def without_harm(prefix: str) -> dict[int, Found]:
-        def trial(taken: set[int]) -> list[tuple[Found, int | None]]:
+    def without_harm(prefix: str) -> dict[int, Mismatch]:
+        def trial(taken: set[int]) -> list[tuple[Mismatch, int | None]]:
             added: dict[str, Sequence[int]] = {
                 name: [line for line in lines if groups[new.owners[line]] in taken]
                 for name, lines in new.partitions.items()
@@ -412,11 +412,11 @@ def _groups(new: _New) -> dict[int, int]:
     return {owner: numbers.setdefault(looks[owner], len(numbers)) for owner in sorted(looks)}
 
 
-def _is_late_and_ours(misfit: Found) -> bool:
+def _is_late_and_ours(misfit: Mismatch) -> bool:
     return not misfit.is_sampled and not misfit.place.file.endswith(".jsonl")
 
 
-def _why(misfit: Found) -> str:
+def _why(misfit: Mismatch) -> str:
     harm = "With it DuckBrain could not read the namespace"
     if misfit.is_sampled:
         return f"{harm}, since a record {misfit.what}."
