@@ -130,17 +130,18 @@ class Reads:
         return parse_record(reply.json)
 
     async def batch_read(
-        self, prefix: str, *, most_rows: int | None = None, after: float | None = None
+        self, prefix: str, *, most_rows: int | None = None, after: float | None = None, domain: str = ""
     ) -> tuple[list[Record], bool]:
         """One bounded listing, and whether a narrower prefix might show records that it left out.
 
         With `after`, a time on DuckBrain's clock, November scans once and lists only what is newer. August
-        ignores it. There is no `domain=`, which could confirm a write in a namespace that nobody can read.
+        ignores it. `domain` skips the other domains' files. Give it only to November: on August it could
+        confirm a write in a namespace that a bad file elsewhere has made unreadable.
         """
         limit = min(most_rows or _BATCH_ROWS, _BATCH_ROWS)
         since = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(after)) if after else ""
         try:
-            page = await self._page(_BATCH_BYTES, prefix=prefix, limit=limit, after=since)
+            page = await self._page(_BATCH_BYTES, prefix=prefix, limit=limit, after=since, domain=domain)
         except TooLarge:
             return [], True
         return page.records, bool(page.has_more) and page.rows >= limit

@@ -51,11 +51,7 @@ from proxy.engine.protocol import OVERTAKEN
 from proxy.engine.repeats import draft_of
 from proxy.text import count_of
 
-# An operator's decisions: try an entry again, give it up, or pause them all.
-#
-# Each runs inside one transaction and talks to nobody. The driver notices the change, now or at its start.
-
-# Refusals that the guard would not repeat, and that no new key or mended DuckBrain makes wrong.
+# Refusals that the guard would not repeat, and that no new key or repaired DuckBrain makes wrong.
 _RULED_OUT = (Code.WRONG_KEY, Code.IDEMPOTENCY_KEY_REUSED)
 # The refusals that another way of retrying gets past.
 NEEDS_KEY = "its credential was erased when it was rejected; give --api-key-file"
@@ -177,7 +173,7 @@ def note_paused(edits: Edits, paused: bool) -> bool:
     return edits.set_paused(paused)
 
 
-# What the actions give. Apart from them, so that a command which only looks need not import delivery.
+# Many entries at a time
 
 
 class Done(NamedTuple):
@@ -199,8 +195,6 @@ class Paused(NamedTuple):
             return f"{'Paused' if self.changed else 'Already paused'}, with {count_of(self.open)} open."
         return f"{'Resumed' if self.changed else 'It was not paused'}, with {count_of(self.open)} to deliver."
 
-
-# Retry, discard or acknowledge entries, by their ids or by a filter, and pause or resume delivery.
 
 # Entries to a transaction, so that live writes never wait long for the lock.
 _BATCH = 50
@@ -353,7 +347,7 @@ def _in_order(edits: Edits, ids: Sequence[int] | None, wanted: Filter | None) ->
 
 
 def _change(action: Action, wanted: Filter | None, entry_id: int, edits: Edits) -> Entry:
-    # Read again inside the transaction, since the driver may have moved it on.
+    # Read again inside the transaction, since a worker may have moved it on.
     entry = edits.entry(entry_id)
     if entry is None:
         raise Declined("there is no such entry")

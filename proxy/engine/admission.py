@@ -14,14 +14,14 @@ A *create* is a POST. A *change* is a PUT or DELETE, which names a record by its
 import asyncio
 import json
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 from outbox.edits import Edits
-from outbox.entry import Cause, Code, Entry, Operation, Request, State
+from outbox.entry import Cause, Code, Entry, Headers, Operation, Request, State
 from outbox.errors import OutboxError, unusable
 from outbox.queries import Queries, Queues, Waiters
 from outbox.records import Audit, Records, Remnant
@@ -69,6 +69,7 @@ class Recorded(NamedTuple):
 
     admitted: Admitted
     parsed: ParsedWrite
+    credential: Headers
     # For an entry that was recorded as sent: leave to make that send. Whoever gets it must release it.
     permit: Permit | None = None
     # For a change: until when it may be sent, on the event loop's clock.
@@ -148,12 +149,15 @@ class Admission:
     @asynccontextmanager
     async def _in_order(self, key: Key | None, *, until: float) -> AsyncIterator[None]:
         """Wait for the key's earlier writes to be recorded. Past `until`, go on without them."""
-        async with AsyncExitStack() as held:
-            with suppress(TimeoutError):
-                async with asyncio.timeout_at(until):
-                    if key:
-                        await held.enter_async_context(self._key_locks.setdefault(key, asyncio.Lock()))
+        lock, is_held = self._key_locks.setdefault(key, asyncio.Lock()) if key else asyncio.Lock(), False
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(until):
+                is_held = await lock.acquire()
+        try:
             yield
+        finally:
+            if is_held:
+                lock.release()
 
     def _commit(self, arrival: _Arrival, record: Callable[[Edits], T], check: Check) -> "asyncio.Future[T]":
         """One transaction has the guard's check, the entry, and the note that its caller waits."""
@@ -174,7 +178,7 @@ class Admission:
     async def _record_create(self, arrival: _Arrival) -> Recorded:
         parsed, credential, deadline = arrival.parsed, arrival.options.credential, arrival.deadline
         halfway, checked = (monotonic() + deadline) / 2, None
-        async with _time_to_record(deadline), self._finding_key:
+        async with self._finding_key:  # each holder has a time limit of its own
             pass
         key = (parsed.write.namespace, parsed.write.key)
         async with self._in_order(key, until=deadline), _time_to_record(deadline):
@@ -210,7 +214,7 @@ class Admission:
                 # Its turn may come long after its caller has gone.
                 learning = self.active.learn(draft.credential_id, options.credential)
                 self._detached.add(asyncio.wait_for(learning, self._policy.deadline))
-            recorded, permit = Recorded(result, parsed, permit), None
+            recorded, permit = Recorded(result, parsed, options.credential, permit), None
             return recorded
         finally:
             if permit:
@@ -259,7 +263,7 @@ class Admission:
             attempt = partial(self._commit, arrival, record)
             async with _time_to_record(deadline):
                 admitted = await self.guard.admit(parsed, credential, attempt, deadline, namespace)
-            return admitted and Recorded(admitted, parsed, start_by=start_by)
+            return admitted and Recorded(admitted, parsed, credential, start_by=start_by)
 
         if joined := await commit(partial(join_change, draft=draft, even_confirmed=False)):
             return joined

@@ -5,6 +5,10 @@
 - A namespace is learnt when the first write comes that could matter to it. Then writes cost no request.
 - What was learnt goes stale, so a write is refused only by a layout that was learnt after it came.
 - A write that can't be judged passes, after a short wait at most.
+
+A namespace's *layout* is its files, with the names and types of the attributes in each. A *study* learns it
+from the store if that is known, else from a listing and the outbox's copy. It runs in the background, so it
+goes on when its write stops waiting. Once a layout is shared, it changes only in the outbox's thread.
 """
 
 import asyncio
@@ -35,27 +39,19 @@ from proxy.engine.upstream import Upstream
 from proxy.logs import log
 from proxy.tasks import RetryLater, cancel, monotonic
 
-# Learns the layouts of namespaces for the guard, and keeps those that were used last.
-#
-# A *look* reads the store if that is known, else a listing and the outbox's copy. It runs in the background,
-# so it goes on when its write stops waiting. While DuckBrain can't be asked, a look makes do with what is at
-# hand.
-#
-# A layout changes only in the outbox's thread once it is shared. All else here belongs to the event loop.
-
-# The longest that a look holds up a write that seems harmless. A read that it can do without gets half.
+# The longest that a study holds up a write that seems harmless. A read that it can do without gets half.
 PATIENCE = 3.0
 # What a request has shown is trusted for this long.
 _FRESH_SECONDS = 60.0
 # A check can find the store at any moment.
 _SETTINGS_LAST = 1.0
-# A look that needs no request may take this share of the time.
+# A study that needs no request may take this share of the time.
 _SHARE_OF_TIME = 0.05
 _LONG_PAUSE = 3600.0
 _LISTED_ROWS, _FEWER_ROWS, _LISTED_BYTES = 5000, 50, 8 * 2**20
 ROWS_AT_A_TIME = 100
 # Each has a whole listing in memory, and keeps DuckBrain from callers' reads.
-_LOOKS_AT_ONCE = 3
+_STUDIES_AT_ONCE = 3
 # In units of `Layout.weight`, for all namespaces together.
 _MOST_WEIGHT = 2 * layouts.HEAVIEST
 _UNANSWERED = (RetryLater, NoReply, ReadFailed, TooLarge, TimeoutError)
@@ -67,13 +63,13 @@ class Asker(NamedTuple):
     credential_id: bytes
     credential: Headers
     seems_harmful: bool = False
-    # For one that seems harmful: when a look must make do without DuckBrain's answer, to end in time.
+    # For one that seems harmful: when a study must make do without DuckBrain's answer, to end in time.
     until: float | None = None
 
 
 @dataclass
 class Known:
-    """The result of a look."""
+    """The result of a study."""
 
     # None if the namespace could not be learnt, or needs no guard.
     layout: Layout | None
@@ -84,10 +80,11 @@ class Known:
     last_id: int = 0
     retries: object = None
     weight: int = 50
-    # Whether it may lack records that bypassed the proxy, and whether this or an earlier look has seen those.
+    # Whether it may lack records that bypassed the proxy, and whether this or an earlier study has seen
+    # those.
     is_partial: bool = False
     was_whole: bool = False
-    # Whether DuckBrain has let the look's credential read the namespace.
+    # Whether DuckBrain has let the study's credential read the namespace.
     was_served: bool = False
     # The credential that could not read it.
     denied: bytes | None = None
@@ -98,7 +95,7 @@ class Known:
         return self.began >= came and self.judges == asker.credential_id
 
     def serves(self, asker: Asker, *, since: float) -> bool:
-        """Whether another look would be in vain."""
+        """Whether another study would be in vain."""
         if asker.seems_harmful:
             return self.may_refuse(asker, came=since)
         return self.began >= since and self.denied in (None, asker.credential_id)
@@ -109,7 +106,7 @@ def _is_wrong_key(error: Exception) -> bool:
 
 
 def _after_a_rest(started: float) -> float:
-    """When a look that has taken since `started` may be repeated."""
+    """When a study that has taken since `started` may be repeated."""
     return monotonic() + (monotonic() - started) / _SHARE_OF_TIME
 
 
@@ -120,10 +117,10 @@ class Learner:
         # The least recently used first, each with the weight at which it is counted.
         self._known: OrderedDict[str, tuple[Known, int]] = OrderedDict()
         self._weight = 0
-        # Each look that is under way, and when it began.
-        self._looks: dict[str, tuple[asyncio.Task[None], float]] = {}
-        # A write that seems harmful does not queue behind the first looks at other namespaces.
-        self._slots = {seems_harmful: asyncio.Semaphore(_LOOKS_AT_ONCE) for seems_harmful in (False, True)}
+        # Each study that is under way, and when it began.
+        self._studies: dict[str, tuple[asyncio.Task[None], float]] = {}
+        # A write that seems harmful does not queue behind the first studies at other namespaces.
+        self._slots = {seems_harmful: asyncio.Semaphore(_STUDIES_AT_ONCE) for seems_harmful in (False, True)}
         # What DuckBrain last said: its generation and its active namespace, and when.
         self._is_november: bool | None = None
         self._generation_at = -math.inf
@@ -132,7 +129,7 @@ class Learner:
         self.active_at = self._active_asked_at = -math.inf
 
     async def close(self) -> None:
-        await cancel(*(task for task, _ in self._looks.values()))
+        await cancel(*(task for task, _ in self._studies.values()))
 
     def known(self, namespace: str) -> Known | None:
         """Counts as a use, and notes how it has grown."""
@@ -182,21 +179,21 @@ class Learner:
             said = await self._reads("", asker).namespaces()
             self.active, self.active_at = said.active if said else None, began
 
-    async def look_up(self, namespace: str, asker: Asker, *, since: float) -> None:
-        """Waits for a look that began at `since` or later."""
+    async def refresh(self, namespace: str, asker: Asker, *, since: float) -> None:
+        """Waits for a study that began at `since` or later."""
         while not ((known := self.known(namespace)) and known.serves(asker, since=since)):
-            is_own = namespace not in self._looks
+            is_own = namespace not in self._studies
             if is_own:
-                self._looks[namespace] = asyncio.create_task(self._look(namespace, asker)), monotonic()
-            task, began = self._looks[namespace]
-            # A slow look holds up the writes of its first moment, and no later ones.
+                self._studies[namespace] = asyncio.create_task(self._study(namespace, asker)), monotonic()
+            task, began = self._studies[namespace]
+            # A slow study holds up the writes of its first moment, and no later ones.
             await asyncio.wait(
                 [task], timeout=None if asker.seems_harmful else began + PATIENCE - monotonic()
             )
             if is_own or not task.done():
                 return
 
-    async def _look(self, namespace: str, asker: Asker) -> None:
+    async def _study(self, namespace: str, asker: Asker) -> None:
         began, earlier, draft = monotonic(), self.known(namespace), Draft()
         known = Known(None, began, began + _FRESH_SECONDS)
         try:
@@ -209,14 +206,14 @@ class Learner:
             if _is_wrong_key(error):
                 known.denied = asker.credential_id
             if earlier and earlier.layout:
-                if not known.denied:  # one caller's wrong key must not put off the next look for all
+                if not known.denied:  # one caller's wrong key must not put off the next study for all
                     earlier.fresh_until = known.fresh_until
                 known = earlier
         except Exception:  # a defect here must cost no write
             log.exception("guard.failed", namespace=namespace)
         finally:
             draft.is_abandoned = True
-            del self._looks[namespace]
+            del self._studies[namespace]
         self._keep(namespace, known)
 
     async def _fill(
@@ -337,8 +334,6 @@ class Learner:
         return last_id
 
 
-# Refuses a write that, together with what its namespace holds, would make it unreadable on August.
-
 T = TypeVar("T")
 # Surrounds the recording of a write in its transaction, and may refuse it there.
 Check = Callable[[Edits], AbstractContextManager[object]]
@@ -347,7 +342,7 @@ Check = Callable[[Edits], AbstractContextManager[object]]
 _SHARE, _SHARE_IF_HARMFUL = 0.375, 0.75
 
 
-class _LookAgain(Exception):
+class _StudyAgain(Exception):
     def __init__(self, *, seems_harmful: bool) -> None:
         self.seems_harmful = seems_harmful
 
@@ -390,10 +385,10 @@ class Guard:
         if not self._is_on or learner.was_november_lately or not write.key:
             return await attempt(nullcontext)
         lines = layouts.lines_of(parsed, at=self._now())
-        matters, has_looked = layouts.may_matter(write, lines), False
+        matters, has_studied = layouts.may_matter(write, lines), False
         asker = Asker(self._outbox.sealer.identify(credential), credential)
 
-        async def look(*, since: float) -> None:
+        async def study(*, since: float) -> None:
             time = deadline - came
             wait = time * _SHARE_IF_HARMFUL if asker.seems_harmful else min(time * _SHARE, PATIENCE)
             with suppress(TimeoutError):
@@ -401,32 +396,32 @@ class Guard:
                     if write.follows_active and (asker.seems_harmful or learner.is_active_due):
                         await learner.ask_for_active(asker)
                     if name := namespace or layouts.destination(write, learner.active):
-                        await learner.look_up(name, asker, since=since)
+                        await learner.refresh(name, asker, since=since)
 
         if matters and write.follows_active and learner.is_active_due:
-            await look(since=-math.inf)
+            await study(since=-math.inf)
         while True:
             name = namespace or layouts.destination(write, learner.active) or ""
             known = learner.known(name)
             if known is None or known.layout is None:
                 is_due = not known or came >= known.fresh_until or not known.serves(asker, since=-math.inf)
                 # Even a plain write can begin a file that pushes another out of the sample.
-                if has_looked or not (name and is_due and (matters or await learner.has_store())):
+                if has_studied or not (name and is_due and (matters or await learner.has_store())):
                     return await attempt(nullcontext)
             else:
                 is_sure = not write.follows_active or learner.active_at >= came
                 trial = _Trial(
-                    known, name, learner.active, write.key, lines, asker, came, has_looked, is_sure
+                    known, name, learner.active, write.key, lines, asker, came, has_studied, is_sure
                 )
                 try:
                     return await attempt(trial.check)
-                except _LookAgain as again:
+                except _StudyAgain as again:
                     if again.seems_harmful:
                         asker = asker._replace(seems_harmful=True, until=(came + deadline) / 2)
                 finally:
                     learner.known(name)  # it may have grown
-            has_looked = True
-            await look(since=came if asker.seems_harmful else known.began + 1e-6 if known else -math.inf)
+            has_studied = True
+            await study(since=came if asker.seems_harmful else known.began + 1e-6 if known else -math.inf)
 
 
 @dataclass
@@ -440,7 +435,7 @@ class _Trial:
     lines: list[Line]
     asker: Asker
     came: float
-    has_looked: bool
+    has_studied: bool
     # Whether the write is sure to go to this namespace.
     is_sure: bool
     # The layout and its last entry, before this write was added.
@@ -448,7 +443,7 @@ class _Trial:
 
     @contextmanager
     def check(self, edits: Edits) -> Iterator[None]:
-        """Raises `Refusal` or `_LookAgain`, but never for a repeat that joins an entry."""
+        """Raises `Refusal` or `_StudyAgain`, but never for a repeat that joins an entry."""
         known, last_id = self.known, Arrivals(edits).last_id()
         # A refusal rolls back the other writes of its commit, and they are run again.
         if self._before and known.last_id > last_id:
@@ -466,18 +461,18 @@ class _Trial:
         known.layout, known.last_id, known.weight = later, entry_id, later.weight
 
     def _caught_up(self, edits: Edits, last_id: int) -> Layout | None:
-        """The layout with all entries so far. None if it is too far behind, even after a look."""
+        """The layout with all entries so far. None if it is too far behind, even after a study."""
         known, layout = self.known, self.known.layout
         assert layout
         is_behind = last_id > known.last_id
         missed = Arrivals(edits).since(self.namespace, known.last_id, ROWS_AT_A_TIME) if is_behind else []
-        if not self.has_looked:
+        if not self.has_studied:
             # A new shape may clash with a write that bypassed the proxy, and a fault may have been repaired.
             is_old = self.came >= known.fresh_until and (
                 known.is_partial or not layout.knows(self.lines) or layout.fault()
             )
             if is_old or len(missed) == ROWS_AT_A_TIME or edits.setting(RETRIES) != known.retries:
-                raise _LookAgain(seems_harmful=False)
+                raise _StudyAgain(seems_harmful=False)
         if len(missed) == ROWS_AT_A_TIME:
             return None
         for _, lines in layouts.entries_lines(edits, missed, self.namespace, self.active) if missed else ():
@@ -493,7 +488,7 @@ class _Trial:
         if not (why := layouts.why_harmful(layout, harm, self.lines, self.namespace, may_name=may_name)):
             return
         if not self.asker.seems_harmful:
-            raise _LookAgain(seems_harmful=True)
+            raise _StudyAgain(seems_harmful=True)
         if self.is_sure and self.known.may_refuse(self.asker, came=self.came):
             refusal = Refusal(400, "VALIDATION_ERROR", why)
             refusal.key, refusal.namespace = self.key, self.namespace

@@ -40,7 +40,7 @@ class Nowhere(Exception):
 class Found(NamedTuple):
     # Where the entry's record is. Without one, where the entry would be sent now.
     namespace: str
-    look: Lookup
+    lookup: Lookup
     record: Record | None
     may_have_landed: bool = False
     is_deleted: bool = False
@@ -77,10 +77,10 @@ class Search:
             return await self._within(sought, entry.namespace)
         if entry.active_namespace:
             return await self._wherever_active(sought)
-        # The generations differ in where it goes, and any look shows which one this is.
+        # The generations differ in where it goes, and any lookup shows which one this is.
         landing = await self._outbox.read(partial(Queries.landing, body_namespace=entry.body_namespace or ""))
         found = await self._within(sought, landing or entry.body_namespace or DEFAULT_NAMESPACE)
-        if not found.look.is_november:
+        if not found.lookup.is_november:
             home = landing or DEFAULT_NAMESPACE
             return found if found.namespace == home else await self._within(sought, home)
         if entry.body_namespace:
@@ -124,13 +124,13 @@ class Search:
         reader = self._readers.get(namespace, entry.credential_id, sought.credential, background=background)
         write = sought.write
         original = Record(write.target_id, entry.key, write.original) if write.original else None
-        look = await reader.look_up(
+        lookup = await reader.look_up(
             entry.key,
             since=protocol.lookup_since(entry),
             after=protocol.lookup_after(entry, original),
             about=entry.target_id if entry.removes else None,
         )
-        recent = [record.id for record in protocol.since_send(entry, look)]
+        recent = [record.id for record in protocol.since_send(entry, lookup)]
         owned, overtaken, in_doubt, after = await self._outbox.read(
             lambda queries: (
                 queries.owned(namespace, recent),
@@ -140,21 +140,21 @@ class Search:
             )
         )
         own = protocol.own_record(
-            entry, write, look, owned=owned, overtaken=overtaken, in_doubt=in_doubt, after=after
+            entry, write, lookup, owned=owned, overtaken=overtaken, in_doubt=in_doubt, after=after
         )
         if own:
-            return Found(namespace, look, own)
-        may_have_landed = in_doubt and not await self._never_landed(entry, namespace, look, reader)
-        is_deleted = await self._has_tombstone(entry, write, namespace, look)
-        return Found(namespace, look, None, may_have_landed, is_deleted)
+            return Found(namespace, lookup, own)
+        may_have_landed = in_doubt and not await self._never_landed(entry, namespace, lookup, reader)
+        is_deleted = await self._has_tombstone(entry, write, namespace, lookup)
+        return Found(namespace, lookup, None, may_have_landed, is_deleted)
 
-    async def _has_tombstone(self, entry: Entry, write: Write, namespace: str, look: Lookup) -> bool:
+    async def _has_tombstone(self, entry: Entry, write: Write, namespace: str, lookup: Lookup) -> bool:
         """Whether the store shows its record as deleted. An operator's retry overrules that."""
         if entry.removes or not (entry.attempts and entry.first_sent_at and is_namespace(namespace)):
             return False
         if not (store := await self._outbox.read(partial(Queries.setting, name=REMEMBERED))):
             return False
-        seconds = max(look.date - (entry.sent_date or entry.first_sent_at + look.skew), 0)
+        seconds = max(lookup.date - (entry.sent_date or entry.first_sent_at + lookup.skew), 0)
         deleted: list[Record] = []
         with suppress(OSError):  # as without a store
             async with self._reading_store:
@@ -164,10 +164,10 @@ class Search:
         owned = await self._outbox.read(
             lambda queries: queries.owned(namespace, [each.id for each in deleted])
         )
-        own = protocol.own_record(entry, write, look._replace(records=deleted), owned=owned, overtaken=True)
+        own = protocol.own_record(entry, write, lookup._replace(records=deleted), owned=owned, overtaken=True)
         return own is not None
 
-    async def _never_landed(self, entry: Entry, namespace: str, look: Lookup, reader: Reader) -> bool:
+    async def _never_landed(self, entry: Entry, namespace: str, lookup: Lookup, reader: Reader) -> bool:
         """Whether DuckBrain shows that an entry from a backup was never stored, nor any later write."""
         if entry.operation is not Operation.CREATE or entry.memory_id:
             return False
@@ -175,29 +175,29 @@ class Search:
             lambda queries: (
                 Doubts(queries).was_key_cleared(entry, namespace),
                 Doubts(queries).known_key(entry, namespace),
-                queries.owned(namespace, [record.id for record in look.records]),
+                queries.owned(namespace, [record.id for record in lookup.records]),
             )
         )
-        if any(record.id not in owned for record in look.records):
+        if any(record.id not in owned for record in lookup.records):
             return False
         return was_cleared or await reader.is_unused(entry.key, known=known)
 
 
 def _looked_up(entry: Entry, write: Write, found: Found, queries: Queries) -> LookedUp:
-    audit, (namespace, look, own, may_have_landed, is_deleted) = Audit(queries), found
+    audit, (namespace, lookup, own, may_have_landed, is_deleted) = Audit(queries), found
     earlier = queries.entry(entry.repeat_of) if entry.repeat_of else None
-    target = look.with_id(entry.target_id)
+    target = lookup.with_id(entry.target_id)
     obsolete = None
     if rewrites.is_rewrite(entry):
         try:
-            rewrites.check(queries, Records(queries).rewritten_by(entry.id), look)
+            rewrites.check(queries, Records(queries).rewritten_by(entry.id), lookup)
         except rewrites.Obsolete as reason:
             obsolete = str(reason)
     elif (
         entry.origin == REPLAY
         and earlier
         and earlier.state in FINISHED
-        and not look.with_id(earlier.memory_id)
+        and not lookup.with_id(earlier.memory_id)
     ):
         obsolete = f"the record of entry {earlier.id}, which it would write again, is not served"
     elif earlier and not earlier.memory_id:  # it stored nothing, but the write before it may be the one meant
@@ -206,16 +206,16 @@ def _looked_up(entry: Entry, write: Write, found: Found, queries: Queries) -> Lo
         namespace,
         write,
         own,
-        repeated=earlier and protocol.newest_alike(look, earlier.memory_id),
-        taken_by=look.records[0].id if look.records and not rewrites.is_rewrite(entry) else None,
+        repeated=earlier and protocol.newest_alike(lookup, earlier.memory_id),
+        taken_by=lookup.records[0].id if lookup.records and not rewrites.is_rewrite(entry) else None,
         obsolete=obsolete,
         is_overtaken=queries.is_overtaken(entry),
         target=target,
         is_target_old=target is not None
-        and not look.is_november
-        and is_of_earlier_month(target.time, look.date),
+        and not lookup.is_november
+        and is_of_earlier_month(target.time, lookup.date),
         is_removed=audit.is_target_taken(entry) if entry.removes else audit.removal(entry) is not None,
         is_deleted=audit.removal(entry) is not None if entry.removes else is_deleted,
         may_have_landed=may_have_landed,
-        may_be_blind=look.is_blank and not look.is_november,
+        may_be_blind=lookup.is_blank and not lookup.is_november,
     )

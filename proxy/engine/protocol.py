@@ -1,22 +1,31 @@
-"""The protocol: what to do next about one entry. It has no I/O, clock or randomness of its own.
+"""What to do next about one entry. These are pure decisions, with no I/O, clock or randomness of their own.
 
     decide(view, event) -> (view, action)
 
 The worker carries the action out, and comes back with the event that it led to. After a commit or a wait,
-that is `Due`. `outbox/states.py` has the moves, and `protocol.py` says which record counts as an entry's own.
+that event is `Due`. `outbox/entry.py` has the states and the moves between them. The usual way is:
 
-An entry is recorded, sent, read back, and only then confirmed. DuckBrain stores a second record for a
-second send, and reports a failed read as "not found". So nothing is sent again without a *proof of
-absence*: two looks that miss, in a namespace that could be read, with the time to settle between them and
-no failed read. The resend looks once more.
+    Due -> Send -> Replied -> Commit(accept) -> Due -> ReadBack -> Served -> Commit(confirm) -> Due -> Done
 
-A *create* has happened when its record is served, a *remove* when its target no longer is, and a *replace*
-when both hold. The last two are sent only while their caller could still be waiting. DuckBrain replaces in
-two steps, the removal first. A replace that is proved to have stopped *halfway* goes on as a create,
-however long that takes, since the memory is lost otherwise.
+What always holds:
 
-For an entry from a backup, absence is not enough: it may have landed after the backup was made, and been
-deleted or replaced. It is sent only if DuckBrain has never had a record under its key, and parks otherwise.
+- An entry is confirmed only after DuckBrain has served its record.
+- Nothing is sent again without a *proof of absence*, since DuckBrain stores a second record for a second
+  send, and reports a failed read as "not found". The proof is two lookups that miss, in a namespace that
+  could be read, with time for a late POST to land between them and no failed read. The resend looks up once
+  more.
+- If the reply was lost and a lookup shows a record with the write's content, the entry *adopts* that record.
+- An entry that cannot go on is *parked* for an operator. It is *rejected* only if its caller is told so, or
+  if nothing is lost by it.
+
+A *create* (POST) has happened when its record is served, a *remove* (DELETE) when its target no longer is,
+and a *replace* (PUT) when both hold. The last two are sent only while their caller could still be waiting.
+DuckBrain replaces in two steps, the removal first. A replace that is proved to have stopped *halfway* goes on
+as a create, however long that takes, since the memory is lost otherwise.
+
+If the outbox was put back from a backup, absence is not enough: the entry may have landed after the backup
+was made, and been deleted since. It is sent only if DuckBrain has never had a record under its key, and else
+parks.
 """
 
 from collections.abc import Container
@@ -32,144 +41,11 @@ from proxy.duckbrain.write import Write
 from proxy.engine.interface import Policy
 from proxy.tasks import backoff
 
-# The measures that `protocol.py` goes by: its times, and which record counts as an entry's own. No I/O.
-
 LONGEST_BACKOFF = 600.0
 # Once DuckBrain has answered a POST it is done with it, and only its file cache can lag.
 SETTLE_AFTER_REPLY = 1.0
 _VALUE = ("domain", "content", "attributes", "valid_from", "valid_until")
 
-
-class Step(Enum):
-    SEND = auto()
-    READ_BACK = auto()
-    LOOK = auto()
-
-
-@dataclass
-class Progress:
-    """What has been learnt since the entry last moved. It is not stored: forgetting it only costs reads."""
-
-    # DuckBrain itself answered the POST.
-    answered: bool = False
-    # A read-back did not show the record.
-    unseen: bool = False
-    # A look missed, and the time to settle has passed since.
-    missed: bool = False
-    # A look has just found no reason not to send.
-    cleared: bool = False
-
-
-def next_step(entry: Entry, progress: Progress) -> Step:
-    if entry.state is State.PENDING:
-        # A resend looks once more, since its back-off gave the earlier POST more time to land.
-        must_look = entry.if_absent or entry.repeat_of is not None or entry.first_sent_at is not None
-        return Step.LOOK if must_look and not progress.cleared else Step.SEND
-    return Step.READ_BACK if entry.state is State.POSTED and not progress.unseen else Step.LOOK
-
-
-def lookup_since(entry: Entry) -> float | None:
-    """How far back a look for this entry must reach. None if a record of any age can matter."""
-    if entry.if_absent or entry.repeat_of is not None or entry.first_sent_at is None:
-        return None
-    return entry.first_sent_at - CLOCK_SLACK
-
-
-def lookup_after(entry: Entry, original: Record | None) -> float | None:
-    """The same on DuckBrain's clock, where that is known. A look for a change must reach its target."""
-    if lookup_since(entry) is None:
-        return None
-    moments = (entry.sent_date, original and (original.time or CLOCK_SLACK + 1))
-    return min((moment - CLOCK_SLACK for moment in moments if moment), default=None)
-
-
-def places(entry: Entry, known: Namespaces | None) -> list[str]:
-    """Where to look for a write that goes to the active namespace, the likeliest first."""
-    now = [known.active, *known.listed] if known else []
-    likely = list(dict.fromkeys(filter(None, [entry.namespace, entry.active_namespace, *now])))
-    return likely[:1] if entry.first_sent_at is None else likely
-
-
-def settle_time(*, answered: bool, settle: float) -> float:
-    """The least time between the two misses that prove a record absent."""
-    return min(settle, SETTLE_AFTER_REPLY) if answered else settle
-
-
-def pause_before_resend(attempts: int, random: Random) -> float:
-    """The pause before a resend. The first is short, so that a waiting caller can still be confirmed."""
-    return backoff(attempts, first=0.25, longest=LONGEST_BACKOFF, factor=3) * random.uniform(0.5, 1)
-
-
-def time_until_due(entry: Entry, now: float) -> float:
-    wait = (entry.due_at or now) - now
-    return wait if 0 < wait <= LONGEST_BACKOFF else 0.0  # any longer, and the clock has been set back
-
-
-def since_send(entry: Entry, look: Lookup) -> list[Record]:
-    """The records that are not older than the entry's first send, as far as the two clocks can tell."""
-    if entry.first_sent_at is None:
-        return []
-    # The two clocks may have jumped apart since. But if DuckBrain's was set back, its old reading is void.
-    is_anchored = entry.sent_date is not None and entry.sent_date - CLOCK_SLACK <= look.date
-    earliest = (entry.sent_date or 0 if is_anchored else entry.first_sent_at + look.skew) - CLOCK_SLACK
-    return [record for record in look.records if (record.time or 0) >= earliest]
-
-
-def own_record(
-    entry: Entry,
-    write: Write,
-    look: Lookup,
-    *,
-    owned: Container[str],
-    overtaken: bool,
-    in_doubt: bool = False,
-    after: float = 0,
-) -> Record | None:
-    """The record that this entry's POST made: the one with its id, or else one that it may adopt.
-
-    `after` is the time of the record of its key's previous entry, even if that has been deleted since.
-    """
-    if entry.operation is Operation.REMOVE:
-        return None
-    if entry.state is State.POSTED:
-        return look.with_id(entry.memory_id)
-    recent = since_send(entry, look)
-    after = after if after <= look.date + CLOCK_SLACK else 0  # or DuckBrain's clock has been set back
-    # The slack can reach back past an earlier entry's record. Adopting from there would end A, B, A at B.
-    floor = 0 if overtaken else max([after, *(each.time or 0 for each in recent if each.id in owned)])
-    candidates = [
-        record
-        for record in recent
-        if record.id not in owned
-        and record.id != entry.target_id
-        and record.could_be(write, keeps_validity=look.is_november)
-        and (record.time or 0) >= floor
-    ]
-    # In a backup, the key's later entries may have landed too. Of A, B, A the first must leave them theirs.
-    return (min if in_doubt else max)(candidates, key=lambda record: record.time or 0, default=None)
-
-
-def newest(look: Lookup, memory_id: str | None) -> Record | None:
-    """The record with this id, if it is later than every other of its key."""
-    record = look.with_id(memory_id)
-    if record is None:
-        return None
-    others = (other.time for other in look.records if other is not record)
-    return record if all(other and record.time and other < record.time for other in others) else None
-
-
-def newest_alike(look: Lookup, memory_id: str | None) -> Record | None:
-    """The key's newest record, if it is the one with this id or holds the same as that."""
-    own = look.with_id(memory_id)
-    last = max(look.records, key=lambda record: record.time or 0, default=None)
-    if own is None or last is None or not newest(look, last.id):
-        return None
-    is_text = isinstance(own.fields.get("content"), str)  # August serves all dates alike
-    is_alike = is_text and all(own.fields.get(name) == last.fields.get(name) for name in _VALUE)
-    return last if last is own or is_alike else None
-
-
-# The protocol: what to do next about one entry. It has no I/O, clock or randomness of its own.
 
 _FROM_BACKUP = Cause(
     Code.FROM_BACKUP,
@@ -183,8 +59,8 @@ _UNSEEN = Cause(
 _DELETED = Cause(Code.REMOVED, "its record was deleted before it could be read back, as the store shows")
 OVERTAKEN = "a later write to its key has gone out, and this one would replace it"
 _MAY_LAND = "a request that went out without a clear answer may still take effect"
-# What can have held up a look, and so is over once one has been made.
-_BEFORE_A_LOOK = (None, Code.PAUSED, Code.THROTTLED, Code.UNREACHABLE, Code.UNREADABLE, Code.READ_FAILED)
+# What can have held up a lookup, and so is over once one has been made.
+_BEFORE_A_LOOKUP = (None, Code.PAUSED, Code.THROTTLED, Code.UNREACHABLE, Code.UNREADABLE, Code.READ_FAILED)
 
 # Events
 
@@ -261,7 +137,7 @@ class LookedUp(NamedTuple):
 
 
 class Unseen(NamedTuple):
-    """A look for an entry from a backup met a namespace that serves nothing, as after its last deletion."""
+    """A lookup for an entry from a backup met a namespace that serves nothing, as after its last deletion."""
 
     why: str
 
@@ -331,16 +207,39 @@ class Done(NamedTuple):
 Action = Send | ReadBack | LookUp | Wait | Commit | Done
 
 
+# The decision
+
+
+class Step(Enum):
+    SEND = auto()
+    READ_BACK = auto()
+    LOOK = auto()
+
+
+@dataclass
+class Progress:
+    """What has been learnt since the entry last moved. It is not stored: forgetting it only costs reads."""
+
+    # DuckBrain itself answered the POST.
+    answered: bool = False
+    # A read-back did not show the record.
+    unseen: bool = False
+    # A lookup missed, and the time to settle has passed since.
+    missed: bool = False
+    # A lookup has just found no reason not to send.
+    cleared: bool = False
+
+
 class View(NamedTuple):
     entry: Entry
     policy: Policy
     progress: Progress
     # The first miss of a replace had found its target gone.
     was_gone: bool = False
-    # A refusal that counts once a look has shown the target untouched.
+    # A refusal that counts once a lookup has shown the target untouched.
     refusal: Replied | None = None
-    # The last look found the target of a sent change, in an earlier month. August lists a tombstone's folder
-    # only at the month's first POST, so the target may yet go.
+    # The last lookup found the target of a sent change, in an earlier month. August lists a tombstone's
+    # folder only at the month's first POST, so the target may yet go.
     may_yet_go: bool = False
 
     @classmethod
@@ -372,7 +271,7 @@ def decide(view: View, event: Event) -> tuple[View, Action]:
             assert record
             return _confirm(view, record, write)
         case LookedUp():
-            return _looked(view, event)
+            return _looked_up(view, event)
         case Unseen(why):
             return decide(
                 view, PermanentFailure(Cause(Code.FROM_BACKUP, f"it comes from a backup, and {why}"))
@@ -394,6 +293,14 @@ def _commit(view: View, commit: Commit) -> tuple[View, Action]:
         if entry.attempts > 1 if is_refusal else entry.first_sent_at is not None:
             commit = commit._replace(cause=Cause(code_of(cause) or Code.OTHER, f"{cause}; {_MAY_LAND}"))
     return View.of(entry, view.policy), commit
+
+
+def next_step(entry: Entry, progress: Progress) -> Step:
+    if entry.state is State.PENDING:
+        # A resend looks once more, since its back-off gave the earlier POST more time to land.
+        must_look = entry.if_absent or entry.repeat_of is not None or entry.first_sent_at is not None
+        return Step.LOOK if must_look and not progress.cleared else Step.SEND
+    return Step.READ_BACK if entry.state is State.POSTED and not progress.unseen else Step.LOOK
 
 
 def _due(view: View, due: Due) -> tuple[View, Action]:
@@ -480,52 +387,52 @@ def _confirm(view: View, record: Record, write: Write, namespace: str | None = N
     )
 
 
-# After a look
+# After a lookup
 
 
-def _looked(view: View, looked: LookedUp) -> tuple[View, Action]:
-    entry, namespace = view.entry, looked.namespace
-    record = looked.own or (looked.repeated if entry.state is State.PENDING else None)
-    if entry.operation is Operation.REMOVE and not looked.target:
+def _looked_up(view: View, found: LookedUp) -> tuple[View, Action]:
+    entry, namespace = view.entry, found.namespace
+    record = found.own or (found.repeated if entry.state is State.PENDING else None)
+    if entry.operation is Operation.REMOVE and not found.target:
         if entry.state is State.POSTED:
             return _commit(view, Commit((Move.CONFIRM,)))
-        if looked.may_be_blind and not looked.is_removed:
+        if found.may_be_blind and not found.is_removed:
             # Parked, since the write that would settle this may be the next one of its key.
             return decide(view, PermanentFailure(_UNSEEN))
         target = Record(entry.target_id or "", entry.key, {})
         return _commit(view, Commit((Move.ADOPT,), memory_id=target.id, answer=target))
-    if record and not (entry.removes and looked.target):
+    if record and not (entry.removes and found.target):
         if entry.state is State.POSTED:
-            return _confirm(view, record, looked.write, namespace)
+            return _confirm(view, record, found.write, namespace)
         adoption = Commit((Move.ADOPT,), None, None, record.id, namespace, record.time, answer=record)
         return _commit(view, adoption)
-    view = view._replace(may_yet_go=looked.is_target_old and entry.first_sent_at is not None)
-    if view.refusal and looked.target:
+    view = view._replace(may_yet_go=found.is_target_old and entry.first_sent_at is not None)
+    if view.refusal and found.target:
         if view.may_yet_go and (view.refusal.status >= 500 or entry.attempts > 1):
             return _commit(view, _give_up(view, (Move.MISS,), view.refusal.cause))
         return _refused(view, view.refusal)
-    is_gone = entry.removes and not looked.target
+    is_gone = entry.removes and not found.target
     if entry.state is not State.PENDING or is_gone or record:
-        return _missed(view, looked, is_gone=is_gone)
-    if looked.is_deleted:
+        return _missed(view, found, is_gone=is_gone)
+    if found.is_deleted:
         return decide(view, PermanentFailure(_DELETED))
-    if looked.obsolete:
-        return decide(view, PermanentFailure(Cause(Code.OBSOLETE, looked.obsolete)))
-    if entry.if_absent and looked.taken_by:
+    if found.obsolete:
+        return decide(view, PermanentFailure(Cause(Code.OBSOLETE, found.obsolete)))
+    if entry.if_absent and found.taken_by:
         return _commit(
             view,
             Commit(
                 (Move.REJECT,),
-                Cause(Code.KEY_TAKEN, f"the key already has a record ({looked.taken_by})"),
+                Cause(Code.KEY_TAKEN, f"the key already has a record ({found.taken_by})"),
                 412,
             ),
         )
-    if looked.may_have_landed and not entry.removes:
+    if found.may_have_landed and not entry.removes:
         return decide(view, PermanentFailure(_FROM_BACKUP))
     return view.having(cleared=True), Wait()
 
 
-def _missed(view: View, looked: LookedUp, *, is_gone: bool) -> tuple[View, Action]:
+def _missed(view: View, found: LookedUp, *, is_gone: bool) -> tuple[View, Action]:
     """One miss proves nothing, since the request may still be queued inside DuckBrain. Two alike do."""
     entry = view.entry
     if not view.progress.missed or is_gone != view.was_gone:
@@ -533,23 +440,23 @@ def _missed(view: View, looked: LookedUp, *, is_gone: bool) -> tuple[View, Actio
         seconds = settle_time(answered=answered, settle=view.policy.settle)
         what = "its effect" if entry.removes else "its record"
         settling = Cause(Code.SETTLING, f"{what} was not found; looking again before a resend")
-        cause = settling if entry.cause_code in _BEFORE_A_LOOK else entry.cause
+        cause = settling if entry.cause_code in _BEFORE_A_LOOKUP else entry.cause
         return view._replace(was_gone=is_gone).having(missed=True), Wait(seconds, cause, in_full=True)
     if not entry.removes:
-        return _commit(view, _absent(view, looked))
-    return _commit(view, _halfway(entry, looked) if is_gone else _without_effect(view, looked))
+        return _commit(view, _absent(view, found))
+    return _commit(view, _halfway(entry, found) if is_gone else _without_effect(view, found))
 
 
-def _absent(view: View, looked: LookedUp) -> Commit:
+def _absent(view: View, found: LookedUp) -> Commit:
     entry, park = view.entry, (Move.MISS, Move.PARK)
     absent = f"the record of attempt {entry.attempts} is not in DuckBrain"
-    if looked.is_removed:
+    if found.is_removed:
         return Commit(park, Cause(Code.REMOVED, f"{absent}, but a caller has asked to remove it"))
-    if looked.is_deleted:
+    if found.is_deleted:
         return Commit(park, _DELETED)
-    if looked.is_overtaken:  # while it was parked
+    if found.is_overtaken:  # while it was parked
         return Commit(park, Cause(Code.OVERTAKEN, f"{absent}, but {OVERTAKEN}"))
-    if looked.may_have_landed:
+    if found.may_have_landed:
         return Commit(park, _FROM_BACKUP)
     if view.has_spent_attempts:
         flag = "--retries" if entry.max_attempts else "--max-attempts"
@@ -557,28 +464,132 @@ def _absent(view: View, looked: LookedUp) -> Commit:
     return Commit((Move.MISS,), Cause(Code.ABSENT, f"{absent}; it will be sent again"), backs_off=True)
 
 
-def _halfway(entry: Entry, looked: LookedUp) -> Commit:
+def _halfway(entry: Entry, found: LookedUp) -> Commit:
     """The target of a replace is gone, and there is no new record."""
     miss = () if entry.state is State.PENDING else (Move.MISS,)
-    if looked.is_removed:
+    if found.is_removed:
         return Commit((*miss, Move.REJECT), Cause(Code.OBSOLETE, "another request has removed its record"))
     gone = "DuckBrain removed the old record and wrote no new one"
-    if looked.is_overtaken:
+    if found.is_overtaken:
         return Commit((*miss, Move.PARK), Cause(Code.OVERTAKEN, f"{gone}, but {OVERTAKEN}"), is_halfway=True)
-    if looked.may_have_landed:
+    if found.may_have_landed:
         neither = "it comes from a backup, and DuckBrain serves neither the old record nor the new one"
         return Commit((*miss, Move.PARK), Cause(Code.FROM_BACKUP, neither), is_halfway=True)
     return Commit(miss, Cause(Code.HALFWAY, f"{gone}; a POST will finish it"), is_halfway=True)
 
 
-def _without_effect(view: View, looked: LookedUp) -> Commit:
+def _without_effect(view: View, found: LookedUp) -> Commit:
     """The target is still served."""
     entry = view.entry
     # Sending it again would add a second new record, or a second tombstone where no read sees it.
-    if looked.own or (entry.state is State.POSTED and (looked.is_target_old or looked.is_deleted)):
+    if found.own or (entry.state is State.POSTED and (found.is_target_old or found.is_deleted)):
         cause = "DuckBrain has taken it, but still serves the old record"
         return Commit((Move.PARK,), Cause(Code.STILL_SERVED, cause))
     untouched = f"the record is unchanged after attempt {entry.attempts}"
-    if looked.is_overtaken or view.has_spent_attempts:
+    if found.is_overtaken or view.has_spent_attempts:
         return _give_up(view, (Move.MISS,), untouched)
     return Commit((Move.MISS,), Cause(Code.ABSENT, untouched), backs_off=True)
+
+
+# Times, and which record counts as an entry's own
+
+
+def lookup_since(entry: Entry) -> float | None:
+    """How far back a lookup for this entry must reach. None if a record of any age can matter."""
+    if entry.if_absent or entry.repeat_of is not None or entry.first_sent_at is None:
+        return None
+    return entry.first_sent_at - CLOCK_SLACK
+
+
+def lookup_after(entry: Entry, original: Record | None) -> float | None:
+    """The same on DuckBrain's clock, where that is known. A lookup for a change must reach its target."""
+    if lookup_since(entry) is None:
+        return None
+    moments = (entry.sent_date, original and (original.time or CLOCK_SLACK + 1))
+    return min((moment - CLOCK_SLACK for moment in moments if moment), default=None)
+
+
+def places(entry: Entry, known: Namespaces | None) -> list[str]:
+    """Where to look for a write that goes to the active namespace, the likeliest first."""
+    now = [known.active, *known.listed] if known else []
+    likely = list(dict.fromkeys(filter(None, [entry.namespace, entry.active_namespace, *now])))
+    return likely[:1] if entry.first_sent_at is None else likely
+
+
+def settle_time(*, answered: bool, settle: float) -> float:
+    """The least time between the two misses that prove a record absent."""
+    return min(settle, SETTLE_AFTER_REPLY) if answered else settle
+
+
+def pause_before_resend(attempts: int, random: Random) -> float:
+    """The pause before a resend. The first is short, so that a waiting caller can still be confirmed."""
+    return backoff(attempts, first=0.25, longest=LONGEST_BACKOFF, factor=3) * random.uniform(0.5, 1)
+
+
+def time_until_due(entry: Entry, now: float) -> float:
+    wait = (entry.due_at or now) - now
+    return wait if 0 < wait <= LONGEST_BACKOFF else 0.0  # any longer, and the clock has been set back
+
+
+def since_send(entry: Entry, lookup: Lookup) -> list[Record]:
+    """The records that are not older than the entry's first send, as far as the two clocks can tell."""
+    if entry.first_sent_at is None:
+        return []
+    # The two clocks may have jumped apart since. But if DuckBrain's was set back, its old reading is void.
+    is_anchored = entry.sent_date is not None and entry.sent_date - CLOCK_SLACK <= lookup.date
+    earliest = (entry.sent_date or 0 if is_anchored else entry.first_sent_at + lookup.skew) - CLOCK_SLACK
+    return [record for record in lookup.records if (record.time or 0) >= earliest]
+
+
+def own_record(
+    entry: Entry,
+    write: Write,
+    lookup: Lookup,
+    *,
+    owned: Container[str],
+    overtaken: bool,
+    in_doubt: bool = False,
+    after: float = 0,
+) -> Record | None:
+    """The record that this entry's POST made: the one with its id, or else one that it may adopt.
+
+    `after` is the time of the record of its key's previous entry, even if that has been deleted since.
+    """
+    if entry.operation is Operation.REMOVE:
+        return None
+    if entry.state is State.POSTED:
+        return lookup.with_id(entry.memory_id)
+    recent = since_send(entry, lookup)
+    after = after if after <= lookup.date + CLOCK_SLACK else 0  # or DuckBrain's clock has been set back
+    # The slack can reach back past an earlier entry's record. Adopting from there would end A, B, A at B.
+    floor = 0 if overtaken else max([after, *(each.time or 0 for each in recent if each.id in owned)])
+    candidates = [
+        record
+        for record in recent
+        if record.id not in owned
+        and record.id != entry.target_id
+        and record.could_be(write, keeps_validity=lookup.is_november)
+        and (record.time or 0) >= floor
+    ]
+    # In a backup, the key's later entries may have landed too. Of A, B, A the first must leave them theirs.
+    return (min if in_doubt else max)(candidates, key=lambda record: record.time or 0, default=None)
+
+
+def newest(lookup: Lookup, memory_id: str | None) -> Record | None:
+    """The record with this id, if it is later than every other of its key."""
+    record = lookup.with_id(memory_id)
+    if record is None:
+        return None
+    others = (other.time for other in lookup.records if other is not record)
+    return record if all(other and record.time and other < record.time for other in others) else None
+
+
+def newest_alike(lookup: Lookup, memory_id: str | None) -> Record | None:
+    """The key's newest record, if it is the one with this id or holds the same as that."""
+    own = lookup.with_id(memory_id)
+    last = max(lookup.records, key=lambda record: record.time or 0, default=None)
+    if own is None or last is None or not newest(lookup, last.id):
+        return None
+    is_text = isinstance(own.fields.get("content"), str)  # August serves all dates alike
+    is_alike = is_text and all(own.fields.get(name) == last.fields.get(name) for name in _VALUE)
+    return last if last is own or is_alike else None

@@ -25,11 +25,36 @@ from proxy.duckbrain.replies import Reply
 from proxy.engine.interface import THROTTLED
 from proxy.tasks import RetryLater, monotonic
 
-# A copy of DuckBrain's token bucket for one credential, kept true by its headers. No I/O.
+MAX_POSTS_IN_FLIGHT = 32
+# POSTs that hang in one namespace must not stop the others. So one with only a few in flight may go past
+# that bound, up to this one.
+_FEW_POSTS = 4
+_MOST_POSTS = 4 * MAX_POSTS_IN_FLIGHT
+# A send that has waited this long comes back to have its cause recorded, and may make room for another.
+_PATIENCE = 30.0
+_RESERVE = 0.25
+# The reserve is kept for this long after the last caller. Background work also gets a token this often.
+_RESERVE_LASTS = 60.0
+# A caller's write that has waited this long for a token leaves no time to share its read-back. If such
+# writes went first, each would need a read of its own, and a slight overload would fail every caller.
+_LATE = 4.5
+# With no caller for this long, no more are expected to share a read-back.
+_LULL = 3.0
+# A send that waits too long needs a new lookup, so reads that always went first could keep it out for ever.
+_READS_IN_A_ROW = 5
+_SHORTAGE_LASTS = 600.0
+
+Key = tuple[str, str]
+
+
+def key_of(entry: Entry) -> Key:
+    return (entry.namespace if entry.names_namespace else "", entry.key)
 
 
 @dataclass
 class Bucket:
+    """A copy of DuckBrain's token bucket for one credential, kept true by its headers."""
+
     # Requests a minute. None until DuckBrain has said, and then nothing but a 429 holds requests back.
     limit: float | None = None
     tokens: float = 0.0
@@ -84,34 +109,6 @@ class Bucket:
         if self.limit:
             self.tokens = min(self.tokens + (now - self.counted_at) * self.limit / 60, max(self.limit, 1))
         self.counted_at = now
-
-
-# The limiter: whose request goes next, within DuckBrain's rate limit and the bound on POSTs in flight.
-
-MAX_POSTS_IN_FLIGHT = 32
-# POSTs that hang in one namespace must not stop the others. So one with only a few in flight may go past
-# that bound, up to this one.
-_FEW_POSTS = 4
-_MOST_POSTS = 4 * MAX_POSTS_IN_FLIGHT
-# A send that has waited this long comes back to have its cause recorded, and may step background.
-_PATIENCE = 30.0
-_RESERVE = 0.25
-# The reserve is kept for this long after the last caller. Background work also gets a token this often.
-_RESERVE_LASTS = 60.0
-# A caller's write that has waited this long for a token leaves no time to share its read-back. If such
-# writes went first, each would need a read of its own, and a slight overload would fail every caller.
-_LATE = 4.5
-# With no caller for this long, no more are expected to share a read-back.
-_LULL = 3.0
-# A send that waits too long needs a new look, so reads that always went first could keep it out for ever.
-_READS_IN_A_ROW = 5
-_SHORTAGE_LASTS = 600.0
-
-Key = tuple[str, str]
-
-
-def key_of(entry: Entry) -> Key:
-    return (entry.namespace if entry.names_namespace else "", entry.key)
 
 
 class Permit:

@@ -1,7 +1,13 @@
-"""Reads for one namespace and credential, one at a time.
+"""Reads records back. Each namespace and credential has a `Reader`, which makes one read at a time.
 
-Every read makes DuckBrain parse the whole namespace, so a listing costs about as much as a read by id.
-The entries that queue behind a read therefore share the next ones, which `Costs` chooses.
+Any read costs DuckBrain one scan of the whole namespace, and a listing costs a little more for each row. So
+the entries that queue behind a read share the next one: a listing of a prefix that their keys have in common.
+
+What always holds:
+
+- Only a record with the entry's id, under exactly its key, confirms it. A read that lacks it proves nothing.
+- Each read is for the entry that has waited longest, and for all others that it can serve.
+- While reads of a namespace fail, one at a time tries again.
 """
 
 import asyncio
@@ -29,80 +35,10 @@ from proxy.duckbrain.replies import CLOCK_SLACK, NoReply, Record, Reply, TooLarg
 from proxy.engine.upstream import LONGEST_REST, Upstream, cause_of
 from proxy.tasks import Breaker, RetryLater, Signal, monotonic
 
-# Chooses the reads that confirm a batch of keys soonest, by what reads have cost so far. No I/O.
-#
-# Any read costs DuckBrain one scan of the namespace, and a listing costs some more for each row. So one wide
-# listing is best while it has few rows, and otherwise a few narrow ones, or a read by id for a key that has
-# no neighbour.
-
-# A listing with fewer rows costs about a scan, and so says nothing of what a row costs.
+# A listing with fewer rows costs about a scan.
 _FEW_ROWS = 500
+_SECONDS_A_ROW = 40e-6  # on August
 _MOST_PREFIXES = 256
-_FASTEST_RISE = 1.5
-
-
-class Read(NamedTuple):
-    # How many of the keys it is for, in their order. One alone is read by id.
-    keys: int
-    prefix: str
-    # The rows beyond which narrower reads would have been quicker. None for a read by id.
-    most_rows: int | None = None
-
-
-class Costs:
-    """Of one namespace, in seconds. A wait for the rate limit counts too, and so favours fewer reads."""
-
-    def __init__(self) -> None:
-        self._scan: float | None = None
-        self._reads = 0
-        self._row = 40e-6  # August's, until one has been measured
-        # A prefix that has not been listed is taken for narrow. `most_rows` bounds what that can cost.
-        self._rows: dict[str, float] = {}
-
-    def learn(self, prefix: str | None, rows: int, seconds: float, *, is_cut: bool = False) -> None:
-        """`prefix` is None for a read by id. `is_cut` if the listing was left unfinished at `rows`."""
-        self._reads += 1
-        if rows < _FEW_ROWS:
-            # A read that queued behind writes took their time too, so only a lasting rise counts.
-            self._scan = min(seconds, _FASTEST_RISE * (self._scan or seconds))
-        elif self._scan and self._reads == 2:
-            # The first read often queues so. Taken at its word, it would make rows seem cheap for good.
-            self._scan = min(self._scan, max(seconds - rows * self._row, seconds / 2))
-        elif self._scan is not None and seconds > self._scan:
-            # One slow scan must not pass for dear rows: a listing that is avoided is never measured again.
-            self._row = min((self._row + (seconds - self._scan) / rows) / 2, _FASTEST_RISE * self._row)
-        if prefix is not None and (is_cut or rows >= _FEW_ROWS):
-            if len(self._rows) >= _MOST_PREFIXES:
-                self._rows.clear()
-            self._rows[prefix] = 2 * rows if is_cut else rows
-
-    def rule_out(self, prefix: str) -> None:
-        """It has more rows than one listing may hold."""
-        self._rows[prefix] = math.inf
-
-    def plan(self, keys: Sequence[str], *, token: float = 0) -> list[Read]:
-        """`keys` are sorted. While tokens are scarce, each read also costs the seconds that one takes."""
-        return self._best(keys, max(((self._scan or 0) + token) / self._row, _FEW_ROWS))[1]
-
-    def _best(self, keys: Sequence[str], rows_in_a_scan: float, depth: int = 0) -> tuple[float, list[Read]]:
-        """With their cost, in scans."""
-        prefix = common_prefix(keys)
-        if len(keys) == 1:
-            return 1, [Read(1, prefix)]
-        groups = [list(group) for _, group in groupby(keys, lambda key: key[len(prefix) : len(prefix) + 1])]
-        if len(groups) == 1 or depth > _MOST_PREFIXES:  # no prefix tells them apart
-            groups = [[key] for key in keys]
-        parts = [self._best(group, rows_in_a_scan, depth + 1) for group in groups]
-        apart, rows = sum(cost for cost, _ in parts), self._rows.get(prefix, 0)
-        if (together := 1 + rows / rows_in_a_scan) > apart:
-            return apart, [read for _, reads in parts for read in reads]
-        # A listing whose size is known is read to its end, even if it has grown a little.
-        most_rows = math.ceil(max((apart - 1) * rows_in_a_scan, 1.5 * rows))
-        return together, [Read(len(keys), prefix, most_rows)]
-
-
-# Reads for one namespace and credential, one at a time.
-
 # While tokens are scarce, a read lingers for at most so many entries, and so long.
 _LINGER_ENTRIES = 32
 _LINGER_SECONDS = 15.0
@@ -117,6 +53,62 @@ _SHORTEST_WAIT = 0.002
 _LONGEST_WAIT = 1.0
 
 
+class Read(NamedTuple):
+    # How many of the keys it is for, in their order. One alone may be read by id.
+    keys: int
+    prefix: str
+    # The rows beyond which narrower reads would have been quicker. None for one key alone.
+    most_rows: int | None = None
+
+
+class Costs:
+    """What reads of one namespace have taken, and so whether one wide listing beats several narrow reads.
+
+    The kind of read that is not chosen is not measured either, and its last time may have been bad luck. So
+    each read makes the other kind seem a little cheaper, until that has its turn again.
+    """
+
+    def __init__(self) -> None:
+        # Seconds for a narrow read, and for a listing of each prefix that has turned out to be wide.
+        self._scan = 0.0
+        self._wide: dict[str, float] = {}
+
+    def learn(self, prefix: str, rows: int, seconds: float, *, is_cut: bool = False) -> None:
+        """`is_cut` if the listing was left unfinished at `rows`."""
+        if rows < _FEW_ROWS and not is_cut:
+            # A read that queued behind writes took their time too, so only a lasting rise counts.
+            self._scan = min(seconds, 1.5 * (self._scan or seconds))
+            self._wide = {each: took * 0.995 for each, took in self._wide.items() if each != prefix}
+        else:
+            self._scan = min(self._scan, seconds) * 0.95
+            self._wide = {} if len(self._wide) >= _MOST_PREFIXES else self._wide
+            self._wide[prefix] = 2 * seconds if is_cut else seconds
+
+    def rule_out(self, prefix: str) -> None:
+        """It has more rows than one listing may hold."""
+        self._wide[prefix] = math.inf
+
+    def plan(self, keys: Sequence[str], *, token: float = 0) -> list[Read]:
+        """`keys` are sorted. While tokens are scarce, each read also costs the seconds that one takes."""
+        return self._best(keys, token)[1]
+
+    def _best(self, keys: Sequence[str], token: float, depth: int = 0) -> tuple[float, list[Read]]:
+        """With their cost in seconds."""
+        prefix, narrow = common_prefix(keys), self._scan + token
+        if len(keys) == 1:
+            return narrow, [Read(1, prefix)]
+        groups = [list(group) for _, group in groupby(keys, lambda key: key[len(prefix) : len(prefix) + 1])]
+        if len(groups) == 1 or depth > _MOST_PREFIXES:  # no prefix tells them apart
+            groups = [[key] for key in keys]
+        parts = [self._best(group, token, depth + 1) for group in groups]
+        apart, together = sum(cost for cost, _ in parts), self._wide.get(prefix, self._scan) + token
+        if together > apart:
+            return apart, [read for _, reads in parts for read in reads]
+        # A prefix that has not been listed is taken for narrow, and this bounds what that can cost.
+        most_rows = max(math.ceil(max(apart - narrow, 1.5 * (together - narrow)) / _SECONDS_A_ROW), _FEW_ROWS)
+        return together, [Read(len(keys), prefix, most_rows)]
+
+
 class Denied(Exception):
     """DuckBrain does not let this credential read."""
 
@@ -127,6 +119,7 @@ Reading = asyncio.Future[Record | None]
 class _Ask(NamedTuple):
     entry: Entry
     answer: Reading
+    domain: str
 
 
 class Reader:
@@ -146,13 +139,11 @@ class Reader:
         self._get = partial(upstream.get, credential_id, credential, background=background)
         self._reads = Reads(self._get_alone, namespace, hide=secrets_in(credential), emptied=emptied)
         self._in_flight = asyncio.Lock()
-        # Looks queue here first, so that at most one stands before a caller's read-back.
+        # Lookups queue here first, so that at most one stands before a caller's read-back.
         self._looking = asyncio.Lock()
         self._asks: list[_Ask] = []
         self._asked = Signal()
         self._read_seconds = 0.0
-        # By the latest read. The callers of a plan's earlier reads have had the time to write again.
-        self._last_answered = 0
         self._task: asyncio.Task[None] | None = None
         self._trouble: Breaker | None = None
         self._costs = Costs()
@@ -163,9 +154,12 @@ class Reader:
     def busy(self) -> bool:
         return self._task is not None or self._looking.locked()
 
-    def read_back(self, entry: Entry) -> Reading:
-        """The entry's record, if DuckBrain serves its id under exactly its key. None proves nothing."""
-        ask = _Ask(entry, asyncio.get_running_loop().create_future())
+    def read_back(self, entry: Entry, domain: str = "") -> Reading:
+        """The entry's record, if DuckBrain serves its id under exactly its key. None proves nothing.
+
+        `domain` is the write's, if it was November that took it.
+        """
+        ask = _Ask(entry, asyncio.get_running_loop().create_future(), domain)
         self._asks.append(ask)
         self._asked.fire()
         if self._task is None:
@@ -217,7 +211,7 @@ class Reader:
                 self._namespaces_asked_at = now
             return self._namespaces
 
-    async def check_mended(self) -> None:
+    async def check_recovered(self) -> None:
         """Raises `RetryLater` while reads are known to fail, so that each entry need not find that out."""
         if self._trouble:
             async with self._proving():
@@ -243,7 +237,7 @@ class Reader:
                 yield
             except (ReadFailed, TooLarge, NoReply) as error:
                 raise self._failure(error) from None
-            self._mended()
+            self._note_recovered()
 
     def _failure(self, error: ReadFailed | TooLarge | NoReply) -> Exception:
         if isinstance(error, NoReply):
@@ -265,7 +259,7 @@ class Reader:
         self._trouble.prolong(cause, retry_after)
         return self._trouble.retry_later()
 
-    def _mended(self) -> None:
+    def _note_recovered(self) -> None:
         if self._trouble:
             self._trouble = None
             self._upstream.recovered()
@@ -276,21 +270,33 @@ class Reader:
             while self._asks:
                 await self._gather(expected)
                 await self._linger()
-                batch, self._asks = self._asks, []
+                read, batch = self._next_read()
                 started = monotonic() + self._upstream.limiter.bucket(self._credential_id).wait(monotonic())
                 try:
-                    await self._answer(sorted(batch, key=lambda ask: ask.entry.key))
+                    await self._answer(read, batch)
                 except (ReadFailed, TooLarge):
-                    self._give(batch, [])  # each entry's look will tell why
+                    self._give(batch, [])  # each entry's lookup will tell why
                 except Exception as error:
                     failure = self._failure(error) if isinstance(error, NoReply) else error
-                    for ask in batch:
+                    for ask in self._asks:
                         if not ask.answer.done():
                             ask.answer.set_exception(failure)
-                self._read_seconds = max(monotonic() - started, 0)
-                expected = len(self._asks) + self._last_answered
+                self._read_seconds, expected = max(monotonic() - started, 0), len(self._asks)
+                self._asks = [ask for ask in self._asks if not ask.answer.done()]
         finally:
             self._task = None
+
+    def _next_read(self) -> tuple[Read, list[_Ask]]:
+        """Of the reads that would confirm all who wait, the one for the entry that has waited longest."""
+        limiter = self._upstream.limiter
+        limit = limiter.is_scarce(self._credential_id) and limiter.bucket(self._credential_id).limit
+        asks = sorted(self._asks, key=lambda ask: ask.entry.key)
+        place = next(number for number, ask in enumerate(asks) if ask is self._asks[0])
+        for read in self._costs.plan([ask.entry.key for ask in asks], token=60 / limit if limit else 0):
+            if place < read.keys:
+                break
+            asks, place = asks[read.keys :], place - read.keys
+        return read, asks[: read.keys]
 
     async def _gather(self, expected: int) -> None:
         """Wait for the entries that are about to ask, which would otherwise need a read of their own.
@@ -327,43 +333,34 @@ class Reader:
                 return
             await asyncio.sleep(min(left, _LINGER_STEP))
 
-    async def _answer(self, batch: list[_Ask]) -> None:
-        """`batch` is sorted by key."""
-        limiter = self._upstream.limiter
-        limit = limiter.is_scarce(self._credential_id) and limiter.bucket(self._credential_id).limit
-        for read in self._costs.plan([ask.entry.key for ask in batch], token=60 / limit if limit else 0):
-            asks, batch, started = batch[: read.keys], batch[read.keys :], monotonic()
-            if read.keys == 1:
-                record = await self._reads.by_id(asks[0].entry.memory_id or "")
-                self._costs.learn(None, 1, monotonic() - started)
-                self._give(asks, [record] if record else [])
-            elif unseen := await self._list(read, asks):
-                await self._answer(unseen)
-
-    async def _list(self, read: Read, asks: list[_Ask]) -> list[_Ask]:
-        """Gives the asks that are left, if the listing was too wide to be read to its end."""
-        started, dates = monotonic(), [ask.entry.sent_date or 0 for ask in asks]
+    async def _answer(self, read: Read, batch: list[_Ask]) -> None:
+        """If a listing is too wide to be read to its end, those that it did not show wait for another."""
+        started, dates = monotonic(), [ask.entry.sent_date or 0 for ask in batch]
         after = min(dates) - CLOCK_SLACK if all(dates) else None
-        records, is_cut = await self._reads.batch_read(read.prefix, most_rows=read.most_rows, after=after)
+        domain = batch[0].domain if all(ask.domain == batch[0].domain for ask in batch) else ""
+        if read.keys == 1 and not (domain and after):  # a read by id scans the files of every domain
+            record = await self._reads.by_id(batch[0].entry.memory_id or "")
+            self._costs.learn("", 1, monotonic() - started)
+            return self._give(batch, [record] if record else [])
+        records, is_cut = await self._reads.batch_read(
+            read.prefix, most_rows=read.most_rows, after=after, domain=domain
+        )
         if is_cut and len(records) != read.most_rows:
             self._costs.rule_out(read.prefix)
         else:
             self._costs.learn(read.prefix, len(records), monotonic() - started, is_cut=is_cut)
         # It may also show entries that asked after it was planned. That it lacks one of those means nothing.
         served = {record.id for record in records}
-        sure, others = ([], asks + self._asks) if is_cut else (asks, self._asks)
-        self._give(sure + [ask for ask in others if ask.entry.memory_id in served], records)
-        self._asks = [ask for ask in self._asks if not ask.answer.done()]
-        return [ask for ask in asks if not ask.answer.done()]
+        shown = [ask for ask in self._asks if ask.entry.memory_id in served]
+        return self._give(shown if is_cut and read.keys > 1 else batch + shown, records)
 
     def _give(self, batch: list[_Ask], records: list[Record]) -> None:
         served = {(record.id, record.key): record for record in records}
-        for entry, answer in batch:
+        for entry, answer, _ in batch:
             if not answer.done():
                 answer.set_result(served.get((entry.memory_id or "", entry.key)))
-        self._last_answered = len(batch)
         if records:
-            self._mended()
+            self._note_recovered()
 
 
 class Readers:

@@ -3,7 +3,7 @@
 A *rewrite* posts a lost or stale record again, and must bury no later value. A *backfill* posts a rebuilt
 narration, and must not stand in for a real one that can still be had. Whoever plans such a write has checked
 that, but callers go on writing and deleting. So the outbox's half is checked again in the transaction that
-sends the write, and DuckBrain's half in the look before each send.
+sends the write, and DuckBrain's half in the lookup before each send.
 """
 
 import json
@@ -81,7 +81,7 @@ def _is_later(records: Records, record: Expected, than: Entry) -> bool:
     return record.written_at > (than.stored_at or than.updated_at + CLOCK_SLACK)
 
 
-# The conditions of the writes that the proxy makes on its own account.
+# Rewrites and backfills
 
 # The origin of a rewrite.
 ORIGIN = "verify"
@@ -105,7 +105,7 @@ def check_before_send(queries: Queries, entry: Entry) -> None:
         _check_backfill(queries, entry)
 
 
-def check(queries: Queries, lost: Expected | None, look: Lookup | None = None) -> None:
+def check(queries: Queries, lost: Expected | None, lookup: Lookup | None = None) -> None:
     """Raises `Obsolete` unless the record may be written again. `look_up` is what its key has just served."""
     records = Records(queries)
     if lost is None or not lost.is_standing:
@@ -113,23 +113,23 @@ def check(queries: Queries, lost: Expected | None, look: Lookup | None = None) -
     if later := records.unfinished_after(lost):
         raise Obsolete(f"entry {later.id} is a later write to its key, and is {later.state}")
     if lost.verdict == Verdict.STALE:
-        if look and not _is_still_stale(records, lost, look):
+        if lookup and not _is_still_stale(records, lost, lookup):
             raise Obsolete("the write that landed late is no longer on top of it")
         return
-    for record in look.records if look else ():
+    for record in lookup.records if lookup else ():
         if record.id in (lost.memory_id, lost.first_id):
             raise Obsolete("its record is served again")
         known = records.with_memory_id(lost.namespace, record.id)
         written_at = known.first_at if known and known.first_at else record.time
         # A tie or an unknown time counts as newer, since the mistake to avoid is replacing a later value.
         is_newer = written_at is None or written_at >= lost.written_at
-        if is_newer and look and not has_expired(record.fields, at=look.date):
+        if is_newer and lookup and not has_expired(record.fields, at=lookup.date):
             raise Obsolete(f"its key has a newer record ({record.id})")
 
 
-def _is_still_stale(records: Records, record: Expected, look: Lookup) -> bool:
+def _is_still_stale(records: Records, record: Expected, lookup: Lookup) -> bool:
     given_up = records.given_up(record.namespace).get(record.key)
-    live = {each.id: seen_of(each) for each in look.records if not has_expired(each.fields, at=look.date)}
+    live = {each.id: seen_of(each) for each in lookup.records if not has_expired(each.fields, at=lookup.date)}
     stale = given_up and stale_record(records, given_up, live)
     return bool(stale and stale.id == record.id)
 

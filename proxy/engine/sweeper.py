@@ -22,9 +22,14 @@ from proxy.tasks import monotonic
 
 # A command that writes beside the server waits this long for each of its entries to be noticed.
 _POLL = 0.1
-# A delivery hands over to the next of its key, so the full round only catches what a fault has stranded.
+# A worker starts the next of its key, so the full round only catches what a fault has stranded.
 _ROUND = 30.0
 _PAGE = 1000
+_LONGEST_PAUSE = 60.0
+# The file can pass its bound by about this fraction before it is pruned.
+_SLACK = 1 / 32
+# A clock that has jumped ahead is believed once it has stayed there for so many seconds.
+_JUMP_LASTS = 300.0
 
 
 class Sweeper:
@@ -77,16 +82,9 @@ class Sweeper:
                 after = page[-1][0]
 
 
-# Prunes the outbox in the background: now and then for age, and at once when it has grown.
-
-_LONGEST_PAUSE = 60.0
-# The file can pass its bound by about this fraction before it is pruned.
-_SLACK = 1 / 32
-# A clock that has jumped ahead is believed once it has stayed there for so many seconds.
-_JUMP_LASTS = 300.0
-
-
 class Pruner:
+    """Prunes now and then for age, and at once when the outbox has grown."""
+
     def __init__(self, outbox: Outbox, *, now: Callable[[], float]) -> None:
         self._outbox = outbox
         self._bounds = Bounds()

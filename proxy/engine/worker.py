@@ -31,11 +31,11 @@ from outbox.queries import Queries, Waiters
 from outbox.records import BACKFILL
 from outbox.sealing import Unsealable
 from outbox.store import Outbox
-from outbox.targets import secrets_of
+from outbox.targets import harmless, secrets_of
 from proxy.duckbrain.binding import IS_NOVEMBER
 from proxy.duckbrain.parsed import ParsedWrite
 from proxy.duckbrain.replies import Meaning, NoReply, Record, Reply, secrets_in
-from proxy.duckbrain.write import DEFAULT_NAMESPACE
+from proxy.duckbrain.write import DEFAULT_NAMESPACE, header
 from proxy.engine import protocol, repeats, rewrites
 from proxy.engine.active import Active
 from proxy.engine.admission import BY_ADMISSION, Recorded
@@ -139,6 +139,9 @@ class Worker:
         self._permit: Permit | None = None
         # The read-back that was begun while the record's id was being saved.
         self._reading: Reading | None = None
+        # An operator's retry can give the entry another credential.
+        self._sealed: bytes | None = None
+        self._unsealed: tuple[Headers, str] = (), ""
         self._is_head: bool | None = None
         self._version = -1
         self._clock_offset = clock.offset()
@@ -230,6 +233,12 @@ class Worker:
         delivery, version = self._delivery, self._version
         if (fresh := delivery.fresh) and delivery.entry:
             delivery.fresh, self._parsed, self._permit, self._is_head = None, fresh.parsed, fresh.permit, True
+            if sealed := fresh.admitted.entry.sealed:
+                target = fresh.parsed.request.target
+                self._sealed, self._unsealed = (
+                    sealed,
+                    (fresh.credential, "" if harmless(target) == target else target),
+                )
             self._see(delivery.entry)
         elif delivery.is_outdated or not self._is_head:
             delivery.is_outdated, self._is_head = False, None
@@ -398,12 +407,22 @@ class Worker:
             self._see(await self._outbox.write(change, by=_BY_WORKER))
 
     def _credential(self) -> Headers:
-        """Raises `Unsealable`."""
-        return self._outbox.sealer.unseal(self.entry.sealed, context=self.entry.fingerprint)
+        return self._unseal()[0]
 
     def _sealed_target(self) -> str:
         """The caller's target, if its query had more than the outbox keeps in the clear."""
-        return self._outbox.sealer.unseal_target(self.entry.sealed, context=self.entry.fingerprint)
+        return self._unseal()[1]
+
+    def _unseal(self) -> tuple[Headers, str]:
+        """Raises `Unsealable`."""
+        sealed, context, sealer = self.entry.sealed, self.entry.fingerprint, self._outbox.sealer
+        if sealed != self._sealed:
+            self._unsealed = (
+                sealer.unseal(sealed, context=context),
+                sealer.unseal_target(sealed, context=context),
+            )
+            self._sealed = sealed
+        return self._unsealed
 
     def _secrets(self) -> list[str]:
         """What DuckBrain's answer might echo, and must not reach the disk or the log."""
@@ -420,7 +439,7 @@ class Worker:
             reader = self._reader(self.entry.namespace)
             # Only if it has had to wait before. A write just posted may be the one to show a repair.
             if self.entry.cause:
-                await reader.check_mended()
+                await reader.check_recovered()
             reading = reader.read_back(self.entry)
         return protocol.Served(await reading, (await self._load_request()).write)
 
@@ -453,7 +472,9 @@ class Worker:
             parsed = await self._load_request()
             answer = _receipt_of(parsed.dialect.adopted(answer, parsed.write, namespace))
         if commit.moves == (Move.ACCEPT,) and not entry.removes:  # begun while the id is being saved
-            reading = self._reader(namespace).read_back(entry._replace(memory_id=commit.memory_id))
+            is_november = answer and header(answer.headers, "x-durability")
+            domain = self._parsed.write.domain if is_november and self._parsed else ""
+            reading = self._reader(namespace).read_back(entry._replace(memory_id=commit.memory_id), domain)
             # Its failure is of no interest if the move fails.
             reading.add_done_callback(lambda done: done.cancelled() or done.exception())
         # Before the commit, since the deadline can fall during it, and `rejected` means that it was told.

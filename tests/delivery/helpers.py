@@ -29,7 +29,8 @@ def reads(brain):
 
 
 def is_listing(seen):
-    return seen.is_read and "prefix" in seen.query
+    """Not a read-back on November, which lists one domain."""
+    return seen.is_read and "prefix" in seen.query and "domain" not in seen.query
 
 
 def listings(brain):

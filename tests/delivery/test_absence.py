@@ -41,7 +41,7 @@ async def test_a_resend_follows_two_misses_and_one_last_look(rig, brain, fault):
     assert [answer.json["id"]] == [each["id"] for each in brain.records("h3", "/tick/1")]
     # Each look lists the key before and after it has found the namespace readable.
     assert (steps_seen(brain), (await rig.entry()).attempts) == ("P" + "LL" * 3 + "P", 2)
-    assert not any("domain" in seen.query for seen in brain.requests)
+    assert all("after" in seen.query for seen in brain.requests if "domain" in seen.query)  # only read-backs
     assert all(seen.query["historical"] == "true" for seen in listings(brain))
 
 

@@ -1,10 +1,14 @@
 """Which reads confirm a batch."""
 
+import asyncio
+
 import pytest
 
+from outbox.entry import State
 from proxy.engine import readback
 from proxy.engine.readback import Costs
-from tests.delivery.helpers import november, reads
+from proxy.testing import Fault
+from tests.delivery.helpers import both, in_state, november, reads
 from tests.delivery.test_readback import behind_one_read
 
 TWO_FAMILIES = sorted(f"/{family}/{number}" for family in ("status", "tick") for number in range(8))
@@ -13,7 +17,7 @@ UNRELATED = [f"/{letter}/1" for letter in "abcdefghijklmnop"]
 
 def measured(scan, rows=None):
     costs = Costs()
-    costs.learn(None, 1, scan)
+    costs.learn("", 1, scan)
     if rows:
         costs.learn("/", rows, scan + rows * 40e-6)
     return costs
@@ -58,7 +62,7 @@ async def test_writes_to_two_families_of_a_crowded_namespace_are_read_narrowly(r
     monkeypatch.setattr(readback, "_FEW_ROWS", 20)
     learn = Costs.learn
     monkeypatch.setattr(
-        Costs, "learn", lambda costs, prefix, rows, _, **more: learn(costs, prefix, rows, 1e-6, **more)
+        Costs, "learn", lambda costs, prefix, rows, _, **more: learn(costs, prefix, rows, rows * 1e-7, **more)
     )
     for number in range(50):
         brain.seed("h3", f"/c/{number}", "crowds the listing")
@@ -80,32 +84,32 @@ async def test_november_is_asked_only_for_what_is_newer_than_the_sends(rig, brai
     await behind_one_read(rig, brain, ["/tick/1", "/tick/2"])
 
     [_, listing] = reads(brain)
-    assert (
-        "2021" < listing.query["after"] < brain.records("h3", "/tick/1")[0]["timestamp"],
-        "domain" in listing.query,
-    ) == (True, False)
+    assert "2021" < listing.query["after"] < brain.records("h3", "/tick/1")[0]["timestamp"]
 
 
-def test_one_slow_listing_does_not_rule_its_prefix_out():
-    costs = measured(1)
-    costs.learn(None, 1, 1)
+@both
+async def test_only_november_is_spared_the_files_of_other_domains(rig, brain, generation):
+    await rig.post("/dated")
+    brain.requests.clear()
 
-    costs.learn("/", 10_000, 5)
+    await behind_one_read(rig, brain, ["/tick/1", "/tick/2"])
 
-    assert [read.prefix for read in costs.plan(TWO_FAMILIES)] == ["/"]
+    domain = "event" if generation == "november" else None
+    assert [seen.query.get("domain") for seen in reads(brain)] == [domain, domain]
 
 
-@pytest.mark.parametrize(
-    ("first_read", "listing", "expected"),
-    [(0.5, 0.45, ["/status/", "/tick/"]), (0.5, 0.3, ["/status/", "/tick/"]), (1.3, 1.7, ["/"])],
-    ids=["it had queued", "and rows are cheaper than thought", "scans are dear"],
-)
-def test_a_wide_listing_shows_whether_the_first_read_was_a_true_scan(first_read, listing, expected):
-    costs = measured(first_read)
+@november
+async def test_writes_to_two_domains_share_a_listing_of_both(rig, brain):
+    await rig.post("/dated")
+    read = brain.inject(Fault.hold(), on="read")
+    postings = [asyncio.create_task(rig.post("/first"))]
+    await read.reached.wait()
+    postings += [asyncio.create_task(rig.post(f"/a/{each}", domain=each)) for each in ("event", "person")]
+    await in_state(rig, State.POSTED, 3)
+    read.release()
 
-    costs.learn("/", 10_000, listing)
-
-    assert [read.prefix for read in costs.plan(TWO_FAMILIES)] == expected
+    assert {answer.status for answer in await asyncio.gather(*postings)} == {201}
+    assert (reads(brain)[-1].query["prefix"], reads(brain)[-1].query.get("domain")) == ("/a/", None)
 
 
 def test_rows_that_are_cheaper_than_thought_do_not_lead_to_a_scan_for_each_key():
@@ -116,13 +120,22 @@ def test_rows_that_are_cheaper_than_thought_do_not_lead_to_a_scan_for_each_key()
     assert [read.prefix for read in costs.plan(UNRELATED)] == ["/"]
 
 
-def test_rows_are_found_dear_although_every_read_is_wide():
-    costs = measured(0.3)
+@pytest.mark.parametrize(
+    ("scan", "wide", "first_scan", "first_wide"),
+    [(0.035, 0.255, 0.035, 0.255), (0.035, 0.255, 0.5, 0.255), (1, 1.4, 1, 5), (1, 1.4, 0.1, 1.4)],
+    ids=["rows are dear", "the first scan had queued", "the first listing had", "scans have become dear"],
+)
+def test_the_quicker_plan_wins_whatever_was_measured_first(scan, wide, first_scan, first_wide):
+    costs, seconds = measured(first_scan), []
+    costs.learn("/", 2000, first_wide)
 
-    for _ in range(3):
-        costs.learn("/", 5000, 1.8)
+    for _ in range(300):
+        plan = costs.plan(TWO_FAMILIES)
+        for read in plan:
+            costs.learn(read.prefix, *((2000, wide) if read.prefix == "/" else (8, scan)))
+        seconds.append(wide if len(plan) == 1 else 2 * scan)
 
-    assert [read.prefix for read in costs.plan(TWO_FAMILIES)] == ["/status/", "/tick/"]
+    assert sum(seconds[-100:]) / 100 < 1.1 * min(wide, 2 * scan)
 
 
 def test_the_first_listing_is_bounded_too():
@@ -136,6 +149,6 @@ def test_slow_reads_make_a_wide_listing_pay_only_once_they_last(slow_reads, expe
     costs = measured(0.05, 10_000)
 
     for _ in range(slow_reads):
-        costs.learn(None, 1, 2)
+        costs.learn("", 1, 2)
 
     assert [read.prefix for read in costs.plan(TWO_FAMILIES)] == expected

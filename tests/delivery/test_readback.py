@@ -63,7 +63,6 @@ async def test_the_entries_behind_a_read_share_one_listing_of_their_common_prefi
     assert [seen.query.get("prefix") for seen in reads(brain)] == [None, "/tick/"]
 
 
-@both
 async def test_a_listing_confirms_the_later_entries_that_it_shows_and_no_others(rig, brain):
     first = brain.inject(Fault.hold(), on="read")
     postings = [asyncio.create_task(rig.post("/first"))]

@@ -175,7 +175,7 @@ class History:
     def read(self, request, response):
         for memory_id in _ID.findall(response.body):
             self.served.setdefault(memory_id.decode(), self.clock())
-        if key := request.param("prefix"):
+        if (key := request.param("prefix")) and not request.param("domain"):  # that is a read-back
             self.looks[request.param("namespace"), key].append(self.clock())
         elif request.path.startswith("/api/memories/"):
             self.asked[request.path.rpartition("/")[2]].append(self.clock())

@@ -61,7 +61,7 @@ def _opening_with(kind, sql):
     return kind, "__init__", opened
 
 
-def _taken_on_trust(_, entry):
+def _taken_on_trust(_, entry, _domain=""):
     reading = asyncio.get_running_loop().create_future()
     reading.set_result(Record(entry.memory_id, entry.key, {}))
     return reading
