@@ -5,9 +5,7 @@ Every measurement is of a whole process on default settings, with a DuckBrain an
 
 import argparse
 import os
-import shlex
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -26,7 +24,7 @@ import orjson
 
 from benchmarks.speed import load
 from benchmarks.speed.cases import Finding
-from benchmarks.speed.processes import proxy, wait_for
+from benchmarks.speed.processes import DUCKBRAIN_HELP, NO_LIMIT, duckbrain, proxy
 from outbox.database import Database
 from outbox.entry import Entry, State
 from outbox.queries import COLUMNS
@@ -40,7 +38,7 @@ _MOST_MB = 300
 # The most that a record may cost at full size, against a quarter of that size.
 _LINEAR = 1.25
 _SLOWER = 1.2
-_NO_LIMIT, _DEFAULT_LIMIT = 1_000_000, 100
+_DEFAULT_LIMIT = 100
 _MONTH = 30 * 86400
 _LIVE_GAP = 0.2
 # A namespace slows as it grows, so the live writes move on to a new one after so many.
@@ -153,20 +151,10 @@ class Bench:
         return max(round(number * self.scale), 1)
 
     @contextmanager
-    def site(self, limit: int = _NO_LIMIT) -> Iterator[Site]:
+    def site(self, limit: int = NO_LIMIT) -> Iterator[Site]:
         folder = Path(mkdtemp(dir=self.scratch))
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        words = [word.format(port=port, limit=limit) for word in shlex.split(self.command)]
-        with (
-            (folder / "duckbrain.log").open("wb") as log,
-            subprocess.Popen(words, cwd=folder, stdout=log, stderr=log) as server,
-        ):
-            try:
-                wait_for(f"http://127.0.0.1:{port}/health")
-                yield Site(f"http://127.0.0.1:{port}", folder / "namespaces", folder / "outbox.db")
-            finally:
-                server.terminate()
+        with duckbrain(self.command, folder, limit) as url:
+            yield Site(url, folder / "namespaces", folder / "outbox.db")
         shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -227,7 +215,7 @@ class Copying(NamedTuple):
     sizes: str
 
 
-def _copy(bench: Bench, namespaces: int, each: int, *, limit: int = _NO_LIMIT) -> Copying:
+def _copy(bench: Bench, namespaces: int, each: int, *, limit: int = NO_LIMIT) -> Copying:
     """Under a rate limit there are no live writes, since it would allow too few to tell anything."""
     numbers = count()
 
@@ -239,7 +227,7 @@ def _copy(bench: Bench, namespaces: int, each: int, *, limit: int = _NO_LIMIT) -
                 raise SystemExit("the copy did not end")
             number = next(numbers)
             for name, process, kept in zip(("live", "twin"), (ours, twin), waits, strict=True):
-                if limit == _NO_LIMIT:
+                if limit == NO_LIMIT:
                     job = load.write(f"{name}{number // _LIVE_RECORDS}", size=_TEXT)
                     kept += load.run(
                         process.url, load.numbered_from(number, job), callers=1, jobs=1
@@ -331,8 +319,7 @@ def main() -> int:
         "--duckbrain",
         metavar="COMMAND",
         required=True,
-        help="runs DuckBrain on 127.0.0.1:{port}, with a rate limit of {limit} and no auth. It is started in "
-        "an empty folder, and must keep its namespaces there",
+        help=DUCKBRAIN_HELP,
     )
     parser.add_argument("--scale", type=float, default=1, help="multiplies every size, for a quick look")
     options = parser.parse_args()

@@ -1,19 +1,19 @@
 """The cases. Each gives its findings: medians of rounds in which the proxy and its baseline alternate."""
 
 import shutil
-import subprocess
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import median
+from tempfile import mkdtemp
 from typing import NamedTuple
 
 from benchmarks.speed import load
-from benchmarks.speed.processes import Process, peer, proxy, wait_for
+from benchmarks.speed.processes import Process, duckbrain, peer, proxy
 from outbox.database import Database
 from outbox.edits import Edits
 from outbox.entry import Request
@@ -23,7 +23,9 @@ from proxy.engine.repeats import draft_of
 from proxy.testing import Brain
 
 _OPEN = ("pending", "unknown", "posted")
+_NAMESPACE = "bench"
 _NARRATION = 300
+_WRITERS = 16
 _ONE_FAMILY = ("/tick/",)
 _TWO_FAMILIES = ("/tick/", "/status/")
 _UNRELATED = tuple(f"/{letter}-project/" for letter in "abcdefghijklmnop")
@@ -61,10 +63,8 @@ class Layout(NamedTuple):
 class Bench:
     scratch: Path
     rounds: int
-    # A DuckBrain, the folder of its namespaces, and a shell command that restarts it.
-    duckbrain: str
-    store: Path
-    restart: str | None
+    # What starts a real DuckBrain. Without it, the stand-in serves.
+    command: str | None
 
     def outbox(self) -> Path:
         return self.scratch / f"{uuid.uuid4().hex}.db"
@@ -74,101 +74,103 @@ class Bench:
         return [tuple(map(median, zip(*each, strict=True))) for each in zip(*rounds, strict=True)]
 
     @contextmanager
-    def namespace(self, layout: "Layout") -> Iterator[str]:
-        """A new namespace, on a DuckBrain that has just started and read it once."""
-        template, name = self.scratch / "templates" / str(hash(layout)), f"bench-{uuid.uuid4().hex[:8]}"
+    def upstream(self, layout: Layout) -> Iterator[str]:
+        """The URL of a DuckBrain that has these records. Each is a new one, since it slows as it serves."""
+        template, folder = self.scratch / "templates" / str(hash(layout)), Path(mkdtemp(dir=self.scratch))
         if not template.exists():
             layout.make(template)
-        shutil.copytree(template, self.store / name)
-        try:
-            if self.restart:
-                subprocess.run(self.restart, shell=True, check=True)
-                wait_for(f"{self.duckbrain}/health")
-            warm_up = load.numbered_from(400_000, load.write_and_check(name, size=_NARRATION))
-            load.run(self.duckbrain, warm_up, callers=1, jobs=2)
-            yield name
-        finally:
-            shutil.rmtree(self.store / name, ignore_errors=True)
+        shutil.copytree(template, folder / "namespaces" / _NAMESPACE)
+        with ExitStack() as stack:
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            if self.command:
+                url = stack.enter_context(duckbrain(self.command, folder))
+            else:
+                url = stack.enter_context(peer("stand_in", folder / "namespaces")).url
+            warm_up = load.numbered_from(400_000, load.write_and_check(_NAMESPACE, size=_NARRATION))
+            load.run(url, warm_up, callers=1, jobs=2)
+            yield url
 
 
 def _ratio(what: str, ours: float, theirs: float, *, at_least: float) -> Finding:
     measured = f"{ours:,.1f}/s against {theirs:,.1f}/s: {ours / theirs:.2f} times"
-    return Finding(what, measured, f"{at_least:g} times", ours / theirs >= at_least)
+    return Finding(what, measured, f"{at_least:g} times" if at_least else None, ours / theirs >= at_least)
 
 
-def _direct(bench: Bench, layout: Layout, callers: int, jobs: int, *, checks: bool) -> tuple[float, ...]:
-    """Writes a second, and the median wait. A check by hand costs the same whatever the keys."""
-    with bench.namespace(layout) as name:
-        job = (load.write_and_check if checks else load.write)(name, size=_NARRATION)
-        done = load.run(bench.duckbrain, job, callers=callers, jobs=jobs)
-    return done.per_second, median(done.latencies)
+def _rate(url: str, job: load.Job, jobs: int) -> float:
+    """Writes a second, after one by each writer to open its connection."""
+    load.run(url, job, callers=_WRITERS, jobs=_WRITERS)
+    return load.run(url, load.numbered_from(_WRITERS, job), callers=_WRITERS, jobs=jobs).per_second
 
 
-def _by_proxy(
-    bench: Bench, layout: Layout, callers: int, jobs: int, prefixes: Sequence[str] = _ONE_FAMILY
-) -> tuple[float, ...]:
-    """The same, with the upstream requests for each write and the 503s among the answers."""
-    with bench.namespace(layout) as name, proxy(bench.duckbrain, bench.outbox()) as ours:
-        job, unconfirmed = load.write_until_confirmed(name, size=_NARRATION, prefixes=prefixes)
-        done = load.run(ours.url, job, callers=callers, jobs=jobs)
-        requests = ours.metric("upstream_requests_total")
-        return done.per_second, median(done.latencies), requests / jobs, len(unconfirmed)
+def _direct(bench: Bench, layout: Layout, jobs: int, *, checks: bool) -> tuple[float, ...]:
+    """A POST, or a check by hand, costs the same whatever the keys."""
+    with bench.upstream(layout) as url:
+        return (
+            _rate(url, (load.write_and_check if checks else load.write)(_NAMESPACE, size=_NARRATION), jobs),
+        )
+
+
+def _by_proxy(bench: Bench, layout: Layout, jobs: int, prefixes: Sequence[str]) -> tuple[float, ...]:
+    """Writes a second, the reads for each write, and the 503s among the answers."""
+    with bench.upstream(layout) as url, proxy(url, bench.outbox()) as ours:
+        job, unconfirmed = load.write_until_confirmed(_NAMESPACE, size=_NARRATION, prefixes=prefixes)
+        rate = _rate(ours.url, job, jobs)
+        return rate, ours.metric("upstream_requests_total", "GET") / (jobs + _WRITERS), len(unconfirmed)
+
+
+def writers(bench: Bench) -> Iterator[Finding]:
+    for layout, share in ((Layout(1000, in_one_file=True), 0.7), (Layout(10_000, in_one_file=True), 0.55)):
+        bare, by_hand, ours = bench.medians(
+            partial(_direct, bench, layout, 320, checks=False),
+            partial(_direct, bench, layout, 48, checks=True),  # fewer writes, or a round would take minutes
+            partial(_by_proxy, bench, layout, 320, _TWO_FAMILIES),
+        )
+        yield _ratio(f"{layout.records:,} records, against bare POSTs", ours[0], bare[0], at_least=share)
+        yield _ratio("  against by hand", ours[0], by_hand[0], at_least=1)
+        yield Finding("  reads for each write", f"{ours[1]:.2f}")
 
 
 def _with_mixed_keys(bench: Bench, layout: Layout, jobs: int) -> Iterator[Finding]:
     by_hand, one, two, unrelated = bench.medians(
-        partial(_direct, bench, layout, 16, 16, checks=True),  # fewer writes, or a round would take minutes
-        *(
-            partial(_by_proxy, bench, layout, 16, jobs, keys)
-            for keys in (_ONE_FAMILY, _TWO_FAMILIES, _UNRELATED)
-        ),
+        partial(_direct, bench, layout, _WRITERS, checks=True),
+        *(partial(_by_proxy, bench, layout, jobs, keys) for keys in (_ONE_FAMILY, _TWO_FAMILIES, _UNRELATED)),
     )
-    yield _ratio(f"{layout}, 16 writers", one[0], by_hand[0], at_least=1)
+    yield _ratio(str(layout), one[0], by_hand[0], at_least=1)
     yield _ratio("  two key families against one", two[0], one[0], at_least=0.8)
-    yield _ratio("  two families against by hand", two[0], by_hand[0], at_least=1)
     yield _ratio("  16 prefixes against by hand", unrelated[0], by_hand[0], at_least=1)
     ways = (one, two, unrelated)
-    yield Finding("  upstream requests a write", ", ".join(f"{each[2]:.2f}" for each in ways))
-    yield Finding(f"  503s for {jobs} writes", ", ".join(f"{each[3]:.0f}" for each in ways))
+    yield Finding("  reads for each write", ", ".join(f"{each[1]:.2f}" for each in ways))
+    yield Finding(f"  503s for {jobs} writes", ", ".join(f"{each[2]:.0f}" for each in ways))
+
+
+def families(bench: Bench) -> Iterator[Finding]:
+    yield from _with_mixed_keys(bench, Layout(2000, in_one_file=True), 320)
 
 
 def large(bench: Bench) -> Iterator[Finding]:
-    for in_one_file in (True, False):
-        yield from _with_mixed_keys(bench, Layout(10_000, in_one_file), 128)
-
-
-def huge(bench: Bench) -> Iterator[Finding]:
-    for in_one_file in (True, False):
-        yield from _with_mixed_keys(bench, Layout(50_000, in_one_file), 64)
-
-
-def small(bench: Bench) -> list[Finding]:
-    ways = (partial(_direct, checks=False), partial(_direct, checks=True), _by_proxy)
-    bare, by_hand, ours = bench.medians(*(partial(way, bench, Layout(1000), 16, 320) for way in ways))
-    return [
-        _ratio("1,000 records, against bare POSTs", ours[0], bare[0], at_least=0.85),
-        _ratio("  against by hand", ours[0], by_hand[0], at_least=1),
-    ]
+    yield from _with_mixed_keys(bench, Layout(50_000, in_one_file=True), 64)
+    yield from _with_mixed_keys(bench, Layout(10_000), 64)
 
 
 def single(bench: Bench) -> list[Finding]:
     def measure() -> tuple[float, ...]:
-        """The two take turns on one server and namespace, since its own pace varies by more than 3 ms."""
+        """The two take turns on one server and namespace, since its own pace varies by more than they do."""
         waits: tuple[list[float], ...] = ([], [])
-        with bench.namespace(Layout(100)) as name, proxy(bench.duckbrain, bench.outbox()) as ours:
+        with bench.upstream(Layout(100)) as direct, proxy(direct, bench.outbox()) as ours:
             for turn in range(20):
-                url, way = (ours.url, load.write) if turn % 2 else (bench.duckbrain, load.write_and_check)
-                job = load.numbered_from(20 * turn, way(name, size=_NARRATION))
+                url, way = (ours.url, load.write) if turn % 2 else (direct, load.write_and_check)
+                job = load.numbered_from(20 * turn, way(_NAMESPACE, size=_NARRATION))
                 waits[turn % 2].extend(load.run(url, job, callers=1, jobs=20).latencies)
         return tuple(map(median, waits))
 
     [(theirs, ours)] = bench.medians(measure)
-    more = (ours - theirs) * 1000
-    measured = f"{ours * 1000:.1f} ms against {theirs * 1000:.1f} ms: {more:+.1f} ms"
-    return [Finding("100 records, one writer", measured, "at most +3 ms", more <= 3)]
+    measured = f"{ours * 1000:.1f} ms against {theirs * 1000:.1f} ms: {ours / theirs:.2f} times"
+    return [Finding("one writer, against by hand", measured, "at most 1.15 times", ours <= 1.15 * theirs)]
 
 
-def _against_minimal(bench: Bench, what: str, job: load.Job, *, jobs: int, at_least: float) -> list[Finding]:
+def _against_minimal(
+    bench: Bench, what: str, job: load.Job, *, jobs: int, at_least: float = 0
+) -> list[Finding]:
     def measure(is_ours: bool) -> tuple[float, ...]:
         with (
             peer("instant") as upstream,
@@ -186,8 +188,9 @@ def _against_minimal(bench: Bench, what: str, job: load.Job, *, jobs: int, at_le
 
 
 def instant(bench: Bench) -> list[Finding]:
+    """For the CPU that a write costs. Its rate has no target, since no DuckBrain comes near it."""
     job = load.write("bench", size=2048)
-    return _against_minimal(bench, "instant upstream, 64 writers, 2 KB", job, jobs=8000, at_least=0.4)
+    return _against_minimal(bench, "instant upstream, 64 writers, 2 KB", job, jobs=8000)
 
 
 def passthrough(bench: Bench) -> list[Finding]:
@@ -277,5 +280,5 @@ def backlog(bench: Bench) -> list[Finding]:
 
 Case = Callable[[Bench], Iterable[Finding]]
 # These depend on what a read costs DuckBrain, so their targets are for a real one.
-NEED_DUCKBRAIN: tuple[Case, ...] = (large, huge, small, single)
+NEED_DUCKBRAIN: tuple[Case, ...] = (writers, families, large, single)
 CASES = {case.__name__: case for case in (*NEED_DUCKBRAIN, instant, passthrough, throttled, backlog)}

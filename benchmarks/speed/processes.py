@@ -2,6 +2,8 @@
 
 import json
 import os
+import shlex
+import socket
 import subprocess
 import sys
 import time
@@ -14,6 +16,7 @@ from urllib.request import ProxyHandler, build_opener
 
 from prometheus_client.parser import text_string_to_metric_families
 
+NO_LIMIT = 1_000_000
 _open = build_opener(ProxyHandler({})).open
 
 
@@ -47,9 +50,8 @@ class Process(NamedTuple):
 def _running(
     *arguments: str, stdout: int | None = None, stderr: IO[bytes] | None = None
 ) -> Iterator[subprocess.Popen[bytes]]:
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("DUCKBRAIN_")}
     command = [sys.executable, "-m", *arguments]
-    with subprocess.Popen(command, stdout=stdout, stderr=stderr, env=environment) as process:
+    with subprocess.Popen(command, stdout=stdout, stderr=stderr, env=_environment()) as process:
         try:
             yield process
         finally:
@@ -87,3 +89,32 @@ def wait_for(url: str) -> None:
         except (URLError, ConnectionError):
             time.sleep(0.1)
     raise SystemExit(f"{url} does not answer with success")
+
+
+DUCKBRAIN_HELP = (
+    "runs DuckBrain on 127.0.0.1:{port}, with a rate limit of {limit} and no auth. It is started in an empty "
+    "folder, and must keep its namespaces there"
+)
+
+
+@contextmanager
+def duckbrain(command: str, folder: Path, limit: int = NO_LIMIT) -> Iterator[str]:
+    """A real DuckBrain with its store in `folder`/namespaces. Gives its URL."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    words = [word.format(port=port, limit=limit) for word in shlex.split(command)]
+    with (
+        (folder / "duckbrain.log").open("wb") as log,
+        subprocess.Popen(words, cwd=folder, stdout=log, stderr=log, env=_environment()) as server,
+    ):
+        try:
+            wait_for(f"http://127.0.0.1:{port}/health")
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.terminate()
+
+
+def _environment() -> dict[str, str]:
+    """Without the user's own settings, which could name a store or an outbox that is in use."""
+    others = {name: value for name, value in os.environ.items() if not name.startswith("DUCKBRAIN_")}
+    return others | {"XDG_CONFIG_HOME": os.devnull}
