@@ -1,7 +1,9 @@
-"""Where DuckBrain is: an HTTP or HTTPS URL, or a unix socket."""
+"""Where DuckBrain is: an HTTP or HTTPS URL, or a unix socket. And how the names of hosts are compared."""
 
+import ipaddress
 import os
 import re
+from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -54,3 +56,17 @@ def is_same_server(one: str, other: str) -> bool:
     """For two addresses as `Address` prints them. DuckBrain answers to both of its loopback names."""
     a, b = (re.sub(r"^(https?://)localhost(?=[:/]|$)", r"\g<1>127.0.0.1", each) for each in (one, other))
     return a == b
+
+
+def host_name(host: str) -> str:
+    """A `Host` value without its port, brackets or letter case."""
+    name, colon, port = host.lower().rpartition(":")
+    has_port = colon and (port.isdigit() or not port) and (":" not in name or name.endswith("]"))
+    bare = name if has_port else host.lower()
+    return bare.removeprefix("[").removesuffix("]")
+
+
+def is_loopback(name: str) -> bool:
+    with suppress(ValueError):
+        return name in ("localhost", "127.0.0.1") or ipaddress.ip_address(name).is_loopback
+    return False

@@ -31,7 +31,6 @@ from proxy.duckbrain.write import (
 TOOL = "remember"
 
 _STORED = ("content", "author")
-_ANSWER_TYPES = ("application/json", "text/event-stream")
 # JSON-RPC's codes for a message that was never run: unparsable, invalid, no such method, bad parameters.
 _NEVER_RUN = (-32700, -32600, -32601, -32602)
 # The MCP library's own refusals, which come before the tool runs.
@@ -92,7 +91,7 @@ def identity_of(message: rpc.Message, accept: str) -> bytes:
     A call that is bound for a 406 must not share an entry with its corrected retry.
     """
     params = {name: value for name, value in message.params.items() if name != "_meta"}
-    is_acceptable = all(each in accept for each in _ANSWER_TYPES)
+    is_acceptable = all(each in accept for each in rpc.ANSWER_TYPES)
     same = ["mcp", is_acceptable, message.fields | {"id": None, "params": params}]
     try:
         return json.dumps(same, sort_keys=True).encode()

@@ -13,8 +13,8 @@ _ROUTE = re.compile(r"/mcp/?", re.IGNORECASE | re.ASCII)
 _BETWEEN_ITEMS = re.compile(r"[ \t\r\n]*[\[,]?[ \t\r\n]*")
 # More messages than fit into the body that DuckBrain takes. Each costs time in which nobody else is served.
 _MOST_ITEMS = 4000
-_ANSWER_TYPES = ("application/json", "text/event-stream")
-_OF_A_CALL = {"jsonrpc", "id", "method", "params"}
+# A client must accept both.
+ANSWER_TYPES = ("application/json", "text/event-stream")
 
 
 class Message(NamedTuple):
@@ -22,6 +22,11 @@ class Message(NamedTuple):
     fields: dict[str, Any]
     # As the caller spelled it.
     text: str
+
+    @property
+    def body(self) -> bytes:
+        # A lone surrogate, which UTF-16 can carry, comes out as its JSON escape.
+        return self.text.encode(errors="backslashreplace")
 
     @property
     def has_id(self) -> bool:
@@ -90,27 +95,6 @@ def open_envelope(headers: Iterable[tuple[str, str]], body: bytes, *, limit: int
     return Envelope(list(map(Message, map(as_object, value), _items(text))), True, plain)
 
 
-def check_request(messages: Iterable[Message], headers: Iterable[tuple[str, str]]) -> None:
-    """Raises `Refusal` where DuckBrain's MCP library refuses a request before it runs any tool."""
-    accepted = ", ".join(value for name, value in headers if name.lower() == "accept")
-    if not all(each in accepted for each in _ANSWER_TYPES):
-        raise Refusal(406, "NOT_ACCEPTABLE", f"Accept must name both {' and '.join(_ANSWER_TYPES)}")
-    for call in (each for each in messages if each.method == "tools/call" and each.has_id):
-        if call.fields.get("jsonrpc") != "2.0" or not isinstance(call.id, str | int):
-            invalid('a call needs "jsonrpc": "2.0", and an id that is a string or an integer')
-        if not call.fields.keys() <= _OF_A_CALL:
-            invalid("a call may have only the members jsonrpc, id, method and params")
-
-
-def beside(call: Message, method: str, **params: object) -> Message:
-    """Another request for the same client, which from MCP 2026-07-28 on describes itself in `_meta`."""
-    about = as_object(call.params.get("_meta"))
-    meta = {name: value for name, value in about.items() if name.startswith("io.modelcontextprotocol/")}
-    given = params | ({"_meta": meta} if meta else {})
-    fields = {"jsonrpc": "2.0", "id": 0, "method": method, "params": given}
-    return Message(fields, as_body(fields).decode())
-
-
 def _items(array: str) -> Iterator[str]:
     """The text of each item of a valid JSON array, since writing one out again would alter its numbers."""
     decoder, end = json.JSONDecoder(parse_int=float), 0
@@ -157,21 +141,6 @@ def tool_output(response: dict[str, Any]) -> dict[str, Any]:
         return {}
 
 
-def with_output(response: dict[str, Any], output: dict[str, Any]) -> dict[str, Any]:
-    """A tool's response, with other JSON in its text."""
-    return response | {"result": response["result"] | tool_result(output)["result"]}
-
-
 def as_body(value: object) -> bytes:
     # A lone surrogate, which an id may hold, comes out as its JSON escape.
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode(errors="backslashreplace")
-
-
-# November's profiles, which narrow the list of tools and grant nothing.
-
-SELECT = "select_profiles"
-LIST = "list_profiles"
-# Names the profiles for one request, with commas between them.
-HEADER = "X-DuckBrain-Profiles"
-# An empty header would leave the daemon's own selection in force. A name that no profile has hides nothing.
-NONE = "(no profile)"

@@ -1,1 +1,1 @@
-"""`duckbrain-proxy mcp`: an MCP server on standard input and output that relays to the proxy."""
+"""MCP, for the server's `/mcp` and for the bridge (`duckbrain-proxy mcp`) alike."""

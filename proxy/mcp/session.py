@@ -1,4 +1,13 @@
-"""One client's session: which lines are calls, what each call waits for, and which get an answer."""
+"""One client's session with the bridge: which lines are calls, what each waits for, and which get an answer.
+
+What always holds:
+
+- Calls run side by side. But writes to one key keep their order, and a switch of namespace holds for the
+  calls that follow it and for no other.
+- A write is carried out even if its client cancels it or closes the input.
+- DuckBrain has one active namespace and one selection of profiles for all of its HTTP clients. A session
+  keeps its own, and leaves DuckBrain's alone.
+"""
 
 import asyncio
 import io
@@ -16,16 +25,34 @@ from functools import partial
 from typing import BinaryIO, NamedTuple
 
 from outbox.entry import Headers
-from proxy.duckbrain import remember, results, rpc
+from proxy import answers
+from proxy.duckbrain import remember, rpc
 from proxy.duckbrain.replies import Reply
-from proxy.duckbrain.results import Json
-from proxy.duckbrain.rpc import HEADER, LIST, NONE, SELECT
 from proxy.duckbrain.write import DOMAINS, JSON_TYPE, Refusal
+from proxy.mcp import messages
+from proxy.mcp.messages import Json
 from proxy.mcp.relay import Down, Failed, Relay
 from proxy.streams import Blocking
 
-# What a session begins with if DuckBrain is down and has never answered its credential.
+# Sends a call with these headers added, and gives its response.
+Ask = Callable[[rpc.Message, Headers], Awaitable[Json]]
 
+_SWITCH, _LIST_PROFILES, _SELECT_PROFILES = "switch_namespace", "list_profiles", "select_profiles"
+_FITS_THE_HEADER = re.compile(r"(?! )[ -+\--~]+(?<! )")
+# Once the input has ended, a call that changes nothing is waited for this long.
+_LAST_WAIT = 5.0
+_ASK_FOR_TOOLS_EVERY = 5.0
+_MOST_AT_ONCE = 64
+# A client kills its server a few seconds after closing the input, and with it any write still unrecorded.
+_PATIENCE = 1.0
+_ASK_IF_RECORDED_EVERY = 0.02
+_TOOLS_CHANGED = rpc.as_body({"jsonrpc": "2.0", "method": "notifications/tools/list_changed"})
+_ID = rb'"id"\s*:\s*(-?(?:0|[1-9]\d{0,14})|"[ !#-\[\]-~]*")\s*'
+_VERSION = rb'\s*"jsonrpc"\s*:\s*"2.0"\s*'
+_ID_FIRST = re.compile(rb"^\s*\{(?:%b,)?(?:\s*\"method\"\s*:\s*\"[\w/]*\"\s*,)?\s*%b," % (_VERSION, _ID))
+_ID_LAST = re.compile(rb",\s*%b(?:,%b)?\}\s*$" % (_ID, _VERSION))
+
+# What a session begins with if DuckBrain is down and has never answered its credential.
 _REMEMBER = {
     "name": remember.TOOL,
     "description": "Store a memory. While DuckBrain is down it is queued, and delivered later.",
@@ -42,42 +69,41 @@ _REMEMBER = {
     },
 }
 _SERVER = {
-    "protocolVersion": results.HANDSHAKE_VERSIONS[-1],
+    "protocolVersion": messages.HANDSHAKE_VERSIONS[-1],
     "capabilities": {"tools": {"listChanged": True}},
     "serverInfo": {"name": "duckbrain", "version": "unknown"},
 }
 
 
-def first_answer(call: rpc.Message, version: str) -> Json:
+def _first_answer(call: rpc.Message, version: str) -> Json:
     """For a request of the handshake."""
-    if refusal := results.refusal_of(call, version or None):
+    if refusal := messages.refusal_of(call, version or None):
         return refusal
     known: dict[str, Json] = {"initialize": _SERVER, "tools/list": {"tools": [_REMEMBER]}}
-    response = results.from_earlier(call, known.get(call.method)) or {}
-    return results.answering(call, response, version)
+    response = messages.from_earlier(call, known.get(call.method)) or {}
+    return messages.answering(call, response, version)
 
 
-# A session's own namespace. DuckBrain has one active namespace for everybody, which this leaves alone.
-
-SWITCH = "switch_namespace"
-
-
-def may_switch(call: rpc.Message) -> bool:
-    return call.calls(SWITCH) or (call.calls("create_namespace") and call.arguments.get("setDefault") is True)
+def _may_switch(call: rpc.Message) -> bool:
+    return call.calls(_SWITCH) or (
+        call.calls("create_namespace") and call.arguments.get("setDefault") is True
+    )
 
 
 class Namespace:
+    """The session's own, which is named in each call that names none."""
+
     def __init__(self, name: str) -> None:
         self.name = self._first = name
         # The tools whose schema has no place for one.
-        self._without = {"server_status", "server_http_start", "list_namespaces", SWITCH}
+        self._without = {"server_status", "server_http_start", "list_namespaces", _SWITCH}
         self._without |= {"create_namespace", "delete_namespace"}
         # Those that take `allNamespaces`, and refuse a namespace beside it. August has none.
         self._spanning = {"recall", "search"}
 
     def filled_in(self, call: rpc.Message) -> rpc.Message:
         tool, arguments = call.params.get("name"), call.params.get("arguments", {})
-        if may_switch(call) and not call.calls(SWITCH):  # `seen` makes it this session's default alone
+        if _may_switch(call) and not call.calls(_SWITCH):  # `seen` makes it this session's default alone
             return _with_params(call, call.params | {"arguments": call.arguments | {"setDefault": False}})
         if call.method != "tools/call" or not isinstance(tool, str) or tool in self._without:
             return call
@@ -93,24 +119,24 @@ class Namespace:
         name = call.arguments.get("name")
         # August lists no namespace that a write has made, as the session's first may be.
         if name not in (self.name, self._first):
-            listed = _objects((await listing()).member("namespaces"))
-            if name not in [each.get("name") for each in listed] or not isinstance(name, str):
+            listed = _names_in((await listing()).member("namespaces"))
+            if name not in listed or not isinstance(name, str):
                 missing = f"Namespace '{name}' not found. Use list_namespaces to see available namespaces."
                 refusal = rpc.tool_result({"success": False, "error": missing}, is_error=True)
-                return results.answering(call, refusal, version)
+                return messages.answering(call, refusal, version)
         output = {"success": True, "previous": self.name, "current": name}
         self.name = str(name)
-        return results.answering(call, rpc.tool_result(output), version)
+        return messages.answering(call, rpc.tool_result(output), version)
 
     def seen(self, call: rpc.Message, response: Json) -> Json:
         """Learn from a response, and have it show this namespace as the current one."""
         if call.method == "tools/list":
             for tool in _objects(rpc.as_object(response.get("result")).get("tools")):
                 self._learn(str(tool.get("name")), rpc.as_object(tool.get("inputSchema")).get("properties"))
-        elif may_switch(call) and rpc.tool_output(response).get("success") is True:
+        elif _may_switch(call) and rpc.tool_output(response).get("success") is True:
             self.name = str(call.arguments.get("name"))
         elif call.calls("list_namespaces") and "currentNamespace" in (output := rpc.tool_output(response)):
-            return rpc.with_output(response, output | {"currentNamespace": self.name})
+            return messages.with_output(response, output | {"currentNamespace": self.name})
         return response
 
     def _learn(self, tool: str, properties: object) -> None:
@@ -125,7 +151,7 @@ class Namespace:
 
 
 def _objects(items: object) -> list[Json]:
-    return [rpc.as_object(each) for each in items] if isinstance(items, list) else []
+    return list(map(rpc.as_object, _items(items)))
 
 
 def _with_params(call: rpc.Message, params: Json) -> rpc.Message:
@@ -133,22 +159,13 @@ def _with_params(call: rpc.Message, params: Json) -> rpc.Message:
     return rpc.Message(fields, rpc.as_body(fields | {"id": call.id}).decode())
 
 
-# A session's own profiles.
-#
-# Over HTTP, `select_profiles` sets one list of tools for every client of the daemon. So the bridge never
-# relays it. It keeps the selection, and names it on each request whose answer depends on it.
-
-# Sends a call with these headers added, and gives its response.
-Ask = Callable[[rpc.Message, Headers], Awaitable[Json]]
-
-_FITS_THE_HEADER = re.compile(r"(?! )[ -+\--~]+(?<! )")
-
-
-def is_about_profiles(call: rpc.Message) -> bool:
-    return call.method == "tools/list" or call.calls(LIST) or call.calls(SELECT)
+def _is_about_profiles(call: rpc.Message) -> bool:
+    return call.method == "tools/list" or call.calls(_LIST_PROFILES) or call.calls(_SELECT_PROFILES)
 
 
 class Profiles:
+    """`select_profiles` is never relayed. The selection is named on each request that depends on it."""
+
     def __init__(self) -> None:
         self._selected: list[str] = []
         # A selection holds for the calls that follow it.
@@ -156,12 +173,12 @@ class Profiles:
 
     async def answer(self, call: rpc.Message, version: str, ask: Ask) -> Json:
         async with self._in_turn:
-            if call.calls(SELECT):
-                return results.answering(call, await self._select(call, ask), version)
+            if call.calls(_SELECT_PROFILES):
+                return messages.answering(call, await self._select(call, ask), version)
             response = await ask(call, _naming(self._selected))
             if "activeSelection" not in (output := rpc.tool_output(response)):
                 return response
-            return rpc.with_output(response, output | {"activeSelection": self._selected})
+            return messages.with_output(response, output | {"activeSelection": self._selected})
 
     async def _select(self, call: rpc.Message, ask: Ask) -> Json:
         names = call.arguments.get("profiles")
@@ -169,12 +186,12 @@ class Profiles:
             return _refusal("`profiles` must be a list of names")
         if not all(map(_FITS_THE_HEADER.fullmatch, names)):
             return _refusal("a profile's name must be ASCII, without a comma or a space at either end")
-        listing = await ask(rpc.beside(call, "tools/call", name=LIST, arguments={}), ())
+        listing = await ask(messages.beside(call, "tools/call", name=_LIST_PROFILES, arguments={}), ())
         known = rpc.tool_output(listing)
         if known.get("success") is not True:
             # Either DuckBrain is down, which the listing tells, or it is August.
             return listing if known or "error" in listing else _refusal("this DuckBrain has no profiles")
-        tools = await ask(rpc.beside(call, "tools/list"), _naming(names))
+        tools = await ask(messages.beside(call, "tools/list"), _naming(names))
         if "result" not in tools:
             return tools
         visible = _names_in(rpc.as_object(tools["result"]).get("tools"))
@@ -190,7 +207,7 @@ class Profiles:
 
 
 def _naming(names: list[str]) -> Headers:
-    return ((HEADER, ",".join(names) or NONE),)
+    return ((messages.PROFILES_HEADER, ",".join(names) or messages.NO_PROFILE),)
 
 
 def _refusal(cause: str) -> Json:
@@ -202,7 +219,7 @@ def _items(value: object) -> list[object]:
 
 
 def _names_in(objects: object) -> list[object]:
-    return [rpc.as_object(each).get("name") for each in _items(objects)]
+    return [each.get("name") for each in _objects(objects)]
 
 
 # Lines in and out. Each side has a thread, since either may be a file, and a client may stop reading.
@@ -273,22 +290,6 @@ def outgoing() -> Iterator[Send]:
         yield lambda line: asyncio.get_running_loop().run_in_executor(writer, write, line + b"\n")
 
 
-# One client's session: which lines are calls, what each call waits for, and which get an answer.
-
-# Once the input has ended, a call that changes nothing is waited for this long.
-_LAST_WAIT = 5.0
-_ASK_FOR_TOOLS_EVERY = 5.0
-_MOST_AT_ONCE = 64
-# A client kills its server a few seconds after closing the input, and with it any write still unrecorded.
-_PATIENCE = 1.0
-_ASK_IF_RECORDED_EVERY = 0.02
-_TOOLS_CHANGED = rpc.as_body({"jsonrpc": "2.0", "method": "notifications/tools/list_changed"})
-_ID = rb'"id"\s*:\s*(-?(?:0|[1-9]\d{0,14})|"[ !#-\[\]-~]*")\s*'
-_VERSION = rb'\s*"jsonrpc"\s*:\s*"2.0"\s*'
-_ID_FIRST = re.compile(rb"^\s*\{(?:%b,)?(?:\s*\"method\"\s*:\s*\"[\w/]*\"\s*,)?\s*%b," % (_VERSION, _ID))
-_ID_LAST = re.compile(rb",\s*%b(?:,%b)?\}\s*$" % (_ID, _VERSION))
-
-
 @dataclass(eq=False)
 class _Call:
     message: rpc.Message
@@ -307,7 +308,7 @@ class _Call:
     def subject(self) -> str | None:
         """What a write is about: a key, or a record's id."""
         named = self.message.arguments.get("key" if self.message.calls(remember.TOOL) else "id")
-        return named if results.is_write(self.message) and isinstance(named, str) else None
+        return named if messages.is_write(self.message) and isinstance(named, str) else None
 
     @property
     def response(self) -> Json | None:
@@ -317,7 +318,7 @@ class _Call:
 
     @property
     def must_finish(self) -> bool:
-        return results.is_write(self.message) or may_switch(self.message)
+        return messages.is_write(self.message) or _may_switch(self.message)
 
 
 class Session:
@@ -368,7 +369,7 @@ class Session:
         responses = [response for _, response in given if response]
         if responses and await self._send(rpc.as_body(responses if is_batch else responses[0])):
             for part, response in given:
-                if isinstance(part, _Call) and part.subject and response and results.is_success(response):
+                if isinstance(part, _Call) and part.subject and response and messages.is_success(response):
                     await self._relay.hear(part.call_id)
         for call in calls:
             self._calls.remove(call)
@@ -383,7 +384,7 @@ class Session:
         has_bad_id = message.has_id and not isinstance(message.id, str | int)
         if fields.get("jsonrpc") != "2.0" or not message.method or has_bad_id:
             rule = 'a request needs "jsonrpc": "2.0", a method, and an id that is a string or an integer'
-            return results.error(results.INVALID_REQUEST, rule) | {"id": message.id}
+            return messages.error(messages.INVALID_REQUEST, rule) | {"id": message.id}
         # None is relayed. DuckBrain keeps no session, so the id in a cancellation could be anybody's.
         if message.is_notification:
             if message.method == "notifications/cancelled":
@@ -394,8 +395,8 @@ class Session:
         # A switch holds for the calls that follow it and for no other, and writes to a key keep their order.
         switch = self._last_switch if message.method == "tools/call" else None
         writes = []
-        if may_switch(message):
-            writes = [each for each in self._calls if results.is_write(each.message)]
+        if _may_switch(message):
+            writes = [each for each in self._calls if messages.is_write(each.message)]
             self._last_switch = call
         elif call.subject:
             writes = [self._last_write[call.subject]] if call.subject in self._last_write else []
@@ -415,36 +416,36 @@ class Session:
     async def _carry_out(self, call: _Call, switch: _Call | None, writes: list[_Call]) -> Json:
         if switch and not switch.task.done():
             await asyncio.wait([switch.task])
-        version = results.version_of(call.message) or self._version
+        version = messages.version_of(call.message) or self._version
         try:
             return await self._respond(call, writes, version)
         except Failed as failed:
-            return results.failure(call.message, failed.fields, version)
+            return messages.failure(call.message, failed.fields, version)
         except Exception as error:  # its text could hold a key
-            fault = Failed(results.OUTCOME_UNKNOWN, f"the bridge met a {type(error).__name__}")
-            return results.failure(call.message, fault.fields, version)
+            fault = Failed(answers.OUTCOME_UNKNOWN, f"the bridge met a {type(error).__name__}")
+            return messages.failure(call.message, fault.fields, version)
 
     async def _respond(self, call: _Call, writes: list[_Call], version: str) -> Json:
         namespace = self._namespace
         message = namespace.filled_in(call.message) if namespace else call.message
         for write in writes:
-            if may_switch(message) and not (namespace or write.message.arguments.get("namespace")):
+            if _may_switch(message) and not (namespace or write.message.arguments.get("namespace")):
                 await asyncio.wait([write.task])  # it goes to the namespace that is active when it is sent
             else:
                 await self._follow(call, write)
-        if namespace and message.calls(SWITCH):
+        if namespace and message.calls(_SWITCH):
             return await namespace.switch(message, version, self._relay.namespaces)
-        async with self._room[results.is_write(message)]:
+        async with self._room[messages.is_write(message)]:
             call.has_permit.set()
             ask = partial(self._ask, version, call.call_id)
-            if is_about_profiles(message):
+            if _is_about_profiles(message):
                 response = await self._profiles.answer(message, version, ask)
             else:
                 response = await ask(message)
-        if message.calls(SELECT) and results.is_success(response):
+        if message.calls(_SELECT_PROFILES) and messages.is_success(response):
             await self._send(_TOOLS_CHANGED)
         if message.method == "initialize":
-            self._version = results.as_version(rpc.as_object(response.get("result")).get("protocolVersion"))
+            self._version = messages.as_version(rpc.as_object(response.get("result")).get("protocolVersion"))
         return namespace.seen(call.message, response) if namespace else response
 
     async def _follow(self, call: _Call, write: _Call) -> None:
@@ -462,9 +463,9 @@ class Session:
         try:
             return await self._relay.ask(message, version, call_id, added)
         except Down:
-            if not results.is_handshake(message):
+            if not messages.is_handshake(message):
                 raise
-        response = first_answer(message, version)
+        response = _first_answer(message, version)
         if message.method == "tools/list" and "result" in response and not self._waiting_for_tools:
             self._waiting_for_tools = asyncio.create_task(self._wait_for_tools(message, version))
         return response
@@ -487,22 +488,22 @@ async def _ends(task: "asyncio.Task[object]", *, within: float) -> bool:
 def _open(line: bytes | Oversized) -> rpc.Envelope | Json:
     """Its messages, or the error that answers it."""
     if isinstance(line, Oversized):
-        return _unread(results.INVALID_REQUEST, "the line is too long, so nothing of it is stored", *line)
+        return _unread(messages.INVALID_REQUEST, "the line is too long, so nothing of it is stored", *line)
     try:
         line.decode()  # DuckBrain would store a replacement character
         envelope = rpc.open_envelope([JSON_TYPE], line.strip(), limit=len(line))
     except UnicodeDecodeError:
-        return _unread(results.PARSE_ERROR, "the line is not UTF-8", *ends_of(line))
+        return _unread(messages.PARSE_ERROR, "the line is not UTF-8", *ends_of(line))
     except Refusal as refusal:
-        return _unread(results.INVALID_REQUEST, str(refusal), *ends_of(line))
+        return _unread(messages.INVALID_REQUEST, str(refusal), *ends_of(line))
     if envelope.messages:
         return envelope
     if envelope.is_batch:
-        return results.error(results.INVALID_REQUEST, "the batch is empty")
-    return results.error(results.PARSE_ERROR, "the line is not valid JSON")
+        return messages.error(messages.INVALID_REQUEST, "the batch is empty")
+    return messages.error(messages.PARSE_ERROR, "the line is not valid JSON")
 
 
 def _unread(code: int, message: str, head: bytes, tail: bytes) -> Json:
     """Without its id, a client would wait for the call's answer for ever."""
     found = _ID_FIRST.search(head) or _ID_LAST.search(tail)
-    return results.error(code, message) | {"id": found and json.loads(found[1])}
+    return messages.error(code, message) | {"id": found and json.loads(found[1])}

@@ -1,1 +1,1 @@
-"""The HTTP face of the proxy: it intercepts writes, passes the rest through, and has its own routes."""
+"""The proxy over HTTP: it takes writes, passes the rest through, and has routes of its own."""

@@ -1,4 +1,13 @@
-"""A caller's connection: its requests in turn, and their answers even after it has closed its own half."""
+"""Callers' connections. Three things stand between the socket and aiohttp, to make it as forgiving as Node.
+
+- `Framer` finds where each request ends, and respells what Node takes and aiohttp does not. aiohttp parses
+  all that it is given at once, drops the requests before one that it dislikes, and does not say how many it
+  still holds, so it is given one at a time. It remains the judge of what is valid: a head that could be
+  framed in two ways goes to it unchanged, to be refused.
+- `Connection` has a caller's requests answered in turn, even after the caller has closed its own half.
+- `Listener` never accepts so many that the outbox or DuckBrain is left without a file descriptor. asyncio's
+  own server accepts until none is left, and then logs each further try.
+"""
 
 import asyncio
 import math
@@ -10,16 +19,11 @@ from contextlib import suppress
 from operator import attrgetter
 from typing import Any, cast
 
-import structlog
 from aiohttp import web
 
 from proxy.duckbrain.client import LONGEST_HEAD
-
-# Finds where each request on a connection ends, and respells what Node takes and aiohttp does not. No I/O.
-#
-# aiohttp parses all that it is given at once, drops the requests before one that it dislikes, and does not
-# say how many it still holds. So it is given one request at a time. It remains the judge of what is valid: a
-# head that could be framed in two ways goes to it unchanged, to be refused.
+from proxy.duckbrain.replies import Reply
+from proxy.logs import log
 
 _BLANK_LINE = re.compile(rb"\n\r?\n")
 _LINE_END = re.compile(rb"\n")
@@ -34,6 +38,23 @@ _SINGLE = frozenset(
 # The proxy upgrades no connection, and aiohttp would stop parsing at these.
 _UPGRADE = (b"upgrade", b"sec-websocket-key1")
 _LONGEST = 2 * LONGEST_HEAD
+
+# Of requests that wait for their turn. More stay in the kernel.
+_MOST_BUFFERED = 256 * 1024
+_TIME_FOR_A_FIRST_EVENT = 1.0
+_REFUSAL = "HTTP/1.1 {}\r\nConnection: close\r\nContent-Length: 0\r\n\r\n"
+
+_BACKLOG = 1024
+_MOST_DESCRIPTORS = 65536
+# For the outbox, the backlog's delivery and the watch.
+_RESERVED = 128
+# Longer than DuckBrain waits for a head, and than common clients keep a connection in their pools.
+_LONGEST_IDLE = 100.0
+# When there is no room, a connection has this long to send a head,
+_LEAST_IDLE = 0.5
+# and once nobody has got in for this long, those that only their callers can end are closed too.
+_LONGEST_STANDSTILL = 1.0
+_RETRY = 0.05
 
 # It yields when it needs more bytes.
 _Step = Generator[None, None, bytes]
@@ -135,16 +156,6 @@ def _respelled(head: bytes) -> tuple[bytes, int | None]:
     if codings:
         kept.insert(1, b"Transfer-Encoding: " + b", ".join(codings))
     return b"\r\n".join(kept), None if codings else length
-
-
-# A caller's connection: its requests in turn, and their answers even after it has closed its own half.
-
-log = structlog.get_logger()
-
-# Of requests that wait for their turn. More stay in the kernel.
-_MOST_BUFFERED = 256 * 1024
-_TIME_FOR_A_FIRST_EVENT = 1.0
-_REFUSAL = "HTTP/1.1 {}\r\nConnection: close\r\nContent-Length: 0\r\n\r\n"
 
 
 class Connection(asyncio.Protocol):
@@ -277,28 +288,28 @@ def leaving(request: web.BaseRequest) -> "asyncio.Future[None] | None":
     return connection.ended if connection else None
 
 
+def as_response(answer: web.StreamResponse | Reply) -> web.StreamResponse:
+    if isinstance(answer, Reply):
+        return web.Response(status=answer.status, headers=answer.headers, body=answer.body)
+    return answer
+
+
+async def send(request: web.BaseRequest, response: web.StreamResponse) -> None:
+    """Raises `ConnectionError` unless the answer can be expected to arrive."""
+    # Asked first, since a caller that has its answer may leave at once.
+    was_listening = is_listening(request)
+    await response.prepare(request)
+    await response.write_eof()
+    transport = request.transport
+    if not (was_listening and transport) or transport.is_closing() or transport.get_write_buffer_size():
+        raise ConnectionError
+
+
 async def follow_answer(request: web.Request, response: web.StreamResponse) -> None:
     """For `on_response_prepare`. aiohttp gives each request a task, which ends with its answer."""
     if (connection := _connection_of(request)) and (task := asyncio.current_task()):
         is_events = response.headers.get("Content-Type", "").startswith("text/event-stream")
         connection.answering(task, is_endless=is_events and request.method == "GET")
-
-
-# Accepts connections, but never so many that the outbox or DuckBrain is left without a file descriptor.
-#
-# asyncio's own server accepts until none is left, and then logs each further try.
-
-_BACKLOG = 1024
-_MOST_DESCRIPTORS = 65536
-# For the outbox, the backlog's delivery and the watch.
-_RESERVED = 128
-# Longer than DuckBrain waits for a head, and than common clients keep a connection in their pools.
-_LONGEST_IDLE = 100.0
-# When there is no room, a connection has this long to send a head,
-_LEAST_IDLE = 0.5
-# and once nobody has got in for this long, those that only their callers can end are closed too.
-_LONGEST_STANDSTILL = 1.0
-_RETRY = 0.05
 
 
 def raise_file_limit() -> None:

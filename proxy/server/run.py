@@ -1,4 +1,8 @@
-"""Puts a proxy together, and takes it apart in the order that loses nothing."""
+"""Puts a proxy together, reloads it, and takes it apart in the order that loses nothing.
+
+A reload (SIGHUP) takes up the projects, key files and notification targets anew. If anything is wrong with
+them, the proxy runs on as it was.
+"""
 
 import asyncio
 import errno
@@ -9,7 +13,6 @@ from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-import structlog
 from aiohttp import web
 
 from outbox.edits import Edits
@@ -18,11 +21,13 @@ from outbox.errors import OutboxError
 from outbox.queries import Queries
 from outbox.store import Outbox, open_outbox
 from outbox.summary import Troubles
+from proxy.duckbrain.address import is_loopback
 from proxy.duckbrain.client import LONGEST_HEAD, Client
 from proxy.engine.engine import Engine, run_engine
 from proxy.engine.interface import PAUSED, keep_served
 from proxy.health.findings import Finding, FindingCode, keep_turned_off
 from proxy.health.monitor import Monitor, scrubbing
+from proxy.logs import log
 from proxy.page.actions import Mender, Recoverer
 from proxy.page.auth import Gate
 from proxy.page.console import Console
@@ -30,17 +35,16 @@ from proxy.page.links import published
 from proxy.page.routes import Page, Urls
 from proxy.reconcile.watch import Watchers, make_watchers
 from proxy.recovery.periodic import Rounds
-from proxy.server.answers import is_loopback
-from proxy.server.app import make_app
+from proxy.server.app import Routes
 from proxy.server.connections import Listener, raise_file_limit
 from proxy.server.settings import BadSettings, Endpoint, Settings
 from proxy.tasks import cancel
 
-# SIGHUP: a running proxy takes up its projects, key files and notification targets anew.
-
-log = structlog.get_logger()
-
 _RELOADED = ("watches", "notify", "checking", "invocation")
+_EXPOSED = (
+    "listening beyond loopback: whoever can reach this port can reach DuckBrain, which is open to them "
+    "unless it has authentication of its own; in a container, publish the port on 127.0.0.1 only"
+)
 
 
 class Reloader:
@@ -86,10 +90,8 @@ class Reloader:
 
     async def _take(self, read: Settings) -> None:
         self._check_whole(read)
-        old, new = (
-            self._settings,
-            self._settings._replace(**{name: getattr(read, name) for name in _RELOADED}),
-        )
+        old = self._settings
+        new = old._replace(**{name: getattr(read, name) for name in _RELOADED})
         await self._outbox.write(partial(keep_for_diagnosis, settings=new))
         await self._watchers.replace(new.watches)
         self._monitor.configure(new.notify)
@@ -129,14 +131,6 @@ def keep_for_diagnosis(edits: Edits, settings: Settings) -> None:
     )
 
 
-# Puts a proxy together, and takes it apart in the order that loses nothing.
-
-_EXPOSED = (
-    "listening beyond loopback: whoever can reach this port can reach DuckBrain, which is open to them "
-    "unless it has authentication of its own; in a container, publish the port on 127.0.0.1 only"
-)
-
-
 class CannotServe(Exception):
     """The proxy cannot start or go on. The message names the cause."""
 
@@ -148,11 +142,10 @@ class Proxy(NamedTuple):
     # Whether it listens beyond loopback.
     exposed: bool
     watchers: Watchers
-    # `running` always gives these.
-    monitor: Monitor | None = None
-    rounds: Rounds | None = None
-    reloader: Reloader | None = None
-    console_url: str | None = None
+    monitor: Monitor
+    rounds: Rounds
+    reloader: Reloader
+    console_url: str
 
 
 @asynccontextmanager
@@ -161,12 +154,10 @@ async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIt
     async with AsyncExitStack() as stack:
         outbox = await stack.enter_async_context(open_outbox(settings.outbox, secret=secret, drive=True))
         timeout, host = settings.policy.upstream_timeout, settings.upstream_host
-        writes = await stack.enter_async_context(
-            aclosing(Client(settings.upstream, timeout=timeout, host=host))
-        )
-        streams = await stack.enter_async_context(
-            aclosing(Client(settings.upstream, timeout=timeout, host=host, via=writes.via))
-        )
+        writes = Client(settings.upstream, timeout=timeout, host=host)
+        stack.push_async_callback(writes.aclose)
+        streams = Client(settings.upstream, timeout=timeout, host=host, via=writes.via)
+        stack.push_async_callback(streams.aclose)
         engine = await stack.enter_async_context(
             run_engine(outbox, writes, settings.policy, rebind=settings.rebind, bounds=settings.bounds)
         )
@@ -185,7 +176,7 @@ async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIt
         console = Console(page, Mender(settings.outbox, settings.policy, secret), recoverer)
         console_url = await _serve_console(stack, console, settings)
 
-        app = make_app(settings, engine, streams, watchers, rounds, monitor, page)
+        app = Routes(settings, engine, streams, watchers, rounds, monitor, page).make_app()
         # First, as what a stop leaves undone is no news.
         app.on_shutdown.extend([lambda _: monitor.stop(), lambda _: rounds.stop()])
         app.on_shutdown.append(lambda _: watchers.stop())
@@ -270,7 +261,6 @@ async def serve(settings: Settings, *, secret: bytes | None = None) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
     async with running(settings, secret=secret) as proxy:
         counts = await proxy.outbox.read(Queries.counts)
-        assert proxy.rounds
         await proxy.rounds.begin_first_round()
         log.info(
             "proxy.listening",
@@ -288,7 +278,6 @@ async def serve(settings: Settings, *, secret: bytes | None = None) -> None:
             log.warning("proxy.paused", advice=PAUSED)
         death = asyncio.create_task(proxy.engine.supervisor.failure())
         asked = asyncio.create_task(stop.wait())
-        assert proxy.reloader
         reloading = proxy.engine.supervisor.start(proxy.reloader.run(reload))
         await asyncio.wait([death, asked], return_when=asyncio.FIRST_COMPLETED)
         await cancel(asked, reloading)

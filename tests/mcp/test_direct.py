@@ -1,12 +1,16 @@
 """The bridge without a proxy: `serve` is stopped, or `--api` is DuckBrain."""
 
 import asyncio
+import sqlite3
+from contextlib import closing
 
 import pytest
 from aiohttp import web
 
+from outbox.locks import has_driver
 from outbox.queries import Filter
-from outbox.reader import read_only
+from outbox.reader import FORMAT, read_only
+from proxy.mcp import relay
 from proxy.server.settings import Endpoint
 from proxy.testing import Fault, StandIn
 from tests.delivery.helpers import contents
@@ -249,3 +253,67 @@ async def test_with_another_duckbrain_s_outbox_reads_work_and_no_write_is_made(r
         await second.stop()
         assert refusal(await bridge.ask(remember())).startswith("The memory is not stored.")
         assert sends(second) == sends(brain) == []
+
+
+@pytest.fixture
+def upgrade_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(relay, "_PACKAGES", [tmp_path])
+    return (tmp_path / "new.py").touch
+
+
+def set_format(rig, number):
+    with closing(sqlite3.connect(rig.settings.outbox)) as db:
+        db.execute(f"PRAGMA user_version = {number}")
+
+
+async def test_after_an_upgrade_it_asks_for_a_restart_and_goes_on_relaying(
+    upgrade_files, rig, brain, bridges
+):
+    bridge = bridges()
+    await bridge.ask(initialize())
+    await rig.stop()
+    upgrade_files()
+
+    said = refusal(await bridge.ask(remember()))
+    assert said.startswith("The memory is not stored.")
+    assert "must be restarted" in said
+    assert entries(rig) == []
+
+    await start_again(rig)
+    response = await bridge.ask(remember())
+    assert output(response)["success"] is True
+    assert "must be restarted" in response["result"]["content"][1]["text"]
+    assert len(brain.records("h3")) == 1
+
+
+async def test_an_engine_that_is_loaded_outlasts_new_files(upgrade_files, api, bridges):
+    bridge = bridges(api)
+    await bridge.ask(remember("/before"))
+    upgrade_files()
+
+    assert output(await bridge.ask(remember("/after")))["success"] is True
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+async def test_an_outbox_of_a_newer_format_is_left_alone(api, idle_rig, brain, bridges, is_open):
+    bridge = bridges(api)
+    await bridge.ask(remember("/before"))
+    if not is_open:
+        await bridge.end()
+        bridge = bridges(api)
+    set_format(idle_rig, FORMAT + 1)
+
+    assert "must be restarted" in refusal(await bridge.ask(remember("/after")))
+    assert not has_driver(idle_rig.settings.outbox)
+    set_format(idle_rig, FORMAT)
+    assert entries(idle_rig) == [("create", "confirmed")]
+
+
+async def test_an_idle_bridge_stops_delivering_from_an_outbox_of_a_newer_format(api, idle_rig, bridges):
+    await bridges(api).ask(remember())
+    assert has_driver(idle_rig.settings.outbox)
+    set_format(idle_rig, FORMAT + 1)
+
+    await asyncio.sleep(5)  # on the virtual clock
+
+    assert not has_driver(idle_rig.settings.outbox)

@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from yarl import URL
 
+from proxy import answers
 from proxy.duckbrain.address import parse_address
-from proxy.server import answers, connections
+from proxy.server import connections
 from proxy.server.connections import Framer
 from proxy.testing import Fault
 from tests import wire

@@ -1,12 +1,18 @@
-"""What the proxy itself answers in MCP, over HTTP and stdio alike. No I/O."""
+"""MCP's messages as the proxy reads and writes them: versions, headers, and errors of its own. No I/O.
+
+A client shows its agent a tool's result, and often nothing else. So a write that is not confirmed is answered
+with a tool error whose first sentence says where the memory stands.
+"""
 
 import base64
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from outbox.entry import OPEN, Operation
+from proxy.answers import OUTCOME_UNKNOWN
 from proxy.duckbrain import changes, remember, rpc
-from proxy.duckbrain.write import Refusal, header
+from proxy.duckbrain.write import Refusal, header, invalid
 
 Json = dict[str, Any]
 
@@ -14,8 +20,7 @@ PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
 NO_SUCH_METHOD = -32601
 SERVER_ERROR = -32000
-# The code of an error about a write that may have been carried out, or may yet be, with no open entry.
-OUTCOME_UNKNOWN = "OUTCOME_UNKNOWN"
+UNSUPPORTED = -32022
 # What a gateway says for a DuckBrain that is down, as does the proxy.
 DOWN = (502, 503, 504)
 # The requests that a session begins with.
@@ -23,16 +28,28 @@ OPENING = ("initialize", "server/discover", "tools/list")
 
 # The versions of the spec whose sessions begin with `initialize`, oldest first.
 HANDSHAKE_VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
+# August and November both take these. Any other counts only once this DuckBrain has agreed to it.
+ALWAYS_SPOKEN = ("2024-10-07", *HANDSHAKE_VERSIONS)
 # From this one on, each request names its version, and each result its type.
 _FIRST_STATELESS = "2026-07-28"
 _VERSION_IN_META = "io.modelcontextprotocol/protocolVersion"
 _CACHEABLE = ("server/discover", "tools/list")
 _NAMED_BY = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
-_OPEN = ("pending", "unknown", "posted")
+_OF_A_CALL = {"jsonrpc", "id", "method", "params"}
+_WRITES = {remember.TOOL: Operation.CREATE, changes.FORGET: Operation.REMOVE}
+
+# November's profiles narrow the list of tools, and grant nothing. This header names them for one request.
+PROFILES_HEADER = "X-DuckBrain-Profiles"
+# An empty header would leave the daemon's own selection in force. A name that no profile has hides nothing.
+NO_PROFILE = "(no profile)"
+
+
+def operation_of(message: rpc.Message) -> Operation | None:
+    return next((operation for tool, operation in _WRITES.items() if message.calls(tool)), None)
 
 
 def is_write(message: rpc.Message) -> bool:
-    return message.calls(remember.TOOL) or message.calls(changes.FORGET)
+    return operation_of(message) is not None
 
 
 def is_handshake(message: rpc.Message) -> bool:
@@ -71,6 +88,32 @@ def _as_header(text: str) -> str:
     return f"=?base64?{base64.b64encode(text.encode(errors='replace')).decode()}?="
 
 
+def check_request(batch: Iterable[rpc.Message], headers: Iterable[tuple[str, str]]) -> None:
+    """Raises `Refusal` where DuckBrain's MCP library refuses a request before it runs any tool."""
+    accepted = ", ".join(value for name, value in headers if name.lower() == "accept")
+    if not all(each in accepted for each in rpc.ANSWER_TYPES):
+        raise Refusal(406, "NOT_ACCEPTABLE", f"Accept must name both {' and '.join(rpc.ANSWER_TYPES)}")
+    for call in (each for each in batch if each.method == "tools/call" and each.has_id):
+        if call.fields.get("jsonrpc") != "2.0" or not isinstance(call.id, str | int):
+            invalid('a call needs "jsonrpc": "2.0", and an id that is a string or an integer')
+        if not call.fields.keys() <= _OF_A_CALL:
+            invalid("a call may have only the members jsonrpc, id, method and params")
+
+
+def beside(call: rpc.Message, method: str, **params: object) -> rpc.Message:
+    """Another request for the same client, which from MCP 2026-07-28 on describes itself in `_meta`."""
+    about = rpc.as_object(call.params.get("_meta"))
+    meta = {name: value for name, value in about.items() if name.startswith("io.modelcontextprotocol/")}
+    given = params | ({"_meta": meta} if meta else {})
+    fields = {"jsonrpc": "2.0", "id": 0, "method": method, "params": given}
+    return rpc.Message(fields, rpc.as_body(fields).decode())
+
+
+def with_output(response: Json, output: Json) -> Json:
+    """A tool's response, with other JSON in its text."""
+    return response | {"result": response["result"] | rpc.tool_result(output)["result"]}
+
+
 def answering(call: rpc.Message, response: Json, version: str) -> Json:
     """The response with this call's id, and with what its version requires: it may stem from another's."""
     result = response.get("result")
@@ -87,7 +130,7 @@ def error(code: int, message: str, data: object = None) -> Json:
 
 
 def failure(call: rpc.Message, fields: Mapping[str, Any], version: str) -> Json:
-    """For one of the proxy's errors. A client shows its agent a tool's result, and often nothing else."""
+    """For one of the proxy's errors, whose JSON is `fields`."""
     if call.method != "tools/call":
         return answering(call, error(SERVER_ERROR, fields["error"], fields), version)
     said = f"{_verdict(call, fields)} Cause: {fields['error']}"
@@ -99,11 +142,11 @@ def _verdict(call: rpc.Message, fields: Mapping[str, Any]) -> str:
     state = rpc.as_object(fields.get("outbox")).get("state")
     is_doubtful = fields.get("code") == OUTCOME_UNKNOWN or state == "discarded"
     if call.calls(remember.TOOL):
-        if state in _OPEN and (fault := remember.fault_in(call)):
+        if state in OPEN and (fault := remember.fault_in(call)):
             return (
                 f"The memory is not stored, and DuckBrain will refuse it, since {fault}. Send it corrected."
             )
-        if state in _OPEN:
+        if state in OPEN:
             return "The memory is queued and need not be sent again. Reads will show it once it is delivered."
         if is_doubtful:
             return "The memory may or may not be stored."
@@ -111,7 +154,7 @@ def _verdict(call: rpc.Message, fields: Mapping[str, Any]) -> str:
             return "The memory is not stored, as far as the proxy can tell, and waits for an operator."
         return "The memory is not stored."
     if call.calls(changes.FORGET):
-        if is_doubtful or state in (*_OPEN, "parked"):
+        if is_doubtful or state in (*OPEN, "parked"):
             return "The memory may or may not be forgotten; call again to learn which."
         return "The memory is not forgotten."
     return "The call got no result from DuckBrain, which says nothing about what is stored there."
@@ -136,13 +179,6 @@ def from_earlier(call: rpc.Message, result: Json | None) -> Json | None:
     asked = call.params.get("protocolVersion")
     is_spoken = asked in HANDSHAKE_VERSIONS and str(asked) <= as_version(result.get("protocolVersion"))
     return {"result": result | {"protocolVersion": asked} if is_spoken else result}
-
-
-# Which versions of MCP the proxy accepts in DuckBrain's place, and how it refuses the others. No I/O.
-
-# August and November both take these. Any other counts only once this DuckBrain has agreed to it.
-ALWAYS_SPOKEN = ("2024-10-07", *HANDSHAKE_VERSIONS)
-UNSUPPORTED = -32022
 
 
 class Unsupported(Refusal):
