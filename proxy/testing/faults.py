@@ -55,7 +55,7 @@ Target: TypeAlias = (
 Outcome: TypeAlias = Response | Awaitable[Response] | None
 Effect: TypeAlias = Callable[["Fault", Brain, Request], Outcome]
 
-_TARGETS: dict[str, Callable[[Seen], bool]] = {
+TARGETS: dict[str, Callable[[Seen], bool]] = {
     "post": lambda seen: seen.is_post,
     "put": lambda seen: seen.method == "PUT",
     "delete": lambda seen: seen.method == "DELETE",
@@ -165,34 +165,3 @@ class Fault:
         self._deferred.append(landing)
         if self._released:
             self.release()
-
-
-@dataclass(eq=False)
-class _Rule:
-    fault: Fault
-    applies: Callable[[Seen], bool]
-    times: int | None
-
-
-class Plan:
-    """The armed faults. A request meets the earliest that applies to it, and no other."""
-
-    def __init__(self) -> None:
-        self._rules: list[_Rule] = []
-
-    def add(self, fault: Fault, on: Target, times: int | None) -> None:
-        if times != 0:
-            self._rules.append(_Rule(fault, _TARGETS[on] if isinstance(on, str) else on, times))
-
-    def clear(self) -> None:
-        self._rules.clear()
-
-    def take(self, seen: Seen) -> Fault | None:
-        rule = next((rule for rule in self._rules if rule.applies(seen)), None)
-        if rule is None:
-            return None
-        if rule.times is not None:
-            rule.times -= 1
-            if rule.times == 0:
-                self._rules.remove(rule)
-        return rule.fault

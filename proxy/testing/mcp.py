@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from proxy.testing import admin, writes
-from proxy.testing.messages import Refusal, Response, stringify, type_name
+from proxy.testing.messages import ErrorReply, Response, stringify, type_name
 from proxy.testing.reads import Scan
-from proxy.testing.store import DOMAINS, Call, partition_of
+from proxy.testing.store import DOMAINS, partition_of
+from proxy.testing.world import Call
 
 _VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05", "2024-10-07")
 _LONGEST_BATCH = 100
@@ -38,7 +39,7 @@ def post(call: Call) -> Response:
     ]
     if not responses:
         return Response(202)
-    if call.state.streams_mcp:
+    if call.world.streams_mcp:
         events = b"".join(b"event: message\ndata: %b\n\n" % stringify(each) for each in responses)
         return Response(200, events, {"Content-Type": "text/event-stream"})
     return _json(200, responses[0] if len(responses) == 1 else responses)
@@ -95,11 +96,11 @@ def _call_tool(call: Call, name: str, arguments: Any) -> Object:
         return _text(said, is_error=True)
     try:
         output = tool(replace(call, body=arguments))
-    except Refusal as refusal:
+    except ErrorReply as refusal:
         output = {"success": False, **refusal.response.json()}
-        if not call.state.november:
+        if not call.world.november:
             output.pop("code", None)
-    failed = call.state.november and output.get("success") is False
+    failed = call.world.november and output.get("success") is False
     return _text(json.dumps(output, indent=2, ensure_ascii=False), is_error=failed)
 
 
@@ -120,24 +121,24 @@ def _text(text: str, *, is_error: bool) -> Object:
 
 def _namespace(call: Call, *, writing: bool) -> str:
     """Unlike REST, both generations fall back on the active one."""
-    namespace: str = call.body.get("namespace") or call.state.default_namespace
+    namespace: str = call.body.get("namespace") or call.world.default_namespace
     if call.grant:
         call.grant.check(namespace, writing=writing, by_tool=True)
     return namespace
 
 
 def _remember(call: Call) -> Object:
-    state, namespace = call.state, _namespace(call, writing=True)
+    world, namespace = call.world, _namespace(call, writing=True)
     fields = call.body | {"content": call.body["embedding_text"]}
-    if state.november and writes.is_blank(fields["content"]):
-        raise Refusal(400, "content must be neither blank nor a placeholder", "BLANK_CONTENT")
+    if world.november and writes.is_blank(fields["content"]):
+        raise ErrorReply(400, "content must be neither blank nor a placeholder", "BLANK_CONTENT")
     record = writes.august_record(call, fields)  # the tool's own checks are the same in both
-    if state.november:
+    if world.november:
         record |= writes.validity_in(fields)
     writes.store(call, namespace, record)
     output = {"success": True, "id": record["id"], "key": record["key"]}
     output |= {"partition": f"{partition_of(record)}/", "author": record["author"]}
-    return output | ({"timestamp": record["timestamp"], "namespace": namespace} if state.november else {})
+    return output | ({"timestamp": record["timestamp"], "namespace": namespace} if world.november else {})
 
 
 def _forget(call: Call) -> Object:
@@ -148,11 +149,11 @@ def _forget(call: Call) -> Object:
 
 def _recall(call: Call) -> Object:
     names = [_namespace(call, writing=False)]
-    if call.state.november and call.body.get("allNamespaces") is True:
+    if call.world.november and call.body.get("allNamespaces") is True:
         if call.body.get("namespace"):
             return {"memories": [], "count": 0, "error": "allNamespaces cannot be combined with a namespace"}
-        names = sorted(each.name for each in call.state.store.root.iterdir())
-    scans = [Scan.of(call.state, name) for name in names]
+        names = sorted(each.name for each in call.world.store.root.iterdir())
+    scans = [Scan.of(call.world, name) for name in names]
     memories = [
         each for scan in scans for each in scan.live(lambda record: record["key"] == call.body["key"])
     ]
@@ -167,29 +168,29 @@ def _switch_namespace(call: Call) -> Object:
 def _selection(call: Call) -> list[str] | None:
     """The request's own, or else the server's."""
     named = (each.strip() for each in (call.request.header("X-DuckBrain-Profiles") or "").split(","))
-    return list(filter(None, named)) or call.state.selected_profiles
+    return list(filter(None, named)) or call.world.selected_profiles
 
 
 def _visible(call: Call) -> list[str]:
-    hidden = {tool for name in _selection(call) or () for tool in call.state.profiles.get(name, ())}
+    hidden = {tool for name in _selection(call) or () for tool in call.world.profiles.get(name, ())}
     return [name for name in _tools(call) if name not in hidden]
 
 
 def _create_profile(call: Call) -> Object:
     hidden = [each["tool"] for each in call.body["directives"] if each["visibility"] == "hidden"]
-    call.state.profiles[call.body["name"]] = hidden
+    call.world.profiles[call.body["name"]] = hidden
     return {"success": True}
 
 
 def _list_profiles(call: Call) -> Object:
-    output = {"success": True, "profiles": [{"name": name} for name in call.state.profiles]}
+    output = {"success": True, "profiles": [{"name": name} for name in call.world.profiles]}
     selection = _selection(call)
     active = {} if selection is None else {"activeSelection": selection}
     return output | {"builtInTools": list(_tools(call))} | active
 
 
 def _select_profiles(call: Call) -> Object:
-    call.state.selected_profiles = call.body["profiles"]
+    call.world.selected_profiles = call.body["profiles"]
     return {"success": True, "selected": call.body["profiles"], "scope": "connection"}
 
 
@@ -198,7 +199,7 @@ _Tools = dict[str, tuple[Callable[[Call], Object], dict[str, type]]]
 
 
 def _tools(call: Call) -> _Tools:
-    return _TOOLS | _NOVEMBER_TOOLS if call.state.november else _TOOLS
+    return _TOOLS | _NOVEMBER_TOOLS if call.world.november else _TOOLS
 
 
 _NOVEMBER_TOOLS: _Tools = {

@@ -1,4 +1,4 @@
-"""What goes into the stand-in and what comes out, free of any HTTP library."""
+"""What goes into the stand-in and what comes out, as Node and Express see it, free of any HTTP library."""
 
 import codecs
 import json
@@ -85,7 +85,7 @@ def parse_time(text: Any) -> float | None:
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
 
 
-# What goes into the stand-in and what comes out, free of any HTTP library.
+# Requests and responses.
 
 # Express ignores case, and forgives one trailing slash at the mount point and another at the route.
 MEMORIES = re.compile(r"/api/memories/{0,2}", re.IGNORECASE)
@@ -137,7 +137,7 @@ class Response:
         return json.loads(self.body)
 
 
-class Refusal(Exception):
+class ErrorReply(Exception):
     """Ends a request with an error in DuckBrain's shape. Many of them carry no code."""
 
     def __init__(self, status: int, error: str, code: str | None = None, **members: Any) -> None:
@@ -145,18 +145,18 @@ class Refusal(Exception):
         self.response = Response.of(status, {"error": error, **({"code": code} if code else {}), **members})
 
 
-def internal_error() -> Refusal:
+def internal_error() -> ErrorReply:
     """The answer to anything uncaught, which includes several mistakes of the caller's."""
-    return Refusal(500, "Internal server error", "INTERNAL_ERROR")
+    return ErrorReply(500, "Internal server error", "INTERNAL_ERROR")
 
 
-def invalid_input(expected: str, received: str) -> Refusal:
+def invalid_input(expected: str, received: str) -> ErrorReply:
     """A wrong type is found below the HTTP layer, and so comes back as a 500."""
-    return Refusal(500, f"Invalid input: Invalid input: expected {expected}, received {received}")
+    return ErrorReply(500, f"Invalid input: Invalid input: expected {expected}, received {received}")
 
 
-def not_found(what: str) -> Refusal:
-    return Refusal(404, f"Memory '{what}' not found", "NOT_FOUND")
+def not_found(what: str) -> ErrorReply:
+    return ErrorReply(404, f"Memory '{what}' not found", "NOT_FOUND")
 
 
 # Request bodies, as Express's JSON parser with its default options takes them.
@@ -182,7 +182,7 @@ def decode(request: Request) -> Any:
     except ValueError:
         value = None
     if not isinstance(value, dict | list):
-        raise Refusal(400, "Invalid JSON in request body", "INVALID_JSON")
+        raise ErrorReply(400, "Invalid JSON in request body", "INVALID_JSON")
     return value
 
 
@@ -219,7 +219,7 @@ def _text(raw: bytes, charset: str) -> str:
     return raw.decode(charset, errors="replace").removeprefix("\ufeff")
 
 
-# Who may ask: the Host check, the rate limit and API keys.
+# Who may ask: API keys and the rate limit.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -238,39 +238,16 @@ class Grant:
         """An MCP tool's refusal has a code for each reason. Those of REST share one, or have none."""
         if self.namespaces is not None and namespace not in self.namespaces:
             code = "NAMESPACE_SCOPE" if by_tool else None
-            raise Refusal(403, f"Forbidden: no access to namespace '{namespace}'", code)
+            raise ErrorReply(403, f"Forbidden: no access to namespace '{namespace}'", code)
         if writing and self.role == "analyst":
-            raise Refusal(403, "Forbidden: this role may not write", "ROLE" if by_tool else "FORBIDDEN")
+            raise ErrorReply(403, "Forbidden: this role may not write", "ROLE" if by_tool else "FORBIDDEN")
         if not (self.write if writing else self.read):
             verb = "write" if writing else "read"
             code = "TABLE_GRANT" if by_tool and writing else "FORBIDDEN"
-            raise Refusal(403, f"Forbidden: may not {verb} table 'memories'", code)
+            raise ErrorReply(403, f"Forbidden: may not {verb} table 'memories'", code)
 
 
 ApiKeys = Iterable[str] | Mapping[str, Grant] | None
-
-
-def grants(api_keys: ApiKeys) -> dict[str, Grant] | None:
-    if api_keys is None:
-        return None
-    if isinstance(api_keys, Mapping):
-        return dict(api_keys)
-    return dict.fromkeys(api_keys, Grant())
-
-
-def check_host(request: Request) -> None:
-    # DuckBrain cuts at the first colon and minds case, so `[::1]` and `LOCALHOST` are refused too.
-    if (request.header("Host") or "").partition(":")[0] not in ("localhost", "127.0.0.1"):
-        raise Refusal(403, "Forbidden: Invalid host")
-
-
-def authenticate(request: Request, api_keys: Mapping[str, Grant]) -> Grant:
-    key = request.header("X-API-Key")
-    if not key:
-        raise Refusal(401, "Unauthorized: API key required")
-    if key not in api_keys:
-        raise Refusal(401, "Unauthorized: Invalid API key")
-    return api_keys[key]
 
 
 class RateLimit:
@@ -295,6 +272,6 @@ class RateLimit:
         if allowed:
             return headers
         wait = math.ceil((1 - tokens) / per_second)
-        refusal = Refusal(429, "Rate limit exceeded", retryAfter=wait)
+        refusal = ErrorReply(429, "Rate limit exceeded", retryAfter=wait)
         refusal.response.headers |= {**headers, "Retry-After": str(wait)}
         raise refusal

@@ -1,4 +1,4 @@
-"""The routes that read records and keys."""
+"""The routes that read records and keys, and the pass over a namespace's files that DuckDB makes for them."""
 
 import re
 from collections import Counter
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from proxy.testing.messages import (
-    Refusal,
+    ErrorReply,
     Response,
     invalid_input,
     not_found,
@@ -16,9 +16,8 @@ from proxy.testing.messages import (
     stringify,
 )
 from proxy.testing.shapes import Shape, Struct, clashing_name, fits, merge_all, moments_in, read_as
-from proxy.testing.store import DOMAINS, Call, Chunk, Record, State
-
-# How August reads a namespace: it guesses the columns anew each time, from the first files only.
+from proxy.testing.store import DOMAINS, Chunk, Record
+from proxy.testing.world import Call, World
 
 SAMPLED_FILES = 32
 
@@ -26,9 +25,19 @@ SAMPLED_FILES = 32
 _MAX_STRUCT_FIELDS = 200
 _MIN_FIELD_FREQUENCY = 0.1
 
+VALIDITY = ("valid_from", "valid_until")
+_NOVEMBER_MAX_LIMIT = 1000
+# The second row is accepted, as by DuckBrain, and has no effect here.
+_NOVEMBER_PARAMETERS = {
+    *("prefix", "domain", "author", "historical", "limit", "offset", "namespace", "after"),
+    *("q", "contains", "before", "between", "as_of", "allNamespaces", "debug"),
+}
+
 
 @dataclass(frozen=True)
 class Columns:
+    """August guesses them anew for each read, from the first files only."""
+
     content: Shape
     attributes: Shape
     is_map: bool
@@ -96,11 +105,6 @@ def _error(chunks: list[Chunk], attributes: Shape) -> str | None:
     return None
 
 
-# One pass over a namespace's files: the part of a read that DuckDB does.
-
-VALIDITY = ("valid_from", "valid_until")
-
-
 @dataclass(frozen=True)
 class Scan:
     chunks: list[Chunk]
@@ -112,25 +116,25 @@ class Scan:
     """November puts the namespace's name into its SQL unescaped, so a quote fails every query."""
 
     @classmethod
-    def of(cls, state: State, namespace: str, domain: str = "") -> "Scan":
-        if not state.store.exists(namespace):
+    def of(cls, world: World, namespace: str, domain: str = "") -> "Scan":
+        if not world.store.exists(namespace):
             message = f"Namespace '{namespace}' does not exist"
-            raise Refusal(404, message, "NOT_FOUND") if state.november else Refusal(500, message)
+            raise ErrorReply(404, message, "NOT_FOUND") if world.november else ErrorReply(500, message)
         try:
-            partitions = state.store.partitions(namespace)
+            partitions = world.store.partitions(namespace)
         except ValueError as corrupt:
             if not domain:
-                raise Refusal(500, str(corrupt)) from None
+                raise ErrorReply(500, str(corrupt)) from None
             partitions = []
         if domain:
             partitions = [partition for partition in partitions if partition.startswith(f"{domain}/")]
-        return cls.of_partitions(state, namespace, partitions)
+        return cls.of_partitions(world, namespace, partitions)
 
     @classmethod
-    def of_partitions(cls, state: State, namespace: str, partitions: list[str]) -> "Scan":
-        chunks = state.store.chunks(namespace, partitions)
-        columns = None if state.november else Columns.guess(chunks)
-        return cls(chunks, columns, state.now(), state.node_api, state.november and "'" in namespace)
+    def of_partitions(cls, world: World, namespace: str, partitions: list[str]) -> "Scan":
+        chunks = world.store.chunks(namespace, partitions)
+        columns = None if world.november else Columns.guess(chunks)
+        return cls(chunks, columns, world.now(), world.node_api, world.november and "'" in namespace)
 
     def has_id(self, record_id: str) -> Callable[[Record], bool]:
         """August reads the column as UUIDs, which have no letter case."""
@@ -164,9 +168,9 @@ class Scan:
         August sorts them by name, and November lists the newest first.
         """
         if self.is_broken:
-            raise Refusal(500, "Parser Error: syntax error")
+            raise ErrorReply(500, "Parser Error: syntax error")
         if self.columns and self.columns.error:
-            raise Refusal(500, self.columns.error)
+            raise ErrorReply(500, self.columns.error)
         lines = (line for chunk in self.chunks for line in chunk.records)
         written = [line for line in lines if line.get("action") != "tombstone"]
         written.sort(key=lambda line: (0 if self.columns else -_written(line), line["key"]))
@@ -224,23 +228,13 @@ def _written(record: Record) -> float:
     return parse_time(record.get("timestamp")) or 0.0
 
 
-# The routes that read records and keys.
-
-_NOVEMBER_MAX_LIMIT = 1000
-# The second row is accepted, as by DuckBrain, and has no effect here.
-_NOVEMBER_PARAMETERS = {
-    *("prefix", "domain", "author", "historical", "limit", "offset", "namespace", "after"),
-    *("q", "contains", "before", "between", "as_of", "allNamespaces", "debug"),
-}
-
-
 def listing(call: Call) -> Response:
-    return Response.of(200, _november_listing(call) if call.state.november else _august_listing(call))
+    return Response.of(200, _november_listing(call) if call.world.november else _august_listing(call))
 
 
 def _august_listing(call: Call) -> dict[str, Any]:
     limit, offset = _number(call, "limit", 50), parse_int(call.request.param("offset")) or 0
-    scan = Scan.of(call.state, call.namespace(), _domain(call))
+    scan = Scan.of(call.world, call.namespace(), _domain(call))
     # The SQL fetches one row more than the limit and knows no offset, which is applied to that page.
     fetched = scan.live(_filter(call))[: limit + 1] if 0 <= limit < 2**63 - 1 else []
     if author := call.request.param("author"):
@@ -255,10 +249,10 @@ def _november_listing(call: Call) -> dict[str, Any]:
     namespace = call.namespace()
     for name in request.params:
         if name not in _NOVEMBER_PARAMETERS and not name.startswith("attr."):
-            raise Refusal(400, f"Unknown query parameter '{name}'", "VALIDATION_ERROR")
+            raise ErrorReply(400, f"Unknown query parameter '{name}'", "VALIDATION_ERROR")
     limit, offset = min(_number(call, "limit", 50), _NOVEMBER_MAX_LIMIT), _number(call, "offset", 0)
 
-    scan = Scan.of(call.state, namespace, _domain(call))
+    scan = Scan.of(call.world, namespace, _domain(call))
     records = scan.live(_filter(call), historical=request.param("historical") == "true")
     if after := request.param("after"):
         records = [record for record in records if str(record.get("timestamp")) >= after.removesuffix("Z")]
@@ -286,13 +280,13 @@ def _page(items: list[dict[str, Any]], total: int, offset: int, limit: int, more
 
 
 def by_id(call: Call) -> Response:
-    scan = Scan.of(call.state, call.namespace())
+    scan = Scan.of(call.world, call.namespace())
     return _first(call, scan, scan.has_id(call.argument))
 
 
 def by_key(call: Call) -> Response:
     key = call.argument if call.argument.startswith("/") else f"/{call.argument}"
-    scan = Scan.of(call.state, call.namespace())
+    scan = Scan.of(call.world, call.namespace())
     # A NUL ends the SQL text early, and the query fails.
     return _first(call, scan, lambda record: record["key"] == key and "\0" not in key)
 
@@ -307,7 +301,7 @@ def _first(call: Call, scan: Scan, wanted: Callable[[Record], bool]) -> Response
 def flat_keys(call: Call) -> Response:
     limit, offset = _number(call, "limit", 100), _number(call, "offset", 0)
     prefix = call.request.param("prefix").removesuffix("/") if call.filters else ""
-    remaining = Scan.of(call.state, call.namespace()).keys(prefix)[offset:]
+    remaining = Scan.of(call.world, call.namespace()).keys(prefix)[offset:]
     # Two layers each fetch one key extra, so a page that leaves exactly one key claims to be the last.
     more = len(remaining) > limit + 1
     keys = remaining[:limit]
@@ -342,15 +336,15 @@ def _attribute_text(record: Record, name: str) -> str | None:
 def _domain(call: Call) -> str:
     domain = call.request.param("domain")
     if domain and domain not in DOMAINS:
-        raise Refusal(500, f"Invalid input: Invalid option: expected one of {'|'.join(DOMAINS)}")
+        raise ErrorReply(500, f"Invalid input: Invalid option: expected one of {'|'.join(DOMAINS)}")
     return domain
 
 
 def _number(call: Call, name: str, default: int) -> int:
     text = call.request.param(name)
     number = parse_int(text) if text else default
-    if call.state.november and (number is None or number < 0):
-        raise Refusal(400, f"{name} must be a non-negative integer", "VALIDATION_ERROR")
+    if call.world.november and (number is None or number < 0):
+        raise ErrorReply(400, f"{name} must be a non-negative integer", "VALIDATION_ERROR")
     if number is None:
         raise invalid_input("number", "NaN")
     return number

@@ -7,19 +7,22 @@ import struct
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from aiohttp import web
 
 from proxy.testing.brain import Brain
-from proxy.testing.faults import Fault, Plan, Seen, Target
-from proxy.testing.messages import ApiKeys, Request, Response
+from proxy.testing.faults import TARGETS, Fault, Seen, Target
+from proxy.testing.messages import Request, Response
 
-# A listening socket that can go away and come back at the same address.
+_KEEP_ALIVE = 5
 
 
-class Listener:
+class Port:
+    """A listening socket that can go away and come back at the same address."""
+
     def __init__(self, unix_socket: Path | None, ssl_context: ssl.SSLContext | None) -> None:
         self._unix_socket = unix_socket
         self._ssl_context = ssl_context
@@ -82,9 +85,11 @@ def reset(transport: asyncio.Transport | None) -> None:
     transport.abort()
 
 
-# The stand-in on a real socket, with a log of requests and faults to inject.
-
-_KEEP_ALIVE = 5
+@dataclass
+class _Armed:
+    fault: Fault
+    applies: Callable[[Seen], bool]
+    times: int | None
 
 
 class StandIn(Brain):
@@ -94,26 +99,17 @@ class StandIn(Brain):
         self,
         root: Path,
         *,
-        generation: str = "august",
-        api_keys: ApiKeys = None,
-        rate_limit: int | None = None,
-        burst: int | None = None,
-        auto_create: bool = True,
         unix_socket: Path | None = None,
         ssl_context: ssl.SSLContext | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__(
-            root,
-            generation=generation,
-            api_keys=api_keys,
-            rate_limit=rate_limit,
-            burst=burst,
-            auto_create=auto_create,
-        )
+        """`options` are those of `Brain`."""
+        super().__init__(root, **options)
         self.requests: list[Seen] = []
-        self._listener = Listener(unix_socket, ssl_context)
+        self._address = Port(unix_socket, ssl_context)
         self._http: web.Server | None = None
-        self._plan = Plan()
+        # A request meets the earliest that applies to it, and no other.
+        self._armed: list[_Armed] = []
         self._changed = asyncio.Event()
 
     async def __aenter__(self) -> Self:
@@ -123,12 +119,12 @@ class StandIn(Brain):
 
     async def __aexit__(self, *_: object) -> None:
         await self.stop()
-        self._listener.give_up_address()
+        self._address.give_up_address()
 
     @property
     def url(self) -> str:
         """`http://127.0.0.1:PORT`, the same with `https`, or `unix:PATH`."""
-        return self._listener.url
+        return self._address.url
 
     @property
     def posts(self) -> list[Seen]:
@@ -137,7 +133,7 @@ class StandIn(Brain):
     @property
     def subscribers(self) -> int:
         """How many event streams are open."""
-        return sum(map(len, self._state.subscribers.values()))
+        return sum(map(len, self.streams.values()))
 
     async def start(self) -> None:
         """Listen, after a `stop` at the same address as before."""
@@ -153,13 +149,13 @@ class StandIn(Brain):
                 max_line_size=2**17,
                 max_field_size=2**17,
             )
-            await self._listener.open(self._http)
+            await self._address.open(self._http)
 
     async def stop(self) -> None:
         """An outage: drop every connection and refuse new ones. A held request still lands on release."""
         http, self._http = self._http, None
         if http is not None:
-            await self._listener.close()
+            await self._address.close()
             for connection in http.connections:
                 reset(connection.transport)
             await http.shutdown(1)
@@ -168,12 +164,12 @@ class StandIn(Brain):
 
     def inject(self, fault: Fault, on: Target = "post", times: int | None = 1) -> Fault:
         """Arm a fault for the next requests of a kind; with `times=None`, until `clear_faults`."""
-        self._plan.add(fault, on, times)
+        self._armed.append(_Armed(fault, TARGETS[on] if isinstance(on, str) else on, times))
         return fault
 
     def clear_faults(self) -> None:
         """Disarm all faults. What one already holds waits for its `release`."""
-        self._plan.clear()
+        self._armed.clear()
 
     async def until(self, predicate: Callable[[], object]) -> None:
         """Wait for a condition, checking it whenever a request arrives, lands or ends."""
@@ -223,14 +219,16 @@ class StandIn(Brain):
 
     async def _answer(self, seen: Seen, peer: str) -> Response | None:
         request = Request(seen.method, seen.target, seen.headers, seen.body, peer)
-        fault = self._plan.take(seen)
-        outcome = fault.strike(self, request) if fault else self.handle(request)
+        armed = next((each for each in self._armed if each.times != 0 and each.applies(seen)), None)
+        if armed and armed.times:
+            armed.times -= 1
+        outcome = armed.fault.strike(self, request) if armed else self.handle(request)
         return outcome if outcome is None or isinstance(outcome, Response) else await outcome
 
     async def _stream(self, incoming: web.BaseRequest, first: Response, namespace: str) -> web.StreamResponse:
         frames: asyncio.Queue[bytes] = asyncio.Queue()
         frames.put_nowait(first.body)
-        subscribers = self._state.subscribers.setdefault(namespace, [])
+        subscribers = self.streams.setdefault(namespace, [])
         subscribers.append(frames.put_nowait)
         stream = web.StreamResponse(status=first.status, headers=first.headers)
         try:

@@ -41,30 +41,30 @@ _FIELDS = {
 
 
 @dataclass(frozen=True)
-class Moment:
+class Temporal:
     kind: Literal["date", "timestamp", "time"]
     format: str = ""
 
 
 _PATTERNS = {
     moment: re.compile(re.sub(r"%.|[ .]", lambda field: _FIELDS[field[0]], moment.format), re.ASCII)
-    for moment in [Moment("date", each) for each in _DATES]
-    + [Moment("timestamp", each) for each in _TIMESTAMPS]
+    for moment in [Temporal("date", each) for each in _DATES]
+    + [Temporal("timestamp", each) for each in _TIMESTAMPS]
 }
 
 
-def moment_of(text: str) -> Moment | None:
+def moment_of(text: str) -> Temporal | None:
     if _time_of_day(text):
-        return Moment("time")
+        return Temporal("time")
     text = text.strip(_SPACE)
     if text.lower() in _WORDS:
-        return Moment("date", _DATES[0])
+        return Temporal("date", _DATES[0])
     if not text[:1].isdigit():
         return None
     return next((moment for moment, pattern in _PATTERNS.items() if _is_day(pattern.fullmatch(text))), None)
 
 
-def read_moment(text: str, column: Moment) -> str | dict[str, str]:
+def read_moment(text: str, column: Temporal) -> str | dict[str, str]:
     # Any other becomes a JavaScript Date, which DuckBrain then copies property by property.
     return _time_of_day(text) if column.kind == "time" else {}
 
@@ -91,8 +91,6 @@ def _is_day(match: re.Match[str] | None) -> bool:
     return True
 
 
-# The types that DuckDB guesses for JSON values, and what a value becomes once read as one.
-
 _MAX_DEPTH = 32
 UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _LOOSE_UUID = re.compile(r"(\{)?(-*[0-9a-f]){32}-*(?(1)\})", re.IGNORECASE)
@@ -111,7 +109,7 @@ class Struct:
 # "overflow" is an integer that DuckDB takes for a signed 64-bit one and then fails to read as such.
 # "loose" is text that makes no column of UUIDs, yet can be read into one.
 Scalar: TypeAlias = Literal["null", "bool", "int", "overflow", "float", "text", "uuid", "loose", "json"]
-Shape: TypeAlias = Scalar | Moment | ListOf | Struct
+Shape: TypeAlias = Scalar | Temporal | ListOf | Struct
 
 # Each can hold the ones before it.
 _NUMBERS: tuple[Shape, ...] = ("int", "overflow", "float")
@@ -158,7 +156,7 @@ def merge(one: Shape, other: Shape) -> Shape:
 
 
 def _is_string(shape: Shape) -> bool:
-    return isinstance(shape, Moment) or shape in ("text", "uuid", "loose")
+    return isinstance(shape, Temporal) or shape in ("text", "uuid", "loose")
 
 
 def merge_all(shapes: list[Shape]) -> Shape:
@@ -182,12 +180,12 @@ def clashing_name(shape: Shape) -> str | None:
     return None
 
 
-def moments_in(shape: Shape) -> set[Moment]:
+def moments_in(shape: Shape) -> set[Temporal]:
     if isinstance(shape, ListOf):
         return moments_in(shape.item)
     if isinstance(shape, Struct):
         return {moment for _, inner in shape.fields for moment in moments_in(inner)}
-    return {shape} if isinstance(shape, Moment) else set()
+    return {shape} if isinstance(shape, Temporal) else set()
 
 
 def fits(shape: Shape, column: Shape) -> bool:
@@ -215,7 +213,7 @@ def read_as(value: Any, column: Shape) -> Any:
             return [read_as(each, item) for each in value]
         case Struct(fields) if fields:
             return {name: read_as(value.get(name), shape) for name, shape in fields}
-        case Moment():
+        case Temporal():
             return read_moment(value, column)
         case "uuid":
             return str(uuid.UUID(value))

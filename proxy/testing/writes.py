@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from proxy.testing.messages import (
-    Refusal,
+    ErrorReply,
     Response,
     internal_error,
     invalid_input,
@@ -16,7 +16,8 @@ from proxy.testing.messages import (
 )
 from proxy.testing.reads import VALIDITY, Scan, as_item
 from proxy.testing.shapes import UUID
-from proxy.testing.store import DOMAINS, Call, Record, partition_of
+from proxy.testing.store import DOMAINS, Record, partition_of
+from proxy.testing.world import Call
 
 _PLACEHOLDERS = ("", "null", "undefined", "n/a")
 _UTC_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d(:\d\d(\.\d+)?)?Z")
@@ -32,25 +33,14 @@ def create(call: Call) -> Response:
     if fields["domain"] not in DOMAINS:
         raise _invalid(f"Invalid domain '{fields['domain']}'. Must be one of: {', '.join(DOMAINS)}")
     namespace = call.namespace(writing=True, in_body=fields.get("namespace"))
-    return (
-        _create_november(call, namespace, fields)
-        if call.state.november
-        else _create_august(call, namespace, fields)
-    )
-
-
-def _create_august(call: Call, namespace: str, fields: dict[str, Any]) -> Response:
-    record = august_record(call, fields)
-    store(call, namespace, record)
-    # The reply echoes the request and reads the clock a second time.
-    return Response.of(201, as_item(record) | {"timestamp": call.state.timestamp()})
-
-
-def _create_november(call: Call, namespace: str, fields: dict[str, Any]) -> Response:
+    if not call.world.november:
+        store(call, namespace, record := august_record(call, fields))
+        # The reply echoes the request and reads the clock a second time.
+        return Response.of(201, as_item(record) | {"timestamp": call.world.timestamp()})
     validity = validity_in(fields)
     record = _november_record(call, fields) | validity
     reply = as_item(record) | {"namespace": namespace} | validity
-    if not call.state.store.exists(namespace):
+    if not call.world.store.exists(namespace):
         reply["namespace_autocreated"] = True
     store(call, namespace, record)
     response = Response.of(201, reply)
@@ -69,8 +59,8 @@ def august_record(call: Call, fields: dict[str, Any]) -> Record:
         if not isinstance(value, expected):
             raise invalid_input(name, type_name(value))
     if not key.startswith("/"):
-        raise Refusal(500, f"Memory validation failed: {_KEY_RULE}")
-    return call.state.new_record(key, fields["domain"], content, _own(attributes), call.author)
+        raise ErrorReply(500, f"Memory validation failed: {_KEY_RULE}")
+    return call.world.new_record(key, fields["domain"], content, _own(attributes), call.author)
 
 
 def _november_record(call: Call, fields: dict[str, Any]) -> Record:
@@ -81,7 +71,7 @@ def _november_record(call: Call, fields: dict[str, Any]) -> Record:
     if not key.startswith("/"):
         raise _invalid(_KEY_RULE)
     attributes = _own(attributes) if isinstance(attributes, dict) else {}
-    return call.state.new_record(key, fields["domain"], content, attributes, call.author)
+    return call.world.new_record(key, fields["domain"], content, attributes, call.author)
 
 
 def _check_content(content: Any) -> None:
@@ -102,20 +92,20 @@ def validity_in(fields: dict[str, Any]) -> dict[str, Any]:
     validity = {name: value for name, value in given.items() if value is not None}
     for value in validity.values():
         if parse_time(value) is None or not _UTC_TIME.fullmatch(value):
-            raise Refusal(500, "Invalid input: Invalid ISO datetime")
+            raise ErrorReply(500, "Invalid input: Invalid ISO datetime")
     return validity
 
 
 def store(call: Call, namespace: str, record: Record) -> None:
-    state = call.state
-    if not state.auto_create and not state.store.exists(namespace):
-        raise Refusal(404, f"Namespace '{namespace}' does not exist", "NAMESPACE_NOT_FOUND")
+    world = call.world
+    if not world.auto_create and not world.store.exists(namespace):
+        raise ErrorReply(404, f"Namespace '{namespace}' does not exist", "NAMESPACE_NOT_FOUND")
     if not call.stores:
         return
     try:
-        state.store.append(namespace, partition_of(record), record)
+        world.store.append(namespace, partition_of(record), record)
     except (OSError, ValueError) as error:
-        raise Refusal(500, str(error)) from None
+        raise ErrorReply(500, str(error)) from None
 
 
 def update(call: Call) -> Response:
@@ -125,11 +115,11 @@ def update(call: Call) -> Response:
     if not truthy(content) and not truthy(added):
         raise _invalid("No update data provided")
     namespace = call.namespace(writing=True)
-    if call.state.november and truthy(content):
+    if call.world.november and truthy(content):
         _check_content(content)
-    if call.state.november and not isinstance(added, dict):
+    if call.world.november and not isinstance(added, dict):
         added = None
-    scan = Scan.of(call.state, namespace)
+    scan = Scan.of(call.world, namespace)
     if not (found := scan.by_id(call.argument)):
         raise not_found(call.argument)
     # As a read gives it, so that August writes its distortions back to the disk.
@@ -141,7 +131,7 @@ def update(call: Call) -> Response:
         "content": content if truthy(content) else old["content"],
         "attributes": spread(old["attributes"]) | spread(added) if truthy(added) else old["attributes"],
     }
-    record = (_november_record if call.state.november else august_record)(call, changed)
+    record = (_november_record if call.world.november else august_record)(call, changed)
     store(call, namespace, record)
     return Response.of(200, as_item(record) | {"action": "update"})
 
@@ -150,7 +140,7 @@ def delete(call: Call) -> Response:
     in_body = call.body.get("namespace") if isinstance(call.body, dict) else None
     try:
         forget(call, call.namespace(writing=True, in_body=in_body), call.argument, "Deleted via API")
-    except Refusal as refusal:
+    except ErrorReply as refusal:
         if "not found" in str(refusal):
             raise not_found(call.argument) from None
         raise
@@ -159,21 +149,21 @@ def delete(call: Call) -> Response:
 
 def forget(call: Call, namespace: str, record_id: str, reason: str = "", domain: str = "") -> None:
     """Append a tombstone to this month's folder of the record's domain."""
-    state = call.state
+    world = call.world
     if not is_uuid(record_id):
-        raise Refusal(500, "Invalid input: Invalid UUID")
-    if not state.store.exists(namespace):
-        raise Refusal(500, f"Namespace '{namespace}' not found")
-    scan = Scan.of(state, namespace, domain)
+        raise ErrorReply(500, "Invalid input: Invalid UUID")
+    if not world.store.exists(namespace):
+        raise ErrorReply(500, f"Namespace '{namespace}' not found")
+    scan = Scan.of(world, namespace, domain)
     if not scan.chunks:
-        raise Refusal(500, "No partitions found in namespace")
+        raise ErrorReply(500, "No partitions found in namespace")
     if not (record := scan.by_id(record_id, historical=True)):
-        raise Refusal(500, f"Memory '{record_id}' not found")
+        raise ErrorReply(500, f"Memory '{record_id}' not found")
 
-    now = state.timestamp_for(record["key"])
+    now = world.timestamp_for(record["key"])
     partition = partition_of(record | {"timestamp": now})
     # What the tombstone copies is looked for once more, in that folder alone.
-    folder = Scan.of_partitions(state, namespace, [partition])
+    folder = Scan.of_partitions(world, namespace, [partition])
     item = folder.served(record) if folder.by_id(record_id, historical=True) else _UNKNOWN
     tombstone = record | {name: item[name] for name in ("key", "domain", "author")}
     tombstone |= {"timestamp": now, "action": "tombstone", "embedding_text": item["content"]}
@@ -182,12 +172,12 @@ def forget(call: Call, namespace: str, record_id: str, reason: str = "", domain:
         tombstone = {name: value for name, value in tombstone.items() if name not in ("content", *VALIDITY)}
     if call.stores:
         # August doesn't add the folder to the manifest; the next POST does.
-        state.store.append(namespace, partition, tombstone, listed=state.november)
+        world.store.append(namespace, partition, tombstone, listed=world.november)
 
 
 def is_uuid(value: Any) -> bool:
     return isinstance(value, str) and UUID.fullmatch(value) is not None
 
 
-def _invalid(message: str) -> Refusal:
-    return Refusal(400, message, "VALIDATION_ERROR")
+def _invalid(message: str) -> ErrorReply:
+    return ErrorReply(400, message, "VALIDATION_ERROR")

@@ -43,7 +43,7 @@ async def test_what_cannot_write_passes_through_unchanged(rig, brain, body, head
 
 
 async def test_an_event_stream_passes_through(rig, brain):
-    brain.stream_mcp_replies()
+    brain.streams_mcp = True
 
     answer = await send(rig, PING)
 
@@ -72,7 +72,7 @@ async def test_a_body_that_could_hide_a_write_is_refused_and_kept(rig, brain, bo
 @pytest.mark.parametrize("streams", [False, True])
 async def test_each_write_of_a_batch_is_its_own_entry_and_the_order_holds(rig, brain, streams):
     if streams:
-        brain.stream_mcp_replies()
+        brain.streams_mcp = True
     await rig.request("POST", "/api/namespaces", json={"name": "b"})
     brain.inject(Fault.lost_reply(), on="remember")
     batch = [

@@ -28,7 +28,7 @@ from tests.mcp.calls import HEADERS, failed, output, remember, send, sends, stor
 @pytest.mark.parametrize("streams", [False, True])
 async def test_it_goes_as_it_came_and_is_answered_once_read_back(rig, brain, streams):
     if streams:
-        brain.stream_mcp_replies()
+        brain.streams_mcp = True
     body = json.dumps(remember(call_id="é"), indent=3).encode()
 
     answer = await send(rig, body, headers={"MCP-Protocol-Version": "2025-06-18"})
