@@ -11,12 +11,12 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
+from outbox.entry import Request
 from proxy.duckbrain import remember, rpc
 from proxy.duckbrain.replies import Meaning, Record, Reply, Ruling, ruling_on_post
 from proxy.duckbrain.write import (
     FALSY,
     Refusal,
-    Sending,
     Write,
     check_attributes,
     checked_namespace,
@@ -121,10 +121,11 @@ def _attributes(write: Write) -> dict[str, Any]:
     return rpc.as_object(old) | rpc.as_object(new.get("attributes"))
 
 
-def as_post(write: Write, namespace: str) -> Sending:
+def as_post(write: Write, namespace: str) -> Request:
     """The POST that writes the record which a completed PUT stands for."""
     fields = {"key": write.key, "domain": write.domain, "content": write.content}
-    return write_target(namespace), REST_JSON, rpc.as_body(fields | {"attributes": _attributes(write)})
+    body = rpc.as_body(fields | {"attributes": _attributes(write)})
+    return Request(write_target(namespace), REST_JSON, body)
 
 
 def ruling_on_put(reply: Reply, write: Write) -> Ruling:

@@ -4,16 +4,15 @@ import asyncio
 import os
 import secrets
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 import aiohttp
 from yarl import URL
 
+from outbox.entry import Headers
 from proxy.duckbrain.address import Address
 from proxy.duckbrain.replies import NoReply, Reply, TooLarge
-
-HeaderPairs = Iterable[tuple[str, str]]
 
 # DuckBrain closes an idle connection after 5 s, and a POST that meets that has an unknown outcome.
 _KEEP_ALIVE = 2.0
@@ -59,7 +58,7 @@ class Client:
 
     @asynccontextmanager
     async def stream(
-        self, method: str, target: str, headers: HeaderPairs, body: bytes | AsyncIterable[bytes] | None = None
+        self, method: str, target: str, headers: Headers, body: bytes | AsyncIterable[bytes] | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Send a request with its target untouched. Raises `NoReply`, also while the body is being read."""
         address = self.address
@@ -93,7 +92,7 @@ class Client:
         self,
         method: str,
         target: str,
-        headers: HeaderPairs = (),
+        headers: Headers = (),
         body: bytes | None = None,
         *,
         max_bytes: int = 16 * 2**20,

@@ -102,10 +102,10 @@ class ParsedWrite(NamedTuple):
 
     @classmethod
     def stored(cls, queries: Queries, entry: Entry) -> "ParsedWrite":
-        parcel = cls.of(queries.request(entry.id), entry.operation)
+        parsed = cls.of(queries.request(entry.id), entry.operation)
         if entry.target_id and (original := queries.original(entry.id)):
-            return parcel.completed(Record(entry.target_id, entry.key, json.loads(original)), guard=False)
-        return parcel
+            return parsed.completed(Record(entry.target_id, entry.key, json.loads(original)), guard=False)
+        return parsed
 
     @property
     def dialect(self) -> Dialect:
@@ -117,7 +117,7 @@ class ParsedWrite(NamedTuple):
 
     def as_create(self, namespace: str) -> "ParsedWrite":
         """What finishes a replace that has stopped halfway. Its caller's own headers go along."""
-        return self._with_body(Request(*changes.as_post(self.write, namespace)))
+        return self._with_body(changes.as_post(self.write, namespace))
 
     def in_namespace(self, namespace: str) -> "ParsedWrite":
         """For a write that names none. Only MCP has to have it in the body."""

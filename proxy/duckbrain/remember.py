@@ -129,7 +129,7 @@ def ruling_on_remember(reply: Reply, write: Write) -> Ruling:
         return Ruling(Meaning.REFUSED if never_run else Meaning.UNKNOWN, _answering(reply, response), said)
 
     result = rpc.as_object(response["result"])
-    said = _output(reply, result)
+    said = _output(reply, rpc.tool_text(response))
     memory_id = as_id(said.member("id"))
     if said.member("success") is True and memory_id and not result.get("isError"):
         return Ruling(Meaning.ACCEPTED, _answering(reply, response), said, memory_id, said.text("namespace"))
@@ -152,11 +152,9 @@ def _meaning_of_failure(said: Reply) -> Meaning:
     return Meaning.UNKNOWN
 
 
-def _output(reply: Reply, result: dict[str, Any]) -> Reply:
+def _output(reply: Reply, text: str | None) -> Reply:
     """The reply with the tool's own JSON as its body. Text that is no JSON is an error message."""
-    content = result.get("content")
-    text = rpc.as_object(content[0]).get("text") if isinstance(content, list) and content else None
-    said = replace(reply, body=well_formed(text).encode() if isinstance(text, str) else b"")
+    said = replace(reply, body=well_formed(text or "").encode())
     if not isinstance(said.json, dict):
         return _saying(reply, {"message": text})
     if wait := said.member("retryAfter"):

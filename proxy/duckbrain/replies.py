@@ -1,4 +1,11 @@
-"""What a reply from DuckBrain means. No I/O."""
+"""What DuckBrain answers, and what that means. No I/O.
+
+What always holds:
+
+- A write counts as unwritten or refused only if the reply shows that nothing was stored. All else is unknown.
+- An id in a reply is a claim, and no proof. The proof is a `Record` that a read has served.
+- An error is quoted only through `Reply.summary`, which blanks the credentials and content that it is given.
+"""
 
 import json
 import math
@@ -18,34 +25,14 @@ from outbox.entry import Headers
 from proxy.duckbrain.rpc import as_object
 from proxy.duckbrain.write import BODY_LIMIT, DOMAINS, Write, header, well_formed
 
-# Parses a long listing a piece at a time, since orjson's scratch space is twice its input. No I/O.
-
 _PIECE = 2**18
 _HEAD = re.compile(rb'\{\s*"items"\s*:\s*\[')
 # No string can hold a bare quote, so this stands between two objects. If they are nested within a record,
 # the piece that ends there does not parse.
 _SEAM = re.compile(rb'(?<=\}),\s*(?=\{\s*"id")')
 
-
-def loads_in_pieces(body: bytes) -> Any:
-    """What `orjson.loads` gives or raises."""
-    if len(body) <= _PIECE or not (head := _HEAD.match(body)):
-        return orjson.loads(body)
-    items, at = [], head.end()
-    while seam := _SEAM.search(body, at + _PIECE):
-        try:
-            items += orjson.loads(b"[%s]" % body[at : seam.start()])
-        except orjson.JSONDecodeError:
-            break
-        at = seam.end()
-    listing = orjson.loads(head[0] + body[at:])
-    if items and isinstance(listing["items"], list):
-        listing["items"][:0] = items
-    return listing
-
-
-# What a reply from DuckBrain means. No I/O.
-
+# `Date` has whole seconds, and is stamped a moment before it arrives.
+CLOCK_SLACK = 2.0
 _LONGEST_RETRY_AFTER = 600.0
 # Shorter text is hidden only as a whole word.
 _SHORTEST_UNMISTAKABLE = 8
@@ -75,6 +62,37 @@ _STOCK_PHRASES = re.compile(
         )
     )
 )
+
+
+class NoReply(Exception):
+    """No complete reply came. Unless `sent` is false, DuckBrain may have acted on the request."""
+
+    def __init__(self, cause: str, *, sent: bool, code: str = "no_reply") -> None:
+        super().__init__(cause)
+        # One of the outbox's cause codes.
+        self.code = code
+        self.sent = sent
+
+
+class TooLarge(Exception):
+    """The reply is over the bound that was set for it."""
+
+
+def loads_in_pieces(body: bytes) -> Any:
+    """What `orjson.loads` gives or raises, without scratch space of twice a long listing's size."""
+    if len(body) <= _PIECE or not (head := _HEAD.match(body)):
+        return orjson.loads(body)
+    items, at = [], head.end()
+    while seam := _SEAM.search(body, at + _PIECE):
+        try:
+            items += orjson.loads(b"[%s]" % body[at : seam.start()])
+        except orjson.JSONDecodeError:
+            break
+        at = seam.end()
+    listing = orjson.loads(head[0] + body[at:])
+    if items and isinstance(listing["items"], list):
+        listing["items"][:0] = items
+    return listing
 
 
 @dataclass(frozen=True)
@@ -174,6 +192,11 @@ class Reply:
         return f"{self.status} {first_line[:200]}".strip()
 
 
+def secrets_in(credential: Headers) -> list[str]:
+    """The parts of a credential that an error message might echo."""
+    return [word for _, value in credential for word in value.split()[-1:]]
+
+
 def _without(said: str, secrets: Iterable[str]) -> str:
     """A secret is blanked wherever it stands, unless that is wholly within one of DuckBrain's own phrases."""
     patterns = [
@@ -188,10 +211,6 @@ def _without(said: str, secrets: Iterable[str]) -> str:
         return found[0] if is_stock else "[hidden]"
 
     return re.sub("|".join(patterns), blanked, said) if patterns else said
-
-
-# `Date` has whole seconds, and is stamped a moment before it arrives.
-CLOCK_SLACK = 2.0
 
 
 class Meaning(Enum):
@@ -245,7 +264,7 @@ def meaning_of_post(reply: Reply, *, body_size: int) -> Meaning:
     return Meaning.UNKNOWN
 
 
-# A record as DuckBrain serves it, and how it relates to the write that may have made it. No I/O.
+# A record as DuckBrain serves it, and how it relates to the write that may have made it.
 
 # The shapes that DuckDB's JSON reader takes for a date or timestamp, a time of day, and a UUID.
 _DATE = re.compile(
@@ -349,13 +368,13 @@ def _readings(sent: str) -> Iterator[object]:
 
 def parse_record(item: object) -> Record | None:
     """The live record in `item`, if it is one."""
-    if not isinstance(item, dict) or item.get("isTombstone") or item.get("action") == "tombstone":
+    if not isinstance(item, dict) or is_tombstone(item):
         return None
     record_id, key = as_id(item.get("id")), item.get("key")
     return Record(record_id, key, item) if record_id and isinstance(key, str) else None
 
 
-# The shapes of a listing: DuckBrain's own, and those of the simpler servers that stand in for it. No I/O.
+# The shapes of a listing: DuckBrain's own, and those of the simpler servers that stand in for it.
 
 _MEMBERS = ("items", "memories", "results", "records", "data")
 _LINKS = ("next", "nextOffset", "next_offset", "nextCursor", "next_cursor", "nextPageToken", "truncated")
@@ -363,13 +382,13 @@ _LINKS = ("next", "nextOffset", "next_offset", "nextCursor", "next_cursor", "nex
 USUAL_LIMITS = frozenset({50, 100, 200, 250, 500, 1000, 5000, 10_000})
 
 
-class Listing(NamedTuple):
+class ParsedListing(NamedTuple):
     items: list[Any]
     # None if the reply does not say.
     has_more: bool | None
 
 
-def parse_listing(body: object, *, offset: int) -> Listing | None:
+def parse_listing(body: object, *, offset: int) -> ParsedListing | None:
     """None if `body` is no listing, or has rows that could be records and cannot be read as such."""
     envelope: dict[str, Any] = body if isinstance(body, dict) else {"items": body}
     items = next((envelope[name] for name in _MEMBERS if isinstance(envelope.get(name), list)), None)
@@ -380,32 +399,13 @@ def parse_listing(body: object, *, offset: int) -> Listing | None:
     if not is_duckbrains and not all(parse_record(item) or is_tombstone(item) for item in items):
         return None
     if isinstance(has_more, bool):
-        return Listing(items, has_more)
+        return ParsedListing(items, has_more)
     # These can only show that there is more: some servers give the page's own length as the total.
     totals = (envelope.get(name) for name in ("total", "count"))
     is_short = any(type(total) is int and total > offset + len(items) for total in totals)
     is_full = bool(items) and envelope.get("limit") == len(items)
-    return Listing(items, is_short or is_full or any(envelope.get(name) for name in _LINKS) or None)
+    return ParsedListing(items, is_short or is_full or any(envelope.get(name) for name in _LINKS) or None)
 
 
 def is_tombstone(item: object) -> bool:
     return isinstance(item, dict) and bool(item.get("isTombstone") or item.get("action") == "tombstone")
-
-
-class NoReply(Exception):
-    """No complete reply came. Unless `sent` is false, DuckBrain may have acted on the request."""
-
-    def __init__(self, cause: str, *, sent: bool, code: str = "no_reply") -> None:
-        super().__init__(cause)
-        # One of the outbox's cause codes.
-        self.code = code
-        self.sent = sent
-
-
-class TooLarge(Exception):
-    """The reply is over the bound that was set for it."""
-
-
-def secrets_in(credential: Headers) -> list[str]:
-    """The parts of a credential that an error message might echo."""
-    return [word for _, value in credential for word in value.split()[-1:]]

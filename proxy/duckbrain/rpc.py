@@ -131,12 +131,16 @@ def tool_result(output: dict[str, Any], *, is_error: bool = False) -> dict[str, 
     return {"result": result, "jsonrpc": "2.0", "id": None}
 
 
-def tool_output(response: dict[str, Any]) -> dict[str, Any]:
-    """The JSON that a tool has put into the text of its response. Empty if there is none."""
+def tool_text(response: dict[str, Any]) -> str | None:
     content = as_object(response.get("result")).get("content")
     text = as_object(content[0]).get("text") if isinstance(content, list) and content else None
+    return text if isinstance(text, str) else None
+
+
+def tool_output(response: dict[str, Any]) -> dict[str, Any]:
+    """The JSON that a tool has put into the text of its response. Empty if there is none."""
     try:
-        return as_object(json.loads(text)) if isinstance(text, str) else {}
+        return as_object(json.loads(tool_text(response) or ""))
     except (ValueError, RecursionError):
         return {}
 

@@ -12,10 +12,17 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn
 from urllib.parse import parse_qsl, quote
 
-# Turns a request's bytes into the text that DuckBrain's JSON parser would see.
-
 JSON_TYPE = ("Content-Type", "application/json")
+BODY_LIMIT = 102_400  # DuckBrain's own
+DEFAULT_NAMESPACE = "default"
+DOMAINS = ("person", "event", "concept", "message", "config", "raw_note")
+MAX_NESTING = 200
+FALSY = (None, "", 0)  # with `false`, which equals 0, what JavaScript calls so
 
+_ROUTE = re.compile(r"/api/memories/*", re.IGNORECASE | re.ASCII)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+# The name goes unescaped into a file path, and that into an SQL string which DuckDB takes as a glob.
+_NOT_IN_NAMESPACE = re.compile("[/\\\\'\"*?\\[\x00-\x1f\x7f\ud800-\udfff\ufffd]")
 _PARAMETER = re.compile(r';([^=;]*)=[ \t]*("(?:[^"\\]|\\.)*+"|[^;]*)')
 # HTTP's white space. Python's takes in more, such as a no-break space, which DuckBrain does not strip.
 _SPACE = " \t"
@@ -40,6 +47,9 @@ def too_large(limit: int) -> Refusal:
 
 def _unsupported(message: str) -> Refusal:
     return Refusal(415, "UNSUPPORTED_MEDIA_TYPE", message)
+
+
+# From a request's bytes to the text that DuckBrain's JSON parser would see.
 
 
 def inflate(body: bytes, content_encoding: str, *, limit: int) -> bytes:
@@ -101,21 +111,7 @@ def decode(plain: bytes, content_type: str) -> str:
         raise Refusal(400, "INVALID_JSON", f"the body is not valid {charset}") from None
 
 
-# Reads `POST /api/memories` as DuckBrain does, and guards DuckBrain from the writes that would hurt it.
-
-BODY_LIMIT = 102_400  # DuckBrain's own
-DEFAULT_NAMESPACE = "default"
-DOMAINS = ("person", "event", "concept", "message", "config", "raw_note")
-MAX_NESTING = 200
-FALSY = (None, "", 0)  # with `false`, which equals 0, what JavaScript calls so
-
-_ROUTE = re.compile(r"/api/memories/*", re.IGNORECASE | re.ASCII)
-_SURROGATE = re.compile("[\ud800-\udfff]")
-# The name goes unescaped into a file path, and that into an SQL string which DuckDB takes as a glob.
-_NOT_IN_NAMESPACE = re.compile("[/\\\\'\"*?\\[\x00-\x1f\x7f\ud800-\udfff\ufffd]")
-
-# A request: its target, headers and body.
-Sending = tuple[str, tuple[tuple[str, str], ...], bytes]
+# From that text to a write.
 
 
 class Write(NamedTuple):
