@@ -28,7 +28,7 @@ from outbox.locks import has_server
 from outbox.reader import read_only
 from outbox.retention import Bounds
 from proxy import inputs
-from proxy.duckbrain.address import Address, parse_address
+from proxy.duckbrain.address import Address, is_same_server, parse_address
 from proxy.engine.interface import Policy, served_with
 from proxy.health.findings import Invocation, Notify, Protection
 from proxy.inputs import Endpoint, Kind
@@ -624,7 +624,17 @@ def load(flags: Mapping[str, Any]) -> Config:
     path = Config(flags)["config"]
     if path is None and not os.path.lexists(path := default_config()):
         return Config(flags)
-    document = _read(path)
+    config = from_document(flags, path, _read(path))
+    top = config.top
+    if path == default_config() and {"store", "upstream"} <= top.keys():
+        # Nobody asked for this file. `recover` must not fill its store with another DuckBrain's records.
+        is_for_this_one = is_same_server(str(top["upstream"]), str(config.upstream(config.served())))
+        if not is_for_this_one:
+            return replace(config, top={name: value for name, value in top.items() if name != "store"})
+    return config
+
+
+def from_document(flags: Mapping[str, Any], path: Path, document: Mapping[str, Any]) -> Config:
     top = _values({key: each for key, each in document.items() if key != "project"}, _AT_THE_TOP, path)
     return Config(flags, path, document, top, _tables(document.get("project", []), path))
 

@@ -9,7 +9,6 @@ import os
 import shlex
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -21,7 +20,7 @@ from proxy.cli.options import command, option
 from proxy.cli.output import CannotTell, run_with_progress, table
 from proxy.reconcile.keys import Template
 from proxy.reconcile.project import BOARD, Project, ledger_of
-from proxy.settings import Access, Config, default_config, load
+from proxy.settings import Access, Config, default_config, from_document
 from proxy.text import counted, printable
 
 if TYPE_CHECKING:
@@ -109,9 +108,10 @@ async def _discover(
     async with connect(access, credential) as session:
         await _try_key(session)
         projects = await discover(repositories, session.api.reads, store=store, progress=tell)
-        upstream = await session.upstream()
+        served = config.served()
+        upstream = str(served.upstream) if access.api == served.proxy else await session.upstream()
         # What the outbox remembers may be the folder of another DuckBrain.
-        outbox = access.outbox if upstream == str(config.served().upstream) else None
+        outbox = access.outbox if upstream == str(served.upstream) else None
         with or_no_verdict():
             root = await Stores.beside(outbox, session.api.reads).first(store)
     if root and not store:
@@ -141,6 +141,8 @@ async def _try_key(session: "Session") -> None:
 def _save(
     config: Config, top: dict[str, Any], projects: Sequence["Found"], credential: Headers, *, force: bool
 ) -> None:
+    import tomllib
+
     path = config.path or default_config()
     if not top["upstream"]:
         raise click.UsageError("that proxy does not say where DuckBrain is; give --upstream")
@@ -150,6 +152,8 @@ def _save(
     tables = kept.pop("project", [])
     if {"api", "upstream"} & config.flags.keys():
         kept.pop("api", None)
+    if "store" not in config.top:  # it was that of the former upstream
+        kept.pop("store", None)
     new = {name: value for name, value in top.items() if value and value != config.top.get(name)}
     key_file, own_key = top["api_key_file"], path.with_name("api.key")
     # A variable or a pipe will not be there for the next command.
@@ -165,35 +169,35 @@ def _save(
     added = [each for each in projects if os.path.realpath(ledger_of(each.folder)) not in ledgers]
     text = _config_text(kept | new, added, tables)
 
+    saved = from_document({}, path, tomllib.loads(text))
+    saved.check_projects()  # the new ones can clash with the old, and `serve` would then refuse the file
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with _private_draft(path, text.encode()) as draft:
-        # New projects can clash with the old ones. A file that `serve` would refuse is not saved.
-        load({"config": draft}).check_projects()
-        if needs_copy:
-            with _private_draft(own_key, f"{credential[0][1]}\n".encode()) as key_draft:
-                _put_in_place(key_draft, own_key)
-        _put_in_place(draft, path)
-    _tell_what_is_protected(load({"config": path}))
+    if needs_copy:
+        _replace(own_key, f"{credential[0][1]}\n".encode())
+    _replace(path, text.encode())
+    _tell_what_is_protected(saved)
 
 
-@contextmanager
-def _private_draft(path: Path, content: bytes) -> Iterator[Path]:
-    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f"{path.name}.new-")
+def _replace(path: Path, content: bytes) -> None:
+    path = Path(os.path.realpath(path))  # a link, as to a repository of dotfiles, stays a link
+    if path.exists() and not path.is_file():
+        raise click.UsageError(f"{path} is not an ordinary file, so init does not replace it")
+    if path.exists() and (old := path.read_bytes()) != content:
+        _write_privately(path.with_name(f"{path.name}.old"), old)
+    _write_privately(path, content)
+
+
+def _write_privately(path: Path, content: bytes) -> None:
+    """Whole or not at all, since a `serve` may read it at any moment."""
+    descriptor, draft = tempfile.mkstemp(dir=path.parent)
     try:
         with os.fdopen(descriptor, "wb") as file:
             file.write(content)
             file.flush()
             os.fsync(descriptor)
-        yield Path(name)
+        Path(draft).replace(path)
     finally:
-        Path(name).unlink(missing_ok=True)
-
-
-def _put_in_place(draft: Path, path: Path) -> None:
-    if path.is_file():
-        with _private_draft(path, path.read_bytes()) as old:
-            old.replace(path.with_name(f"{path.name}.old"))
-    draft.replace(path)
+        Path(draft).unlink(missing_ok=True)
 
 
 def _tell_what_is_protected(config: Config) -> None:
@@ -217,13 +221,13 @@ def _tell_what_is_protected(config: Config) -> None:
         "Store",
         config["store"],
         f"{config['store']}, so lost records come back with their own ids and times",
-        "not found, so lost records would get new ids and times. `serve` keeps looking; --store DIR names it",
+        "not found yet; until `serve` finds it or --store names it, restored records get new ids and times",
     )
     say(
         "Ticks",
         config.tables,
         f"{counted(len(config.tables), 'project')} watched for missing narrations",
-        "no project's ledger is watched; DIR is a folder of repositories",
+        "no project's ledger is watched; give the folder that holds your repositories",
     )
     say(
         "Messages",
@@ -245,7 +249,7 @@ def _tell_what_is_protected(config: Config) -> None:
     click.echo(f"\nProtected:\n{table(protected, indent='  ')}")
     if exposed:
         click.echo(f"\nNot protected:\n{table(exposed, indent='  ')}")
-        click.echo(printable(f"  To add a flag or a DIR, give it to `{again}`."))
+        click.echo(printable(f"  To add any of these, give it to `{again}`."))
     serve = shlex.join(["duckbrain-proxy", "serve", *flags])
     verb = "restart" if config.served().is_running else "run"
     click.echo(

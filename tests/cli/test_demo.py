@@ -7,6 +7,7 @@ import tempfile
 import pytest
 
 from proxy.cli import scenes
+from proxy.recovery.run import Recovery
 
 pytestmark = pytest.mark.usefixtures("virtual_clock")
 
@@ -21,6 +22,17 @@ def test_the_demo_ends_each_scene_as_one_record_and_leaves_nothing_behind(run, t
         assert step in result.stdout
     assert "had 0 records, then recover brought back 6 of 6" in result.stdout
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_last_scene_fails_if_nothing_comes_back(run, monkeypatch):
+    async def nothing(*_, **__):
+        pass
+
+    monkeypatch.setattr(Recovery, "run", nothing)
+    monkeypatch.setattr(scenes, "SCENES", scenes.SCENES[-1:])
+    result = run("demo")
+
+    assert (result.exit_code, "recover brought back 0 of 1" in result.stdout) == (1, True)
 
 
 async def none(stage):

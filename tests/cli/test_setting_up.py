@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import shutil
 import tomllib
 
@@ -121,6 +122,28 @@ async def test_it_replaces_nothing_unasked_and_force_keeps_what_was_edited(save,
     assert "s3cret" not in said
     old = {each.name: each.read_text() for each in default_config().parent.glob("*.old")}
     assert old == {"config.toml.old": before, "api.key.old": "older"}
+
+
+async def test_a_link_stays_a_link_and_a_pipe_is_not_replaced(save, brain, tmp_path):
+    default_config().parent.mkdir(parents=True)
+    (target := tmp_path / "dotfile").touch()
+    default_config().symlink_to(target)
+    os.mkfifo(pipe := default_config().with_name("api.key"))
+    assert "not an ordinary file" in await save("--force", exits=2, env=KEY)
+
+    pipe.unlink()
+    await save("--force", env=KEY)
+    assert default_config().is_symlink()
+    assert brain.url in target.read_text()
+
+
+async def test_projects_that_clash_with_the_files_own_are_not_saved(save, tmp_path):
+    repo(tmp_path / "h3", *range(1, 6))
+    default_config().parent.mkdir(parents=True)
+    default_config().write_text(before := '[[project]]\nnamespace = "h3"\nname = "first"\n')
+
+    assert "'first'" in await save("--force", tmp_path / "h3", exits=2, env=KEY)
+    assert [each.read_text() for each in default_config().parent.iterdir()] == [before]
 
 
 async def test_a_command_does_not_send_duckbrains_host_to_the_proxy(idle_rig, unused_tcp_port):

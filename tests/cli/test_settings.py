@@ -207,6 +207,16 @@ def test_a_program_with_its_own_key_is_not_given_the_default_configs(monkeypatch
     assert load({"config": config}).credential() == (("X-API-Key", "operator"),)
 
 
+def test_the_default_configs_store_is_not_taken_for_another_duckbrains(settings, edits, path):
+    default_config().parent.mkdir(parents=True)
+    default_config().write_text('upstream = "http://127.0.0.1:1"\nstore = "/one"')
+    assert settings().checking.store == load({"outbox": path})["store"] == Path("/one")
+
+    edits.keep_setting("upstream", "http://127.0.0.1:2")
+    assert settings("--upstream", "http://127.0.0.1:2").checking.store is None
+    assert load({"outbox": path})["store"] is None
+
+
 def test_help_is_short_and_help_all_has_every_setting(run):
     def flags(*words):
         return re.findall(r"^  (?:-\w, )?(--[\w-]+)", run(*words).stdout.split("Options:")[1], re.MULTILINE)
