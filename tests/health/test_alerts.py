@@ -42,7 +42,7 @@ async def test_status_the_route_the_page_and_the_metrics_agree(rig, operator):
     served, printed = (await rig.request("GET", "/_proxy/status")).json, operator.json("status", exits=1)
     page, values = (await rig.request("GET", "/_proxy/")).body.decode(), await scrape(rig)
 
-    assert served == printed
+    assert served | {"config": None} == printed
     assert [each["code"] for each in served["findings"] if each["what"] in page] == [
         "entries_parked",
         "writes_refused",
