@@ -44,7 +44,7 @@ _POLL = 0.05
 _STATUS_BYTES = 2**24
 
 
-class Session:
+class ApiSession:
     """Made by `connect`. Nothing is written, and no outbox is made, until a writer is used."""
 
     def __init__(
@@ -174,7 +174,7 @@ async def _engine_on_demand(
 
 
 @asynccontextmanager
-async def connect(access: Access, credential: Headers) -> AsyncIterator[Session]:
+async def connect(access: Access, credential: Headers) -> AsyncIterator[ApiSession]:
     """Raises `NoVerdict` if nothing answers at `--api`: it is then not even known what should."""
     timeout = access.policy.upstream_timeout
     async with aclosing(Client(access.api, timeout=timeout, host=access.upstream_host)) as client:
@@ -182,7 +182,7 @@ async def connect(access: Access, credential: Headers) -> AsyncIterator[Session]
         with or_no_verdict():
             is_proxy = await api.is_proxy()
         async with _engine_on_demand(access, is_proxy=is_proxy) as engine:
-            yield Session(access, api, is_proxy=is_proxy, engine=engine)
+            yield ApiSession(access, api, is_proxy=is_proxy, engine=engine)
 
 
 async def reconcile_fleet(

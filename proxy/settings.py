@@ -49,7 +49,7 @@ class BadSettings(ValueError):
 
 
 @dataclass(frozen=True)
-class Source:
+class Provenance:
     """Where settings came from, which has no part in whether they are equal."""
 
     # Reads them again. Blocking code, which raises `BadSettings`.
@@ -79,7 +79,7 @@ class Settings(NamedTuple):
     checking: Checking = Checking()
     # For the commands that the diagnosis advises.
     invocation: Invocation = Invocation()
-    source: Source = Source()
+    source: Provenance = Provenance()
     # Any free port, so that two proxies can run on one machine. `page` finds it.
     console_listen: Endpoint = Endpoint("127.0.0.1", 0)
 
@@ -398,17 +398,17 @@ class Config:
 
     # Addresses
 
-    def served(self) -> "Served":
+    def served(self) -> "LastServe":
         """Empty if there is no outbox. If it can't be read, whoever uses it next says why."""
         with suppress(OutboxError), read_only(self["outbox"]) as queries:
             upstream, host, _ = served_with(queries)
             listen = json.loads(queries.setting("invocation") or "{}").get("listen")
             is_running = has_server(self["outbox"])
             proxy = on_loopback(inputs.ENDPOINT.parse(listen)) if listen and is_running else None
-            return Served(parse_address(upstream) if upstream else None, host, is_running, proxy)
-        return Served()
+            return LastServe(parse_address(upstream) if upstream else None, host, is_running, proxy)
+        return LastServe()
 
-    def upstream(self, served: "Served") -> Address:
+    def upstream(self, served: "LastServe") -> Address:
         """DuckBrain's address, for all but `serve`.
 
         The outbox knows it better than the config file while a `serve` runs, or if it was named for this run.
@@ -548,7 +548,7 @@ class Config:
                 copy=not self["no_copy"],
             ),
             invocation=invocation,
-            source=Source(partial(self._read_again, invocation), frozenset(self.document)),
+            source=Provenance(partial(self._read_again, invocation), frozenset(self.document)),
         )
 
     def _invocation(self) -> Invocation:
@@ -570,7 +570,7 @@ class Config:
         return load({**self.flags, "config": self.path} if self.path else self.flags).for_server()
 
 
-class Served(NamedTuple):
+class LastServe(NamedTuple):
     """What an outbox says of its `serve`."""
 
     upstream: Address | None = None

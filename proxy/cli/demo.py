@@ -16,10 +16,10 @@ def demo(*, as_json: bool) -> None:
     """
     import asyncio
 
-    from proxy.cli.scenes import Result, play
+    from proxy.cli.scenes import SceneResult, play
     from proxy.server.run import CannotServe
 
-    def tell(result: Result) -> None:
+    def tell(result: SceneResult) -> None:
         click.secho(f"\n{result.title}", bold=True)
         click.echo(table([["caller got", result.answers], ["outbox", result.history]], indent="  "))
         verdict = "ok" if result.ok else f"FAILED: {result.fault}"

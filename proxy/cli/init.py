@@ -25,7 +25,7 @@ from proxy.text import counted, printable
 
 if TYPE_CHECKING:
     from proxy.reconcile.init import Found
-    from proxy.session import Session
+    from proxy.session import ApiSession
 
 # With --save, these go into the file if a flag or a variable gives them.
 _PASSED_ON = ("listen", "outbox", "notify", "heartbeat")
@@ -119,7 +119,7 @@ async def _discover(
     return Discovery(upstream, store, projects)
 
 
-async def _try_key(session: "Session") -> None:
+async def _try_key(session: "ApiSession") -> None:
     """Raises `NoVerdict` unless a DuckBrain answers, and knows the key if it asks for one."""
     from proxy.duckbrain.failures import NoVerdict, or_no_verdict
 

@@ -27,7 +27,7 @@ _POLICY = Policy(deadline=3, settle=1)
 _SCENE_SECONDS = 12
 
 
-class Result(NamedTuple):
+class SceneResult(NamedTuple):
     title: str
     answers: str
     history: str
@@ -104,7 +104,7 @@ class Stage:
         while (entry := await self.entry()) and entry.is_open:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
 
-    async def result(self, title: str, *, posts: int) -> Result:
+    async def result(self, title: str, *, posts: int) -> SceneResult:
         entry, records = await self.entry(), len(self._stored_ids())
         history = await self._proxy.outbox.read(lambda queries: queries.history(entry.id if entry else 0))
         steps = " > ".join(event.action for event in history if event.action != "wait")
@@ -113,7 +113,7 @@ class Stage:
             fault = f"{records} records, not one"
         elif not entry or entry.state is not State.CONFIRMED:
             fault = "the entry is not confirmed"
-        return Result(title, ", then ".join(self.answers), steps, posts, records, fault)
+        return SceneResult(title, ", then ".join(self.answers), steps, posts, records, fault)
 
     def _stored(self) -> set[tuple[str, ...]]:
         fields = ("id", "key", "timestamp", "embedding_text")
@@ -165,7 +165,7 @@ SCENES: tuple[tuple[str, Callable[[Stage], Awaitable[None]]], ...] = (
 )
 
 
-async def play(tell: Callable[[Result], None] | None = None) -> list[Result]:
+async def play(tell: Callable[[SceneResult], None] | None = None) -> list[SceneResult]:
     results = []
     with tempfile.TemporaryDirectory(prefix="duckbrain-proxy-demo-") as folder:
         async with StandIn(Path(folder, "namespaces")) as brain:
