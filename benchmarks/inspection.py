@@ -19,10 +19,12 @@ from random import Random
 
 from outbox.database import Database
 from outbox.entry import Cause, Code, Entry, State
-from outbox.queries import COLUMNS
+from outbox.queries import COLUMNS, Filter
 
 SMALL = 100
 MOST_TIMES_SMALL = 1.5
+# A listing with a filter may walk through the whole outbox, and so take this many seconds more.
+MOST_FOR_A_FILTER = 0.5
 MOST_TIMES_BARE = 10
 DAYS = 30
 BODY = b'{"content": "%s"}' % (b"x" * 400)
@@ -109,7 +111,8 @@ def build(path: Path, count: int, backlog: State = State.PENDING) -> None:
         db.execute("INSERT INTO accepted (credential_id) VALUES (?)", [CREDENTIAL])
         rows = ((*each, each.cause_code) for each in entries(count, backlog))
         db.executemany(f"INSERT INTO entries ({COLUMNS}, cause_code) VALUES ({marks}, ?)", rows)
-        db.execute("INSERT INTO troubled SELECT id, 0 FROM entries WHERE state = 'parked'")
+        for entry in database.edits.matching(Filter((State.PARKED, State.REJECTED))):
+            database.edits.troubles.note(entry)
         db.execute("UPDATE activity SET confirmed = recorded - rejected, seconds = 0.05, slowest = 0.05")
         db.execute("""INSERT INTO requests SELECT id, '["/api/memories", []]', ? FROM entries""", [BODY])
         db.execute(
@@ -152,18 +155,21 @@ def main() -> int:
         ][1:]  # the first fills the caches
     least = {name: min(each[name] for each in rounds) for name in commands}
 
-    print(f"{SMALL:>9,} {options.entries:>9,}  ratio  (CPU ms; at most {MOST_TIMES_SMALL})")
-    ratios = {case: least[case, options.entries] / least[case, SMALL] for case in CASES}
-    for case, ratio in ratios.items():
-        times = " ".join(f"{least[case, count] * 1000:9.1f}" for count in (SMALL, options.entries))
-        print(f"{times} {ratio:6.2f}  {case}{'  MISSED' * (ratio > MOST_TIMES_SMALL)}")
+    print(f"{SMALL:>9,} {options.entries:>9,}   at most  (CPU ms)")
+    is_missed = False
+    for case in CASES:
+        small, large = least[case, SMALL], least[case, options.entries]
+        most = small + MOST_FOR_A_FILTER if case.startswith("outbox list -") else small * MOST_TIMES_SMALL
+        is_missed |= large > most
+        times = " ".join(f"{each * 1000:9.1f}" for each in (small, large, most))
+        print(f"{times}  {case}{'  MISSED' * (large > most)}")
     bare = least["bare", 0]
     times_bare = least["status", options.entries] / bare
     print(
         f"status takes {times_bare:.1f} times a bare start of {bare * 1000:.1f} ms "
         f"(at most {MOST_TIMES_BARE}){'  MISSED' * (times_bare > MOST_TIMES_BARE)}"
     )
-    return int(max(ratios.values()) > MOST_TIMES_SMALL or times_bare > MOST_TIMES_BARE)
+    return int(is_missed or times_bare > MOST_TIMES_BARE)
 
 
 if __name__ == "__main__":

@@ -86,8 +86,6 @@ class Database:
             raise unusable(self._path, "its file system cannot hold a SQLite WAL; use a local disk")
         db.execute("PRAGMA synchronous = FULL")
         db.execute("PRAGMA fullfsync = ON")  # on macOS a plain fsync stops at the drive's cache
-        db.execute("PRAGMA foreign_keys = ON")
-        db.execute("PRAGMA secure_delete = FAST")  # an erased credential is overwritten, not just unlinked
         db.execute("PRAGMA temp_store = MEMORY")
         db.execute("PRAGMA journal_size_limit = 16777216")
         if is_blank:
@@ -97,6 +95,8 @@ class Database:
             if not self._drives and has_driver(self._path):
                 raise unusable(self._path, "an older release is serving it; restart the proxy with this one")
             reader.upgrade(db)
+        db.execute("PRAGMA foreign_keys = ON")
+        db.execute("PRAGMA secure_delete = FAST")  # an erased credential is overwritten, not just unlinked
         doubt.settle_in(db, self._lock)
 
     def set_synced(self, is_synced: bool) -> None:
@@ -117,11 +117,12 @@ class Database:
                 try:
                     self.clock = self.edits.note_clock()
                     if (results := self._apply(changes, failed)) is not None:
-                        has_changed = self.connection.total_changes != rows_changed
-                        number = doubt.count_commit(self.connection) if has_changed else None
+                        # Only a synced commit is counted, since only that may be told to the lock file.
+                        is_counted = self._is_synced and self.connection.total_changes != rows_changed
+                        number = self.edits.count_up("commits") if is_counted else None
                         self.connection.execute("COMMIT")
                         self._files.check_committed()
-                        if number and self._is_synced:
+                        if number:
                             self._note_synced(number)
                         return results
                 finally:

@@ -54,11 +54,6 @@ def settle_in(db: sqlite3.Connection, lock: WriteLock) -> None:
         db.execute("REPLACE INTO settings VALUES ('home', ?), ('commits', ?)", (home, commits))
 
 
-def count_commit(db: sqlite3.Connection) -> int:
-    [(number,)] = db.execute("UPDATE settings SET value = value + 1 WHERE name = 'commits' RETURNING value")
-    return int(number)
-
-
 class Doubts(Topic):
     def _line(self, entry: Entry) -> int | None:
         """The line of its history since which the entry has been in doubt."""

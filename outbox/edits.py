@@ -3,11 +3,27 @@
 import json
 import sqlite3
 from collections.abc import Container, Iterable, Sequence
+from itertools import compress
+from operator import ne
+from typing import Any
 
 from outbox.clock import SETTING, Clock
-from outbox.entry import INITIAL, Entry, IllegalMove, Move, Receipt, Request, State, Update, code_of
+from outbox.entry import (
+    INITIAL,
+    Entry,
+    IllegalMove,
+    Move,
+    Operation,
+    Receipt,
+    Request,
+    State,
+    Update,
+    code_of,
+)
 from outbox.errors import Stale
 from outbox.queries import COLUMNS, Queries
+from outbox.records import Records
+from outbox.summary import Troubles
 from outbox.targets import harmless
 from outbox.watched import Cell, Lasting, Watched
 
@@ -15,6 +31,9 @@ _INSERT = f"INSERT INTO entries ({COLUMNS}, cause_code) VALUES ({'?, ' * len(Ent
 _ID = Entry._fields.index("id")
 # Of each action, an entry's history keeps the first line and this many of the latest.
 _LINES_KEPT = 15
+# Of the accepted credentials that have no entry left, so many are remembered.
+_IDLE_CREDENTIALS_KEPT = 32
+_TROUBLED = (State.PARKED, State.REJECTED)
 _NOTED_ONCE_A_VERSION = ("record", Move.SEND, Move.ACCEPT, Move.CONFIRM)
 
 
@@ -25,12 +44,14 @@ class Edits(Queries):
         self.updates: list[Update] = []
         # Who is making the change under way.
         self.by: str | None = None
+        self.records = Records(self)
+        self.troubles = Troubles(self)
 
     def record(self, draft: Entry, request: Request, original: bytes = b"") -> Entry:
         """Add an entry at the back of its key's queue."""
         if draft.state not in INITIAL:
             raise IllegalMove(f"an entry cannot be recorded as {draft.state}")
-        entry = draft._replace(position=self._next_position(), size=request.size + len(original))
+        entry = draft._replace(position=self.count_up("position"), size=request.size + len(original))
         inserted = self._db.execute(_INSERT, (*entry[:_ID], None, *entry[_ID + 1 :], entry.cause_code))
         entry = entry._replace(id=inserted.lastrowid or 0)
         # The standard library's JSON, since a header's bytes need not be UTF-8 and orjson insists.
@@ -38,6 +59,8 @@ class Edits(Queries):
         self._db.execute("INSERT INTO requests VALUES (?, ?, ?)", (entry.id, head, request.body))
         if original:
             self._db.execute("INSERT INTO originals VALUES (?, ?, NULL)", (entry.id, original))
+        if entry.state is State.REJECTED:
+            self.troubles.note(entry)
         if entry.state is State.UNKNOWN:  # two steps in one commit, and the history shows both
             self.note(entry._replace(state=State.PENDING), "record", at=entry.created_at)
             self.note(entry, Move.SEND, at=entry.created_at)
@@ -65,31 +88,58 @@ class Edits(Queries):
         moved = entry.after(move, at=at, cause=cause)
         if move is Move.SEND and not self.is_head(entry):
             raise Stale
-        moved = moved._replace(
+        moved = self._save(
+            entry,
+            moved,
             memory_id=memory_id or moved.memory_id,
             namespace=namespace or moved.namespace,
             due_at=due_at,
             stored_at=stored_at,
         )
-        moved = self._save(entry, moved)
+        self._follow_move(entry, moved)
         self.note(moved, move, at=at, status=status, cause=cause)
         return moved
 
+    def _follow_move(self, before: Entry, after: Entry) -> None:
+        """Bring the other tables in line with an entry's new state."""
+        if before.state in _TROUBLED:
+            self.troubles.forget([after.id])
+        if after.state in _TROUBLED:
+            self.troubles.note(after)
+        if after.state is State.CONFIRMED or (before.state, after.state) == (State.UNKNOWN, State.POSTED):
+            self._accept_credential(after.credential_id)
+        if after.state is State.CONFIRMED:
+            if after.removes:
+                self.records.note_target_removed(after)
+            if after.operation is not Operation.REMOVE:
+                self.records.note_confirmed(after)
+            self.troubles.end_those_mended_by(after)
+
+    def _accept_credential(self, credential_id: bytes) -> None:
+        if not self.is_accepted(credential_id):
+            self._db.execute(
+                """INSERT INTO accepted (credential_id, bytes)
+                SELECT :id, coalesce(sum(bytes), 0) FROM strangers WHERE credential_id = :id""",
+                {"id": credential_id},
+            )
+            self._db.execute("DELETE FROM strangers WHERE credential_id = ?", [credential_id])
+
     def explain(self, entry: Entry, cause: str, *, at: float, status: int | None = None) -> Entry:
         """Say why an entry is not getting on, without moving it."""
-        explained = self._save(entry, entry._replace(cause=cause, updated_at=at))
+        explained = self._save(entry, entry, cause=cause, updated_at=at)
         self.note(explained, "wait", at=at, status=status, cause=cause)
         return explained
 
     def allow(self, entry: Entry, *, attempts: int) -> Entry:
         """Bound the entry to this many attempts beyond those that it has made."""
-        return self._save(entry, entry._replace(max_attempts=entry.attempts + attempts))
+        return self._save(entry, entry, max_attempts=entry.attempts + attempts)
 
     def requeue(self, entry: Entry, *, at: float) -> Entry:
         """Put a pending entry at the back of its key's queue."""
         # Its earlier sends are forgotten: a record of theirs would stand before the entries it lets pass.
-        behind = entry._replace(position=self._next_position(), first_sent_at=None, updated_at=at)
-        behind = self._save(entry, behind)
+        behind = self._save(
+            entry, entry, position=self.count_up("position"), first_sent_at=None, updated_at=at
+        )
         self.note(behind, "requeue", at=at)
         return behind
 
@@ -101,11 +151,38 @@ class Edits(Queries):
             self._db.execute(
                 "UPDATE credits SET fingerprint = ? WHERE entry_id = ?", (revised.fingerprint, entry.id)
             )
-        return self._save(entry, revised)
+        revised = self._save(entry, revised)
+        if revised.halfway and not entry.halfway:
+            self.records.note_target_removed(revised)
+        return revised
 
     def delete(self, entry_ids: Iterable[int]) -> None:
         """Remove finished entries with all that belongs to them, and give the room back to the disk."""
-        self._db.executemany("DELETE FROM entries WHERE id = ?", ((each,) for each in entry_ids))
+        ids = [(each,) for each in entry_ids]
+        # A record from before this time that no entry owns may have been a pruned one's.
+        self._db.executemany(
+            """INSERT INTO settings SELECT 'pruned_until', updated_at FROM entries
+            WHERE id = ? AND (memory_id IS NOT NULL OR first_sent_at IS NOT NULL)
+            ON CONFLICT DO UPDATE SET value = max(value, excluded.value)""",
+            ids,
+        )
+        for entry_id in ids:
+            # A removal stays until the last entry that it concerns has gone, and they go in any order.
+            self._db.execute(
+                """UPDATE removals AS r SET entry_id = coalesce(
+                    (SELECT max(id) FROM entries WHERE memory_id = r.memory_id AND id < r.entry_id),
+                    (SELECT max(id) FROM entries WHERE namespace = r.namespace AND id < r.entry_id),
+                    entry_id)
+                WHERE entry_id = ?""",
+                entry_id,
+            )
+            self._db.execute("DELETE FROM entries WHERE id = ?", entry_id)
+        if ids:
+            self._db.execute(
+                """DELETE FROM accepted WHERE credential_id IN (SELECT credential_id FROM accepted
+                    WHERE bytes = 0 ORDER BY last_pruned DESC LIMIT -1 OFFSET ?)""",
+                [_IDLE_CREDENTIALS_KEPT],
+            )
         self.vacuum()
 
     def vacuum(self) -> None:
@@ -161,7 +238,9 @@ class Edits(Queries):
         self._db.execute("REPLACE INTO settings VALUES (?, ?)", (name, value))
 
     def note_clock(self) -> Clock:
-        if (clock := self.clock()) != Clock.from_json(self.setting(SETTING)):
+        clock = Clock.from_json(self.setting(SETTING))
+        if not clock.is_current():
+            clock = self.clock()
             self.keep_setting(SETTING, clock.to_json())
         return clock
 
@@ -229,19 +308,16 @@ class Edits(Queries):
     def expire_retry_tokens(self, *, before: float) -> None:
         self._db.execute("DELETE FROM credits WHERE at <= ?", (self._steady(before),))
 
-    def _next_position(self) -> int:
-        return int(
-            self._value(
-                """INSERT INTO settings VALUES ('position', 1)
-                ON CONFLICT DO UPDATE SET value = value + 1 RETURNING value"""
-            )
-        )
+    def count_up(self, setting: str) -> int:
+        number: int = (self.setting(setting) or 0) + 1
+        self.keep_setting(setting, number)
+        return number
 
-    def _save(self, before: Entry, after: Entry) -> Entry:
-        after = after._replace(version=before.version + 1)
+    def _save(self, before: Entry, after: Entry, **changes: Any) -> Entry:
+        after = after._replace(version=before.version + 1, **changes)
         # Only the columns that differ, since naming an indexed column rewrites its index.
-        changed = {
-            name: new for name, old, new in zip(Entry._fields, before, after, strict=True) if old != new
+        changed: dict[str, object] = {
+            name: getattr(after, name) for name in compress(Entry._fields, map(ne, before, after))
         }
         if after.due_at and "due_at" in changed:
             changed["due_at"] = self._steady(after.due_at)

@@ -62,6 +62,7 @@ MOVES: tuple[tuple[State, Move, State], ...] = (
     *((state, Move.FORCE, State.PENDING) for state in (*UNFINISHED, State.REJECTED)),
     *((state, Move.DISCARD, State.DISCARDED) for state in UNFINISHED),
 )
+_TARGETS = {(source, move): target for source, move, target in MOVES}
 
 
 def states_named(names: Iterable[str]) -> tuple[State, ...]:
@@ -75,11 +76,11 @@ class IllegalMove(Exception):
 
 def destination(state: State, move: Move, *, parked_from: State | None = None) -> State:
     """Where `move` leads from `state`. A parked entry can only go back to the state it was parked from."""
-    only = parked_from if move is Move.RETRY else None
-    for source, name, target in MOVES:
-        if source is state and name is move and only in (None, target):
-            return target
-    raise IllegalMove(f"an entry that is {state} cannot {move}")
+    if state is State.PARKED and move is Move.RETRY and parked_from:
+        return parked_from
+    if (state, move) not in _TARGETS:
+        raise IllegalMove(f"an entry that is {state} cannot {move}")
+    return _TARGETS[state, move]
 
 
 # Why an entry stands where it does. The text is for people, and may change. The code is for programs.

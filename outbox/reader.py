@@ -38,12 +38,15 @@ def is_blank(db: sqlite3.Connection, path: Path) -> bool:
     return False
 
 
+def _schema() -> str:
+    return Path(__file__).with_name("schema.sql").read_text(encoding="utf-8")
+
+
 def create(db: sqlite3.Connection) -> None:
     """Make the tables in one transaction, so that a crash leaves a blank file or a whole outbox."""
-    tables = Path(__file__).with_name("schema.sql").read_text(encoding="utf-8")
     db.executescript(
         f"""BEGIN IMMEDIATE;
-        {tables}
+        {_schema()}
         INSERT INTO settings VALUES ('salt', x'{os.urandom(16).hex()}');
         PRAGMA application_id = {APPLICATION_ID};
         PRAGMA user_version = {FORMAT};
@@ -58,7 +61,7 @@ def format_of(db: sqlite3.Connection) -> int:
 def upgrade(db: sqlite3.Connection) -> None:
     from outbox.migrations import migrate  # seldom needed, and the quick commands import this module
 
-    migrate(db, source=format_of(db), target=FORMAT)
+    migrate(db, source=format_of(db), target=FORMAT, schema=_schema())
 
 
 # Opens an outbox for looking, whether or not a server is running. It never creates or changes one.
@@ -184,7 +187,8 @@ class OpenFiles:
         self._connection = connection
         self._drives = drives
         suffixes = ["-wal", "-shm", ".lock", *[".driver"] * drives]
-        self._files = {file: file.stat() for file in [path, *(beside(path, each) for each in suffixes)]}
+        files = [path, *(beside(path, each) for each in suffixes)]
+        self._files = {file: file.stat() for file in files}
         # Unlike the other two of SQLite's files, this one has no locks for a close to drop.
         self._wal = os.open(beside(path, "-wal"), os.O_RDONLY)
         self._damage: Damaged | None = None

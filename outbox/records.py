@@ -1,6 +1,6 @@
 """What DuckBrain should hold: the outbox's copy of its records, and the verdicts on them.
 
-Triggers add a record when its entry is confirmed, and mark it deleted when a caller's removal is. Recovery
+A record is added when its entry is confirmed, and marked as deleted when a caller's removal is. Recovery
 adds the records and deletions that did not pass the proxy. A row that is amiss is never pruned.
 """
 
@@ -8,17 +8,19 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from itertools import chain
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from outbox.edits import Edits
-from outbox.entry import OPEN, UNFINISHED, Entry, Operation, State
-from outbox.queries import IS_OPEN, Filter, Topic
+from outbox.entry import OPEN, Entry, Operation, State
+from outbox.queries import IS_OPEN, Topic
+
+if TYPE_CHECKING:
+    from outbox.edits import Edits
 
 # The record is one that DuckBrain should serve.
 STANDING = "deleted_at IS NULL AND restored_as IS NULL AND verdict IS NOT 'written_off'"
 _MISSING = "verdict IN ('lost', 'unclear')"
-_ROWS_AT_ONCE = 100
+_NO_VERDICT = "verdict = NULL, reason = NULL, cause = NULL"
+_AMONG = "id IN (SELECT value FROM json_each(?))"
 # In an entry's history: a person wants its late copy to stay on top.
 _KEEP_LATE = "keep_late"
 
@@ -296,6 +298,65 @@ class Records(Topic):
 
     # Changing records
 
+    def note_confirmed(self, entry: Entry) -> None:
+        """For an entry that has written a record."""
+        sql = "UPDATE records SET entry_id = coalesce(entry_id, ?) WHERE memory_id = ? AND namespace = ?"
+        if self._db.execute(sql, (entry.id, entry.memory_id, entry.namespace)).rowcount:
+            return  # a check has copied it already
+        stored_at = entry.updated_at if entry.stored_at is None else entry.stored_at
+        row = self._add(
+            entry.namespace,
+            entry.key,
+            stored_at,
+            memory_id=entry.memory_id,
+            known_at=entry.updated_at,
+            entry_id=entry.id,
+            tick_keys=(entry.tick_keys or "[]") if entry.origin == BACKFILL else None,
+        )
+        for lost in self._records("WHERE rewrite_id = ?", [entry.id]):
+            self._note_rewritten(lost, entry, row)
+
+    def _note_rewritten(self, lost: Expected, rewrite: Entry, row: int) -> None:
+        if lost.verdict == Verdict.STALE:
+            # A value that is put back on top of a late one is a record of its own, and stands in for none.
+            self._db.execute(f"UPDATE records SET rewrite_id = NULL, {_NO_VERDICT} WHERE id = ?", [lost.id])
+            return
+        # A caller that repeats a write asks for it now, so its record is as new as its timestamp says.
+        first_at = lost.written_at if rewrite.origin == "verify" else None
+        self._db.execute(
+            "UPDATE records SET first_id = ?, first_at = ?, tick_keys = ? WHERE id = ?",
+            (lost.first_id or lost.memory_id, first_at, lost.tick_keys, row),
+        )
+        sql = f"UPDATE records SET restored_as = ?, {_NO_VERDICT} WHERE id = ?"
+        self._db.execute(sql, (rewrite.memory_id, lost.id))
+
+    def note_target_removed(self, entry: Entry) -> None:
+        """For a PUT or DELETE whose target has gone. The deletion gets a row even if the record had none."""
+        at, namespace, target = entry.updated_at, entry.namespace, entry.target_id
+        if not self.with_memory_id(namespace, target):
+            self._add(namespace, entry.key, entry.created_at, memory_id=target, known_at=at, is_exact=False)
+        self._set_deleted("memory_id = ? AND namespace = ?", [target, namespace], by="request", at=at)
+
+    def _add(self, namespace: str, key: str, stored_at: float, **columns: object) -> int:
+        """Gives the id of the new row. Of it and its key's newest so far, the older one becomes spare."""
+        sql = """SELECT id, stored_at FROM records WHERE namespace = ? AND key = ?
+            ORDER BY stored_at DESC LIMIT 1"""
+        for newest, its_time in self._rows(sql, (namespace, key)):
+            if its_time > stored_at:
+                columns["is_spare"] = True
+            else:
+                self._db.execute("UPDATE records SET is_spare = 1 WHERE id = ?", (newest,))
+        sql = f"""INSERT INTO records (namespace, key, stored_at, {", ".join(columns)})
+            VALUES (?, ?, ?{", ?" * len(columns)})"""
+        return self._db.execute(sql, (namespace, key, stored_at, *columns.values())).lastrowid or 0
+
+    def _set_deleted(self, which: str, values: Sequence[object], *, by: str | None, at: float | None) -> None:
+        """With None they are no longer deleted. Either way, a verdict on them is out of date."""
+        sql = f"UPDATE lines SET deleted_at = ? WHERE record_id IN (SELECT id FROM records WHERE {which})"
+        self._db.execute(sql, (at, *values))
+        sql = f"UPDATE records SET deleted_at = ?, deleted_by = ?, is_spare = 1, {_NO_VERDICT} WHERE {which}"
+        self._db.execute(sql, (at, by, *values))
+
     def take_in(self, namespace: str, copies: Iterable[Copy], *, at: float) -> int:
         """Add records that have no row, and complete those that have. Gives how many live ones are new.
 
@@ -303,7 +364,7 @@ class Records(Topic):
         """
         superseded_until, is_busy = self.setting("superseded_evicted_until") or -1e308, self.count(OPEN)
         rows: dict[str, tuple[int, float | None]] = {}
-        new: dict[str, tuple[object, ...]] = {}
+        new: dict[str, Copy] = {}
         taken = []
         for copy in copies:
             memory_id, key, stored_at = copy[:3]
@@ -321,40 +382,28 @@ class Records(Topic):
             ):
                 continue
             elif copy.line or memory_id not in new:
-                tick_keys = "[]" if copy.is_backfill else None
-                deletion = (1, at, "tombstone") if copy.is_deleted else (0, None, None)
-                new[memory_id] = (
-                    namespace,
-                    memory_id,
-                    key,
-                    stored_at,
-                    at,
-                    tick_keys,
-                    copy.is_exact,
-                    *deletion,
-                )
+                new[memory_id] = copy
             taken.append(copy)
-        added = self._insert(
-            """INSERT INTO records (namespace, memory_id, key, stored_at, known_at, tick_keys, is_exact,
-                is_spare, deleted_at, deleted_by) VALUES {} RETURNING memory_id, id, deleted_at""",
-            list(new.values()),
-        )
-        rows |= {each[0]: each[1:] for each in added}
+        for copy in new.values():
+            row = self._add(
+                namespace,
+                copy.key,
+                copy.stored_at,
+                memory_id=copy.memory_id,
+                known_at=at,
+                tick_keys="[]" if copy.is_backfill else None,
+                is_exact=copy.is_exact,
+                **(
+                    {"is_spare": True, "deleted_at": at, "deleted_by": "tombstone"} if copy.is_deleted else {}
+                ),
+            )
+            rows[copy.memory_id] = row, at if copy.is_deleted else None
         self.keep_lines([(*rows[each.memory_id], each.line, each.tombstone) for each in taken])
-        live = sum(deleted_at is None for *_, deleted_at in added)
+        live = sum(not copy.is_deleted for copy in new.values())
         self._db.execute(
             "UPDATE checks SET uncovered = max(uncovered - ?, 0) WHERE namespace = ?", (live, namespace)
         )
         return live
-
-    def _insert(self, sql: str, rows: Sequence[Sequence[object]]) -> list[Any]:
-        """Many rows to a statement, since SQLite copies the pages that each statement changes."""
-        returned = []
-        for start in range(0, len(rows), _ROWS_AT_ONCE):
-            some = rows[start : start + _ROWS_AT_ONCE]
-            marks = ", ".join([f"({', '.join('?' * len(some[0]))})"] * len(some))
-            returned += self._rows(sql.format(marks), list(chain.from_iterable(some)))
-        return returned
 
     def has_later(self, namespace: str, key: str, stored_at: float) -> bool:
         sql = (
@@ -364,8 +413,9 @@ class Records(Topic):
 
     def keep_lines(self, lines: Sequence[tuple[int, float | None, bytes | None, bytes | None]]) -> None:
         """Each is a record's row, when it was deleted, its line and its tombstone."""
-        self._insert(
-            """INSERT INTO lines (record_id, deleted_at, line, tombstone) VALUES {} ON CONFLICT DO UPDATE
+        self._db.executemany(
+            """INSERT INTO lines (record_id, deleted_at, line, tombstone) VALUES (?, ?, ?, ?)
+            ON CONFLICT DO UPDATE
             SET line = coalesce(excluded.line, line), tombstone = coalesce(excluded.tombstone, tombstone)""",
             lines,
         )
@@ -390,40 +440,29 @@ class Records(Topic):
         )
 
     def note_deleted(self, ids: Sequence[int], *, by: str, at: float) -> None:
-        self._db.execute(
-            """UPDATE records SET deleted_at = ?, deleted_by = ?
-            WHERE id IN (SELECT value FROM json_each(?)) AND deleted_at IS NULL""",
-            (at, by, json.dumps(ids)),
-        )
+        self._set_deleted(f"{_AMONG} AND deleted_at IS NULL", [json.dumps(ids)], by=by, at=at)
 
     def note_removed(self, memory_id: str | None, namespace: str | None, *, at: float) -> None:
         """A request that passed through has removed this record, or else this namespace."""
-        by, which = (
-            ("request", "memory_id = ?") if memory_id else ("namespace", "namespace = ? AND " + STANDING)
-        )
-        sql = f"UPDATE records SET deleted_at = ?, deleted_by = ? WHERE {which}"
-        self._db.execute(sql, (at, by, memory_id or namespace))
+        if memory_id:
+            self._set_deleted("memory_id = ?", [memory_id], by="request", at=at)
+        else:
+            self._set_deleted(f"namespace = ? AND {STANDING}", [namespace], by="namespace", at=at)
 
     def reinstate(self, ids: Sequence[int]) -> None:
         """From now on DuckBrain should hold these records. One without its text is left to be copied anew."""
-        which = "id IN (SELECT value FROM json_each(?))"
+        values = [json.dumps(ids)]
+        self._set_deleted(_AMONG, values, by=None, at=None)
+        self._db.execute(f"UPDATE records SET restored_as = NULL, rewrite_id = NULL WHERE {_AMONG}", values)
         self._db.execute(
-            f"""UPDATE records SET deleted_at = NULL, deleted_by = NULL, restored_as = NULL, rewrite_id = NULL
-            WHERE {which}""",
-            [json.dumps(ids)],
-        )
-        self._db.execute(
-            f"""DELETE FROM records WHERE {which} AND entry_id IS NULL
+            f"""DELETE FROM records WHERE {_AMONG} AND entry_id IS NULL
             AND NOT EXISTS (SELECT 1 FROM lines WHERE record_id = id AND line IS NOT NULL)""",
-            [json.dumps(ids)],
+            values,
         )
 
     def note_restored(self, ids: Sequence[int], *, at: float) -> None:
-        self._db.execute(
-            """UPDATE records SET restored_at = ?, verdict = NULL, reason = NULL, cause = NULL
-            WHERE id IN (SELECT value FROM json_each(?))""",
-            (at, json.dumps(ids)),
-        )
+        sql = f"UPDATE records SET restored_at = ?, {_NO_VERDICT} WHERE {_AMONG}"
+        self._db.execute(sql, (at, json.dumps(ids)))
 
     def note_stand_in(self, ids: Sequence[int], *, memory_id: str) -> None:
         """The stand-in answers for itself from now on, or two records could stand in for each other."""
@@ -432,11 +471,8 @@ class Records(Topic):
             AND restored_as IS NOT NULL AND namespace = (SELECT namespace FROM records WHERE id = ?)""",
             (memory_id, ids[0]),
         )
-        self._db.execute(
-            """UPDATE records SET restored_as = ?, verdict = NULL, reason = NULL, cause = NULL
-            WHERE id IN (SELECT value FROM json_each(?))""",
-            (memory_id, json.dumps(ids)),
-        )
+        sql = f"UPDATE records SET restored_as = ?, {_NO_VERDICT} WHERE {_AMONG}"
+        self._db.execute(sql, (memory_id, json.dumps(ids)))
 
     def link_rewrite(self, record: Expected, entry: Entry) -> None:
         self._db.execute("UPDATE records SET rewrite_id = ? WHERE id = ?", (entry.id, record.id))
@@ -446,7 +482,7 @@ class Records(Topic):
         self._db.execute(sql, (cause, record.id))
 
 
-def accept(edits: Edits, record: Expected, *, at: float) -> bool:
+def accept(edits: "Edits", record: Expected, *, at: float) -> bool:
     """A person accepts what is amiss with the record. False if nothing is."""
     if not record.is_amiss:
         return False
@@ -685,9 +721,11 @@ class Finished:
 class Narrations(Audit):
     def unfinished(self, namespace: str) -> list[Entry]:
         """An open entry counts whoever made it, since DuckBrain may take it at any moment."""
+        sql = """entries INDEXED BY entries_by_state
+            WHERE state IN ('pending', 'unknown', 'posted', 'parked') AND namespace = ? ORDER BY id"""
         return [
             entry
-            for entry in self.matching(Filter(UNFINISHED, namespace))
+            for entry in self._entries(sql, [namespace])
             if entry.operation is not Operation.REMOVE
             and (entry.is_open or entry.origin != "caller" or self.is_accepted(entry.credential_id))
         ]

@@ -1,4 +1,10 @@
--- Format 5 of the outbox. Times are seconds since the epoch. `migrations/` must lead to the same.
+-- Format 5 of the outbox. Times are seconds since the epoch.
+--
+-- Checks and triggers do two things only: they refuse what must never be, and they keep counts, so that a
+-- status costs the same at any size. What else follows from a change is in `edits.py`.
+--
+-- On the path of a write, a choice among three or more is spelt with OR. For an IN, SQLite would build a
+-- table each time, which costs more than the change itself.
 
 CREATE TABLE settings (
     name  TEXT PRIMARY KEY,
@@ -10,8 +16,9 @@ CREATE TABLE entries (
     id             INTEGER PRIMARY KEY AUTOINCREMENT,
     -- Rises with every change, so that a process cannot overwrite what it has not seen.
     version        INTEGER NOT NULL,
-    state          TEXT NOT NULL CHECK (state IN
-                       ('pending', 'unknown', 'posted', 'confirmed', 'rejected', 'parked', 'discarded')),
+    state          TEXT NOT NULL CONSTRAINT known_state CHECK (
+                       state = 'pending' OR state = 'unknown' OR state = 'posted' OR state = 'parked'
+                       OR state = 'confirmed' OR state = 'rejected' OR state = 'discarded'),
     -- '' while it is not known where a write that names no namespace went.
     namespace      TEXT NOT NULL,
     -- '' if the body was refused before a key could be read from it.
@@ -47,16 +54,18 @@ CREATE TABLE entries (
     first_sent_at  REAL,
     -- No resend before this time.
     due_at         REAL,
-    parked_from    TEXT CHECK (parked_from IN ('pending', 'unknown', 'posted')),
+    parked_from    TEXT CONSTRAINT parked_when_open CHECK (
+                       parked_from = 'pending' OR parked_from = 'unknown' OR parked_from = 'posted'),
     cause          TEXT,
     -- For a write that goes to the active namespace: which that was when it was made, '' if that can't be
     -- known, or '*' if an operator has left it to the next look. NULL until then, and for any other write.
     active_namespace TEXT,
     -- The timestamp that its record was read back with, on DuckBrain's clock.
     stored_at      REAL,
-    -- One of `causes.Code`, for as long as there is a cause.
+    -- One of `entry.Code`, for as long as there is a cause.
     cause_code     TEXT,
-    operation      TEXT NOT NULL DEFAULT 'create' CHECK (operation IN ('create', 'replace', 'remove')),
+    operation      TEXT NOT NULL DEFAULT 'create' CHECK (
+                       operation = 'create' OR operation = 'replace' OR operation = 'remove'),
     -- The record that it replaces or removes. A removal that is done has it as its memory_id too.
     target_id      TEXT,
     -- Its PUT removed the old record and wrote no new one, so what it sends from then on is a POST.
@@ -74,38 +83,39 @@ CREATE TABLE entries (
     CONSTRAINT sent_has_a_time CHECK (state NOT IN ('unknown', 'posted') OR first_sent_at IS NOT NULL),
     CONSTRAINT parked_can_resume CHECK ((state = 'parked') = (parked_from IS NOT NULL)),
     CONSTRAINT given_up_has_a_cause CHECK (
-        state NOT IN ('rejected', 'parked', 'discarded') OR cause IS NOT NULL),
+        cause IS NOT NULL OR NOT (state = 'rejected' OR state = 'parked' OR state = 'discarded')),
     CONSTRAINT finished_has_no_credential CHECK (
-        state NOT IN ('confirmed', 'rejected', 'discarded') OR sealed IS NULL)
+        sealed IS NULL OR NOT (state = 'confirmed' OR state = 'rejected' OR state = 'discarded'))
 ) STRICT;
 
 CREATE INDEX entries_by_state ON entries (state);
 -- These two hold each other's column, so that a filter on both need not read the entries.
 CREATE INDEX entries_by_namespace ON entries (namespace, id, key);
 CREATE INDEX entries_by_key ON entries (key, position, namespace);
--- The keys of each block of ids, so that a prefix's newest entries are found without reading all of its own.
-CREATE INDEX entries_by_block ON entries (id / 4096, key, namespace);
-CREATE INDEX entries_by_namespace_block ON entries (id / 4096, namespace, key);
-CREATE INDEX entries_by_age ON entries (created_at);
 CREATE INDEX entries_by_memory_id ON entries (memory_id) WHERE memory_id IS NOT NULL;
 CREATE INDEX entries_by_idempotency ON entries (idempotency) WHERE idempotency IS NOT NULL;
-CREATE INDEX entries_by_restores ON entries (restores) WHERE restores IS NOT NULL;
 CREATE INDEX entries_by_call ON entries (call_id) WHERE call_id IS NOT NULL;
 CREATE INDEX entries_by_target ON entries (target_id) WHERE target_id IS NOT NULL;
-CREATE INDEX queues ON entries (key, namespace, position) WHERE state IN ('pending', 'unknown', 'posted');
+CREATE INDEX entries_by_finish ON entries (updated_at)
+WHERE state = 'confirmed' OR state = 'rejected' OR state = 'discarded';
+CREATE INDEX entries_by_cause ON entries (cause_code) WHERE cause_code IS NOT NULL;
+CREATE INDEX queues ON entries (key, namespace, position)
+WHERE state = 'pending' OR state = 'unknown' OR state = 'posted';
 
 -- The open entries that no earlier open entry of their key holds up. One whose namespace is not known
 -- could land in any, so it queues with its key's entries in all of them.
 CREATE VIEW heads AS
 SELECT * FROM entries AS e
-WHERE state IN ('pending', 'unknown', 'posted')
+WHERE (state = 'pending' OR state = 'unknown' OR state = 'posted')
   AND NOT EXISTS (
-      SELECT 1 FROM entries INDEXED BY queues
-      WHERE state IN ('pending', 'unknown', 'posted')
-        AND key = e.key AND namespace IN (e.namespace, '') AND position < e.position)
+      SELECT 1 FROM entries INDEXED BY queues WHERE (state = 'pending' OR state = 'unknown' OR state = 'posted')
+      AND key = e.key AND namespace = e.namespace AND position < e.position)
+  AND NOT EXISTS (
+      SELECT 1 FROM entries INDEXED BY queues WHERE (state = 'pending' OR state = 'unknown' OR state = 'posted')
+      AND key = e.key AND namespace = '' AND position < e.position)
   AND (namespace != '' OR NOT EXISTS (
-      SELECT 1 FROM entries INDEXED BY queues
-      WHERE state IN ('pending', 'unknown', 'posted') AND key = e.key AND position < e.position));
+      SELECT 1 FROM entries INDEXED BY queues WHERE (state = 'pending' OR state = 'unknown' OR state = 'posted')
+      AND key = e.key AND position < e.position));
 
 CREATE TRIGGER recorded_in_order AFTER INSERT ON entries
 WHEN new.state = 'unknown' AND NOT EXISTS (SELECT 1 FROM heads WHERE id = new.id)
@@ -114,15 +124,6 @@ BEGIN SELECT RAISE(ABORT, 'an earlier entry of this key is open'); END;
 CREATE TRIGGER sent_in_order BEFORE UPDATE OF state ON entries
 WHEN old.state = 'pending' AND new.state = 'unknown' AND NOT EXISTS (SELECT 1 FROM heads WHERE id = old.id)
 BEGIN SELECT RAISE(ABORT, 'an earlier entry of this key is open'); END;
-
--- The most seconds by which an entry is older than one with a lower id, as after the clock was set back.
--- With it, a listing can turn a span of time into a span of ids.
-CREATE TRIGGER disorder_noted AFTER INSERT ON entries
-WHEN (SELECT max(created_at) FROM entries) > new.created_at
-BEGIN
-    INSERT INTO settings VALUES ('disorder', (SELECT max(created_at) FROM entries) - new.created_at)
-    ON CONFLICT DO UPDATE SET value = excluded.value WHERE excluded.value > value;
-END;
 
 CREATE TRIGGER unfinished_entries_stay BEFORE DELETE ON entries
 WHEN old.state NOT IN ('confirmed', 'rejected', 'discarded')
@@ -143,7 +144,7 @@ BEGIN SELECT RAISE(ABORT, 'a recorded request cannot change'); END;
 CREATE TABLE originals (
     entry_id INTEGER PRIMARY KEY REFERENCES entries ON DELETE CASCADE,
     record   BLOB NOT NULL,
-    -- JSON of `audit.Remnant`, if its namespace had only a few records then.
+    -- JSON of `Remnant`, if its namespace had only a few records then.
     remnant  TEXT
 ) STRICT;
 
@@ -166,15 +167,17 @@ CREATE TABLE history (
 ) STRICT;
 
 CREATE INDEX history_by_entry ON history (entry_id);
+-- The entries with a send that was given up, and may land all the same.
+CREATE INDEX history_of_given_up ON history (entry_id) WHERE action = 'miss' OR action = 'force' OR action = 'discard';
 
--- One credit for each request that has not been answered with success. It is written with the request and
--- deleted after the answer, so a failure, a disconnect and a crash all leave it behind.
+-- One retry token for each request that has not been answered with success. It is written with the request
+-- and deleted after the answer, so a failure, a disconnect and a crash all leave it behind.
 CREATE TABLE credits (
     id          INTEGER PRIMARY KEY AUTOINCREMENT,
     entry_id    INTEGER NOT NULL REFERENCES entries ON DELETE CASCADE,
     fingerprint BLOB NOT NULL,
     at          REAL NOT NULL,
-    -- The credits that this row stands for. Those of an entry's failed requests are folded into one row.
+    -- The tokens that this row stands for. Those of an entry's failed requests are folded into one row.
     times       INTEGER NOT NULL DEFAULT 1,
     -- Its request has not been answered yet, or the proxy was killed before that.
     is_waiting  INTEGER NOT NULL DEFAULT 0
@@ -231,21 +234,7 @@ SELECT e.id, r.updated_at, e.state, (SELECT max(status) FROM history WHERE entry
 FROM entries AS e CROSS JOIN removers AS r ON r.target_id = e.memory_id
 WHERE e.operation != 'remove';
 
-CREATE TRIGGER leave_no_orphan BEFORE DELETE ON entries
-BEGIN
-    -- Entries are not always pruned in the order of their ids.
-    UPDATE removals SET entry_id = coalesce(
-        (SELECT max(id) FROM entries WHERE memory_id = removals.memory_id AND id < old.id),
-        (SELECT max(id) FROM entries WHERE namespace = removals.namespace AND id < old.id),
-        entry_id)
-    WHERE entry_id = old.id;
-    -- A record from before this time that no entry owns may have been a pruned one's.
-    INSERT INTO settings
-    SELECT 'pruned_until', old.updated_at WHERE old.memory_id IS NOT NULL OR old.first_sent_at IS NOT NULL
-    ON CONFLICT DO UPDATE SET value = max(value, excluded.value);
-END;
-
--- DuckBrain's last results for the requests that begin an MCP session. `answers.py` bounds them.
+-- DuckBrain's last results for the requests that begin an MCP session. `Answers` bounds them.
 CREATE TABLE answers (
     credential_id BLOB NOT NULL,
     request       TEXT NOT NULL,
@@ -259,7 +248,6 @@ CREATE TABLE landings (
     namespace      TEXT NOT NULL
 ) STRICT, WITHOUT ROWID;
 
--- Kept by triggers, so that a status costs the same at any size.
 CREATE TABLE counts (
     state   TEXT PRIMARY KEY,
     entries INTEGER NOT NULL DEFAULT 0 CHECK (entries >= 0),
@@ -271,7 +259,7 @@ CREATE TABLE counts (
 INSERT INTO counts (state) VALUES
     ('pending'), ('unknown'), ('posted'), ('confirmed'), ('rejected'), ('parked'), ('discarded');
 
--- The credentials that DuckBrain has accepted at some time. Any other is a *stranger*.
+-- The credentials that DuckBrain has accepted at some time. Any other is *unverified*.
 CREATE TABLE accepted (
     credential_id BLOB PRIMARY KEY,
     -- What its entries take, and the last of them that was pruned. Triggers keep both.
@@ -281,7 +269,7 @@ CREATE TABLE accepted (
 
 CREATE INDEX accepted_unused ON accepted (last_pruned) WHERE bytes = 0;
 
--- The bytes that each stranger's entries take, kept by triggers.
+-- The bytes that the entries of each unverified credential take.
 CREATE TABLE strangers (
     credential_id BLOB NOT NULL,
     finished      INTEGER NOT NULL,
@@ -289,56 +277,43 @@ CREATE TABLE strangers (
     PRIMARY KEY (credential_id, finished)
 ) STRICT, WITHOUT ROWID;
 
--- Not a table: inserting into it adds an entry to the counts (sign 1) or takes it out (sign -1).
-CREATE VIEW tally (sign, state, size, credential_id, at) AS SELECT NULL, NULL, NULL, NULL, NULL WHERE 0;
-
-CREATE TRIGGER tallied INSTEAD OF INSERT ON tally
+CREATE TRIGGER count_recorded AFTER INSERT ON entries
 BEGIN
-    UPDATE counts
-    SET entries = entries + new.sign, bytes = bytes + new.sign * new.size, last_at = coalesce(new.at, last_at)
+    UPDATE counts SET entries = entries + 1, bytes = bytes + new.size, last_at = new.updated_at
     WHERE state = new.state;
-    INSERT INTO strangers
-    SELECT new.credential_id, new.state IN ('confirmed', 'rejected', 'discarded'), new.sign * new.size
+    UPDATE accepted SET bytes = bytes + new.size WHERE credential_id = new.credential_id;
+    INSERT INTO strangers SELECT new.credential_id,
+        new.state = 'confirmed' OR new.state = 'rejected' OR new.state = 'discarded', new.size
     WHERE new.credential_id NOT IN (SELECT credential_id FROM accepted)
     ON CONFLICT DO UPDATE SET bytes = bytes + excluded.bytes;
-    DELETE FROM strangers WHERE credential_id = new.credential_id AND bytes = 0;
 END;
 
-CREATE TRIGGER count_recorded AFTER INSERT ON entries
-BEGIN INSERT INTO tally VALUES (1, new.state, new.size, new.credential_id, new.updated_at); END;
-
-CREATE TRIGGER count_moved AFTER UPDATE OF state, credential_id ON entries
+CREATE TRIGGER count_moved AFTER UPDATE OF state ON entries WHEN old.state != new.state
 BEGIN
-    INSERT INTO tally VALUES
-        (-1, old.state, old.size, old.credential_id, NULL),
-        (1, new.state, new.size, new.credential_id, iif(old.state = new.state, NULL, new.updated_at));
+    UPDATE counts SET entries = entries - 1, bytes = bytes - old.size WHERE state = old.state;
+    UPDATE counts SET entries = entries + 1, bytes = bytes + new.size, last_at = new.updated_at
+    WHERE state = new.state;
+END;
+
+CREATE TRIGGER count_credential AFTER UPDATE OF state, credential_id ON entries
+WHEN old.credential_id != new.credential_id OR new.credential_id NOT IN (SELECT credential_id FROM accepted)
+BEGIN
+    UPDATE accepted SET bytes = bytes - old.size WHERE credential_id = old.credential_id;
+    UPDATE accepted SET bytes = bytes + new.size WHERE credential_id = new.credential_id;
+    UPDATE strangers SET bytes = bytes - old.size
+    WHERE credential_id = old.credential_id AND finished = (old.state IN ('confirmed', 'rejected', 'discarded'));
+    INSERT INTO strangers SELECT new.credential_id, new.state IN ('confirmed', 'rejected', 'discarded'), new.size
+    WHERE new.credential_id NOT IN (SELECT credential_id FROM accepted)
+    ON CONFLICT DO UPDATE SET bytes = bytes + excluded.bytes;
+    DELETE FROM strangers WHERE credential_id = old.credential_id AND bytes = 0;
 END;
 
 CREATE TRIGGER count_deleted AFTER DELETE ON entries
 BEGIN
-    INSERT INTO tally VALUES (-1, old.state, old.size, old.credential_id, NULL);
+    UPDATE counts SET entries = entries - 1, bytes = bytes - old.size WHERE state = old.state;
     UPDATE accepted SET bytes = bytes - old.size, last_pruned = old.id WHERE credential_id = old.credential_id;
-    -- Of the credentials that have no entry left, only the latest are remembered.
-    DELETE FROM accepted WHERE credential_id IN (
-        SELECT credential_id FROM accepted WHERE bytes = 0 ORDER BY last_pruned DESC LIMIT -1 OFFSET 32);
-END;
-
-CREATE TRIGGER credential_accepted AFTER UPDATE OF state ON entries
-WHEN (new.state = 'confirmed' OR (old.state = 'unknown' AND new.state = 'posted'))
-    AND new.credential_id NOT IN (SELECT credential_id FROM accepted)
-BEGIN
-    INSERT INTO accepted (credential_id, bytes)
-    SELECT new.credential_id, coalesce(sum(bytes), 0) FROM strangers WHERE credential_id = new.credential_id;
-    DELETE FROM strangers WHERE credential_id = new.credential_id;
-END;
-
-CREATE TRIGGER credential_used AFTER INSERT ON entries
-BEGIN UPDATE accepted SET bytes = bytes + new.size WHERE credential_id = new.credential_id; END;
-
-CREATE TRIGGER credential_changed AFTER UPDATE OF credential_id ON entries
-BEGIN
-    UPDATE accepted SET bytes = bytes - old.size WHERE credential_id = old.credential_id;
-    UPDATE accepted SET bytes = bytes + new.size WHERE credential_id = new.credential_id;
+    UPDATE strangers SET bytes = bytes - old.size WHERE credential_id = old.credential_id AND finished;
+    DELETE FROM strangers WHERE credential_id = old.credential_id AND bytes = 0;
 END;
 
 -- What the watch last found of each project, as JSON; `watched.py` has the shapes. The columns are in order
@@ -350,7 +325,7 @@ CREATE TABLE projects (
     lasting   TEXT NOT NULL DEFAULT '[]'
 ) STRICT;
 
--- The entries that the diagnosis names, each with its finding's code and subject. Triggers keep them: the
+-- The entries that the diagnosis names, each with its finding's code and subject. They are the
 -- parked and the refused.
 CREATE TABLE troubles (
     entry_id  INTEGER PRIMARY KEY REFERENCES entries ON DELETE CASCADE,
@@ -400,101 +375,6 @@ CREATE TABLE families (
     tail      TEXT NOT NULL,
     PRIMARY KEY (namespace, head, tail)
 ) STRICT, WITHOUT ROWID;
-
-CREATE VIEW narrations (entry_id, tick) AS
-SELECT id, substr(key, length(head) + 1, length(key) - length(head) - length(tail)) AS tick
-FROM entries CROSS JOIN families USING (namespace)
-WHERE key = head || tick || tail AND tick NOT GLOB '*/*';
-
--- Each entry, with a short name for its credential if DuckBrain has ever accepted that.
-CREATE VIEW labelled AS
-SELECT *, (
-    SELECT iif(credential_id = x'', 'none', lower(hex(substr(credential_id, 1, 4))))
-    FROM accepted WHERE credential_id = e.credential_id) AS label
-FROM entries AS e;
-
--- Not a table: inserting into it notes the trouble of an entry that has come to be parked or rejected.
-CREATE VIEW troubled (entry_id, is_news) AS SELECT NULL, NULL WHERE 0;
-
-CREATE TRIGGER trouble_noted INSTEAD OF INSERT ON troubled
-BEGIN
-    INSERT INTO troubles (entry_id, code, subject, at, key, namespace)
-    SELECT id,
-        -- Anyone can have an entry parked, by hanging up or using up the rate limit before it is refused.
-        iif(label IS NULL AND origin = 'caller' AND cause_code IN ('credential_refused', 'refused')
-                AND EXISTS (SELECT 1 FROM history WHERE entry_id = e.id
-                    AND action IN ('send', 'wait') AND at = created_at)
-                AND NOT EXISTS (SELECT 1 FROM history WHERE entry_id = e.id
-                    AND (action IN ('retry', 'force') AND cause_code IS NULL
-                        OR cause_code NOT IN (e.cause_code, 'throttled', 'waiting'))),
-            'strangers_parked', 'entries_parked'),
-        CASE
-            WHEN cause_code = 'overtaken' OR (is_unsent AND EXISTS (
-                SELECT 1 FROM entries INDEXED BY entries_by_key
-                WHERE key = e.key AND position > e.position AND e.namespace IN (namespace, '')
-                    AND state = 'confirmed')) THEN 'overtaken'
-            WHEN cause_code IN ('credential_refused', 'read_denied', 'secret_lost')
-                THEN coalesce(label, 'strangers')
-            ELSE 'other' END,
-        updated_at, iif(is_unsent, nullif(key, ''), NULL), namespace
-    FROM (SELECT *, parked_from = 'pending' AND (operation = 'create' OR halfway) AS is_unsent FROM labelled) AS e
-    WHERE id = new.entry_id AND state = 'parked';
-
-    INSERT INTO troubles (entry_id, code, subject, at, key, namespace, streak)
-    SELECT id, code,
-        CASE code
-            WHEN 'credential_refused' THEN label
-            WHEN 'narration_refused' THEN namespace
-            ELSE iif(label IS NULL, 'strangers', 'known') END,
-        updated_at, iif(cause_code = 'wrong_key', '', nullif(key, '')), namespace,
-        iif(label IS NOT NULL AND new.is_news, credential_id, NULL)
-    FROM (
-        SELECT *, CASE
-            WHEN label IS NULL THEN 'writes_refused'
-            WHEN cause_code = 'credential_refused' THEN 'credential_refused'
-            -- A body that was refused before its key could be read may have been a narration.
-            WHEN cause_code = 'wrong_key' OR EXISTS (SELECT 1 FROM narrations WHERE entry_id = e.id)
-                OR (key = '' AND namespace IN (SELECT namespace FROM families)) THEN 'narration_refused'
-            ELSE 'writes_refused' END AS code
-        FROM labelled AS e
-        WHERE id = new.entry_id AND state = 'rejected'
-            AND cause_code NOT IN ('key_taken', 'obsolete', 'not_carried_out', 'other'));
-
-    UPDATE troubles SET code = 'refused_in_a_row', subject = (SELECT label FROM labelled WHERE id = new.entry_id)
-    WHERE streak = (SELECT streak FROM troubles WHERE entry_id = new.entry_id) AND code = 'writes_refused'
-        AND EXISTS (SELECT 1 FROM troubles
-            WHERE streak = (SELECT streak FROM troubles WHERE entry_id = new.entry_id) LIMIT 1 OFFSET 4);
-END;
-
-CREATE TRIGGER refused_at_once AFTER INSERT ON entries WHEN new.state = 'rejected'
-BEGIN INSERT INTO troubled VALUES (new.id, 1); END;
-
-CREATE TRIGGER trouble_moved AFTER UPDATE OF state ON entries
-WHEN old.state IN ('parked', 'rejected') OR new.state IN ('parked', 'rejected')
-BEGIN
-    DELETE FROM troubles WHERE entry_id = new.id;
-    INSERT INTO troubled VALUES (new.id, 1);
-END;
-
-CREATE TRIGGER trouble_mended AFTER UPDATE OF state ON entries
-WHEN new.state = 'confirmed' AND EXISTS (SELECT 1 FROM troubles)
-BEGIN
-    UPDATE troubles SET streak = NULL WHERE streak = new.credential_id;
-    -- A record whose change was refused has been changed at last.
-    DELETE FROM troubles WHERE code IN ('credential_refused', 'refused_in_a_row', 'writes_refused')
-        AND entry_id IN (
-            SELECT id FROM entries WHERE target_id = new.target_id AND new.operation IN (operation, 'remove'));
-    UPDATE troubles SET subject = 'overtaken', key = NULL
-    WHERE key = new.key AND namespace IN (new.namespace, '')
-        AND (SELECT state = 'parked' AND position < new.position FROM entries WHERE id = entry_id);
-    DELETE FROM troubles WHERE key = new.key AND namespace IN (new.namespace, '') AND (
-        SELECT position < new.position AND (operation = 'remove') = (new.operation = 'remove')
-        FROM entries WHERE id = entry_id);
-    DELETE FROM troubles WHERE entry_id IN (
-        SELECT t.entry_id FROM narrations AS n CROSS JOIN troubles AS t CROSS JOIN entries AS e
-        WHERE n.entry_id = new.id AND t.key = '' AND t.namespace = new.namespace AND e.id = t.entry_id
-            AND new.operation != 'remove' AND tick != '' AND e.key || '/' GLOB '*[^0-9]' || tick || '[^0-9]*');
-END;
 
 -- What the latest checks found of each namespace as a whole.
 CREATE TABLE checks (
@@ -558,10 +438,6 @@ BEGIN
     WHERE minute = CAST(new.created_at / 60 AS INTEGER);
 END;
 
-CREATE INDEX entries_by_finish ON entries (updated_at)
-WHERE state = 'confirmed' OR state = 'rejected' OR state = 'discarded';
-CREATE INDEX entries_by_cause ON entries (cause_code) WHERE cause_code IS NOT NULL;
-
 -- What DuckBrain should hold: a row for each record that was confirmed or copied, which outlasts its entry.
 CREATE TABLE records (
     -- AUTOINCREMENT, so that a check can tell the rows that came after its listing.
@@ -583,7 +459,6 @@ CREATE TABLE records (
     is_spare    INTEGER NOT NULL DEFAULT 0,
     -- When it became known that it was deleted, and on what evidence.
     deleted_at  REAL,
-    -- The checks are spelt out, since SQLite would build a table for an IN at each insert.
     deleted_by  TEXT CHECK (deleted_by = 'request' OR deleted_by = 'tombstone' OR deleted_by = 'namespace'),
     -- What is amiss with it, and why: as a code of the judgement's, and in words.
     verdict     TEXT CHECK (verdict = 'lost' OR verdict = 'unclear' OR verdict = 'returned' OR verdict = 'stale'
@@ -620,20 +495,6 @@ CREATE TABLE lines (
 
 CREATE INDEX lines_by_deletion ON lines (deleted_at) WHERE deleted_at IS NOT NULL;
 
-CREATE TRIGGER record_superseded AFTER INSERT ON records
-BEGIN
-    UPDATE records SET is_spare = 1 WHERE id = coalesce(
-        (SELECT new.id FROM records WHERE namespace = new.namespace AND key = new.key AND stored_at > new.stored_at),
-        (SELECT id FROM records WHERE namespace = new.namespace AND key = new.key AND id != new.id
-            ORDER BY stored_at DESC));
-END;
-
-CREATE TRIGGER record_deleted AFTER UPDATE OF deleted_at ON records
-BEGIN
-    UPDATE lines SET deleted_at = new.deleted_at WHERE record_id = new.id;
-    UPDATE records SET is_spare = 1, verdict = NULL, reason = NULL, cause = NULL WHERE id = new.id;
-END;
-
 CREATE TRIGGER record_judged AFTER UPDATE OF verdict ON records WHEN old.verdict IS NOT new.verdict
 BEGIN
     INSERT INTO trouble_counts SELECT 'records_' || new.verdict, new.namespace, 1 WHERE new.verdict != 'written_off'
@@ -647,46 +508,9 @@ END;
 CREATE TRIGGER records_amiss_stay BEFORE DELETE ON records WHEN old.verdict != 'written_off'
 BEGIN SELECT RAISE(ABORT, 'a record that is amiss cannot be forgotten'); END;
 
-CREATE TRIGGER record_confirmed AFTER UPDATE OF state ON entries
-WHEN new.state = 'confirmed' AND new.operation != 'remove'
-BEGIN
-    INSERT INTO records (namespace, memory_id, key, stored_at, known_at, entry_id, tick_keys)
-    VALUES (new.namespace, new.memory_id, new.key, coalesce(new.stored_at, new.updated_at), new.updated_at, new.id,
-        iif(new.origin = 'backfill', coalesce(new.tick_keys, '[]'), NULL))
-    ON CONFLICT DO UPDATE SET entry_id = excluded.entry_id WHERE entry_id IS NULL;
-END;
-
-CREATE TRIGGER record_rewritten AFTER INSERT ON records WHEN new.entry_id IS NOT NULL
-    AND EXISTS (SELECT 1 FROM records WHERE rewrite_id = new.entry_id)
-BEGIN
-    -- A value that is put back on top of a late one is a record of its own, and stands in for none.
-    UPDATE records SET rewrite_id = NULL, verdict = NULL, reason = NULL, cause = NULL
-    WHERE rewrite_id = new.entry_id AND verdict = 'stale';
-    UPDATE records SET (first_id, first_at, tick_keys) = (
-        SELECT coalesce(first_id, memory_id), coalesce(first_at, stored_at), tick_keys
-        FROM records WHERE rewrite_id = new.entry_id)
-    WHERE id = new.id;
-    -- A caller that repeats a write asks for it now, so its record is as new as its timestamp says.
-    UPDATE records SET first_at = NULL
-    WHERE id = new.id AND (SELECT origin != 'verify' FROM entries WHERE id = new.entry_id);
-    UPDATE records SET restored_as = new.memory_id, verdict = NULL, reason = NULL, cause = NULL
-    WHERE rewrite_id = new.entry_id;
-END;
-
-CREATE TRIGGER record_removed AFTER UPDATE OF state, halfway ON entries
-WHEN new.target_id IS NOT NULL AND (new.halfway > old.halfway OR (new.state = 'confirmed' AND NOT new.halfway))
-BEGIN
-    INSERT INTO records (namespace, memory_id, key, stored_at, known_at, is_exact, is_spare, deleted_at, deleted_by)
-    VALUES (new.namespace, new.target_id, new.key, new.created_at, new.updated_at, 0, 1, new.updated_at, 'request')
-    ON CONFLICT DO UPDATE SET deleted_at = excluded.deleted_at, deleted_by = excluded.deleted_by;
-END;
-
 -- Every entry that a finding names, for its own trouble or for its record's.
 CREATE VIEW named (entry_id, code, subject) AS
 SELECT entry_id, code, subject FROM troubles
 UNION ALL
 SELECT entry_id, 'records_' || verdict, namespace FROM records
 WHERE verdict IN ('lost', 'unclear', 'returned', 'stale') AND entry_id IS NOT NULL;
-
--- The entries with a send that was given up, and may land all the same.
-CREATE INDEX history_of_given_up ON history (entry_id) WHERE action = 'miss' OR action = 'force' OR action = 'discard';

@@ -7,7 +7,7 @@ no timer. What has been committed is then published to the subscribers in this p
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 from itertools import product
@@ -23,7 +23,7 @@ from outbox.edits import Edits
 from outbox.entry import Update
 from outbox.errors import Damaged, explained, unusable
 from outbox.queries import Queries
-from outbox.reader import find_damage
+from outbox.reader import find_damage, read_only
 from outbox.sealing import Sealer
 
 T = TypeVar("T")
@@ -94,10 +94,26 @@ class Outbox:
         self._check_open()
         return await self._run(lambda: query(self._database.edits))
 
+    async def scan(self, query: Callable[[Queries], T]) -> T:
+        """As `read`, for a query that may walk through the whole outbox, and must not hold up the writes.
+
+        It has a thread and a read-only connection of its own. Commits may come between its statements.
+        """
+
+        def run() -> T:
+            with read_only(self.path) as queries:
+                return query(queries)
+
+        self._check_open()
+        return await self._noting_damage(asyncio.to_thread(run))
+
     async def _run(self, function: Callable[[], T]) -> T:
+        return await self._noting_damage(self._connection.run(function))
+
+    async def _noting_damage(self, running: Awaitable[T]) -> T:
         try:
             with explained(self.path):
-                return await self._connection.run(function)
+                return await running
         except Damaged as error:
             self.damage = self.damage or error
             raise

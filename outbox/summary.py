@@ -1,17 +1,40 @@
 """What the diagnosis asks of an outbox, and how `ack` ends a finding."""
 
+import re
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from outbox.edits import Edits
-from outbox.entry import OPEN, Entry, State
+from outbox.entry import OPEN, Code, Entry, Operation, State
 from outbox.queries import IS_OPEN, Topic
 from outbox.records import Records, accept
+
+if TYPE_CHECKING:
+    from outbox.edits import Edits
 
 # The one code whose entries are named only for a time.
 _PASSING = "writes_refused"
 # Bounds the cost of a diagnosis.
 _SAMPLE = 100
+# So many refusals of an accepted credential, with nothing confirmed in between, are no accident.
+_IN_A_ROW = 5
+# A write that was rejected for one of these has lost nothing.
+_HARMLESS = (Code.KEY_TAKEN, Code.OBSOLETE, Code.NOT_CARRIED_OUT, Code.OTHER)
+_OF_A_CREDENTIAL = (Code.CREDENTIAL_REFUSED, Code.READ_DENIED, Code.SECRET_LOST)
+_OF_ITS_KEY = "key = :key AND namespace IN (:namespace, '')"
+# What the confirmation of an entry does to the troubles of others, in this order.
+_MENDING = (
+    "UPDATE troubles SET streak = NULL WHERE streak = :credential_id",
+    # A record whose change was refused has been changed at last.
+    """DELETE FROM troubles WHERE +code IN ('credential_refused', 'refused_in_a_row', 'writes_refused')
+    AND entry_id IN (
+        SELECT id FROM entries WHERE target_id = :target_id AND :operation IN (operation, 'remove'))""",
+    # An earlier write to its key stays parked, but is no longer the value to send. A refusal of one is over.
+    f"""UPDATE troubles SET subject = 'overtaken', key = NULL WHERE {_OF_ITS_KEY}
+    AND (SELECT state = 'parked' AND position < :position FROM entries WHERE id = entry_id)""",
+    f"""DELETE FROM troubles WHERE {_OF_ITS_KEY} AND (
+        SELECT position < :position AND (operation = 'remove') = (:operation = 'remove')
+        FROM entries WHERE id = entry_id)""",
+)
 
 
 class Group(NamedTuple):
@@ -89,13 +112,97 @@ class Troubles(Topic):
         self._db.execute("DELETE FROM families")
         self._db.executemany("INSERT OR IGNORE INTO families VALUES (?, ?, ?)", families)
 
+    def note(self, entry: Entry, *, is_news: bool = True) -> None:
+        """For an entry that has come to be parked or rejected. Only news counts toward refusals in a row."""
+        label = (entry.credential_id[:4].hex() or "none") if self.is_accepted(entry.credential_id) else None
+        if entry.state is State.PARKED:
+            self._insert(entry, *self._of_parked(entry, label))
+        elif entry.cause_code not in _HARMLESS:
+            streak = entry.credential_id if label and is_news else None
+            key = "" if entry.cause_code is Code.WRONG_KEY else entry.key or None
+            self._insert(entry, *self._of_refused(entry, label), key, streak)
+            self._db.execute(
+                f"""UPDATE troubles SET code = 'refused_in_a_row', subject = :label
+                WHERE streak = :streak AND code = 'writes_refused'
+                AND EXISTS (SELECT 1 FROM troubles WHERE streak = :streak LIMIT 1 OFFSET {_IN_A_ROW - 1})""",
+                {"label": label, "streak": streak},
+            )
+
+    def _insert(
+        self, entry: Entry, code: str, subject: str, key: str | None, streak: bytes | None = None
+    ) -> None:
+        row = (entry.id, code, subject, entry.updated_at, key, entry.namespace, streak)
+        self._db.execute("INSERT INTO troubles VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+
+    def _of_parked(self, entry: Entry, label: str | None) -> tuple[str, str, str | None]:
+        """Its code, its subject, and the key whose next confirmed write replaces it."""
+        is_unsent = entry.parked_from is State.PENDING and not entry.removes
+        if entry.cause_code is Code.OVERTAKEN or (is_unsent and self.is_replaced(entry)):
+            subject = "overtaken"
+        else:
+            subject = (label or "strangers") if entry.cause_code in _OF_A_CREDENTIAL else "other"
+        code = "strangers_parked" if not label and self._was_only_refused(entry) else "entries_parked"
+        return code, subject, entry.key if is_unsent and entry.key else None
+
+    def is_replaced(self, entry: Entry) -> bool:
+        """Whether a later write to its key has been confirmed."""
+        sql = """SELECT 1 FROM entries INDEXED BY entries_by_key WHERE key = ? AND position > ?
+            AND ? IN (namespace, '') AND state = 'confirmed' LIMIT 1"""
+        return bool(self._value(sql, [entry.key, entry.position, entry.namespace]))
+
+    def _was_only_refused(self, entry: Entry) -> bool:
+        """Anyone can have an entry parked, by hanging up or using up the rate limit before it is refused."""
+        if entry.origin != "caller" or entry.cause_code not in (Code.CREDENTIAL_REFUSED, Code.REFUSED):
+            return False
+        lines = "SELECT 1 FROM history WHERE entry_id = :id"
+        sql = f"""SELECT EXISTS ({lines} AND action IN ('send', 'wait') AND at = :created_at)
+            AND NOT EXISTS ({lines} AND (action IN ('retry', 'force') AND cause_code IS NULL
+                OR cause_code NOT IN (:code, 'throttled', 'waiting')))"""
+        return bool(
+            self._value(sql, {"id": entry.id, "created_at": entry.created_at, "code": entry.cause_code})
+        )
+
+    def _of_refused(self, entry: Entry, label: str | None) -> tuple[str, str]:
+        """Its code and its subject."""
+        if not label:
+            return _PASSING, "strangers"
+        if entry.cause_code is Code.CREDENTIAL_REFUSED:
+            return "credential_refused", label
+        # A body that was refused before its key could be read may have been a narration.
+        may_narrate = self._ticks(entry) if entry.key else self._families(entry)
+        if may_narrate or entry.cause_code is Code.WRONG_KEY:
+            return "narration_refused", entry.namespace
+        return _PASSING, "known"
+
+    def _families(self, entry: Entry) -> list[tuple[str, str]]:
+        return self._rows("SELECT head, tail FROM families WHERE namespace = ?", [entry.namespace])
+
+    def _ticks(self, entry: Entry) -> list[str]:
+        """What stands in the place of the tick in its key, for each watched family that the key is of."""
+        patterns = (f"{re.escape(head)}([^/]*){re.escape(tail)}" for head, tail in self._families(entry))
+        return [found[1] for each in patterns if (found := re.fullmatch(each, entry.key))]
+
+    def end_those_mended_by(self, confirmed: Entry) -> None:
+        if not self._value("SELECT 1 FROM troubles LIMIT 1"):
+            return
+        values = confirmed._asdict()
+        for statement in _MENDING:
+            self._db.execute(statement, values)
+        if confirmed.operation is not Operation.REMOVE:
+            # A tick that was refused under a wrong key has been narrated under the right one.
+            self._db.executemany(
+                """DELETE FROM troubles WHERE key = '' AND namespace = ? AND (
+                    SELECT key || '/' GLOB '*[^0-9]' || ? || '[^0-9]*' FROM entries WHERE id = entry_id)""",
+                [(confirmed.namespace, tick) for tick in self._ticks(confirmed) if tick],
+            )
+
     def forget(self, entry_ids: Iterable[int]) -> int:
         """Gives how many of them had a trouble."""
         sql = "DELETE FROM troubles WHERE entry_id = ?"
         return self._db.executemany(sql, ((each,) for each in entry_ids)).rowcount
 
 
-def acknowledge(edits: Edits, entry: Entry, *, at: float) -> bool:
+def acknowledge(edits: "Edits", entry: Entry, *, at: float) -> bool:
     """Accept that a write was refused, or that its record is amiss. False if there is nothing to accept."""
     if entry.state is State.CONFIRMED:
         record = Records(edits).of_entry(entry)

@@ -1,11 +1,20 @@
-"""Takes an older outbox to today's format. `N.sql` leads from format N - 1 to N."""
+"""Takes an older outbox to today's format, in one transaction: a crash leaves it whole in one or the other.
+
+The shape comes from `schema.sql` alone. A table whose definition has changed is made anew, and keeps what
+it had in the columns that remain. Indexes, views and triggers are all made anew. `N.sql` then fills in
+what an outbox from before format N lacks. It runs before there are triggers, and finds the former self of
+a changed table under `earlier_` and its name.
+"""
 
 import re
 import sqlite3
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import closing, suppress
 from pathlib import Path
 
-from outbox.entry import Code
+from outbox.entry import Code, State
+from outbox.queries import Filter, Queries
+from outbox.summary import Troubles
 from outbox.targets import erase_queries
 
 # How format 1 worded its causes. The first match counts. Each is tied to the start, since what follows
@@ -48,13 +57,64 @@ def _code_of_text(state: str, cause: str) -> str:
     return next((code for code, wording in _WORDINGS if re.match(wording, cause)), Code.OTHER).value
 
 
-def migrate(db: sqlite3.Connection, *, source: int, target: int) -> None:
-    """One transaction, so that a crash at any point leaves the whole outbox in one format or the other."""
+def migrate(db: sqlite3.Connection, *, source: int, target: int, schema: str) -> None:
     if source < 5 and erase_queries(db):
         with suppress(sqlite3.OperationalError):  # a disk without room for it must not stop the upgrade
             db.execute("VACUUM")  # or their bytes would stay in the file's unused space
             db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
     db.create_function("code_of_text", 2, _code_of_text)
-    scripts = (Path(__file__).with_name(f"{number}.sql") for number in range(source + 1, target + 1))
-    steps = "".join(script.read_text(encoding="utf-8") for script in scripts)
-    db.executescript(f"BEGIN IMMEDIATE; {steps} PRAGMA user_version = {target}; COMMIT;")
+    with closing(sqlite3.connect(":memory:")) as fresh:
+        fresh.executescript(schema)
+        steps = "".join(f"{step};\n" for step in _steps(db, fresh, source))
+    # The first two keep references from following a table that is set aside, or from going with it.
+    # The third overwrites its pages, which hold sealed credentials.
+    db.executescript("PRAGMA foreign_keys = OFF; PRAGMA legacy_alter_table = ON; PRAGMA secure_delete = ON")
+    with db:
+        db.executescript(
+            f"BEGIN IMMEDIATE; {steps} PRAGMA user_version = {target}; PRAGMA incremental_vacuum"
+        )
+        if source < 2:
+            _find_troubles(Queries(db))
+
+
+def _steps(db: sqlite3.Connection, fresh: sqlite3.Connection, source: int) -> Iterator[str]:
+    for kind in ("trigger", "view", "index"):
+        yield from (f'DROP {kind} "{name}"' for name in _definitions(db, kind))
+    earlier, set_aside = _definitions(db, "table"), []
+    for name, sql in _definitions(fresh, "table").items():
+        if name not in earlier:
+            yield sql
+        elif _bare(sql) != _bare(earlier[name]):
+            set_aside.append(f"earlier_{name}")
+            kept = ", ".join(_columns(db, name) & _columns(fresh, name))
+            yield f"""ALTER TABLE {name} RENAME TO earlier_{name}; {sql};
+                UPDATE sqlite_sequence SET name = '{name}' WHERE name = 'earlier_{name}';
+                INSERT INTO {name} ({kept}) SELECT {kept} FROM earlier_{name}"""
+    for kind in ("index", "view"):
+        yield from _definitions(fresh, kind).values()
+    for script in sorted(Path(__file__).parent.glob("[0-9].sql")):
+        if source < int(script.stem):
+            yield script.read_text(encoding="utf-8")
+    yield from (f"DROP TABLE {name}" for name in set_aside)
+    yield from _definitions(fresh, "trigger").values()
+
+
+def _definitions(db: sqlite3.Connection, kind: str) -> dict[str, str]:
+    sql = "SELECT name, sql FROM sqlite_schema WHERE type = ? AND name NOT LIKE 'sqlite%'"
+    return dict(db.execute(sql, [kind]))
+
+
+def _bare(definition: str) -> str:
+    return re.sub(r"--.*|\s", "", definition)
+
+
+def _columns(db: sqlite3.Connection, table: str) -> set[str]:
+    return {name for (name,) in db.execute("SELECT name FROM pragma_table_info(?)", [table])}
+
+
+def _find_troubles(queries: Queries) -> None:
+    """Format 1 kept none, and does not tell which refusals came in a row."""
+    troubles = Troubles(queries)
+    for entry in queries.matching(Filter((State.PARKED, State.REJECTED))):
+        if entry.state is State.PARKED or not troubles.is_replaced(entry):
+            troubles.note(entry, is_news=False)

@@ -1,9 +1,8 @@
-"""Whichever index a listing takes, it gives what a plain scan would."""
+"""A listing gives the entries that its filter describes, in pages that fit together."""
 
+import asyncio
 from itertools import product
 from random import Random
-
-import pytest
 
 from outbox import queries
 from outbox.entry import OPEN, Cause, Code, State
@@ -14,82 +13,64 @@ FILTERS = [
     Filter(*members)
     for members in product(
         [(), [State.PARKED], [*OPEN, State.CONFIRMED]],
-        [None, "rare", "h3"],
+        [None, "rare"],
         [None, "/a", "/b/1"],
-        [None, 1040, 1100.5],
-        [None, 1020, 1090],
-        [None],
+        [None, 1070.5],
+        [None, 1020],
+        [None, ("entries_parked", "other")],
         [None, "other"],
     )
 ]
-FILTERS += [
-    each._replace(finding=finding) for each in FILTERS[::12] for finding in [(), ("entries_parked", "other")]
-]
 
 
-@pytest.mark.parametrize("set_back", [0, 30], ids=["steady clock", "clock set back"])
-def test_every_filter_finds_what_a_scan_finds(database, edits, monkeypatch, set_back):
-    for name, value in {"_PAGE": 3, "_ROUND": 7, "_GLANCE": 5, "_FEW": 20}.items():
-        monkeypatch.setattr(queries, name, value)
+def fits(entry, wanted):
+    return (
+        entry.state in (wanted.states or State)
+        and wanted.namespace in (None, entry.namespace)
+        and entry.key.startswith(wanted.key_prefix or "")
+        and (wanted.created_after or 0) <= entry.created_at < (wanted.created_before or 9000)
+        and (not wanted.finding or entry.state is State.PARKED)
+        and wanted.cause_code in (None, entry.cause_code)
+    )
+
+
+def test_every_filter_finds_its_entries_though_the_clock_was_set_back(edits, monkeypatch):
+    monkeypatch.setattr(queries, "_PAGE", 7)
     random = Random(0)
-    for number in range(150):
-        if number in (30, 60):  # on to the edge of the next block, and then past an empty one
-            database.connection.execute(
-                "UPDATE sqlite_sequence SET seq = ? WHERE name = 'entries'", [4090 if number == 30 else 13000]
-            )
+    entries = [
         add(
             edits,
-            random.choice([*State, *[State.CONFIRMED] * 9]),
+            random.choice([*State, *[State.CONFIRMED] * 3]),
             f"/{'a' if number < 50 else 'b'}/{number}",
-            namespace=random.choice(["rare", *["h3"] * 9]),
-            at=1000.0 + number - set_back * (number // 45),
+            namespace=random.choice(["rare", *["h3"] * 3]),
+            at=1000.0 + number - 30 * (number // 45),
             cause=random.choice([Cause(Code.BUSY, "busy"), "another"]),
         )
+        for number in range(150)
+    ]
 
     found = 0
     for wanted in FILTERS:
-        where, values = wanted.as_sql()
-        scan = database.connection.execute(f"SELECT id FROM entries NOT INDEXED WHERE {where}", values)
-        ids = [entry_id for (entry_id,) in scan]
+        ids = [entry.id for entry in entries if fits(entry, wanted)]
         found += bool(ids)
         assert [entry.id for entry in edits.matching(wanted)] == ids, wanted
         assert edits.newest_ids(wanted, 4) == ids[-4:], wanted
-        assert edits.newest_ids(wanted, 4, before=4100) == [each for each in ids if each < 4100][-4:], wanted
-        assert edits.oldest_ids(wanted, 4, after=4093) == [each for each in ids if each > 4093][:4], wanted
-    assert found > 50
+        assert edits.newest_ids(wanted, 4, before=70) == [each for each in ids if each < 70][-4:], wanted
+        assert edits.oldest_ids(wanted, 4, after=63) == [each for each in ids if each > 63][:4], wanted
+    assert found > 100
 
 
-def test_the_newest_of_an_old_prefix_cost_the_same_however_many_it_has(database, edits, monkeypatch):
-    monkeypatch.setattr(queries, "_GLANCE", 5)
-    monkeypatch.setattr(queries, "_FEW", 20)
-    for prefix, blocks in (("/few/", 1), ("/many/", 8), ("/live/", 1)):
-        for _ in range(blocks):
-            for number in range(40):
-                last = add(edits, State.CONFIRMED, f"{prefix}{number}")
-            database.connection.execute("UPDATE sqlite_sequence SET seq = seq + 4056 WHERE name = 'entries'")
+async def test_a_scan_holds_up_no_write(outbox):
+    loop = asyncio.get_running_loop()
 
-    def steps(prefix):
-        taken = []
-        database.connection.set_progress_handler(lambda: taken.append(1), 1)
-        assert len(edits.newest_ids(Filter(key_prefix=prefix), 4, before=last.id)) == 4
-        return len(taken)
+    async def write():
+        return await outbox.write(add)
 
-    assert steps("/many/") < 1.2 * steps("/few/")
+    def scan(queries):
+        written = asyncio.run_coroutine_threadsafe(write(), loop).result(timeout=30)
+        return list(queries.matching(Filter())) == [written]
 
-
-def test_a_prefix_costs_nothing_for_the_entries_that_it_has_in_other_namespaces(database, edits, monkeypatch):
-    monkeypatch.setattr(queries, "_FEW", 20)
-    for number in range(200):
-        add(edits, State.CONFIRMED, f"/own/{number}", namespace="h3")
-        add(edits, State.CONFIRMED, f"/other/{number}", namespace="other")
-
-    def steps(prefix):
-        taken = []
-        database.connection.set_progress_handler(lambda: taken.append(1), 1)
-        assert edits.newest_ids(Filter(namespace="h3", key_prefix=prefix), 4) == []
-        return len(taken)
-
-    assert steps("/other/") < 1.2 * steps("/none/")
+    assert await outbox.scan(scan)
 
 
 def test_a_key_and_a_part_of_one_are_taken_literally(edits):

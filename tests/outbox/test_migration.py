@@ -14,6 +14,7 @@ from outbox.entry import Code
 from outbox.errors import OutboxError
 from outbox.locks import beside, driver_lock
 from outbox.reader import read_only
+from tests.entries import add
 from tests.outbox.make_fixture import FOLDER, contents
 from tests.outbox.test_formats import about
 
@@ -34,8 +35,20 @@ def definitions(path):
         return {name: re.sub(r"--.*|\s", "", sql) for name, sql in rows}
 
 
-def test_a_migrated_outbox_has_the_schema_of_a_fresh_one(old, tmp_path):
+@pytest.mark.parametrize("number", range(1, reader.FORMAT))
+def test_a_migrated_outbox_has_the_schema_of_a_fresh_one(number, tmp_path):
+    old = shutil.copyfile(FOLDER / f"{number}.sqlite", tmp_path / "old.db")
     assert definitions(old) == definitions(tmp_path / "fresh.db")
+
+
+def test_the_id_of_a_pruned_entry_is_not_used_again_after_a_migration(old):
+    with closing(sqlite3.connect(old)) as db, db:
+        db.execute("UPDATE sqlite_sequence SET seq = 70 WHERE name = 'entries'")
+
+    with closing(Database(old)) as database:
+        assert database.commit_one(add).id == 71
+        assert database.connection.execute("PRAGMA foreign_keys").fetchall() == [(1,)]
+        assert database.connection.execute("PRAGMA foreign_key_check").fetchall() == []
 
 
 def test_a_crash_at_any_point_leaves_a_whole_outbox(old, tmp_path):
@@ -77,7 +90,7 @@ def test_an_outbox_that_an_older_release_serves_is_not_migrated_under_it(old):
 
 def test_a_migration_that_fails_changes_nothing(old):
     with closing(sqlite3.connect(old)) as db:
-        db.execute("CREATE TABLE replays (in_the_way)")
+        db.execute("CREATE TABLE earlier_history (in_the_way)")
     with suppress(OutboxError):
         Database(old)
 

@@ -15,7 +15,7 @@ from tests.entries import REQUEST, add, draft
 @pytest.mark.parametrize(
     ("state", "change", "broken"),
     [
-        (State.PENDING, "state = 'sent'", "state IN"),
+        (State.PENDING, "state = 'sent'", "known_state"),
         (State.PENDING, "attempts = -1", "attempts >= 0"),
         (State.PENDING, "attempts = 'many'", "INTEGER column"),
         (State.PENDING, "if_absent = 2", "if_absent IN"),
@@ -26,7 +26,7 @@ from tests.entries import REQUEST, add, draft
         (State.UNKNOWN, "first_sent_at = NULL", "sent_has_a_time"),
         (State.PARKED, "parked_from = NULL", "parked_can_resume"),
         (State.PARKED, "state = 'pending'", "parked_can_resume"),
-        (State.PARKED, "parked_from = 'confirmed'", "parked_from IN"),
+        (State.PARKED, "parked_from = 'confirmed'", "parked_when_open"),
         (State.PARKED, "cause = NULL", "given_up_has_a_cause"),
         (State.REJECTED, "cause = NULL", "given_up_has_a_cause"),
         (State.DISCARDED, "cause = NULL", "given_up_has_a_cause"),
