@@ -25,7 +25,8 @@ LAYOUTS = {"a namespace each": "{}", "one namespace": "fleet"}
 
 
 def write_fleet(folder: Path, size: int, layout: str) -> None:
-    records: dict[str, list[tuple[str, bytes]]] = {}
+    # `init` tries its key on the default namespace.
+    records: dict[str, list[tuple[str, bytes]]] = {"default": []}
     for name in (f"project{number}" for number in range(size)):
         namespace, events = layout.format(name), []
         for tick in range(1, TICKS + 1):

@@ -78,8 +78,9 @@ class Census:
     policy: KeyPolicy
     # Every live key that belongs to some tick.
     filings: dict[str, Filing]
-    # By tick, its live keys that count, and those that do not.
-    right_keys: dict[int, list[str]]
+    # The ticks with a live record that counts.
+    narrated: set[int]
+    # By tick, its live keys that do not count.
     wrong_keys: dict[int, list[str]]
     # By tick, the accepted key of a record that was deleted, and that of an unfinished entry.
     deleted: dict[int, str]
@@ -93,11 +94,6 @@ class Census:
     doubt: KeyDoubt | None = None
     # By gap, the family that may hold its narration.
     elsewhere: dict[int, Family] = field(default_factory=dict)
-
-    @cached_property
-    def narrated(self) -> set[int]:
-        """The ticks with a live record that counts."""
-        return {*self.right_keys, *(self.by_time.served | self.by_time.stored if self.by_time else ())}
 
     def keys_of(self, tick: int) -> list[str]:
         """All that count for it."""
@@ -128,11 +124,11 @@ class KeysInDoubt(NoVerdict):
 
 def take_census(project: Project, evidence: Evidence) -> Census:
     """Raises `NoVerdict` if a hole in the evidence, or in the key policy, could hide a narration."""
-    census, ledger = _sort_by_tick(project, evidence), evidence.ledger
-    found = census.narrated.union(census.deleted)
+    census, right_keys = _sort_by_tick(project, evidence)
+    ledger, found = evidence.ledger, census.narrated.union(census.deleted)
     if gaps := set(filter(project.covers, ledger.ran - found)):
         # A backfill shows nothing of where the project itself narrates.
-        real = found - _only_backfilled(census)
+        real = found - _only_backfilled(right_keys, evidence)
         census.elsewhere = find_elsewhere(
             project, evidence, census.policy, census.filings, gaps=gaps, narrated=real
         )
@@ -147,7 +143,7 @@ def take_census(project: Project, evidence: Evidence) -> Census:
         numbers = (number for number in numbers if number not in untimed)
     if project.ticks or project.from_tick > 1:
         numbers = filter(project.covers, numbers)
-    census.ticks = list(_judge(census, numbers))
+    census.ticks = list(_judge(census, right_keys, numbers))
     if not census.ticks:
         first, last = ledger.bounds
         raise NoVerdict(
@@ -169,8 +165,11 @@ def require_full_sight(evidence: Evidence) -> None:
         )
 
 
-def _sort_by_tick(project: Project, evidence: Evidence) -> Census:
-    """Ties each record, deletion and entry to its tick. The census has no statuses yet."""
+def _sort_by_tick(project: Project, evidence: Evidence) -> tuple[Census, dict[int, list[str]]]:
+    """Ties each record, deletion and entry to its tick. The census has no statuses yet.
+
+    Beside it come each tick's live keys that count. They take much memory, so the census does not keep them.
+    """
     ledger, served, finished = evidence.ledger, evidence.served, evidence.finished
     policy = project.key_policy(ledger.run_ids)
     named, locate = _named_filings(ledger, policy), policy.locate
@@ -208,15 +207,17 @@ def _sort_by_tick(project: Project, evidence: Evidence) -> Census:
         deleted |= by_time.deleted
         queued |= {tick: entry.key for tick, entry in by_time.kept.items() if entry.state in UNFINISHED}
     families = learn(ledger, policy, evidence.keys, filings)
-    return Census(
-        project, evidence, policy, filings, right_keys, wrong_keys, deleted, queued, kept, by_time, families
+    narrated = {*right_keys, *(by_time.served | by_time.stored if by_time else ())}
+    census = Census(
+        project, evidence, policy, filings, narrated, wrong_keys, deleted, queued, kept, by_time, families
     )
+    return census, right_keys
 
 
-def _judge(census: Census, numbers: Iterable[int]) -> Iterator[Tick]:
+def _judge(census: Census, right_keys: dict[int, list[str]], numbers: Iterable[int]) -> Iterator[Tick]:
     project, evidence, by_time = census.project, census.evidence, census.by_time
     ledger, served, stored = evidence.ledger, evidence.served.live, evidence.on_disk
-    ran, right_keys, present = ledger.ran, census.right_keys, Status.PRESENT
+    ran, present = ledger.ran, Status.PRESENT
     in_flight = ledger.tick_in_flight(evidence.began.time, project.timezone)
     highest = highest_narrated(census.filings.values(), up_to=ledger.last_number + LONGEST_JUMP)
     for number in numbers:
@@ -260,11 +261,11 @@ def _narrated(number: int, keys: list[str], evidence: Evidence) -> Tick:
     return Tick(number, Status.PRESENT, found) if found else Tick(number, Status.STORE_ONLY, keys[0])
 
 
-def _only_backfilled(census: Census) -> set[int]:
-    served, stored = census.evidence.served.live, census.evidence.on_disk
+def _only_backfilled(right_keys: dict[int, list[str]], evidence: Evidence) -> set[int]:
+    served, stored = evidence.served.live, evidence.on_disk
     return {
         tick
-        for tick, keys in census.right_keys.items()
+        for tick, keys in right_keys.items()
         if all(is_backfill(each) for key in keys for each in served.get(key) or stored[key])
     }
 
