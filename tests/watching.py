@@ -3,6 +3,7 @@
 import json
 from unittest.mock import patch
 
+from proxy.reconcile import child
 from proxy.reconcile.keys import parse_template
 from proxy.reconcile.project import Project, Watch
 from proxy.reconcile.watch import Watchers
@@ -14,6 +15,11 @@ OVER, LONG = 1e-6, 3600.0
 def row(tick, detail=None):
     event = {"tick_number": tick, "event_type": "audit", "detail": detail or f"the work of tick {tick}"}
     return json.dumps(event) + "\n"
+
+
+def without_children(monkeypatch):
+    """Censuses are then taken in this process, since starting one for each is slow."""
+    monkeypatch.setattr(child, "run", lambda work, get: work(get))
 
 
 class Watching:
@@ -44,7 +50,7 @@ class Watching:
 
     async def rounds(self, count=1):
         for _ in range(count):
-            watched = await self.rig.proxy.watchers.by_namespace[self.namespace].round()
+            watched = await self.rig.proxy.watchers.of_namespace(self.namespace)[0].round()
         return watched
 
     def metric(self, name, **labels):

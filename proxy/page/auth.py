@@ -11,7 +11,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from aiohttp import web
 
@@ -41,7 +41,7 @@ def _offered(authorization: str) -> bytes:
 
 
 class Gate:
-    def __init__(self, token: str | None, is_keyless: Callable[[], Awaitable[bool]] | None = None) -> None:
+    def __init__(self, token: str | None, is_keyless: Callable[[], Awaitable[bool]]) -> None:
         """`is_keyless` tells whether DuckBrain is known to serve anyone."""
         self._is_keyless = is_keyless
         self._expected = _digest(token.encode()) if token else None
@@ -65,7 +65,7 @@ class Gate:
 
     async def shows_names(self, request: web.BaseRequest) -> bool:
         """Whether this request may get more than counts and codes, on the proxy's own port."""
-        return self.sees_token_in(request) or bool(self._is_keyless and await self._is_keyless())
+        return self.sees_token_in(request) or await self._is_keyless()
 
 
 def counts_and_codes(status: dict[str, Any]) -> dict[str, Any]:
@@ -95,38 +95,26 @@ LIFE = 12 * 3600
 _MOST = 100
 
 
-class Notice(NamedTuple):
-    """What an action came to, for the next page to say."""
-
-    text: str
-    is_whole: bool = True
-    # Entry ids, each with the reason why it was left.
-    left: tuple[tuple[int, str], ...] = ()
-    # The preview of the matches that come after those acted on.
-    more: str | None = None
-
-
 @dataclass
 class Session:
     ends_at: float
     # Each form has it. No other origin can read it, whereas a browser sends the cookie for any on this host.
     form_token: str = field(default_factory=secrets.token_urlsafe)
-    outcome: Notice | None = None
 
 
 class Sessions:
     def __init__(self, signer: Signer) -> None:
         self._signer = signer
-        self._spent: dict[str, int] = {}
+        self._spent: set[str] = set()
         self._open: dict[str, Session] = {}
 
-    def spend(self, ticket: str) -> bool:
-        """Whether the ticket of a link is good. It is so only once."""
-        now, expiry = time.monotonic(), self._signer.expiry(ticket)
-        if expiry <= now or ticket in self._spent:
-            return False
-        self._spent = {each: until for each, until in self._spent.items() if until > now} | {ticket: expiry}
-        return True
+    def is_good(self, ticket: str) -> bool:
+        return self._signer.expiry(ticket) > time.monotonic() and ticket not in self._spent
+
+    def spend(self, ticket: str) -> None:
+        self._spent = {each for each in self._spent if self._signer.expiry(each) > time.monotonic()} | {
+            ticket
+        }
 
     def begin(self) -> str:
         """Gives the value of its cookie."""

@@ -1,19 +1,19 @@
 """Turns a view into an answer. Whatever a caller, a ledger or DuckBrain wrote stays text."""
 
+import json
+import re
 import time
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import jinja2
 from aiohttp import web
 from markupsafe import Markup
 
 from proxy import text as words
-from proxy.page import views
 from proxy.page.links import ROOT
-from proxy.page.views import query_string
 
 _HERE = Path(__file__).parent
 _STATIC = {"page.css": "text/css", "page.js": "text/javascript", "icon.svg": "image/svg+xml"}
@@ -28,7 +28,43 @@ HEADERS = {
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
-_FOR_A_STRANGER = {"is_admitted": False, "refreshes": False, "outcome": None}
+_FOR_A_STRANGER = {"is_admitted": False, "refreshes": False, "outcome": None, "back": None}
+_FOR_A_TERMINAL = re.compile(
+    r"`(?P<command>[a-z\[][^`]*)`"
+    r"|(?:add|use) (?P<of_apply>--force|--create-namespace)\b"
+    r"|(?P<verb>(?:give|set) (?:a )?)?(?<![\w/-])--"
+    r"(?P<setting>accept|ignore-prefix|key-template|key-prefix|match|timezone|from-tick)\b"
+    r"(?: (?:(?P<value>'[^']*'|/[^\s,;]*|time\b)|(?P<number>[0-9]+)))?"
+)
+# Each status of a tick: its sign, which is enough without the colour, and its meaning.
+LEGEND = {
+    "present": ("", "narrated under a key that counts"),
+    "missing": ("!", "a gap: nothing under a key that counts"),
+    "misfiled": ("?", "a gap: narrated under a key that does not count"),
+    "queued": ("Q", "in the outbox"),
+    "in_flight": ("\N{RIGHTWARDS ARROW}", "the last tick, perhaps still running"),
+    "duplicated": ("D", "several records under one key"),
+    "store_only": ("S", "on disk, but not served"),
+    "deleted": ("\N{MULTIPLICATION SIGN}", "its record was deleted"),
+    "orphan": ("O", "a record, but no board events"),
+    "never_ran": ("\N{EN DASH}", "no board events"),
+}
+_MEANINGS = {
+    "pending": "recorded, and not in DuckBrain yet",
+    "unknown": "sent, with no clear reply so far",
+    "posted": "accepted, and being read back",
+    "confirmed": "read back from DuckBrain",
+    "rejected": "refused by DuckBrain or the proxy",
+    "parked": "stuck until an operator decides",
+    "discarded": "given up by an operator",
+    # What can befall the record of a confirmed entry.
+    "lost": "confirmed, but DuckBrain has lost its record since",
+    "unclear": "confirmed, but DuckBrain no longer serves its record",
+    "came_back": "its record was deleted, and is served again",
+    "stale": "confirmed, but an earlier write to its key has landed since",
+    "written_off": "its record is gone, and that was accepted",
+    "restored": "its record was missing, and is back",
+}
 
 
 def static(name: str) -> web.Response | None:
@@ -37,7 +73,7 @@ def static(name: str) -> web.Response | None:
     return web.Response(body=_file(name), content_type=_STATIC[name], charset="utf-8")
 
 
-def html(status: int, template: str, view: views.View) -> web.Response:
+def html(status: int, template: str, view: dict[str, Any]) -> web.Response:
     text = _templates().get_template(f"{template}.html").render(_FOR_A_STRANGER | view, now=time.time())
     return web.Response(status=status, text=text, content_type="text/html")
 
@@ -58,10 +94,26 @@ def _shown(text: str, most: int = 300, keep: str = "") -> str:
     return words.printable(text[:most], keep=keep) + "\N{HORIZONTAL ELLIPSIS}" * (len(text) > most)
 
 
-def _prose(text: str) -> Markup:
-    """The proxy's own words, in which backquotes mark a command."""
-    parts = enumerate(_shown(text, 4000).split("`"))
-    return Markup().join(Markup("<code>{}</code>").format(part) if at % 2 else part for at, part in parts)
+def _prose(text: str, most: int = 4000) -> Markup:
+    """The proxy's own words. They were written for a terminal, where backquotes mark a command."""
+    pieces, at, text = list[str](), 0, _shown(text, most)
+    for found in _FOR_A_TERMINAL.finditer(text):
+        pieces += [text[at : found.start()], _for_a_page(found)]
+        at = found.end()
+    return Markup().join([*pieces, text[at:]])
+
+
+def _for_a_page(found: re.Match[str]) -> Markup:
+    """A reader of the page can give no flag. They can edit a project's table, or run a command."""
+    if found["of_apply"]:
+        return Markup("run <code>duckbrain-proxy reconcile --apply {}</code>").format(found["of_apply"])
+    if not (flag := found["setting"]):
+        return Markup("<code>{}</code>").format(found["command"])
+    name, value = flag.replace("-", "_"), (found["value"] or found["number"] or "").strip("'")
+    if value and not found["number"]:
+        value = json.dumps([value] if name in ("accept", "ignore_prefix") else value, ensure_ascii=False)
+    code = Markup("<code>{}</code>").format(f"{name} = {value}" if value else name)
+    return Markup("{}{}").format("give its [[project]] " * bool(found["verb"]), code)
 
 
 def _sentence(text: str) -> str:
@@ -79,7 +131,8 @@ def _utc(at: float, form: str = "%Y-%m-%d %H:%M:%S UTC") -> str:
 
 
 def _url(path: str, **query: Any) -> str:
-    return f"{ROOT}{path}{query_string(query)}"
+    given = {name: value for name, value in query.items() if value not in (None, "")}
+    return f"{ROOT}{path}{'?' * bool(given)}{urlencode(given, doseq=True, safe='/:,')}"
 
 
 @cache
@@ -92,12 +145,7 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {
-        "root": ROOT,
-        "url": _url,
-        "legend": views.LEGEND,
-        "meanings": views.MEANINGS | views.CONDITIONS,
-    }
+    environment.globals |= {"root": ROOT, "url": _url, "legend": LEGEND, "meanings": _MEANINGS}
     environment.filters |= {
         "age": words.age,
         "count_of": words.count_of,

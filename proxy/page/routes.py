@@ -1,6 +1,11 @@
-"""Answers the requests for the page, and for the status as JSON. Nothing here changes anything."""
+"""Answers the GETs of the page, and of the status as JSON. Nothing here changes anything.
+
+On the proxy's own port this is all there is. The console adds its sign-in and its forms (`console.py`).
+"""
 
 import asyncio
+import re
+import secrets
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -9,6 +14,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from aiohttp import web
+from multidict import MultiMapping
 from yarl import URL
 
 from outbox.errors import OutboxError
@@ -19,14 +25,17 @@ from proxy.duckbrain.address import is_host
 from proxy.engine.upstream import Upstream
 from proxy.health.monitor import Monitor
 from proxy.page import rendering, views
+from proxy.page.actions import Notice
 from proxy.page.auth import CHALLENGE, Gate, Session, counts_and_codes
+from proxy.page.jobs import BadInput, NotFound, PageError
 from proxy.page.links import ROOT
-from proxy.page.views import BadInput, NotFound, Search, Ticks, View, cursor, number
+from proxy.page.ticks import Ticks
+from proxy.page.views import Search, View, cursor, number
 from proxy.reconcile.watch import Watchers
 from proxy.server import answers
 from proxy.server.answers import host_name, is_loopback
 
-_STATUS = "status"
+_NO_OUTBOX = 503, "The outbox cannot be used"
 _NEEDS_TOKEN = (
     401,
     "ADMIN_TOKEN_NEEDED",
@@ -43,15 +52,35 @@ _NOT_LOCAL = (
 
 class Visit(NamedTuple):
     request: web.BaseRequest
-    # Its path, less the root.
-    name: str
-    sees_content: bool = False
-    # Only the console has one.
+    sees_content: bool
+    # Only the console has these: who has signed in, and what their last action has come to.
     session: Session | None = None
+    outcome: Notice | None = None
+
+    @property
+    def name(self) -> str:
+        """Its path, less the root and an entry's id."""
+        name = self.request.rel_url.raw_path.removeprefix(ROOT).rstrip("/")
+        return "entries/" if name.startswith("entries/") else name
+
+    @property
+    def query(self) -> MultiMapping[str]:
+        return self.request.query
+
+    @property
+    def here(self) -> str:
+        """Its address, less the mark of the action that led to it."""
+        is_page = self.request.method != "POST"
+        return re.sub(r"[?&]done=\w*$", "", self.request.rel_url.raw_path_qs) if is_page else ROOT
+
+    @property
+    def is_refresh(self) -> bool:
+        """Whether the reader has this page already. Without JavaScript, they ask for it `again` by a link."""
+        return "Page-Refresh" in self.request.headers or "again" in self.query
 
 
-# Gives a template's name and its view. Raises `BadInput`, `NotFound` or `OutboxError`.
-Viewing = Callable[[Visit], Awaitable[tuple[str, View]]]
+# A template's name, and what gives its view. That raises `PageError` or `OutboxError`.
+Route = tuple[str, Callable[[Visit], Awaitable[View]]]
 
 
 class Urls(NamedTuple):
@@ -63,26 +92,22 @@ class Urls(NamedTuple):
 
 class Page:
     def __init__(
-        self,
-        outbox: Outbox,
-        gate: Gate,
-        monitor: Monitor,
-        watchers: Watchers,
-        upstream: Upstream,
+        self, outbox: Outbox, gate: Gate, monitor: Monitor, watchers: Watchers, upstream: Upstream
     ) -> None:
         self.urls = Urls()
         self.gate = gate
-        self.ticks = Ticks(outbox, watchers)
+        self.ticks = ticks = Ticks(outbox, watchers)
         self._upstream = upstream
         self._monitor = monitor
         self._outbox = outbox
-        self._routes: dict[str, Viewing] = {
-            "": self._overview,
-            "activity": partial(self._plain, "activity", views.activity),
-            "entries": self._entries,
-            "projects": partial(self._plain, "fleet", views.fleet),
-            "project": self._project,
-            "tick": self._tick,
+        self.routes: dict[str, Route] = {
+            "": ("overview", self._overview),
+            "activity": ("activity", lambda _: outbox.read(lambda it: {"charts": views.charts(it)})),
+            "entries": ("entries", self._entries),
+            "entries/": ("entry", self.entry),
+            "projects": ("fleet", lambda _: outbox.read(views.fleet)),
+            "project": ("project", lambda visit: ticks.project(visit.query)),
+            "tick": ("tick", self._tick),
         }
 
     async def __call__(self, request: web.BaseRequest, path: str) -> web.Response | None:
@@ -96,139 +121,18 @@ class Page:
         if f"{path}/" == ROOT:
             # Asked for the token here, a browser would go on to offer it on every route of DuckBrain's.
             return web.Response(status=308, headers={"Location": ROOT})
-        visit = Visit(request, path.removeprefix(ROOT), self.gate.has_token)
+        visit = Visit(request, sees_content=self.gate.has_token)
         if (file := rendering.static(visit.name)) is not None:
             return file
-        is_for_a_person = "text/html" in request.headers.get("Accept", "")
-        if not (self._route(visit.name) or visit.name == _STATUS or is_for_a_person):
+        if visit.name not in (*self.routes, "status") and "text/html" not in request.headers.get(
+            "Accept", ""
+        ):
             return None
         if not self.gate.admits(request):
-            return self._refusal(as_json=visit.name == _STATUS)
+            return self._refusal(as_json=visit.name == "status")
         if not await self.gate.shows_names(request):
             return await self._counts(visit)
-        return await self.show(visit)
-
-    async def _counts(self, visit: Visit) -> web.Response:
-        """Stands in for every view."""
-        try:
-            report = counts_and_codes(await self._diagnosed(views.status))
-        except OutboxError:
-            return answers.outbox_unavailable("the outbox cannot be used; `duckbrain-proxy status` says why")
-        if visit.name == _STATUS:
-            return web.json_response(report)
-        view = await self._frame(visit) | {"report": report, "refreshes": not visit.name}
-        return rendering.html(403 if visit.name else 200, "counts", view)
-
-    async def show(self, visit: Visit, viewing: Viewing | None = None) -> web.Response:
-        """For whoever has been admitted."""
-        if visit.name == _STATUS:
-            return await self._status()
-        try:
-            if (viewing := viewing or self._route(visit.name)) is None:
-                raise NotFound("page", "Check its address, or start from the overview.")
-            template, view = await viewing(visit)
-        except (BadInput, NotFound, OutboxError) as error:
-            return await self.trouble(visit, error)
-        status = view.get("status", 200)
-        return rendering.html(
-            status, template, await self._frame(visit) | {"refreshes": status == 200} | view
-        )
-
-    async def trouble(self, visit: Visit, error: BadInput | NotFound | OutboxError) -> web.Response:
-        if isinstance(error, NotFound):
-            status, title, text = 404, f"There is no such {error.what}", error.why
-        elif isinstance(error, BadInput):
-            status, title, text = 400, "That cannot be done", str(error)
-        else:
-            status, title, text = 503, "The outbox cannot be used", str(error)
-        view = {"title": title, "text": text, "refreshes": status == 503 and visit.request.method != "POST"}
-        return rendering.html(status, "notice", await self._frame(visit) | view)
-
-    async def _frame(self, visit: Visit) -> View:
-        """What `base.html` shows around every view."""
-        request, session, outcome = visit.request, visit.session, None
-        if session and "Page-Refresh" not in request.headers:  # or another tab could swallow it
-            outcome, session.outcome = session.outcome, None
-        here = request.rel_url.raw_path_qs if request.method != "POST" else ROOT
-        console = None if session else _as_reached(self.urls.console, request)
-        paused, upstream = False, None
-        with suppress(OutboxError):  # the view says so
-            paused, upstream = await self._outbox.read(lambda it: (it.is_paused(), it.setting("upstream")))
-        return {
-            "is_admitted": True,
-            "paused": paused,
-            "upstream": upstream,
-            "session": session,
-            "outcome": outcome,
-            "sees_content": visit.sees_content,
-            "here": here,
-            "console": console and console + here,
-            "outage": self._monitor.live().outage,
-            "answered_at": self._upstream.answered_at,
-        }
-
-    def _route(self, name: str) -> Viewing | None:
-        return self.entry if is_entry(name) else self._routes.get(name.rstrip("/"))
-
-    async def _status(self) -> web.Response:
-        try:
-            return web.json_response(await self._diagnosed(views.status))
-        except OutboxError as error:
-            return answers.outbox_unavailable(str(error))
-
-    async def _diagnosed(self, view: Callable[..., View]) -> View:
-        by = self._monitor.diagnosis()
-        return await self._outbox.read(partial(view, outbox=self._outbox.path, by=by))
-
-    async def _plain(self, template: str, view: Callable[[Queries], View], _: Visit) -> tuple[str, View]:
-        return template, await self._outbox.read(view)
-
-    async def _overview(self, visit: Visit) -> tuple[str, View]:
-        # On the proxy's own port, the address that has worked for the reader.
-        own = None if visit.session else f"http://{visit.request.host}"
-        url = own or _as_reached(self.urls.proxy, visit.request) or self.urls.proxy
-        reloads = not visit.session and visit.request.query.get("reload") != "off"
-        return "overview", await self._diagnosed(views.overview) | {"proxy_url": url, "reloads": reloads}
-
-    async def _entries(self, visit: Visit) -> tuple[str, View]:
-        query = visit.request.query
-        search, wanted, mistake, before, after = Search.of(query), None, None, None, None
-        try:
-            before, after = cursor(query, "before"), cursor(query, "after")
-            wanted = search.as_filter(now=time.time())
-        except BadInput as error:  # the form stays, with what was typed
-            mistake = str(error)
-
-        def find() -> View:
-            with read_only(self._outbox.path) as queries, queries.snapshot():
-                return views.entries(queries, wanted=wanted, before=before, after=after)
-
-        # On a connection of its own, so that no write waits for a long search.
-        await self._outbox.check_in_place()
-        view = await asyncio.to_thread(find)
-        return "entries", view | {"search": search, "mistake": mistake, "status": 400 if mistake else 200}
-
-    async def entry(self, visit: Visit) -> tuple[str, View]:
-        try:
-            entry_id = number(unquote(visit.name).removeprefix("entries/").rstrip("/"), "an entry's id")
-        except BadInput as error:
-            raise NotFound("entry", f"{error} Entries can be found by key and by memory id, too.") from None
-        view = await self._outbox.read(
-            partial(views.entry, entry_id=entry_id, with_content=visit.sees_content)
-        )
-        if view is None:
-            raise NotFound(
-                "entry", f"Entry {entry_id} was never recorded, or is finished and has been pruned."
-            )
-        if view["request"]:
-            view |= await asyncio.to_thread(views.body, view["request"], view["original"])
-        return "entry", view
-
-    async def _project(self, visit: Visit) -> tuple[str, View]:
-        return "project", await self.ticks.project(visit.request.query)
-
-    async def _tick(self, visit: Visit) -> tuple[str, View]:
-        return "tick", await self.ticks.tick(visit.request.query, with_content=visit.sees_content)
+        return await self.show(visit, self.routes.get(visit.name))
 
     def _refusal(self, *, as_json: bool) -> web.Response:
         status, code, title, text = _NEEDS_TOKEN if self.gate.has_token else _NOT_LOCAL
@@ -238,9 +142,126 @@ class Page:
             response.headers["WWW-Authenticate"] = CHALLENGE
         return response
 
+    async def _counts(self, visit: Visit) -> web.Response:
+        """Stands in for every view."""
+        try:
+            report = counts_and_codes(await self._status())
+        except OutboxError:
+            return answers.outbox_unavailable("the outbox cannot be used; `duckbrain-proxy status` says why")
+        if visit.name == "status":
+            return web.json_response(report)
+        view = await self._frame(visit) | {"report": report, "refreshes": not visit.name}
+        return rendering.html(403 if visit.name else 200, "counts", view)
 
-def is_entry(name: str) -> bool:
-    return name.rstrip("/").startswith("entries/")
+    async def show(self, visit: Visit, route: Route | None) -> web.Response:
+        """For whoever has been admitted."""
+        try:
+            if visit.name == "status":
+                return web.json_response(await self._status())
+            if route is None:
+                raise NotFound("page", "Check its address, or start from the overview.")
+            template, view = route[0], await route[1](visit)
+        except (PageError, OutboxError) as error:
+            return (
+                answers.outbox_unavailable(str(error))
+                if visit.name == "status"
+                else await self.notice(visit, error)
+            )
+        status = view.get("status", 200)
+        return rendering.html(
+            status, template, await self._frame(visit) | {"refreshes": status == 200} | view
+        )
+
+    async def notice(
+        self, visit: Visit, error: PageError | OutboxError, form_at: str | None = None
+    ) -> web.Response:
+        """`form_at` is the page of the form that has met the error, if one has."""
+        status, title = (error.status, error.title) if isinstance(error, PageError) else _NO_OUTBOX
+        view = {
+            "title": title,
+            "text": str(error),
+            "back": form_at,
+            "refreshes": status == 503 and not form_at,
+        }
+        return rendering.html(status, "notice", await self._frame(visit) | view)
+
+    async def _frame(self, visit: Visit) -> View:
+        """What `base.html` shows around every view."""
+
+        def read(queries: Queries) -> View:
+            outcome = visit.outcome and visit.outcome.as_of_now(queries)
+            return {
+                "paused": queries.is_paused(),
+                "upstream": queries.setting("upstream"),
+                "outcome": outcome,
+            }
+
+        console = None if visit.session else _as_reached(self.urls.console, visit.request)
+        frame = {
+            "is_admitted": True,
+            "paused": False,
+            "upstream": None,
+            "outcome": visit.outcome,
+            # What each form has. `page` tells a form that is sent twice from one that is filled in anew.
+            "session": visit.session
+            and {"form_token": visit.session.form_token, "page": secrets.token_hex(8), "here": visit.here},
+            "sees_content": visit.sees_content,
+            "here": visit.here,
+            "console": console and console + visit.here,
+            "outage": self._monitor.live().outage,
+            "answered_at": self._upstream.answered_at,
+        }
+        with suppress(OutboxError):  # the view says so
+            frame |= await self._outbox.read(read)
+        return frame
+
+    async def _status(self) -> View:
+        by = self._monitor.diagnosis()
+        return await self._outbox.read(partial(views.status, outbox=self._outbox.path, by=by))
+
+    async def _overview(self, visit: Visit) -> View:
+        # On the proxy's own port, the address that has worked for the reader.
+        own = None if visit.session else f"http://{visit.request.host}"
+        return await self._outbox.read(partial(views.overview, by=self._monitor.diagnosis())) | {
+            "proxy_url": own or _as_reached(self.urls.proxy, visit.request) or self.urls.proxy,
+            "reloads": not visit.session and visit.query.get("reload") != "off",
+            "notes": self.ticks.notes(),
+        }
+
+    async def _entries(self, visit: Visit) -> View:
+        search, wanted, mistake, before, after = Search.of(visit.query), None, None, None, None
+        try:
+            before, after = cursor(visit.query, "before"), cursor(visit.query, "after")
+            wanted = search.as_filter(now=time.time())
+        except BadInput as error:  # the form stays, with what was typed
+            mistake = str(error)
+
+        def find() -> View:
+            with read_only(self._outbox.path) as queries, queries.snapshot():
+                return views.entries(queries, wanted, before=before, after=after)
+
+        # On a connection of its own, so that no write waits for a long search.
+        await self._outbox.check_in_place()
+        view = await asyncio.to_thread(find)
+        return view | {"search": search, "mistake": mistake, "status": 400 if mistake else 200}
+
+    async def entry(self, visit: Visit) -> View:
+        typed = unquote(visit.request.rel_url.raw_path).removeprefix(f"{ROOT}entries/").rstrip("/")
+        try:
+            entry_id = number(typed, "an entry's id")
+        except BadInput as error:
+            raise NotFound("entry", f"{error} Entries can be found by key and by memory id, too.") from None
+        view = await self._outbox.read(
+            partial(views.entry, entry_id=entry_id, with_content=visit.sees_content)
+        )
+        if view["request"]:
+            view |= await asyncio.to_thread(views.body, view["request"], view["original"])
+        return view | {"missed": await self.ticks.missed_by(view["entry"])}
+
+    async def _tick(self, visit: Visit) -> View:
+        return await self.ticks.tick(
+            visit.query, is_refresh=visit.is_refresh, with_content=visit.sees_content
+        )
 
 
 def _as_reached(url: str | None, request: web.BaseRequest) -> str | None:

@@ -5,11 +5,11 @@ import pytest
 import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
-from proxy.reconcile import child
+from proxy.page import jobs
 from proxy.testing import StandIn
 from tests.harness import Rig, new_session
 from tests.page.helpers import sign_in_link
-from tests.watching import Watching
+from tests.watching import Watching, without_children
 
 _BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 _FLAGS = [
@@ -46,8 +46,8 @@ in_the_modules_loop = pytest_asyncio.fixture(loop_scope="module")
 
 
 @in_the_modules_loop
-async def brain(tmp_path):
-    async with StandIn(tmp_path / "namespaces") as stand_in:
+async def brain(tmp_path, generation):
+    async with StandIn(tmp_path / "namespaces", generation=generation) as stand_in:
         yield stand_in
 
 
@@ -69,14 +69,14 @@ async def rig(idle_rig):
     return await idle_rig.start()
 
 
+@pytest.fixture(autouse=True)
+def _no_page_is_shown_early(monkeypatch):
+    monkeypatch.setattr(jobs, "PATIENCE", 20)
+
+
 @pytest.fixture
 def h3(idle_rig, brain, tmp_path, monkeypatch):
-    """Its censuses are taken in this process, since starting one for each is slow."""
-
-    def here(job, get, result):
-        return (child.take_here if result is child.Taken else child._inspect_here)(job, get)
-
-    monkeypatch.setattr(child, "_in_child", here)
+    without_children(monkeypatch)
     return Watching(idle_rig, brain, tmp_path / "events.jsonl")
 
 
@@ -124,8 +124,10 @@ async def open_tab(tab_with, idle_rig):
         await tab.set_viewport_size({"width": width, "height": 700})
         await tab.emulate_media(color_scheme=color_scheme)
         tab.faults.clear()
+        await tab.context.clear_cookies()
         if signed_in:  # `url` is a path on the console
-            await tab.request.get(sign_in_link(idle_rig), max_redirects=0)
+            link, _, ticket = sign_in_link(idle_rig).partition("?ticket=")
+            await tab.request.post(link, form={"ticket": ticket}, max_redirects=0)
             url = idle_rig.proxy.console_url + url
         await tab.goto(url)
         return tab

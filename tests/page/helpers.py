@@ -21,7 +21,8 @@ class Operator(Caller):
     cookie = ""
 
     async def sign_in(self, link):
-        answer = await self.request("GET", link.removeprefix(self.url))
+        await self.request("GET", link.removeprefix(self.url))
+        answer = await self.request("POST", "/_proxy/sign-in", data={"ticket": link.partition("?ticket=")[2]})
         self.cookie = answer.headers.get("Set-Cookie", "").partition(";")[0]
         return answer
 
@@ -38,6 +39,10 @@ class Operator(Caller):
         form.setdefault("form_token", (await self.field("form_token"))[0])
         headers = {"Cookie": self.cookie, **dict(headers)}
         return await self.request("POST", f"/_proxy/{verb}", data=form, headers=headers)
+
+    async def outcome(self, verb, **form):
+        """The page that the form leads to."""
+        return await self.text((await self.act(verb, **form)).headers["Location"].removeprefix("/_proxy/"))
 
 
 async def signed_in(rig):

@@ -8,6 +8,7 @@ import pytest
 from aiohttp.test_utils import make_mocked_request
 
 from outbox.entry import State
+from proxy.health.diagnosis import diagnose
 from proxy.page import views
 from proxy.page.auth import Gate
 from proxy.page.routes import Page
@@ -38,7 +39,7 @@ async def test_without_a_token_a_peer_beyond_loopback_is_refused(rig, target):
     request = make_mocked_request("GET", target, transport=transport)
 
     assert (
-        await Page(rig.outbox, Gate(None), None, rig.proxy.watchers, None)(request, request.path)
+        await Page(rig.outbox, Gate(None, None), None, rig.proxy.watchers, None)(request, request.path)
     ).status == 403
 
 
@@ -117,7 +118,7 @@ async def test_the_overview_does_no_more_work_for_a_larger_outbox(rig):
             add(edits, (State.CONFIRMED, State.PARKED, State.REJECTED)[number % 3], f"/k/{number}")
         steps = []
         edits._db.set_progress_handler(lambda: steps.append(1), 1)
-        views.overview(edits, outbox=rig.outbox.path)
+        views.overview(edits, by=partial(diagnose, outbox=rig.outbox.path, running=True))
         edits._db.set_progress_handler(None, 1)
         return len(steps)
 

@@ -99,14 +99,16 @@ async def test_the_cookie_alone_does_nothing_and_is_not_sent_on(rig, brain):
 
     assert [each.status for each in refused] == [403, 403, 403, 404, 400]
     assert (await rig.outbox.read(lambda queries: queries.is_paused()), brain.requests) == (False, [])
-    assert (await operator.act("pause", back="//elsewhere.example/")).headers["Location"] == "/_proxy/"
+    assert (
+        (await operator.act("pause", back="//elsewhere.example/")).headers["Location"].startswith("/_proxy/?")
+    )
 
 
 async def test_a_form_that_is_sent_twice_acts_once(rig, brain):
     await park(rig, ["/a"])
     operator = await signed_in(rig)
     [shown] = await operator.field("entry", "preview?action=force")
-    await asyncio.gather(*(operator.act("force", entry=shown) for _ in range(2)))
+    await asyncio.gather(*(operator.act("force", entry=shown, page=page) for page in "aab"))
     await rig.drained()
 
     assert ((await rig.actions()).count("force"), len(brain.posts)) == (1, 1)
@@ -123,8 +125,7 @@ async def test_a_preview_has_the_commands_refusals_and_goes_on_where_it_ended(ri
     assert await operator.field("entry", page) == ["2:1", "3:1"]
     assert await operator.field("entry", more.removeprefix("/_proxy/")) == ["4:1"]
 
-    await operator.act("retry", entry="2:1")
-    assert "so it needs another key" in await operator.text()
+    assert "so it needs another key" in await operator.outcome("retry", entry="2:1")
 
 
 async def test_a_preview_ticks_no_unknown_callers_write_along_with_anothers(rig):
@@ -178,6 +179,9 @@ async def test_each_filter_narrows_the_list_and_a_bad_one_is_explained(rig):
         "state=open": "",
         "namespace=other": "3",
         "key=/a/": "31",
+        "key=a/": "",
+        "q=/1": "21",
+        "finding=any": "43",
         "id=%232": "2",
         "id=MEMORY-1": "1",
         "cause=guard": "4",
@@ -202,11 +206,11 @@ async def test_a_backfill_is_written_only_as_it_was_shown(h3, brain):
     h3.append(2)
     await (await h3.start()).rounds()
     operator, page = await signed_in(h3.rig), "tick?namespace=h3&number=2"
-    [digest] = await operator.field("digest", page)
+    [shown] = await operator.field("tick", page)
     h3.append(2, detail="more work")
-    await operator.act("backfill", namespace="h3", number="2", digest=digest)
+    said = await operator.outcome("backfill", namespace="h3", tick=shown)
 
-    assert "its backfill has changed since it was shown" in await operator.text()
+    assert "its backfill has changed since it was shown" in said
     assert h3.posted == []
 
 

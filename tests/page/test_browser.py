@@ -9,10 +9,14 @@ from playwright.async_api import expect
 
 from outbox.entry import Move, State
 from outbox.queries import Queries
+from proxy.page import jobs
+from proxy.recovery.settings import Checking
+from proxy.recovery.survey import Scope
+from proxy.testing import Fault
 from tests.delivery.helpers import KEY_ONE, abandon, begin_outage, contents
 from tests.entries import make_move
 from tests.page.helpers import check, fits, park, plant, press, refresh, sign_in_link, tab_to, type_in, unfold
-from tests.recovery.helpers import lose_one
+from tests.recovery.helpers import back_up, delete, lose_one, write
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -83,16 +87,16 @@ async def test_any_of_three_hundred_writes_can_be_found_without_javascript_or_re
         page = await tab.request.get(rig.url + await tab.locator(link).get_attribute("href"))
         assert re.findall(r'id="entry-(\d+)', await page.text()) == [str(first - n) for n in range(50)]
 
-    await type_in(tab, "Key starts with", "/refused/1")
+    await type_in(tab, "Key contains", "/refused/1")
     await unfold(tab, "By namespace")
     await type_in(tab, "Recorded since", "1h")
     await tab.keyboard.press("Enter")
-    await expect(listed(tab)).to_have_text(["#300", "#275", "#50"])
-    assert "key=%2Frefused%2F1&" in tab.url
+    await expect(listed(tab)).to_have_text(["#50", "#300", "#275"])
+    assert "q=%2Frefused%2F1&" in tab.url
     assert await reloading.count() == 0
 
 
-async def test_content_is_readable_once_signed_in_and_a_bad_address_gets_a_page(rig, brain, open_tab):
+async def test_a_link_signs_in_to_the_page_that_was_open_and_content_is_then_readable(rig, brain, open_tab):
     await rig.post(content=PROSE + "\u202e")
     tab = await open_tab(f"{rig.url}/_proxy/entries/abc")
     await expect(tab.locator("main")).to_contain_text("“abc” is not an entry's id")
@@ -101,8 +105,12 @@ async def test_content_is_readable_once_signed_in_and_a_bad_address_gets_a_page(
     await press(tab, "Sign in", "link")
     await expect(tab.locator("main")).to_contain_text("duckbrain-proxy page")
     await check(tab)
-    await tab.goto(sign_in_link(rig))
-    await tab.get_by_label("Entry 1").tap()
+    await tab.goto(f"{rig.proxy.console_url}/_proxy/entries/1")
+    link = sign_in_link(rig)
+    assert (await rig.session.get(link)).status == 200  # as a chat program does, for its preview
+    await tab.goto(link)
+    await check(tab)
+    await press(tab, "Sign in")
 
     assert await tab.locator(".content").text_content() == PROSE + r"\u202e"
     await expect(tab.locator("#raw pre")).to_be_hidden()
@@ -127,8 +135,8 @@ async def test_markup_stays_text_and_the_token_stays_with_the_page(h3, brain, op
     tab = await open_tab(f"{h3.rig.url}/_proxy/", **LOGIN)
     await expect(tab.locator("h3")).to_have_text(h3.namespace)
     await expect(tab.locator(".gaps code")).to_have_text(key)
-    await expect(tab.locator("#parked")).to_contain_text(MARKUP)
-    await expect(tab.locator("#parked code")).to_have_text(r"/right-to-left\u202e")
+    await expect(tab.locator("#waiting")).to_contain_text(MARKUP)
+    await expect(tab.locator("#waiting code")).to_have_text(r"/right-to-left\u202e")
     assert await tab.locator("main :is(script, img, i)").count() == 0
     assert await fits(tab)
 
@@ -151,7 +159,7 @@ async def test_a_replaced_write_is_offered_what_works_and_then_heads_the_finishe
     await park(rig, ["/a", "/b"])
     for key in ("/a", "/b", *(f"/other/{number}" for number in range(8))):
         await rig.post(key, "the later value")
-    tab = await open_tab(sign_in_link(rig))
+    tab = await open_tab("/_proxy/", signed_in=True)
     await expect(tab.locator("#health")).to_contain_text("a later write to its key has replaced it")
     await expect(tab.locator("#health a")).to_have_text(["Show the entries", "Discard…", "Send anyway…"])
     await unfold(tab, "Pause delivery")
@@ -166,7 +174,7 @@ async def test_a_replaced_write_is_offered_what_works_and_then_heads_the_finishe
     await expect(tab.get_by_role("status")).to_have_text("Discarded 1 entry.")
     await expect(tab.locator(".history li").last).to_contain_text("an old value")
 
-    await tab.goto(tab.url[:-1] + "2")
+    await tab.goto(f"{rig.proxy.console_url}/_proxy/entries/2")
     await unfold(tab, "Send it anyway")
     await press(tab, "Send anyway")
     await rig.drained()
@@ -180,7 +188,7 @@ async def test_sending_anyway_from_a_finding_takes_only_the_ticked(rig, brain, o
     await park(rig, ["/a", "/b"])
     for key in ("/a", "/b"):
         await rig.post(key, "the later value")
-    tab = await open_tab(sign_in_link(rig))
+    tab = await open_tab("/_proxy/", signed_in=True)
 
     await press(tab, "Send anyway…", "link")
     await expect(tab.get_by_label("Tick #2")).to_be_checked()
@@ -216,7 +224,7 @@ async def test_a_retry_with_the_operators_key_sends_only_what_was_shown_and_tick
     await type_in(tab, "Another API key", "key-two")
     await press(tab, "Retry the ticked")
 
-    await expect(tab.get_by_role("status")).to_have_text("Retried 1 entry.")
+    await expect(tab.get_by_role("status")).to_contain_text("Retried 1 entry")
     assert [each.state for each in await rig.drained()] == ["confirmed", "confirmed", "parked", "parked"]
     assert (contents(brain), "retry" in await rig.actions(2)) == (["known", "ours"], True)
 
@@ -257,7 +265,7 @@ async def test_acknowledging_pausing_and_resuming_need_no_javascript(idle_rig, o
     await press(tab, "Resume")
     await expect(tab.get_by_role("status")).to_have_text("Resumed, with 1 entry to deliver.")
     assert (await rig.drained())[2].state == "confirmed"
-    history = await tab.request.get(f"{tab.url}entries/3")
+    history = await tab.request.get(f"{rig.proxy.console_url}/_proxy/entries/3")
     assert "delivery is paused" in await history.text()
 
     await press(tab, "Acknowledge…", "link")
@@ -299,7 +307,7 @@ async def test_a_refresh_keeps_ticks_and_half_filled_forms_even_of_what_has_gone
     await tab.get_by_label("Tick #1").check()
     await tab.get_by_text("By namespace").click()
     await tab.get_by_label("Cause").select_option("other")
-    await tab.get_by_label("Key starts with").fill("/half")
+    await tab.get_by_label("Key contains").fill("/half")
 
     await rig.outbox.write(lambda edits: [make_move(edits, edits.entry(n), Move.DISCARD) for n in (1, 2)])
     await park(rig, ["/d"])
@@ -308,8 +316,8 @@ async def test_a_refresh_keeps_ticks_and_half_filled_forms_even_of_what_has_gone
     await expect(listed(tab)).to_have_text(["#4", "#3", "#1"])
     await expect(tab.get_by_label("Tick #1")).to_be_checked()
     await expect(tab.get_by_label("Cause")).to_have_value("other")
-    await expect(tab.get_by_label("Key starts with")).to_have_value("/half")
-    await expect(tab.get_by_label("Key starts with")).to_be_focused()
+    await expect(tab.get_by_label("Key contains")).to_have_value("/half")
+    await expect(tab.get_by_label("Key contains")).to_be_focused()
 
     await tab.get_by_label("Entry 3").click()
     await tab.get_by_text("Raw body").click()
@@ -345,7 +353,7 @@ async def test_all_gaps_are_listed_and_any_tick_opens_and_can_be_backfilled(h3, 
         await tab.keyboard.press(key)
 
     await expect(tab.locator("h1")).to_have_text("Tick 3 of h3")
-    await expect(tab.locator(".facts")).to_contain_text("Misfiled under/project/h3/h3/tick/3")
+    await expect(tab.locator(".facts")).to_contain_text("Other key/project/h3/h3/tick/3")
     await expect(tab.locator("#events")).to_contain_text("the work of tick 3")
     await expect(tab.locator("#backfill .content")).to_have_text("the misfiled text")
     await check(tab)
@@ -374,7 +382,7 @@ async def test_five_thousand_ticks_fit_a_phone_and_hide_no_gap(h3, open_tab):
 
     await expect(tab.locator("h1")).to_have_text("Not OK: h3 has 2 overdue gaps.")
     await expect(tab.locator(".strip li")).to_have_count(200)
-    await expect(tab.get_by_label("ticks 50\N{EN DASH}98: 1 missing")).to_have_text("!")
+    await expect(tab.get_by_label("ticks 50\N{EN DASH}98: 1 missing")).to_have_text("!1")
     await expect(tab.get_by_label("tick 4990: misfiled")).to_have_text("?")
     await expect(tab.locator(".legend li")).to_have_text(["4,998 present", "! 1 missing", "? 1 misfiled"])
     assert await tab.locator("meta[http-equiv=refresh]").count() == 1
@@ -399,3 +407,208 @@ async def test_a_loss_is_found_written_off_and_restored_by_keyboard(rig, brain, 
 
     await expect(tab.locator("h1")).to_have_text("Restored: 1 record.")
     assert ([each["id"] for each in brain.records("h3", "/lost")], tab.faults) == ([lost], [])
+
+
+async def test_the_keys_that_do_not_count_are_named_with_what_to_do(h3, brain, open_tab):
+    h3.narrated(1, 2, 4, 5, 6, *range(8, 22))
+    h3.append(3, 7, *range(22, 32))
+    brain.seed("h3", "/tick/007", "a near miss")
+    brain.seed("h3", "/tick/4", "a second record")
+    await h3.start(template="/tick/{tick}")
+    await delete(h3.rig, brain.records("h3", "/tick/5")[0]["id"])
+    await h3.rounds(2)
+    misfiled = await h3.rig.post("/project/h3/tick/3")
+    tab = await open_tab("/_proxy/project?namespace=h3", signed_in=True)
+    console = f"{h3.rig.proxy.console_url}/_proxy"
+
+    await expect(tab.locator("#gap-h3-3")).to_contain_text(
+        "is misfiled: nothing under /tick/3, but a record under /project/h3/tick/3"
+    )
+    await expect(tab.locator("#duplicated")).to_contain_text(re.compile(r"send a DELETE.*Tick 4", re.DOTALL))
+    await expect(tab.locator("#deleted")).to_contain_text(
+        re.compile(r"post the narration.*Tick 5", re.DOTALL)
+    )
+    await tab.goto(f"{console}/entries/{misfiled.entry_id}")
+    await expect(tab.locator("#misfiled")).to_contain_text(
+        "tick 3 of h3. Its narration belongs under /tick/3."
+    )
+    await tab.goto(f"{console}/tick?namespace=h3&number=7")
+    await expect(tab.locator(".facts")).to_contain_text("/tick/007 has a record, but does not count")
+    await expect(tab.locator("#backfill")).to_contain_text('accept = ["/tick/{tick:03d}"]')
+    await h3.rig.post("/tick/7")
+
+    # One such key holds back its own tick, and ten leave no verdict.
+    for moved in ([22], range(23, 32)):
+        for tick in moved:
+            brain.seed("h3", f"/project/live/ticks/{tick}", "the real narration")
+        await h3.rounds()
+        for page in ("", "project?namespace=h3", "tick?namespace=h3&number=22"):
+            await tab.goto(f"{console}/{page}")
+            said = await tab.locator("main").inner_text()
+            assert 'give its [[project]] accept = ["/project/live/ticks/{tick}"]' in said
+            assert (
+                "/project/live/ticks/22" in said or not page,
+                re.findall("`|--accept|--ignore", said),
+            ) == (True, [])
+        await expect(tab.locator("#records")).to_contain_text("the real narration")
+        await expect(tab.locator("main button")).to_have_count(0)
+
+
+async def test_a_tick_has_its_events_while_duckbrain_hangs_and_follows_its_write(
+    h3, brain, open_tab, monkeypatch
+):
+    h3.narrated(1)
+    h3.append(2, 3)
+    h3.ledger.with_name("board.jsonl").write_text('{"ticks_total": 2}')
+    rig = (await h3.start()).rig
+    await park(rig, ["/tick/2"], origin="record")
+    assert dict((await h3.rounds()).statuses) == {"present": 1, "queued": 1, "in_flight": 1}
+    held = brain.inject(Fault.hold(), on=lambda seen: seen.path == "/api/memories" and seen.method == "GET")
+    monkeypatch.setattr(jobs, "PATIENCE", 0)
+    tab = await open_tab("/_proxy/tick?namespace=h3&number=3", signed_in=True)
+    await held.reached.wait()
+
+    await refresh(tab)
+    await expect(tab.locator("#events")).to_contain_text("the work of tick 3")
+    await expect(tab.locator("#asking")).to_contain_text("Asking DuckBrain")
+    await expect(tab.locator("#facts .tag")).to_have_text("in flight")
+    held.release()
+    await rig.post("/tick/3", "the third narration")
+    await expect(tab.locator("#records")).to_contain_text("the third narration")
+    await expect(tab.locator("#facts .tag")).to_have_text("present")
+
+    await rig.outbox.write(lambda edits: make_move(edits, edits.entry(1), Move.RETRY))
+    rig.proxy.engine.leader.sweeper.is_due = True
+    await rig.drained()
+    await press(tab, "h3", "link")
+    await expect(tab.locator(".legend li")).to_have_text(["3 present"])
+    await expect(tab.locator(".heading .tag")).to_have_text("verified")
+
+
+async def test_a_banner_tells_the_result_and_a_double_click_acts_once(h3, brain, open_tab):
+    h3.narrated(1)
+    h3.ledger.write_text(h3.ledger.read_text() + '{"tick_nu')
+    brain.api_keys = ["key-one"]
+    rig = (await h3.start(credential=(("X-API-Key", "key-one"),))).rig
+    await park(rig, ["/a", "/b", "/c"])
+    tab = await open_tab("/_proxy/preview?action=retry", signed_in=True)
+    banner, console = tab.get_by_role("status"), f"{rig.proxy.console_url}/_proxy"
+
+    await tab.get_by_label("Another API key").fill("clé")
+    await tab.get_by_role("button", name="Retry the ticked").click()
+    await expect(tab.locator("main")).to_contain_text("one line of ASCII")
+    await tab.get_by_role("link", name="Back to the form").click()
+    await tab.get_by_label("Another API key").fill("mistyped")
+    await press(tab, "Retry the ticked")
+    await rig.drained()
+    await refresh(tab)
+    await expect(banner).to_contain_text("Retried 3 entries: 3 parked.")
+    await expect(banner).to_have_class("card health warn")
+
+    await tab.goto(f"{console}/entries/1")
+    await expect(tab.locator(".facts")).to_contain_text("sent once")
+    await tab.get_by_label("Reason").fill("not wanted")
+    # The first click's answer never arrives, as when a second click follows it.
+    is_busy = await tab.evaluate("""async () => {
+        const form = document.getElementById("do-discard"), button = form.querySelector("button");
+        form.addEventListener("submit", (event) => event.preventDefault(), { once: true });
+        button.click();
+        await fetch(form.action, { method: "POST", body: new URLSearchParams(new FormData(form)) });
+        await refresh();
+        return button.ariaBusy;
+    }""")
+    await tab.get_by_role("button", name="Discard").click()
+    await expect(banner).to_have_text("Discarded 1 entry.")
+    assert (is_busy, (await rig.actions(1)).count("discard")) == ("true", 1)
+
+    await tab.goto(f"{console}/project?namespace=h3")
+    await press(tab, "Take a census now")
+    await expect(banner).to_contain_text("The census is not sure: 1 ledger line could not be read")
+    await expect(banner).to_have_class("card health warn")
+
+    await tab.goto(f"{console}/")
+    await tab.get_by_text("Pause delivery").click()
+    await press(tab, "Pause")
+    await rig.outbox.write(lambda edits: edits.set_paused(False))
+    await refresh(tab)
+    await expect(banner).to_have_text("Delivery has been resumed since.")
+    await expect(tab.locator("#paused")).to_have_count(0)
+
+
+async def test_one_list_has_what_needs_a_person_and_a_search_finds_any_part_of_a_key(rig, brain, open_tab):
+    await lose_one(rig, brain)
+    await rig.proxy.rounds.recover(Scope(), apply=False)
+    await rig.post("/project/h3/tick/137", "x" * 110_000)
+    await rig.post("/project/h3/tick/1", "event", domain="unheard-of")
+    await park(rig, ["/parked"])
+    await plant(rig, State.CONFIRMED, [f"/project/h3/tick/1{n}" for n in range(100, 160)])
+    await rig.post("/project/h3/tick/137/again", domain="unheard-of", headers=KEY_ONE)
+    tab = await open_tab("/_proxy/", signed_in=True)
+
+    await expect(tab.locator("#waiting li > .tag")).to_have_text(["lost", "parked", *["rejected"] * 3])
+    await expect(tab.locator("#waiting")).not_to_contain_text("[hidden]")
+    await press(tab, "As a list", "link")
+    await expect(listed(tab)).to_have_text(["#66", "#5", "#4", "#3", "#2"])
+
+    await tab.locator("#state-all").click()
+    for typed, first in (("/project/h3/tick/1", ["#4", "#66", "#65"]), ("tick/137", ["#66", "#3"])):
+        await tab.get_by_label("Key contains").fill(typed)
+        await press(tab, "Search")
+        assert (await listed(tab).all_inner_texts())[:3] == first
+    await press(tab, "Retry…")
+    await expect(tab.locator("#entry-66")).to_contain_text("needs a key")
+    await expect(tab.locator("#left")).to_contain_text("#3")
+
+
+async def test_a_long_list_of_gaps_pages_both_ways_and_a_group_shows_how_bad_it_is(h3, open_tab, monkeypatch):
+    monkeypatch.setattr("proxy.page.ticks._GAPS", 4)
+    gaps = [1, 2, 3, 4, 5, 6, 8]
+    h3.narrated(*(tick for tick in range(1, 401) if tick not in gaps))
+    h3.append(*gaps)
+    await (await h3.start()).rounds()
+    tab = await open_tab(f"{h3.rig.url}/_proxy/project?namespace=h3")
+
+    groups = [tab.locator(".groups a").nth(place) for place in (0, 2, 3)]
+    looks = {await each.evaluate("(cell) => getComputedStyle(cell).background") for each in groups}
+    assert ([await each.inner_text() for each in groups], len(looks)) == (["!3", "!1", ""], 3)
+    for button, ticks in (("Later gaps", gaps[4:]), ("Earlier gaps", gaps[:4])):
+        await tab.get_by_role("link", name=button).click()
+        await expect(tab.locator("#all-gaps a")).to_have_text([f"Tick {tick}" for tick in ticks])
+
+
+@pytest.mark.parametrize("generation", ["august", "november"])
+async def test_a_census_several_backfills_and_a_restore_work_with_api_keys(h3, brain, open_tab):
+    h3.narrated(1)
+    h3.append(2, 3, 4)
+    brain.seed("h3", "/tick/3/summary", "so its tick starts unticked")
+    brain.api_keys, brain.reported_root, key = ["key-one"], str(brain.root), tuple(KEY_ONE.items())
+    await h3.start_with(watches=(h3.watch(credential=key),), checking=Checking(credential=key))
+    tab = await open_tab("/_proxy/project?namespace=h3", signed_in=True)
+    banner = tab.get_by_role("status")
+
+    await tab.get_by_role("button", name="Take a census now").click()
+    await expect(banner).to_have_text("The census found 3 gaps in 4 ticks.")
+    await tab.get_by_role("button", name="Backfill…").click()
+    await expect(tab.locator("#backfill-4")).to_contain_text("the work of tick 4")
+    await expect(tab.locator("#backfill-3")).to_contain_text("/tick/3/summary may be its real narration")
+    await check(tab)
+    await tab.get_by_role("button", name="Write the ticked backfills").click()
+    await expect(banner).to_have_text("Written and read back: 2 of 2 backfills.")
+    await expect(tab.locator("#all-gaps a")).to_have_text(["Tick 3"])
+    assert h3.posted == ["/tick/2", "/tick/4"]
+
+    [deleted] = await write(h3.rig, "/deleted", headers=KEY_ONE)
+    put_back = back_up(brain)
+    await delete(h3.rig, deleted, headers=KEY_ONE)
+    lost = await write(h3.rig, "/a", "/b", headers=KEY_ONE)
+    put_back()
+    await tab.get_by_role("link", name="Overview").click()
+    await tab.get_by_role("button", name="Check now").click()
+    await tab.get_by_role("button", name="Restore 2 records and delete 1 again").click()
+
+    await expect(tab.locator("h1")).to_have_text("Restored: 2 records. Deleted again: 1 record.")
+    served = [
+        await h3.rig.request("GET", f"/api/memories/{each}?namespace=h3", headers=KEY_ONE)
+        for each in (*lost, deleted)
+    ]
+    assert ([each.status for each in served], tab.faults) == ([200, 200, 404], [])

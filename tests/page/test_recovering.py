@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from outbox.records import Records
-from proxy.page import actions
+from proxy.page import jobs, recovery
 from proxy.recovery.survey import Scope
 from tests.page.helpers import signed_in
 from tests.recovery.helpers import back_up, behind, delete, lose, lose_one, write
@@ -16,11 +16,6 @@ from tests.recovery.helpers import back_up, behind, delete, lose, lose_one, writ
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 LOST = "restore?verdict=lost&namespace=h3"
-
-
-@pytest.fixture(autouse=True)
-def _no_page_is_shown_early(monkeypatch):
-    monkeypatch.setattr(actions, "PATIENCE", 20)
 
 
 @pytest.fixture
@@ -180,7 +175,7 @@ async def test_a_word_does_not_undo_a_write_off_that_came_after_the_preview(rig,
 async def test_an_emptied_store_comes_back_with_its_copies_from_a_page_of_bounded_size(
     rig, brain, monkeypatch
 ):
-    monkeypatch.setattr(actions, "ROWS", 3)
+    monkeypatch.setattr(recovery, "ROWS", 3)
     await write(rig, "/a")
     for number in range(9):
         brain.seed("other", f"/<b>{number}", "it did not pass the proxy")
@@ -251,7 +246,7 @@ async def test_a_slow_check_goes_on_behind_its_page(rig, monkeypatch):
         return await recover(*arguments, **options)
 
     monkeypatch.setattr(rig.proxy.rounds, "recover", slowly)
-    monkeypatch.setattr(actions, "PATIENCE", 0)
+    monkeypatch.setattr(jobs, "PATIENCE", 0)
 
     job, again = await check(rig), await check(rig)
 

@@ -10,7 +10,7 @@ from proxy.duckbrain.address import parse_address
 from proxy.reconcile import child
 from tests.contract.conftest import REAL_URL
 from tests.harness import Caller
-from tests.watching import Watching, row
+from tests.watching import Watching, row, without_children
 
 _KEY = os.environ.get("DUCKBRAIN_CONTRACT_API_KEY", "")
 _HEADERS = {"X-API-Key": _KEY} if _KEY else {}
@@ -96,8 +96,8 @@ async def test_a_narration_that_arrives_within_the_grace_is_not_doubled(project,
     ids=["rewritten", "truncated", "missing"],
 )
 async def test_a_ledger_that_changes_in_mid_round_leads_to_no_write(project, idle_rig, monkeypatch, change):
-    async def take_then_change(job, get):
-        taken = await child.take_here(job, get)
+    async def take_then_change(work, get):
+        taken = await work(get)
         change(project.ledger)
         return taken
 
@@ -105,10 +105,10 @@ async def test_a_ledger_that_changes_in_mid_round_leads_to_no_write(project, idl
     watching = Watching(idle_rig, None, project.ledger, project.namespace)
     watch = watching.watch(backfill=True, credential=tuple(_HEADERS.items()))
     await watching.start_with(watches=(watch,), upstream=parse_address(project.upstream.url))
-    monkeypatch.setattr(child, "take", child.take_here)
+    without_children(monkeypatch)
     await watching.rounds()
     with monkeypatch.context() as once:
-        once.setattr(child, "take", take_then_change)
+        once.setattr(child, "run", take_then_change)
         assert "the ledger changed" in (await watching.rounds()).not_filled
     await watching.rounds()
 

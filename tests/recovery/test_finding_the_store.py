@@ -8,13 +8,12 @@ import pytest
 from click.testing import CliRunner
 
 from proxy.cli import main
-from proxy.reconcile import child
-from tests.watching import Watching
+from tests.watching import Watching, without_children
 
 
 @pytest.fixture
 def h3(idle_rig, brain, tmp_path, monkeypatch):
-    monkeypatch.setattr(child, "_in_child", lambda job, get, _: child.take_here(job, get))
+    without_children(monkeypatch)
     watching = Watching(idle_rig, brain, tmp_path / "events.jsonl")
     watching.narrated(1, 3)
     watching.append(2)

@@ -1,8 +1,7 @@
 import pytest
 from structlog.testing import capture_logs
 
-from proxy.reconcile import child
-from tests.watching import Watching
+from tests.watching import Watching, without_children
 
 
 @pytest.fixture
@@ -14,7 +13,7 @@ def in_a_child():
 def h3(idle_rig, brain, tmp_path, request, monkeypatch):
     """A project whose ticks 1 and 2 are narrated."""
     if "in_a_child" not in request.fixturenames:
-        monkeypatch.setattr(child, "take", child.take_here)
+        without_children(monkeypatch)
     watching = Watching(idle_rig, brain, tmp_path / "events.jsonl")
     watching.narrated(1, 2)
     return watching

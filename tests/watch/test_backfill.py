@@ -230,4 +230,4 @@ async def test_scattered_gaps_that_another_family_has_are_not_filled(h3):
 
     assert (h3.posted, watched.overdue) == ([], 3)
     assert "--accept '/notes/{tick}'" in watched.not_filled
-    assert "may hold its narration" in (await h3.rig.proxy.watchers.by_name["h3"].inspect(3)).not_filled
+    assert "may hold its narration" in (await h3.rig.proxy.watchers.by_name["h3"].inspect([3]))[0].not_filled

@@ -101,7 +101,7 @@ async def test_a_key_is_not_judged_by_a_reading_of_the_ledger_that_began_before_
     monkeypatch.setattr(watch, "_read_tail", slowly)
     monkeypatch.setattr(watch, "_PATIENCE", 30)
     await h3.start(wrong_key="refuse")
-    check_key = h3.rig.proxy.watchers.by_namespace["h3"].check_key
+    check_key = h3.rig.proxy.watchers.by_name["h3"].keys.misfiled
     earlier = asyncio.create_task(check_key("/project/h3/other/tick/1"))
     await asyncio.to_thread(has_read.wait, 30)
 
@@ -109,7 +109,7 @@ async def test_a_key_is_not_judged_by_a_reading_of_the_ledger_that_began_before_
     asyncio.get_running_loop().call_soon(may_end.set)  # once the next check is waiting
 
     assert await check_key(DRIFTED) is None
-    assert (await earlier).is_refused
+    assert await earlier == (1, "/project/h3/tick/1/chain")
 
 
 @pytest.mark.parametrize(("action", "state"), [("warn", State.CONFIRMED), ("refuse", State.REJECTED)])

@@ -18,7 +18,7 @@ from proxy.cli import main
 from proxy.reconcile import child
 from proxy.reconcile.keys import parse_template
 from proxy.testing import Fault
-from tests.watching import LONG
+from tests.watching import LONG, without_children
 
 
 def status(h3, *flags):
@@ -145,7 +145,7 @@ async def test_a_round_that_fails_does_not_end_the_watch(h3, monkeypatch, target
         broken.setattr(target, name, value)
         assert cause in (await h3.rounds()).no_verdict
 
-    monkeypatch.setattr(child, "take", child.take_here)
+    without_children(monkeypatch)
     assert (await h3.rounds()).verdict == "VERIFIED"
 
 

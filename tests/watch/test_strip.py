@@ -7,15 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from proxy.cli import findings
-from proxy.page.views import LEGEND
+from proxy.page.rendering import LEGEND
 from proxy.reconcile.census import Status, Tick
-from proxy.reconcile.child import strip_of
+from proxy.reconcile.tally import Strip
 
 
 @given(st.integers(1, 700), st.integers(0, 699), st.sampled_from(Status))
 def test_a_strip_is_short_has_every_tick_once_and_hides_none_behind_present_ones(count, place, status):
     odd = place % count + 1
-    cells = strip_of([Tick(n, status if n == odd else Status.PRESENT, "") for n in range(1, count + 1)])
+    cells = Strip([Tick(n, status if n == odd else Status.PRESENT, "") for n in range(1, count + 1)]).whole()
 
     assert len(cells) <= 200
     assert [n for cell in cells for n in range(cell.first, cell.last + 1)] == list(range(1, count + 1))
@@ -34,4 +34,4 @@ def test_the_terminal_shows_the_status_that_the_page_shows():
         report = {"backfilled": [], "ticks": [{"tick": n, "status": status} for n, status, _ in ticks]}
         first_mark = click.unstyle(list(findings._strip(report))[1]).split()[1][0]
 
-        assert first_mark == findings._MARKS[strip_of(ticks)[0].status][0]
+        assert first_mark == findings._MARKS[Strip(ticks).whole()[0].status][0]

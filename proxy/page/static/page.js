@@ -1,11 +1,11 @@
-// The page works without this. It adds the refresh in place, and arrow keys in a strip of ticks.
+// The page works without this. It adds the refresh in place, busy buttons, and arrow keys in a strip of ticks.
 "use strict";
 
 const FIRST_PAUSE = 1000; // what an action has set off is often over by then
 const PAUSE = 3000;
 const PATIENCE = 10000;
 // The reader, not the server, has the say in these.
-const READERS_OWN = ["open", "tabindex"];
+const READERS_OWN = ["open", "tabindex", "aria-busy"];
 
 // Not `node.id`, which in a form is its field of that name.
 function idOf(node) {
@@ -29,7 +29,8 @@ function isInUse(node) {
 }
 
 function update(old, fresh) {
-  if (old.isEqualNode(fresh)) return;
+  // The page keeps its mark, by which the console knows a form that is sent twice.
+  if (old.isEqualNode(fresh) || old.matches?.("input[name=page]")) return;
   if (old.nodeType !== Node.ELEMENT_NODE) {
     if (!isSelected(old)) old.nodeValue = fresh.nodeValue;
     return;
@@ -81,8 +82,11 @@ async function refresh() {
     for (const part of ["#pulse", "main", "title"]) {
       update(document.querySelector(part), fresh.querySelector(part));
     }
+    const [banner, news] = [document, fresh].map((page) => page.getElementById("outcome"));
+    if (banner && news) update(banner, news);
     document.querySelectorAll(".strip").forEach(rove);
     stale.hidden = true;
+    if (!("refreshes" in fresh.body.dataset)) return;
   } catch {
     stale.hidden = false;
     document.title = "No answer · duckbrain-proxy";
@@ -110,6 +114,20 @@ document.addEventListener("keydown", (event) => {
   event.preventDefault();
   to.focus();
   rove(strip);
+});
+
+// A button is busy until the next page has come.
+document.addEventListener("submit", (event) => event.submitter?.setAttribute("aria-busy", "true"));
+document.addEventListener("click", (event) => {
+  const link = event.target.closest("a.button");
+  if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  if ("back" in link.dataset && history.length > 1) {
+    event.preventDefault();
+    history.back(); // unlike the link, this brings back what was typed and ticked
+  } else if (!link.hash) link.setAttribute("aria-busy", "true");
+});
+addEventListener("pageshow", () => {
+  for (const button of document.querySelectorAll("[aria-busy]")) button.removeAttribute("aria-busy");
 });
 
 document.querySelectorAll(".strip").forEach(rove);
