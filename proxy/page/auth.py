@@ -15,8 +15,8 @@ from typing import Any
 
 from aiohttp import web
 
+from proxy.duckbrain.address import is_loopback
 from proxy.page.links import Signer
-from proxy.server.answers import is_loopback
 
 # A browser offers what it was given only below the path that asked, and to no other realm.
 CHALLENGE = 'Basic realm="duckbrain-proxy page", charset="UTF-8"'

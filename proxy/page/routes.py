@@ -21,7 +21,8 @@ from outbox.errors import OutboxError
 from outbox.queries import Queries
 from outbox.reader import read_only
 from outbox.store import Outbox
-from proxy.duckbrain.address import is_host
+from proxy import answers
+from proxy.duckbrain.address import host_name, is_host, is_loopback
 from proxy.engine.upstream import Upstream
 from proxy.health.monitor import Monitor
 from proxy.page import rendering, views
@@ -32,8 +33,6 @@ from proxy.page.links import ROOT
 from proxy.page.ticks import Ticks
 from proxy.page.views import Search, View, cursor, number
 from proxy.reconcile.watch import Watchers
-from proxy.server import answers
-from proxy.server.answers import host_name, is_loopback
 
 _NO_OUTBOX = 503, "The outbox cannot be used"
 _NEEDS_TOKEN = (
@@ -137,7 +136,9 @@ class Page:
     def _refusal(self, *, as_json: bool) -> web.Response:
         status, code, title, text = _NEEDS_TOKEN if self.gate.has_token else _NOT_LOCAL
         view = {"title": title, "text": text}
-        response = answers.error(status, code, text) if as_json else rendering.html(status, "notice", view)
+        response = (
+            _json(answers.error(status, code, text)) if as_json else rendering.html(status, "notice", view)
+        )
         if self.gate.has_token:
             response.headers["WWW-Authenticate"] = CHALLENGE
         return response
@@ -147,7 +148,8 @@ class Page:
         try:
             report = counts_and_codes(await self._status())
         except OutboxError:
-            return answers.outbox_unavailable("the outbox cannot be used; `duckbrain-proxy status` says why")
+            why = "the outbox cannot be used; `duckbrain-proxy status` says why"
+            return _json(answers.outbox_unavailable(why))
         if visit.name == "status":
             return web.json_response(report)
         view = await self._frame(visit) | {"report": report, "refreshes": not visit.name}
@@ -162,11 +164,9 @@ class Page:
                 raise NotFound("page", "Check its address, or start from the overview.")
             template, view = route[0], await route[1](visit)
         except (PageError, OutboxError) as error:
-            return (
-                answers.outbox_unavailable(str(error))
-                if visit.name == "status"
-                else await self.notice(visit, error)
-            )
+            if visit.name == "status":
+                return _json(answers.outbox_unavailable(str(error)))
+            return await self.notice(visit, error)
         status = view.get("status", 200)
         return rendering.html(
             status, template, await self._frame(visit) | {"refreshes": status == 200} | view
@@ -262,6 +262,10 @@ class Page:
         return await self.ticks.tick(
             visit.query, is_refresh=visit.is_refresh, with_content=visit.sees_content
         )
+
+
+def _json(error: answers.OwnError) -> web.Response:
+    return web.Response(status=error.status, headers=error.headers, body=error.body)
 
 
 def _as_reached(url: str | None, request: web.BaseRequest) -> str | None:

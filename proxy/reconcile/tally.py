@@ -15,8 +15,9 @@ from outbox.entry import Entry
 from outbox.watched import Cell, Gap, Lasting, Watched
 from proxy.reconcile.census import GAPS, WORST_FIRST, Census, Status, Tick
 from proxy.reconcile.evidence import Moment
-from proxy.reconcile.families import advice
 from proxy.reconcile.keys import Fit
+from proxy.reconcile.plan import why_left
+from proxy.reconcile.project import Filling
 from proxy.reconcile.report import arguments_for, spans
 from proxy.reconcile.run import Verdict, blind_spot, gaps_in
 from proxy.text import counted
@@ -37,7 +38,7 @@ class TickNote(NamedTuple):
     key: str
     # The keys that do not count, and that have a record which may be its narration.
     other_keys: tuple[str, ...] = ()
-    # If a whole family of such keys is why it gets no backfill, how to settle that.
+    # Why it gets no backfill, if a whole family of such keys may hold its narration.
     advice: str | None = None
 
 
@@ -49,9 +50,7 @@ def note_of(census: Census, tick: Tick) -> TickNote:
         census.evidence.ledger.first_run_ids.get(tick.number, "") if family.is_run else tick.number
     )
     found = [key] if key in census.evidence.keys and key not in keys else []
-    return TickNote(
-        *tick, (*keys, *found), f"the key family {family} may hold its narration; {advice(family)}"
-    )
+    return TickNote(*tick, (*keys, *found), why_left(tick, census, Filling()))
 
 
 class Strip:

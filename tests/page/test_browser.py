@@ -424,6 +424,7 @@ async def test_the_keys_that_do_not_count_are_named_with_what_to_do(h3, brain, o
     await expect(tab.locator("#gap-h3-3")).to_contain_text(
         "is misfiled: nothing under /tick/3, but a record under /project/h3/tick/3"
     )
+    await expect(tab.locator("#gaps .note")).to_have_count(1)
     await expect(tab.locator("#duplicated")).to_contain_text(re.compile(r"send a DELETE.*Tick 4", re.DOTALL))
     await expect(tab.locator("#deleted")).to_contain_text(
         re.compile(r"post the narration.*Tick 5", re.DOTALL)

@@ -12,12 +12,15 @@ import pytest
 from click.testing import CliRunner
 
 from outbox.edits import Edits
+from outbox.entry import State
 from outbox.errors import OutboxError
 from outbox.queries import Queries
 from proxy.cli import main
 from proxy.reconcile import child
 from proxy.reconcile.keys import parse_template
+from proxy.reconcile.run import Run
 from proxy.testing import Fault
+from tests.entries import add
 from tests.watching import LONG, without_children
 
 
@@ -206,6 +209,21 @@ async def test_a_gap_that_is_written_through_the_proxy_closes_at_once(h3):
     strip = await h3.rig.outbox.read(lambda queries: queries.strip("h3"))
     assert (status(h3).exit_code, {cell.status for cell in strip}) == (0, {"present"})
     assert watched[6:] == (await h3.rounds())._replace(census_at=watched.census_at)[6:]
+
+
+@pytest.mark.parametrize("flaw", ["none", "a gap", "a parked narration", "a torn line"])
+async def test_the_watch_gives_the_verdict_that_reconcile_gives(h3, monkeypatch, flaw):
+    monkeypatch.setattr(child, "Tally", tally := Mock(wraps=child.Tally))
+    h3.append(*[3] * (flaw in ("a gap", "a parked narration")))
+    h3.ledger.write_text(h3.ledger.read_text() + '{"tick_nu' * (flaw == "a torn line"))
+    await h3.start()
+    if flaw == "a parked narration":
+        await h3.rig.outbox.write(lambda edits: add(edits, State.PARKED, "/tick/3", origin="record"))
+
+    watched, census = await h3.rounds(), tally.call_args.args[0]
+
+    assert (watched.verdict, watched.reason) == Run(census.project, census).verdict()
+    assert (watched.verdict == "VERIFIED") is (flaw == "none")
 
 
 async def test_a_census_that_is_older_than_the_write_does_not_open_the_gap_again(h3):
