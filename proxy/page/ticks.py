@@ -1,9 +1,10 @@
 """The pages of a watched project and of its ticks, and the console's census and backfills.
 
 A project's page shows the watch's tally, which costs nothing. A tick's page needs a census of its own, so it
-is a job: it shows the ledger's side first, and is taken again only when there is news of that tick.
+is a job: it shows the ledger's side while that is slow, and is taken again only on news of that tick.
 """
 
+import asyncio
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -25,6 +26,7 @@ from proxy.page.views import Search, View, cursor, number
 from proxy.reconcile.child import Inspection
 from proxy.reconcile.tally import TickNote
 from proxy.reconcile.watch import Watcher, Watchers
+from proxy.tasks import cancel
 from proxy.text import counted
 
 _TICKS = 200
@@ -33,6 +35,7 @@ _ENTRIES = 10
 # That one preview shows, and so that one action writes.
 _BACKFILLS = 50
 _LOOKS = 16
+_SLOW = 1.0
 
 Query = MultiMapping[str]
 
@@ -182,10 +185,18 @@ class Ticks:
 
 
 async def _look_at_one(watcher: Watcher, look: Job[list[Inspection]]) -> None:
-    if look.value[0].event_count is None:
+    """Reading the ledger apart costs a second process, so that is only for a census that is slow or fails."""
+    census = asyncio.create_task(_look(watcher, look))
+    try:
+        await asyncio.wait([census], timeout=_SLOW)
         with suppress(NoVerdict):  # the census meets that too, and reports it
-            look.value = [await watcher.read_events(look.value[0].number)]
-    await _look(watcher, look)
+            if look.value[0].event_count is None:
+                events = await watcher.read_events(look.value[0].number)
+                if look.value[0].event_count is None:
+                    look.value = [events._replace(no_verdict=look.value[0].no_verdict)]
+        await census
+    finally:
+        await cancel(census)
 
 
 async def _look(watcher: Watcher, look: Job[list[Inspection]]) -> None:

@@ -466,6 +466,7 @@ async def test_a_tick_has_its_events_while_duckbrain_hangs_and_follows_its_write
     assert dict((await h3.rounds()).statuses) == {"present": 1, "queued": 1, "in_flight": 1}
     held = brain.inject(Fault.hold(), on=lambda seen: seen.path == "/api/memories" and seen.method == "GET")
     monkeypatch.setattr(jobs, "PATIENCE", 0)
+    monkeypatch.setattr("proxy.page.ticks._SLOW", 0)
     tab = await open_tab("/_proxy/tick?namespace=h3&number=3", signed_in=True)
     await held.reached.wait()
 
