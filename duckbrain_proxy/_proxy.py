@@ -362,7 +362,7 @@ class Proxy:
             )
             filling = Filling(max_body=served.policy.max_body)
             [run] = await reconcile_fleet([(project, self._credential)], access, filling, apply=False)
-        return made_from(Check, _plain(make_report(run, strict=strict)))
+        return made_from(Check, _plain(make_report(run, flags=("--outbox", str(self._path)), strict=strict)))
 
 
 @contextmanager

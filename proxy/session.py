@@ -6,7 +6,6 @@ run.
 """
 
 import asyncio
-import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from functools import cache, partial
@@ -14,11 +13,10 @@ from itertools import chain, groupby
 from operator import itemgetter
 from pathlib import Path
 
-from outbox.entry import Code, Entry, Headers
+from outbox.entry import Code, Headers
 from outbox.errors import OutboxError, explained, unusable
 from outbox.locks import has_server
 from outbox.queries import Queries
-from outbox.reader import read_only
 from outbox.records import Narrations, Records
 from outbox.store import Outbox, open_outbox
 from proxy.duckbrain.address import is_same_server, parse_address
@@ -29,11 +27,10 @@ from proxy.duckbrain.reads import Reads
 from proxy.duckbrain.replies import NoReply, TooLarge
 from proxy.engine.engine import Engine, Role, open_engine
 from proxy.engine.upstream import Api
-from proxy.reconcile.backfill import UnlessNarrated
-from proxy.reconcile.evidence import LocalOutbox, Progress, Survey, unfinished_entries
+from proxy.reconcile.backfill import Sender, TickGuard
+from proxy.reconcile.evidence import LocalOutbox, Progress, Survey
 from proxy.reconcile.project import Filling, Project
 from proxy.reconcile.run import Run, reconcile
-from proxy.reconcile.writers import Errand, LocalWriter, RemoteWriter, Writer
 from proxy.recovery.check import Checker, Source
 from proxy.recovery.evidence import Stores
 from proxy.recovery.run import Recovery, Repairer, Rewriter
@@ -45,7 +42,7 @@ _STATUS_BYTES = 2**24
 
 
 class ApiSession:
-    """Made by `connect`. Nothing is written, and no outbox is made, until a writer is used."""
+    """Made by `connect`. Nothing is written, and no outbox is made, until a guard is used."""
 
     def __init__(
         self, access: Access, api: Api, *, is_proxy: bool, engine: Callable[[], Awaitable[Engine]]
@@ -57,13 +54,13 @@ class ApiSession:
         # The proxy's outbox is bound to the DuckBrain behind it, whose address is not known here.
         self._outbox = LocalOutbox(access.outbox, None if is_proxy else access.api)
 
-    @property
-    def writer(self) -> Writer:
-        access = self._access
-        local = LocalWriter(self._engine, access.retries, access.wait, self.api.credential)
-        writer = RemoteWriter(self.api, local) if self.is_proxy else local
-        outbox = None if self.is_proxy and not os.path.exists(access.outbox) else access.outbox  # noqa: PTH110
-        return UnlessNarrated(writer, self.reads, self.unfinished, outbox, access.wait)
+    def guard(self, project: Project) -> TickGuard:
+        """What the project's narrations are written through."""
+        access, namespace, proxy = self._access, project.namespace, self.api if self.is_proxy else None
+        sender = Sender(self._engine, access.retries, access.wait, self.api.credential, proxy)
+        return TickGuard(
+            namespace, sender, self.reads(namespace), self._outbox, lambda _: self._has_loss(project)
+        )
 
     def reads(self, namespace: str) -> Reads:
         return self.api.reads(namespace, self._outbox.emptied(namespace))
@@ -75,18 +72,6 @@ class ApiSession:
         with suppress(NoVerdict), or_no_verdict():
             return (await self.api.get("/_proxy/status", _STATUS_BYTES)).text("upstream")
         return ""
-
-    def unfinished(self, namespace: str) -> list[Entry]:
-        return unfinished_entries(self._outbox.path, namespace, self._outbox.upstream)
-
-    def earlier(self, errand: Errand) -> Entry | None:
-        """The unfinished entry of the same errand, if there is one."""
-        for entry in self.unfinished(errand.namespace):
-            if entry.origin == errand.origin:
-                with read_only(self._access.outbox) as queries:
-                    if queries.request(entry.id).body == errand.body:
-                        return entry
-        return None
 
     async def settle_strangers(self, project: Project) -> None:
         """Lets DuckBrain answer the open narrations of credentials that it has never accepted.
@@ -122,18 +107,9 @@ class ApiSession:
         survey: Survey | None = None,
         found: Sequence[Path] = (),
     ) -> Run:
-        return await reconcile(
-            project,
-            self.reads(project.namespace),
-            partial(self.unfinished, project.namespace),
-            filling=filling,
-            writer=self.writer if apply else None,
-            has_loss=partial(self._has_loss, project),
-            progress=progress,
-            outbox=self._outbox,
-            survey=survey,
-            found=found,
-        )
+        reads = self.reads(project.namespace)
+        evidence = (survey or Survey([project])).evidence(project, reads, self._outbox, found, progress)
+        return await reconcile(project, evidence, filling, self.guard(project) if apply else None, progress)
 
     async def _has_loss(self, project: Project) -> bool:
         """A proxy checks for itself, against its own outbox, when the first backfill reaches it."""

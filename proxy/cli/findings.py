@@ -60,7 +60,7 @@ def for_a_terminal(
         # In a fleet, the table says all that there is to say of a project where all is well.
         if not is_fleet or report["verdict"] != "VERIFIED" or any(map(report.get, _WORTH_SHOWING))
     ]
-    parts += [summary(reports, mode) + "\n"] if is_fleet else []
+    parts += [_summary(reports, mode) + "\n"] if is_fleet else []
     return "\n".join([*parts, *_conclusion(reports, mode, fill_commands)]).rstrip()
 
 
@@ -69,7 +69,7 @@ def for_a_log(reports: Sequence[Report], mode: Mode, *, is_fleet: bool, fill_com
     lines = []
     for report in reports:
         no_verdict = None if report["ledger"] else report["reason"]
-        is_held_back = len(_gaps_left(report)) > _gaps_planned(report)
+        is_held_back = len(_gaps_left(report)) > gaps_planned(report)
         if why := report["refused"] or (mode == "apply" and no_verdict):
             lines.append(printable(f"{report['project']}: nothing was written: {why}"))
         elif (
@@ -78,14 +78,14 @@ def for_a_log(reports: Sequence[Report], mode: Mode, *, is_fleet: bool, fill_com
             or report["failed"]
             or (mode == "check" and report["verdict"] != "VERIFIED")
         ):
-            lines.append(in_a_line(report))
-    lines += [summary(reports, mode)] if is_fleet else []
+            lines.append(_in_a_line(report))
+    lines += [_summary(reports, mode)] if is_fleet else []
     return "\n".join([*lines, *_conclusion(reports, mode, fill_commands)])
 
 
 def _conclusion(reports: Sequence[Report], mode: Mode, fill_commands: Sequence[str]) -> Iterator[str]:
     """How a dry run ends if it has found gaps."""
-    gaps, planned = sum(len(each["gaps"]) for each in reports), sum(map(_gaps_planned, reports))
+    gaps, planned = sum(len(each["gaps"]) for each in reports), sum(map(gaps_planned, reports))
     if mode != "dry run" or not gaps:
         return
     found = f"Found {counted(gaps, 'gap')}"
@@ -106,7 +106,7 @@ def _label(report: Report, mode: Mode) -> str:
     return "GAPS" if mode == "dry run" and report["gaps"] else str(report["verdict"])
 
 
-def render(report: Report, mode: Mode = "check", *, next_command: str | None = None) -> str:
+def render(report: Report, mode: Mode, *, next_command: str | None = None) -> str:
     label, headline = _label(report, mode), printable(f"{report['project']}: {report['reason']}")
     lines = [f"{_style(label, _LABELS[label], bold=True)}  {headline}"]
     if report["refused"]:
@@ -120,7 +120,7 @@ def render(report: Report, mode: Mode = "check", *, next_command: str | None = N
     return "\n".join(lines) + "\n"
 
 
-def in_a_line(report: Report) -> str:
+def _in_a_line(report: Report) -> str:
     """What is wrong, for a log."""
     parts = [report["reason"]]
     if gaps := _gaps_left(report):
@@ -138,11 +138,12 @@ def _gaps_left(report: Report) -> list[int]:
     return [each["tick"] for each in report["gaps"] if each["tick"] not in filled]
 
 
-def _gaps_planned(report: Report) -> int:
+def gaps_planned(report: Report) -> int:
+    """How many of the gaps `--apply` would fill."""
     return len({each["tick"] for each in report["planned"]}.intersection(_gaps_left(report)))
 
 
-def summary(reports: Sequence[Report], mode: Mode = "check") -> str:
+def _summary(reports: Sequence[Report], mode: Mode) -> str:
     """A fleet in one table."""
     rows = [["project", "ticks", "gaps", "verdict"]]
     for report in reports:

@@ -17,12 +17,11 @@ from proxy.cli.output import EXIT_STATUS, Failure, as_json_text, run_with_progre
 from proxy.reconcile.keys import run_number
 from proxy.reconcile.project import Filling
 from proxy.settings import Config
-from proxy.text import printable, timestamp
+from proxy.text import timestamp
 
 if TYPE_CHECKING:
+    from proxy.cli.findings import Mode
     from proxy.reconcile.run import Run
-
-_WORTH_SHOWING = ("planned", "backfilled", "false_claims", "warnings")
 
 
 _KEYS = (options.NAMESPACE, options.PROJECT, "key_template", "accept")
@@ -57,7 +56,7 @@ def reconcile(ctx: click.Context, /, *, apply: bool, **_: Any) -> None:
     Exit status: 1 if a backfill failed, 2 if the plan was refused, 3 if there is no verdict.
     """
     runs = _run(ctx, apply=apply)
-    _report(ctx, runs)
+    _report(ctx, runs, "apply" if apply else "dry run")
     if any(run.failed for run in runs):
         ctx.exit(1)
     ctx.exit(2 if any(run.refused for run in runs) else 3 if any(run.no_verdict for run in runs) else 0)
@@ -71,7 +70,7 @@ def check(ctx: click.Context, /, **_: Any) -> None:
 
     Exit status: 0 VERIFIED, 1 FAILED, 3 UNVERIFIED.
     """
-    verdict = _report(ctx, _run(ctx, apply=False))
+    verdict = _report(ctx, _run(ctx, apply=False), "check")
     click.secho(f"VERDICT: {verdict}", bold=True, err=_wants_json(ctx))
     ctx.exit(EXIT_STATUS[verdict])
 
@@ -93,41 +92,38 @@ def _wants_json(ctx: click.Context) -> bool:
     return bool(ctx.params["as_json"]) or not sys.stdout.isatty()
 
 
-def _report(ctx: click.Context, runs: list["Run"]) -> str:
+def _report(ctx: click.Context, runs: list["Run"], mode: "Mode") -> str:
     """Prints the runs, and gives the worst of their verdicts."""
-    from proxy.cli.findings import in_a_line, render, summary
+    from proxy.cli.findings import for_a_log, for_a_terminal, gaps_planned
     from proxy.reconcile.report import make_report
     from proxy.reconcile.run import Verdict
 
     config: Config = ctx.params["config"]
-    reports = [make_report(run, strict=config["strict"]) for run in runs]
+    flags, reports = config.flags_to_repeat("outbox"), []
+    for run in runs:
+        has_key = "api_key_file" not in config.flags and bool(
+            config.of_namespace(run.project.namespace).key_file()
+        )
+        reports.append(make_report(run, flags=flags, has_key=has_key, strict=config["strict"]))
     verdict: str = max((report["verdict"] for report in reports), key=list(Verdict).index)
     is_fleet = len(runs) > 1 or not config.flags.keys() & {"namespace", "project"}
+
+    next_commands = {run.project.name: line for run in runs if (line := _next_command(ctx, run))}
+    # A dry run ends with the commands that fill its gaps. One does, unless a project needs more flags.
+    fillable = [each["project"] for each in reports if mode == "dry run" and gaps_planned(each)]
+    fill_commands = list(map(next_commands.pop, fillable))
+    if is_fleet and not any(_flags_to_apply(ctx, run) for run in runs):
+        fill_commands = [shlex.join(["duckbrain-proxy", "reconcile", *ctx.meta[ARGUMENTS], "--apply"])]
     if not _wants_json(ctx):
-        for run, report in zip(runs, reports, strict=True):
-            # In a fleet, the table says all that there is to say of a project where all is well.
-            if not is_fleet or report["verdict"] != "VERIFIED" or any(map(report.get, _WORTH_SHOWING)):
-                click.echo(render(report, next_command=_next_command(ctx, run)))
-        if is_fleet:
-            click.echo(summary(reports))
+        click.echo(
+            for_a_terminal(
+                reports, mode, is_fleet=is_fleet, next_commands=next_commands, fill_commands=fill_commands
+            )
+        )
         return verdict
     click.echo(_as_json({"verdict": verdict, "projects": reports} if is_fleet else reports[0]))
-    # A CI log shows both streams, and nobody finds the cause of a failure in a line of JSON.
-    for run, report in zip(runs, reports, strict=True):
-        if run.refused or (run.no_verdict and ctx.params.get("apply")):
-            click.echo(
-                printable(f"{report['project']}: nothing was written: {run.refused or run.no_verdict}"),
-                err=True,
-            )
-        elif (
-            run.no_verdict
-            or run.failed
-            or run.plan.left
-            or (ctx.command is check and report["verdict"] != "VERIFIED")
-        ):
-            click.echo(in_a_line(report), err=True)
-    if is_fleet:
-        click.echo(summary(reports), err=True)
+    if text := for_a_log(reports, mode, is_fleet=is_fleet, fill_commands=fill_commands):
+        click.echo(text, err=True)
     return verdict
 
 
@@ -147,18 +143,23 @@ def _next_command(ctx: click.Context, run: "Run") -> str | None:
         arguments += [] if "project" in config.flags else ["--project", run.project.name]
     if run.advice:
         return shlex.join(["duckbrain-proxy", ctx.command.name or "", *arguments, *run.advice])
-    writes, most = len(run.plan.backfills), config.given("max_writes")
     if run.written and not run.failed:
         return shlex.join(
             ["duckbrain-proxy", "check", *(each for each in arguments if each != "--create-namespace")]
         )
-    if run.census is None or not (writes or run.plan.resumed):
+    if not (run.plan.backfills or run.plan.resumed):
         return None
-    if not run.census.evidence.served.exists and not ctx.params["create_namespace"]:
-        arguments.append("--create-namespace")
+    return shlex.join(["duckbrain-proxy", "reconcile", *arguments, *_flags_to_apply(ctx, run), "--apply"])
+
+
+def _flags_to_apply(ctx: click.Context, run: "Run") -> list[str]:
+    """Those without which `--apply` would refuse the plan."""
+    flags, writes, most = [], len(run.plan.backfills), ctx.params["config"].given("max_writes")
+    if writes and run.census and not (run.census.evidence.served.exists or ctx.params["create_namespace"]):
+        flags.append("--create-namespace")
     if most is not None and writes > most:
-        arguments += ["--max-writes", str(writes)]
-    return shlex.join(["duckbrain-proxy", "reconcile", *arguments, "--apply"])
+        flags += ["--max-writes", str(writes)]
+    return flags
 
 
 @command(*_KEYS, *ACCESS)
@@ -187,8 +188,7 @@ def record(config: Config, tick: int | str, content_file: Path | None) -> None:
 
     async def run(_: object) -> Narrated:
         async with connect(access, credential) as session:
-            reads = session.reads(project.namespace)
-            return await narrate(number, content, policy, reads, session.writer, earlier=session.earlier)
+            return await narrate(number, content, policy, session.guard(project))
 
     try:
         narration, is_new = run_with_progress("record", run)

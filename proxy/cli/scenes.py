@@ -75,7 +75,8 @@ class Stage:
         )
         ledger.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
         async with connect(self._access, ()) as session:
-            report = make_report(await session.reconcile(Project(_NAMESPACE, ledger), Filling(), apply=True))
+            run = await session.reconcile(Project(_NAMESPACE, ledger), Filling(), apply=True)
+        report = make_report(run, flags=())
         gaps = [gap["tick"] for gap in report["gaps"]]
         filled = ", ".join(each["key"] for each in report["backfilled"]) or "nothing"
         self.answers.append(f"{report['verdict']} with {filled} backfilled")

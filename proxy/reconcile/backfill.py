@@ -44,9 +44,11 @@ from proxy.reconcile.plan import Narration, Plan, body_of
 from proxy.reconcile.plan import make_plan as make_plan
 from proxy.reconcile.plan import refusal as refusal
 from proxy.reconcile.plan import why_left as why_left
-from proxy.reconcile.writers import Errand, LocalWriter, RemoteWriter, Result, Writer
+from proxy.reconcile.writers import Errand
 from proxy.tasks import monotonic
 
+# The origin of the entries that `record` makes.
+_RECORD = "record"
 _LOCK_POLL = 0.02
 _RETRY_PAUSE = 0.5
 _FIRST_CHECK = 2.0
@@ -234,7 +236,7 @@ class TickGuard:
         async with self._turn_at(narration.tick) if rivals else nullcontext():
             if rivals and await self._is_narrated(rivals, rivals, Moment.now()):
                 return None
-            return await self.sender.send(self.namespace, narration.body, "record", None)
+            return await self.sender.send(self.namespace, narration.body, _RECORD, None)
 
     @asynccontextmanager
     async def _turn_at(self, tick: int) -> AsyncIterator[None]:
@@ -399,23 +401,15 @@ class Narrated(NamedTuple):
     is_new: bool
 
 
-async def narrate(
-    tick: int,
-    content: str,
-    policy: KeyPolicy,
-    reads: Reads,
-    writer: Writer,
-    *,
-    earlier: Callable[[Errand], Entry | None] = lambda _: None,
-) -> Narrated:
-    """Raises `NotRecorded`, `OutboxError`, or `NoVerdict` if DuckBrain cannot tell what it has.
+async def narrate(tick: int, content: str, policy: KeyPolicy, guard: TickGuard) -> Narrated:
+    """`record`: writes one tick's narration, under the key that a census will look for.
 
-    `earlier` gives the unfinished entry of an earlier try at the same write, if there is one.
+    Raises `NotRecorded`, `OutboxError`, or `NoVerdict` if DuckBrain cannot tell what it has.
     """
-    keys = policy.keys(tick)
+    keys, reads = policy.keys(tick), guard.reads
     try:
         with or_no_verdict():
-            records = await _survey(keys, policy, reads)
+            records = await _existing(keys, policy, reads)
     except NoVerdict as error:
         # With one possible key there is nothing to decide, so the outbox can keep the write for later.
         if len(keys) > 1 or error.is_denied:
@@ -426,24 +420,33 @@ async def narrate(
 
     filings = filter(None, (policy.locate(record.key) for record in records))
     key = policy.key_to_write(tick, highest_narrated(filings, up_to=tick + LONGEST_JUMP))
-    errands = {
-        each: Errand(policy.namespace, body_of(each, content, {}), "record", tick, frozenset(keys) - {each})
-        for each in keys
-    }
-    with or_no_verdict():  # the earlier try may have chosen another family
-        entry = next(filter(None, map(earlier, errands.values())), None)
-    key = entry.key if entry else key
-    result = await (writer.resume(entry) if entry else writer.write(errands[key]))
-    if result.error:
-        raise NotRecorded(f"{key} is not confirmed: {result.error}")
+    bodies = {each: body_of(each, content, {}) for each in keys}
+    with or_no_verdict():  # an earlier try may have chosen another family
+        earlier = await asyncio.to_thread(
+            guard.outbox.ask, partial(_earlier_try, guard.namespace, bodies), None
+        )
+    try:
+        if earlier:
+            key = earlier.key
+            memory_id = await guard.sender.resume(earlier)
+        else:
+            memory_id = await guard.record(Narration(tick, key, bodies[key], frozenset(keys) - {key}))
+    except NotRecorded as error:
+        raise NotRecorded(f"{key} is not confirmed: {error}") from None
     # A confirmation covers id and key. The content is compared here, whoever wrote it.
     with or_no_verdict():
-        looks = [await reads.look_up(each) for each in ([key] if result.memory_id else keys)]
-    record = _holding(content, [record for look in looks for record in look.records])
-    return Narrated(record, is_new=record.id == result.memory_id)
+        found = [await reads.look_up(each) for each in ([key] if memory_id else keys)]
+    record = _holding(content, [record for each in found for record in each.records])
+    return Narrated(record, is_new=record.id == memory_id)
 
 
-async def _survey(keys: list[str], policy: KeyPolicy, reads: Reads) -> list[Record]:
+def _earlier_try(namespace: str, bodies: dict[str, bytes], outbox: Narrations) -> Entry | None:
+    """The unfinished entry of an earlier `record` with the same content."""
+    own = (each for each in outbox.unfinished(namespace) if each.origin == _RECORD)
+    return next((each for each in own if outbox.request(each.id).body == bodies.get(each.key)), None)
+
+
+async def _existing(keys: list[str], policy: KeyPolicy, reads: Reads) -> list[Record]:
     """At least the records under `keys`, and if they are to choose the family, those of every tick."""
     heads = keys if policy.fixed else [family.head for family in policy.accepted]
     records = []
@@ -468,48 +471,6 @@ def _holding(content: str, records: list[Record]) -> Record:
     raise NotRecorded(
         f"{records[0].key} already has a record ({records[0].id}) with other content, which stays"
     )
-
-
-@dataclass(frozen=True)
-class UnlessNarrated:
-    """A `Writer` that first looks for the errand's rivals, and takes turns with other commands to do so."""
-
-    writer: Writer
-    # Both take a namespace.
-    reads: Callable[[str], Reads]
-    unfinished: Callable[[str], list[Entry]]
-    # The outbox that the commands share, if one is at hand.
-    outbox: Path | None
-    wait: float
-
-    @property
-    def sender(self) -> Sender:
-        local, proxy = (
-            (self.writer.local, self.writer.api)
-            if isinstance(self.writer, RemoteWriter)
-            else (self.writer, None)
-        )
-        assert isinstance(local, LocalWriter)
-        return Sender(local.engine, local.attempts, local.wait, local.credential, proxy)
-
-    async def write(self, errand: Errand) -> Result:
-        if not errand.rivals:
-            return await self.writer.write(errand)
-        async with turn_at_tick(errand, self.outbox, wait=self.wait):
-            # The outbox first, since a narration moves from there to DuckBrain.
-            for entry in await asyncio.to_thread(self.unfinished, errand.namespace):
-                if entry.key in errand.rivals:
-                    return Result(error=f"entry {entry.id} already has this tick, under {entry.key}")
-            try:
-                with or_no_verdict():
-                    if await served_under(errand.rivals, self.reads(errand.namespace)):
-                        return Result()
-            except NoVerdict as error:
-                return Result(error=f"the tick's other keys could not be checked: {error}")
-            return await self.writer.write(errand)
-
-    async def resume(self, entry: Entry) -> Result:
-        return await self.writer.resume(entry)
 
 
 @asynccontextmanager

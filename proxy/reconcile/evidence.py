@@ -69,8 +69,6 @@ class Evidence:
     # The namespace's open and parked entries, and the finished ones that may explain a missing record.
     unfinished: list[Entry] = field(default_factory=list)
     finished: Finished = field(default_factory=Finished)
-    # The outbox that the entries are from.
-    outbox: Path | None = None
     warnings: list[str] = field(default_factory=list)
     # The live keys, less those of the other projects in the namespace. None for all.
     own_keys: Collection[str] | None = None
@@ -113,10 +111,6 @@ class LocalOutbox:
         return lambda keys: asyncio.to_thread(self.ask, lambda each: each.saw_emptied(namespace, keys), False)
 
 
-def unfinished_entries(outbox: Path, namespace: str, upstream: Address | None) -> list[Entry]:
-    return LocalOutbox(outbox, upstream).unfinished(namespace)
-
-
 class Survey:
     """The evidence about one namespace, read once for all the projects that share it."""
 
@@ -148,9 +142,7 @@ class Survey:
                 served, stored, unused = await read_namespace(namespace, reads, found, progress)
                 finished = await asyncio.to_thread(self._finished, outbox, served, began)
                 columns = cache(partial(Columns, served))
-                self._first = Evidence(
-                    ledger, served, columns, began, stored, unfinished, finished, outbox.path, unused
-                )
+                self._first = Evidence(ledger, served, columns, began, stored, unfinished, finished, unused)
             evidence = replace(self._first, ledger=ledger)
             if project.store:
                 evidence.stored, evidence.warnings = self._stores[project.store], []

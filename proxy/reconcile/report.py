@@ -7,9 +7,8 @@ contradictory is among its warnings, so that a VERIFIED hides nothing.
 
 import shlex
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 from outbox.entry import Code, Entry, State
@@ -37,8 +36,11 @@ _LISTS = (
 )
 
 
-def make_report(run: Run, *, strict: bool = False, configured: Container[str] = ()) -> Report:
-    """`configured` has the flags, such as `--outbox`, that the advice can leave to the config file."""
+def make_report(run: Run, *, flags: Sequence[str], has_key: bool = False, strict: bool = False) -> Report:
+    """The commands that it advises end in `flags`, which lead them to this outbox.
+
+    `has_key` says that the config file gives them an API key.
+    """
     verdict, reason = run.verdict(strict=strict)
     report: Report = {
         "namespace": run.project.namespace,
@@ -68,7 +70,7 @@ def make_report(run: Run, *, strict: bool = False, configured: Container[str] = 
     }
     if run.census:
         report |= _counts(run.census) | _findings(run.census) | {"warnings": list(_warnings(run, run.census))}
-        report["in_outbox"] = _in_outbox(run, run.census, configured)
+        report["in_outbox"] = _in_outbox(run, run.census, flags, has_key)
         if run_ids := run.census.evidence.ledger.first_run_ids:
             for each in (each for name in _BY_TICK for each in report[name] if each["tick"] in run_ids):
                 each["run"] = run_ids[each["tick"]]
@@ -136,7 +138,7 @@ def _families(families: list[Coverage]) -> Report:
     }
 
 
-def _in_outbox(run: Run, census: Census, configured: Container[str]) -> list[Report]:
+def _in_outbox(run: Run, census: Census, flags: Sequence[str], has_key: bool) -> list[Report]:
     """The real narrations that wait for an operator."""
     waiting = {tick for tick, why in run.plan.left.items() if why is Left.KEPT}
     waiting |= {tick.number for tick in census.having(Status.QUEUED)} - run.plan.resumed.keys()
@@ -146,7 +148,7 @@ def _in_outbox(run: Run, census: Census, configured: Container[str]) -> list[Rep
             "key": entry.key,
             "entry": entry.id,
             "state": "lost" if entry.state is State.CONFIRMED else entry.state.value,
-            "command": _command_for(entry, census.evidence.outbox, configured),
+            "command": shlex.join(["duckbrain-proxy", *_sending(entry, has_key), *flags]),
         }
         for tick, entry in sorted(census.kept.items())
         if tick in waiting and not entry.is_open
@@ -162,12 +164,10 @@ def arguments_for(entries: list[Entry]) -> tuple[str, ...]:
     return ("outbox", "retry", *(str(each.id) for each in alike), *key)
 
 
-def _command_for(entry: Entry, outbox: Path | None, configured: Container[str]) -> str:
-    """`outbox retry` takes no key from the config file, so its `--api-key-file` always stays."""
-    flags = [_KEY] if entry.state is State.CONFIRMED and entry.credential_id else []
-    flags += [("--outbox", str(outbox))] if outbox else []
-    needed = (word for flag in flags if flag[0] not in configured for word in flag)
-    return shlex.join(["duckbrain-proxy", *arguments_for([entry]), *needed])
+def _sending(entry: Entry, has_key: bool) -> tuple[str, ...]:
+    """Only `recover` takes its key from the config file. `outbox retry` lends none unless it is told to."""
+    needs_a_key = entry.state is State.CONFIRMED and entry.credential_id and not has_key
+    return arguments_for([entry]) + (_KEY if needs_a_key else ())
 
 
 def _needs_a_key(entry: Entry) -> bool:

@@ -4,22 +4,18 @@ What always holds: the verdict is VERIFIED only if every tick could be judged, a
 waits in the outbox. When we could not look, it is UNVERIFIED.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from enum import StrEnum
-from pathlib import Path
 
-from outbox.entry import Entry
 from proxy.duckbrain.failures import NoVerdict
-from proxy.duckbrain.reads import Reads
 from proxy.engine.rewrites import UNSETTLED
-from proxy.reconcile.backfill import TickGuard, UnlessNarrated, Written, fill
+from proxy.reconcile.backfill import TickGuard, Written, fill
 from proxy.reconcile.census import GAPS, Census, KeysInDoubt, Status, take_census
-from proxy.reconcile.evidence import LocalOutbox, Progress, Survey
+from proxy.reconcile.evidence import Evidence, Progress
 from proxy.reconcile.families import Coverage
 from proxy.reconcile.plan import Plan, make_plan, refusal
 from proxy.reconcile.project import Filling, Project
-from proxy.reconcile.writers import Writer
 from proxy.text import counted
 
 
@@ -98,33 +94,24 @@ def blind_spot(census: Census) -> str | None:
 
 async def reconcile(
     project: Project,
-    reads: Reads,
-    unfinished: Callable[[], list[Entry]],
-    *,
+    evidence: Awaitable[Evidence],
     filling: Filling,
-    writer: Writer | None = None,
-    has_loss: Callable[[], Awaitable[bool]] | None = None,
-    progress: Progress = lambda _: None,
-    outbox: LocalOutbox,
-    survey: Survey | None = None,
-    found: Sequence[Path] = (),
+    guard: TickGuard | None,
+    progress: Progress,
 ) -> Run:
-    """A dry run, unless it is given a `writer`. `has_loss` checks the namespace for lost records."""
+    """A dry run, unless it is given a `guard` to write through."""
     try:
-        evidence = await (survey or Survey([project])).evidence(project, reads, outbox, found, progress)
-        census = take_census(project, evidence)
-        run = Run(project, census, plan=make_plan(census, filling))
+        census = take_census(project, await evidence)
+        plan = make_plan(census, filling)
     except KeysInDoubt as error:
         return Run(project, no_verdict=str(error), families=error.families, advice=error.doubt.flags)
     except NoVerdict as error:
         return Run(project, no_verdict=str(error))
-    if writer:
-        assert isinstance(writer, UnlessNarrated)
-        assert has_loss
-        guard = TickGuard(project.namespace, writer.sender, reads, outbox, lambda _: has_loss())
-        run.refused = refusal(census, run.plan, filling)
-        if run.plan.backfills and not run.refused and not await guard.is_whole(evidence.began):
+    run = Run(project, census, plan=plan)
+    if guard:
+        run.refused = refusal(census, plan, filling)
+        if plan.backfills and not run.refused and not await guard.is_whole(census.evidence.began):
             run.refused = UNSETTLED
         if not run.refused:
-            run.written = await fill(census, run.plan, guard, force=filling.force, progress=progress)
+            run.written = await fill(census, plan, guard, force=filling.force, progress=progress)
     return run

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import pytest
 
-from proxy.cli.findings import render
+from proxy.cli.findings import for_a_terminal, render
 from tests.harness import ROOT
 from tests.reconcile.helpers import event, narrate, statuses, ticks_of
 
@@ -198,7 +198,7 @@ async def test_a_long_ledger_gives_a_short_report_that_still_shows_a_lone_gap(op
     operator.ledger(1, 5000, 9000)
     narrate(brain, 1, 9000)
 
-    lines = render(await operator.run("reconcile")).splitlines()
+    lines = render(await operator.run("check", status=1), "check").splitlines()
 
     assert len(lines) < 30
     assert "".join(lines).count("X") == 2  # in the strip and in its legend
@@ -211,3 +211,27 @@ async def test_a_path_that_the_locale_cannot_spell_gets_a_message(operator, tmp_
     process = await operator.spawn("check", "--config", tmp_path / "fleet.toml", env=ascii_only)
 
     assert b"this locale cannot spell" in (await process.communicate())[1]
+
+
+async def test_a_dry_run_ends_with_the_count_and_a_command_that_fills_the_gaps(operator, brain):
+    operator.ledger(1, 2, 3)
+    narrate(brain, 1)
+
+    result = await operator.bare(*operator.arguments("reconcile", "--max-writes", "1"))
+
+    said, command = result.stderr.splitlines()
+    assert (result.exit_code, result.report["verdict"]) == (0, "FAILED")
+    assert said == "Found 2 gaps. Nothing was written. To fill them, run:"
+    text = for_a_terminal([result.report], "dry run", is_fleet=True, next_commands={}, fill_commands=["it"])
+    assert ("FAILED" in text, text.splitlines()[-2:]) == (False, [said, "  it"])
+    assert ticks_of((await operator.bare(*shlex.split(command)[1:])).report, "backfilled") == [2, 3]
+
+
+async def test_a_dry_run_offers_no_command_for_gaps_that_it_would_leave(operator, brain):
+    operator.ledger(1, 2, 3)
+    narrate(brain, 1, 2)
+    narrate(brain, 3, family="/ticks/{}")
+
+    result = await operator.bare(*operator.arguments("reconcile"))
+
+    assert result.stderr.endswith("Found 1 gap. --apply would not fill it; the report says why.\n")

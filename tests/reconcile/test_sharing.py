@@ -1,6 +1,7 @@
 """`name`, `repo` and `--project`, and projects that share a namespace."""
 
 import json
+import shlex
 
 import pytest
 
@@ -133,3 +134,11 @@ async def test_a_key_that_a_ledger_names_is_not_written_if_it_is_anothers(fleet,
 
     assert (ticks_of(report, "gaps"), brain.posts) == ([3, 4], [])
     assert report["warnings"] == ["tick 3-4 is not backfilled: its key belongs to another project"]
+
+
+async def test_a_dry_run_of_a_fleet_ends_with_one_command_for_all(fleet, operator):
+    *table, said, command = (await fleet("reconcile")).stderr.splitlines()
+
+    assert said == "Found 2 gaps in 2 of 2 projects. Nothing was written. To fill them, run:"
+    assert [line.split()[-1] for line in table] == ["verdict", "GAPS", "GAPS"]
+    assert (await operator.bare(*shlex.split(command)[1:])).report["verdict"] == "VERIFIED"
