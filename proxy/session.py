@@ -28,7 +28,7 @@ from proxy.duckbrain.replies import NoReply, TooLarge
 from proxy.engine.engine import Engine, Role, open_engine
 from proxy.engine.upstream import Api
 from proxy.reconcile.backfill import Sender, TickGuard
-from proxy.reconcile.evidence import LocalOutbox, Progress, Survey
+from proxy.reconcile.evidence import LocalOutbox, NamespaceReader, Progress
 from proxy.reconcile.project import Filling, Project
 from proxy.reconcile.run import Run, reconcile
 from proxy.recovery.check import Checker, Source
@@ -104,11 +104,11 @@ class ApiSession:
         *,
         apply: bool,
         progress: Progress = lambda _: None,
-        survey: Survey | None = None,
+        reader: NamespaceReader | None = None,
         found: Sequence[Path] = (),
     ) -> Run:
-        reads = self.reads(project.namespace)
-        evidence = (survey or Survey([project])).evidence(project, reads, self._outbox, found, progress)
+        reader = reader or NamespaceReader([project])
+        evidence = reader.evidence(project, self.reads(project.namespace), self._outbox, found, progress)
         return await reconcile(project, evidence, filling, self.guard(project) if apply else None, progress)
 
     async def _has_loss(self, project: Project) -> bool:
@@ -173,7 +173,9 @@ async def reconcile_fleet(
     sharing: dict[str, list[tuple[Project, Headers]]] = {}
     for project, credential in projects:
         sharing.setdefault(project.namespace, []).append((project, credential))
-    surveys = {namespace: Survey([project for project, _ in each]) for namespace, each in sharing.items()}
+    readers = {
+        namespace: NamespaceReader([project for project, _ in each]) for namespace, each in sharing.items()
+    }
     runs: dict[str, Run] = {}
     # Looked for once, with the first key that needs it.
     found: list[Path] | None = None
@@ -196,7 +198,7 @@ async def reconcile_fleet(
                         filling,
                         apply=apply,
                         progress=partial(tell, each.name),
-                        survey=surveys[each.namespace],
+                        reader=readers[each.namespace],
                         found=found if found and each.namespace in needs_one else (),
                     )
         except NoVerdict as error:

@@ -24,7 +24,7 @@ from proxy.settings import Access, Config, default_config, from_document
 from proxy.text import counted, printable
 
 if TYPE_CHECKING:
-    from proxy.reconcile.init import Found
+    from proxy.reconcile.init import FoundProject
     from proxy.session import ApiSession
 
 # With --save, these go into the file if a flag or a variable gives them.
@@ -35,7 +35,7 @@ class Discovery(NamedTuple):
     # Empty if a proxy did not say.
     upstream: str
     store: Path | None
-    projects: Sequence["Found"]
+    projects: Sequence["FoundProject"]
 
 
 @command("upstream", "api", "upstream_host", "api_key_file", "store", "listen", "notify", "heartbeat")
@@ -139,7 +139,12 @@ async def _try_key(session: "ApiSession") -> None:
 
 
 def _save(
-    config: Config, top: dict[str, Any], projects: Sequence["Found"], credential: Headers, *, force: bool
+    config: Config,
+    top: dict[str, Any],
+    projects: Sequence["FoundProject"],
+    credential: Headers,
+    *,
+    force: bool,
 ) -> None:
     import tomllib
 
@@ -261,7 +266,7 @@ def _tell_what_is_protected(config: Config) -> None:
 
 
 def _config_text(
-    top: Mapping[str, Any], projects: Sequence["Found"], tables: Sequence[Mapping[str, Any]] = ()
+    top: Mapping[str, Any], projects: Sequence["FoundProject"], tables: Sequence[Mapping[str, Any]] = ()
 ) -> str:
     """A file that every command takes as it is. `tables` are those of the file that it replaces."""
     lines = ["# Made by `duckbrain-proxy init`. Each key is the name of a flag."]
@@ -281,7 +286,7 @@ def _config_text(
     return "\n".join(lines) + "\n"
 
 
-def _evidence(found: "Found") -> str:
+def _evidence(found: "FoundProject") -> str:
     return found.setup.evidence if found.setup else f"not settled: {'; '.join(found.reasons)}"
 
 

@@ -96,7 +96,7 @@ def _report(ctx: click.Context, runs: list["Run"], mode: "Mode") -> str:
     """Prints the runs, and gives the worst of their verdicts."""
     from proxy.cli.findings import for_a_log, for_a_terminal, gaps_planned
     from proxy.reconcile.report import make_report
-    from proxy.reconcile.run import Verdict
+    from proxy.reconcile.run import RunVerdict
 
     config: Config = ctx.params["config"]
     flags, reports = config.flags_to_repeat("outbox"), []
@@ -105,7 +105,7 @@ def _report(ctx: click.Context, runs: list["Run"], mode: "Mode") -> str:
             config.of_namespace(run.project.namespace).key_file()
         )
         reports.append(make_report(run, flags=flags, has_key=has_key, strict=config["strict"]))
-    verdict: str = max((report["verdict"] for report in reports), key=list(Verdict).index)
+    verdict: str = max((report["verdict"] for report in reports), key=list(RunVerdict).index)
     is_fleet = len(runs) > 1 or not config.flags.keys() & {"namespace", "project"}
 
     next_commands = {run.project.name: line for run in runs if (line := _next_command(ctx, run))}

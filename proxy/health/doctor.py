@@ -604,7 +604,7 @@ def _check_ledger(project: Project) -> list[CheckResult]:
     if ledger.header and (named := ledger.header.namespace) and named != project.namespace:
         what = f"the board.jsonl beside {path} names the namespace {named[:80]!r}"
         results.append(warning("ledger", what, f"Make sure that this is the ledger of {project.namespace}."))
-    span = f"{ledger.runs[0][0]} to {ledger.runs[-1][-1]}"
+    span = "{} to {}".format(*ledger.bounds)
     return results or [ok("ledger", f"{path} has ticks {span}, {len(ledger.ticks):,} with rows")]
 
 

@@ -15,10 +15,9 @@ What always holds:
 import asyncio
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, nullcontext, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlencode
 
@@ -38,13 +37,7 @@ from proxy.reconcile.census import Census, is_backfill
 from proxy.reconcile.evidence import LocalOutbox, Moment, Progress
 from proxy.reconcile.keys import KeyPolicy, highest_narrated
 from proxy.reconcile.ledger import LONGEST_JUMP
-from proxy.reconcile.plan import Backfill as Backfill
-from proxy.reconcile.plan import Left as Left
-from proxy.reconcile.plan import Narration, Plan, body_of
-from proxy.reconcile.plan import make_plan as make_plan
-from proxy.reconcile.plan import refusal as refusal
-from proxy.reconcile.plan import why_left as why_left
-from proxy.reconcile.writers import Errand
+from proxy.reconcile.plan import Backfill, Narration, Plan, body_of
 from proxy.tasks import monotonic
 
 # The origin of the entries that `record` makes.
@@ -258,13 +251,13 @@ class TickGuard:
         """Whether DuckBrain serves a narration of the tick. Raises `Overtaken` if only the outbox has one."""
         try:
             with or_no_verdict():
-                if await served_under(rivals, self.reads):
+                if await _served_under(rivals, self.reads):
                     return True
                 # The outbox is asked last, since it also knows what has reached DuckBrain during that read.
                 if not await self._outbox_has(keys, since):
                     return False
                 waiting = await asyncio.to_thread(self.outbox.unfinished, self.namespace)
-                if await served_under(keys, self.reads):
+                if await _served_under(keys, self.reads):
                     return True
         except NoVerdict as error:
             raise NotRecorded(f"the tick's other keys could not be checked: {error}") from None
@@ -295,7 +288,7 @@ class TickGuard:
             return _stopping(done, str(error))
         try:
             with or_no_verdict():
-                others = [each for each in await served_under(keys, self.reads) if each.id != done.memory_id]
+                others = [each for each in await _served_under(keys, self.reads) if each.id != done.memory_id]
                 # Two runs with different outboxes would race for every tick that follows.
                 if (
                     not done.memory_id
@@ -318,7 +311,7 @@ def _stopping(done: Written, cause: str) -> Written:
     return done._replace(error=well_formed(cause), stop=well_formed(cause))
 
 
-async def served_under(keys: Collection[str], reads: Reads) -> list[Record]:
+async def _served_under(keys: Collection[str], reads: Reads) -> list[Record]:
     """The live records. A namespace that wrongly lists nothing is caught by the engine's own lookup."""
     asked: tuple[str, ...] = ()
     found: dict[str, Record] = {}
@@ -471,36 +464,3 @@ def _holding(content: str, records: list[Record]) -> Record:
     raise NotRecorded(
         f"{records[0].key} already has a record ({records[0].id}) with other content, which stays"
     )
-
-
-@asynccontextmanager
-async def turn_at_tick(errand: Errand, outbox: Path | None, *, wait: float) -> AsyncIterator[None]:
-    """Keeps out the other processes that share `outbox`. A process may have one turn at a time."""
-    with ExitStack() as stack:
-        # A caller of the proxy may have no right to its outbox. Any other learns of that when it writes.
-        with suppress(OSError):
-            if outbox:
-                take = stack.enter_context(named_lock(outbox, f"{errand.namespace}/{errand.tick}"))
-                give_up = monotonic() + wait
-                while not take():
-                    if monotonic() >= give_up:
-                        raise unusable(outbox, f"another command is still at tick {errand.tick}")
-                    await asyncio.sleep(_LOCK_POLL)
-        yield
-
-
-async def look_after(done: Written, keys: Collection[str], reads: Reads) -> tuple[Written, list[Record]]:
-    """With an error unless the write is known to stand alone, and with the records under the tick's keys."""
-    try:
-        with or_no_verdict():
-            records = await served_under(keys, reads)
-    except NoVerdict as error:
-        return done._replace(error=f"tick {done.tick} could not be checked for a second record: {error}"), []
-    other = next((each for each in records if each.id != done.memory_id), None)
-    if done.memory_id and other:
-        cause = (
-            f"another writer narrated tick {done.tick} at the same time, "
-            f"so the backfill {done.memory_id} stands beside {other.id} under {other.key}"
-        )
-        return done._replace(error=cause, is_doubled=True), records
-    return done, records

@@ -19,7 +19,7 @@ from outbox.records import BACKFILL, REBUILT_BY
 from proxy.duckbrain.failures import NoVerdict
 from proxy.duckbrain.replies import Record
 from proxy.duckbrain.rpc import as_object
-from proxy.reconcile.evidence import Evidence
+from proxy.reconcile.evidence import TickEvidence
 from proxy.reconcile.families import (
     Coverage,
     KeyDoubt,
@@ -39,7 +39,7 @@ from proxy.reconcile.project import Project
 from proxy.reconcile.timeline import ByTime, match_by_time
 
 
-class Status(StrEnum):
+class TickStatus(StrEnum):
     """A tick has the first that fits."""
 
     ORPHAN = "orphan"  # a record, but no event
@@ -54,11 +54,17 @@ class Status(StrEnum):
     MISSING = "missing"
 
 
-GAPS = (Status.MISFILED, Status.MISSING)
+GAPS = (TickStatus.MISFILED, TickStatus.MISSING)
 # A mark for several ticks, in a terminal or on the page, shows the first of these that any of them has.
 WORST_FIRST = (
-    *(Status.MISSING, Status.MISFILED, Status.STORE_ONLY, Status.DUPLICATED, Status.QUEUED),
-    *(Status.DELETED, Status.ORPHAN, Status.IN_FLIGHT, Status.NEVER_RAN, Status.PRESENT),
+    *(
+        TickStatus.MISSING,
+        TickStatus.MISFILED,
+        TickStatus.STORE_ONLY,
+        TickStatus.DUPLICATED,
+        TickStatus.QUEUED,
+    ),
+    *(TickStatus.DELETED, TickStatus.ORPHAN, TickStatus.IN_FLIGHT, TickStatus.NEVER_RAN, TickStatus.PRESENT),
 )
 # How the text of a rebuilt narration begins.
 MARK = "[backfill]"
@@ -66,7 +72,7 @@ MARK = "[backfill]"
 
 class Tick(NamedTuple):
     number: int
-    status: Status
+    status: TickStatus
     # The key that earned the status. For a tick without one, the key that a backfill would get.
     key: str
 
@@ -74,7 +80,7 @@ class Tick(NamedTuple):
 @dataclass
 class Census:
     project: Project
-    evidence: Evidence
+    evidence: TickEvidence
     policy: KeyPolicy
     # Every live key that belongs to some tick.
     filings: dict[str, Filing]
@@ -100,12 +106,12 @@ class Census:
         named = self.evidence.ledger.named_keys.get(tick, ())
         return [*self.policy.keys(tick), *filterfalse(self.policy.is_foreign, named)]
 
-    def having(self, *statuses: Status) -> list[Tick]:
+    def having(self, *statuses: TickStatus) -> list[Tick]:
         return sorted(tick for status in statuses for tick in self._by_status[status])
 
     @cached_property
-    def _by_status(self) -> dict[Status, list[Tick]]:
-        by_status: dict[Status, list[Tick]] = {status: [] for status in Status}
+    def _by_status(self) -> dict[TickStatus, list[Tick]]:
+        by_status: dict[TickStatus, list[Tick]] = {status: [] for status in TickStatus}
         for tick in self.ticks:
             by_status[tick.status].append(tick)
         return by_status
@@ -122,7 +128,7 @@ class KeysInDoubt(NoVerdict):
         self.doubt, self.families = doubt, families
 
 
-def take_census(project: Project, evidence: Evidence) -> Census:
+def take_census(project: Project, evidence: TickEvidence) -> Census:
     """Raises `NoVerdict` if a hole in the evidence, or in the key policy, could hide a narration."""
     census, right_keys = _sort_by_tick(project, evidence)
     ledger, found = evidence.ledger, census.narrated.union(census.deleted)
@@ -154,7 +160,7 @@ def take_census(project: Project, evidence: Evidence) -> Census:
     return census
 
 
-def require_full_sight(evidence: Evidence) -> None:
+def require_full_sight(evidence: TickEvidence) -> None:
     """Raises `NoVerdict` unless a record that the evidence lacks is known never to have been written."""
     if evidence.stored and evidence.stored.parquet:
         why = next(iter(evidence.stored.parquet.values()))
@@ -165,7 +171,7 @@ def require_full_sight(evidence: Evidence) -> None:
         )
 
 
-def _sort_by_tick(project: Project, evidence: Evidence) -> tuple[Census, dict[int, list[str]]]:
+def _sort_by_tick(project: Project, evidence: TickEvidence) -> tuple[Census, dict[int, list[str]]]:
     """Ties each record, deletion and entry to its tick. The census has no statuses yet.
 
     Beside it come each tick's live keys that count. They take much memory, so the census does not keep them.
@@ -217,7 +223,7 @@ def _sort_by_tick(project: Project, evidence: Evidence) -> tuple[Census, dict[in
 def _judge(census: Census, right_keys: dict[int, list[str]], numbers: Iterable[int]) -> Iterator[Tick]:
     project, evidence, by_time = census.project, census.evidence, census.by_time
     ledger, served, stored = evidence.ledger, evidence.served.live, evidence.on_disk
-    ran, present = ledger.ran, Status.PRESENT
+    ran, present = ledger.ran, TickStatus.PRESENT
     in_flight = ledger.tick_in_flight(evidence.began.time, project.timezone)
     highest = highest_narrated(census.filings.values(), up_to=ledger.last_number + LONGEST_JUMP)
     for number in numbers:
@@ -225,43 +231,43 @@ def _judge(census: Census, right_keys: dict[int, list[str]], numbers: Iterable[i
         if keys and has_run and len(keys) == 1 and not stored and len(served[keys[0]]) == 1:
             yield Tick(number, present, keys[0])  # nearly every tick, so it is kept short
         elif keys:
-            yield _narrated(number, keys, evidence) if has_run else Tick(number, Status.ORPHAN, min(keys))
+            yield _narrated(number, keys, evidence) if has_run else Tick(number, TickStatus.ORPHAN, min(keys))
         elif by_time and (key := by_time.served.get(number)):
-            yield Tick(number, Status.PRESENT, key)
+            yield Tick(number, TickStatus.PRESENT, key)
         elif by_time and (key := by_time.stored.get(number)):
-            yield Tick(number, Status.STORE_ONLY, key)
+            yield Tick(number, TickStatus.STORE_ONLY, key)
         elif (misfiled := census.misfiled_keys(number)) and not has_run:
-            yield Tick(number, Status.ORPHAN, misfiled[0])
+            yield Tick(number, TickStatus.ORPHAN, misfiled[0])
         elif has_run and number in census.queued:
-            yield Tick(number, Status.QUEUED, census.queued[number])
+            yield Tick(number, TickStatus.QUEUED, census.queued[number])
         else:
             if not has_run:
-                status = Status.NEVER_RAN
+                status = TickStatus.NEVER_RAN
             elif number in census.deleted:
-                status = Status.DELETED
+                status = TickStatus.DELETED
             elif misfiled:
-                status = Status.MISFILED
+                status = TickStatus.MISFILED
             else:
-                status = Status.IN_FLIGHT if number == in_flight else Status.MISSING
+                status = TickStatus.IN_FLIGHT if number == in_flight else TickStatus.MISSING
             named = ledger.named_keys.get(number)
             key = named[0] if named else census.policy.key_to_write(number, highest)
             yield Tick(number, status, key or project.key_prefix or "")
 
 
-def _narrated(number: int, keys: list[str], evidence: Evidence) -> Tick:
+def _narrated(number: int, keys: list[str], evidence: TickEvidence) -> Tick:
     found, stored = None, evidence.stored
     for key in keys:
         served = len(evidence.served.live.get(key, ()))
         # Parquet keeps the record that a PUT replaced, so a second one there is no duplicate.
         on_disk = sum(each.id not in stored.compacted for each in stored.live.get(key, ())) if stored else 0
         if served > 1 or on_disk > 1:
-            return Tick(number, Status.DUPLICATED, key)
+            return Tick(number, TickStatus.DUPLICATED, key)
         if served and (found is None or key < found):
             found = key
-    return Tick(number, Status.PRESENT, found) if found else Tick(number, Status.STORE_ONLY, keys[0])
+    return Tick(number, TickStatus.PRESENT, found) if found else Tick(number, TickStatus.STORE_ONLY, keys[0])
 
 
-def _only_backfilled(right_keys: dict[int, list[str]], evidence: Evidence) -> set[int]:
+def _only_backfilled(right_keys: dict[int, list[str]], evidence: TickEvidence) -> set[int]:
     served, stored = evidence.served.live, evidence.on_disk
     return {
         tick

@@ -18,7 +18,6 @@ from asyncio.subprocess import DEVNULL, PIPE
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -28,11 +27,10 @@ from proxy.duckbrain.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.files import Row
 from proxy.duckbrain.reads import Get, Reads
 from proxy.duckbrain.replies import Record, Reply
-from proxy.reconcile.census import Census, KeysInDoubt, Status, Tick, take_census
-from proxy.reconcile.events import detail_of
-from proxy.reconcile.evidence import Evidence, LocalOutbox, Moment, gather, ledger_for
+from proxy.reconcile.census import Census, KeysInDoubt, Tick, TickStatus, take_census
+from proxy.reconcile.evidence import LocalOutbox, Moment, NamespaceReader, TickEvidence, ledger_for
 from proxy.reconcile.keys import Family, highest_narrated
-from proxy.reconcile.ledger import LONGEST_JUMP, STANDARD_INPUT, Ledger
+from proxy.reconcile.ledger import LONGEST_JUMP, STANDARD_INPUT, Ledger, detail_of
 from proxy.reconcile.plan import Backfill, Left, Narration, make_plan, refusal, why_left
 from proxy.reconcile.project import Filling, Project
 from proxy.reconcile.report import spans
@@ -75,11 +73,10 @@ def _ledger_stamp(project: Project) -> Stamp:
     return stamp
 
 
-async def _gather(inputs: CensusInputs, get: Get) -> Evidence:
+async def _gather(inputs: CensusInputs, get: Get) -> TickEvidence:
     project, outbox = inputs.project, LocalOutbox(inputs.outbox)
     reads = Reads(get, project.namespace, hide=inputs.hide, emptied=outbox.emptied(project.namespace))
-    unfinished = partial(outbox.unfinished, project.namespace)
-    return await gather(project, reads, unfinished, outbox=outbox, found=inputs.stores)
+    return await NamespaceReader([project]).evidence(project, reads, outbox, inputs.stores, lambda _: None)
 
 
 # A round's census
@@ -125,7 +122,7 @@ async def take(
     census = take_census(inputs.project, await _gather(inputs, get))
     tally, keys = Tally(census, earlier, lasting, began), LedgerKeys.of(census.evidence.ledger)
 
-    ticks = {gap.tick: Tick(gap.tick, Status(gap.status), gap.key) for gap in tally.gaps.values()}
+    ticks = {gap.tick: Tick(gap.tick, TickStatus(gap.status), gap.key) for gap in tally.gaps.values()}
     # A backfill would supersede a narration that the outbox has, or else undo its removal.
     left = {
         number: Left.KEPT if number in census.kept else why_left(tick, census, inputs.filling)
@@ -230,7 +227,7 @@ def _unwrapped(row: Row) -> Row:
     return others | {f"detail.{name}": value for name, value in detail.items()}
 
 
-def _in_doubt(evidence: Evidence, doubt: KeysInDoubt, number: int) -> Inspection:
+def _in_doubt(evidence: TickEvidence, doubt: KeysInDoubt, number: int) -> Inspection:
     found = _from_ledger(evidence.ledger, number)
     families = (each.family for each in doubt.families if not each.is_accepted)
     keys = (family.key((found.run_id or "") if family.is_run else number) for family in families)
@@ -262,7 +259,7 @@ def _from_census(census: Census, tick: Tick, filling: Filling) -> Inspection:
     return found._replace(backfill=next(iter(plan.backfills), None), not_filled=why and str(why))
 
 
-def _under(keys: Sequence[str], evidence: Evidence) -> list[Record]:
+def _under(keys: Sequence[str], evidence: TickEvidence) -> list[Record]:
     return [each for key in keys for each in evidence.served.live.get(key) or evidence.on_disk.get(key, [])]
 
 

@@ -4,7 +4,7 @@ What always holds:
 
 - They are read in that order. A narration moves from the ledger through the outbox to DuckBrain, so it is
   found somewhere, wherever it is on its way.
-- Evidence is complete, or there is none: whatever cannot be read raises `NoVerdict`.
+- TickEvidence is complete, or there is none: whatever cannot be read raises `NoVerdict`.
 - A namespace is listed once, however many projects share it.
 - Nothing is written, and no outbox is made.
 """
@@ -58,7 +58,7 @@ class Moment(NamedTuple):
 
 
 @dataclass
-class Evidence:
+class TickEvidence:
     ledger: Ledger
     served: Inventory
     # Gives the namespace's attribute columns. That takes long, and only a backfill needs them.
@@ -111,7 +111,7 @@ class LocalOutbox:
         return lambda keys: asyncio.to_thread(self.ask, lambda each: each.saw_emptied(namespace, keys), False)
 
 
-class Survey:
+class NamespaceReader:
     """The evidence about one namespace, read once for all the projects that share it."""
 
     def __init__(self, projects: Sequence[Project]) -> None:
@@ -120,13 +120,13 @@ class Survey:
         # By the folder that a project was given.
         self._stores: dict[Path, Stored | None] = {}
         # That of the first project, with the store that was found.
-        self._first: Evidence | None = None
+        self._first: TickEvidence | None = None
         # For each store, the live keys by owner. Those of nobody are under None.
         self._keys: dict[Path | None, dict[str | None, list[str]]] = {}
 
     async def evidence(
         self, project: Project, reads: Reads, outbox: LocalOutbox, found: Sequence[Path], progress: Progress
-    ) -> Evidence:
+    ) -> TickEvidence:
         """Raises `NoVerdict`. `progress` may be called on another thread.
 
         `found` are the folders that may be the store, for the projects that are given none.
@@ -142,7 +142,9 @@ class Survey:
                 served, stored, unused = await read_namespace(namespace, reads, found, progress)
                 finished = await asyncio.to_thread(self._finished, outbox, served, began)
                 columns = cache(partial(Columns, served))
-                self._first = Evidence(ledger, served, columns, began, stored, unfinished, finished, unused)
+                self._first = TickEvidence(
+                    ledger, served, columns, began, stored, unfinished, finished, unused
+                )
             evidence = replace(self._first, ledger=ledger)
             if project.store:
                 evidence.stored, evidence.warnings = self._stores[project.store], []
@@ -177,7 +179,7 @@ class Survey:
         )
         return outbox.ask(question, Finished())
 
-    def _own_keys(self, project: Project, evidence: Evidence) -> list[str] | None:
+    def _own_keys(self, project: Project, evidence: TickEvidence) -> list[str] | None:
         """Sorted out once, or each project would pay for the keys of all."""
         if project.owners is None:
             return None
@@ -196,12 +198,6 @@ def ledger_for(project: Project) -> Ledger:
         raise LedgerError("no ledger was given; give --events FILE or --repo DIR")
     ledger = read_ledger(project.events)
     return ledger.with_runs if project.counts_runs else ledger
-
-
-async def gather(
-    project: Project, reads: Reads, _: object, *, outbox: LocalOutbox, found: Sequence[Path]
-) -> Evidence:
-    return await Survey([project]).evidence(project, reads, outbox, found, lambda _: None)
 
 
 async def read_namespace(

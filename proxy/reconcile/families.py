@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from proxy.duckbrain.failures import NoVerdict
-from proxy.reconcile.evidence import Evidence
+from proxy.reconcile.evidence import TickEvidence
 from proxy.reconcile.keys import (
     STAMP,
     Family,
@@ -382,7 +382,7 @@ def _doubt(
 
 def find_elsewhere(
     project: Project,
-    evidence: Evidence,
+    evidence: TickEvidence,
     policy: KeyPolicy,
     filings: Mapping[str, Filing],
     *,
@@ -456,7 +456,7 @@ def _by_name(ledger: Ledger, keys: Collection[str], gaps: Set[int]) -> Iterator[
 
 
 def _by_time(
-    project: Project, evidence: Evidence, policy: KeyPolicy, keys: Collection[str]
+    project: Project, evidence: TickEvidence, policy: KeyPolicy, keys: Collection[str]
 ) -> dict[Family, set[int]]:
     """Keys with a date or an id that the ledger lacks, and the ticks in which they were written.
 

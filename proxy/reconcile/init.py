@@ -274,7 +274,7 @@ def _ever(ledger: Ledger) -> int:
 
 
 @dataclass
-class Found:
+class FoundProject:
     """A repository, and what could be worked out about it."""
 
     folder: Path
@@ -306,9 +306,9 @@ async def discover(
     *,
     store: Path | None = None,
     progress: Progress = lambda _: None,
-) -> list[Found]:
+) -> list[FoundProject]:
     """`folders` are repositories, and `reads` takes a namespace. Raises `NoVerdict` if DuckBrain is down."""
-    found = [Found(folder, name) for folder, name in zip(folders, _names(folders), strict=True)]
+    found = [FoundProject(folder, name) for folder, name in zip(folders, _names(folders), strict=True)]
     namespaces, open_ones = _Namespaces(reads, store), []
     for number, each in enumerate(found, start=1):
         progress(f"{number:,} of {len(found):,}, {each.name}")
@@ -415,7 +415,7 @@ class _Namespaces:
         return replace(served, live=stored.live | served.live) if stored else served
 
 
-def _settle_disputes(found: Sequence[Found]) -> None:
+def _settle_disputes(found: Sequence[FoundProject]) -> None:
     """Of two projects that fit the same keys, the better claim stands. With equal ones, neither does."""
     while setups := {each.name: (each, each.setup) for each in found if each.setup}:
         try:

@@ -314,10 +314,6 @@ class Ledger:
         return [each for each in self.stretches if each[0] not in unnumbered]
 
     @property
-    def runs(self) -> list[range]:
-        return self.stretches
-
-    @property
     def bounds(self) -> tuple[int, int]:
         """The first tick and the last."""
         return self.stretches[0][0], self.stretches[-1][-1]

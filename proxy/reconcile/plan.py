@@ -25,7 +25,7 @@ from proxy.duckbrain.failures import NoVerdict
 from proxy.duckbrain.files import Row
 from proxy.duckbrain.reads import Columns
 from proxy.duckbrain.write import well_formed
-from proxy.reconcile.census import GAPS, MARK, Census, Status, Tick, require_full_sight
+from proxy.reconcile.census import GAPS, MARK, Census, Tick, TickStatus, require_full_sight
 from proxy.reconcile.families import advice
 from proxy.reconcile.ledger import detail_of, levels_of
 from proxy.reconcile.project import Filling
@@ -104,7 +104,7 @@ def make_plan(census: Census, filling: Filling) -> Plan:
     queued = {entry.key for entry in census.evidence.unfinished}
     wanted = [
         tick
-        for tick in census.having(*GAPS, Status.DELETED, Status.IN_FLIGHT, Status.NEVER_RAN)
+        for tick in census.having(*GAPS, TickStatus.DELETED, TickStatus.IN_FLIGHT, TickStatus.NEVER_RAN)
         if _is_wanted(tick, census, filling) and tick.key not in queued
     ]
     left = {tick.number: why for tick in wanted if (why := why_left(tick, census, filling))}
@@ -149,7 +149,7 @@ def why_left(tick: Tick, census: Census, filling: Filling) -> str | None:
 
 
 def _is_wanted(tick: Tick, census: Census, filling: Filling) -> bool:
-    if tick.status is Status.NEVER_RAN:
+    if tick.status is TickStatus.NEVER_RAN:
         may_have_run = bool(census.evidence.ledger.unreadable)
         was_deleted = tick.number in census.deleted and not census.project.names(tick.number)
         return filling.fill_idle and not may_have_run and not was_deleted
@@ -164,7 +164,7 @@ def _resumed(census: Census, filling: Filling) -> dict[int, Entry]:
     entries = census.evidence.unfinished
     own = {entry.key: entry for entry in entries if entry.if_absent and entry.origin != "caller"}
     ticks = census.ticks if own else []
-    found = {n: own[key] for n, status, key in ticks if key in own and status is not Status.STORE_ONLY}
+    found = {n: own[key] for n, status, key in ticks if key in own and status is not TickStatus.STORE_ONLY}
     # A real text that has come since goes first.
     return {
         n: entry

@@ -13,11 +13,11 @@ from typing import Any
 
 from outbox.entry import Code, Entry, State
 from proxy.duckbrain.files import loads
-from proxy.reconcile.backfill import Left
-from proxy.reconcile.census import GAPS, Census, Status, false_claims
+from proxy.reconcile.census import GAPS, Census, TickStatus, false_claims
 from proxy.reconcile.families import Coverage
 from proxy.reconcile.keys import identity, run_number
 from proxy.reconcile.ledger import Ledger, seconds, time_of
+from proxy.reconcile.plan import Left
 from proxy.reconcile.run import Run
 from proxy.text import counted
 
@@ -102,7 +102,7 @@ def _findings(census: Census) -> Report:
     return {
         "events_ticks": [number for number, _, _ in census.ticks if events.get(number)],
         "present_ticks": [number for number, _, _ in census.ticks if number in census.narrated],
-        "never_ran": [tick.number for tick in census.having(Status.NEVER_RAN)],
+        "never_ran": [tick.number for tick in census.having(TickStatus.NEVER_RAN)],
         "gaps": [
             {"tick": number, "key": key, "wrong_key_for_tick": next(iter(wrong_keys.get(number, ())), None)}
             for number, _, key in census.having(*GAPS)
@@ -141,7 +141,7 @@ def _families(families: list[Coverage]) -> Report:
 def _in_outbox(run: Run, census: Census, flags: Sequence[str], has_key: bool) -> list[Report]:
     """The real narrations that wait for an operator."""
     waiting = {tick for tick, why in run.plan.left.items() if why is Left.KEPT}
-    waiting |= {tick.number for tick in census.having(Status.QUEUED)} - run.plan.resumed.keys()
+    waiting |= {tick.number for tick in census.having(TickStatus.QUEUED)} - run.plan.resumed.keys()
     return [
         {
             "tick": tick,
@@ -195,12 +195,12 @@ def _warnings(run: Run, census: Census) -> Iterator[str]:
         if more := len(stored.torn[_MOST_TORN:]):
             yield f"the store has {counted(more, 'more such line')}"
     for status, what in (
-        (Status.DUPLICATED, "several records under one key"),
-        (Status.STORE_ONLY, "on disk, but not served by DuckBrain"),
+        (TickStatus.DUPLICATED, "several records under one key"),
+        (TickStatus.STORE_ONLY, "on disk, but not served by DuckBrain"),
     ):
         if ticks := census.having(status):
             yield f"{what}: tick {spans(tick.number for tick in ticks)}"
-    queued = {tick.key: tick.number for tick in census.having(Status.QUEUED)}
+    queued = {tick.key: tick.number for tick in census.having(TickStatus.QUEUED)}
     done = {each.key for each in run.written}
     for entry in evidence.unfinished:
         if entry.key in queued and entry.key not in done:
@@ -223,7 +223,11 @@ def _about_the_header(census: Census, ledger: Ledger) -> Iterator[str]:
     (namespace, total), last = ledger.header, ledger.last_number
     if namespace not in (None, census.project.namespace):
         yield f"the ledger's board.jsonl names another namespace, {namespace!r}"
-    if not total and (in_flight := census.having(Status.IN_FLIGHT)) and not ledger.times(in_flight[0].number):
+    if (
+        not total
+        and (in_flight := census.having(TickStatus.IN_FLIGHT))
+        and not ledger.times(in_flight[0].number)
+    ):
         tick = in_flight[0].number
         yield f"tick {tick} may still be running: its rows have no time, and board.jsonl has no ticks_total"
     # Runs without a number may be counted in the total, or not.
@@ -244,7 +248,7 @@ def _about_the_header(census: Census, ledger: Ledger) -> Iterator[str]:
 def _not_covered(census: Census, ledger: Ledger) -> Iterator[str]:
     if not any(ledger.ticks.values()):
         yield "no row of the ledger is an event of the task board, so every tick counts as never run"
-    elif idle := [tick.number for tick in census.having(Status.NEVER_RAN) if tick.number in ledger.ticks]:
+    elif idle := [tick.number for tick in census.having(TickStatus.NEVER_RAN) if tick.number in ledger.ticks]:
         yield f"tick {spans(idle)} counts as never run, since its rows have no event_type or task_id"
     for before, after in zip(ledger.numbered, ledger.numbered[1:], strict=False):
         yield f"the ledger jumps from tick {before[-1]} to {after[0]}; the numbers between are not judged"

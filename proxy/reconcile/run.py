@@ -11,15 +11,15 @@ from enum import StrEnum
 from proxy.duckbrain.failures import NoVerdict
 from proxy.engine.rewrites import UNSETTLED
 from proxy.reconcile.backfill import TickGuard, Written, fill
-from proxy.reconcile.census import GAPS, Census, KeysInDoubt, Status, take_census
-from proxy.reconcile.evidence import Evidence, Progress
+from proxy.reconcile.census import GAPS, Census, KeysInDoubt, TickStatus, take_census
+from proxy.reconcile.evidence import Progress, TickEvidence
 from proxy.reconcile.families import Coverage
 from proxy.reconcile.plan import Plan, make_plan, refusal
 from proxy.reconcile.project import Filling, Project
 from proxy.text import counted
 
 
-class Verdict(StrEnum):
+class RunVerdict(StrEnum):
     """From best to worst."""
 
     VERIFIED = "VERIFIED"
@@ -51,31 +51,31 @@ class Run:
     def failed(self) -> list[Written]:
         return [each for each in self.written if each.error]
 
-    def verdict(self, *, strict: bool = False) -> tuple[Verdict, str]:
+    def verdict(self, *, strict: bool = False) -> tuple[RunVerdict, str]:
         """How things stand after any writes, and why."""
         census = self.census
         if census is None:
-            return Verdict.UNVERIFIED, self.no_verdict or ""
+            return RunVerdict.UNVERIFIED, self.no_verdict or ""
         filled = {each.tick for each in self.written if each.memory_id or not each.error}
 
-        def left(*statuses: Status) -> int:
+        def left(*statuses: TickStatus) -> int:
             return sum(tick.number not in filled for tick in census.having(*statuses))
 
         gaps = left(*GAPS)
         if doubled := next((each for each in self.written if each.is_doubled), None):
             rest = f", which stopped the run with {gaps_in(gaps, len(census.ticks))}" if gaps else ""
-            return Verdict.FAILED, f"tick {doubled.tick} was narrated twice{rest}"
+            return RunVerdict.FAILED, f"tick {doubled.tick} was narrated twice{rest}"
         if gaps:
-            return Verdict.FAILED, gaps_in(gaps, len(census.ticks))
-        if strict and (flawed := left(Status.DUPLICATED, Status.STORE_ONLY)):
-            return Verdict.FAILED, f"{counted(flawed, 'tick')} duplicated or only in the store (--strict)"
-        if queued := left(Status.QUEUED):
-            return Verdict.UNVERIFIED, f"{counted(queued, 'tick')} still in the outbox"
+            return RunVerdict.FAILED, gaps_in(gaps, len(census.ticks))
+        if strict and (flawed := left(TickStatus.DUPLICATED, TickStatus.STORE_ONLY)):
+            return RunVerdict.FAILED, f"{counted(flawed, 'tick')} duplicated or only in the store (--strict)"
+        if queued := left(TickStatus.QUEUED):
+            return RunVerdict.UNVERIFIED, f"{counted(queued, 'tick')} still in the outbox"
         if self.failed:
-            return Verdict.UNVERIFIED, f"{counted(len(self.failed), 'backfill')} not confirmed"
+            return RunVerdict.UNVERIFIED, f"{counted(len(self.failed), 'backfill')} not confirmed"
         if unseen := blind_spot(census):
-            return Verdict.UNVERIFIED, unseen
-        return Verdict.VERIFIED, f"no gap in {counted(len(census.ticks), 'tick')}"
+            return RunVerdict.UNVERIFIED, unseen
+        return RunVerdict.VERIFIED, f"no gap in {counted(len(census.ticks), 'tick')}"
 
 
 def blind_spot(census: Census) -> str | None:
@@ -94,7 +94,7 @@ def blind_spot(census: Census) -> str | None:
 
 async def reconcile(
     project: Project,
-    evidence: Awaitable[Evidence],
+    evidence: Awaitable[TickEvidence],
     filling: Filling,
     guard: TickGuard | None,
     progress: Progress,

@@ -13,13 +13,13 @@ from typing import NamedTuple
 from outbox.clock import LEAST_STEP
 from outbox.entry import Entry
 from outbox.watched import Cell, Gap, Lasting, Watched
-from proxy.reconcile.census import GAPS, WORST_FIRST, Census, Status, Tick
+from proxy.reconcile.census import GAPS, WORST_FIRST, Census, Tick, TickStatus
 from proxy.reconcile.evidence import Moment
 from proxy.reconcile.keys import Fit
 from proxy.reconcile.plan import why_left
 from proxy.reconcile.project import Filling
 from proxy.reconcile.report import arguments_for, spans
-from proxy.reconcile.run import Verdict, blind_spot, gaps_in
+from proxy.reconcile.run import RunVerdict, blind_spot, gaps_in
 from proxy.text import counted
 
 _FIRST_GAPS = 5
@@ -27,13 +27,13 @@ _CELLS = 100
 _MOST_RETRIED = 20
 _RANKS = {status: rank for rank, status in enumerate(WORST_FIRST)}
 # A confirmed narration makes such a tick `present`.
-_UNNARRATED = (*GAPS, Status.QUEUED, Status.IN_FLIGHT, Status.DELETED)
-_NOTED = (*_UNNARRATED, Status.DUPLICATED, Status.STORE_ONLY, Status.ORPHAN)
+_UNNARRATED = (*GAPS, TickStatus.QUEUED, TickStatus.IN_FLIGHT, TickStatus.DELETED)
+_NOTED = (*_UNNARRATED, TickStatus.DUPLICATED, TickStatus.STORE_ONLY, TickStatus.ORPHAN)
 
 
 class TickNote(NamedTuple):
     tick: int
-    status: Status
+    status: TickStatus
     # The key that earned the status, or the one that its narration belongs under.
     key: str
     # The keys that do not count, and that have a record which may be its narration.
@@ -60,15 +60,15 @@ class Strip:
         self._numbers = array("q", (tick.number for tick in ticks))
         self._ranks = bytearray(_RANKS[tick.status] for tick in ticks)
 
-    def __getitem__(self, tick: int) -> Status | None:
+    def __getitem__(self, tick: int) -> TickStatus | None:
         place = bisect_left(self._numbers, tick)
         return WORST_FIRST[self._ranks[place]] if tick in self._numbers[place : place + 1] else None
 
-    def __setitem__(self, tick: int, status: Status) -> None:
+    def __setitem__(self, tick: int, status: TickStatus) -> None:
         self._ranks[bisect_left(self._numbers, tick)] = _RANKS[status]
 
-    def counts(self) -> dict[Status, int]:
-        return {status: count for status in Status if (count := self._ranks.count(_RANKS[status]))}
+    def counts(self) -> dict[TickStatus, int]:
+        return {status: count for status in TickStatus if (count := self._ranks.count(_RANKS[status]))}
 
     def whole(self) -> list[Cell]:
         """The latest ticks one by one, after the earlier ones in groups, so that any ledger fits a page."""
@@ -129,7 +129,7 @@ class Tally:
         """Gives whether the entry changes what is known of a tick."""
         note = self.notes.get(self._tick_of.get(entry.key) or self._tick_by_time(entry) or 0)
         if note and note.status in _UNNARRATED:
-            self.strip[note.tick] = Status.PRESENT
+            self.strip[note.tick] = TickStatus.PRESENT
             self.gaps.pop(note.tick, None)
             del self.notes[note.tick]
             return True
@@ -137,8 +137,8 @@ class Tally:
         if not filing or filing.fit is Fit.ACCEPTED or not (note := self.notes.get(filing.tick)):
             return False
         note = note._replace(other_keys=tuple(sorted({*note.other_keys, entry.key})))
-        if filing.fit is Fit.MISFILED and note.status in (Status.MISSING, Status.IN_FLIGHT):
-            note = note._replace(status=Status.MISFILED)
+        if filing.fit is Fit.MISFILED and note.status in (TickStatus.MISSING, TickStatus.IN_FLIGHT):
+            note = note._replace(status=TickStatus.MISFILED)
             self.strip[note.tick] = note.status
             new = Gap(note.tick, "", note.key, Moment.now().monotonic + self._offset, is_overdue=False)
             # A tick in flight is the last one, so the gaps stay in order.
@@ -158,13 +158,13 @@ class Tally:
         overdue = [gap.tick for gap in gaps if gap.is_overdue]
         kept = [self.kept[tick] for tick in overdue if tick in self.kept and not self.kept[tick].is_open]
         if gaps:
-            verdict, reason = Verdict.FAILED, gaps_in(len(gaps), sum(counts.values()))
-        elif queued := counts.get(Status.QUEUED):
-            verdict, reason = Verdict.UNVERIFIED, f"{counted(queued, 'tick')} still in the outbox"
+            verdict, reason = RunVerdict.FAILED, gaps_in(len(gaps), sum(counts.values()))
+        elif queued := counts.get(TickStatus.QUEUED):
+            verdict, reason = RunVerdict.UNVERIFIED, f"{counted(queued, 'tick')} still in the outbox"
         elif self._blind_spot:
-            verdict, reason = Verdict.UNVERIFIED, self._blind_spot
+            verdict, reason = RunVerdict.UNVERIFIED, self._blind_spot
         else:
-            verdict, reason = Verdict.VERIFIED, f"no gap in {counted(sum(counts.values()), 'tick')}"
+            verdict, reason = RunVerdict.VERIFIED, f"no gap in {counted(sum(counts.values()), 'tick')}"
         return watched._replace(
             verdict=verdict.value,
             reason=reason,

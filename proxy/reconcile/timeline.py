@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from outbox.entry import Entry, Operation, State
 from proxy.duckbrain.failures import NoVerdict
-from proxy.reconcile.evidence import Evidence
+from proxy.reconcile.evidence import TickEvidence
 from proxy.reconcile.keys import KeyPolicy
 from proxy.reconcile.ledger import LONGEST_TICK, Ledger
 from proxy.reconcile.project import Project
@@ -87,7 +87,7 @@ class ByTime:
     unsure: set[int] = field(default_factory=set)
 
 
-def match_by_time(project: Project, evidence: Evidence, policy: KeyPolicy) -> ByTime:
+def match_by_time(project: Project, evidence: TickEvidence, policy: KeyPolicy) -> ByTime:
     """Raises `NoVerdict` if the times cannot be read."""
     is_timed, finished = partial(project.is_timed, policy=policy), evidence.finished
     entries = [each for each in (*evidence.unfinished, *finished.standing) if is_timed(each.key)]

@@ -13,7 +13,7 @@ from outbox.entry import State
 from proxy.duckbrain import damage
 from proxy.duckbrain.files import partition_of
 from proxy.engine import actions, guard
-from proxy.reconcile.writers import Errand, LocalWriter
+from proxy.reconcile.backfill import NotRecorded, Sender
 from proxy.testing import Fault
 from tests.delivery.helpers import begin_outage, contents, eventually, november, reads, waiting_caller
 from tests.harness import Caller, narration
@@ -349,10 +349,10 @@ async def test_the_python_api_and_serve_see_each_others_writes(rig, brain):
 
 async def test_a_backfill_is_guarded(rig):
     await rig.post("/1", attributes=UPPER)
-    writer = LocalWriter(rig.proxy.engine.opened, 3, 20)
-    result = await writer.write(Errand("h3", json.dumps(narration(attributes=LOWER)).encode(), "backfill"))
+    sender = Sender(rig.proxy.engine.opened, 3, 20, ())
 
-    assert "only in case" in result.error
+    with pytest.raises(NotRecorded, match="only in case"):
+        await sender.send("h3", json.dumps(narration(attributes=LOWER)).encode(), "backfill", None)
 
 
 async def test_a_retry_passes_once_the_store_shows_that_the_clash_is_over(rig, brain):

@@ -8,7 +8,7 @@ import pytest
 from proxy.duckbrain.reads import Columns, Inventory
 from proxy.duckbrain.replies import Record
 from proxy.reconcile.census import KeysInDoubt, take_census
-from proxy.reconcile.evidence import Evidence, Moment
+from proxy.reconcile.evidence import Moment, TickEvidence
 from proxy.reconcile.keys import parse_template
 from proxy.reconcile.ledger import parse_ledger
 from proxy.reconcile.plan import make_plan
@@ -38,7 +38,7 @@ def planned(held, *, template="/tick/{tick}", detail=lambda _: {}, deleted=(), f
     )
     ledger = ledger.with_runs if project.counts_runs else ledger
     try:
-        census = take_census(project, Evidence(ledger, served, lambda: Columns(served), Moment.now()))
+        census = take_census(project, TickEvidence(ledger, served, lambda: Columns(served), Moment.now()))
     except KeysInDoubt:
         return None
     return [each.tick for each in make_plan(census, Filling(force=force)).backfills]

@@ -1,1 +1,0 @@
-from proxy.reconcile.ledger import detail_of as detail_of
