@@ -151,3 +151,13 @@ async def test_duckbrain_decides_on_an_open_write_from_a_credential_it_has_not_s
 
     [text] = texts(brain)
     assert (report["verdict"], text == "the caller's") == ("VERIFIED", is_real)
+
+
+async def test_the_command_leaves_out_what_the_config_file_gives(operator, brain, proxy, tmp_path):
+    lose(brain, (await proxy.post("/tick/2", "the real text", headers=key("old"))).json["id"])
+    config = tmp_path / "own.toml"
+    config.write_text(f'outbox = "{operator.outbox}"\napi_key_file = "FILE"')
+
+    [kept] = (await operator.run("reconcile", "--config", config))["in_outbox"]
+
+    assert kept["command"] == f"duckbrain-proxy recover --apply -n h3 --config {config}"
