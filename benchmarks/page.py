@@ -21,11 +21,12 @@ from outbox.entry import State
 from outbox.retention import Bounds
 from proxy.cli.output import silence_logs
 from proxy.duckbrain.address import parse_address
+from proxy.inputs import Endpoint
 from proxy.page.links import signer_of
 from proxy.reconcile.project import Project, Watch
 from proxy.recovery.settings import Checking
 from proxy.server.run import running
-from proxy.server.settings import Endpoint, Settings
+from proxy.settings import Settings
 from proxy.testing import StandIn
 
 MOST_TIMES_SMALL = 2

@@ -33,7 +33,9 @@ from proxy.reconcile.project import Filling, Project
 from proxy.reconcile.run import Run, reconcile
 from proxy.recovery.check import Checker, Source
 from proxy.recovery.evidence import Stores
-from proxy.recovery.run import Recovery, Repairer, Rewriter
+from proxy.recovery.repair import Repairer
+from proxy.recovery.restore import Rewriter
+from proxy.recovery.run import Recovery
 from proxy.recovery.survey import Scope
 from proxy.settings import Access, outbox_secret
 

@@ -1,17 +1,14 @@
-"""Values as a person reads them."""
+"""Values as a person reads them, and text that is safe to store and to print."""
 
 import re
 import time
-from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Self
-
-from outbox.entry import Request
-from proxy.duckbrain.write import Refusal, decode, header, inflate, well_formed
 
 # Controls, Unicode's two line breaks, its Bidi_Control characters, and the halves that no encoding can write.
 # Joiners and spaces are parts of ordinary text: of emoji, of Persian, of French.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u061c\u200e\u200f\u2066-\u2069\ud800-\udfff]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def counted(count: int, noun: str) -> str:
@@ -34,6 +31,11 @@ class Counted(str):
         return step
 
 
+def well_formed(text: str) -> str:
+    """`text` with any lone surrogate replaced, so that it can be stored and printed."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
 def printable(text: str, *, keep: str = "") -> str:
     """`text` with each control or direction-changing character that is not in `keep` as its escape."""
     return _UNPRINTABLE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
@@ -54,12 +56,3 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"{seconds // length:.0f}{unit}"
     return f"{seconds:.0f}s"
-
-
-def body_text(request: Request) -> str:
-    """The body as DuckBrain would read it, or as near as a refused one allows."""
-    body = request.body
-    with suppress(Refusal):
-        body = inflate(body, header(request.headers, "content-encoding"), limit=16 * 2**20)
-        return well_formed(decode(body, header(request.headers, "content-type")))
-    return body.decode(errors="replace")

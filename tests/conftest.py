@@ -62,7 +62,7 @@ def _clock_by_folder(request):
 def virtual_clock(monkeypatch):
     """Waiting takes next to no real time. Ask for it before the fixtures that start something."""
     # At ten looks a second each for what other processes have done, a skipped wait would not be cheap.
-    monkeypatch.setattr("proxy.health.monitor._FILES_EVERY", 5)
+    monkeypatch.setattr("proxy.health.scrubber._FILES_EVERY", 5)
     monkeypatch.setattr("proxy.engine.sweeper._POLL", 0.5)
     with skipping_waits() as clock:
         yield clock

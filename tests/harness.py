@@ -12,8 +12,9 @@ from yarl import URL
 from outbox.queries import Filter
 from proxy.duckbrain.address import parse_address
 from proxy.engine.interface import Policy
+from proxy.inputs import Endpoint
 from proxy.server.run import running
-from proxy.server.settings import Endpoint, Settings
+from proxy.settings import Settings
 
 ROOT = Path(__file__).parent.parent
 

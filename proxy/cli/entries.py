@@ -16,9 +16,9 @@ from outbox.records import Records
 from proxy import inputs
 from proxy.cli.options import ValueType, command, json_option, option
 from proxy.cli.output import Failure, as_json_text, inspecting, table
-from proxy.health.report import describe
+from proxy.health.report import body_text, describe
 from proxy.settings import Config
-from proxy.text import body_text, duration, printable, timestamp
+from proxy.text import duration, printable, timestamp
 
 _TABLE_ROWS = 50
 _OTHERS_NAMED = 10

@@ -20,7 +20,7 @@ from proxy.settings import Config, default_config
 from proxy.text import age, counted, duration, printable
 
 if TYPE_CHECKING:
-    from proxy.health.doctor import Finding, SetUp
+    from proxy.health.doctor import CheckResult, SetUp
 
 
 @command()
@@ -126,22 +126,22 @@ def doctor(config: Config, timeout: float, notify_test: bool, as_json: bool) -> 
         raise click.UsageError("--notify-test needs a URL, in --notify, its variable or the --config file")
     urls = config.notify_urls() if notify_test else ()
 
-    from proxy.health.doctor import Diagnosis, Status, check_targets, run_checks
+    from proxy.health.doctor import CheckStatus, Checkup, check_targets, run_checks
 
-    diagnosis = Diagnosis([], None, None)
+    checkup = Checkup([], None, None)
     if "namespace" in config.flags or not notify_test:
         set_up = _set_up(config, timeout)
         with progress_line("doctor") as progress:
-            diagnosis = run_checks(set_up, progress)
-    diagnosis.findings.extend(check_targets(urls))
-    is_well = all(finding.status is not Status.FAULT for finding in diagnosis.findings)
+            checkup = run_checks(set_up, progress)
+    checkup.findings.extend(check_targets(urls))
+    is_well = all(finding.status is not CheckStatus.FAULT for finding in checkup.findings)
     if as_json:
-        findings = [finding._asdict() for finding in diagnosis.findings]
-        report = {"ok": is_well, **diagnosis._asdict(), "findings": findings}
+        findings = [finding._asdict() for finding in checkup.findings]
+        report = {"ok": is_well, **checkup._asdict(), "findings": findings}
         click.echo(as_json_text(report | {"config": config.path and str(config.path)}))
     else:
         click.echo(printable(f"Config: {_file_in_use(config)}"))
-        _show(diagnosis.findings)
+        _show(checkup.findings)
     click.get_current_context().exit(0 if is_well else 1)
 
 
@@ -159,13 +159,13 @@ def _set_up(config: Config, timeout: float) -> "SetUp":
     return SetUp(access.api, access.upstream_host, timeout, access.outbox, projects, key_files, others)
 
 
-def _heading(finding: "Finding") -> str:
+def _heading(finding: "CheckResult") -> str:
     if finding.namespace:
         return f"Namespace {finding.namespace}"
     return "Messages" if finding.check == "notify" else "Outbox"
 
 
-def _show(findings: "list[Finding]") -> None:
+def _show(findings: "list[CheckResult]") -> None:
     for heading, group in groupby(findings, key=_heading):
         click.echo(printable(heading))
         for finding in group:

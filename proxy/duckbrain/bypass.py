@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from proxy.duckbrain.replies import Reply
 from proxy.duckbrain.rpc import Message, as_object, responses_in, tool_output
-from proxy.duckbrain.write import well_formed
+from proxy.text import well_formed
 
 ROUTES = ("mcp", "put", "delete")
 

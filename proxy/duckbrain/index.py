@@ -28,7 +28,7 @@ from proxy.duckbrain.files import (
     time_of_row,
 )
 from proxy.duckbrain.replies import Record
-from proxy.duckbrain.write import well_formed
+from proxy.text import well_formed
 
 _BLOCK = 2**15
 # File times are coarse, and the clock that sets them can be stepped.

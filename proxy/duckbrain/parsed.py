@@ -12,7 +12,8 @@ from proxy.duckbrain import changes, remember, rpc
 from proxy.duckbrain.remember import as_remembered, parse_remember, ruling_on_remember
 from proxy.duckbrain.replies import Record, Reply, Ruling, ruling_on_post
 from proxy.duckbrain.rpc import is_mcp
-from proxy.duckbrain.write import Refusal, Write, parse_write, query_namespaces, well_formed, with_namespace
+from proxy.duckbrain.write import Refusal, Write, parse_write, query_namespaces, with_namespace
+from proxy.text import well_formed
 
 # A body that is refused for its size is still read this far, for its key.
 _MOST_INFLATED = 2**20

@@ -16,7 +16,8 @@ from urllib.parse import quote, urlencode
 from outbox.records import Audit
 from outbox.store import Outbox
 from proxy.duckbrain.replies import USUAL_LIMITS, Record, Reply, TooLarge, parse_listing, parse_record
-from proxy.duckbrain.write import MAX_NESTING, well_formed
+from proxy.duckbrain.write import MAX_NESTING
+from proxy.text import well_formed
 
 # Takes a target and a bound on the reply's bytes.
 Get = Callable[[str, int], Awaitable[Reply]]

@@ -25,8 +25,8 @@ from proxy.duckbrain.write import (
     checked_namespace,
     header,
     invalid,
-    well_formed,
 )
+from proxy.text import well_formed
 
 TOOL = "remember"
 

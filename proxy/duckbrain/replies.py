@@ -23,7 +23,8 @@ import orjson
 
 from outbox.entry import Headers
 from proxy.duckbrain.rpc import as_object
-from proxy.duckbrain.write import BODY_LIMIT, DOMAINS, Write, header, well_formed
+from proxy.duckbrain.write import BODY_LIMIT, DOMAINS, Write, header
+from proxy.text import well_formed
 
 _PIECE = 2**18
 _HEAD = re.compile(rb'\{\s*"items"\s*:\s*\[')

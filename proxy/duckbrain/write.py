@@ -12,6 +12,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn
 from urllib.parse import parse_qsl, quote
 
+from proxy.text import well_formed
+
 JSON_TYPE = ("Content-Type", "application/json")
 BODY_LIMIT = 102_400  # DuckBrain's own
 DEFAULT_NAMESPACE = "default"
@@ -20,7 +22,6 @@ MAX_NESTING = 200
 FALSY = (None, "", 0)  # with `false`, which equals 0, what JavaScript calls so
 
 _ROUTE = re.compile(r"/api/memories/*", re.IGNORECASE | re.ASCII)
-_SURROGATE = re.compile("[\ud800-\udfff]")
 # The name goes unescaped into a file path, and that into an SQL string which DuckDB takes as a glob.
 _NOT_IN_NAMESPACE = re.compile("[/\\\\'\"*?\\[\x00-\x1f\x7f\ud800-\udfff\ufffd]")
 _PARAMETER = re.compile(r';([^=;]*)=[ \t]*("(?:[^"\\]|\\.)*+"|[^;]*)')
@@ -187,11 +188,6 @@ def checked_fields(
     return key, domain, content
 
 
-def well_formed(text: str) -> str:
-    """`text` with any lone surrogate replaced, so that it can be stored and printed."""
-    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
-
-
 def invalid(message: str) -> NoReturn:
     raise Refusal(400, "VALIDATION_ERROR", message)
 
@@ -231,7 +227,7 @@ def required_text(fields: dict[str, Any], name: str, needs: str) -> str:
 
 
 def _check_text(text: str, where: str) -> None:
-    if not text.isascii() and _SURROGATE.search(text):
+    if text != well_formed(text):
         invalid(f"there is a lone surrogate (half a character) in {where}, which DuckBrain cannot read back")
 
 

@@ -30,7 +30,7 @@ from outbox.targets import harmless
 from proxy.duckbrain.binding import IS_NOVEMBER
 from proxy.duckbrain.parsed import ParsedWrite
 from proxy.duckbrain.replies import Record
-from proxy.duckbrain.write import DEFAULT_NAMESPACE, Refusal, query_namespaces, well_formed
+from proxy.duckbrain.write import DEFAULT_NAMESPACE, Refusal, query_namespaces
 from proxy.engine import protocol
 from proxy.engine.active import Active, may_follow
 from proxy.engine.guard import Check, Guard
@@ -49,6 +49,7 @@ from proxy.engine.repeats import Admitted, Checked, Doubt, admit, draft_of, ente
 from proxy.engine.upstream import Upstream
 from proxy.logs import log
 from proxy.tasks import Detached, RetryLater, monotonic
+from proxy.text import well_formed
 
 T = TypeVar("T")
 

@@ -41,7 +41,7 @@ from proxy.duckbrain.damage import Damage, Examined, Harm, examine, namespaces_i
 from proxy.duckbrain.inference import Misfit
 from proxy.duckbrain.reads import ReadFailed, Reads, Unreadable
 from proxy.duckbrain.replies import NoReply, Reply, TooLarge
-from proxy.duckbrain.write import DEFAULT_NAMESPACE, well_formed
+from proxy.duckbrain.write import DEFAULT_NAMESPACE
 from proxy.engine.upstream import Api
 from proxy.health.diagnosis import diagnose
 from proxy.health.findings import Commands, FindingCode, Invocation, Protection, turned_off
@@ -51,7 +51,7 @@ from proxy.reconcile.ledger import LedgerError, read_ledger
 from proxy.reconcile.project import Project
 from proxy.recovery.evidence import Stores, holds
 from proxy.tasks import RetryLater
-from proxy.text import Counted, count_of, timestamp
+from proxy.text import Counted, count_of, timestamp, well_formed
 
 
 class SetUp(NamedTuple):
@@ -66,7 +66,7 @@ class SetUp(NamedTuple):
     others: tuple[Project, Headers] | None = None
 
 
-class Status(StrEnum):
+class CheckStatus(StrEnum):
     OK = "ok"
     WARNING = "warning"
     FAULT = "fault"
@@ -75,7 +75,7 @@ class Status(StrEnum):
 
 class CheckResult(NamedTuple):
     check: str
-    status: Status
+    status: CheckStatus
     what: str
     # Every warning and fault has one.
     fix: str | None = None
@@ -94,25 +94,20 @@ class Checkup(NamedTuple):
     through_proxy: bool | None
 
 
-# The names under which the command line imports them.
-Finding = CheckResult
-Diagnosis = Checkup
-
-
 def ok(check: str, what: str) -> CheckResult:
-    return CheckResult(check, Status.OK, what)
+    return CheckResult(check, CheckStatus.OK, what)
 
 
 def warning(check: str, what: str, fix: str) -> CheckResult:
-    return CheckResult(check, Status.WARNING, what, fix)
+    return CheckResult(check, CheckStatus.WARNING, what, fix)
 
 
 def fault(check: str, what: str, fix: str) -> CheckResult:
-    return CheckResult(check, Status.FAULT, what, fix)
+    return CheckResult(check, CheckStatus.FAULT, what, fix)
 
 
 def skipped(check: str, why: str) -> CheckResult:
-    return CheckResult(check, Status.SKIPPED, why)
+    return CheckResult(check, CheckStatus.SKIPPED, why)
 
 
 def run_checks(set_up: SetUp, progress: Callable[[str], None]) -> Checkup:
@@ -128,14 +123,17 @@ def run_checks(set_up: SetUp, progress: Callable[[str], None]) -> Checkup:
         store = _check_store(visit, recover, is_november=server.is_november, progress=progress)
         found = visit.results["namespace"]
         is_gone = visit.serves in (_Serves.MISSING, _Serves.NOTHING) and name in outbox.written_to
-        if is_gone and found.status is not Status.FAULT:
+        if is_gone and found.status is not CheckStatus.FAULT:
             fix = f"Check that DuckBrain was started in its usual folder. If it was, run {recover()}."
             visit.note(fault("namespace", f"{found.what}, yet writes to it were confirmed", fix))
         progress("reading the ledger")
         if "server" in visit.results:
             own = [*(visit.results[check] for check in _OF_DUCKBRAIN), *store, *_check_ledger(visit.project)]
         else:  # one of perhaps hundreds
-            own = [visit.results["namespace"], *(each for each in store if each.status is not Status.SKIPPED)]
+            own = [
+                visit.results["namespace"],
+                *(each for each in store if each.status is not CheckStatus.SKIPPED),
+            ]
         results += (each._replace(namespace=name) for each in own)
 
     results += [
@@ -578,7 +576,7 @@ def _about_damage(examined: Examined, repair: str, *, is_november: bool) -> Iter
         unlisted = examined.totals[cause] - sum(each.cause is cause for each in examined.damage)
         if unlisted and damage is last[cause]:
             what += f" (and {unlisted:,} more like it)"
-        status = Status.WARNING if is_skipped or cause in _HARMLESS else Status.FAULT
+        status = CheckStatus.WARNING if is_skipped or cause in _HARMLESS else CheckStatus.FAULT
         fix = repair
         if cause is Harm.PARQUET:
             fix = "Restore that partition's JSONL files from the namespace's git history."
@@ -663,7 +661,7 @@ def _check_outbox(set_up: SetUp, server: _Server, namespaces: list[str]) -> _Out
             results = [ok("integrity", f"{outbox} is intact"), belongs, *check_delivery(queries, outbox)]
             results += _check_protections(queries)
             may_grow_by = remembered(queries).max_size - queries.bytes_in_use()
-            if belongs.status is not Status.OK or not queries.setting("upstream"):
+            if belongs.status is not CheckStatus.OK or not queries.setting("upstream"):
                 return _OutboxChecks(results, may_grow_by)
             written_to = list(filter(Records(queries).newest, namespaces))
             return _OutboxChecks(results, may_grow_by, written_to, Commands.of(queries, outbox))
@@ -676,7 +674,7 @@ def _check_outbox(set_up: SetUp, server: _Server, namespaces: list[str]) -> _Out
 
 
 def _unusable(result: CheckResult) -> _OutboxChecks:
-    why = "the integrity check failed" if result.status is Status.FAULT else "there is no outbox"
+    why = "the integrity check failed" if result.status is CheckStatus.FAULT else "there is no outbox"
     return _OutboxChecks([result, *(skipped(each, why) for each in ("upstream", "delivery", "protection"))])
 
 

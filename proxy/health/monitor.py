@@ -9,19 +9,16 @@ What always holds:
 """
 
 import asyncio
-import itertools
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from outbox.entry import State, Update, code_of
 from outbox.errors import OutboxError, unusable
 from outbox.queries import Queries
-from outbox.reader import note_damage
 from outbox.records import BACKFILL
-from outbox.store import Outbox
 from outbox.summary import Activity
 from proxy.engine.engine import Engine
 from proxy.engine.ratelimit import Shortage
@@ -29,7 +26,7 @@ from proxy.health.diagnosis import DAY, Diagnosis, about_repairs, diagnose, unus
 from proxy.health.findings import NOTICES, Commands, Finding, FindingCode, Live, Notify, Outage
 from proxy.health.notify import Mirror, Notifier, Undelivered, request, targets_of
 from proxy.logs import log
-from proxy.tasks import Supervisor, cancel, monotonic
+from proxy.tasks import cancel, monotonic
 from proxy.text import counted
 
 # Other processes' changes and the passing of time are announced by nobody.
@@ -298,43 +295,3 @@ class Monitor:
                         log.warning("notify.failed", target=_HEARTBEAT, cause=str(error))
                     self._beat_failure = str(error)
             await asyncio.sleep(due - monotonic())
-
-
-# Looks for damage to the outbox before a write has to find it, and tells other processes of it.
-
-# What a removed file held can be saved only while the process lives, so this look is frequent.
-_FILES_EVERY = 0.1
-_PAGES_EVERY = 60.0
-_ROUNDS_FOR_A_LARGE_ONE = 60
-
-
-@asynccontextmanager
-async def scrubbing(outbox: Outbox, supervisor: Supervisor) -> AsyncIterator[None]:
-    """For the holder of the driver lock."""
-    note_damage(outbox.path, None)
-    tasks = [supervisor.start(_watch_files(outbox)), supervisor.start(_read_pages(outbox))]
-    try:
-        yield
-    finally:
-        await cancel(*tasks)
-        with suppress(OutboxError):
-            await outbox.check_in_place()
-
-
-async def _watch_files(outbox: Outbox) -> None:
-    told = None
-    while True:
-        await asyncio.sleep(_FILES_EVERY)
-        with suppress(OutboxError):
-            await outbox.check_in_place()
-        if outbox.damage and not told:
-            told = outbox.damage
-            note_damage(outbox.path, told)
-            log.critical("outbox.damaged", cause=str(told))
-
-
-async def _read_pages(outbox: Outbox) -> None:
-    for number in itertools.count():
-        with suppress(OutboxError):
-            await outbox.check_intact(whatever_its_size=number % _ROUNDS_FOR_A_LARGE_ONE == 0)
-        await asyncio.sleep(_PAGES_EVERY)

@@ -1,20 +1,22 @@
-"""The diagnosis as plain values: what `status --json` prints and `GET /_proxy/status` serves.
+"""The diagnosis and an entry as plain values: what `--json` prints and `GET /_proxy/status` serves.
 
 Scripts read these members, so none is renamed or dropped. `status` must start at once, so nothing here
 imports aiohttp, asyncio or structlog.
 """
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from outbox.entry import Entry, State
+from outbox.entry import Entry, Request, State
 from outbox.locks import has_server
 from outbox.queries import Queries
 from outbox.reader import find_damage, noted_damage
 from outbox.watched import Watched
+from proxy.duckbrain.write import Refusal, decode, header, inflate
 from proxy.health.diagnosis import Diagnosis, diagnose
 from proxy.health.findings import Finding
-from proxy.text import timestamp
+from proxy.text import timestamp, well_formed
 
 
 def read_status(
@@ -70,6 +72,15 @@ def describe(entry: Entry) -> dict[str, object]:
         "created_at": timestamp(entry.created_at),
         "updated_at": timestamp(entry.updated_at),
     }
+
+
+def body_text(request: Request) -> str:
+    """The body as DuckBrain would read it, or as near as a refused one allows."""
+    body = request.body
+    with suppress(Refusal):
+        body = inflate(body, header(request.headers, "content-encoding"), limit=16 * 2**20)
+        return well_formed(decode(body, header(request.headers, "content-type")))
+    return body.decode(errors="replace")
 
 
 def _project(project: Watched) -> dict[str, object]:

@@ -29,7 +29,8 @@ from proxy.page.views import Search, cursor
 from proxy.recovery import judge, report
 from proxy.recovery.judge import Fate
 from proxy.recovery.periodic import Rounds
-from proxy.recovery.run import NEEDS_NAMING, Outcome
+from proxy.recovery.plan import NEEDS_NAMING
+from proxy.recovery.run import Outcome
 from proxy.recovery.survey import Finding, Remedy, Scope
 
 log = structlog.get_logger()

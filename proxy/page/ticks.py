@@ -19,7 +19,6 @@ from outbox.store import Outbox
 from outbox.watched import Gap
 from proxy.duckbrain.content import as_texts, readable
 from proxy.duckbrain.failures import NoVerdict
-from proxy.duckbrain.write import well_formed
 from proxy.page.actions import Notice
 from proxy.page.jobs import BadInput, Job, Jobs, NotFound
 from proxy.page.views import Search, View, cursor, number
@@ -28,6 +27,7 @@ from proxy.reconcile.tally import TickNote
 from proxy.reconcile.watch import Watcher, Watchers
 from proxy.tasks import cancel
 from proxy.text import counted
+from proxy.text import counted, well_formed
 
 _TICKS = 200
 _GAPS = 200

@@ -22,12 +22,11 @@ from outbox.watched import Watched
 from proxy import inputs
 from proxy.duckbrain.content import readable_json
 from proxy.duckbrain.parsed import dialect_of
-from proxy.duckbrain.write import well_formed
 from proxy.health.diagnosis import Diagnosis
 from proxy.health.findings import FindingCode
-from proxy.health.report import status_report
+from proxy.health.report import body_text, status_report
 from proxy.page.jobs import BadInput, NotFound
-from proxy.text import body_text
+from proxy.text import well_formed
 
 View = dict[str, Any]
 Diagnose = Callable[[Queries], Diagnosis]

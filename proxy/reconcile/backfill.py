@@ -28,7 +28,7 @@ from outbox.records import BACKFILL, Narrations
 from proxy.duckbrain.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.reads import Reads, Unreadable, common_prefix
 from proxy.duckbrain.replies import NoReply, Record, TooLarge, as_id, secrets_in
-from proxy.duckbrain.write import JSON_TYPE, header, well_formed, write_target
+from proxy.duckbrain.write import JSON_TYPE, header, write_target
 from proxy.engine.engine import Engine
 from proxy.engine.interface import Refused, WriteOptions, standing
 from proxy.engine.rewrites import UNSETTLED
@@ -39,6 +39,7 @@ from proxy.reconcile.keys import KeyPolicy, highest_narrated
 from proxy.reconcile.ledger import LONGEST_JUMP
 from proxy.reconcile.plan import Backfill, Narration, Plan, body_of
 from proxy.tasks import monotonic
+from proxy.text import well_formed
 
 # The origin of the entries that `record` makes.
 _RECORD = "record"

@@ -21,7 +21,7 @@ from typing import NamedTuple
 from proxy.duckbrain.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.files import read_store
 from proxy.duckbrain.reads import Inventory, ReadFailed, Reads
-from proxy.duckbrain.write import Refusal, checked_namespace, well_formed
+from proxy.duckbrain.write import Refusal, checked_namespace
 from proxy.reconcile.evidence import Progress, read_namespace
 from proxy.reconcile.families import (
     FEWEST,
@@ -43,7 +43,7 @@ from proxy.reconcile.ledger import Ledger, LedgerError, read_ledger
 from proxy.reconcile.project import Project, as_fleet, ledger_of
 from proxy.reconcile.timeline import place
 from proxy.recovery.evidence import Stores
-from proxy.text import counted, printable
+from proxy.text import counted, printable, well_formed
 
 # A family with a record of one of the last few ticks is still in use.
 _LATELY = 5

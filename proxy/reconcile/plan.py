@@ -24,12 +24,11 @@ from outbox.records import BACKFILL, REBUILT_BY
 from proxy.duckbrain.failures import NoVerdict
 from proxy.duckbrain.files import Row
 from proxy.duckbrain.reads import Columns
-from proxy.duckbrain.write import well_formed
 from proxy.reconcile.census import GAPS, MARK, Census, Tick, TickStatus, require_full_sight
 from proxy.reconcile.families import advice
 from proxy.reconcile.ledger import detail_of, levels_of
 from proxy.reconcile.project import Filling
-from proxy.text import counted
+from proxy.text import counted, well_formed
 
 _HEADING = (("timestamp", "ts"), ("event_type", "event", "action", "kind", "type"), ("task_id",))
 _GIVEN = ("content", "embedding_text")

@@ -30,7 +30,7 @@ from outbox.watched import Lasting, Watched
 from proxy.duckbrain.failures import NoVerdict
 from proxy.duckbrain.reads import ReadFailed, Reads, emptied_in
 from proxy.duckbrain.replies import Reply, secrets_in
-from proxy.duckbrain.write import Refusal, Write, well_formed
+from proxy.duckbrain.write import Refusal, Write
 from proxy.engine.engine import Engine
 from proxy.metrics import Metrics
 from proxy.reconcile import child
@@ -44,6 +44,7 @@ from proxy.reconcile.project import Filling, Project, Watch
 from proxy.reconcile.tally import Tally
 from proxy.recovery.check import Checker, Source
 from proxy.tasks import Detached, cancel, monotonic
+from proxy.text import well_formed
 
 log = structlog.get_logger()
 

@@ -33,7 +33,6 @@ from proxy.duckbrain.binding import IS_NOVEMBER, REBOUND_AT, REMEMBERED, SAME_ST
 from proxy.duckbrain.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.reads import Get, Reads, Unreadable
 from proxy.duckbrain.replies import CLOCK_SLACK, Reply, secrets_in
-from proxy.duckbrain.write import well_formed
 from proxy.health.diagnosis import AWAITS_COPY
 from proxy.health.findings import FindingCode
 from proxy.recovery import judge
@@ -41,6 +40,7 @@ from proxy.recovery.copy import count_uncovered, take_in
 from proxy.recovery.evidence import IDS_FOR_A_PROOF, Breathe, Evidence, Gatherer, Pace, Stores
 from proxy.recovery.judge import Fate, Reason
 from proxy.recovery.survey import Comparison, Scope, Survey
+from proxy.text import well_formed
 
 _TRIES = 3
 # A reply of more bytes than this is parsed on a thread.

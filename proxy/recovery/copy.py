@@ -18,9 +18,9 @@ from proxy.duckbrain.files import Row, as_line, is_tombstone, row_of, time_of_ro
 from proxy.duckbrain.index import Index, Place, blocks, read_index
 from proxy.duckbrain.lines import line_of
 from proxy.duckbrain.rpc import as_object
-from proxy.duckbrain.write import well_formed
 from proxy.recovery.evidence import Breathe, Evidence, Pace
 from proxy.recovery.survey import Comparison, Scope, Survey
+from proxy.text import well_formed
 
 _IDS_AT_ONCE = 1000
 

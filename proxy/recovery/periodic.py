@@ -31,7 +31,7 @@ from proxy.duckbrain.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.index import stamp_of
 from proxy.duckbrain.reads import SAMPLE_ROWS, Get
 from proxy.duckbrain.replies import NoReply, Reply
-from proxy.duckbrain.write import DEFAULT_NAMESPACE, well_formed
+from proxy.duckbrain.write import DEFAULT_NAMESPACE
 from proxy.engine.engine import Engine
 from proxy.health.diagnosis import AWAITS_COPY, COPIES
 from proxy.health.findings import FindingCode
@@ -45,6 +45,7 @@ from proxy.recovery.run import Outcome, Recovery
 from proxy.recovery.settings import Checking
 from proxy.recovery.survey import Scope, Survey
 from proxy.tasks import RetryLater, cancel, monotonic
+from proxy.text import well_formed
 
 log = structlog.get_logger()
 

@@ -33,8 +33,8 @@ from proxy.recovery.periodic import Rounds
 from proxy.server import logsink
 from proxy.server.connections import as_response, follow_answer
 from proxy.server.passthrough import Answer, PassThrough, Relayed, drop_added_headers
-from proxy.server.settings import Settings
 from proxy.server.writes import Writes
+from proxy.settings import Settings
 
 SERVICE = "duckbrain-proxy"
 # The value of the one label that holds a name.

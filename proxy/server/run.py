@@ -26,18 +26,21 @@ from proxy.duckbrain.client import LONGEST_HEAD, Client
 from proxy.engine.engine import Engine, run_engine
 from proxy.engine.interface import PAUSED, keep_served
 from proxy.health.findings import Finding, FindingCode, keep_turned_off
-from proxy.health.monitor import Monitor, scrubbing
+from proxy.health.monitor import Monitor
+from proxy.health.scrubber import scrubbing
+from proxy.inputs import Endpoint
 from proxy.logs import log
-from proxy.page.actions import Mender, Recoverer
+from proxy.page.actions import Mender
 from proxy.page.auth import Gate
 from proxy.page.console import Console
 from proxy.page.links import published
+from proxy.page.recovery import Recoverer
 from proxy.page.routes import Page, Urls
 from proxy.reconcile.watch import Watchers, make_watchers
 from proxy.recovery.periodic import Rounds
 from proxy.server.app import Routes
 from proxy.server.connections import Listener, raise_file_limit
-from proxy.server.settings import BadSettings, Endpoint, Settings
+from proxy.settings import BadSettings, Settings
 from proxy.tasks import cancel
 
 _RELOADED = ("watches", "notify", "checking", "invocation")

@@ -21,7 +21,7 @@ from proxy.answers import credential_in, recorded_of
 from proxy.duckbrain import bypass, rpc
 from proxy.duckbrain.changes import OPERATIONS
 from proxy.duckbrain.replies import Reply
-from proxy.duckbrain.write import JSON_TYPE, Refusal, Write, is_json, too_large, well_formed
+from proxy.duckbrain.write import JSON_TYPE, Refusal, Write, is_json, too_large
 from proxy.engine.engine import Engine
 from proxy.engine.interface import LARGEST_KEPT, Unprotected, WriteOptions
 from proxy.mcp import messages
@@ -31,6 +31,7 @@ from proxy.recovery.periodic import Rounds
 from proxy.server.connections import as_response, is_listening, leaving, send
 from proxy.server.passthrough import Answer, PassThrough
 from proxy.tasks import monotonic
+from proxy.text import well_formed
 
 _ORIGINS = (BACKFILL, "record")
 _LONGEST_UPLOAD = 300.0  # as in DuckBrain

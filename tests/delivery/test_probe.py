@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from proxy.engine import sweeper
-from proxy.health import monitor
+from proxy.health import monitor, scrubber
 from proxy.testing import Fault, StandIn
 
 
@@ -20,7 +20,7 @@ async def brain(tmp_path):
 async def link(idle_rig, monkeypatch):
     monkeypatch.setattr(sweeper, "_POLL", 30)
     monkeypatch.setattr(monitor, "_POLL", 30)
-    monkeypatch.setattr(monitor, "_FILES_EVERY", 30)
+    monkeypatch.setattr(scrubber, "_FILES_EVERY", 30)
     return (await idle_rig.start()).proxy.engine.upstream
 
 

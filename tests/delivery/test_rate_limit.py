@@ -9,7 +9,7 @@ import pytest
 
 from proxy.engine import sweeper
 from proxy.engine.interface import Policy
-from proxy.health import monitor
+from proxy.health import monitor, scrubber
 from proxy.recovery.settings import Checking
 from proxy.testing import StandIn
 from proxy.testing.messages import RateLimit
@@ -30,7 +30,7 @@ async def rig(idle_rig, monkeypatch):
     # These loops ask DuckBrain nothing, and would take most of the test's real time.
     monkeypatch.setattr(sweeper, "_POLL", 30)
     monkeypatch.setattr(monitor, "_POLL", 30)
-    monkeypatch.setattr(monitor, "_FILES_EVERY", 30)
+    monkeypatch.setattr(scrubber, "_FILES_EVERY", 30)
     return await idle_rig.start(**Policy()._asdict(), checking=Checking())
 
 

@@ -16,7 +16,7 @@ from proxy.cli import main
 from proxy.cli.recover import recover
 from proxy.cli.serve import serve
 from proxy.cli.status import status
-from proxy.server.answers import is_loopback
+from proxy.duckbrain.address import is_loopback
 from proxy.settings import Settings, on_loopback, variable_of
 
 ROOT = Path(__file__).parents[2]

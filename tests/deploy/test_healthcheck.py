@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from docker.healthcheck import addresses, fault
-from proxy.server.settings import Endpoint
+from proxy.inputs import Endpoint
 from proxy.testing import StandIn
 
 SELF = Path("/proc/self")

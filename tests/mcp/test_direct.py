@@ -10,8 +10,8 @@ from aiohttp import web
 from outbox.locks import has_driver
 from outbox.queries import Filter
 from outbox.reader import FORMAT, read_only
+from proxy.inputs import Endpoint
 from proxy.mcp import relay
-from proxy.server.settings import Endpoint
 from proxy.testing import Fault, StandIn
 from tests.delivery.helpers import contents
 from tests.mcp.calls import (

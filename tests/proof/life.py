@@ -10,10 +10,10 @@ import async_solipsism
 from outbox import clock
 from outbox.entry import Operation, Request
 from outbox.errors import OutboxError
+from proxy.answers import credential_in, recorded_of
 from proxy.engine.engine import run_engine
 from proxy.engine.interface import NotStarted, Refused, Unprotected, WriteOptions
 from proxy.server import answers
-from proxy.server.answers import credential_in, recorded_of
 from tests.proof.disk import Disk, Worker
 from tests.proof.network import Client
 from tests.proof.weather import OF_A_STEP

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from structlog.testing import capture_logs
 
 from outbox.entry import Move
-from proxy.testing.brain import GENERATIONS
+from proxy.testing.world import GENERATIONS
 from tests.proof.checker import Violation, check
 from tests.proof.connections import MEMORY, folder_for_a_run
 from tests.proof.copies import LIMITS

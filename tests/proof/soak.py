@@ -12,7 +12,7 @@ from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from proxy.testing.brain import GENERATIONS
+from proxy.testing.world import GENERATIONS
 from tests.proof.kills import kill_under_load
 from tests.proof.recovery import simulation as recovery
 from tests.proof.simulation import never_occurred, simulate_all

@@ -9,7 +9,7 @@ import pytest
 
 from outbox.entry import State
 from proxy.duckbrain.address import parse_address
-from proxy.server.settings import Endpoint
+from proxy.inputs import Endpoint
 from proxy.testing import Fault
 from tests import wire
 from tests.harness import narration

@@ -13,7 +13,7 @@ from outbox import reader
 from outbox.locks import beside
 from outbox.queries import Filter
 from outbox.reader import noted_damage, read_only
-from proxy.health import monitor
+from proxy.health import scrubber
 from proxy.health.findings import Notify
 from tests.health.conftest import receiver
 
@@ -39,7 +39,7 @@ def told(monkeypatch):
         if damage:
             event.set()
 
-    monkeypatch.setattr(monitor, "note_damage", note)
+    monkeypatch.setattr(scrubber, "note_damage", note)
     return event
 
 

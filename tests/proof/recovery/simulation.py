@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 from structlog.testing import capture_logs
 
-from proxy.testing.brain import GENERATIONS
+from proxy.testing.world import GENERATIONS
 from tests.proof.life import Loop
 from tests.proof.recovery.truth import Violation
 from tests.proof.recovery.world import FAULTS, World
