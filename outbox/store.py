@@ -49,6 +49,8 @@ class _Runner:
 class _Connection(aiosqlite.Connection):
     def __init__(self) -> None:
         super().__init__(cast(Any, _Runner), iter_chunk_size=1)
+        # Or a program that never closes its outbox would never end. What it has committed is safe.
+        self._thread.daemon = True
 
     async def run(self, function: Callable[[], T]) -> T:
         return cast(T, await self.execute_fetchall("", cast(Any, function)))
@@ -238,7 +240,7 @@ class Outbox:
                 await self._writer
             await self._connection.run(self._database.close)
         finally:
-            await self._connection.close()  # or its thread would keep the process from ending
+            await self._connection.close()
 
 
 @asynccontextmanager

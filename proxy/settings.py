@@ -557,8 +557,18 @@ class Config:
 
         keyed = (each for each in reversed(list(self.tables.values())) if "api_key_file" in each)
         key_files = {each["namespace"]: str(each["api_key_file"].absolute()) for each in keyed}
+        implied = {"--config": str(default_config())}
+        for name in ("outbox", "upstream", "upstream_host", "listen", "api_key_file", "store"):
+            if (value := self[name]) and (self.is_in_file(name) or self.given(name) is None):
+                implied[flag_of(name)] = str(value.absolute() if isinstance(value, Path) else value)
+        if "--upstream" in implied:
+            implied["--api"] = implied["--upstream"]
         return Invocation(
-            absolute(self.path), absolute(self.key_file()), key_files, store=absolute(self["store"])
+            absolute(self.path),
+            absolute(self.key_file()),
+            key_files,
+            store=absolute(self["store"]),
+            implied=implied,
         )
 
     def _read_again(self, files: Invocation) -> Settings:

@@ -212,6 +212,8 @@ class Invocation(NamedTuple):
     upstream_host: str | None = None
     listen: str | None = None
     store: str | None = None
+    # By flag: the values that the config file or a default gives every command anyway.
+    implied: Mapping[str, str] = {}
 
     def to_json(self) -> str:
         return json.dumps(self._asdict())
@@ -250,7 +252,9 @@ class Commands(NamedTuple):
             # A config file has it too, and the flag would outrank a project's own store.
             flags["--store"] = None if served.config else served.store
         flags |= {"--outbox": str(self.outbox.absolute()), "--config": served.config}
-        given = [each for flag, value in flags.items() if value for each in (flag, value)]
+        # By value, since advice about a copy of the outbox must name the copy.
+        needed = {flag: value for flag, value in flags.items() if value != served.implied.get(flag)}
+        given = [each for flag, value in needed.items() if value for each in (flag, value)]
         return f"`{shlex.join(['duckbrain-proxy', *map(str, words), *given])}`"
 
     def about(self, namespace: str, *words: str) -> str:

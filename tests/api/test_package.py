@@ -36,6 +36,12 @@ async def main():
         assert (state(), signal.getsignal(signal.SIGINT)) == (before, interrupt)
 
 asyncio.run(main())
+
+# One that is never closed must let the program end.
+import duckbrain_proxy
+forgotten = duckbrain_proxy.open_proxy(outbox=sys.argv[2])
+asyncio.new_event_loop().run_until_complete(forgotten.__aenter__())
+sys.stderr = None  # Python warns of what was left open
 """
 
 
