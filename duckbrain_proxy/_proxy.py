@@ -28,7 +28,7 @@ from outbox.locks import has_server, stopped_holder, ways_out
 from outbox.queries import Filter
 from outbox.reader import read_only
 from proxy import inputs
-from proxy.duckbrain.binding import WrongUpstream
+from proxy.duckbrain.address import WrongUpstream
 from proxy.duckbrain.rpc import as_body
 from proxy.duckbrain.write import JSON_TYPE, MAX_NESTING, write_target
 from proxy.engine import actions

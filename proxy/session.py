@@ -19,8 +19,7 @@ from outbox.locks import has_server
 from outbox.queries import Queries
 from outbox.records import Narrations, Records
 from outbox.store import Outbox, open_outbox
-from proxy.duckbrain.address import is_same_server, parse_address
-from proxy.duckbrain.binding import outbox_identity
+from proxy.duckbrain.address import is_same_server, outbox_identity, parse_address
 from proxy.duckbrain.client import Client
 from proxy.duckbrain.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.reads import Reads

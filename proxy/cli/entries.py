@@ -135,8 +135,7 @@ def show(config: Config, name: str, namespace: str | None, as_json: bool) -> Non
         earlier = {"earlier": [other.id for other in others], "has_more_earlier": has_more}
         click.echo(as_json_text(_in_full(entry, request, history) | record | earlier))
         return
-    from proxy.duckbrain.content import readable_json
-    from proxy.duckbrain.parsed import dialect_of
+    from proxy.duckbrain.parsed import dialect_of, readable_json
 
     method = dialect_of(request.target, entry.operation).method
     facts = describe(entry) | record | {"request": f"{method} {request.target}"}

@@ -17,7 +17,7 @@ from proxy.inputs import Endpoint
 from proxy.reconcile.project import Filling, Project
 from proxy.reconcile.report import make_report
 from proxy.recovery.survey import Scope
-from proxy.server.run import Proxy, running
+from proxy.server.run import RunningProxy, running
 from proxy.session import connect, recovering
 from proxy.settings import Access, Settings
 from proxy.testing import Fault, StandIn
@@ -43,7 +43,9 @@ class SceneResult(NamedTuple):
 class Stage:
     """One tick's narration, and the means to get in its way."""
 
-    def __init__(self, brain: StandIn, proxy: Proxy, session: aiohttp.ClientSession, *, tick: int) -> None:
+    def __init__(
+        self, brain: StandIn, proxy: RunningProxy, session: aiohttp.ClientSession, *, tick: int
+    ) -> None:
         self.brain = brain
         self.tick = tick
         self.key = f"/tick/{tick}"

@@ -81,17 +81,17 @@ def mcp(config: Config, namespace: str | None, print_config: bool) -> None:
     import asyncio
     from contextlib import aclosing
 
-    from proxy.mcp import session
+    from proxy.mcp import stdio
     from proxy.mcp.relay import Relay, Route
-    from proxy.mcp.session import Session
+    from proxy.mcp.session import McpSession
 
     route = Route(bridge_api(config), config["outbox"], credential, config["upstream_host"], outbox_secret())
 
     async def serve() -> None:
-        with session.outgoing() as send:
+        with stdio.outgoing() as send:
             async with aclosing(Relay(route, on_direct=_configure_logs)) as relay:
-                lines = session.incoming(_LONGEST_LINE)
-                await Session(relay, send, namespace).run(lines)
+                lines = stdio.incoming(_LONGEST_LINE)
+                await McpSession(relay, send, namespace).run(lines)
 
     asyncio.run(serve())
 

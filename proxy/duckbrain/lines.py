@@ -10,11 +10,10 @@ from typing import Any
 
 from outbox.entry import Entry, Operation
 from outbox.records import Body, Expected, Records
-from proxy.duckbrain import changes, rpc
-from proxy.duckbrain.binding import IS_NOVEMBER
+from proxy.duckbrain import rpc
+from proxy.duckbrain.address import IS_NOVEMBER
 from proxy.duckbrain.files import VALIDITY, Row, as_line, loads, row_of, time_of_row, tombstone_of
-from proxy.duckbrain.parsed import ParsedWrite
-from proxy.duckbrain.remember import as_stored
+from proxy.duckbrain.parsed import ParsedWrite, as_post, as_stored
 from proxy.duckbrain.write import Refusal
 
 _REASONS = {Operation.REMOVE: "Deleted via API", Operation.REPLACE: "Updated via API"}
@@ -68,7 +67,7 @@ def _from_request(records: Records, record: Expected, answer: dict[str, Any]) ->
     write = ParsedWrite.stored(records, entry).write
     is_call = _is_call(records, entry)
     if write.original:
-        sent = _as_stored(changes.as_post(write, entry.namespace)[2].decode())
+        sent = _as_stored(as_post(write, entry.namespace)[2].decode())
     else:
         sent = _arguments(write.text) if is_call else _as_stored(write.text)
     if is_call:
@@ -88,7 +87,7 @@ def _from_request(records: Records, record: Expected, answer: dict[str, Any]) ->
 
 
 def _is_call(records: Records, entry: Entry) -> bool:
-    return rpc.is_mcp("POST", records.request(entry.id).target.partition("?")[0])
+    return rpc.is_mcp(records.request(entry.id).target)
 
 
 def _arguments(call: str) -> dict[str, Any]:

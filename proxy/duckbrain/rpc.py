@@ -70,8 +70,8 @@ class Envelope(NamedTuple):
     plain: bytes
 
 
-def is_mcp(method: str, raw_path: str) -> bool:
-    return method == "POST" and _ROUTE.fullmatch(raw_path) is not None
+def is_mcp(target: str) -> bool:
+    return _ROUTE.fullmatch(target.partition("?")[0]) is not None
 
 
 def as_object(value: object) -> dict[str, Any]:

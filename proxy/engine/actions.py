@@ -37,7 +37,7 @@ from outbox.reader import read_only
 from outbox.records import Checks, Expected, Records, accept
 from outbox.retention import check_room
 from outbox.sealing import Sealer
-from proxy.duckbrain.binding import IS_NOVEMBER
+from proxy.duckbrain.address import IS_NOVEMBER
 from proxy.duckbrain.files import as_post
 from proxy.duckbrain.inference import Layout
 from proxy.duckbrain.lines import record_row

@@ -19,7 +19,7 @@ from outbox.edits import Edits
 from outbox.entry import Entry, Headers, Operation
 from outbox.queries import Arrivals, Queries, Queues
 from outbox.store import Outbox
-from proxy.duckbrain.binding import IS_NOVEMBER
+from proxy.duckbrain.address import IS_NOVEMBER
 from proxy.duckbrain.damage import is_namespace
 from proxy.duckbrain.rpc import is_mcp
 from proxy.engine.ratelimit import Limiter
@@ -44,7 +44,7 @@ def may_follow(entry: Entry) -> bool:
 def follows_active(queries: Queries, entry: Entry) -> bool:
     """August's REST routes take `default` instead."""
     return may_follow(entry) and bool(
-        queries.setting(IS_NOVEMBER) or is_mcp("POST", queries.request(entry.id).target.partition("?")[0])
+        queries.setting(IS_NOVEMBER) or is_mcp(queries.request(entry.id).target)
     )
 
 

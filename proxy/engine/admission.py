@@ -27,7 +27,7 @@ from outbox.queries import Queries, Queues, Waiters
 from outbox.records import Audit, Records, Remnant
 from outbox.store import Outbox
 from outbox.targets import harmless
-from proxy.duckbrain.binding import IS_NOVEMBER
+from proxy.duckbrain.address import IS_NOVEMBER
 from proxy.duckbrain.parsed import ParsedWrite
 from proxy.duckbrain.replies import Record
 from proxy.duckbrain.write import DEFAULT_NAMESPACE, Refusal, query_namespaces

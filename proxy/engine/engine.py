@@ -35,8 +35,7 @@ from outbox.queries import Queries, Waiters
 from outbox.records import BACKFILL
 from outbox.retention import Bounds, remember
 from outbox.store import Outbox, open_outbox
-from proxy.duckbrain.address import Address, parse_address
-from proxy.duckbrain.binding import bind_for_command, bind_for_serve, check_bound
+from proxy.duckbrain.address import Address, bind_for_command, bind_for_serve, check_bound, parse_address
 from proxy.duckbrain.client import Client
 from proxy.duckbrain.replies import Reply
 from proxy.duckbrain.write import Refusal

@@ -27,7 +27,7 @@ from outbox.entry import Headers
 from outbox.errors import OutboxError
 from outbox.queries import Arrivals, Queries
 from outbox.store import Outbox
-from proxy.duckbrain.binding import IS_NOVEMBER, REMEMBERED
+from proxy.duckbrain.address import IS_NOVEMBER, REMEMBERED
 from proxy.duckbrain.inference import Harm, Layout, Line
 from proxy.duckbrain.parsed import ParsedWrite
 from proxy.duckbrain.reads import Page, ReadFailed, Reads

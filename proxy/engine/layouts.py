@@ -16,14 +16,13 @@ from outbox.edits import Edits
 from outbox.entry import Code, Entry, Operation
 from outbox.queries import Arrivals, Queries
 from outbox.records import Checks, Records
-from proxy.duckbrain import changes, damage, rpc
-from proxy.duckbrain.binding import IS_NOVEMBER, REMEMBERED
+from proxy.duckbrain import damage, rpc
+from proxy.duckbrain.address import IS_NOVEMBER, REMEMBERED
 from proxy.duckbrain.damage import is_namespace
 from proxy.duckbrain.files import Row, partition_of, row_of, tombstone_of
 from proxy.duckbrain.inference import SAMPLED_FILES, Harm, Layout, Line, Misfit, is_moment
 from proxy.duckbrain.lines import record_row, tombstone_row
-from proxy.duckbrain.parsed import ParsedWrite
-from proxy.duckbrain.remember import as_stored
+from proxy.duckbrain.parsed import ParsedWrite, as_post, as_stored
 from proxy.duckbrain.replies import Record, time_of
 from proxy.duckbrain.write import DEFAULT_NAMESPACE, DOMAINS, MAX_NESTING, Refusal, Write
 
@@ -167,12 +166,12 @@ def lines_of(parsed: ParsedWrite, *, at: float) -> list[Line]:
     reason = "Updated via API" if is_put else sent.get("reason") if _is_call(parsed) else "Deleted via API"
     lines = [Line(partition, tombstone_of(row_of(served | old, at), at=at, reason=reason))]
     if is_put:
-        lines.append(Line(partition, row_of(served | _as_stored(changes.as_post(write, "")[2]), at)))
+        lines.append(Line(partition, row_of(served | _as_stored(as_post(write, "")[2]), at)))
     return lines
 
 
 def _is_call(parsed: ParsedWrite) -> bool:
-    return rpc.is_mcp("POST", parsed.request.target.partition("?")[0])
+    return rpc.is_mcp(parsed.request.target)
 
 
 def _sent(parsed: ParsedWrite) -> dict[str, Any]:

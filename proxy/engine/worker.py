@@ -32,7 +32,7 @@ from outbox.records import BACKFILL
 from outbox.sealing import Unsealable
 from outbox.store import Outbox
 from outbox.targets import harmless, secrets_of
-from proxy.duckbrain.binding import IS_NOVEMBER
+from proxy.duckbrain.address import IS_NOVEMBER
 from proxy.duckbrain.parsed import ParsedWrite
 from proxy.duckbrain.replies import Meaning, NoReply, Record, Reply, secrets_in
 from proxy.duckbrain.write import DEFAULT_NAMESPACE, header

@@ -34,8 +34,7 @@ from outbox.queries import Queries
 from outbox.reader import NoOutbox, noted_damage, read_only
 from outbox.records import Audit, Records
 from outbox.retention import Bounds, remembered
-from proxy.duckbrain.address import Address, is_same_server
-from proxy.duckbrain.binding import outbox_identity
+from proxy.duckbrain.address import Address, is_same_server, outbox_identity
 from proxy.duckbrain.client import Client
 from proxy.duckbrain.damage import Damage, Examined, Harm, examine, namespaces_in, root_of
 from proxy.duckbrain.inference import Misfit

@@ -17,8 +17,8 @@ from outbox.entry import Headers, Operation, Request
 from outbox.errors import OutboxError
 from proxy import answers
 from proxy.answers import OF_THE_BODY, OwnError, end_to_end
-from proxy.duckbrain import bypass, remember, rpc
-from proxy.duckbrain.parsed import name_refused
+from proxy.duckbrain import bypass, rpc
+from proxy.duckbrain.parsed import REMEMBER, name_refused
 from proxy.duckbrain.replies import Reply
 from proxy.duckbrain.write import JSON_TYPE, Refusal, header, invalid
 from proxy.engine.engine import Engine
@@ -63,7 +63,7 @@ def must_be_held(envelope: rpc.Envelope, body: bytes) -> bool:
     if len(batch) <= _LONGEST_BATCH and all(each.fields for each in batch):
         # The answer to a removal has to be read.
         return any(map(messages.is_write, batch)) or bool(bypass.in_mcp(batch))
-    if any(each.calls(remember.TOOL) for each in batch):
+    if any(each.calls(REMEMBER) for each in batch):
         invalid(f"a batch must hold only JSON-RPC messages, and at most {_LONGEST_BATCH}")
     return False
 
@@ -84,7 +84,7 @@ class Calls:
         post = partial(self._post_handshake, exchange)
         if messages.is_handshake(call):
             return await self._handshake.answer(call, headers, post)
-        if write := next((each for each in envelope.messages if each.calls(remember.TOOL)), None):
+        if write := next((each for each in envelope.messages if each.calls(REMEMBER)), None):
             try:  # nothing is queued that DuckBrain would refuse before reading it
                 messages.check_request(envelope.messages, headers)
                 await self._handshake.check_version(write, headers, post)

@@ -11,7 +11,8 @@ from typing import Any
 
 from outbox.entry import OPEN, Operation
 from proxy.answers import OUTCOME_UNKNOWN
-from proxy.duckbrain import changes, remember, rpc
+from proxy.duckbrain import rpc
+from proxy.duckbrain.parsed import FORGET, REMEMBER, fault_in
 from proxy.duckbrain.write import Refusal, header, invalid
 
 Json = dict[str, Any]
@@ -36,7 +37,7 @@ _VERSION_IN_META = "io.modelcontextprotocol/protocolVersion"
 _CACHEABLE = ("server/discover", "tools/list")
 _NAMED_BY = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
 _OF_A_CALL = {"jsonrpc", "id", "method", "params"}
-_WRITES = {remember.TOOL: Operation.CREATE, changes.FORGET: Operation.REMOVE}
+_WRITES = {REMEMBER: Operation.CREATE, FORGET: Operation.REMOVE}
 
 # November's profiles narrow the list of tools, and grant nothing. This header names them for one request.
 PROFILES_HEADER = "X-DuckBrain-Profiles"
@@ -141,8 +142,8 @@ def failure(call: rpc.Message, fields: Mapping[str, Any], version: str) -> Json:
 def _verdict(call: rpc.Message, fields: Mapping[str, Any]) -> str:
     state = rpc.as_object(fields.get("outbox")).get("state")
     is_doubtful = fields.get("code") == OUTCOME_UNKNOWN or state == "discarded"
-    if call.calls(remember.TOOL):
-        if state in OPEN and (fault := remember.fault_in(call)):
+    if call.calls(REMEMBER):
+        if state in OPEN and (fault := fault_in(call)):
             return (
                 f"The memory is not stored, and DuckBrain will refuse it, since {fault}. Send it corrected."
             )
@@ -153,7 +154,7 @@ def _verdict(call: rpc.Message, fields: Mapping[str, Any]) -> str:
         if state == "parked":  # its record may be there, but nothing will go on to find out
             return "The memory is not stored, as far as the proxy can tell, and waits for an operator."
         return "The memory is not stored."
-    if call.calls(changes.FORGET):
+    if call.calls(FORGET):
         if is_doubtful or state in (*OPEN, "parked"):
             return "The memory may or may not be forgotten; call again to learn which."
         return "The memory is not forgotten."

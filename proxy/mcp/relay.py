@@ -20,8 +20,7 @@ from outbox.errors import OutboxError
 from outbox.reader import read_only
 from proxy import answers
 from proxy.duckbrain import bypass, rpc
-from proxy.duckbrain.address import Address
-from proxy.duckbrain.binding import outbox_identity
+from proxy.duckbrain.address import Address, outbox_identity
 from proxy.duckbrain.client import Client
 from proxy.duckbrain.replies import NoReply, Reply, TooLarge
 from proxy.engine.interface import Policy, WriteOptions

@@ -10,29 +10,24 @@ What always holds:
 """
 
 import asyncio
-import io
 import json
-import os
 import re
 import secrets
-import signal
-import threading
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterable, Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import BinaryIO, NamedTuple
 
 from outbox.entry import Headers
 from proxy import answers
-from proxy.duckbrain import remember, rpc
+from proxy.duckbrain import rpc
+from proxy.duckbrain.parsed import REMEMBER, in_namespace
 from proxy.duckbrain.replies import Reply
 from proxy.duckbrain.write import DOMAINS, JSON_TYPE, Refusal
 from proxy.mcp import messages
 from proxy.mcp.messages import Json
 from proxy.mcp.relay import Down, Failed, Relay
-from proxy.streams import Blocking
+from proxy.mcp.stdio import Oversized, Send, ends_of
 
 # Sends a call with these headers added, and gives its response.
 Ask = Callable[[rpc.Message, Headers], Awaitable[Json]]
@@ -54,7 +49,7 @@ _ID_LAST = re.compile(rb",\s*%b(?:,%b)?\}\s*$" % (_ID, _VERSION))
 
 # What a session begins with if DuckBrain is down and has never answered its credential.
 _REMEMBER = {
-    "name": remember.TOOL,
+    "name": REMEMBER,
     "description": "Store a memory. While DuckBrain is down it is queued, and delivered later.",
     "inputSchema": {
         "type": "object",
@@ -111,7 +106,7 @@ class Namespace:
             return call
         if tool in self._spanning and arguments.get("allNamespaces") is True:
             return call
-        fields = remember.in_namespace(call.text, self.name)
+        fields = in_namespace(call.text, self.name)
         return rpc.Message(call.fields | {"params": fields["params"]}, rpc.as_body(fields).decode())
 
     async def switch(self, call: rpc.Message, version: str, listing: Callable[[], Awaitable[Reply]]) -> Json:
@@ -222,74 +217,6 @@ def _names_in(objects: object) -> list[object]:
     return [each.get("name") for each in _objects(objects)]
 
 
-# Lines in and out. Each side has a thread, since either may be a file, and a client may stop reading.
-
-# Writes a message, and gives whether the client can read it.
-Send = Callable[[bytes], Awaitable[bool]]
-
-_ENDS_KEPT = 256
-# A signal can overtake a line that was sent before it.
-_TIME_TO_READ_ON = 0.1
-
-
-class Oversized(NamedTuple):
-    """The two ends of a line that is over the limit."""
-
-    head: bytes
-    tail: bytes
-
-
-def ends_of(line: bytes) -> tuple[bytes, bytes]:
-    return line[:_ENDS_KEPT], line[-_ENDS_KEPT:]
-
-
-def read_lines(file: BinaryIO, limit: int) -> Iterator[bytes | Oversized]:
-    while line := file.readline(limit + 1):
-        if len(line) <= limit or line.endswith(b"\n"):
-            yield line
-            continue
-        head, tail = ends_of(line)
-        while not tail.endswith(b"\n") and (more := file.readline(limit)):
-            tail = (tail + more)[-_ENDS_KEPT:]
-        yield Oversized(head, tail)
-
-
-async def incoming(limit: int) -> AsyncIterator[bytes | Oversized]:
-    """Until the input ends, or a signal asks for the same."""
-    loop, lines = asyncio.get_running_loop(), asyncio.Queue[bytes | Oversized | None]()
-
-    def read() -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            # Not `sys.stdin`, whose lock this thread would hold when Python exits.
-            with suppress(OSError), io.BufferedReader(Blocking(0)) as file:
-                for line in read_lines(file, limit):
-                    loop.call_soon_threadsafe(lines.put_nowait, line)
-            loop.call_soon_threadsafe(lines.put_nowait, None)
-
-    is_under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
-    for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not is_under_nohup)):
-        loop.add_signal_handler(number, loop.call_later, _TIME_TO_READ_ON, lines.put_nowait, None)
-    threading.Thread(target=read, daemon=True).start()
-    while (line := await lines.get()) is not None:
-        yield line
-
-
-@contextmanager
-def outgoing() -> Iterator[Send]:
-    """Gives the only way to standard output. Whatever else is printed goes to standard error."""
-    output = Blocking(os.dup(1))
-    os.dup2(2, 1)
-
-    def write(line: bytes) -> bool:
-        with suppress(OSError):  # the client has gone, and its writes still count
-            output.write(line)
-            return True
-        return False
-
-    with ThreadPoolExecutor(1) as writer:
-        yield lambda line: asyncio.get_running_loop().run_in_executor(writer, write, line + b"\n")
-
-
 @dataclass(eq=False)
 class _Call:
     message: rpc.Message
@@ -307,7 +234,7 @@ class _Call:
     @property
     def subject(self) -> str | None:
         """What a write is about: a key, or a record's id."""
-        named = self.message.arguments.get("key" if self.message.calls(remember.TOOL) else "id")
+        named = self.message.arguments.get("key" if self.message.calls(REMEMBER) else "id")
         return named if messages.is_write(self.message) and isinstance(named, str) else None
 
     @property
@@ -321,7 +248,7 @@ class _Call:
         return messages.is_write(self.message) or _may_switch(self.message)
 
 
-class Session:
+class McpSession:
     def __init__(self, relay: Relay, send: Send, namespace: str | None) -> None:
         self._relay = relay
         self._send = send

@@ -32,8 +32,6 @@ from proxy.page.links import ROOT, Signer
 from proxy.page.recovery import RESTORE, ROWS, WRITE_OFF, Recoverer, Target
 from proxy.page.routes import Page, Route, Visit
 from proxy.page.views import Search, View, cursor, number
-from proxy.server.connections import follow_answer
-from proxy.server.passthrough import drop_added_headers
 
 log = structlog.get_logger()
 
@@ -74,7 +72,6 @@ class Console:
     def make_app(self) -> web.Application:
         app = web.Application()
         app.router.add_route("*", r"/{rest:[\s\S]*}", self._handle)
-        app.on_response_prepare.extend([drop_added_headers, follow_answer])
         app.on_cleanup.extend([lambda _: self._actions.stop(), lambda _: self._page.ticks.looks.stop()])
         return app
 

@@ -17,8 +17,8 @@ from outbox.queries import Queries
 from outbox.records import Records
 from outbox.store import Outbox
 from outbox.watched import Gap
-from proxy.duckbrain.content import as_texts, readable
 from proxy.duckbrain.failures import NoVerdict
+from proxy.duckbrain.parsed import as_texts, readable
 from proxy.page.actions import Notice
 from proxy.page.jobs import BadInput, Job, Jobs, NotFound
 from proxy.page.views import Search, View, cursor, number

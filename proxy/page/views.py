@@ -20,8 +20,7 @@ from outbox.records import Records
 from outbox.summary import Activity, Period, Troubles
 from outbox.watched import Watched
 from proxy import inputs
-from proxy.duckbrain.content import readable_json
-from proxy.duckbrain.parsed import dialect_of
+from proxy.duckbrain.parsed import dialect_of, readable_json
 from proxy.health.diagnosis import Diagnosis
 from proxy.health.findings import FindingCode
 from proxy.health.report import body_text, status_report

@@ -29,7 +29,7 @@ from outbox.reader import read_only
 from outbox.records import Audit, Check, Checks, Expected, Loss, Records
 from outbox.retention import Bounds, copy_horizon, remembered
 from outbox.store import Outbox
-from proxy.duckbrain.binding import IS_NOVEMBER, REBOUND_AT, REMEMBERED, SAME_STORE
+from proxy.duckbrain.address import IS_NOVEMBER, REBOUND_AT, REMEMBERED, SAME_STORE
 from proxy.duckbrain.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.reads import Get, Reads, Unreadable
 from proxy.duckbrain.replies import CLOCK_SLACK, Reply, secrets_in

@@ -28,7 +28,7 @@ from outbox.reader import read_only
 from outbox.records import Records
 from outbox.store import Outbox
 from proxy.duckbrain import damage
-from proxy.duckbrain.binding import REMEMBERED
+from proxy.duckbrain.address import REMEMBERED
 from proxy.duckbrain.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.files import StoreError, data_files, has_expired, partition_of
 from proxy.duckbrain.index import Index, Place, Seen, blocks, read_index, seen_of

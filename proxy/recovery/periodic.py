@@ -26,7 +26,7 @@ from outbox.queries import Queries
 from outbox.reader import read_only
 from outbox.records import Check, Checks, Expected, Records, Verdict
 from outbox.summary import Troubles
-from proxy.duckbrain.binding import REMEMBERED
+from proxy.duckbrain.address import REMEMBERED
 from proxy.duckbrain.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.index import stamp_of
 from proxy.duckbrain.reads import SAMPLE_ROWS, Get

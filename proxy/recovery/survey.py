@@ -19,7 +19,7 @@ from typing import NamedTuple
 from outbox.entry import Move
 from outbox.records import Expected, Records
 from outbox.retention import ROW_BYTES
-from proxy.duckbrain.binding import REBOUND_AT, SAME_STORE
+from proxy.duckbrain.address import REBOUND_AT, SAME_STORE
 from proxy.duckbrain.failures import NoVerdict
 from proxy.duckbrain.files import partition_of
 from proxy.duckbrain.index import Place, Seen

@@ -15,10 +15,9 @@ from aiohttp.typedefs import Handler
 from outbox.errors import OutboxError
 from outbox.retention import Full, is_nearly_full
 from proxy import answers
-from proxy.duckbrain.address import host_name, is_loopback
-from proxy.duckbrain.binding import outbox_identity
-from proxy.duckbrain.changes import is_change
+from proxy.duckbrain.address import host_name, is_loopback, outbox_identity
 from proxy.duckbrain.client import Client
+from proxy.duckbrain.parsed import is_change
 from proxy.duckbrain.replies import Reply
 from proxy.duckbrain.rpc import is_mcp
 from proxy.duckbrain.write import is_write
@@ -97,7 +96,7 @@ class Routes:
         if self._page.gate.sees_token_in(request) or has_console_cookie(request):
             message = "this request carries the proxy's admin token or cookie, which never go on to DuckBrain"
             return answers.error(400, "ADMIN_TOKEN_MISDIRECTED", message)
-        if is_mcp("POST", path):  # whatever its method
+        if is_mcp(path):  # whatever its method
             return self._refuse_origin(request) or await self._writes.mcp(request, target)
         if is_write(request.method, path) or is_change(request.method, path):
             return await self._writes.rest(request, target)

@@ -39,7 +39,8 @@ from proxy.page.routes import Page, Urls
 from proxy.reconcile.watch import Watchers, make_watchers
 from proxy.recovery.periodic import Rounds
 from proxy.server.app import Routes
-from proxy.server.connections import Listener, raise_file_limit
+from proxy.server.connections import Listener, follow_answer, raise_file_limit
+from proxy.server.passthrough import drop_added_headers
 from proxy.settings import BadSettings, Settings
 from proxy.tasks import cancel
 
@@ -138,7 +139,7 @@ class CannotServe(Exception):
     """The proxy cannot start or go on. The message names the cause."""
 
 
-class Proxy(NamedTuple):
+class RunningProxy(NamedTuple):
     url: str
     outbox: Outbox
     engine: Engine
@@ -152,7 +153,7 @@ class Proxy(NamedTuple):
 
 
 @asynccontextmanager
-async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIterator[Proxy]:
+async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIterator[RunningProxy]:
     """A proxy that serves until the block ends. Raises `CannotServe` or `OutboxError`."""
     async with AsyncExitStack() as stack:
         outbox = await stack.enter_async_context(open_outbox(settings.outbox, secret=secret, drive=True))
@@ -206,7 +207,7 @@ async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIt
         watchers.start()
         await monitor.start(settings.notify)
         reloader = Reloader(settings, outbox, watchers, monitor, rounds)
-        yield Proxy(url, outbox, engine, exposed, watchers, monitor, rounds, reloader, console_url)
+        yield RunningProxy(url, outbox, engine, exposed, watchers, monitor, rounds, reloader, console_url)
 
 
 def is_exposed(addresses: Iterable[Sequence[Any]]) -> bool:
@@ -215,9 +216,11 @@ def is_exposed(addresses: Iterable[Sequence[Any]]) -> bool:
 
 
 async def _serve_console(stack: AsyncExitStack, console: Console, settings: Settings) -> str:
+    app = console.make_app()
+    app.on_response_prepare.extend([drop_added_headers, follow_answer])
     # A preview of ticked entries has them all in its URL.
     runner = web.AppRunner(
-        console.make_app(),
+        app,
         access_log=None,
         auto_decompress=False,
         max_line_size=LONGEST_HEAD,

@@ -19,7 +19,7 @@ from outbox.records import BACKFILL
 from proxy import answers
 from proxy.answers import credential_in, recorded_of
 from proxy.duckbrain import bypass, rpc
-from proxy.duckbrain.changes import OPERATIONS
+from proxy.duckbrain.parsed import OPERATIONS
 from proxy.duckbrain.replies import Reply
 from proxy.duckbrain.write import JSON_TYPE, Refusal, Write, is_json, too_large
 from proxy.engine.engine import Engine

@@ -13,9 +13,7 @@ from urllib.parse import unquote
 from proxy.testing import admin, mcp, messages, reads, writes
 from proxy.testing.messages import MCP, MEMORIES, ErrorReply, Request, Response, internal_error, iso_time
 from proxy.testing.store import Record, partition_of
-from proxy.testing.world import GENERATIONS, GIT_AUTHOR, Call, World
-
-__all__ = ["GENERATIONS", "Brain"]
+from proxy.testing.world import GIT_AUTHOR, Call, World
 
 _MAX_HEAD = 16 * 1024
 _BAD_ESCAPE = re.compile(r"%(?![0-9a-f]{2})", re.IGNORECASE)
@@ -47,10 +45,6 @@ _ROUTES: list[tuple[str, re.Pattern[str], Route]] = [
 
 class Brain(World):
     """Answers requests, and lets a test look at the files and damage them."""
-
-    @property
-    def _state(self) -> World:
-        return self
 
     def restart(self) -> None:
         """Count the uptime in `/health` anew, as after a restart that no caller has noticed."""

@@ -35,7 +35,7 @@ _NOVEMBER_PARAMETERS = {
 
 
 @dataclass(frozen=True)
-class Columns:
+class GuessedColumns:
     """August guesses them anew for each read, from the first files only."""
 
     content: Shape
@@ -47,7 +47,7 @@ class Columns:
     """Whether a query for whole records fails."""
 
     @classmethod
-    def guess(cls, chunks: list[Chunk]) -> "Columns":
+    def guess(cls, chunks: list[Chunk]) -> "GuessedColumns":
         sample = chunks[:SAMPLED_FILES]
         content = merge_all([chunk.content for chunk in sample])
         attributes = merge_all([chunk.attributes for chunk in sample])
@@ -108,7 +108,7 @@ def _error(chunks: list[Chunk], attributes: Shape) -> str | None:
 @dataclass(frozen=True)
 class Scan:
     chunks: list[Chunk]
-    columns: Columns | None
+    columns: GuessedColumns | None
     """August's guess. November names its columns, and skips the lines that it can't parse."""
     now: float
     node_api: bool = False
@@ -133,7 +133,7 @@ class Scan:
     @classmethod
     def of_partitions(cls, world: World, namespace: str, partitions: list[str]) -> "Scan":
         chunks = world.store.chunks(namespace, partitions)
-        columns = None if world.november else Columns.guess(chunks)
+        columns = None if world.november else GuessedColumns.guess(chunks)
         return cls(chunks, columns, world.now(), world.node_api, world.november and "'" in namespace)
 
     def has_id(self, record_id: str) -> Callable[[Record], bool]:

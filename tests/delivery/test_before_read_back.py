@@ -6,7 +6,7 @@ import time
 import pytest
 
 from outbox.entry import Code, State
-from proxy.duckbrain.binding import REMEMBERED
+from proxy.duckbrain.address import REMEMBERED
 from proxy.engine import actions
 from proxy.testing import Fault
 from tests.delivery.helpers import KEY_ONE, KEY_TWO, both, contents, in_state, november, waiting_caller

@@ -11,8 +11,7 @@ from outbox.entry import Code, Operation, Request, State
 from outbox.locks import DriverBusy, has_driver, has_server, standby_lock
 from outbox.queries import Filter, Waiters
 from outbox.store import open_outbox
-from proxy.duckbrain.address import parse_address
-from proxy.duckbrain.binding import WrongUpstream
+from proxy.duckbrain.address import WrongUpstream, parse_address
 from proxy.engine.engine import open_engine
 from proxy.engine.interface import NotStarted, Refused, WriteOptions
 from proxy.tasks import monotonic

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from proxy.duckbrain.remember import parse_remember, ruling_on_remember
+from proxy.duckbrain.parsed import parse_remember, ruling_on_remember
 from proxy.duckbrain.replies import Meaning, Reply
 from tests.mcp.calls import HEADERS, remember, tool_reply
 

@@ -6,7 +6,7 @@ import pytest
 
 from proxy.duckbrain.address import parse_address
 from proxy.mcp.relay import Relay, Route
-from proxy.mcp.session import Session
+from proxy.mcp.session import McpSession
 from tests.process.conftest import served  # noqa: F401
 from tests.watch.conftest import h3  # noqa: F401
 
@@ -31,7 +31,7 @@ class Bridge:
             return self.is_heard
 
         async with aclosing(Relay(route)) as relay:
-            await Session(relay, write, namespace).run(lines())
+            await McpSession(relay, write, namespace).run(lines())
 
     def send(self, *messages):
         for each in messages:

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from outbox.entry import Code, State
-from proxy.duckbrain.binding import IS_NOVEMBER
+from proxy.duckbrain.address import IS_NOVEMBER
 from proxy.engine import actions
 from proxy.recovery.settings import Checking
 from proxy.testing import Fault

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from proxy.mcp.session import read_lines
+from proxy.mcp.stdio import read_lines
 from proxy.testing import Fault
 from tests.delivery.helpers import contents
 from tests.mcp.calls import (

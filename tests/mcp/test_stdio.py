@@ -9,7 +9,7 @@ from threading import Event
 
 import pytest
 
-from proxy.mcp.session import read_lines
+from proxy.mcp.stdio import read_lines
 from proxy.streams import Blocking, make_standard_streams_wait
 
 

@@ -145,7 +145,7 @@ class History:
 
     def tap(self, brain):
         """Note each line that `brain` writes. Its replies would not do: they can be false."""
-        store = brain._state.store
+        store = brain.store
         append, places, unlisted = store.append, {}, defaultdict(list)
 
         def tapped(namespace, partition, record, **options):

@@ -10,10 +10,10 @@ import async_solipsism
 from outbox import clock
 from outbox.entry import Operation, Request
 from outbox.errors import OutboxError
+from proxy import answers
 from proxy.answers import credential_in, recorded_of
 from proxy.engine.engine import run_engine
 from proxy.engine.interface import NotStarted, Refused, Unprotected, WriteOptions
-from proxy.server import answers
 from tests.proof.disk import Disk, Worker
 from tests.proof.network import Client
 from tests.proof.weather import OF_A_STEP
@@ -155,7 +155,7 @@ class Life:
             async with engine.submit(request, options) as outcome:
                 self.step()
                 response = answers.about_write(outcome)
-                self._world.history.answer(call, response.status, response.headers, response.body)
+                self._world.history.answer(call, response.status, dict(response.headers), response.body)
         except (OutboxError, NotStarted):
             pass
         except Refused as refused:

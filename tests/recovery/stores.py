@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from proxy.testing.reads import Columns, Scan
+from proxy.testing.reads import GuessedColumns, Scan
 from proxy.testing.store import Store
 
 AUGUST = "event/2026-08"
@@ -58,7 +58,7 @@ def served(folder, *, has_columns=True):
     """The numbers of the records that the stand-in lists."""
     store = Store(folder.parent, fills_chunks=False)
     chunks = store.chunks(folder.name, store.partitions(folder.name))
-    scan = Scan(chunks, Columns.guess(chunks) if has_columns else None, now=0)
+    scan = Scan(chunks, GuessedColumns.guess(chunks) if has_columns else None, now=0)
     return sorted(int(record["key"].rpartition("/")[2]) for record in scan.live(lambda _: True))
 
 

@@ -9,8 +9,7 @@ import pytest
 from outbox.entry import State
 from outbox.locks import beside
 from outbox.reader import read_only
-from proxy.duckbrain.address import parse_address
-from proxy.duckbrain.binding import WrongUpstream
+from proxy.duckbrain.address import WrongUpstream, parse_address
 from proxy.testing import Fault, StandIn
 from tests import wire
 

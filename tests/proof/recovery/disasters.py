@@ -20,7 +20,7 @@ class Disasters:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(data)
         # Its cache goes by the files' times, which are too coarse for a virtual clock.
-        self._brain._state.store._chunks.clear()
+        self._brain.store._chunks.clear()
 
     def back_up(self):
         self._backups.append(self._files())
