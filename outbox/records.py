@@ -503,7 +503,7 @@ def accept(edits: "Edits", record: Expected, *, at: float) -> bool:
 # What the latest checks found of each namespace as a whole.
 
 
-class Loss(StrEnum):
+class StoreLoss(StrEnum):
     EMPTIED = "emptied"
     ROLLED_BACK = "rolled_back"
     # The namespace does not exist while others stand, so somebody may have meant that.
@@ -512,7 +512,12 @@ class Loss(StrEnum):
     ALONE = "alone"
 
 
-GONE = (Loss.GONE, Loss.ALONE)
+GONE = (StoreLoss.GONE, StoreLoss.ALONE)
+# What a check's `code` can be.
+UNREADABLE, UNCHECKED = "namespace_unreadable", "cannot_check"
+# The outbox's settings: whether `serve` copies the records that didn't pass it, whether it has yet to learn
+# DuckBrain's namespaces, and what has happened to the store as a whole, in words.
+COPIES, AWAITS_COPY, WHOLE_LOSS = "copies", "awaits_copy", "whole_loss"
 
 
 class Check(NamedTuple):

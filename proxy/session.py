@@ -30,7 +30,7 @@ from proxy.reconcile.backfill import Sender, TickGuard
 from proxy.reconcile.evidence import LocalOutbox, NamespaceReader, Progress
 from proxy.reconcile.project import Filling, Project
 from proxy.reconcile.run import Run, reconcile
-from proxy.recovery.check import Checker, Source
+from proxy.recovery.check import Checker, NamespaceAccess
 from proxy.recovery.evidence import Stores
 from proxy.recovery.repair import Repairer
 from proxy.recovery.restore import Rewriter
@@ -115,7 +115,7 @@ class ApiSession:
     async def _has_loss(self, project: Project) -> bool:
         """A proxy checks for itself, against its own outbox, when the first backfill reaches it."""
         namespace = project.namespace
-        source = Source(self.api.get, self.api.credential, project.store)
+        source = NamespaceAccess(self.api.get, self.api.credential, project.store)
         with suppress(OutboxError):  # the first write meets that too, and reports it
             if not self.is_proxy and self._outbox.ask(lambda each: Records(each).newest(namespace), None):
                 async with open_outbox(self._outbox.path, seals=False) as outbox:
@@ -227,9 +227,9 @@ async def recovering(
         if is_proxy:
             await _check_proxy(outbox, api_for(()), upstream)
 
-        def source_of(namespace: str) -> Source:
+        def source_of(namespace: str) -> NamespaceAccess:
             credential, store = settings_of(namespace)
-            return Source(api_for(credential).get, credential, store)
+            return NamespaceAccess(api_for(credential).get, credential, store)
 
         def rewriter_of(namespace: str) -> Rewriter:
             credential, _ = settings_of(namespace)

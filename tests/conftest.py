@@ -46,7 +46,7 @@ def isolated(monkeypatch, tmp_path):
     """Keep the developer's own settings, outbox and DuckBrain out of every test."""
     for name in [name for name in os.environ if name.startswith(_SETTINGS)]:
         monkeypatch.delenv(name)
-    monkeypatch.setattr("proxy.duckbrain.damage.PROCESSES", tmp_path / "no processes")
+    monkeypatch.setattr("proxy.duckbrain.files.PROCESSES", tmp_path / "no processes")
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "xdg-config"))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "xdg-state"))

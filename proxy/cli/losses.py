@@ -11,9 +11,9 @@ from proxy.cli.output import table
 from proxy.recovery import judge, plan
 from proxy.recovery.judge import Fate
 from proxy.recovery.repair import SET_ASIDE
-from proxy.recovery.report import SECTIONS, describe, findings, make_report
-from proxy.recovery.run import Outcome
-from proxy.recovery.survey import Finding, Remedy
+from proxy.recovery.report import SECTIONS, describe, losses, make_report
+from proxy.recovery.run import RecoveryResult
+from proxy.recovery.survey import Loss, Remedy
 from proxy.text import counted, printable
 
 _TITLES = {
@@ -34,19 +34,19 @@ _Json = dict[str, Any]
 _WITHOUT_STORE = (judge.MAYBE_DELETED, judge.MAYBE_COMPACTED, judge.MAYBE_UNLISTED)
 
 
-def render(outcome: Outcome, flags: Sequence[str], *, narrowing: Sequence[str], applied: bool) -> str:
+def render(result: RecoveryResult, flags: Sequence[str], *, narrowing: Sequence[str], applied: bool) -> str:
     """`flags` go into every command that it advises, and `narrowing` into the one that repeats this run."""
-    report, counts = make_report(outcome, last=_ROWS), outcome.counts
+    report, counts = make_report(result, last=_ROWS), result.counts
     lines = [printable(f"Found: {report['whole_loss']}.") + "\n"] if report["whole_loss"] else []
     for fate, title in _TITLES.items():
         lines += _section(title, report[fate], counts[fate])
     extras = [each | {"cause": f"also {each['copy']}"} for each in report["extra"]]
-    lines += _section("Extra copies", extras, sum(len(each.extras) for each in outcome.surveys))
+    lines += _section("Extra copies", extras, sum(len(each.extras) for each in result.surveys))
     for namespace, repairs in groupby(report["repairs"], key=itemgetter("namespace")):
         lines += _repairs(
             [*repairs], [each for each in report["set_aside"] if each["namespace"] == namespace]
         )
-    advice = _advice(outcome, flags, narrowing, applied=applied)
+    advice = _advice(result, flags, narrowing, applied=applied)
     sentences = [*_doubts(report), *_sums(report, counts), *advice]
     return "\n".join([*lines, *map(printable, sentences), f"VERDICT: {report['verdict']}"])
 
@@ -109,15 +109,15 @@ def _sums(report: _Json, counts: Counter[Fate]) -> Iterator[str]:
 
 
 def _advice(
-    outcome: Outcome, flags: Sequence[str], narrowing: Sequence[str], *, applied: bool
+    result: RecoveryResult, flags: Sequence[str], narrowing: Sequence[str], *, applied: bool
 ) -> Iterator[str]:
     """It goes by each record's reason and obstacle, which the report has only in words."""
 
     def command(*words: str) -> str:
         return f"`{shlex.join(['duckbrain-proxy', 'recover', *words, *flags])}`"
 
-    surveys, again = outcome.surveys, command(*narrowing, "--apply")
-    wrong = [each for fate in judge.WRONG for each in findings(outcome, fate)]
+    surveys, again = result.surveys, command(*narrowing, "--apply")
+    wrong = [each for fate in judge.WRONG for each in losses(result, fate)]
     if any(each.repairs.repairs and not each.repairs.kept_in for each in surveys):
         yield f"To repair the files, run {again} while DuckBrain is stopped."
     elif applied and any(each.unverified and each.counts for each in surveys):
@@ -139,7 +139,7 @@ def _advice(
             f"accept the loss, run {command('--write-off', '-n', survey.namespace)}."
         )
 
-    unclear = findings(outcome, Fate.UNCLEAR)
+    unclear = losses(result, Fate.UNCLEAR)
     repaired = {each.namespace for each in surveys if each.repairs.kept_in}
     if any(each.reason is judge.MAYBE_ELSEWHERE for each in unclear):
         forcing = command(*narrowing, "--apply", "--force")
@@ -156,7 +156,7 @@ def _advice(
         )
 
 
-def _due(wrong: list[Finding], remedy: Remedy) -> str:
+def _due(wrong: list[Loss], remedy: Remedy) -> str:
     """Such as "2 records and 1 deletion"."""
     nouns = Counter(
         "deletion" if each.fate is Fate.CAME_BACK else "record" for each in wrong if each.remedy is remedy

@@ -8,12 +8,12 @@ from pathlib import Path
 import click
 
 from outbox.entry import Headers
-from outbox.records import Expected, Records
+from outbox.records import COPIES, Expected, Records
 from proxy import inputs
 from proxy.cli import options
 from proxy.cli.options import ACCESS, ValueType, command, json_option, option
 from proxy.cli.output import EXIT_STATUS, as_json_text, editing, inspecting, run_with_progress
-from proxy.health.diagnosis import COPIES, name_of
+from proxy.health.diagnosis import name_of
 from proxy.settings import Config
 from proxy.text import counted
 
@@ -105,7 +105,7 @@ def _check(
     from proxy.cli.losses import render
     from proxy.duckbrain.failures import NoVerdict, or_no_verdict
     from proxy.recovery.report import make_report, summary
-    from proxy.recovery.run import Outcome
+    from proxy.recovery.run import RecoveryResult
     from proxy.recovery.survey import Scope, Survey
     from proxy.session import recovering
 
@@ -119,13 +119,13 @@ def _check(
         own = config.of_namespace(namespace)
         return own.credential(), own["store"]
 
-    async def run(progress: Callable[[str], None]) -> Outcome:
+    async def run(progress: Callable[[str], None]) -> RecoveryResult:
         try:
             with or_no_verdict():
                 async with recovering(config.access(), key_and_store, progress, repairs=repairs) as recovery:
                     return await recovery.run(scope, apply=apply)
         except NoVerdict as error:
-            return Outcome([Survey("", unverified=error)])
+            return RecoveryResult([Survey("", unverified=error)])
 
     outcome = run_with_progress(str(ctx.command.name), run)
     if as_json:

@@ -1,11 +1,11 @@
-"""DuckBrain's files: which ones hold records, how to get the rows out of them, and what a row looks like.
+"""DuckBrain's files: where they are, how to get the rows out of them, and what a row looks like.
 
-A namespace is a folder of *partitions*, such as `event/2026-08`. Each holds files of JSON lines, with one
-*row* to a line: a record, or the tombstone that deletes one. The files can hold more than DuckBrain serves.
+A *root*, which DuckBrain calls `namespaces`, has a folder for each namespace. That has a manifest and
+*partitions*, such as `event/2026-08`. Each of those holds files of JSON lines, with one *row* to a line: a
+record, or the tombstone that deletes one. The files can hold more than DuckBrain serves.
 
 The reading here is lenient: it saves every object that it can, however a file was saved or damaged.
-`damage.py` reads as strictly as DuckBrain does. What reads a file is blocking code, and nothing here changes
-one.
+`damage.py` reads as strictly as DuckBrain does. Reading is blocking code, and nothing here changes a file.
 """
 
 import codecs
@@ -13,9 +13,8 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import lru_cache
 from pathlib import Path
@@ -23,8 +22,8 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from proxy.duckbrain.replies import Record, as_id, time_of
-from proxy.duckbrain.write import DOMAINS
+from proxy.duckbrain.replies import time_of
+from proxy.duckbrain.write import DOMAINS, Refusal, checked_namespace
 
 LARGEST_OBJECT = 16 * 2**20
 DEEPEST = 1000
@@ -46,7 +45,12 @@ _TOO_DEEP = f"is nested over {DEEPEST} levels deep"
 # Of a Parquet file, at a time. A record can have 100 KB.
 _BATCH_ROWS = 256
 _NOT_MEMORIES = ("_audit", "tables")
-_PROGRESS_EVERY = 500
+
+MANIFEST = "manifest.json"
+USUAL_STORE = "~/duckbrain"
+PROCESSES = Path("/proc")
+_COMMAND = re.compile(rb"duckbrain(\.[jt]s)?\0(http|stdio)\0")
+_VARIABLE = b"DUCKBRAIN_NAMESPACES_PATH="
 
 VALIDITY = ("valid_from", "valid_until")
 # What November calls a writer that it does not know.
@@ -256,61 +260,52 @@ def _from_columns(row: Row) -> Row:
     return line
 
 
-@dataclass
-class Stored:
-    """What the files hold. Paths are relative to `folder`."""
-
-    folder: Path
-    # By key. A line without an id has "" for one, and `fields` has only `content` and `timestamp`.
-    live: dict[str, list[Record]] = field(default_factory=dict)
-    # The key of each id that is tombstoned.
-    deleted: dict[str, str] = field(default_factory=dict)
-    torn: list[tuple[str, Flaw]] = field(default_factory=list)
-    # The ids that are in a Parquet file. DuckBrain does not serve those, and may have deleted some.
-    compacted: set[str] = field(default_factory=set)
-    # The Parquet files that could not be read, each with why.
-    parquet: dict[str, str] = field(default_factory=dict)
+def root_of(store: Path) -> Path:
+    """`store` is the folder that holds `namespaces/`, or that folder itself under any name."""
+    store = Path(os.path.abspath(store))  # noqa: PTH100
+    if os.path.isdir(store / "namespaces"):  # noqa: PTH112 - it never raises
+        return store / "namespaces"
+    return store if store.name == "namespaces" or namespaces_in(store) else store / "namespaces"
 
 
-def read_store(folder: Path, *, progress: Callable[[str], None] = lambda _: None) -> Stored | None:
-    """`folder` is a namespace's. None if it is not there. Raises `StoreError`."""
-    with reading(folder):
-        return _read(folder, progress) if folder.is_dir() else None
+def is_namespace(name: str) -> bool:
+    """Whether a name can stand for a folder of the root, and for nothing else."""
+    with suppress(Refusal, UnicodeError):
+        return not checked_namespace(name).startswith(".") and bool(name)
+    return False
 
 
-def _read(folder: Path, progress: Callable[[str], None]) -> Stored:
-    stored = Stored(folder)
-    # Consolidation can leave a line in two files, so one id is one record.
-    latest: dict[str, Record] = {}
-    tombstones: dict[str, Record] = {}
-    without_id: list[Record] = []
-    for count, name in enumerate(data_files(folder)):
-        if not count % _PROGRESS_EVERY:
-            progress(f"reading the store: {count:,} files")
-        flaws: list[Flaw] = []
-        rows = _compacted(stored, name) if name.endswith(".parquet") else _lines(f"{folder}/{name}", flaws)
-        for record, is_deletion in _records(rows, flaws):
-            lines = tombstones if is_deletion else latest
-            if not record.id and not is_deletion:
-                without_id.append(record)
-            elif (name_of := record.id or record.key) not in lines or _is_later(record, lines[name_of]):
-                lines[name_of] = record
-        stored.torn += ((name, flaw) for flaw in flaws)
-
-    stored.deleted = {name: tombstone.key for name, tombstone in tombstones.items()}
-    for record in (*latest.values(), *without_id):
-        name = record.id or record.key
-        if name in tombstones and not _is_later(record, tombstones[name]):
-            stored.deleted[name] = record.key  # a tombstone's own key can be `/unknown`
-        else:
-            stored.live.setdefault(record.key, []).append(record)
-            stored.deleted.pop(name, None)
-    return stored
+def namespaces_in(root: Path) -> list[str]:
+    """Empty if the folder is missing or can't be read."""
+    with suppress(OSError):
+        return [
+            name
+            for name in sorted(os.listdir(root))  # noqa: PTH208
+            if is_namespace(name) and any(os.path.exists(root / name / part) for part in (MANIFEST, *DOMAINS))  # noqa: PTH110
+        ]
+    return []
 
 
-def _is_later(record: Record, other: Record) -> bool:
-    time, other_time = record.time, other.time
-    return time is not None and other_time is not None and time > other_time
+def running() -> Iterator[tuple[Path, Path]]:
+    """The working directory and the likely root of each DuckBrain process that this user may look at."""
+    for process in PROCESSES.glob("[0-9]*"):
+        with suppress(OSError):
+            if _COMMAND.search((process / "cmdline").read_bytes()):
+                folder, variables = (
+                    (process / "cwd").readlink(),
+                    (process / "environ").read_bytes().split(b"\0"),
+                )
+                given = (each.removeprefix(_VARIABLE) for each in variables if each.startswith(_VARIABLE))
+                yield folder, folder / os.fsdecode(next(given, b"namespaces"))
+
+
+def candidates(reported: Iterable[str] = ()) -> list[Path]:
+    """The roots worth a look. `reported` are DuckBrain's paths of namespaces, from its working directory."""
+    processes, usual = list(running()), Path(os.path.expanduser(USUAL_STORE))  # noqa: PTH111
+    roots = [*(root for _, root in processes), usual / "namespaces"]
+    for path in reported:
+        roots += ((folder / path).parent for folder in (*(folder for folder, _ in processes), usual))
+    return [Path(each) for each in dict.fromkeys(map(os.path.normpath, roots)) if os.path.isdir(each)]  # noqa: PTH112
 
 
 def data_files(folder: Path) -> Iterator[str]:
@@ -332,43 +327,6 @@ def _walk(root: str, below: str, visited: set[str]) -> Iterator[str]:
                 yield from _walk(root, f"{name}/", visited)
         elif name.endswith((".jsonl", ".parquet")) and not name.endswith(".tmp.jsonl") and entry.is_file():
             yield name
-
-
-def _compacted(stored: Stored, name: str) -> Iterator[tuple[int, Row]]:
-    try:
-        for number, row in enumerate(compacted(stored.folder / name), start=1):
-            stored.compacted.add(as_id(row.get("id")) or "")
-            yield number, row
-    except StoreError as error:
-        stored.parquet[name] = str(error)
-
-
-def _lines(path: str, flaws: list[Flaw]) -> Iterator[tuple[int, Row]]:
-    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-        data = as_utf8(file.readall())
-    return ((line, row) for line, _, row in objects(data, flaws, is_row=_is_row))
-
-
-def _records(rows: Iterator[tuple[int, Row]], flaws: list[Flaw]) -> Iterator[tuple[Record, bool]]:
-    """Each record, and whether it is a tombstone."""
-    for line, row in rows:
-        payload = row.get("payload")
-        fields = payload | _given(row) if isinstance(payload, dict) else row
-        key = fields.get("key")
-        if not isinstance(key, str):
-            flaws.append(Flaw(line, "has no key"))
-            continue
-        content = fields.get("embedding_text") or fields.get("content")
-        kept = {"content": content, "timestamp": fields.get("timestamp")}
-        yield Record(as_id(fields.get("id")) or "", key, kept), is_tombstone(fields)
-
-
-def _given(row: Row) -> Row:
-    return {name: value for name, value in row.items() if value is not None}
-
-
-def _is_row(row: Row) -> bool:
-    return "payload" in row or ("key" in row and "embedding_text" in row)
 
 
 def stored_time(at: float) -> str:

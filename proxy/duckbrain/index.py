@@ -1,8 +1,12 @@
-"""Where each record of a namespace stands in DuckBrain's files. Blocking code; it changes nothing.
+"""What a namespace's files hold, record by record. Blocking code; it changes nothing.
 
-The index holds no text, so that a namespace of any size fits in memory. Both generations keep the latest
-line of each id, and read only whole lines in the partitions that the manifest lists. A tombstone cancels a
-record that is no later than itself. No route shows a tombstone, so only the files tell of a deletion.
+Both generations keep the latest line of each id, and a tombstone cancels a record that is no later than
+itself. No route shows a tombstone, so only the files tell of a deletion. There are three questions:
+
+- `read_index`, for recovery: where does each id stand, and would DuckBrain read its line? The index holds
+  no text, so that a namespace of any size fits in memory.
+- `deleted_under`, for a delivery in doubt: which of a key's records were deleted of late?
+- `read_store`, for a census: what text has each key? It takes any row with a key, whoever wrote the file.
 """
 
 import hashlib
@@ -17,9 +21,11 @@ from typing import NamedTuple
 
 from proxy.duckbrain import damage
 from proxy.duckbrain.files import (
+    MANIFEST,
     Flaw,
     Row,
     StoreError,
+    as_utf8,
     compacted,
     data_files,
     is_tombstone,
@@ -27,10 +33,11 @@ from proxy.duckbrain.files import (
     reading,
     time_of_row,
 )
-from proxy.duckbrain.replies import Record
+from proxy.duckbrain.replies import Record, as_id
 from proxy.text import well_formed
 
 _BLOCK = 2**15
+_PROGRESS_EVERY = 500
 # File times are coarse, and the clock that sets them can be stepped.
 _SLACK = 3600.0
 
@@ -91,7 +98,7 @@ def stamp_of(folder: Path, breathe: Callable[[], None] = lambda: None) -> bytes:
     """It changes whenever a file of the namespace does. Raises `StoreError`."""
     digest = hashlib.blake2b(digest_size=16)
     with reading(folder):
-        for name in (damage.MANIFEST, *data_files(folder)) if folder.is_dir() else ():
+        for name in (MANIFEST, *data_files(folder)) if folder.is_dir() else ():
             breathe()
             with suppress(FileNotFoundError):
                 status = os.stat(f"{folder}/{name}")  # noqa: PTH116
@@ -192,3 +199,97 @@ def _recent_rows(folder: Path, names: list[str], having: bytes) -> Iterator[Row]
         for _, _, line in damage.lines(folder, name):
             if having in line and isinstance(row := damage.parse(line), dict):
                 yield row
+
+
+@dataclass
+class Stored:
+    """What the files hold. Paths are relative to `folder`."""
+
+    folder: Path
+    # By key. A line without an id has "" for one, and `fields` has only `content` and `timestamp`.
+    live: dict[str, list[Record]] = field(default_factory=dict)
+    # The key of each id that is tombstoned.
+    deleted: dict[str, str] = field(default_factory=dict)
+    torn: list[tuple[str, Flaw]] = field(default_factory=list)
+    # The ids that are in a Parquet file. DuckBrain does not serve those, and may have deleted some.
+    compacted: set[str] = field(default_factory=set)
+    # The Parquet files that could not be read, each with why.
+    parquet: dict[str, str] = field(default_factory=dict)
+
+
+def read_store(folder: Path, *, progress: Callable[[str], None] = lambda _: None) -> Stored | None:
+    """`folder` is a namespace's. None if it is not there. Raises `StoreError`."""
+    with reading(folder):
+        return _read(folder, progress) if folder.is_dir() else None
+
+
+def _read(folder: Path, progress: Callable[[str], None]) -> Stored:
+    stored = Stored(folder)
+    # Consolidation can leave a line in two files, so one id is one record.
+    latest: dict[str, Record] = {}
+    tombstones: dict[str, Record] = {}
+    without_id: list[Record] = []
+    for count, name in enumerate(data_files(folder)):
+        if not count % _PROGRESS_EVERY:
+            progress(f"reading the store: {count:,} files")
+        flaws: list[Flaw] = []
+        rows = _compacted(stored, name) if name.endswith(".parquet") else _lines(f"{folder}/{name}", flaws)
+        for record, is_deletion in _records(rows, flaws):
+            lines = tombstones if is_deletion else latest
+            if not record.id and not is_deletion:
+                without_id.append(record)
+            elif (name_of := record.id or record.key) not in lines or _is_later(record, lines[name_of]):
+                lines[name_of] = record
+        stored.torn += ((name, flaw) for flaw in flaws)
+
+    stored.deleted = {name: tombstone.key for name, tombstone in tombstones.items()}
+    for record in (*latest.values(), *without_id):
+        name = record.id or record.key
+        if name in tombstones and not _is_later(record, tombstones[name]):
+            stored.deleted[name] = record.key  # a tombstone's own key can be `/unknown`
+        else:
+            stored.live.setdefault(record.key, []).append(record)
+            stored.deleted.pop(name, None)
+    return stored
+
+
+def _is_later(record: Record, other: Record) -> bool:
+    time, other_time = record.time, other.time
+    return time is not None and other_time is not None and time > other_time
+
+
+def _compacted(stored: Stored, name: str) -> Iterator[tuple[int, Row]]:
+    try:
+        for number, row in enumerate(compacted(stored.folder / name), start=1):
+            stored.compacted.add(as_id(row.get("id")) or "")
+            yield number, row
+    except StoreError as error:
+        stored.parquet[name] = str(error)
+
+
+def _lines(path: str, flaws: list[Flaw]) -> Iterator[tuple[int, Row]]:
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        data = as_utf8(file.readall())
+    return ((line, row) for line, _, row in objects(data, flaws, is_row=_is_row))
+
+
+def _records(rows: Iterator[tuple[int, Row]], flaws: list[Flaw]) -> Iterator[tuple[Record, bool]]:
+    """Each record, and whether it is a tombstone."""
+    for line, row in rows:
+        payload = row.get("payload")
+        fields = payload | _given(row) if isinstance(payload, dict) else row
+        key = fields.get("key")
+        if not isinstance(key, str):
+            flaws.append(Flaw(line, "has no key"))
+            continue
+        content = fields.get("embedding_text") or fields.get("content")
+        kept = {"content": content, "timestamp": fields.get("timestamp")}
+        yield Record(as_id(fields.get("id")) or "", key, kept), is_tombstone(fields)
+
+
+def _given(row: Row) -> Row:
+    return {name: value for name, value in row.items() if value is not None}
+
+
+def _is_row(row: Row) -> bool:
+    return "payload" in row or ("key" in row and "embedding_text" in row)

@@ -410,7 +410,7 @@ class Line(NamedTuple):
     row: Row
 
 
-class Harm(NamedTuple):
+class Breakage(NamedTuple):
     found: Mismatch
     # Whether the fault lies in a new line. Otherwise an earlier one no longer fits.
     is_own: bool
@@ -542,7 +542,7 @@ class Layout:
                 self.open(partition, name)
         return self.put(partition, name, line.row, size + 1)
 
-    def after(self, lines: Iterable[Line]) -> tuple["Layout", Harm | None]:
+    def after(self, lines: Iterable[Line]) -> tuple["Layout", Breakage | None]:
         """A copy that has these lines too, and the harm that they do. What is unreadable takes none."""
         was_readable = not self.fault()
         later = copy.copy(self)
@@ -551,7 +551,7 @@ class Layout:
         later._unjudged = self._unjudged[:]
         places = [later.append(line) for line in lines]
         found = later.fault() if was_readable else None
-        return later, Harm(found, found.place in places) if found else None
+        return later, Breakage(found, found.place in places) if found else None
 
     def fault(self) -> Mismatch | None:
         """A reason why August can't read it."""

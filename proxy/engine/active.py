@@ -20,7 +20,7 @@ from outbox.entry import Entry, Headers, Operation
 from outbox.queries import Arrivals, Queries, Queues
 from outbox.store import Outbox
 from proxy.duckbrain.address import IS_NOVEMBER
-from proxy.duckbrain.damage import is_namespace
+from proxy.duckbrain.files import is_namespace
 from proxy.duckbrain.rpc import is_mcp
 from proxy.engine.ratelimit import Limiter
 from proxy.engine.readback import Readers

@@ -28,7 +28,7 @@ from outbox.errors import OutboxError
 from outbox.queries import Arrivals, Queries
 from outbox.store import Outbox
 from proxy.duckbrain.address import IS_NOVEMBER, REMEMBERED
-from proxy.duckbrain.inference import Harm, Layout, Line
+from proxy.duckbrain.inference import Breakage, Layout, Line
 from proxy.duckbrain.parsed import ParsedWrite
 from proxy.duckbrain.reads import Page, ReadFailed, Reads
 from proxy.duckbrain.replies import NoReply, Reply, TooLarge
@@ -481,7 +481,7 @@ class _Trial:
         known.last_id = last_id
         return layout
 
-    def _object(self, edits: Edits, layout: Layout, harm: Harm) -> None:
+    def _object(self, edits: Edits, layout: Layout, harm: Breakage) -> None:
         """Raises unless the write must pass."""
         # A caller with an unverified credential must not learn the namespace's names from a refusal.
         may_name = self.known.was_served or edits.is_accepted(self.asker.credential_id)

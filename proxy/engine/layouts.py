@@ -18,9 +18,8 @@ from outbox.queries import Arrivals, Queries
 from outbox.records import Checks, Records
 from proxy.duckbrain import damage, rpc
 from proxy.duckbrain.address import IS_NOVEMBER, REMEMBERED
-from proxy.duckbrain.damage import is_namespace
-from proxy.duckbrain.files import Row, partition_of, row_of, tombstone_of
-from proxy.duckbrain.inference import SAMPLED_FILES, Harm, Layout, Line, Misfit, is_moment
+from proxy.duckbrain.files import Row, is_namespace, partition_of, row_of, tombstone_of
+from proxy.duckbrain.inference import SAMPLED_FILES, Breakage, Layout, Line, Misfit, is_moment
 from proxy.duckbrain.lines import record_row, tombstone_row
 from proxy.duckbrain.parsed import ParsedWrite, as_post, as_stored
 from proxy.duckbrain.replies import Record, time_of
@@ -280,7 +279,7 @@ _MENDS = {
 
 
 def why_harmful(
-    before: Layout, harm: Harm, lines: Sequence[Line], namespace: str, *, may_name: bool = True
+    before: Layout, harm: Breakage, lines: Sequence[Line], namespace: str, *, may_name: bool = True
 ) -> str | None:
     """None for a removal that nobody could make harmless. Its caller's wish then weighs more."""
     found = harm.found

@@ -16,7 +16,7 @@ from outbox.queries import Queries, Queues
 from outbox.records import BACKFILL, Audit, Records
 from outbox.store import Outbox
 from proxy.duckbrain.address import REMEMBERED
-from proxy.duckbrain.damage import is_namespace
+from proxy.duckbrain.files import is_namespace
 from proxy.duckbrain.index import deleted_under
 from proxy.duckbrain.reads import Lookup, is_of_earlier_month
 from proxy.duckbrain.replies import Record

@@ -24,7 +24,7 @@ from outbox.errors import OutboxError, has_room
 from outbox.locks import driver_pid, stopped_holder, ways_out
 from outbox.queries import Filter, Queries
 from outbox.reader import read_only
-from outbox.records import GONE, Checks, Expected, Loss, Records
+from outbox.records import AWAITS_COPY, COPIES, GONE, WHOLE_LOSS, Checks, Expected, Records, StoreLoss
 from outbox.retention import is_nearly_full, is_nearly_full_for_strangers, remembered
 from outbox.summary import Group, Troubles
 from outbox.watched import Watched
@@ -41,9 +41,6 @@ from proxy.health.findings import (
 )
 from proxy.text import count_of, counted, duration, timestamp
 
-# The outbox's settings: whether `serve` copies the records that didn't pass it, whether it has yet to learn
-# DuckBrain's namespaces, and what has happened to the store as a whole, in words.
-COPIES, AWAITS_COPY, WHOLE_LOSS = "copies", "awaits_copy", "whole_loss"
 _MISSING = (FindingCode.RECORDS_LOST, FindingCode.RECORDS_UNCLEAR)
 # The findings that name records. The outbox's other troubles name entries.
 CODES = (*_MISSING, FindingCode.RECORDS_RETURNED, FindingCode.RECORDS_STALE)
@@ -304,7 +301,9 @@ class _Examiner:
     def _records_amiss(self) -> Iterator[Finding]:
         losses = {each.namespace: each.loss for each in self._checks}
         groups = [each for each in self._groups if each.code in CODES]
-        whole = [each for each in groups if losses.get(each.subject) in (Loss.EMPTIED, Loss.ROLLED_BACK)]
+        whole = [
+            each for each in groups if losses.get(each.subject) in (StoreLoss.EMPTIED, StoreLoss.ROLLED_BACK)
+        ]
         if any(each.code == FindingCode.RECORDS_LOST for each in whole):
             yield self._whole_loss(whole)
             groups = [each for each in groups if each not in whole]

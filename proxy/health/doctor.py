@@ -36,7 +36,8 @@ from outbox.records import Audit, Records
 from outbox.retention import Bounds, remembered
 from proxy.duckbrain.address import Address, is_same_server, outbox_identity
 from proxy.duckbrain.client import Client
-from proxy.duckbrain.damage import Damage, Examined, Harm, examine, namespaces_in, root_of
+from proxy.duckbrain.damage import Damage, Examined, Harm, examine
+from proxy.duckbrain.files import namespaces_in, root_of
 from proxy.duckbrain.inference import Misfit
 from proxy.duckbrain.reads import ReadFailed, Reads, Unreadable
 from proxy.duckbrain.replies import NoReply, Reply, TooLarge

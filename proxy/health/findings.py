@@ -23,6 +23,7 @@ from urllib.parse import quote
 from outbox.edits import Edits
 from outbox.locks import driver_pid
 from outbox.queries import Rows
+from outbox.records import UNCHECKED, UNREADABLE
 
 
 class FindingCode(StrEnum):
@@ -39,8 +40,8 @@ class FindingCode(StrEnum):
     RECORDS_RETURNED = "records_returned"
     UNCOPIED_LOST = "uncopied_lost"
     RECORDS_STALE = "records_stale"
-    NAMESPACE_UNREADABLE = "namespace_unreadable"
-    CANNOT_CHECK = "cannot_check"
+    NAMESPACE_UNREADABLE = UNREADABLE
+    CANNOT_CHECK = UNCHECKED
     COPY_CUT_SHORT = "copy_cut_short"
     GAPS_OVERDUE = "gaps_overdue"
     WATCH_UNSURE = "watch_unsure"

@@ -30,8 +30,8 @@ from proxy.recovery import judge, report
 from proxy.recovery.judge import Fate
 from proxy.recovery.periodic import Rounds
 from proxy.recovery.plan import NEEDS_NAMING
-from proxy.recovery.run import Outcome
-from proxy.recovery.survey import Finding, Remedy, Scope
+from proxy.recovery.run import RecoveryResult
+from proxy.recovery.survey import Loss, Remedy, Scope
 
 log = structlog.get_logger()
 
@@ -194,7 +194,7 @@ class Recoverer:
             await self._note_check(outcome)
         recovery.preview = preview
 
-    async def _note_check(self, outcome: Outcome) -> None:
+    async def _note_check(self, outcome: RecoveryResult) -> None:
         if not any(each.unverified for each in outcome.surveys):
             await self._outbox.write(partial(Edits.keep_setting, name="checked_at", value=time.time()))
         # Only a round can end what an earlier round ran into.
@@ -216,9 +216,9 @@ class Recoverer:
             if names:
                 scope = Scope(word, frozenset(named), only=only)
                 surveys += (await self._rounds.recover(scope, apply=True, namespaces=names)).surveys
-        recovery.result = await asyncio.to_thread(self._restored, recovery, Outcome(surveys))
+        recovery.result = await asyncio.to_thread(self._restored, recovery, RecoveryResult(surveys))
 
-    def _restored(self, recovery: Recovery, outcome: Outcome) -> Shown:
+    def _restored(self, recovery: Recovery, outcome: RecoveryResult) -> Shown:
         shown, rest = Shown(summary=report.summary(outcome)), set(recovery.chosen)
         for finding in _findings(outcome):
             if finding.record.id in rest:
@@ -283,7 +283,7 @@ def _aim(target: Target, queries: Queries) -> tuple[list[str], list[Expected]]:
     return names, list(islice(unclear, ROWS + 1))
 
 
-def _planned(recovery: Recovery, outcome: Outcome, named: frozenset[int]) -> tuple[Shown, set[str]]:
+def _planned(recovery: Recovery, outcome: RecoveryResult, named: frozenset[int]) -> tuple[Shown, set[str]]:
     """Chooses the recovery's records. Gives their namespaces too."""
     shown, names, (verdict, _, row) = Shown(summary=report.summary(outcome)), set(), recovery.target
     for finding in _findings(outcome):
@@ -316,9 +316,9 @@ def _doubts(rows: list[int], namespaces: list[str], queries: Queries) -> tuple[l
     return Records(queries).with_ids(rows), [each for each in namespaces if checks.of(each).loss in GONE]
 
 
-def _findings(outcome: Outcome) -> Iterable[Finding]:
-    return chain.from_iterable(report.findings(outcome, fate) for fate in report.SECTIONS)
+def _findings(outcome: RecoveryResult) -> Iterable[Loss]:
+    return chain.from_iterable(report.losses(outcome, fate) for fate in report.SECTIONS)
 
 
-def _add(shown: Shown, name: str, finding: Finding) -> None:
+def _add(shown: Shown, name: str, finding: Loss) -> None:
     shown.add(name, finding.record, finding.fate.value, report.describe(finding)["cause"])

@@ -23,7 +23,6 @@ from outbox.reader import read_only
 from outbox.store import Outbox
 from proxy import answers
 from proxy.duckbrain.address import host_name, is_host, is_loopback
-from proxy.duckbrain.replies import Reply
 from proxy.engine.upstream import Upstream
 from proxy.health.monitor import Monitor
 from proxy.page import rendering, views
@@ -138,9 +137,7 @@ class Page:
         status, code, title, text = _NEEDS_TOKEN if self.gate.has_token else _NOT_LOCAL
         view = {"title": title, "text": text}
         response = (
-            _json(_as_response(answers.error(status, code, text)))
-            if as_json
-            else rendering.html(status, "notice", view)
+            _json(answers.error(status, code, text)) if as_json else rendering.html(status, "notice", view)
         )
         if self.gate.has_token:
             response.headers["WWW-Authenticate"] = CHALLENGE
@@ -152,7 +149,7 @@ class Page:
             report = counts_and_codes(await self._status())
         except OutboxError:
             why = "the outbox cannot be used; `duckbrain-proxy status` says why"
-            return _json(_as_response(answers.outbox_unavailable(why)))
+            return _json(answers.outbox_unavailable(why))
         if visit.name == "status":
             return web.json_response(report)
         view = await self._frame(visit) | {"report": report, "refreshes": not visit.name}
@@ -168,7 +165,7 @@ class Page:
             template, view = route[0], await route[1](visit)
         except (PageError, OutboxError) as error:
             if visit.name == "status":
-                return _json(_as_response(answers.outbox_unavailable(str(error))))
+                return _json(answers.outbox_unavailable(str(error)))
             return await self.notice(visit, error)
         status = view.get("status", 200)
         return rendering.html(
@@ -279,7 +276,3 @@ def _as_reached(url: str | None, request: web.BaseRequest) -> str | None:
     if bound.host in ("0.0.0.0", "::"):
         return str(bound.with_host(theirs)) if is_host(request.host) else None
     return None if is_loopback(bound.host or "") and not is_loopback(theirs) else url
-
-
-def _as_response(reply: Reply) -> web.Response:
-    return web.Response(status=reply.status, headers=reply.headers, body=reply.body)

@@ -21,10 +21,9 @@ from outbox.entry import Entry
 from outbox.reader import NoOutbox, read_only
 from outbox.records import Finished, Narrations
 from proxy.duckbrain.address import Address, is_same_server
-from proxy.duckbrain.damage import root_of
 from proxy.duckbrain.failures import NoVerdict, or_no_verdict
-from proxy.duckbrain.files import Stored, StoreError, read_store
-from proxy.duckbrain.index import Place, read_index
+from proxy.duckbrain.files import StoreError, root_of
+from proxy.duckbrain.index import Place, Stored, read_index, read_store
 from proxy.duckbrain.reads import Columns, Emptied, Inventory, Reads, take_inventory
 from proxy.duckbrain.replies import Record
 from proxy.reconcile.ledger import Ledger, LedgerError, read_ledger

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from proxy.duckbrain.failures import NoVerdict, or_no_verdict
-from proxy.duckbrain.files import read_store
+from proxy.duckbrain.index import read_store
 from proxy.duckbrain.reads import Inventory, ReadFailed, Reads
 from proxy.duckbrain.write import Refusal, checked_namespace
 from proxy.reconcile.evidence import Progress, read_namespace

@@ -42,7 +42,7 @@ from proxy.reconcile.ledger import LedgerError, parse_ledger
 from proxy.reconcile.plan import Narration
 from proxy.reconcile.project import Filling, Project, Watch
 from proxy.reconcile.tally import Tally
-from proxy.recovery.check import Checker, Source
+from proxy.recovery.check import Checker, NamespaceAccess
 from proxy.tasks import Detached, cancel, monotonic
 from proxy.text import well_formed
 
@@ -458,9 +458,9 @@ class Watchers:
             return await (await self._checker.stores(anew=is_new)).found(watch.project.namespace)
         return []
 
-    def _source(self, namespace: str) -> Source:
+    def _source(self, namespace: str) -> NamespaceAccess:
         credential = self._credentials.get(namespace, self._credentials[""])
-        return Source(self.engine.background_get(credential), credential)
+        return NamespaceAccess(self.engine.background_get(credential), credential)
 
 
 def _take_up(

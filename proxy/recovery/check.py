@@ -26,15 +26,13 @@ from outbox.entry import Headers
 from outbox.errors import OutboxError
 from outbox.queries import Queries
 from outbox.reader import read_only
-from outbox.records import Audit, Check, Checks, Expected, Loss, Records
+from outbox.records import AWAITS_COPY, UNREADABLE, Audit, Check, Checks, Expected, Records, StoreLoss
 from outbox.retention import Bounds, copy_horizon, remembered
 from outbox.store import Outbox
 from proxy.duckbrain.address import IS_NOVEMBER, REBOUND_AT, REMEMBERED, SAME_STORE
 from proxy.duckbrain.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.reads import Get, Reads, Unreadable
 from proxy.duckbrain.replies import CLOCK_SLACK, Reply, secrets_in
-from proxy.health.diagnosis import AWAITS_COPY
-from proxy.health.findings import FindingCode
 from proxy.recovery import judge
 from proxy.recovery.copy import count_uncovered, take_in
 from proxy.recovery.evidence import IDS_FOR_A_PROOF, Breathe, Evidence, Gatherer, Pace, Stores
@@ -53,7 +51,7 @@ _SLOW_WRITE = 60.0
 _Change = Callable[[Records, list[int]], None]
 
 
-class Source(NamedTuple):
+class NamespaceAccess(NamedTuple):
     """The ways to one namespace."""
 
     get: Get
@@ -83,17 +81,17 @@ class _Overtaken(Exception):
 @dataclass
 class Checker:
     outbox: Outbox
-    source_of: Callable[[str], Source]
+    access_to: Callable[[str], NamespaceAccess]
     pace: Pace = field(default_factory=Pace)
     progress: Callable[[str], None] = lambda _: None
     now: Callable[[], float] = time.time
     _stores: Stores | None = None
 
     def reads(self, namespace: str, *, is_emptied: bool = False) -> Reads:
-        source = self.source_of(namespace)
+        access = self.access_to(namespace)
 
         async def get(target: str, max_bytes: int) -> Reply:
-            reply = await source.get(target, max_bytes)
+            reply = await access.get(target, max_bytes)
             if len(reply.body) > _LONG:
                 await asyncio.to_thread(getattr, reply, "json")
             return reply
@@ -101,7 +99,7 @@ class Checker:
         async def emptied(_: list[str]) -> bool:
             return True
 
-        hide = secrets_in(source.credential)
+        hide = secrets_in(access.credential)
         return Reads(get, namespace, hide=hide, emptied=emptied if is_emptied else None)
 
     async def stores(self, *, anew: bool = False, asks: bool = True) -> Stores:
@@ -146,7 +144,7 @@ class Checker:
         """Fills the survey in. Gives whether it has stored news of a key that a write may land late on."""
         namespace, given, stores = (
             survey.namespace,
-            self.source_of(survey.namespace).store,
+            self.access_to(survey.namespace).store,
             await self.stores(),
         )
         self.progress(f"reading {namespace}")
@@ -242,7 +240,7 @@ class Checker:
                 checks.update(survey.namespace, records=survey.records, uncovered=survey.uncopied)
             # With the first verdict, so that no crash leaves a missing namespace to be restored unasked.
             if changes and not (survey.exists or before.check.loss):
-                checks.update(survey.namespace, loss=Loss.GONE)
+                checks.update(survey.namespace, loss=StoreLoss.GONE)
             return revision
 
         revision = await self.outbox.write(claim, synced=False)
@@ -262,11 +260,11 @@ def _apply(change: _Change, ids: list[int], edits: Edits) -> None:
 def _changes(survey: Survey, restored: Collection[int], *, at: float) -> Iterator[tuple[_Change, list[int]]]:
     """What the outbox has yet to learn, each with the rows that it is true of."""
     by_reason, reinstated = defaultdict[Reason, list[int]](list), []
-    for finding in survey.findings:
-        record, reason, verdict = finding.record, finding.reason, finding.fate.verdict
+    for loss in survey.losses:
+        record, reason, verdict = loss.record, loss.reason, loss.fate.verdict
         is_known = (record.verdict, record.reason) == (verdict, verdict and reason.code)
         if reason is judge.STOOD_IN and not record.restored_as:
-            yield partial(Records.note_stand_in, memory_id=str(finding.stand_in)), [record.id]
+            yield partial(Records.note_stand_in, memory_id=str(loss.stand_in)), [record.id]
         elif reason is judge.TOMBSTONED and record.deleted_at is None:
             by_reason[reason].append(record.id)
         elif not is_known and reason.fate is not Fate.WRITTEN_OFF:
@@ -298,7 +296,7 @@ def _keep_upstream_facts(comparison: Comparison, before: _Before, edits: Edits, 
         edits.keep_setting(IS_NOVEMBER, evidence.is_november)
     # A folder that was found has been proven too. One that was given may be a backup.
     is_store = evidence.proves_store or not is_given
-    is_store &= not any(each.reason is judge.ON_DISK for each in comparison.survey.findings)
+    is_store &= not any(each.reason is judge.ON_DISK for each in comparison.survey.losses)
     if index and is_store and edits.setting(REMEMBERED) != str(index.folder.parent):
         edits.keep_setting(REMEMBERED, str(index.folder.parent))
 
@@ -314,7 +312,7 @@ def _keep_check(comparison: Comparison, before: _Before, revision: int, edits: E
     if not Records(edits).has_missing(namespace):
         update(loss=None)
     elif not (survey.exists or kept.loss):
-        update(loss=Loss.GONE)
+        update(loss=StoreLoss.GONE)
     if index and evidence.proves_store:
         update(mode=index.mode)
     if scope.copy and not scope.namespaces:
@@ -337,12 +335,11 @@ def _keep_readability(survey: Survey, edits: Edits) -> None:
     """That a namespace can't be checked does not show that it has become readable."""
     checks, error = Checks(edits), survey.unverified
     if error is None:
-        if checks.of(survey.namespace).code == FindingCode.NAMESPACE_UNREADABLE:
+        if checks.of(survey.namespace).code == UNREADABLE:
             checks.update(survey.namespace, code=None, cause=None)
         return
     # Every read gets 500 once a manifest is corrupt.
     is_unreadable = isinstance(error.__cause__, Unreadable) or error.status == 500
     # Without a known record, it may just as well be a namespace whose records were all deleted.
     if is_unreadable and (survey.folder or Records(edits).newest(survey.namespace)):
-        code = FindingCode.NAMESPACE_UNREADABLE.value
-        checks.update(survey.namespace, code=code, cause=well_formed(str(error)))
+        checks.update(survey.namespace, code=UNREADABLE, cause=well_formed(str(error)))

@@ -27,7 +27,7 @@ from outbox.queries import Queries
 from outbox.reader import read_only
 from outbox.records import Records
 from outbox.store import Outbox
-from proxy.duckbrain import damage
+from proxy.duckbrain import files
 from proxy.duckbrain.address import REMEMBERED
 from proxy.duckbrain.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.files import StoreError, data_files, has_expired, partition_of
@@ -257,7 +257,7 @@ class Stores:
         if self._candidates is None:
             registered = await self.registered()
             self._candidates = await asyncio.to_thread(
-                damage.candidates, registered.paths if registered else ()
+                files.candidates, registered.paths if registered else ()
             )
         for root in self._candidates:
             if root != self.remembered and await self.is_proven(root):
@@ -275,7 +275,7 @@ class Stores:
     def _given(self, store: Path) -> Path:
         if self.remembered and store.absolute() in (self.remembered, self.remembered.parent):
             return self.remembered
-        root = damage.root_of(store)
+        root = files.root_of(store)
         if not (root.parent.is_dir() and (store.is_dir() or store.name == root.name)):
             raise StoreError(f"there is no folder {store}; check --store")
         return root
@@ -293,7 +293,7 @@ class Stores:
         return self._proven[root]
 
     async def _holds_a_record(self, root: Path) -> bool:
-        names = await asyncio.to_thread(damage.namespaces_in, root)
+        names = await asyncio.to_thread(files.namespaces_in, root)
         for name in names:
             if await asyncio.to_thread(holds, root / name, await self._known_ids(name)):
                 return True

@@ -24,7 +24,17 @@ from outbox.entry import Headers, Move, Update
 from outbox.errors import OutboxError
 from outbox.queries import Queries
 from outbox.reader import read_only
-from outbox.records import Check, Checks, Expected, Records, Verdict
+from outbox.records import (
+    AWAITS_COPY,
+    COPIES,
+    UNCHECKED,
+    UNREADABLE,
+    Check,
+    Checks,
+    Expected,
+    Records,
+    Verdict,
+)
 from outbox.summary import Troubles
 from proxy.duckbrain.address import REMEMBERED
 from proxy.duckbrain.failures import NoVerdict, or_no_verdict
@@ -33,15 +43,13 @@ from proxy.duckbrain.reads import SAMPLE_ROWS, Get
 from proxy.duckbrain.replies import NoReply, Reply
 from proxy.duckbrain.write import DEFAULT_NAMESPACE
 from proxy.engine.engine import Engine
-from proxy.health.diagnosis import AWAITS_COPY, COPIES
-from proxy.health.findings import FindingCode
 from proxy.recovery import judge
-from proxy.recovery.check import Checker, Source
+from proxy.recovery.check import Checker, NamespaceAccess
 from proxy.recovery.copy import copy_ahead
 from proxy.recovery.evidence import Breathe, Pace
 from proxy.recovery.judge import Fate
 from proxy.recovery.restore import Rewriter
-from proxy.recovery.run import Outcome, Recovery
+from proxy.recovery.run import Recovery, RecoveryResult
 from proxy.recovery.settings import Checking
 from proxy.recovery.survey import Scope, Survey
 from proxy.tasks import RetryLater, cancel, monotonic
@@ -100,7 +108,7 @@ class Rounds:
         self._settings = Checking(interval=0)
         self._of_projects: dict[str, Checking] = {}
         self._throttle = Throttle()
-        self._checker = Checker(outbox, self._throttled_source, Pace(rest=9, batch=100))
+        self._checker = Checker(outbox, self._throttled_access, Pace(rest=9, batch=100))
         self._recovery = Recovery(self._checker, self._unasked_rewriter)
         # The namespaces that have been checked in full since there last was a reason to check them all.
         self._checked: set[str] = set()
@@ -146,9 +154,9 @@ class Rounds:
         self._checked.clear()
         self._wake.set()
 
-    async def recover(self, scope: Scope, *, apply: bool, namespaces: Sequence[str] = ()) -> Outcome:
+    async def recover(self, scope: Scope, *, apply: bool, namespaces: Sequence[str] = ()) -> RecoveryResult:
         """As the command does, for an operator who waits. It repairs no file. Raises `OutboxError`."""
-        checker = Checker(self._outbox, self._source, Pace(rest=1, batch=500))
+        checker = Checker(self._outbox, self._access, Pace(rest=1, batch=500))
         scope = scope._replace(copy=apply and self._settings.copy)
         return await Recovery(checker, self._rewriter).run(scope, apply=apply, namespaces=namespaces)
 
@@ -163,7 +171,7 @@ class Rounds:
             task, _ = self._backfills[namespace]
         elif await self._outbox.read(lambda queries: Records(queries).newest(namespace)):
             task = asyncio.create_task(
-                Checker(self._outbox, self._source, Pace(rest=1)).check(namespace, Scope())
+                Checker(self._outbox, self._access, Pace(rest=1)).check(namespace, Scope())
             )
         else:
             return False
@@ -177,25 +185,25 @@ class Rounds:
     def _settings_of(self, namespace: str) -> Checking:
         return self._of_projects.get(namespace, self._settings)
 
-    def _source(self, namespace: str) -> Source:
+    def _access(self, namespace: str) -> NamespaceAccess:
         own = self._settings_of(namespace)
-        return Source(self._engine.background_get(own.credential), own.credential, own.store)
+        return NamespaceAccess(self._engine.background_get(own.credential), own.credential, own.store)
 
-    def _throttled_source(self, namespace: str) -> Source:
-        source = self._source(namespace)
+    def _throttled_access(self, namespace: str) -> NamespaceAccess:
+        access = self._access(namespace)
 
         async def patiently(target: str, max_bytes: int) -> Reply:
             """An outage or a pause is waited out, since DuckBrain's files may be half moved in it."""
             while True:
                 try:
                     self._engine.upstream.check_up()
-                    return await self._throttle.get(source.get, target, max_bytes)
+                    return await self._throttle.get(access.get, target, max_bytes)
                 except (RetryLater, NoReply) as error:
                     if isinstance(error, NoReply) and error.sent:  # this very read may be what brings it down
                         raise
                     await asyncio.sleep(min(self._settings.interval or _RETRY, _RETRY))
 
-        return source._replace(get=patiently)
+        return access._replace(get=patiently)
 
     def _rewriter(self, namespace: str) -> Rewriter:
         attempts, credential = self._engine.policy.max_attempts, self._settings_of(namespace).credential
@@ -412,7 +420,7 @@ class Rounds:
         for survey in (await self._recovery.run(Scope(), apply=True, namespaces=names)).surveys:
             namespace = survey.namespace
             restored = sum(each.record.is_amiss for each in survey.having(Fate.RESTORED))
-            if restored := restored + sum(each.reason is judge.DELETED_AGAIN for each in survey.findings):
+            if restored := restored + sum(each.reason is judge.DELETED_AGAIN for each in survey.losses):
                 log.warning("verify.mended", namespace=namespace, records=restored)
             if left := [each.obstacle for each in survey.having(Fate.LOST) if each.obstacle]:
                 log.error("verify.not_restored", namespace=namespace, records=len(left), cause=left[0])
@@ -440,11 +448,7 @@ def _amiss(queries: Queries) -> dict[str, str]:
 def _missing_records(queries: Queries) -> list[Expected]:
     """For each namespace with a problem, a record that is served once the problem is over."""
     records = Records(queries)
-    unreadable = [
-        each.namespace
-        for each in Checks(queries).noteworthy()
-        if each.code == FindingCode.NAMESPACE_UNREADABLE
-    ]
+    unreadable = [each.namespace for each in Checks(queries).noteworthy() if each.code == UNREADABLE]
     missing = [records.newest(name) for name in unreadable]
     for name, verdict in _amiss(queries).items():
         if verdict in (Verdict.LOST, Verdict.UNCLEAR) and name not in unreadable:
@@ -455,8 +459,8 @@ def _missing_records(queries: Queries) -> list[Expected]:
 def _keep_failure(namespace: str, error: NoVerdict | None, edits: Edits) -> None:
     """That it can't be checked does not show that it has become readable."""
     checks = Checks(edits)
-    if checks.of(namespace).code != FindingCode.NAMESPACE_UNREADABLE:
-        code = FindingCode.CANNOT_CHECK.value if error else None
+    if checks.of(namespace).code != UNREADABLE:
+        code = UNCHECKED if error else None
         checks.update(namespace, code=code, cause=well_formed(str(error)) if error else None)
 
 

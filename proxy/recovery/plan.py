@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from proxy.recovery import judge
 from proxy.recovery.judge import Fate
-from proxy.recovery.survey import Finding, Remedy, Scope, Survey, Value
+from proxy.recovery.survey import Loss, Remedy, Scope, Survey, Value
 
 NEEDS_NAMING = "its namespace no longer exists, which somebody may have meant"
 NEEDS_STORE = "over HTTP it would bury a later value of its key, so it needs DuckBrain's store, writable"
@@ -19,7 +19,7 @@ NEEDS_REMOVAL = "the proxy deletes nothing, so send a DELETE for the key's newes
 NEEDS_DELETE = "its deletion needs DuckBrain's store, writable, or else a DELETE"
 
 
-def plan(survey: Survey, scope: Scope, *, is_gone: bool, is_writable: bool) -> list[Finding]:
+def plan(survey: Survey, scope: Scope, *, is_gone: bool, is_writable: bool) -> list[Loss]:
     """Each record with its remedy or its obstacle. `is_gone` is for a namespace that has vanished alone."""
     needs_naming = is_gone and not (scope.namespaces or scope.named or scope.force)
     newest_unclear: dict[str, float] = {}
@@ -32,8 +32,8 @@ def plan(survey: Survey, scope: Scope, *, is_gone: bool, is_writable: bool) -> l
     for record in (each.record for each in survey.having(Fate.LOST) if each.record.key in lost_values):
         lost_values[record.key].append(Value(record.written_at, record.stored_at))
 
-    def for_lost(finding: Finding) -> Finding:
-        record, at = finding.record, finding.record.written_at
+    def for_lost(loss: Loss) -> Loss:
+        record, at = loss.record, loss.record.written_at
         values = survey.values.get(record.key, ())
         # An earlier value that was written again over HTTP would stay on top of it.
         is_below_rewrite = any(each.written_at < at and each.stored_at > record.stored_at for each in values)
@@ -44,27 +44,27 @@ def plan(survey: Survey, scope: Scope, *, is_gone: bool, is_writable: bool) -> l
             others = (*values, *lost_values.get(record.key, ()))
             is_too_new = any(each.written_at > at and each.stored_at < record.stored_at for each in others)
             first_id = record.first_id if is_too_new else None
-            return Finding(record, finding.reason, finding.seen, first_id, Remedy.RESTORE)
+            return Loss(record, loss.reason, loss.seen, first_id, Remedy.RESTORE)
         if survey.unverified:
-            return finding._replace(obstacle=NEEDS_EITHER)
+            return loss._replace(obstacle=NEEDS_EITHER)
         if buries and not is_begun:
-            return finding._replace(obstacle=NEEDS_STORE)
-        return finding._replace(remedy=Remedy.REWRITE)
+            return loss._replace(obstacle=NEEDS_STORE)
+        return loss._replace(remedy=Remedy.REWRITE)
 
-    def for_any(finding: Finding) -> Finding:
-        if scope.named and finding.record.id not in scope.named:
-            return finding
-        if finding.fate is Fate.LOST:
-            return finding._replace(obstacle=NEEDS_NAMING) if needs_naming else for_lost(finding)
-        if finding.reason is judge.COPY_LANDED:
-            return finding._replace(obstacle=NEEDS_REMOVAL)
-        if finding.reason is judge.OVERTAKEN and not survey.unverified:
-            return finding._replace(remedy=Remedy.REWRITE)
-        if finding.reason is judge.RETURNED and is_writable:
-            return finding._replace(remedy=Remedy.RESTORE)
-        return finding._replace(obstacle=NEEDS_DELETE) if finding.reason is judge.RETURNED else finding
+    def for_any(loss: Loss) -> Loss:
+        if scope.named and loss.record.id not in scope.named:
+            return loss
+        if loss.fate is Fate.LOST:
+            return loss._replace(obstacle=NEEDS_NAMING) if needs_naming else for_lost(loss)
+        if loss.reason is judge.COPY_LANDED:
+            return loss._replace(obstacle=NEEDS_REMOVAL)
+        if loss.reason is judge.OVERTAKEN and not survey.unverified:
+            return loss._replace(remedy=Remedy.REWRITE)
+        if loss.reason is judge.RETURNED and is_writable:
+            return loss._replace(remedy=Remedy.RESTORE)
+        return loss._replace(obstacle=NEEDS_DELETE) if loss.reason is judge.RETURNED else loss
 
-    planned = list(map(for_any, survey.findings))
+    planned = list(map(for_any, survey.losses))
     # A deleted record goes back with its tombstone, so that no backup revives it and its key stays listed.
     # But only along with a loss: if it alone is missing, somebody may have scrubbed it from the files.
     if not scope.named and any(each.remedy is Remedy.RESTORE for each in planned):
@@ -72,16 +72,16 @@ def plan(survey: Survey, scope: Scope, *, is_gone: bool, is_writable: bool) -> l
     return planned if scope.only is None else [_if_shown(each, scope.only) for each in planned]
 
 
-def _if_shown(finding: Finding, shown: Mapping[int, str]) -> Finding:
-    if finding.remedy in (None, shown.get(finding.record.id)):
-        return finding
-    return finding._replace(remedy=None, obstacle=NOT_AS_SHOWN)
+def _if_shown(loss: Loss, shown: Mapping[int, str]) -> Loss:
+    if loss.remedy in (None, shown.get(loss.record.id)):
+        return loss
+    return loss._replace(remedy=None, obstacle=NOT_AS_SHOWN)
 
 
-def _is_erased(finding: Finding) -> bool:
-    return finding.seen is None and finding.reason in (judge.REMOVED, judge.TOMBSTONED)
+def _is_erased(loss: Loss) -> bool:
+    return loss.seen is None and loss.reason in (judge.REMOVED, judge.TOMBSTONED)
 
 
-def oldest_first(findings: Sequence[Finding], remedy: Remedy) -> list[Finding]:
-    due = (each for each in findings if each.remedy is remedy)
+def oldest_first(losses: Sequence[Loss], remedy: Remedy) -> list[Loss]:
+    due = (each for each in losses if each.remedy is remedy)
     return sorted(due, key=lambda each: each.record.written_at)

@@ -37,9 +37,19 @@ from outbox.queries import Filter
 from outbox.records import Checks, Records
 from outbox.store import Outbox
 from proxy.duckbrain import damage
-from proxy.duckbrain.damage import MANIFEST, Damage, Harm
+from proxy.duckbrain.damage import Damage, Harm
 from proxy.duckbrain.failures import NoVerdict, or_no_verdict
-from proxy.duckbrain.files import Row, StoreError, is_tombstone, loads, objects, stored_time, time_of_row
+from proxy.duckbrain.files import (
+    MANIFEST,
+    Row,
+    StoreError,
+    is_tombstone,
+    loads,
+    objects,
+    running,
+    stored_time,
+    time_of_row,
+)
 from proxy.duckbrain.inference import (
     SAMPLED_FILES,
     File,
@@ -344,7 +354,7 @@ class SetAside(NamedTuple):
     is_deleted: bool = False
 
 
-class Repairs(NamedTuple):
+class RepairPlan(NamedTuple):
     # The first few of each cause. The last of those says how many more there are.
     repairs: list[Repair]
     # Every whole record, and the first few fragments.
@@ -366,11 +376,11 @@ class Repairer:
     is_silent: Callable[[], Awaitable[bool]]
     progress: Callable[[str], None]
 
-    async def run(self, namespace: str, folder: Path | None, *, has_columns: bool, apply: bool) -> Repairs:
+    async def run(self, namespace: str, folder: Path | None, *, has_columns: bool, apply: bool) -> RepairPlan:
         """Plans a namespace's repairs, and with `apply` makes them. Raises `OutboxError`."""
         if apply:
             await self.outbox.write(_end_pause)
-        repairs = Repairs([], [])
+        repairs = RepairPlan([], [])
         if folder is None or not await asyncio.to_thread(folder.is_dir):
             return repairs
         try:
@@ -389,11 +399,11 @@ class Repairer:
             return repairs._replace(obstacle=str(error))
         return repairs
 
-    async def _repair(self, namespace: str, folder: Path, has_columns: bool) -> Repairs:
+    async def _repair(self, namespace: str, folder: Path, has_columns: bool) -> RepairPlan:
         moment = datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
         keep_in = beside(self.outbox.path, ".repairs") / moment / namespace
 
-        def before_change(repairs: Repairs) -> None:
+        def before_change(repairs: RepairPlan) -> None:
             with closing(Database(self.outbox.path)) as database:
                 database.commit_one(partial(_note_set_aside, namespace, repairs, keep_in))
 
@@ -419,10 +429,10 @@ def _end_pause(edits: Edits) -> None:
 
 def _is_in_use(root: Path) -> bool:
     """`duckbrain stdio` writes the files too, and listens on no port."""
-    return any(used.resolve() == root.resolve() for _, used in damage.running())
+    return any(used.resolve() == root.resolve() for _, used in running())
 
 
-def _note_set_aside(namespace: str, repairs: Repairs, kept_in: Path, edits: Edits) -> None:
+def _note_set_aside(namespace: str, repairs: RepairPlan, kept_in: Path, edits: Edits) -> None:
     """Restoring such a record, or sending its entry again, would make the namespace unreadable again."""
     records, at = Records(edits), time.time()
     cause = f"a repair has set it aside in {kept_in}, since DuckBrain could not read the namespace with it"
@@ -437,7 +447,7 @@ def _note_set_aside(namespace: str, repairs: Repairs, kept_in: Path, edits: Edit
 
 def plan_repairs(
     folder: Path, *, has_columns: bool, progress: Callable[[str], None] = lambda _: None
-) -> Repairs:
+) -> RepairPlan:
     """What `repair` would do. It only reads, so DuckBrain may run. Raises `StoreError`."""
     with store.explained(folder):
         return _Plan(folder, has_columns, progress).summary()
@@ -448,13 +458,13 @@ def repair(
     *,
     has_columns: bool,
     keep_in: Path,
-    before_change: Callable[[Repairs], None],
+    before_change: Callable[[RepairPlan], None],
     progress: Callable[[str], None] = lambda _: None,
-) -> Repairs:
+) -> RepairPlan:
     """With nothing to repair it makes no `keep_in` and does not call `before_change`. Raises `StoreError`."""
     with store.explained(folder):
         if not folder.is_dir():
-            return Repairs([], [])
+            return RepairPlan([], [])
         if keep_in.resolve().is_relative_to(folder.resolve()):
             raise StoreError(f"the files of {folder} cannot be kept inside it, in {keep_in}")
         with store.locked(folder) as staging:
@@ -609,7 +619,7 @@ class _Plan:
         self._repairs.append(Repair(MANY_FILES, ".", what, is_needed=False))
         return merged
 
-    def summary(self) -> Repairs:
+    def summary(self) -> RepairPlan:
         totals, shown = Counter(each.cause for each in self._repairs), Counter[str]()
         repairs = []
         for each in self._repairs:
@@ -623,7 +633,7 @@ class _Plan:
             for place, _ in islice(self.salvage.fragments, _SHOWN)
         ]
         records = [self._set_aside(line) for line in self.lines_set_aside()]
-        return Repairs(repairs, records + fragments)
+        return RepairPlan(repairs, records + fragments)
 
     def lines_set_aside(self) -> list[int]:
         return sorted({self.salvage.hashes[line]: line for line in self.out}.values())

@@ -9,19 +9,19 @@ from typing import Any
 
 from outbox.records import Expected
 from proxy.recovery.judge import AMISS, WRONG, Fate
-from proxy.recovery.run import Outcome
-from proxy.recovery.survey import Finding, Survey
+from proxy.recovery.run import RecoveryResult
+from proxy.recovery.survey import Loss, Survey
 from proxy.text import timestamp
 
 SECTIONS = (*AMISS, Fate.RESTORED, Fate.WRITTEN_OFF, Fate.DELETED)
 NOTHING_TO_CHECK = "the outbox holds no record to check"
 
 
-def summary(outcome: Outcome) -> dict[str, Any]:
+def summary(result: RecoveryResult) -> dict[str, Any]:
     """The report without the lists of records, which may be long."""
-    surveys = outcome.surveys
-    counts = outcome.counts
-    unverified = list(_unverified(outcome, is_empty=not counts))
+    surveys = result.surveys
+    counts = result.counts
+    unverified = list(_unverified(result, is_empty=not counts))
     is_in_doubt = unverified or counts[Fate.UNCLEAR] or any(each.repairs.is_needed for each in surveys)
     uncopied_lost = sum(each.uncopied_lost for each in surveys)
     is_wrong = uncopied_lost or any(counts[fate] for fate in WRONG)
@@ -35,7 +35,7 @@ def summary(outcome: Outcome) -> dict[str, Any]:
         "copied": sum(each.copied for each in surveys),
         "uncopied_lost": uncopied_lost,
         "stores": sorted({str(each.folder.parent) for each in surveys if each.folder}),
-        "whole_loss": outcome.whole_loss,
+        "whole_loss": result.whole_loss,
         "repairs": [row for each in surveys for row in _repairs(each)],
         "set_aside": [
             {"namespace": each.namespace, **aside._asdict()}
@@ -46,26 +46,26 @@ def summary(outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def make_report(outcome: Outcome, *, last: int = 0) -> dict[str, Any]:
+def make_report(result: RecoveryResult, *, last: int = 0) -> dict[str, Any]:
     """With `last`, each list of records has only so many, from its end."""
-    sections = {fate.value: list(map(describe, findings(outcome, fate)[-last:])) for fate in SECTIONS}
-    extras = [each for survey in outcome.surveys for each in survey.extras.items()][-last:]
+    sections = {fate.value: list(map(describe, losses(result, fate)[-last:])) for fate in SECTIONS}
+    extras = [each for survey in result.surveys for each in survey.extras.items()][-last:]
     return (
-        summary(outcome) | sections | {"extra": [_about(record) | {"copy": copy} for copy, record in extras]}
+        summary(result) | sections | {"extra": [_about(record) | {"copy": copy} for copy, record in extras]}
     )
 
 
-def findings(outcome: Outcome, fate: Fate) -> list[Finding]:
+def losses(result: RecoveryResult, fate: Fate) -> list[Loss]:
     """In the order in which the outbox got their records."""
-    found = (each for survey in outcome.surveys for each in survey.having(fate))
+    found = (each for survey in result.surveys for each in survey.having(fate))
     return sorted(found, key=lambda each: each.record.id)
 
 
-def describe(finding: Finding) -> dict[str, object]:
-    return _about(finding.record) | {
-        "cause": "; ".join(filter(None, [finding.reason.cause, finding.obstacle])),
-        "remedy": finding.remedy,
-        "restored_as": finding.stand_in,
+def describe(loss: Loss) -> dict[str, object]:
+    return _about(loss.record) | {
+        "cause": "; ".join(filter(None, [loss.reason.cause, loss.obstacle])),
+        "remedy": loss.remedy,
+        "restored_as": loss.stand_in,
     }
 
 
@@ -80,12 +80,12 @@ def _about(record: Expected) -> dict[str, object]:
     }
 
 
-def _unverified(outcome: Outcome, *, is_empty: bool) -> Iterator[dict[str, object]]:
-    failed = [each for each in outcome.surveys if each.unverified and not each.is_closed_to_key]
+def _unverified(result: RecoveryResult, *, is_empty: bool) -> Iterator[dict[str, object]]:
+    failed = [each for each in result.surveys if each.unverified and not each.is_closed_to_key]
     for each in failed:
         yield {"namespace": each.namespace or None, "cause": str(each.unverified)}
     if is_empty and not failed:
-        only = outcome.surveys[0].namespace if len(outcome.surveys) == 1 else None
+        only = result.surveys[0].namespace if len(result.surveys) == 1 else None
         yield {"namespace": only, "cause": f"{NOTHING_TO_CHECK}; see -n, --since and --outbox"}
 
 

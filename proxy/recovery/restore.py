@@ -28,7 +28,7 @@ from proxy.recovery import judge
 from proxy.recovery.evidence import Breathe
 from proxy.recovery.judge import Fate
 from proxy.recovery.store import Addition, add, can_hand_over, model_for, nearest
-from proxy.recovery.survey import Finding, Survey
+from proxy.recovery.survey import Loss, Survey
 from proxy.tasks import monotonic
 from proxy.text import Counted
 
@@ -49,7 +49,7 @@ def is_writable(folder: Path) -> bool:
 
 
 def put_back(
-    outbox: Path, survey: Survey, findings: Sequence[Finding], tell: Callable[[str], None], breathe: Breathe
+    outbox: Path, survey: Survey, losses: Sequence[Loss], tell: Callable[[str], None], breathe: Breathe
 ) -> dict[str, str]:
     """Gives the ids that it withheld, each with why. Blocking code. Raises `StoreError` or `OutboxError`."""
 
@@ -57,7 +57,7 @@ def put_back(
         breathe()
         tell(step)
 
-    def put(due: list[Finding], *, is_bare: bool) -> dict[str, str]:
+    def put(due: list[Loss], *, is_bare: bool) -> dict[str, str]:
         assert survey.folder
         additions = _additions(records, due, progress, is_bare=is_bare)
         return add(survey.folder, additions, has_columns=survey.has_columns, mode=mode, progress=progress)
@@ -68,35 +68,35 @@ def put_back(
         rewritten = records.rewritten_since(survey.namespace, survey.last_id)
         below = {
             each.record.memory_id: "an earlier value of its key is being written again; try again"
-            for each in (findings if rewritten else ())
+            for each in (losses if rewritten else ())
             if each.fate is Fate.LOST and rewritten.get(each.record.key, math.inf) < each.record.written_at
         }
-        withheld = put([each for each in findings if each.record.memory_id not in below], is_bare=False)
+        withheld = put([each for each in losses if each.record.memory_id not in below], is_bare=False)
         # A deletion matters more than the attributes of its tombstone.
-        again = [each for each in findings if each.record.memory_id in withheld and each.record.deleted_at]
+        again = [each for each in losses if each.record.memory_id in withheld and each.record.deleted_at]
         for each in again:
             del withheld[each.record.memory_id]
         return withheld | (put(again, is_bare=True) if again else {}) | below
 
 
 def _additions(
-    records: Records, findings: Sequence[Finding], progress: Callable[[str], None], *, is_bare: bool
+    records: Records, losses: Sequence[Loss], progress: Callable[[str], None], *, is_bare: bool
 ) -> Iterator[Addition]:
-    for start in range(0, len(findings), _BATCH):
-        progress(Counted(start, len(findings), "records restored"))
-        batch = findings[start : start + _BATCH]
+    for start in range(0, len(losses), _BATCH):
+        progress(Counted(start, len(losses), "records restored"))
+        batch = losses[start : start + _BATCH]
         ids = [each.record.id for each in batch]
         bodies, withdrawn = records.bodies(ids), records.no_longer_standing(ids)
-        for finding in batch:
-            record = finding.record
-            if record.id not in bodies or (record.id in withdrawn) == (finding.fate is Fate.LOST):
+        for loss in batch:
+            record = loss.record
+            if record.id not in bodies or (record.id in withdrawn) == (loss.fate is Fate.LOST):
                 continue
             body = bodies[record.id]
-            if finding.fate is not Fate.LOST:
-                yield from _deletion(records, finding, body, is_bare=is_bare)
+            if loss.fate is not Fate.LOST:
+                yield from _deletion(records, loss, body, is_bare=is_bare)
             elif row := record_row(records, record, body):
                 line, at = best_line(record, body) or as_line(row), record.stored_at
-                if finding.stand_in:
+                if loss.stand_in:
                     line, at = _first_line(records, record, row), record.written_at
                 yield Addition(record.memory_id, partition_of(row.get("domain"), at), line + b"\n")
 
@@ -107,9 +107,9 @@ def _first_line(records: Records, rewrite: Expected, row: Row) -> bytes:
     return line or as_line(row | {"id": rewrite.first_id, "timestamp": stored_time(rewrite.written_at)})
 
 
-def _deletion(records: Records, finding: Finding, body: Body, *, is_bare: bool) -> Iterator[Addition]:
+def _deletion(records: Records, loss: Loss, body: Body, *, is_bare: bool) -> Iterator[Addition]:
     """The tombstone goes beside its record, which comes too if the store lacks it."""
-    record, seen = finding.record, finding.seen
+    record, seen = loss.record, loss.seen
     row = record_row(records, record, body)
     if seen:
         lines, partition = [], seen.file.rpartition("/")[0]
@@ -139,19 +139,19 @@ class Rewriter:
     # Why no more rewrites are begun: the next would meet the same.
     _trouble: str | None = None
 
-    async def rewrite(self, findings: Sequence[Finding], progress: Callable[[str], None]) -> list[Finding]:
-        """`findings` are of one namespace, the oldest first. Gives them as they stand afterwards."""
-        by_key: dict[str, list[Finding]] = {}
-        for finding in findings:
-            by_key.setdefault(finding.record.key, []).append(finding)
-        done, keys = list[Finding](), iter(by_key.values())
+    async def rewrite(self, losses: Sequence[Loss], progress: Callable[[str], None]) -> list[Loss]:
+        """`losses` are of one namespace, the oldest first. Gives them as they stand afterwards."""
+        by_key: dict[str, list[Loss]] = {}
+        for loss in losses:
+            by_key.setdefault(loss.record.key, []).append(loss)
+        done, keys = list[Loss](), iter(by_key.values())
 
         async def work() -> None:
             for versions in keys:
                 is_in_order = True
-                for finding in versions:
-                    progress(Counted(len(done), len(findings), "records written again"))
-                    done.append(await self._attempt(finding, is_in_order=is_in_order))
+                for loss in versions:
+                    progress(Counted(len(done), len(losses), "records written again"))
+                    done.append(await self._attempt(loss, is_in_order=is_in_order))
                     # One that can never go has no remedy left, and holds up no other.
                     is_in_order = done[-1].remedy is None
 
@@ -159,26 +159,26 @@ class Rewriter:
         await asyncio.gather(*(work() for _ in range(_AT_ONCE)))
         return done
 
-    async def _attempt(self, finding: Finding, *, is_in_order: bool) -> Finding:
+    async def _attempt(self, loss: Loss, *, is_in_order: bool) -> Loss:
         if not is_in_order:
-            return finding._replace(obstacle="not tried: an earlier value of its key has to go first")
+            return loss._replace(obstacle="not tried: an earlier value of its key has to go first")
         if why := self._trouble or (self.admit and await self.admit()):
-            return finding._replace(obstacle=f"not tried: {why}")
+            return loss._replace(obstacle=f"not tried: {why}")
         try:
-            return await self._rewrite(finding)
+            return await self._rewrite(loss)
         except (rewrites.Obsolete, Refusal) as reason:
-            return finding._replace(remedy=None, obstacle=f"not written again: {reason}")
+            return loss._replace(remedy=None, obstacle=f"not written again: {reason}")
         except actions.Declined as reason:
-            return finding._replace(obstacle=f"not written again: {reason}")
+            return loss._replace(obstacle=f"not written again: {reason}")
         except OutboxError as error:
             self._trouble = str(error)
-            return finding._replace(obstacle=f"not written again: {error}")
+            return loss._replace(obstacle=f"not written again: {error}")
 
-    async def _rewrite(self, finding: Finding) -> Finding:
+    async def _rewrite(self, loss: Loss) -> Loss:
         engine = await self.engine()
         record = partial(
             actions.record_rewrite,
-            lost=finding.record,
+            lost=loss.record,
             credential=self.credential,
             sealer=engine.outbox.sealer,
             attempts=self.attempts,
@@ -188,9 +188,9 @@ class Rewriter:
         entry = await engine.resume(entry, attempts=self.attempts, deadline=monotonic() + self.wait)
         if entry.state is State.CONFIRMED:
             reason = judge.STOOD_IN._replace(cause=f"written again as entry {entry.id}")
-            return Finding(finding.record, reason, stand_in=entry.memory_id)
+            return Loss(loss.record, reason, stand_in=entry.memory_id)
         if entry.state is State.REJECTED:
             raise rewrites.Obsolete(entry.cause)
         if entry.is_open:
             self._trouble = standing(entry)
-        return finding._replace(obstacle=f"not restored: {standing(entry)}")
+        return loss._replace(obstacle=f"not restored: {standing(entry)}")

@@ -17,26 +17,23 @@ from functools import partial
 
 from outbox.edits import Edits
 from outbox.queries import Queries
-from outbox.records import GONE, Checks, Loss, Records
-from proxy.duckbrain import damage
+from outbox.records import GONE, WHOLE_LOSS, Checks, Records, StoreLoss
+from proxy.duckbrain import files
 from proxy.duckbrain.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.files import StoreError
-from proxy.health.diagnosis import WHOLE_LOSS
 from proxy.recovery import judge, restore
 from proxy.recovery.check import Checker
 from proxy.recovery.judge import Fate
-from proxy.recovery.plan import NEEDS_NAMING, oldest_first, plan
+from proxy.recovery.plan import oldest_first, plan
 from proxy.recovery.repair import Repairer
 from proxy.recovery.restore import Rewriter
-from proxy.recovery.survey import Finding, Remedy, Scope, Survey
+from proxy.recovery.survey import Loss, Remedy, Scope, Survey
 from proxy.text import timestamp
-
-__all__ = ["NEEDS_NAMING", "Outcome", "Recovery", "Repairer", "Rewriter"]
 
 
 # `asyncio.run` takes the repr of its result, which would spell out every record.
 @dataclass(repr=False)
-class Outcome:
+class RecoveryResult:
     surveys: list[Survey]
     # What has happened to the store as a whole, if the missing records show that.
     whole_loss: str | None = None
@@ -64,20 +61,22 @@ class Recovery:
     async def _in_duckbrain(self, *, asks: bool = True) -> Sequence[str]:
         stores = await self.checker.stores(asks=asks)
         try:
-            root = await stores.first(self.checker.source_of("").store)
+            root = await stores.first(self.checker.access_to("").store)
         except StoreError:  # each namespace's check says so
             return ()
         if root:
-            return await asyncio.to_thread(damage.namespaces_in, root)
+            return await asyncio.to_thread(files.namespaces_in, root)
         registered = await stores.registered()
-        return [each for each in registered.listed if damage.is_namespace(each)] if registered else ()
+        return [each for each in registered.listed if files.is_namespace(each)] if registered else ()
 
-    async def run(self, scope: Scope, *, apply: bool, namespaces: Sequence[str] = ()) -> Outcome:
+    async def run(self, scope: Scope, *, apply: bool, namespaces: Sequence[str] = ()) -> RecoveryResult:
         """Raises `OutboxError`. `namespaces` narrows the run without being the operator's word on them."""
         names = namespaces or scope.namespaces or await self.namespaces()
         scope = scope._replace(is_trial=not apply and bool(scope.named or scope.force))
         surveys = [await self._check(name, scope) for name in names]
-        outcome = Outcome([], await self.name_loss([each.namespace for each in surveys if each.records]))
+        result = RecoveryResult(
+            [], await self.name_loss([each.namespace for each in surveys if each.records])
+        )
         while surveys:
             survey = surveys.pop(0)  # so that its memory is free once a later check has replaced it
             if self.repairer:
@@ -87,10 +86,10 @@ class Recovery:
             if survey.repairs.kept_in:
                 survey = await self._check_again(survey, scope)
             await self._plan(survey, scope)
-            outcome.surveys.append(await self._apply(survey, scope) if apply else survey)
+            result.surveys.append(await self._apply(survey, scope) if apply else survey)
         if scope.copy:
-            await self.checker.outbox.read(partial(_count_evicted, outcome.surveys))
-        return outcome
+            await self.checker.outbox.read(partial(_count_evicted, result.surveys))
+        return result
 
     async def _check(self, namespace: str, scope: Scope) -> Survey:
         survey = await self.checker.check(namespace, scope)
@@ -100,7 +99,7 @@ class Recovery:
         return survey
 
     async def _check_again(self, earlier: Survey, scope: Scope, restored: Collection[int] = ()) -> Survey:
-        earlier.findings.clear()
+        earlier.losses.clear()
         survey = await self.checker.check(earlier.namespace, scope, restored=restored)
         survey.repairs, survey.copied = earlier.repairs, survey.copied + earlier.copied
         return survey
@@ -114,20 +113,20 @@ class Recovery:
 
     async def _plan(self, survey: Survey, scope: Scope) -> None:
         check = await self.checker.outbox.read(lambda queries: Checks(queries).of(survey.namespace))
-        folder = survey.folder if survey.findings else None
+        folder = survey.folder if survey.losses else None
         is_writable = folder is not None and await asyncio.to_thread(restore.is_writable, folder)
-        survey.findings = plan(survey, scope, is_gone=check.loss in GONE, is_writable=is_writable)
+        survey.losses = plan(survey, scope, is_gone=check.loss in GONE, is_writable=is_writable)
 
     async def _apply(self, survey: Survey, scope: Scope) -> Survey:
-        if due := oldest_first(survey.findings, Remedy.RESTORE):
+        if due := oldest_first(survey.losses, Remedy.RESTORE):
             survey = await self._put_back(survey, scope, due)
-        if due := oldest_first(survey.findings, Remedy.REWRITE):
+        if due := oldest_first(survey.losses, Remedy.REWRITE):
             done = await self.rewriter_of(survey.namespace).rewrite(due, self.checker.progress)
-            survey.findings = [each for each in survey.findings if each.remedy is not Remedy.REWRITE] + done
+            survey.losses = [each for each in survey.losses if each.remedy is not Remedy.REWRITE] + done
             survey.records += sum(each.fate is Fate.RESTORED for each in done)
         return survey
 
-    async def _put_back(self, planned: Survey, scope: Scope, due: list[Finding]) -> Survey:
+    async def _put_back(self, planned: Survey, scope: Scope, due: list[Loss]) -> Survey:
         checker = self.checker
         try:
             with or_no_verdict():
@@ -139,23 +138,23 @@ class Recovery:
         due.clear()  # it may hold every record of the namespace, and so may the next check
         survey = await self._check_again(planned, scope, restored)
         await self._plan(survey, scope)
-        survey.findings = [
-            _after_restore(each, withheld) if each.record.id in restored else each for each in survey.findings
+        survey.losses = [
+            _after_restore(each, withheld) if each.record.id in restored else each for each in survey.losses
         ]
         back = [each for each in survey.back if each.id in restored]
-        survey.findings += (Finding(each, judge.PUT_BACK, None, each.memory_id) for each in back)
+        survey.losses += (Loss(each, judge.PUT_BACK, None, each.memory_id) for each in back)
         survey.sound[Fate.IN_STORE if survey.unverified else Fate.SERVED] -= len(back)
         return survey
 
 
-def _after_restore(finding: Finding, withheld: dict[str, str]) -> Finding:
+def _after_restore(loss: Loss, withheld: dict[str, str]) -> Loss:
     """For a record that was to go into the store, and that the next check has not found served."""
-    if finding.fate is Fate.DELETED:
-        return finding._replace(reason=judge.DELETED_AGAIN)
-    if finding.fate in judge.AMISS and finding.remedy is not Remedy.REWRITE:
-        why = withheld.get(finding.record.memory_id, "it was put into the store, to no effect")
-        return finding._replace(remedy=None, obstacle=f"not restored: {why}")
-    return finding
+    if loss.fate is Fate.DELETED:
+        return loss._replace(reason=judge.DELETED_AGAIN)
+    if loss.fate in judge.AMISS and loss.remedy is not Remedy.REWRITE:
+        why = withheld.get(loss.record.memory_id, "it was put into the store, to no effect")
+        return loss._replace(remedy=None, obstacle=f"not restored: {why}")
+    return loss
 
 
 def _count_evicted(surveys: list[Survey], queries: Queries) -> None:
@@ -174,13 +173,13 @@ def _known_namespaces(queries: Queries) -> set[str]:
 
 def _name_loss(in_store: Sequence[str], just_served: Sequence[str], edits: Edits) -> str | None:
     records, checks = Records(edits), Checks(edits)
-    missing = [each for each in records.losses() if checks.of(each[0]).loss != Loss.ALONE]
+    missing = [each for each in records.losses() if checks.of(each[0]).loss != StoreLoss.ALONE]
     if not any(records.having("lost", name, 1) for name, *_ in missing):
         return None
     names, counts, firsts, lasts = zip(*missing, strict=True)
     hit = [checks.of(name) for name in names]
     # Once a restore has begun, what is left no longer shows what happened.
-    if all(each.loss in (Loss.EMPTIED, Loss.ROLLED_BACK) for each in hit):
+    if all(each.loss in (StoreLoss.EMPTIED, StoreLoss.ROLLED_BACK) for each in hit):
         return str(edits.setting(WHOLE_LOSS))
 
     first, last = min(firsts), max(lasts)
@@ -189,19 +188,21 @@ def _name_loss(in_store: Sequence[str], just_served: Sequence[str], edits: Edits
     )
     # In a namespace with a loss, a record that is being removed has no verdict, but may be gone too.
     if not (has_others or records.has_sound(outside=names) or any(each.records for each in hit)):
-        kind, words = Loss.EMPTIED, "is empty"
-    elif sum(counts) == 1 or records.has_sound(first, last) or all(each.loss == Loss.GONE for each in hit):
+        kind, words = StoreLoss.EMPTIED, "is empty"
+    elif (
+        sum(counts) == 1 or records.has_sound(first, last) or all(each.loss == StoreLoss.GONE for each in hit)
+    ):
         # Only a part is missing. Once all the rest is seen to stand, no later loss explains what is gone.
         gone = {each.namespace for each in checks.noteworthy() if each.loss in GONE}
         rest = {name for name in records.namespaces() if name not in gone and records.newest(name)}
         for name in gone if rest and rest <= {*in_store, *just_served} else ():
-            checks.update(name, loss=Loss.ALONE)
+            checks.update(name, loss=StoreLoss.ALONE)
         return None
     elif has_others or records.has_sound(until=first):
         times = f"from {timestamp(first)} to {timestamp(last)}"
-        kind, words = Loss.ROLLED_BACK, f"looks rolled back: it lacks every record {times}"
+        kind, words = StoreLoss.ROLLED_BACK, f"looks rolled back: it lacks every record {times}"
     else:
-        kind, words = Loss.EMPTIED, f"looks emptied: it lacks every record up to {timestamp(last)}"
+        kind, words = StoreLoss.EMPTIED, f"looks emptied: it lacks every record up to {timestamp(last)}"
     for name in names:
         checks.update(name, loss=kind)
     edits.keep_setting(WHOLE_LOSS, whole_loss := f"DuckBrain's store {words}")

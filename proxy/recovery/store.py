@@ -31,8 +31,8 @@ from typing import IO, NamedTuple
 import orjson
 
 from proxy.duckbrain import damage
-from proxy.duckbrain.damage import MANIFEST, Harm
-from proxy.duckbrain.files import StoreError, loads, stored_time
+from proxy.duckbrain.damage import Harm
+from proxy.duckbrain.files import MANIFEST, StoreError, loads, stored_time
 from proxy.duckbrain.inference import File, Guess, Mismatch, examples_first, left_out
 from proxy.duckbrain.write import DOMAINS
 

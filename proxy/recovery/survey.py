@@ -29,7 +29,7 @@ from proxy.engine import rewrites
 from proxy.recovery import judge
 from proxy.recovery.evidence import Breathe, Evidence
 from proxy.recovery.judge import Facts, Fate, Reason
-from proxy.recovery.repair import Repairs
+from proxy.recovery.repair import RepairPlan
 
 _PAGE = 200
 _PARTITION = re.compile(r"[^/]+/\d{4}-\d\d(?=/[^/]+$)")
@@ -59,7 +59,7 @@ class Remedy(StrEnum):
     REWRITE = "rewrite"
 
 
-class Finding(NamedTuple):
+class Loss(NamedTuple):
     """A record that is not simply served: why not, and what is to be done about it."""
 
     record: Expected
@@ -90,7 +90,7 @@ class Survey:
     namespace: str
     # How many records are served, and how many are in the store and could not be read back.
     sound: Counter[Fate] = field(default_factory=Counter)
-    findings: list[Finding] = field(default_factory=list)
+    losses: list[Loss] = field(default_factory=list)
     # Records that had a verdict or a stand-in, or were deleted with their namespace, and are there after all.
     back: list[Expected] = field(default_factory=list)
     # Second copies: the id of each, and the record that it repeats.
@@ -116,11 +116,11 @@ class Survey:
     being_rewritten: set[int] = field(default_factory=set)
     # The outbox's last row of records when the check began.
     last_id: int = 0
-    repairs: Repairs = field(default_factory=lambda: Repairs([], []))
+    repairs: RepairPlan = field(default_factory=lambda: RepairPlan([], []))
 
     @property
     def counts(self) -> Counter[Fate]:
-        return self.sound + Counter(each.reason.fate for each in self.findings)
+        return self.sound + Counter(each.reason.fate for each in self.losses)
 
     @property
     def uncopied(self) -> int:
@@ -132,8 +132,8 @@ class Survey:
         """A key may be meant for some namespaces only. It need not read those that no caller writes to."""
         return bool(self.unverified and self.unverified.is_denied and not self.has_entries)
 
-    def having(self, *fates: Fate) -> list[Finding]:
-        return [each for each in self.findings if each.reason.fate in fates]
+    def having(self, *fates: Fate) -> list[Loss]:
+        return [each for each in self.losses if each.reason.fate in fates]
 
 
 class Comparison:
@@ -284,7 +284,7 @@ class Comparison:
                 survey.sound[reason.fate] += 1
                 survey.back.append(record)
             elif reason is not judge.CHANGING:
-                survey.findings.append(Finding(record, reason, seen, record.restored_as or stand_in))
+                survey.losses.append(Loss(record, reason, seen, record.restored_as or stand_in))
                 if reason is judge.TOMBSTONED and record.deleted_at is None:
                     self.wanted.add(memory_id)
         self._note_values(by_key)
@@ -373,10 +373,10 @@ class Comparison:
                 if each not in self.evidence.expired
             )
             survey.values[key] = [Value(rewrite.written_at if rewrite else at, at) for rewrite, at in times]
-        linked = [each.record.id for each in survey.findings if each.record.rewrite_id]
+        linked = [each.record.id for each in survey.losses if each.record.rewrite_id]
         survey.being_rewritten = self._records.no_longer_standing(linked)
         # Such a rewrite is about to land on top of all that the store holds of its key.
-        for each in (each.record for each in survey.findings if each.record.id in survey.being_rewritten):
+        for each in (each.record for each in survey.losses if each.record.id in survey.being_rewritten):
             if each.is_standing:
                 survey.values.setdefault(each.key, []).append(Value(each.written_at, math.inf))
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from proxy.duckbrain.damage import root_of
-from proxy.duckbrain.files import StoreError, read_store
+from proxy.duckbrain.files import StoreError, root_of
+from proxy.duckbrain.index import read_store
 from proxy.testing import Brain
 
 
@@ -84,6 +84,6 @@ def test_a_file_that_cannot_be_read_is_an_error_and_no_absence(read, monkeypatch
     def refuse(path, *_, **__):
         raise PermissionError(13, "Permission denied", path)
 
-    monkeypatch.setattr("proxy.duckbrain.files.open", refuse, raising=False)
+    monkeypatch.setattr("proxy.duckbrain.index.open", refuse, raising=False)
     with pytest.raises(StoreError, match=r"a\.jsonl: Permission denied"):
         read({"a.jsonl": line("a")})

@@ -158,7 +158,7 @@ async def test_a_preview_is_nobodys_word_that_a_record_was_not_deleted(rig, brai
 
     assert (warning in job.text, unticked.status) == (True, 400)
     assert await rig.outbox.read(lambda queries: Records(queries).amiss("h3")) == before
-    assert not any(each.remedy for survey in unasked.surveys for each in survey.findings)
+    assert not any(each.remedy for survey in unasked.surveys for each in survey.losses)
     assert (await job.carry_out(word="yes")).heading == "Restored: 1 record."
 
 

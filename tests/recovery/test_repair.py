@@ -9,7 +9,7 @@ import pytest
 
 from proxy.duckbrain.damage import examine
 from proxy.duckbrain.files import StoreError
-from proxy.recovery.repair import Repairs, plan_repairs, repair
+from proxy.recovery.repair import RepairPlan, plan_repairs, repair
 from proxy.recovery.store import Addition, add
 from tests.recovery.stores import (
     AUGUST,
@@ -39,7 +39,7 @@ def kept(tmp_path):
 
 @pytest.fixture
 def mend(folder, kept):
-    """Repairs these files, and checks what must hold after any repair."""
+    """RepairPlan these files, and checks what must hold after any repair."""
 
     def mend(files, has_columns=True):
         lay_out(folder, files)
@@ -57,7 +57,7 @@ def mend(folder, kept):
         assert "private" not in repr(done)
         assert contents(kept / "files") == dict(before.items() - contents(folder).items())
         assert examine(folder, has_columns=has_columns).totals == {}
-        assert plan_repairs(folder, has_columns=has_columns) == Repairs([], [])
+        assert plan_repairs(folder, has_columns=has_columns) == RepairPlan([], [])
         return done
 
     return mend
@@ -227,10 +227,10 @@ def test_the_offered_merge_makes_room_for_what_a_restore_withheld(mend, folder):
 
 
 def test_a_sound_or_missing_namespace_is_left_alone(folder, kept):
-    assert repair(folder, has_columns=True, keep_in=kept, before_change=pytest.fail) == Repairs([], [])
+    assert repair(folder, has_columns=True, keep_in=kept, before_change=pytest.fail) == RepairPlan([], [])
     lay_out(folder, SAMPLE | {CURRENT: line(1, {"Tick": 2**63}), f"{AUGUST}/data-1.parquet": b""})
 
-    assert repair(folder, has_columns=False, keep_in=kept, before_change=pytest.fail) == Repairs([], [])
+    assert repair(folder, has_columns=False, keep_in=kept, before_change=pytest.fail) == RepairPlan([], [])
     assert not kept.parent.exists()
 
 

@@ -277,7 +277,7 @@ async def test_a_stale_copy_that_was_found_is_not_used(rig, brain, verify, tmp_p
 async def test_serve_learns_the_folder_of_a_running_duckbrain_from_its_first_write(
     rig, brain, recover, monkeypatch
 ):
-    monkeypatch.setattr("proxy.duckbrain.damage.PROCESSES", Path("/proc"))
+    monkeypatch.setattr("proxy.duckbrain.files.PROCESSES", Path("/proc"))
     sleeper = "import sys; print(flush=True); sys.stdin.read()"
     pipes = {"stdin": asyncio.subprocess.PIPE, "stdout": asyncio.subprocess.PIPE}
     arguments = (sys.executable, "-c", sleeper, "bin/duckbrain.js", "http")

@@ -15,14 +15,14 @@ from unittest.mock import patch
 from outbox import reader
 from outbox.entry import OPEN
 from outbox.records import Checks
-from proxy.duckbrain import damage, index
+from proxy.duckbrain import files, index
 from proxy.engine import engine as engines
 from proxy.engine import sweeper
 from proxy.engine.interface import Policy, Unprotected
 from proxy.health.diagnosis import CODES, diagnose
 from proxy.health.findings import FindingCode, Live
 from proxy.recovery import periodic, restore
-from proxy.recovery.check import Checker, Source
+from proxy.recovery.check import Checker, NamespaceAccess
 from proxy.recovery.evidence import Pace
 from proxy.recovery.report import make_report
 from proxy.recovery.restore import Rewriter
@@ -179,7 +179,7 @@ class World:
             (periodic, "Checker", partial(Checker, now=self.now)),
             (periodic, "stamp_of", _stamp),
             (index, "stamp_of", _stamp),
-            (damage, "candidates", lambda *_: []),
+            (files, "candidates", lambda *_: []),
             (restore, "is_writable", lambda folder: _CHECK.get()[1] == WRITABLE and is_writable(folder)),
             (restore, "add", partial(self._add_to_store, restore.add)),
             # Polls would be most of a run's cost.
@@ -445,7 +445,7 @@ class World:
         async def get(target, max_bytes):
             return await client.request("GET", target, credential, max_bytes=max_bytes)
 
-        source = Source(get, credential, self._given(store))
+        source = NamespaceAccess(get, credential, self._given(store))
         pace = Pace(batch=self.weather.choice([2, 5000]))
         checker = Checker(life.outbox, lambda _: source, pace, lambda _: life.step(), self.now)
         engine = life.engine
