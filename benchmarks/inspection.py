@@ -17,9 +17,9 @@ from contextlib import closing
 from pathlib import Path
 from random import Random
 
-from outbox.database import Database
 from outbox.entry import Cause, Code, Entry, State
-from outbox.queries import COLUMNS, Filter
+from outbox.rows import COLUMNS, Filter
+from outbox.store import Database
 
 SMALL = 100
 MOST_TIMES_SMALL = 1.5

@@ -25,11 +25,10 @@ import orjson
 from benchmarks.speed import load
 from benchmarks.speed.cases import Finding
 from benchmarks.speed.processes import DUCKBRAIN_HELP, NO_LIMIT, duckbrain, proxy
-from outbox.database import Database
 from outbox.entry import Entry, State
-from outbox.queries import COLUMNS
 from outbox.reader import read_only
-from outbox.records import Checks
+from outbox.rows import COLUMNS, Filter
+from outbox.store import Database
 from proxy.duckbrain.files import as_line, row_of, stored_time
 from proxy.duckbrain.replies import time_of
 
@@ -74,7 +73,7 @@ def _lay_out(folder: Path, records: int, *, singly: int = 0) -> None:
 
 
 def _confirm(outbox: Path, namespace: str, records: int) -> None:
-    """Entries for those records: in bulk, but through the real schema and its triggers."""
+    """Entries for those records: in bulk, but through the real schema."""
     numbered = enumerate(_served(namespace, records), start=1)
     with closing(Database(outbox)) as database:
         db = database.connection
@@ -91,6 +90,8 @@ def _confirm(outbox: Path, namespace: str, records: int) -> None:
             db.executemany("""INSERT INTO requests VALUES (?, '["/api/memories", []]', ?)""", bodies)
             db.executemany("INSERT INTO receipts VALUES (?, '[201, []]', ?)", bodies)
             db.execute("UPDATE entries SET state = 'confirmed' WHERE id >= ?", [batch[0][0]])
+            for entry in database.edits.among([number for number, _ in batch], Filter()):
+                database.edits.records.note_confirmed(entry)
         db.execute("COMMIT")
 
 
@@ -133,7 +134,7 @@ class Site(NamedTuple):
 
     def copied(self) -> int:
         with read_only(self.outbox) as queries:
-            checks = [each for each in Checks(queries).all() if each.namespace.startswith("space")]
+            checks = [each for each in queries.checks.all() if each.namespace.startswith("space")]
         return sum((each.records or 0) - (each.uncovered or 0) for each in checks)
 
     def checked_at(self) -> object:
@@ -237,7 +238,7 @@ def _copy(bench: Bench, namespaces: int, each: int, *, limit: int = NO_LIMIT) ->
 
     def has_begun() -> bool:
         with read_only(site.outbox) as queries:
-            return any(check.namespace.startswith("space") for check in Checks(queries).all())
+            return any(check.namespace.startswith("space") for check in queries.checks.all())
 
     with bench.site(limit) as site:
         for number in range(namespaces):

@@ -21,12 +21,11 @@ from duckbrain_proxy._errors import (
 )
 from duckbrain_proxy._results import Check, Entry, Finding, Record, State, Status, T, made_from
 from outbox import entry as stored
-from outbox.database import Database
 from outbox.entry import Code, states_named
-from outbox.errors import OutboxError
-from outbox.locks import has_server, stopped_holder, ways_out
-from outbox.queries import Filter
+from outbox.files import OutboxError, has_server, stopped_holder, ways_out
 from outbox.reader import read_only
+from outbox.rows import Filter
+from outbox.store import Database
 from proxy import inputs
 from proxy.duckbrain.address import WrongUpstream
 from proxy.duckbrain.rpc import as_body

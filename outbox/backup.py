@@ -1,4 +1,13 @@
-"""A consistent copy of an outbox, taken while it may be in use."""
+"""Copies an outbox that may be in use, and tells one that was put back from a copy.
+
+After a copy is made, the original goes on to deliver its entries, and callers may delete or replace their
+records. So in a copy, no state proves that an entry has not landed. Every entry that can still be sent is
+*in doubt*, from the first time that the copy is opened for writing until the entry is sent or forced.
+
+The witness is the lock file beside the outbox. The outbox names that file, and the file holds the number
+of the last synced commit. A restart, a crash and a power cut leave both true. So does a snapshot of the
+whole disk, which therefore cannot be told.
+"""
 
 import os
 import sqlite3
@@ -8,11 +17,10 @@ from contextlib import closing
 from pathlib import Path
 
 from outbox.entry import State
-from outbox.errors import OutboxError
-from outbox.queries import Queries
+from outbox.files import OutboxError, WriteLock, sync_folder
+from outbox.migrations import erase_queries
+from outbox.queries import DOUBTED, Queries
 from outbox.reader import format_of, read_only
-from outbox.sealing import sync_folder
-from outbox.targets import erase_queries
 
 
 def back_up(path: Path, target: Path) -> dict[State, int]:
@@ -38,7 +46,7 @@ def back_up(path: Path, target: Path) -> dict[State, int]:
 
 def _finish(copy: Path, *, began: float) -> dict[State, int]:
     with closing(sqlite3.connect(copy, isolation_level=None)) as db:
-        # The outbox goes on to deliver these, and `doubt.py` has their records looked for from this time on.
+        # The outbox goes on to deliver these, so their records are looked for from this time on.
         db.execute(
             """UPDATE entries SET first_sent_at = ?
             WHERE state IN ('pending', 'parked') AND first_sent_at IS NULL""",
@@ -51,3 +59,36 @@ def _finish(copy: Path, *, began: float) -> dict[State, int]:
         if faults := queries.integrity_faults():
             raise OutboxError(f"the copy fails SQLite's integrity check, so it is not kept: {faults[0]}")
         return queries.counts()
+
+
+def disown_if_copy(db: sqlite3.Connection, lock: WriteLock) -> None:
+    """For the copies that earlier releases made. Call it before the switch to WAL, which erases a sign."""
+    if db.execute("PRAGMA journal_mode").fetchone() != ("wal",):  # as `outbox backup` leaves its file
+        db.execute("REPLACE INTO settings VALUES ('home', '')")
+    elif lock.is_new:
+        db.execute("INSERT OR IGNORE INTO settings VALUES ('home', '')")
+
+
+def settle_in(db: sqlite3.Connection, lock: WriteLock) -> None:
+    """Tie the outbox to its lock file, and doubt its entries if it is not the one that was last written."""
+    kept = dict(db.execute("SELECT name, value FROM settings WHERE name IN ('home', 'commits')"))
+    home, witnessed = lock.identity(), lock.last_commit()
+    is_copy = kept.get("home", home) != home or kept.get("commits", 0) < witnessed
+    if "home" in kept and not is_copy:
+        return
+    with db:
+        db.execute("BEGIN IMMEDIATE")
+        if is_copy:
+            db.execute(
+                f"""INSERT INTO history (entry_id, at, action, state)
+                SELECT id, ?, '{DOUBTED}', state FROM entries
+                WHERE state NOT IN ('confirmed', 'discarded')""",
+                (time.time(),),
+            )
+            # So that they are looked for before they are sent.
+            db.execute(
+                """UPDATE entries SET first_sent_at = updated_at, version = version + 1
+                WHERE state IN ('pending', 'parked') AND first_sent_at IS NULL"""
+            )
+        commits = max(kept.get("commits", 0), witnessed)
+        db.execute("REPLACE INTO settings VALUES ('home', ?), ('commits', ?)", (home, commits))

@@ -3,9 +3,9 @@
 A *step* is a change of the wall clock that the monotonic one does not share: the clock was set, or the host
 was suspended. *Steady time* is the time of day less all steps so far, and so passes like the monotonic clock.
 
-Dates are stored as the wall clock gave them. Timers (an entry's due time, a credit, a waiter) are stored in
-steady time, and queries take and give them as times of day by the clock of the moment. Each commit begins by
-noting a step that is new. A reader sees the same step without that, so nothing depends on a running proxy.
+Dates are stored as the wall clock gave them. Timers (an entry's due time, a retry token, a waiter) are stored
+in steady time, and queries take and give them as times of day by the clock of the moment. Each commit begins
+by noting a step that is new. A reader sees the same step without that, so nothing depends on a running proxy.
 
 The monotonic clock starts anew with the host, so a step across the host's own restart cannot be seen.
 """

@@ -1,4 +1,8 @@
-"""Every change that is made to an outbox. `Outbox.write` runs these inside a transaction."""
+"""Every change that is made to an entry. `Outbox.write` runs these inside a transaction.
+
+An entry changes state only in `move`, by the table in `entry.py`, and only if nobody has changed it since it
+was read. The same transaction writes its history, and whatever follows for records and troubles.
+"""
 
 import json
 import sqlite3
@@ -16,15 +20,15 @@ from outbox.entry import (
     Operation,
     Receipt,
     Request,
+    Stale,
     State,
     Update,
     code_of,
+    harmless,
 )
-from outbox.errors import Stale
-from outbox.queries import COLUMNS, Queries
-from outbox.records import Records
-from outbox.summary import Troubles
-from outbox.targets import harmless
+from outbox.queries import Queries
+from outbox.records import KEEP_LATE, Expected, Verdict
+from outbox.rows import COLUMNS
 from outbox.watched import Cell, Lasting, Watched
 
 _INSERT = f"INSERT INTO entries ({COLUMNS}, cause_code) VALUES ({'?, ' * len(Entry._fields)}?)"
@@ -44,8 +48,6 @@ class Edits(Queries):
         self.updates: list[Update] = []
         # Who is making the change under way.
         self.by: str | None = None
-        self.records = Records(self)
-        self.troubles = Troubles(self)
 
     def record(self, draft: Entry, request: Request, original: bytes = b"") -> Entry:
         """Add an entry at the back of its key's queue."""
@@ -144,7 +146,7 @@ class Edits(Queries):
         return behind
 
     def revise(self, entry: Entry, revised: Entry) -> Entry:
-        """Save a change that is no move. The entry's credits follow its fingerprint."""
+        """Save a change that is no move. The entry's retry tokens follow its fingerprint."""
         if (revised.state, revised.position) != (entry.state, entry.position):
             raise IllegalMove("a revision cannot move an entry")
         if revised.fingerprint != entry.fingerprint:
@@ -155,6 +157,33 @@ class Edits(Queries):
         if revised.halfway and not entry.halfway:
             self.records.note_target_removed(revised)
         return revised
+
+    def acknowledge(self, entry: Entry, *, at: float) -> bool:
+        """Accept that a write was refused, or that its record is amiss. False if neither is so."""
+        if entry.state is State.CONFIRMED:
+            record = self.records.of_entry(entry)
+            return record is not None and self.accept(record, at=at)
+        if entry.state is State.PARKED or not self.troubles.forget([entry.id]):
+            return False
+        self.note(entry, "ack", at=at)
+        return True
+
+    def accept(self, record: Expected, *, at: float) -> bool:
+        """A person accepts what is amiss with the record. False if nothing is."""
+        if not record.is_amiss:
+            return False
+        if record.verdict == Verdict.STALE:
+            for late in self.records.given_up(record.namespace).get(record.key, ()):
+                self.note(late, KEEP_LATE, at=at)
+            self.records.keep_verdict([record.id], None, "", "")
+            return True
+        if record.verdict == Verdict.RETURNED:
+            self.records.reinstate([record.id])
+        else:
+            self.records.write_off(record, "its loss was accepted")
+        if entry := self.entry(record.entry_id or 0):
+            self.note(entry, "ack" if record.verdict == Verdict.RETURNED else "write_off", at=at)
+        return True
 
     def delete(self, entry_ids: Iterable[int]) -> None:
         """Remove finished entries with all that belongs to them, and give the room back to the disk."""
@@ -275,38 +304,46 @@ class Edits(Queries):
         )
         return added.lastrowid or 0
 
-    def drop_retry_token(self, credit: int) -> None:
-        if not self._db.execute("DELETE FROM credits WHERE id = ? AND times = 1", (credit,)).rowcount:
-            self._db.execute("UPDATE credits SET times = times - 1 WHERE id = ?", (credit,))
+    def drop_retry_token(self, token: int) -> None:
+        if not self._db.execute("DELETE FROM credits WHERE id = ? AND times = 1", (token,)).rowcount:
+            self._db.execute("UPDATE credits SET times = times - 1 WHERE id = ?", (token,))
 
-    def fold_retry_token(self, credit: int) -> None:
-        """Add a failed request's credit to its entry's first row, so that retries take no more room."""
+    def fold_retry_token(self, token: int) -> None:
+        """Add a failed request's token to its entry's first row, so that retries take no more room."""
         folded = self._db.execute(
             """UPDATE credits SET times = credits.times + own.times, at = max(credits.at, own.at),
                 is_waiting = 0
             FROM (SELECT * FROM credits WHERE id = ?) AS own
             WHERE credits.id = (SELECT min(id) FROM credits WHERE entry_id = own.entry_id)
             AND credits.id != own.id""",
-            (credit,),
+            (token,),
         )
         if folded.rowcount:
-            self._db.execute("DELETE FROM credits WHERE id = ?", (credit,))
+            self._db.execute("DELETE FROM credits WHERE id = ?", (token,))
         else:
-            self._db.execute("UPDATE credits SET is_waiting = 0 WHERE id = ?", (credit,))
+            self._db.execute("UPDATE credits SET is_waiting = 0 WHERE id = ?", (token,))
 
     def spend_retry_token(self, entry: Entry, *, since: float, spare: Container[int]) -> None:
-        """Drop the oldest credit on this entry, or on the one it repeats, that is not in `spare`."""
+        """Drop the oldest token on this entry, or on the one it repeats, that is not in `spare`."""
         rows = self._rows(
             "SELECT id, times FROM credits WHERE entry_id IN (?, ?) AND at > ? ORDER BY id",
             [entry.id, entry.repeat_of, self._steady(since)],
         )
-        for credit, times in rows:
-            if times > 1 or credit not in spare:
-                self.drop_retry_token(credit)
+        for token, times in rows:
+            if times > 1 or token not in spare:
+                self.drop_retry_token(token)
                 return
 
     def expire_retry_tokens(self, *, before: float) -> None:
         self._db.execute("DELETE FROM credits WHERE at <= ?", (self._steady(before),))
+
+    def add_waiter(self, entry: Entry, token: int, *, at: float, until: float) -> None:
+        at, until = self._steady(at), self._steady(until)
+        self._db.execute("DELETE FROM waiters WHERE until <= ?", (at,))  # those whose process died
+        self._db.execute("INSERT INTO waiters VALUES (?, ?, ?)", (token, entry.id, until))
+
+    def remove_waiter(self, token: int) -> None:
+        self._db.execute("DELETE FROM waiters WHERE credit = ?", (token,))
 
     def count_up(self, setting: str) -> int:
         number: int = (self.setting(setting) or 0) + 1

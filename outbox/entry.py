@@ -1,16 +1,18 @@
-"""The rows of the outbox, as values. Times are seconds since the epoch."""
+"""An entry: one write in the outbox, its states, and every legal move between them. No I/O.
+
+A state says what is *known* about DuckBrain, not what the proxy is busy with. DuckBrain stores a second
+record for a second POST, so the one dangerous move is `send`, and it starts only from `pending`: known
+not to be upstream. An entry becomes `unknown` on disk before its POST goes out, so a crash at any point
+leaves a state that is still true. The only ways back to `pending` are a reply that rules out a write
+(`turn_back`), a proof of absence (`miss`) and an operator's decision (`force`).
+
+Times are seconds since the epoch.
+"""
 
 from collections.abc import Iterable
 from enum import StrEnum
 from typing import NamedTuple, Self
-
-# The states of an entry and every legal move between them.
-#
-# A state says what is *known* about DuckBrain, not what the proxy is busy with. DuckBrain stores a second
-# record for a second POST, so the one dangerous move is `send`, and it starts only from `pending`: known
-# not to be upstream. An entry becomes `unknown` on disk before its POST goes out, so a crash at any point
-# leaves a state that is still true. The only ways back to `pending` are a reply that rules out a write
-# (`turn_back`), a proof of absence (`miss`) and an operator's decision (`force`).
+from urllib.parse import unquote_plus
 
 
 class State(StrEnum):
@@ -72,6 +74,10 @@ def states_named(names: Iterable[str]) -> tuple[State, ...]:
 
 class IllegalMove(Exception):
     """The table has no such move."""
+
+
+class Stale(Exception):
+    """The entry, or its place in the queue, has changed since it was read."""
 
 
 def destination(state: State, move: Move, *, parked_from: State | None = None) -> State:
@@ -153,8 +159,6 @@ def stored_cause(code: str | None, text: str | None) -> Cause | None:
     return None if text is None else Cause(Code(code or Code.OTHER), text)
 
 
-# The rows of the outbox, as values. Times are seconds since the epoch.
-
 Headers = tuple[tuple[str, str], ...]
 
 
@@ -175,6 +179,41 @@ class Request(NamedTuple):
     def size(self) -> int:
         """About what its entry takes in the outbox, with a kilobyte for its row, indexes and history."""
         return len(self.target) + sum(len(value) for _, value in self.headers) + len(self.body) + 1024
+
+
+# A query string can hold a credential. So of a request's query, only the namespace is stored in the clear.
+# The rest is sealed with the entry's credential, and is erased with it.
+
+# A shorter value, such as `true`, would match in text that has nothing to do with it.
+_SHORTEST_SECRET = 8
+
+
+def _split(target: str) -> tuple[str, list[str]]:
+    """What is known to be harmless, and the parameters that are not."""
+    path, _, query = target.partition("?")
+    kept, others = list[str](), list[str]()
+    for parameter in filter(None, query.split("&")):
+        if unquote_plus(parameter.partition("=")[0]) == "namespace":
+            # As in `?namespace=h3?token=…`. The mark stays, so that the guard goes on refusing that name.
+            named, mark, stray = parameter.partition("?")
+            kept.append(named + mark)
+            others += filter(None, [stray])
+        else:
+            others.append(parameter)
+    return (path + "?" * bool(kept) + "&".join(kept) if others else target), others
+
+
+def harmless(target: str) -> str:
+    return _split(target)[0]
+
+
+def secrets_of(target: str) -> list[str]:
+    """The parts of its query that an error message might echo, the longest first."""
+    parameters = {spelling for each in _split(target)[1] for spelling in (each, unquote_plus(each))}
+    values = {each.split("=", 1)[-1] for each in parameters}
+    found = {each for each in parameters if "=" in each[1:-1]}
+    found |= {each for each in values if len(each) >= _SHORTEST_SECRET}
+    return sorted(found, key=lambda each: (-len(each), each))
 
 
 class Receipt(NamedTuple):

@@ -1,215 +1,22 @@
-"""The questions that delivery asks of an outbox, in one class with those about listings and room."""
+"""Every question that can be asked of an outbox, by the process that delivers or by one that only looks.
+
+Those about entries are methods of `Queries`. The other tables each have a member of it, such as `records`.
+"""
 
 import json
-import math
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
 
-from outbox.clock import SETTING, Clock
-from outbox.entry import OPEN, Code, Entry, Event, Headers, Operation, Receipt, Request, State, stored_cause
+from outbox.entry import Entry, State
+from outbox.records import STANDING, Audit, Checks, Narrations, Records
+from outbox.rows import IS_FINISHED, IS_OPEN, Rows
+from outbox.summary import Activity, Answers, Troubles
 from outbox.watched import Cell, Lasting, Watched
 
-# What all queries share. Each fetches its rows whole, so no cursor stays open.
-
-COLUMNS = ", ".join(Entry._fields)
-Values = Sequence[object] | dict[str, object]
-
-
-# Spelt as in the indexes `queues` and `entries_by_finish`, or SQLite will not use those.
-IS_OPEN = "(state = 'pending' OR state = 'unknown' OR state = 'posted')"
-IS_FINISHED = "(state = 'confirmed' OR state = 'rejected' OR state = 'discarded')"
-# Entries that are fetched with one statement.
-_PAGE = 500
-
-
-class Rows:
-    def __init__(self, db: sqlite3.Connection) -> None:
-        self._db = db
-
-    @contextmanager
-    def snapshot(self) -> Iterator[None]:
-        """Have several queries see one moment. Print nothing inside: an open snapshot lets the WAL grow."""
-        self._db.execute("BEGIN")
-        try:
-            yield
-        finally:
-            self._db.rollback()
-
-    def setting(self, name: str) -> Any:
-        return self._value("SELECT value FROM settings WHERE name = ?", [name])
-
-    def clock(self) -> Clock:
-        """Up to date, even with a step that no commit has noted yet."""
-        noted = Clock.from_json(self.setting(SETTING))
-        if noted.is_current():
-            return noted
-        last_id = self._value("SELECT seq FROM sqlite_sequence WHERE name = 'entries'")
-        return noted.updated(last_id=last_id or 0)
-
-    def _steady(self, at: float) -> float:
-        return self.clock().steady(at)
-
-    def _time_of_day(self, steady: float | None) -> float | None:
-        return None if steady is None else steady + self.clock().lead
-
-    def counts(self) -> dict[State, int]:
-        counts = dict(self._rows("SELECT state, entries FROM counts"))
-        return {state: counts[state] for state in State}
-
-    def count(self, states: Sequence[State]) -> int:
-        counts = self.counts()
-        return sum(counts[state] for state in set(states))
-
-    def _rows(self, sql: str, values: Values = ()) -> list[Any]:
-        return self._db.execute(sql, values).fetchall()
-
-    def _column(self, sql: str, values: Values = ()) -> list[Any]:
-        return [each for (each,) in self._db.execute(sql, values)]
-
-    def _value(self, sql: str, values: Values = ()) -> Any:
-        rows = self._rows(sql, values)
-        return rows[0][0] if rows else None
-
-    def _entries(self, rest: str, values: Values = ()) -> list[Entry]:
-        return list(map(self._entry, self._rows(f"SELECT {COLUMNS}, cause_code FROM {rest}", values)))
-
-    def _entry(self, row: Sequence[Any]) -> Entry:
-        entry = Entry._make(row[:-1])
-        return entry._replace(
-            state=State(entry.state),
-            parked_from=entry.parked_from and State(entry.parked_from),
-            if_absent=bool(entry.if_absent),
-            due_at=entry.due_at and self._time_of_day(entry.due_at),
-            cause=stored_cause(row[-1], entry.cause),
-            operation=Operation(entry.operation),
-            halfway=bool(entry.halfway),
-        )
-
-    def _first(self, rest: str, values: Values = ()) -> Entry | None:
-        return next(iter(self._entries(f"{rest} LIMIT 1", values)), None)
-
-
-class Filter(NamedTuple):
-    """Which entries to list. Members left out match everything."""
-
-    states: Sequence[State] = ()
-    namespace: str | None = None
-    key_prefix: str | None = None
-    created_before: float | None = None
-    created_after: float | None = None
-    # Those that the diagnosis names: in any finding, or by a code, or by a code and a subject.
-    finding: tuple[str, ...] | None = None
-    cause_code: str | None = None
-    # An entry's id, or its record's.
-    name: str | None = None
-    # Exactly this key, and a text that the key has anywhere in it.
-    key: str | None = None
-    key_contains: str | None = None
-
-    def as_sql(self) -> tuple[str, list[object]]:
-        terms: list[tuple[str, Sequence[object]]] = [("1", ())]
-        if self.states:
-            terms.append((f"state IN ({', '.join('?' * len(self.states))})", self.states))
-        if self.namespace is not None:
-            terms.append(("namespace = ?", [self.namespace]))
-        if self.key_prefix:
-            # A range, not LIKE: `%` and `_` are ordinary characters in a key. No UTF-8 byte is 0xff.
-            terms.append(("key >= ? AND key < ? || x'ff'", [self.key_prefix] * 2))
-        if self.key is not None:
-            terms.append(("key = ?", [self.key]))
-        if self.key_contains:
-            terms.append(("instr(key, ?)", [self.key_contains]))
-        if self.created_before is not None:
-            terms.append(("created_at < ?", [self.created_before]))
-        if self.created_after is not None:
-            terms.append(("created_at >= ?", [self.created_after]))
-        if self.finding is not None:
-            of_it = "".join(f" AND {column} = ?" for column in ("code", "subject")[: len(self.finding)])
-            terms.append((f"id IN (SELECT entry_id FROM named WHERE 1{of_it})", self.finding))
-        if self.cause_code is not None:
-            terms.append(("cause_code = ?", [self.cause_code]))
-        if self.name is not None:
-            either = "id IN (SELECT ? UNION ALL SELECT id FROM entries WHERE memory_id = ?)"
-            terms.append((either, [_as_id(self.name), self.name]))
-        return " AND ".join(term for term, _ in terms), [value for _, values in terms for value in values]
-
-
-def _as_id(name: str) -> int | None:
-    return int(name) if name.isascii() and name.isdigit() and len(name) < 19 else None
-
-
-class Listing(Rows):
-    """A filter that no index serves walks through all entries, so a server asks through `Outbox.scan`."""
-
-    def matching(self, wanted: Filter) -> Iterator[Entry]:
-        """Oldest first, a page at a time: a slow consumer holds no snapshot that would grow the WAL."""
-        after = 0
-        while ids := self.oldest_ids(wanted, -1, after=after):
-            yield from self.among(ids, wanted)
-            after = ids[-1]
-
-    def oldest_ids(self, wanted: Filter, count: int, *, after: int = 0) -> list[int]:
-        where, values = wanted.as_sql()
-        sql = f"SELECT id FROM entries WHERE {where} AND id > ? ORDER BY id LIMIT ?"
-        return self._column(sql, [*values, after, count])
-
-    def newest_ids(self, wanted: Filter, count: int, *, before: int | None = None) -> list[int]:
-        """The ids of the newest `count` matches, oldest first."""
-        where, values = wanted.as_sql()
-        sql = f"SELECT id FROM entries WHERE {where} AND id < ? ORDER BY id DESC LIMIT ?"
-        return self._column(sql, [*values, math.inf if before is None else before, count])[::-1]
-
-    def among(self, ids: Sequence[int], wanted: Filter) -> Iterator[Entry]:
-        """Those of these ascending ids that are still there and still match, a page at a time."""
-        where, values = wanted.as_sql()
-        for start in range(0, len(ids), _PAGE):
-            page = ids[start : start + _PAGE]
-            yield from self._entries(
-                f"entries NOT INDEXED WHERE id IN ({', '.join('?' * len(page))}) AND {where} ORDER BY id",
-                [*page, *values],
-            )
-
-    def named(self, name: str, *, namespace: str | None, limit: int) -> list[Entry]:
-        """The entries that an entry id, a memory id or a key names, tried in that order; latest first."""
-        for column, value, order in (
-            ("id", _as_id(name), "id"),
-            ("memory_id", name, "id"),
-            ("key", name, "position"),
-        ):
-            if found := self._entries(
-                f"entries WHERE {column} = ? AND coalesce(namespace = ?, 1) ORDER BY {order} DESC LIMIT ?",
-                [value, namespace, limit],
-            ):
-                return found
-        return []
-
-    def latest_finished(self, limit: int) -> list[Entry]:
-        """The one that finished last comes first."""
-        return self._entries(
-            f"entries INDEXED BY entries_by_finish WHERE {IS_FINISHED} ORDER BY updated_at DESC LIMIT ?",
-            [limit],
-        )
-
-    def distinct(self, column: Literal["namespace", "cause_code"], limit: int) -> list[str]:
-        """The values that occur. It leaps from one to the next, and walks through none."""
-        rows = self._rows(
-            f"""WITH RECURSIVE found (name) AS (
-                SELECT '' UNION ALL
-                SELECT (SELECT min({column}) FROM entries WHERE {column} > name)
-                FROM found WHERE name NOTNULL LIMIT ? + 1)
-            SELECT name FROM found WHERE name != '' """,
-            [limit],
-        )
-        return [name for (name,) in rows]
-
-
-# How much room the entries take, and which of them could give theirs up.
-
+# The line of an entry's history that puts it in doubt, as `backup.py` explains.
+DOUBTED = "from_backup"
 _FINISHED = "('confirmed', 'rejected', 'discarded')"
-_UNFINISHED_BYTES = f"SELECT sum(bytes) FROM counts WHERE NOT {IS_FINISHED}"
 _ACCEPTED = "(SELECT credential_id FROM accepted)"
 _SAME_KEY = "SELECT 1 FROM entries INDEXED BY entries_by_key WHERE key = e.key"
 # A key's last confirmed entry stays while an earlier one could still be retried: it is what keeps that
@@ -224,108 +31,26 @@ AND (state != 'confirmed'
         AND state NOT IN ('confirmed', 'discarded')))"""
 
 
-class Room(Rows):
-    def unfinished_bytes(self) -> int:
-        return int(self._value(_UNFINISHED_BYTES))
-
-    def room_for(self, credential_id: bytes) -> tuple[int | None, int, bool]:
-        """The bound if one is set, the unfinished bytes, and whether the credential was ever accepted."""
-        [(max_size, held, is_accepted)] = self._rows(
-            f"""SELECT (SELECT value FROM settings WHERE name = 'max_size'), ({_UNFINISHED_BYTES}),
-            ? IN {_ACCEPTED}""",
-            [credential_id],
-        )
-        return max_size, held, bool(is_accepted)
-
-    def strangers_bytes(self) -> tuple[int, int]:
-        """What the credentials that DuckBrain has never accepted hold: unfinished, and finished."""
-        sums = dict(self._rows("SELECT finished, sum(bytes) FROM strangers GROUP BY finished"))
-        return sums.get(0, 0), sums.get(1, 0)
-
-    def bytes_in_use(self) -> int:
-        """The pages that hold something, less the one that each table and index has when empty."""
-        return int(
-            self._value(
-                """SELECT (page_count - freelist_count - roots) * page_size
-                FROM pragma_page_count, pragma_freelist_count, pragma_page_size,
-                    (SELECT count(nullif(rootpage, 0)) AS roots FROM sqlite_schema)"""
-            )
-        )
-
-    def expired(self, limit: int, *, finished_before: float) -> list[int]:
-        """An entry that a problem names stays, or the problem would end with nothing mended."""
-        rows = self._rows(
-            f"""SELECT id FROM entries AS e INDEXED BY entries_by_finish
-            WHERE {IS_FINISHED} AND updated_at < :before AND created_at < :before
-            AND NOT EXISTS (SELECT 1 FROM records WHERE entry_id = e.id AND verdict != 'written_off')
-            AND NOT EXISTS (SELECT 1 FROM troubles WHERE entry_id = e.id AND code != 'writes_refused')
-            AND {_MAY_GO}
-            ORDER BY updated_at LIMIT :limit""",
-            {"before": finished_before, "limit": limit},
-        )
-        return [entry_id for (entry_id,) in rows]
-
-    def prunable(self, limit: int, *, of_strangers: bool = False) -> list[tuple[int, int]]:
-        """Id and size of the oldest finished entries. By state, so that a backlog is not walked through."""
-        strangers = f"state IN ('rejected', 'discarded') AND credential_id NOT IN {_ACCEPTED}"
-        return self._rows(
-            f"""SELECT id, size FROM entries AS e INDEXED BY entries_by_state
-            WHERE {strangers if of_strangers else f"state IN {_FINISHED}"} AND {_MAY_GO}
-            ORDER BY id LIMIT ?""",
-            [limit],
-        )
-
-
-# The questions that delivery asks of an outbox, in one class with those about listings and room.
-
 SHARES_QUEUE = "key = :key AND (namespace IN (:namespace, '') OR :namespace = '')"
 # How far along its key's entries a write's twin is looked for. A key can have very many.
 _NEAR = 200
+_OTHERS = f"entries AS e INDEXED BY queues WHERE {IS_OPEN} AND {SHARES_QUEUE} AND id != :id"
 
 
-def _headers(pairs: Iterable[Sequence[str]]) -> Headers:
-    return tuple((name, value) for name, value in pairs)
+def _of(entry: Entry, **more: object) -> dict[str, object]:
+    return {"id": entry.id, "key": entry.key, "namespace": entry.namespace, **more}
 
 
-class Queries(Listing, Room):
-    # One entry
-
-    def entry(self, entry_id: int) -> Entry | None:
-        return self._first("entries WHERE id = ?", [entry_id])
-
-    def request(self, entry_id: int) -> Request:
-        [(head, body)] = self._rows("SELECT head, body FROM requests WHERE entry_id = ?", [entry_id])
-        target, headers = json.loads(head)
-        return Request(target, _headers(headers), body)
-
-    def receipt(self, entry_id: int) -> Receipt | None:
-        for head, body in self._rows("SELECT head, body FROM receipts WHERE entry_id = ?", [entry_id]):
-            status, headers = json.loads(head)
-            return Receipt(status, _headers(headers), body)
-        return None
-
-    def original(self, entry_id: int) -> bytes | None:
-        """The record that the entry replaces or removes, as DuckBrain served it."""
-        record: bytes | None = self._value("SELECT record FROM originals WHERE entry_id = ?", [entry_id])
-        return record
-
-    def history(self, entry_id: int, *, last: int = -1) -> list[Event]:
-        sql = "SELECT at, action, state, status, cause_code, cause FROM history WHERE entry_id = ?"
-        rows = self._rows(f"{sql} ORDER BY id DESC LIMIT ?", [entry_id, last])[::-1]
-        rows += self._rows(
-            """SELECT at, 'remove', state, status, ?,
-            coalesce('by entry ' || remover, how || ' passed through') FROM removed WHERE entry_id = ?""",
-            [Code.REMOVED, entry_id],
-        )
-        rows += self._rows(
-            """SELECT restored_at, 'restore', 'confirmed', NULL, NULL, NULL FROM records
-            WHERE entry_id = ? AND restored_at IS NOT NULL""",
-            [entry_id],
-        )
-        return [
-            Event(at, action, State(state), status, stored_cause(code, cause))
-            for at, action, state, status, code, cause in rows
-        ]
+class Queries(Rows):
+    def __init__(self, db: sqlite3.Connection) -> None:
+        super().__init__(db)
+        self.records = Records(db)
+        self.checks = Checks(db)
+        self.audit = Audit(db)
+        self.narrations = Narrations(db)
+        self.troubles = Troubles(db)
+        self.activity = Activity(db)
+        self.answers = Answers(db)
 
     # The queue of a key
 
@@ -333,22 +58,10 @@ class Queries(Listing, Room):
         """Whether the entry is open and no earlier open entry of its key holds it up."""
         return bool(self._value("SELECT 1 FROM heads WHERE id = ?", [entry.id]))
 
-    def has_open(self, namespace: str, key: str) -> bool:
-        return bool(self._first_open_ids(namespace, key))
-
     def heads(self, namespace: str, key: str) -> list[Entry]:
         """The entries whose turn it is, among those that queue with this key and namespace."""
         found = (self._first("heads WHERE id = ?", [each]) for each in self._first_open_ids(namespace, key))
         return [entry for entry in found if entry]
-
-    def _first_open_ids(self, namespace: str, key: str) -> list[int]:
-        select = f"SELECT id, min(position) FROM entries INDEXED BY queues WHERE {IS_OPEN} AND key = ?"
-        if namespace:
-            both = f"{select} AND namespace = ? UNION ALL {select} AND namespace = ''"
-            rows = self._rows(both, [key, namespace, key])
-        else:
-            rows = self._rows(f"{select} GROUP BY namespace", [key])
-        return [entry_id for entry_id, _ in rows if entry_id]
 
     def is_latest(self, entry: Entry) -> bool:
         """Whether no later entry of its key is, or may yet be, upstream."""
@@ -379,148 +92,6 @@ class Queries(Listing, Room):
             [state, after, limit],
         )
 
-    # Repeats and adoption
-
-    def with_idempotency(self, idempotency: bytes, credential_id: bytes) -> Entry | None:
-        return self._first(
-            "entries WHERE idempotency = ? AND credential_id = ? AND state != 'rejected' ORDER BY id DESC",
-            [idempotency, credential_id],
-        )
-
-    def with_call_id(self, call_id: bytes) -> Entry | None:
-        return self._first(
-            "entries WHERE call_id = ? AND state NOT IN ('rejected', 'discarded') ORDER BY id DESC", [call_id]
-        )
-
-    def with_retry_token(self, fingerprint: bytes, *, since: float) -> Entry | None:
-        """The latest entry for this write that has a credit and was not given up.
-
-        One that is parked with nothing upstream comes last, or it would hide an earlier entry's record.
-        """
-        return self._first(
-            """(SELECT entry_id FROM credits WHERE fingerprint = ? AND at > ?)
-            CROSS JOIN entries ON id = entry_id WHERE state NOT IN ('rejected', 'discarded')
-            ORDER BY parked_from IS 'pending' AND repeat_of IS NULL, position DESC""",
-            [fingerprint, self._steady(since)],
-        )
-
-    def confirmed_with_retry_token(self, fingerprint: bytes) -> Entry | None:
-        """The latest confirmed entry for this write whose caller may not have heard of that."""
-        return self._first(
-            """entries WHERE id IN (SELECT entry_id FROM credits WHERE fingerprint = ?)
-            AND +state = 'confirmed' ORDER BY position DESC""",
-            [fingerprint],
-        )
-
-    def twins(self, entry: Entry) -> tuple[Entry | None, Entry | None]:
-        """The same write's nearest entries before and after this one, of those that were not given up.
-
-        A confirmed one counts only if its caller may never have heard so: else the two are separate writes.
-        """
-
-        def nearest(side: str, order: str) -> Entry | None:
-            return self._first(
-                f"""(SELECT * FROM entries INDEXED BY entries_by_key WHERE key = ? AND position {side} ?
-                    ORDER BY position {order} LIMIT {_NEAR}) AS e
-                WHERE fingerprint = ? AND idempotency IS ? AND state NOT IN ('rejected', 'discarded') AND (
-                    state != 'confirmed'
-                    OR EXISTS (SELECT 1 FROM credits WHERE entry_id = e.id)
-                    OR EXISTS (SELECT 1 FROM history WHERE entry_id = e.id AND action IN ('retry', 'force')))
-                ORDER BY position {order}""",
-                [entry.key, entry.position, entry.fingerprint, entry.idempotency],
-            )
-
-        return nearest("<", "DESC"), nearest(">", "ASC")
-
-    def is_accepted(self, credential_id: bytes) -> bool:
-        return bool(self._value("SELECT 1 FROM accepted WHERE credential_id = ?", [credential_id]))
-
-    def owned(self, namespace: str, memory_ids: Iterable[str]) -> set[str]:
-        """Those of these records that belong to some entry."""
-        sql = "SELECT 1 FROM entries INDEXED BY entries_by_memory_id WHERE memory_id = ? AND namespace = ?"
-        return {memory_id for memory_id in memory_ids if self._value(sql, [memory_id, namespace])}
-
-    def landing(self, body_namespace: str) -> str:
-        """Where the last write went that named this namespace in its body and none in its query, if any."""
-        return self._value("SELECT namespace FROM landings WHERE body_namespace = ?", [body_namespace]) or ""
-
-    # Watched projects
-
-    def watched(self) -> list[Watched]:
-        rows = self._rows("SELECT watched FROM projects ORDER BY namespace")
-        return [Watched.from_json(text) for (text,) in rows]
-
-    def has_written(self, namespace: str, keys: Iterable[str], *, since: float) -> bool:
-        """Whether a write to one of these keys is unfinished, or was confirmed after `since`."""
-        sql = f"""SELECT 1 FROM entries INDEXED BY entries_by_key WHERE key = ? AND namespace IN (?, '')
-            AND ({IS_OPEN} OR state = 'parked' OR (state = 'confirmed' AND updated_at >= ?)) LIMIT 1"""
-        return any(self._value(sql, [key, namespace, since]) for key in keys)
-
-    def strip(self, namespace: str) -> list[Cell]:
-        text = self._value("SELECT strip FROM projects WHERE namespace = ?", [namespace])
-        return [Cell(*each) for each in json.loads(text or "[]")]
-
-    def lasting(self, namespace: str) -> list[Lasting]:
-        text = self._value("SELECT lasting FROM projects WHERE namespace = ?", [namespace])
-        return [Lasting(*each) for each in json.loads(text or "[]")]
-
-    # The whole outbox
-
-    def is_paused(self) -> bool:
-        return bool(self.setting("paused"))
-
-    def has_whole_pages(self, *, give_up: Callable[[], bool]) -> bool:
-        """Several times quicker than `integrity_faults`, as it does not compare indexes with their tables."""
-        self._db.set_progress_handler(give_up, 100_000)
-        try:
-            return list(self._rows("PRAGMA quick_check(1)")) == [("ok",)]
-        finally:
-            self._db.set_progress_handler(None, 0)
-
-    def integrity_faults(self) -> list[str]:
-        """What SQLite's own check finds wrong. It reads the whole file."""
-        return [fault for (fault,) in self._rows("PRAGMA integrity_check(5)") if fault != "ok"]
-
-    def copy_to(self, path: Path) -> None:
-        """Write one moment of the outbox into an empty file."""
-        self._db.execute("VACUUM INTO ?", (f"{path.absolute().as_uri()}?immutable=0",))
-
-    def outside_version(self) -> int:
-        """A number that changes whenever another connection has committed."""
-        return int(self._value("PRAGMA data_version"))
-
-    def last_time(self, state: State) -> float | None:
-        """When an entry last came into this state."""
-        at: float | None = self._value("SELECT last_at FROM counts WHERE state = ?", [state])
-        return at
-
-    def oldest(self, states: Sequence[State] = OPEN) -> Entry | None:
-        firsts = (self._first("entries WHERE state = ? ORDER BY id", [state]) for state in states)
-        return min((entry for entry in firsts if entry), key=lambda entry: entry.id, default=None)
-
-    def some(self, state: State, limit: int, *, newest: bool = False) -> list[Entry]:
-        """The oldest or the newest entries of one state, at a cost that does not grow with the outbox."""
-        order = "DESC" if newest else "ASC"
-        return self._entries(f"entries WHERE state = ? ORDER BY id {order} LIMIT ?", [state, limit])
-
-
-class Topic(Queries):
-    """More statements on the connection of `queries`. Those that change it belong in `Outbox.write`."""
-
-    def __init__(self, queries: Queries) -> None:
-        super().__init__(queries._db)
-
-
-# What is asked about a key's queue when a write joins it.
-
-_OTHERS = f"entries AS e INDEXED BY queues WHERE {IS_OPEN} AND {SHARES_QUEUE} AND id != :id"
-
-
-def _of(entry: Entry, **more: object) -> dict[str, object]:
-    return {"id": entry.id, "key": entry.key, "namespace": entry.namespace, **more}
-
-
-class Queues(Topic):
     def last_repeated(self, entry: Entry) -> float | None:
         """When a request that has had no success last asked for the entry, if it was asked for twice."""
         at: float | None = self._value(
@@ -591,12 +162,115 @@ class Queues(Topic):
             UNION ALL SELECT namespace, key FROM records WHERE memory_id = ?1 LIMIT 1"""
         return next(((namespace, key) for namespace, key in self._rows(sql, [memory_id])), None)
 
+    def time_left(self, entry_id: int, *, at: float) -> float:
+        """For how many more seconds somebody waits on this entry."""
+        until = self._value("SELECT max(until) FROM waiters WHERE entry_id = ?", [entry_id])
+        return max((self._time_of_day(until) or at) - at, 0.0)
 
-# The entries that will add lines to one of DuckBrain's namespaces, or have lately.
+    # Repeats and adoption
 
+    def with_idempotency(self, idempotency: bytes, credential_id: bytes) -> Entry | None:
+        return self._first(
+            "entries WHERE idempotency = ? AND credential_id = ? AND state != 'rejected' ORDER BY id DESC",
+            [idempotency, credential_id],
+        )
 
-class Arrivals(Topic):
-    """An entry that names no namespace could land in any, so each answer includes those."""
+    def with_call_id(self, call_id: bytes) -> Entry | None:
+        return self._first(
+            "entries WHERE call_id = ? AND state NOT IN ('rejected', 'discarded') ORDER BY id DESC", [call_id]
+        )
+
+    def with_retry_token(self, fingerprint: bytes, *, since: float) -> Entry | None:
+        """The latest entry for this write that has a retry token and was not given up.
+
+        One that is parked with nothing upstream comes last, or it would hide an earlier entry's record.
+        """
+        return self._first(
+            """(SELECT entry_id FROM credits WHERE fingerprint = ? AND at > ?)
+            CROSS JOIN entries ON id = entry_id WHERE state NOT IN ('rejected', 'discarded')
+            ORDER BY parked_from IS 'pending' AND repeat_of IS NULL, position DESC""",
+            [fingerprint, self._steady(since)],
+        )
+
+    def confirmed_with_retry_token(self, fingerprint: bytes) -> Entry | None:
+        """The latest confirmed entry for this write whose caller may not have heard of that."""
+        return self._first(
+            """entries WHERE id IN (SELECT entry_id FROM credits WHERE fingerprint = ?)
+            AND +state = 'confirmed' ORDER BY position DESC""",
+            [fingerprint],
+        )
+
+    def twins(self, entry: Entry) -> tuple[Entry | None, Entry | None]:
+        """The same write's nearest entries before and after this one, of those that were not given up.
+
+        A confirmed one counts only if its caller may never have heard so: else the two are separate writes.
+        """
+
+        def nearest(side: str, order: str) -> Entry | None:
+            return self._first(
+                f"""(SELECT * FROM entries INDEXED BY entries_by_key WHERE key = ? AND position {side} ?
+                    ORDER BY position {order} LIMIT {_NEAR}) AS e
+                WHERE fingerprint = ? AND idempotency IS ? AND state NOT IN ('rejected', 'discarded') AND (
+                    state != 'confirmed'
+                    OR EXISTS (SELECT 1 FROM credits WHERE entry_id = e.id)
+                    OR EXISTS (SELECT 1 FROM history WHERE entry_id = e.id AND action IN ('retry', 'force')))
+                ORDER BY position {order}""",
+                [entry.key, entry.position, entry.fingerprint, entry.idempotency],
+            )
+
+        return nearest("<", "DESC"), nearest(">", "ASC")
+
+    def landing(self, body_namespace: str) -> str:
+        """Where the last write went that named this namespace in its body and none in its query, if any."""
+        return self._value("SELECT namespace FROM landings WHERE body_namespace = ?", [body_namespace]) or ""
+
+    # Entries that were put back from a backup
+
+    def _doubted_since(self, entry: Entry) -> int | None:
+        """The line of its history since which the entry has been in doubt."""
+        for line, action in self._rows(
+            f"""SELECT id, action FROM history WHERE entry_id = ?
+            AND action IN ('{DOUBTED}', 'send', 'force') ORDER BY id DESC LIMIT 1""",
+            [entry.id],
+        ):
+            return int(line) if action == DOUBTED else None
+        return None
+
+    def is_in_doubt(self, entry: Entry) -> bool:
+        return self._doubted_since(entry) is not None
+
+    def was_key_cleared(self, entry: Entry, namespace: str) -> bool:
+        """Whether an earlier create of its key, in doubt like this one, has been sent without force since.
+
+        That proves that the key was unused after the restore, which DuckBrain can no longer show.
+        """
+        return bool(
+            self._value(
+                f"""SELECT 1 FROM entries AS e INDEXED BY entries_by_key
+                WHERE key = :key AND position < :position AND namespace = :namespace AND operation = 'create'
+                AND EXISTS (SELECT 1 FROM history WHERE entry_id = e.id AND action = 'send' AND id > :line)
+                AND (SELECT action FROM history WHERE entry_id = e.id AND action IN ('{DOUBTED}', 'force')
+                    ORDER BY id DESC LIMIT 1) = '{DOUBTED}'
+                ORDER BY position DESC LIMIT 1""",
+                {
+                    "key": entry.key,
+                    "position": entry.position,
+                    "namespace": namespace,
+                    "line": self._doubted_since(entry),
+                },
+            )
+        )
+
+    def known_key(self, entry: Entry, namespace: str) -> str | None:
+        """The key of a record that was stored in this namespace before the entry, and not removed."""
+        key: str | None = self._value(
+            f"""SELECT key FROM records INDEXED BY records_by_key
+            WHERE namespace = ? AND coalesce(entry_id < ?, known_at < ?) AND {STANDING} LIMIT 1""",
+            [namespace, entry.id, entry.created_at],
+        )
+        return key
+
+    # What adds lines to a namespace. An entry that names none could land in any, so it always counts.
 
     def last_id(self) -> int:
         """Of any entry, even a pruned one."""
@@ -607,7 +281,7 @@ class Arrivals(Topic):
             WHERE {IS_OPEN} AND namespace IN (?, '') LIMIT ?"""
         return [each for (each,) in self._rows(sql, [namespace, limit])]
 
-    def since(self, namespace: str, entry_id: int, limit: int) -> list[int]:
+    def ids_since(self, namespace: str, entry_id: int, limit: int) -> list[int]:
         sql = """SELECT id FROM entries INDEXED BY entries_by_namespace
             WHERE namespace IN (?, '') AND id > ? LIMIT ?"""
         return [each for (each,) in self._rows(sql, [namespace, entry_id, limit])]
@@ -627,22 +301,81 @@ class Arrivals(Topic):
             ORDER BY stored_at LIMIT ?"""
         return [each for (each,) in self._rows(sql, [namespace, limit])]
 
+    # Room
 
-# The callers that wait on an entry from outside `serve`. Whichever process drives learns of them here.
+    def unfinished_bytes(self) -> int:
+        return int(self._value(f"SELECT sum(bytes) FROM counts WHERE NOT {IS_FINISHED}"))
 
+    def unverified_bytes(self) -> tuple[int, int]:
+        """What the credentials that DuckBrain has never accepted hold: unfinished, and finished."""
+        sums = dict(self._rows("SELECT finished, sum(bytes) FROM strangers GROUP BY finished"))
+        return sums.get(0, 0), sums.get(1, 0)
 
-class Waiters(Topic):
-    """A waiter goes by the id of its credit."""
+    def expired(self, limit: int, *, finished_before: float) -> list[int]:
+        """An entry that a problem names stays, or the problem would end with nothing mended."""
+        rows = self._rows(
+            f"""SELECT id FROM entries AS e INDEXED BY entries_by_finish
+            WHERE {IS_FINISHED} AND updated_at < :before AND created_at < :before
+            AND NOT EXISTS (SELECT 1 FROM records WHERE entry_id = e.id AND verdict != 'written_off')
+            AND NOT EXISTS (SELECT 1 FROM troubles WHERE entry_id = e.id AND code != 'writes_refused')
+            AND {_MAY_GO}
+            ORDER BY updated_at LIMIT :limit""",
+            {"before": finished_before, "limit": limit},
+        )
+        return [entry_id for (entry_id,) in rows]
 
-    def add(self, entry: Entry, credit: int, *, at: float, until: float) -> None:
-        at, until = self._steady(at), self._steady(until)
-        self._db.execute("DELETE FROM waiters WHERE until <= ?", (at,))  # those whose process died
-        self._db.execute("INSERT INTO waiters VALUES (?, ?, ?)", (credit, entry.id, until))
+    def prunable(self, limit: int, *, of_unverified: bool = False) -> list[tuple[int, int]]:
+        """Id and size of the oldest finished entries. By state, so that a backlog is not walked through."""
+        unverified = f"state IN ('rejected', 'discarded') AND credential_id NOT IN {_ACCEPTED}"
+        return self._rows(
+            f"""SELECT id, size FROM entries AS e INDEXED BY entries_by_state
+            WHERE {unverified if of_unverified else f"state IN {_FINISHED}"} AND {_MAY_GO}
+            ORDER BY id LIMIT ?""",
+            [limit],
+        )
 
-    def remove(self, credit: int) -> None:
-        self._db.execute("DELETE FROM waiters WHERE credit = ?", (credit,))
+    # Watched projects
 
-    def time_left(self, entry_id: int, *, at: float) -> float:
-        """For how many more seconds somebody waits on this entry."""
-        until = self._value("SELECT max(until) FROM waiters WHERE entry_id = ?", [entry_id])
-        return max((self._time_of_day(until) or at) - at, 0.0)
+    def watched(self) -> list[Watched]:
+        rows = self._rows("SELECT watched FROM projects ORDER BY namespace")
+        return [Watched.from_json(text) for (text,) in rows]
+
+    def strip(self, namespace: str) -> list[Cell]:
+        text = self._value("SELECT strip FROM projects WHERE namespace = ?", [namespace])
+        return [Cell(*each) for each in json.loads(text or "[]")]
+
+    def lasting(self, namespace: str) -> list[Lasting]:
+        text = self._value("SELECT lasting FROM projects WHERE namespace = ?", [namespace])
+        return [Lasting(*each) for each in json.loads(text or "[]")]
+
+    # The whole outbox
+
+    def has_whole_pages(self, *, give_up: Callable[[], bool]) -> bool:
+        """Several times quicker than `integrity_faults`, as it does not compare indexes with their tables."""
+        self._db.set_progress_handler(give_up, 100_000)
+        try:
+            return list(self._rows("PRAGMA quick_check(1)")) == [("ok",)]
+        finally:
+            self._db.set_progress_handler(None, 0)
+
+    def integrity_faults(self) -> list[str]:
+        """What SQLite's own check finds wrong. It reads the whole file."""
+        return [fault for (fault,) in self._rows("PRAGMA integrity_check(5)") if fault != "ok"]
+
+    def copy_to(self, path: Path) -> None:
+        """Write one moment of the outbox into an empty file."""
+        self._db.execute("VACUUM INTO ?", (f"{path.absolute().as_uri()}?immutable=0",))
+
+    def outside_version(self) -> int:
+        """A number that changes whenever another connection has committed."""
+        return int(self._value("PRAGMA data_version"))
+
+    def last_time(self, state: State) -> float | None:
+        """When an entry last came into this state."""
+        at: float | None = self._value("SELECT last_at FROM counts WHERE state = ?", [state])
+        return at
+
+    def some(self, state: State, limit: int, *, newest: bool = False) -> list[Entry]:
+        """The oldest or the newest entries of one state, at a cost that does not grow with the outbox."""
+        order = "DESC" if newest else "ASC"
+        return self._entries(f"entries WHERE state = ? ORDER BY id {order} LIMIT ?", [state, limit])

@@ -5,16 +5,19 @@ adds the records and deletions that did not pass the proxy. A row that is amiss 
 """
 
 import json
+import sqlite3
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from outbox.entry import OPEN, Entry, Operation, State
-from outbox.queries import IS_OPEN, Topic
+from outbox.rows import IS_OPEN, Rows, as_id
 
-if TYPE_CHECKING:
-    from outbox.edits import Edits
+# The origin of an entry whose text was rebuilt.
+BACKFILL = "backfill"
+# The `source` among the attributes of such a record.
+REBUILT_BY = "duckbrain-proxy reconcile"
 
 # The record is one that DuckBrain should serve.
 STANDING = "deleted_at IS NULL AND restored_as IS NULL AND verdict IS NOT 'written_off'"
@@ -22,7 +25,7 @@ _MISSING = "verdict IN ('lost', 'unclear')"
 _NO_VERDICT = "verdict = NULL, reason = NULL, cause = NULL"
 _AMONG = "id IN (SELECT value FROM json_each(?))"
 # In an entry's history: a person wants its late copy to stay on top.
-_KEEP_LATE = "keep_late"
+KEEP_LATE = "keep_late"
 
 
 class Verdict(StrEnum):
@@ -117,7 +120,7 @@ class OpenRemovals(NamedTuple):
 _COLUMNS = ", ".join(Expected._fields)
 
 
-class Records(Topic):
+class Records(Rows):
     def _records(self, rest: str, values: Sequence[object] = ()) -> list[Expected]:
         return list(map(Expected._make, self._rows(f"SELECT {_COLUMNS} FROM records {rest}", values)))
 
@@ -127,7 +130,7 @@ class Records(Topic):
     # Finding records
 
     def with_ids(self, ids: Sequence[int]) -> list[Expected]:
-        return self._records("WHERE id IN (SELECT value FROM json_each(?))", [json.dumps(ids)])
+        return self._records(f"WHERE {_AMONG}", [json.dumps(ids)])
 
     def with_memory_id(self, namespace: str, memory_id: str | None) -> Expected | None:
         return self._record("WHERE memory_id = ? AND namespace = ?", [memory_id, namespace])
@@ -146,7 +149,7 @@ class Records(Topic):
 
     def called(self, name: str) -> Expected | None:
         """The record that an entry's id or a memory id names."""
-        entry = self.entry(int(name)) if name.isascii() and name.isdigit() and len(name) < 19 else None
+        entry = self.entry(as_id(name) or 0)
         return self.of_entry(entry) if entry else self._record("WHERE memory_id = ?", [name.lower()])
 
     def rewritten_by(self, entry_id: int) -> Expected | None:
@@ -214,7 +217,7 @@ class Records(Topic):
 
     def no_longer_standing(self, ids: Sequence[int]) -> set[int]:
         """Those that have been deleted or written off, or that an entry is writing again."""
-        sql = f"""SELECT id FROM records WHERE id IN (SELECT value FROM json_each(?))
+        sql = f"""SELECT id FROM records WHERE {_AMONG}
             AND (NOT ({STANDING}) OR rewrite_id IS NOT NULL AND EXISTS (
                 SELECT 1 FROM entries WHERE id = rewrite_id AND state NOT IN ('rejected', 'discarded')))"""
         return {each for (each,) in self._rows(sql, [json.dumps(ids)])}
@@ -253,7 +256,7 @@ class Records(Topic):
             AND +namespace = ? AND operation != 'remove' AND first_sent_at IS NOT NULL
             AND +state IN ('confirmed', 'rejected', 'discarded')
             AND NOT EXISTS (SELECT 1 FROM history WHERE entry_id = entries.id AND action = ?)""",
-            [namespace, _KEEP_LATE],
+            [namespace, KEEP_LATE],
         )
         by_key: dict[str, list[Entry]] = {}
         for entry in entries:
@@ -435,7 +438,7 @@ class Records(Topic):
         }
         self._db.execute(
             f"""UPDATE records SET verdict = ?, reason = ?, cause = ?
-            WHERE id IN (SELECT value FROM json_each(?)) AND {still.get(verdict, STANDING)}""",
+            WHERE {_AMONG} AND {still.get(verdict, STANDING)}""",
             (verdict, verdict and reason, verdict and cause, json.dumps(ids)),
         )
 
@@ -482,27 +485,6 @@ class Records(Topic):
         self._db.execute(sql, (cause, record.id))
 
 
-def accept(edits: "Edits", record: Expected, *, at: float) -> bool:
-    """A person accepts what is amiss with the record. False if nothing is."""
-    if not record.is_amiss:
-        return False
-    if record.verdict == Verdict.STALE:
-        for late in Records(edits).given_up(record.namespace).get(record.key, ()):
-            edits.note(late, _KEEP_LATE, at=at)
-        Records(edits).keep_verdict([record.id], None, "", "")
-        return True
-    if record.verdict == Verdict.RETURNED:
-        Records(edits).reinstate([record.id])
-    else:
-        Records(edits).write_off(record, "its loss was accepted")
-    if entry := edits.entry(record.entry_id or 0):
-        edits.note(entry, "ack" if record.verdict == Verdict.RETURNED else "write_off", at=at)
-    return True
-
-
-# What the latest checks found of each namespace as a whole.
-
-
 class StoreLoss(StrEnum):
     EMPTIED = "emptied"
     ROLLED_BACK = "rolled_back"
@@ -538,7 +520,9 @@ class Check(NamedTuple):
     mode: int | None = None
 
 
-class Checks(Topic):
+class Checks(Rows):
+    """What the latest checks found of each namespace as a whole."""
+
     def of(self, namespace: str) -> Check:
         rows = self._rows("SELECT * FROM checks WHERE namespace = ?", [namespace])
         return Check(*rows[0]) if rows else Check(namespace)
@@ -574,9 +558,6 @@ class Checks(Topic):
         return self._value(sql, [namespace]) or 0.0
 
 
-# The removals that pass through the proxy, and what they mean for delivery.
-
-
 class Remnant(NamedTuple):
     """All that a namespace served just before a change. Once these records have gone, it is empty."""
 
@@ -585,7 +566,9 @@ class Remnant(NamedTuple):
     keys: int
 
 
-class Audit(Topic):
+class Audit(Rows):
+    """The removals that pass through the proxy, and what they mean for delivery."""
+
     def concerns(self, memory_id: str | None, namespace: str | None) -> bool:
         """Whether the outbox knows this record, or else this namespace."""
         column = "memory_id" if memory_id else "namespace"
@@ -692,13 +675,6 @@ class Audit(Topic):
         self._db.execute(sql, [namespace])
 
 
-# The questions of reconcile and the watch: which entries hold a text that no backfill may stand in for.
-
-# The origin of an entry whose text was rebuilt.
-BACKFILL = "backfill"
-# The `source` among the attributes of such a record.
-REBUILT_BY = "duckbrain-proxy reconcile"
-
 # Anyone who can reach the proxy can have a write refused, and must not hold up a backfill by that.
 _IS_TRUSTED = "credential_id IN (SELECT credential_id FROM accepted)"
 _IS_REFUSED = f"state = 'rejected' AND operation = 'create' AND origin != '{BACKFILL}' AND {_IS_TRUSTED}"
@@ -724,6 +700,12 @@ class Finished:
 
 
 class Narrations(Audit):
+    """For reconcile and the watch: which entries hold a text that no backfill may stand in for."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        super().__init__(db)
+        self.records = Records(db)
+
     def unfinished(self, namespace: str) -> list[Entry]:
         """An open entry counts whoever made it, since DuckBrain may take it at any moment."""
         sql = """entries INDEXED BY entries_by_state
@@ -748,7 +730,7 @@ class Narrations(Audit):
                 AND ({_IS_REFUSED} OR state = 'confirmed' AND updated_at < :before)""",
                 {"key": key, "namespace": namespace, "before": before},
             ):
-                record = Records(self).of_entry(entry)
+                record = self.records.of_entry(entry)
                 if entry.operation is Operation.REMOVE or (record and record.deleted_at):
                     found.removed.append(entry)
                 elif not record or record.is_standing:

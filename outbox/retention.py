@@ -1,21 +1,24 @@
-"""An outbox's bounds, and whether a new entry fits within them. `pruning.py` makes room.
+"""An outbox's bounds: whether a new entry fits, and what is pruned to keep within them.
 
-Whether a write fits is judged by the recorded sizes of the open and parked entries, which triggers keep
-summed. So finished entries and copies never crowd one out.
+Open and parked entries, and records that are amiss, always stay. Whether a write fits is judged by the sizes
+of those entries alone, so finished entries and copies of records never crowd one out.
+
+By age, finished entries go, and so does the text of deleted records. A live record stays, unless a
+retention was given. By size, the order is: superseded and deleted records, finished entries, and last the
+newest value of a key. Whatever goes by size is noted, so that the next check does not copy it again.
 """
 
-import json
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from outbox.edits import Edits
-from outbox.entry import FINISHED
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from outbox.queries import Queries
-from outbox.records import Body, Checks, Expected, Records
+from outbox.records import Body, Expected, Records
+from outbox.rows import IS_FINISHED, Rows
 
 # Anyone can make up a credential, and during an outage DuckBrain cannot say so.
-STRANGERS_SHARE = 10
+_UNVERIFIED_SHARE = 10
 HISTORY = 30 * 86400.0
 
 
@@ -41,24 +44,23 @@ def remember(edits: Edits, bounds: Bounds) -> None:
             edits.keep_setting(name, value or 0)
 
 
-def remembered(queries: Queries) -> Bounds:
+def remembered(queries: Rows) -> Bounds:
     return Bounds(*(queries.setting(name) or default for name, default in Bounds._field_defaults.items()))
 
 
 def check_room(queries: Queries, size: int, credential_id: bytes) -> None:
     """Raises `Full` unless a new entry fits beside those that cannot be pruned."""
-    max_size, held, is_accepted = queries.room_for(credential_id)
-    max_size = max_size or Bounds().max_size
+    max_size, held = queries.setting("max_size") or Bounds().max_size, queries.unfinished_bytes()
     if held + size > max_size:
         raise Full(
             f"the outbox is full: open and parked entries take {held} of its {max_size} bytes; "
             "let them drain, discard some, or raise --max-size"
         )
-    if is_accepted:
+    if queries.is_accepted(credential_id):
         return
-    held, _ = queries.strangers_bytes()
+    held, _ = queries.unverified_bytes()
     # One write always fits, or a credential could never come to be accepted.
-    if held and held + size > max_size // STRANGERS_SHARE:
+    if held and held + size > max_size // _UNVERIFIED_SHARE:
         raise Full(
             "the outbox is full for credentials that DuckBrain has never accepted, which may take a tenth "
             "of --max-size; let their entries drain, or discard some"
@@ -70,20 +72,14 @@ def is_nearly_full(queries: Queries) -> bool:
     return _is_near(queries.unfinished_bytes(), remembered(queries).max_size)
 
 
-def is_nearly_full_for_strangers(queries: Queries) -> bool:
+def is_nearly_full_for_unverified(queries: Queries) -> bool:
     """The same, for the credentials that DuckBrain has never accepted."""
-    return _is_near(queries.strangers_bytes()[0], remembered(queries).max_size // STRANGERS_SHARE)
+    return _is_near(queries.unverified_bytes()[0], remembered(queries).max_size // _UNVERIFIED_SHARE)
 
 
 def _is_near(held: int, bound: int) -> bool:
     return held + min(bound // 10, 128 * 1024) > bound
 
-
-# Removes what is past an outbox's bounds. Open and parked entries, and records that are amiss, always stay.
-#
-# By age, finished entries go, and so does the text of deleted records. A live record stays, unless a
-# retention was given. By size, the order is: superseded and deleted records, finished entries, and last the
-# newest value of a key. Whatever goes by size is noted, so that the next check does not copy it again.
 
 # Gives a record's line, made from its entry.
 LineOf = Callable[[Records, Expected, Body], bytes | None]
@@ -112,12 +108,12 @@ def copy_horizon(records: Records, bounds: Bounds, *, now: float) -> float:
 
 class _Pruning(Records):
     def __init__(self, edits: Edits, line_of: LineOf) -> None:
-        super().__init__(edits)
+        super().__init__(edits._db)
         self._edits = edits
         self._line_of = line_of
 
     def by_age(self, bounds: Bounds, *, before: float) -> int:
-        if count := self._drop_entries(self.expired(_BATCH, finished_before=before)):
+        if count := self._drop_entries(self._edits.expired(_BATCH, finished_before=before)):
             return count
         expired = self._rows("SELECT record_id FROM lines WHERE deleted_at < ? LIMIT ?", [before, _BATCH])
         self._db.executemany("DELETE FROM lines WHERE record_id = ?", expired)
@@ -133,9 +129,11 @@ class _Pruning(Records):
         return len(expired)
 
     def by_size(self, max_size: int) -> int:
-        unfinished, finished = self.strangers_bytes()
-        over_share = unfinished + finished - max_size // STRANGERS_SHARE
-        if finished and (count := self._drop_enough(self.prunable(_BATCH, of_strangers=True), over_share)):
+        unfinished, finished = self._edits.unverified_bytes()
+        over_share = unfinished + finished - max_size // _UNVERIFIED_SHARE
+        if finished and (
+            count := self._drop_enough(self._edits.prunable(_BATCH, of_unverified=True), over_share)
+        ):
             return count
         in_use = self.bytes_in_use()
         if (excess := in_use - max_size) <= 0:
@@ -143,7 +141,7 @@ class _Pruning(Records):
             return 0
         if count := self._evict_spare(excess):
             return count
-        entries = self.prunable(_BATCH)
+        entries = self._edits.prunable(_BATCH)
         # Less one entry, since the last to go may be far larger than what is left to free.
         largest = max((size for _, size in entries), default=0)
         over_share = self._finished_bytes() - max_size // _ENTRIES_SHARE - largest
@@ -154,8 +152,7 @@ class _Pruning(Records):
         )
 
     def _finished_bytes(self) -> int:
-        sql = "SELECT sum(bytes) FROM counts WHERE state IN (SELECT value FROM json_each(?))"
-        return int(self._value(sql, [json.dumps(FINISHED)]))
+        return int(self._value(f"SELECT sum(bytes) FROM counts WHERE {IS_FINISHED}"))
 
     def _drop_enough(self, candidates: list[tuple[int, int]], excess: int) -> int:
         # A confirmed entry also has its receipt, which echoes the body.
@@ -194,7 +191,7 @@ class _Pruning(Records):
         return len(records)
 
     def _evict_newest(self, excess: int) -> int:
-        (records, sizes), checks = self._oldest(excess, is_spare=False), Checks(self)
+        (records, sizes), checks = self._oldest(excess, is_spare=False), self._edits.checks
         for record in records:
             self._evict(record, "evicted_until" if record.is_standing else "superseded_evicted_until")
             if record.is_standing:

@@ -12,10 +12,8 @@ from pathlib import Path
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from outbox.entry import Headers
-from outbox.errors import unusable
-from outbox.locks import beside
-from outbox.targets import harmless
+from outbox.entry import Headers, harmless
+from outbox.files import beside, sync_folder, unusable
 
 _NONCE = 12
 # No header can have this name.
@@ -86,12 +84,3 @@ def _write_durably(path: Path, content: bytes) -> None:
         os.fsync(draft.fileno())
         os.link(draft.name, path)
     sync_folder(path.parent)
-
-
-def sync_folder(path: Path) -> None:
-    """Make the names in a folder durable."""
-    folder = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)

@@ -1,15 +1,15 @@
-"""What the diagnosis asks of an outbox, and how `ack` ends a finding."""
+"""What is kept ready so that a report costs the same at any size: troubles, activity and MCP answers.
+
+A *trouble* is an entry that the diagnosis names, with the code and subject of its finding. An entry has one
+from when it is parked or refused until it moves on, a later write mends it, or a person accepts it.
+"""
 
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from outbox.entry import OPEN, Code, Entry, Operation, State
-from outbox.queries import IS_OPEN, Topic
-from outbox.records import Records, accept
-
-if TYPE_CHECKING:
-    from outbox.edits import Edits
+from outbox.rows import IS_OPEN, Rows
 
 # The one code whose entries are named only for a time.
 _PASSING = "writes_refused"
@@ -55,7 +55,7 @@ class Repairs(NamedTuple):
     at: float
 
 
-class Troubles(Topic):
+class Troubles(Rows):
     def groups(self, *, refused_since: float) -> list[Group]:
         """The largest first."""
         rows = self._rows(
@@ -202,20 +202,6 @@ class Troubles(Topic):
         return self._db.executemany(sql, ((each,) for each in entry_ids)).rowcount
 
 
-def acknowledge(edits: "Edits", entry: Entry, *, at: float) -> bool:
-    """Accept that a write was refused, or that its record is amiss. False if there is nothing to accept."""
-    if entry.state is State.CONFIRMED:
-        record = Records(edits).of_entry(entry)
-        return record is not None and accept(edits, record, at=at)
-    if entry.state is State.PARKED or not Troubles(edits).forget([entry.id]):
-        return False
-    edits.note(entry, "ack", at=at)
-    return True
-
-
-# What became of the writes of each recent minute, and when DuckBrain was down. Triggers keep the counts.
-
-
 class Period(NamedTuple):
     """The writes that were recorded from `start` on, by what they have become since."""
 
@@ -232,7 +218,9 @@ class Period(NamedTuple):
     minutes_down: int = 0
 
 
-class Activity(Topic):
+class Activity(Rows):
+    """What became of the writes of each recent minute, and when DuckBrain was down."""
+
     def periods(self, count: int, minutes: int, *, now: float) -> list[Period]:
         """The last `count` of so many `minutes` each, oldest first. The last one is under way."""
         first = int(now // 60 // minutes) - count + 1
@@ -252,13 +240,13 @@ class Activity(Topic):
         )
 
 
-# DuckBrain's last answers to the requests that begin an MCP session, for each credential.
-
 MOST_ANSWERS = 128
 LARGEST_ANSWER = 256 * 1024
 
 
-class Answers(Topic):
+class Answers(Rows):
+    """DuckBrain's last answers to the requests that begin an MCP session, for each credential."""
+
     def given_to(self, credential_id: bytes) -> dict[str, bytes]:
         """By request."""
         return dict(

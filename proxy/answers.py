@@ -13,7 +13,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import replace
 
 from outbox.entry import Code, Entry, Headers, State, code_of
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from proxy.duckbrain.replies import Reply
 from proxy.engine.interface import THROTTLED, NotStarted, Outcome, Refused
 

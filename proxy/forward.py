@@ -19,8 +19,7 @@ from typing import TypeVar
 
 from outbox.edits import Edits
 from outbox.entry import Headers
-from outbox.errors import OutboxError, unusable
-from outbox.records import Audit, Records
+from outbox.files import OutboxError, unusable
 from proxy import answers
 from proxy.answers import OF_THE_BODY, end_to_end, one_spelling
 from proxy.duckbrain import bypass, rpc
@@ -74,10 +73,10 @@ class Observation:
 
         def change(edits: Edits) -> None:
             if has_succeeded is False:
-                return Audit(edits).withdraw_removals(token)
-            Audit(edits).end_removals(token, status=status, at=time.time())
+                return edits.audit.withdraw_removals(token)
+            edits.audit.end_removals(token, status=status, at=time.time())
             for each in self._removals if has_succeeded else ():
-                Records(edits).note_removed(each.memory_id, each.namespace, at=time.time())
+                edits.records.note_removed(each.memory_id, each.namespace, at=time.time())
             return None
 
         await self._keep(partial(self._engine.outbox.write, change))
@@ -93,16 +92,14 @@ class Observation:
 
         def change(edits: Edits) -> None:
             for each in removals:
-                Audit(edits).begin_removal(
-                    token, each.memory_id, each.namespace, how=each.how, at=time.time()
-                )
+                edits.audit.begin_removal(token, each.memory_id, each.namespace, how=each.how, at=time.time())
 
         try:
             async with asyncio.timeout(self._patience):
                 # Asked first, so that removing an unknown record costs no sync and works on a full disk.
                 matters = await outbox.read(
                     lambda queries: any(
-                        Audit(queries).concerns(each.memory_id, each.namespace) for each in removals
+                        queries.audit.concerns(each.memory_id, each.namespace) for each in removals
                     )
                 )
                 if matters:

@@ -14,10 +14,9 @@ from operator import itemgetter
 from pathlib import Path
 
 from outbox.entry import Code, Headers
-from outbox.errors import OutboxError, explained, unusable
-from outbox.locks import has_server
+from outbox.files import OutboxError, explained, has_server, unusable
 from outbox.queries import Queries
-from outbox.records import Narrations, Records
+from outbox.records import Narrations
 from outbox.store import Outbox, open_outbox
 from proxy.duckbrain.address import is_same_server, outbox_identity, parse_address
 from proxy.duckbrain.client import Client
@@ -85,7 +84,7 @@ class ApiSession:
         def any_open(narrations: Narrations) -> bool:
             waiting = [each for each in narrations.unfinished(project.namespace) if each.is_open]
             for entry in waiting:
-                _, _, is_accepted = narrations.room_for(entry.credential_id)
+                is_accepted = narrations.is_accepted(entry.credential_id)
                 is_narration = policy.locate(entry.key) or project.is_timed(entry.key, policy)
                 if entry.origin == "caller" and is_narration and not is_accepted:
                     doubtful.add(entry.id)
@@ -117,10 +116,10 @@ class ApiSession:
         namespace = project.namespace
         source = NamespaceAccess(self.api.get, self.api.credential, project.store)
         with suppress(OutboxError):  # the first write meets that too, and reports it
-            if not self.is_proxy and self._outbox.ask(lambda each: Records(each).newest(namespace), None):
+            if not self.is_proxy and self._outbox.ask(lambda each: each.records.newest(namespace), None):
                 async with open_outbox(self._outbox.path, seals=False) as outbox:
                     await Checker(outbox, lambda _: source).check(namespace, Scope())
-                    return await outbox.read(lambda queries: Records(queries).has_missing(namespace))
+                    return await outbox.read(lambda queries: queries.records.has_missing(namespace))
         return False
 
 

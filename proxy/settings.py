@@ -23,8 +23,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from outbox.entry import Headers
-from outbox.errors import OutboxError
-from outbox.locks import has_server
+from outbox.files import OutboxError, has_server
 from outbox.reader import read_only
 from outbox.retention import Bounds
 from proxy import inputs

@@ -9,7 +9,7 @@ import aiohttp
 import orjson
 from yarl import URL
 
-from outbox.queries import Filter
+from outbox.rows import Filter
 from proxy.duckbrain.address import parse_address
 from proxy.engine.interface import Policy
 from proxy.inputs import Endpoint

@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from benchmarks.speed import load
 from benchmarks.speed.processes import Process, duckbrain, peer, proxy
-from outbox.database import Database
 from outbox.edits import Edits
 from outbox.entry import Request
+from outbox.store import Database
 from proxy.duckbrain.parsed import ParsedWrite
 from proxy.engine.interface import WriteOptions
 from proxy.engine.repeats import draft_of

@@ -6,16 +6,16 @@ what an outbox from before format N lacks. It runs before there are triggers, an
 a changed table under `earlier_` and its name.
 """
 
+import json
 import re
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
-from outbox.entry import Code, State
-from outbox.queries import Filter, Queries
-from outbox.summary import Troubles
-from outbox.targets import erase_queries
+from outbox.entry import Code, State, harmless, secrets_of
+from outbox.queries import Queries
+from outbox.rows import Filter
 
 # How format 1 worded its causes. The first match counts. Each is tied to the start, since what follows
 # may be DuckBrain's words or a caller's.
@@ -114,7 +114,48 @@ def _columns(db: sqlite3.Connection, table: str) -> set[str]:
 
 def _find_troubles(queries: Queries) -> None:
     """Format 1 kept none, and does not tell which refusals came in a row."""
-    troubles = Troubles(queries)
     for entry in queries.matching(Filter((State.PARKED, State.REJECTED))):
-        if entry.state is State.PARKED or not troubles.is_replaced(entry):
-            troubles.note(entry, is_news=False)
+        if entry.state is State.PARKED or not queries.troubles.is_replaced(entry):
+            queries.troubles.note(entry, is_news=False)
+
+
+def erase_queries(db: sqlite3.Connection) -> bool:
+    """For formats 1 to 4, which stored targets whole. The format stays. Gives whether there were any.
+
+    They are not sealed, since reading an outbox takes no secret. DuckBrain ignores them on a write.
+    """
+    heads = (
+        (entry_id, json.loads(head)) for entry_id, head in db.execute("SELECT entry_id, head FROM requests")
+    )
+    found = [(entry_id, *head) for entry_id, head in heads if harmless(head[0]) != head[0]]
+    if not found:
+        return False
+    with db:
+        db.execute("BEGIN IMMEDIATE")
+        # They forbid these changes, or would take them for news.
+        triggers = db.execute(
+            "SELECT name, sql FROM sqlite_schema WHERE type = 'trigger' ORDER BY rowid"
+        ).fetchall()
+        for name, _ in triggers:
+            db.execute(f'DROP TRIGGER "{name}"')
+        for entry_id, target, headers in found:
+            head = json.dumps([harmless(target), headers])
+            db.execute("UPDATE requests SET head = ? WHERE entry_id = ?", (head, entry_id))
+            for secret in secrets_of(target):
+                for statement in _HIDE:
+                    db.execute(
+                        statement, {"id": entry_id, "secret": secret.encode(errors="replace").decode()}
+                    )
+        for _, sql in triggers:
+            db.execute(sql)
+    return True
+
+
+_HIDE = (
+    "UPDATE entries SET cause = replace(cause, :secret, '[hidden]') WHERE id = :id",
+    # A namespace with a question mark was refused, so nothing depends on the rest of its name.
+    "UPDATE entries SET namespace = replace(namespace, '?' || :secret, '?') WHERE id = :id",
+    "UPDATE history SET cause = replace(cause, :secret, '[hidden]') WHERE entry_id = :id",
+    """UPDATE receipts SET body = CAST(replace(CAST(body AS TEXT), :secret, '***') AS BLOB)
+    WHERE entry_id = :id AND json_extract(head, '$[0]') >= 400""",
+)

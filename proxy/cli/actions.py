@@ -13,10 +13,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from outbox import retention as bounds
-from outbox.errors import OutboxError
-from outbox.locks import beside, has_driver
-from outbox.queries import Filter
+from outbox.files import OutboxError, beside, has_leader
 from outbox.reader import NoOutbox
+from outbox.rows import Filter
 from proxy import inputs
 from proxy.cli.entries import with_filter
 from proxy.cli.options import ValueType, command, json_option, option, setting
@@ -81,7 +80,7 @@ def retry(config: Config, force: bool, api_key_file: Path | None, as_json: bool,
         done = actions.apply(database, action, **chosen)
         if database.edits.is_paused():
             next_up = "Delivery is paused; `duckbrain-proxy outbox resume` lets them go."
-        elif has_driver(outbox):
+        elif has_leader(outbox):
             next_up = "The running proxy takes them from here; `duckbrain-proxy status` shows how it goes."
         else:
             next_up = "No proxy is running; `duckbrain-proxy serve` will deliver them."

@@ -2,7 +2,7 @@
 
 import click
 
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from proxy.cli.options import json_option
 from proxy.cli.output import Failure, as_json_text, silence_logs, table
 

@@ -11,8 +11,8 @@ import click
 
 from outbox.clock import Clock
 from outbox.entry import Entry, Event, Request, State, states_named
-from outbox.queries import Filter
 from outbox.records import Records
+from outbox.rows import Filter
 from proxy import inputs
 from proxy.cli.options import ValueType, command, json_option, option
 from proxy.cli.output import Failure, as_json_text, inspecting, table
@@ -71,7 +71,7 @@ def list_entries(config: Config, wanted: Filter, limit: int | None, everything: 
         ids = queries.newest_ids(wanted, limit + 1) if limit else []
         entries = queries.among(ids[-limit:], wanted) if limit else queries.matching(wanted)
         show = _print_array if as_json else partial(_print_table, clock=queries.clock())
-        show(_with_conditions(Records(queries), entries))
+        show(_with_conditions(queries.records, entries))
     if limit and len(ids) > limit:
         click.echo(f"Only the newest {limit} are shown; --all shows every match.", err=True)
 
@@ -129,7 +129,7 @@ def show(config: Config, name: str, namespace: str | None, as_json: bool) -> Non
         entry, *others = found[: _OTHERS_NAMED + 1]
         has_more = len(found) > _OTHERS_NAMED + 1
         request, history = queries.request(entry.id), queries.history(entry.id)
-        record = {"record": Records(queries).conditions([entry]).get(entry.id)}
+        record = {"record": queries.records.conditions([entry]).get(entry.id)}
 
     if as_json:
         earlier = {"earlier": [other.id for other in others], "has_more_earlier": has_more}

@@ -17,13 +17,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from outbox.queries import Queries
 from outbox.reader import read_only
 from proxy.text import Counted, printable
 
 if TYPE_CHECKING:
-    from outbox.database import Database
+    from outbox.store import Database
 
 T = TypeVar("T")
 

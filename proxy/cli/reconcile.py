@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from proxy import inputs
 from proxy.cli import options
 from proxy.cli.options import ACCESS, ARGUMENTS, ValueType, command, json_option, option, setting

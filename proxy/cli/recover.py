@@ -37,7 +37,7 @@ def recover(
     Exit status: 1 if a record is lost, 3 if the evidence is incomplete.
     """
     with inspecting(config["outbox"]) as queries:
-        named = [_named(Records(queries), name, config.flags.get("namespace")) for name in names]
+        named = [_named(queries.records, name, config.flags.get("namespace")) for name in names]
         copy = apply and not config["no_copy"] and queries.setting(COPIES) != 0
     if write_off:
         _write_off(config, named, as_json=as_json)
@@ -79,7 +79,7 @@ def _write_off(config: Config, named: list[Expected], *, as_json: bool) -> None:
     from proxy.engine import actions
 
     with editing(config["outbox"]) as database:
-        done = actions.write_off(database, named or Records(database.edits).amiss(namespace))
+        done = actions.write_off(database, named or database.edits.records.amiss(namespace))
         uncopied = 0 if named else actions.write_off_uncopied(database, namespace)
     left = sorted({each.memory_id for each in named} - {each.memory_id for each in done})
     if as_json:

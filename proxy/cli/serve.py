@@ -10,7 +10,7 @@ from typing import cast
 
 import click
 
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from proxy import inputs
 from proxy.cli.options import command, option
 from proxy.cli.output import WHILE_SERVING, Failure, collect_every

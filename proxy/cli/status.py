@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from outbox.entry import State
-from outbox.locks import has_server
+from outbox.files import has_server
 from outbox.watched import Watched
 from proxy import inputs
 from proxy.cli import options

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from outbox.edits import Edits
 from outbox.entry import UNFINISHED
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from outbox.queries import Queries
 
 _FORMS = "give http://HOST:PORT, https://HOST:PORT or unix:PATH"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from proxy.duckbrain.files import StoreError
 from proxy.duckbrain.reads import ReadFailed
 from proxy.duckbrain.replies import NoReply, TooLarge

@@ -13,9 +13,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 from urllib.parse import unquote
 
-from outbox.entry import Entry, Operation, Request
-from outbox.queries import Queries
-from outbox.targets import harmless
+from outbox.entry import Entry, Operation, Request, harmless
+from outbox.rows import Rows
 from proxy.duckbrain import rpc
 from proxy.duckbrain.replies import (
     PERMANENT,
@@ -433,7 +432,7 @@ class ParsedWrite(NamedTuple):
             raise
 
     @classmethod
-    def stored(cls, queries: Queries, entry: Entry) -> "ParsedWrite":
+    def stored(cls, queries: Rows, entry: Entry) -> "ParsedWrite":
         parsed = cls.of(queries.request(entry.id), entry.operation)
         if entry.target_id and (original := queries.original(entry.id)):
             return parsed.completed(Record(entry.target_id, entry.key, json.loads(original)), guard=False)

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 
-from outbox.records import Audit
 from outbox.store import Outbox
 from proxy.duckbrain.replies import USUAL_LIMITS, Record, Reply, TooLarge, parse_listing, parse_record
 from proxy.duckbrain.write import MAX_NESTING
@@ -512,4 +511,4 @@ def _kind(value: object) -> str:
 
 
 def emptied_in(outbox: Outbox, namespace: str) -> Emptied:
-    return lambda keys: outbox.read(lambda queries: Audit(queries).saw_emptied(namespace, keys))
+    return lambda keys: outbox.read(lambda queries: queries.audit.saw_emptied(namespace, keys))

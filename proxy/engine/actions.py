@@ -14,9 +14,6 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from outbox import summary
-from outbox.database import Change, Database
-from outbox.doubt import Doubts
 from outbox.edits import Edits
 from outbox.entry import (
     FINISHED,
@@ -31,12 +28,13 @@ from outbox.entry import (
     Request,
     State,
 )
-from outbox.errors import OutboxError, sqlite_explained
-from outbox.queries import Filter
+from outbox.files import OutboxError, sqlite_explained
 from outbox.reader import read_only
-from outbox.records import Checks, Expected, Records, accept
+from outbox.records import Expected
 from outbox.retention import check_room
+from outbox.rows import Filter
 from outbox.sealing import Sealer
+from outbox.store import Change, Database
 from proxy.duckbrain.address import IS_NOVEMBER
 from proxy.duckbrain.files import as_post
 from proxy.duckbrain.inference import Layout
@@ -91,7 +89,7 @@ def retry_entry(edits: Edits, entry: Entry, how: Retry, *, at: float) -> Entry:
     if draft and entry.state is State.REJECTED:  # the guard may have stopped short of reading these
         named = entry._replace(key=draft.key, namespace=draft.namespace, body_namespace=draft.body_namespace)
         # One from a backup may have been retried there too, so it must be looked for.
-        since = entry.updated_at if Doubts(edits).holds(entry) else None
+        since = entry.updated_at if edits.is_in_doubt(entry) else None
         entry = edits.revise(entry, named._replace(first_sent_at=since))
     # One that may be upstream is only looked for. Should it prove absent, the worker asks this again.
     if not (entry.may_be_upstream or entry.removes or how.force) and edits.is_overtaken(entry):
@@ -262,7 +260,7 @@ def acknowledge() -> Action:
     def decide(edits: Edits, entry: Entry, *, at: float, is_named: bool) -> Entry:
         if entry.state is State.PARKED:
             raise Declined("it is parked; retry or discard it")
-        if not summary.acknowledge(edits, entry, at=at):
+        if not edits.acknowledge(entry, at=at):
             raise Declined(f"it is {entry.state}, and no finding names it")
         return entry
 
@@ -360,7 +358,7 @@ def write_off(database: Database, records: Sequence[Expected]) -> list[Expected]
     """Accept that these records are gone, or are back. Gives those with which something was amiss."""
 
     def change(ids: list[int], edits: Edits) -> list[Expected]:
-        return [each for each in Records(edits).with_ids(ids) if accept(edits, each, at=time.time())]
+        return [each for each in edits.records.with_ids(ids) if edits.accept(each, at=time.time())]
 
     done: list[Expected] = []
     for start in range(0, len(records), 10 * _BATCH):
@@ -376,8 +374,8 @@ def write_off_uncopied(database: Database, namespace: str) -> int:
     """Accept the loss of records that the outbox had no copy of. Gives their number."""
 
     def change(edits: Edits) -> int:
-        count = Checks(edits).of(namespace).uncopied_lost
-        Checks(edits).update(namespace, uncopied_lost=0)
+        count = edits.checks.of(namespace).uncopied_lost
+        edits.checks.update(namespace, uncopied_lost=0)
         return count
 
     return database.commit_one(change)
@@ -397,7 +395,7 @@ def record_rewrite(
     """
     if edits.is_paused():
         raise OutboxError(PAUSED)
-    records, at = Records(edits), time.time()
+    records, at = edits.records, time.time()
     lost = records.with_memory_id(lost.namespace, lost.memory_id) or lost
     earlier = edits.entry(lost.rewrite_id or 0)
     if earlier and earlier.state is State.PARKED:

@@ -17,7 +17,7 @@ from functools import partial
 
 from outbox.edits import Edits
 from outbox.entry import Entry, Headers, Operation
-from outbox.queries import Arrivals, Queries, Queues
+from outbox.queries import Queries
 from outbox.store import Outbox
 from proxy.duckbrain.address import IS_NOVEMBER
 from proxy.duckbrain.files import is_namespace
@@ -53,7 +53,7 @@ def note_active(edits: Edits, name: str, *, until_id: int, waiting_since: float 
     name = name if is_namespace(name) else ""
     is_unchanged = edits.setting(_LAST_ACTIVE) == name
     for entry in _unsettled(edits, until_id):
-        is_now = entry.active_namespace == WHICHEVER or Queues(edits).is_awaited(entry, since=waiting_since)
+        is_now = entry.active_namespace == WHICHEVER or edits.is_awaited(entry, since=waiting_since)
         edits.revise(entry, entry._replace(active_namespace=name if is_unchanged or is_now else ""))
     if not is_unchanged:
         edits.keep_setting(_LAST_ACTIVE, name)
@@ -61,7 +61,7 @@ def note_active(edits: Edits, name: str, *, until_id: int, waiting_since: float 
 
 def _presume(edits: Edits, name: str, *, until_id: int, since: float) -> list[int]:
     """Settles the entries whose callers still wait, unless a switch has passed through. Gives their ids."""
-    waiting = [each for each in _unsettled(edits, until_id) if Queues(edits).is_awaited(each, since=since)]
+    waiting = [each for each in _unsettled(edits, until_id) if edits.is_awaited(each, since=since)]
     if edits.setting(_LAST_ACTIVE) != name:
         return []
     return [edits.revise(each, each._replace(active_namespace=name)).id for each in waiting]
@@ -75,7 +75,7 @@ def _note_untold(edits: Edits, credential_id: bytes, *, until_id: int) -> None:
 
 
 def _unsettled(queries: Queries, until_id: int) -> list[Entry]:
-    unasked = (each for each in Queues(queries).without_namespace(until_id=until_id) if _is_unasked(each))
+    unasked = (each for each in queries.without_namespace(until_id=until_id) if _is_unasked(each))
     return [each for each in unasked if follows_active(queries, each)]
 
 
@@ -85,7 +85,7 @@ def _is_unasked(entry: Entry) -> bool:
 
 def note_switch(edits: Edits, *, previous: str, current: str) -> None:
     """For a switch that has passed through. Either name is "" if DuckBrain's answer does not give it."""
-    note_active(edits, previous, until_id=Arrivals(edits).last_id())
+    note_active(edits, previous, until_id=edits.last_id())
     edits.keep_setting(_LAST_ACTIVE, current)
 
 
@@ -120,7 +120,7 @@ class Active:
 
     async def learn(self, credential_id: bytes, credential: Headers) -> None:
         """Ask DuckBrain, and settle the entries made so far. Raises `Held` or `OutboxError`."""
-        until_id = await self._outbox.read(lambda queries: Arrivals(queries).last_id())
+        until_id = await self._outbox.read(lambda queries: queries.last_id())
         if self._limiter.is_scarce(credential_id) and monotonic() - self._learnt_at <= _FRESH_IF_SCARCE:
             presume = partial(
                 _presume, name=self._name, until_id=until_id, since=self._now() - self._deadline

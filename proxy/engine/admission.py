@@ -21,12 +21,11 @@ from typing import NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 from outbox.edits import Edits
-from outbox.entry import Cause, Code, Entry, Headers, Operation, Request, State
-from outbox.errors import OutboxError, unusable
-from outbox.queries import Queries, Queues, Waiters
-from outbox.records import Audit, Records, Remnant
+from outbox.entry import Cause, Code, Entry, Headers, Operation, Request, State, harmless
+from outbox.files import OutboxError, unusable
+from outbox.queries import Queries
+from outbox.records import Remnant
 from outbox.store import Outbox
-from outbox.targets import harmless
 from proxy.duckbrain.address import IS_NOVEMBER
 from proxy.duckbrain.parsed import ParsedWrite
 from proxy.duckbrain.replies import Record
@@ -167,9 +166,7 @@ class Admission:
             with check(edits):
                 result = record(edits)
             if arrival.waits_until and isinstance(result, Admitted):
-                Waiters(edits).add(
-                    result.entry, result.retry_token, at=self._now(), until=arrival.waits_until
-                )
+                edits.add_waiter(result.entry, result.retry_token, at=self._now(), until=arrival.waits_until)
             return result
 
         return self._outbox.write(change, by=BY_ADMISSION)
@@ -250,7 +247,7 @@ class Admission:
         """Where the outbox knows its record's key, no later write to that key passes it during its read."""
         target_id = arrival.parsed.write.target_id.lower()
         async with _time_to_record(arrival.deadline), self._finding_key:
-            place = await self._outbox.read(lambda queries: Queues(queries).of_record(target_id))
+            place = await self._outbox.read(lambda queries: queries.of_record(target_id))
         async with self._in_order(place, until=last_start(arrival.deadline)):
             return await self._enter_change(arrival, place[1] if place else None)
 
@@ -294,7 +291,7 @@ class Admission:
                 return joined
             entered = enter(edits, draft, parsed.request, original=json.dumps(original.fields).encode())
             if remnant:
-                Audit(edits).keep_remnant(entered.entry, remnant)
+                edits.audit.keep_remnant(entered.entry, remnant)
             return entered
 
         recorded = await commit(record)
@@ -398,7 +395,7 @@ class Admission:
 
 def _write_off(edits: Edits, *, memory_id: str, missing_in: Sequence[str], at: float) -> None:
     """A caller takes "not found" for the end of what it wanted deleted, so no restore may bring that back."""
-    records, cause = Records(edits), "a caller deleted it while DuckBrain did not have it"
+    records, cause = edits.records, "a caller deleted it while DuckBrain did not have it"
     for namespace in missing_in:
         if (record := records.with_memory_id(namespace, memory_id.lower())) and record.is_standing:
             records.write_off(record, cause)

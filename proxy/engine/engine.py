@@ -29,9 +29,8 @@ from typing import Self
 
 from outbox.edits import Edits
 from outbox.entry import Cause, Code, Entry, Headers, Move, Receipt, Request, State
-from outbox.errors import OutboxError, explained, unusable
-from outbox.locks import has_driver
-from outbox.queries import Queries, Waiters
+from outbox.files import OutboxError, explained, has_leader, unusable
+from outbox.queries import Queries
 from outbox.records import BACKFILL
 from outbox.retention import Bounds, remember
 from outbox.store import Outbox, open_outbox
@@ -188,7 +187,7 @@ class Engine:
         await self.refresh()
         path = self.outbox.path
         with explained(path):
-            if self._role is Role.FOLLOWER and not has_driver(path):
+            if self._role is Role.FOLLOWER and not has_leader(path):
                 raise unusable(
                     path, "it holds an unfinished write, and is not the outbox of the proxy at --api"
                 )
@@ -276,7 +275,7 @@ class Engine:
             cause = entry.cause
             if entry.is_open and queries.is_paused():
                 cause = PAUSED
-            elif entry.is_open and self.client is None and not has_driver(self.outbox.path):
+            elif entry.is_open and self.client is None and not has_leader(self.outbox.path):
                 cause = Cause(Code.UNREACHABLE, UNKNOWN_UPSTREAM)
             elif entry.is_open:
                 cause = cause or Cause(Code.WAITING, "waiting for its delivery")
@@ -331,7 +330,7 @@ class Engine:
         if not has_succeeded:
             self._write_lazily(lambda edits: edits.fold_retry_token(token))
         if self._role is not Role.SERVER:
-            self._write_lazily(lambda edits: Waiters(edits).remove(token))
+            self._write_lazily(lambda edits: edits.remove_waiter(token))
 
     def _write_lazily(self, change: Callable[[Edits], None]) -> None:
         with suppress(OutboxError):
@@ -414,7 +413,7 @@ def _give_up_change(edits: Edits, entry: Entry, at: float) -> Entry:
     """The leader would reject it too, but only in its turn, and its caller is to learn of that now."""
     entry = edits.entry(entry.id) or entry
     is_unsent = entry.removes and entry.state is State.PENDING and entry.first_sent_at is None
-    if not is_unsent or Waiters(edits).time_left(entry.id, at=at):
+    if not is_unsent or edits.time_left(entry.id, at=at):
         return entry
     return edits.move(
         entry, Move.REJECT, at=at, cause=not_carried_out(entry.cause or "it did not get its turn")

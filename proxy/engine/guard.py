@@ -24,8 +24,8 @@ from typing import NamedTuple, TypeVar
 
 from outbox.edits import Edits
 from outbox.entry import Headers
-from outbox.errors import OutboxError
-from outbox.queries import Arrivals, Queries
+from outbox.files import OutboxError
+from outbox.queries import Queries
 from outbox.store import Outbox
 from proxy.duckbrain.address import IS_NOVEMBER, REMEMBERED
 from proxy.duckbrain.inference import Breakage, Layout, Line
@@ -292,7 +292,7 @@ class Learner:
 
     async def _replay(self, draft: Draft, namespace: str, page: Page | None) -> None:
         """Writes the copy's records, and those that only the read shows, in the order of their times."""
-        ids = await self._outbox.read(lambda queries: Arrivals(queries).record_ids(namespace, MOST_ROWS))
+        ids = await self._outbox.read(lambda queries: queries.record_ids(namespace, MOST_ROWS))
         served = page.records if page else []
         order, waiting = count(), list[tuple[float, int, Line]]()
 
@@ -322,7 +322,7 @@ class Learner:
         """Those that were open at the start or have come since. Gives the last id that this covers."""
 
         def arrived(queries: Queries) -> tuple[int, list[int]]:
-            return Arrivals(queries).last_id(), Arrivals(queries).since(namespace, start.last_id, MOST_ROWS)
+            return queries.last_id(), queries.ids_since(namespace, start.last_id, MOST_ROWS)
 
         last_id, later = await self._outbox.read(arrived)
         ids = sorted({*start.unfinished, *later})
@@ -444,13 +444,13 @@ class _Trial:
     @contextmanager
     def check(self, edits: Edits) -> Iterator[None]:
         """Raises `Refusal` or `_StudyAgain`, but never for a repeat that joins an entry."""
-        known, last_id = self.known, Arrivals(edits).last_id()
+        known, last_id = self.known, edits.last_id()
         # A refusal rolls back the other writes of its commit, and they are run again.
         if self._before and known.last_id > last_id:
             known.layout, known.last_id = self._before
         layout = self._caught_up(edits, last_id)
         yield
-        if layout is None or (entry_id := Arrivals(edits).last_id()) == last_id:
+        if layout is None or (entry_id := edits.last_id()) == last_id:
             return
         later, harm = layout.after(self.lines)
         if harm:
@@ -465,7 +465,7 @@ class _Trial:
         known, layout = self.known, self.known.layout
         assert layout
         is_behind = last_id > known.last_id
-        missed = Arrivals(edits).since(self.namespace, known.last_id, ROWS_AT_A_TIME) if is_behind else []
+        missed = edits.ids_since(self.namespace, known.last_id, ROWS_AT_A_TIME) if is_behind else []
         if not self.has_studied:
             # A new shape may clash with a write that bypassed the proxy, and a fault may have been repaired.
             is_old = self.came >= known.fresh_until and (

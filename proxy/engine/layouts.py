@@ -14,8 +14,7 @@ from typing import Any, NamedTuple, Self
 
 from outbox.edits import Edits
 from outbox.entry import Code, Entry, Operation
-from outbox.queries import Arrivals, Queries
-from outbox.records import Checks, Records
+from outbox.queries import Queries
 from proxy.duckbrain import damage, rpc
 from proxy.duckbrain.address import IS_NOVEMBER, REMEMBERED
 from proxy.duckbrain.files import Row, is_namespace, partition_of, row_of, tombstone_of
@@ -53,14 +52,13 @@ class Start(NamedTuple):
 
     @classmethod
     def of(cls, queries: Queries, namespace: str) -> Self:
-        arrivals = Arrivals(queries)
         return cls(
             queries.setting(IS_NOVEMBER),
             queries.setting(REMEMBERED),
             queries.setting(RETRIES),
-            arrivals.last_id(),
-            arrivals.open_ids(namespace, MOST_ROWS),
-            Checks(queries).of(namespace).uncovered == 0,
+            queries.last_id(),
+            queries.open_ids(namespace, MOST_ROWS),
+            queries.checks.of(namespace).uncovered == 0,
         )
 
 
@@ -198,7 +196,7 @@ def entries_lines(
     queries: Queries, ids: Sequence[int], namespace: str, active: str | None
 ) -> Iterator[tuple[Entry, list[Line]]]:
     """A parked entry waits for a retry, which is judged then."""
-    for entry in Arrivals(queries).going_ahead(ids):
+    for entry in queries.going_ahead(ids):
         with suppress(Refusal):  # an earlier release may have let a request pass that this one can't read
             parsed = ParsedWrite.stored(queries, entry)
             if (entry.namespace or destination(parsed.write, entry.active_namespace or active)) == namespace:
@@ -215,7 +213,7 @@ class Timed(NamedTuple):
 
 def copied_lines(queries: Queries, ids: Sequence[int], live: set[str] | None) -> list[Timed]:
     """For these rows of the outbox's copy. `live` has all ids that DuckBrain serves, if they are known."""
-    records, lines = Records(queries), []
+    records, lines = queries.records, []
     bodies = records.bodies(ids)
     for record in records.with_ids(ids):
         may_be_lost = live is not None and record.memory_id not in live and not record.deleted_at
@@ -232,7 +230,7 @@ def copied_lines(queries: Queries, ids: Sequence[int], live: set[str] | None) ->
 
 
 def not_copied(queries: Queries, namespace: str, served: Sequence[Record], copied: set[int]) -> list[Record]:
-    records = Records(queries)
+    records = queries.records
     copies = ((each, records.with_memory_id(namespace, each.id)) for each in served)
     return [each for each, copy in copies if not (copy and copy.id in copied)]
 

@@ -10,8 +10,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
-from outbox.errors import OutboxError, explained
-from outbox.locks import DriverBusy, has_driver, is_driver_wanted, standby_lock
+from outbox.files import LeaderBusy, OutboxError, explained, has_leader, is_lead_wanted, yielding_lock
 from proxy.engine.sweeper import Pruner, Sweeper
 from proxy.engine.worker import Workers
 from proxy.tasks import Supervisor
@@ -78,13 +77,13 @@ class Standby:
         if self._leader:
             return
         async with self._changing, AsyncExitStack() as stack:
-            if self._leader or self._task.done() or has_driver(self._path) or is_driver_wanted(self._path):
+            if self._leader or self._task.done() or has_leader(self._path) or is_lead_wanted(self._path):
                 return
             if not await self._may_lead():  # such a process must not keep taking the lock
                 return
-            with suppress(DriverBusy):
+            with suppress(LeaderBusy):
                 with explained(self._path):
-                    stack.enter_context(standby_lock(self._path))
+                    stack.enter_context(yielding_lock(self._path))
                 # Asked again under the lock, since a `serve` may have changed the settings just now.
                 if await self._may_lead():
                     self._leader = await stack.enter_async_context(self._lead())
@@ -94,7 +93,7 @@ class Standby:
         while True:
             await asyncio.sleep(_POLL)
             with suppress(OutboxError):  # the next write is told of it
-                if self._leader and (is_driver_wanted(self._path) or not self._leader.supervisor.is_alive):
+                if self._leader and (is_lead_wanted(self._path) or not self._leader.supervisor.is_alive):
                     await self._give_up()
                 await self.take_over()
 

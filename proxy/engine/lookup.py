@@ -10,10 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from outbox.doubt import Doubts
 from outbox.entry import FINISHED, Code, Entry, Headers, Operation, code_of
-from outbox.queries import Queries, Queues
-from outbox.records import BACKFILL, Audit, Records
+from outbox.queries import Queries
+from outbox.records import BACKFILL
 from outbox.store import Outbox
 from proxy.duckbrain.address import REMEMBERED
 from proxy.duckbrain.files import is_namespace
@@ -64,7 +63,7 @@ class Search:
             found = await self._anywhere(_Sought(entry, write, credential))
         except RetryLater as later:
             is_unreadable = code_of(later.cause) is Code.UNREADABLE
-            if is_unreadable and await self._outbox.read(lambda queries: Doubts(queries).holds(entry)):
+            if is_unreadable and await self._outbox.read(lambda queries: queries.is_in_doubt(entry)):
                 return Unseen(later.cause)
             raise
         return await self._outbox.read(partial(_looked_up, entry, write, found))
@@ -135,8 +134,8 @@ class Search:
             lambda queries: (
                 queries.owned(namespace, recent),
                 queries.is_overtaken(entry),
-                Doubts(queries).holds(entry),
-                Queues(queries).stored_before(entry, namespace),
+                queries.is_in_doubt(entry),
+                queries.stored_before(entry, namespace),
             )
         )
         own = protocol.own_record(
@@ -173,8 +172,8 @@ class Search:
             return False
         was_cleared, known, owned = await self._outbox.read(
             lambda queries: (
-                Doubts(queries).was_key_cleared(entry, namespace),
-                Doubts(queries).known_key(entry, namespace),
+                queries.was_key_cleared(entry, namespace),
+                queries.known_key(entry, namespace),
                 queries.owned(namespace, [record.id for record in lookup.records]),
             )
         )
@@ -184,13 +183,13 @@ class Search:
 
 
 def _looked_up(entry: Entry, write: Write, found: Found, queries: Queries) -> LookedUp:
-    audit, (namespace, lookup, own, may_have_landed, is_deleted) = Audit(queries), found
+    audit, (namespace, lookup, own, may_have_landed, is_deleted) = queries.audit, found
     earlier = queries.entry(entry.repeat_of) if entry.repeat_of else None
     target = lookup.with_id(entry.target_id)
     obsolete = None
     if rewrites.is_rewrite(entry):
         try:
-            rewrites.check(queries, Records(queries).rewritten_by(entry.id), lookup)
+            rewrites.check(queries, queries.records.rewritten_by(entry.id), lookup)
         except rewrites.Obsolete as reason:
             obsolete = str(reason)
     elif (

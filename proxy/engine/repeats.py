@@ -20,11 +20,9 @@ import hashlib
 import json
 from typing import NamedTuple
 
-from outbox.doubt import Doubts
 from outbox.edits import Edits
 from outbox.entry import Cause, Code, Entry, Move, Operation, Request, State
-from outbox.queries import Queues
-from outbox.records import BACKFILL, Expected, Records, Verdict
+from outbox.records import BACKFILL, Expected, Verdict
 from outbox.retention import check_room
 from outbox.sealing import Sealer
 from proxy.duckbrain.parsed import ParsedWrite
@@ -130,12 +128,12 @@ def admit(
         if sent_before.state is not State.PARKED and not (checked and checked.is_served is False):
             return _join(edits, sent_before, at=at)
     if earlier is None:
-        latest = Queues(edits).latest(*_queue(draft)) if draft.credential_id else None
+        latest = edits.latest(*_queue(draft)) if draft.credential_id else None
         if latest and _has_new_credential(edits, latest, draft, request):
             return _join(edits, _lend_credential(edits, latest, draft, at=at), at=at)
         return enter(edits, draft, request, may_send=may_send, is_up=not is_down)
 
-    if earlier.state is not State.CONFIRMED and Doubts(edits).holds(earlier):
+    if earlier.state is not State.CONFIRMED and edits.is_in_doubt(earlier):
         # An entry from a backup may park, or adopt a record that is no longer the newest.
         return enter(edits, draft._replace(repeat_of=earlier.id), request, is_up=not is_down)
 
@@ -155,7 +153,7 @@ def admit(
         if joined := _rejoin(edits, earlier, at=at):
             return _join(edits, joined, at=at)
         # If it has parked, its rewrite may have stored the value in its place.
-        earlier = Queues(edits).rewrite_of(earlier, origin=REPLAY) or earlier
+        earlier = edits.rewrite_of(earlier, origin=REPLAY) or earlier
         asks_again = earlier.may_be_upstream or earlier.state is State.CONFIRMED
     elif has_open:
         asks_again = True  # A, B, A must end at A, but the B that is on its way may never land
@@ -170,7 +168,7 @@ def admit(
 
 def _record_now(edits: Edits, earlier: Entry) -> Expected | None:
     """If a confirmed entry's record is known to be missing: that, or the one that stands in for it."""
-    records = Records(edits)
+    records = edits.records
     record = records.of_entry(earlier) if earlier.state is State.CONFIRMED else None
     if not record or not (record.restored_as or record.verdict not in (None, Verdict.STALE)):
         return None
@@ -183,7 +181,7 @@ def _write_again(
     edits: Edits, draft: Entry, request: Request, record: Expected, *, may_send: bool
 ) -> Admitted:
     """The old answer would be a false success. The new entry stands in for the record, so none is doubled."""
-    records = Records(edits)
+    records = edits.records
     # A repeat asks for nothing new, so it must neither undo a deletion nor bury a later value.
     if record.verdict in (Verdict.UNCLEAR, Verdict.WRITTEN_OFF):
         raise _gone(record, "somebody may have deleted it")
@@ -330,7 +328,7 @@ def _lend_credential(edits: Edits, denied: Entry, repeat: Entry, *, at: float) -
 
 def defer_rest(edits: Edits, confirmed: Entry, *, at: float) -> None:
     """For the transaction that confirms an entry. Its caller may ask again, and must find it the newest."""
-    asked_at = Queues(edits).last_repeated(confirmed)
+    asked_at = edits.last_repeated(confirmed)
     if asked_at is None or confirmed.operation is not Operation.CREATE or confirmed.idempotency:
         return
     _withdraw_outdated(edits, confirmed, at=at)
@@ -340,14 +338,14 @@ def defer_rest(edits: Edits, confirmed: Entry, *, at: float) -> None:
 
 def _may_go_ahead(edits: Edits, repeated: Entry, *, at: float) -> bool:
     """Whether a repeat can be answered with this entry's record, while the key's later entries wait."""
-    queues, heads = Queues(edits), edits.heads(*_queue(repeated))
+    heads = edits.heads(*_queue(repeated))
     is_deferred = any(head.cause_code is Code.DEFERRED for head in heads)
     if repeated.state is State.CONFIRMED:
         is_next = is_deferred and not edits.is_overtaken(repeated)
     else:
-        is_expected = is_deferred or queues.last_repeated(repeated) is not None
+        is_expected = is_deferred or edits.last_repeated(repeated) is not None
         is_next = is_expected and repeated in heads and not edits.is_latest(repeated)
-    return is_next and queues.others_can_wait(repeated, since=at - REPLAY_WAIT)
+    return is_next and edits.others_can_wait(repeated, since=at - REPLAY_WAIT)
 
 
 def _leave_rewrite(edits: Edits, repeated: Entry, draft: Entry, request: Request) -> None:
@@ -363,7 +361,7 @@ def _leave_rewrite(edits: Edits, repeated: Entry, draft: Entry, request: Request
 
 
 def _rewrites(edits: Edits, entry: Entry) -> list[Entry]:
-    return Queues(edits).unsent(entry, origin=REPLAY)
+    return edits.unsent(entry, origin=REPLAY)
 
 
 def _withdraw_outdated(edits: Edits, confirmed: Entry, *, at: float) -> None:
@@ -383,7 +381,7 @@ def _withdraw(edits: Edits, rewrites: list[Entry], *, at: float) -> None:
 
 
 def _defer(edits: Edits, confirmed: Entry, *, until: float, at: float) -> None:
-    if until > at and Queues(edits).others_can_wait(confirmed, since=at - REPLAY_WAIT):
+    if until > at and edits.others_can_wait(confirmed, since=at - REPLAY_WAIT):
         for head in edits.heads(*_queue(confirmed)):
             if head.fingerprint != confirmed.fingerprint:  # the same value would only adopt that record
                 edits.explain(edits.revise(head, head._replace(due_at=until)), _DEFERRED, at=at)

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from outbox.entry import Entry, State
 from outbox.queries import Queries
-from outbox.records import BACKFILL, Expected, Narrations, Records, Verdict
+from outbox.records import BACKFILL, Expected, Records, Verdict
 from proxy.duckbrain.files import has_expired, loads
 from proxy.duckbrain.index import Seen, likeness, seen_of
 from proxy.duckbrain.parsed import ParsedWrite
@@ -100,14 +100,14 @@ def is_rewrite(entry: Entry) -> bool:
 def check_before_send(queries: Queries, entry: Entry) -> None:
     """Raises `Obsolete`."""
     if is_rewrite(entry):
-        check(queries, Records(queries).rewritten_by(entry.id))
+        check(queries, queries.records.rewritten_by(entry.id))
     elif entry.origin == BACKFILL and entry.if_absent:
         _check_backfill(queries, entry)
 
 
 def check(queries: Queries, lost: Expected | None, lookup: Lookup | None = None) -> None:
     """Raises `Obsolete` unless the record may be written again. `look_up` is what its key has just served."""
-    records = Records(queries)
+    records = queries.records
     if lost is None or not lost.is_standing:
         raise Obsolete("its record has been deleted, restored or written off meanwhile")
     if later := records.unfinished_after(lost):
@@ -135,11 +135,11 @@ def _is_still_stale(records: Records, record: Expected, lookup: Lookup) -> bool:
 
 
 def _check_backfill(queries: Queries, entry: Entry) -> None:
-    records, keys = Records(queries), json.loads(entry.tick_keys or "[]")
+    records, keys = queries.records, json.loads(entry.tick_keys or "[]")
     if records.has_missing(entry.namespace):
         raise Obsolete(UNSETTLED)
     for key in {entry.key, *keys}:
         if any(each.tick_keys is None for each in records.standing_under(entry.namespace, key)):
             raise Obsolete(f"the outbox has the tick's narration, as {key}; run `duckbrain-proxy recover`")
-    if real := Narrations(queries).undelivered(entry.namespace, keys):
+    if real := queries.narrations.undelivered(entry.namespace, keys):
         raise Obsolete(f"entry {real.id} is the tick's narration, and is {real.state}")

@@ -10,7 +10,7 @@ from functools import partial
 
 from outbox.edits import Edits
 from outbox.entry import State, Update
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from outbox.queries import Queries
 from outbox.retention import Bounds, prune_some, remembered
 from outbox.store import Outbox

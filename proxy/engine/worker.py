@@ -25,13 +25,24 @@ from typing import TypeVar
 
 from outbox import clock
 from outbox.edits import Edits
-from outbox.entry import Cause, Code, Entry, Headers, Move, Receipt, State, Update
-from outbox.errors import OutboxError, Stale
-from outbox.queries import Queries, Waiters
+from outbox.entry import (
+    Cause,
+    Code,
+    Entry,
+    Headers,
+    Move,
+    Receipt,
+    Stale,
+    State,
+    Update,
+    harmless,
+    secrets_of,
+)
+from outbox.files import OutboxError
+from outbox.queries import Queries
 from outbox.records import BACKFILL
 from outbox.sealing import Unsealable
 from outbox.store import Outbox
-from outbox.targets import harmless, secrets_of
 from proxy.duckbrain.address import IS_NOVEMBER
 from proxy.duckbrain.parsed import ParsedWrite
 from proxy.duckbrain.replies import Meaning, NoReply, Record, Reply, secrets_in
@@ -273,7 +284,7 @@ class Worker:
 
     def _time_left(self, queries: Queries, at: float | None = None) -> float:
         """For how long a caller in another process will wait."""
-        return Waiters(queries).time_left(self._delivery.entry_id, at=at or self._now())
+        return queries.time_left(self._delivery.entry_id, at=at or self._now())
 
     async def _is_awaited(self) -> bool:
         """Whether a caller waits for the entry, in this process or in another."""

@@ -20,13 +20,13 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from outbox.entry import OPEN, Code, Entry, State
-from outbox.errors import OutboxError, has_room
-from outbox.locks import driver_pid, stopped_holder, ways_out
-from outbox.queries import Filter, Queries
+from outbox.files import OutboxError, has_room, leader_pid, stopped_holder, ways_out
+from outbox.queries import Queries
 from outbox.reader import read_only
-from outbox.records import AWAITS_COPY, COPIES, GONE, WHOLE_LOSS, Checks, Expected, Records, StoreLoss
-from outbox.retention import is_nearly_full, is_nearly_full_for_strangers, remembered
-from outbox.summary import Group, Troubles
+from outbox.records import AWAITS_COPY, COPIES, GONE, WHOLE_LOSS, Expected, StoreLoss
+from outbox.retention import is_nearly_full, is_nearly_full_for_unverified, remembered
+from outbox.rows import Filter
+from outbox.summary import Group
 from outbox.watched import Watched
 from proxy.health.findings import (
     KEY_FILE,
@@ -148,11 +148,11 @@ class _Examiner:
         self._running = running
         self._paused = queries.is_paused()
         self._clock = queries.clock()
-        self._troubles = Troubles(queries)
-        self._records = Records(queries)
+        self._troubles = queries.troubles
+        self._records = queries.records
         self._day_ago = self._clock.earliest(DAY, time.time())
         self._groups = self._troubles.groups(refused_since=self._day_ago)
-        self._checks = Checks(queries).noteworthy()
+        self._checks = queries.checks.noteworthy()
         self.projects = queries.watched()
 
     def findings(self, damage: OutboxError | None) -> Iterator[Finding]:
@@ -217,7 +217,7 @@ class _Examiner:
             )
             advice = _FOR_A_DELAY.get(oldest.cause_code, "The proxy keeps trying.")
             advice += f" {commands('outbox', 'show', oldest.id)} shows what it has tried."
-        elif pid := driver_pid(commands.outbox):
+        elif pid := leader_pid(commands.outbox):
             cause = f"the proxy is not running, and process {pid} delivers in its place"
             cause += f": {oldest.cause}" if oldest.cause else ""
             advice = f"Fix the cause, or run {commands('serve')}. If that can't take over, end process {pid}."
@@ -264,7 +264,7 @@ class _Examiner:
         full = {}
         if is_nearly_full(self._queries):
             full[""] = "open and parked entries fill the outbox, so new writes are refused"
-        if is_nearly_full_for_strangers(self._queries):
+        if is_nearly_full_for_unverified(self._queries):
             full[_UNVERIFIED] = (
                 f"{_callers(_UNVERIFIED)} have filled their tenth of the outbox, so their new writes are "
                 "refused"
@@ -649,7 +649,7 @@ def about_repairs(outbox: Path, *, since: float) -> dict[Finding, float]:
     all of the kinds that `serve` is set to make. Blocking code, whose cost grows with the outbox.
     """
     with read_only(outbox) as queries:
-        troubles, commands = Troubles(queries), Commands.of(queries, outbox)
+        troubles, commands = queries.troubles, Commands.of(queries, outbox)
         filled = {each.namespace for each in queries.watched() if each.backfill}
         backfills = troubles.backfills(since=since) if filled else []
         restores = [] if Protection.RESTORE in (turned_off(queries) or ()) else troubles.restores(since=since)

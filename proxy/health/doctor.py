@@ -28,11 +28,9 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from outbox.entry import UNFINISHED, Headers
-from outbox.errors import OutboxError, has_room
-from outbox.locks import beside, has_driver, has_server
+from outbox.files import OutboxError, beside, has_leader, has_room, has_server, noted_damage
 from outbox.queries import Queries
-from outbox.reader import NoOutbox, noted_damage, read_only
-from outbox.records import Audit, Records
+from outbox.reader import NoOutbox, read_only
 from outbox.retention import Bounds, remembered
 from proxy.duckbrain.address import Address, is_same_server, outbox_identity
 from proxy.duckbrain.client import Client
@@ -354,7 +352,7 @@ class _Server:
 
         async def was_emptied(keys: list[str]) -> bool:
             with suppress(OutboxError), read_only(self._set_up.outbox) as queries:
-                return Audit(queries).saw_emptied(namespace, keys)
+                return queries.audit.saw_emptied(namespace, keys)
             return False
 
         reads = Reads(
@@ -497,7 +495,7 @@ def _known_here(set_up: SetUp) -> set[str]:
     names: set[str] = set()
     if set_up.others:
         with suppress(OutboxError), read_only(set_up.outbox) as queries:
-            records = Records(queries)
+            records = queries.records
             names.update(filter(records.newest, records.namespaces()))
         if store := set_up.others[0].store:
             with suppress(OSError):  # its own check says so
@@ -663,7 +661,7 @@ def _check_outbox(set_up: SetUp, server: _Server, namespaces: list[str]) -> _Out
             may_grow_by = remembered(queries).max_size - queries.bytes_in_use()
             if belongs.status is not CheckStatus.OK or not queries.setting("upstream"):
                 return _OutboxChecks(results, may_grow_by)
-            written_to = list(filter(Records(queries).newest, namespaces))
+            written_to = list(filter(queries.records.newest, namespaces))
             return _OutboxChecks(results, may_grow_by, written_to, Commands.of(queries, outbox))
     except NoOutbox:
         fix = "`duckbrain-proxy serve` makes it. If the proxy has run before, give its --outbox."
@@ -683,7 +681,7 @@ def _check_binding(queries: Queries, set_up: SetUp, server: _Server) -> CheckRes
     bound, api = queries.setting("upstream"), set_up.api
     what = f"the outbox belongs to {bound}" if bound else "the outbox has no upstream yet"
     if server.outbox_id:
-        if server.outbox_id == outbox_identity(queries) and has_driver(set_up.outbox):
+        if server.outbox_id == outbox_identity(queries) and has_leader(set_up.outbox):
             return ok("upstream", f"{what}, and the proxy serves it")
         fix = "Give that proxy's --outbox, or run this in its container."
         return fault("upstream", f"this outbox is not that of the proxy at {api}", fix)
@@ -706,7 +704,7 @@ def check_delivery(queries: Queries, outbox: Path) -> list[CheckResult]:
     with queries.snapshot():
         findings = diagnose(queries, outbox, running=has_server(outbox)).findings
     left_out = {FindingCode.DISK_FULL}  # the check of space has it
-    if not has_driver(outbox):  # entries that wait for a proxy to start are no fault of the set-up
+    if not has_leader(outbox):  # entries that wait for a proxy to start are no fault of the set-up
         left_out.add(FindingCode.ENTRIES_OVERDUE)
     results, status = [], Commands.of(queries, outbox)("status")
     for finding in (each for each in findings if each.code not in left_out):

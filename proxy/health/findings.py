@@ -21,9 +21,9 @@ from typing import NamedTuple, Self
 from urllib.parse import quote
 
 from outbox.edits import Edits
-from outbox.locks import driver_pid
-from outbox.queries import Rows
+from outbox.files import leader_pid
 from outbox.records import UNCHECKED, UNREADABLE
+from outbox.rows import Rows
 
 
 class FindingCode(StrEnum):
@@ -158,7 +158,7 @@ class Live(NamedTuple):
     def of_leader(cls, rows: Rows, outbox: Path) -> Self:
         """Nothing, if the lead has passed from the process that said it to a command."""
         pid, outage, findings, *rest = json.loads(rows.setting("live") or "[0, null, []]")
-        if driver_pid(outbox) not in (pid, None):
+        if leader_pid(outbox) not in (pid, None):
             return cls()
         return cls(outage and Outage(*outage), [Finding(*each) for each in findings], *rest)
 

@@ -16,10 +16,9 @@ from contextlib import suppress
 from functools import partial
 
 from outbox.entry import State, Update, code_of
-from outbox.errors import OutboxError, unusable
+from outbox.files import OutboxError, unusable
 from outbox.queries import Queries
 from outbox.records import BACKFILL
-from outbox.summary import Activity
 from proxy.engine.engine import Engine
 from proxy.engine.ratelimit import Shortage
 from proxy.health.diagnosis import DAY, Diagnosis, about_repairs, diagnose, unusable_outbox
@@ -174,7 +173,7 @@ class Monitor:
             if upstream.silence:
                 with suppress(OutboxError):  # the diagnosis tells of that
                     await self._outbox.write(
-                        lambda edits: Activity(edits).note_outage(time.time()), lazily=True
+                        lambda edits: edits.activity.note_outage(time.time()), lazily=True
                     )
             if changes == upstream.changed.times_fired:
                 await upstream.changed.wait(60.01 - time.time() % 60 if upstream.silence else None)

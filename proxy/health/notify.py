@@ -37,7 +37,7 @@ import aiohttp
 from yarl import URL
 
 from outbox.edits import Edits
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from outbox.store import Outbox
 from proxy.health.findings import NOTICES, Finding, FindingCode, finding_id
 from proxy.logs import log

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from outbox.entry import Entry, Request, State
-from outbox.locks import has_server
+from outbox.files import has_server, noted_damage
 from outbox.queries import Queries
-from outbox.reader import find_damage, noted_damage
+from outbox.reader import find_damage
 from outbox.watched import Watched
 from proxy.duckbrain.write import Refusal, decode, header, inflate
 from proxy.health.diagnosis import Diagnosis, diagnose

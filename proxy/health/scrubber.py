@@ -8,8 +8,7 @@ import itertools
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from outbox.errors import OutboxError
-from outbox.reader import note_damage
+from outbox.files import OutboxError, note_damage
 from outbox.store import Outbox
 from proxy.logs import log
 from proxy.tasks import Supervisor, cancel

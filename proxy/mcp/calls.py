@@ -14,7 +14,7 @@ from functools import partial
 from typing import NamedTuple
 
 from outbox.entry import Headers, Operation, Request
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from proxy import answers
 from proxy.answers import OF_THE_BODY, OwnError, end_to_end
 from proxy.duckbrain import bypass, rpc

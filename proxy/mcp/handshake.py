@@ -11,9 +11,9 @@ from contextlib import suppress
 
 from outbox.edits import Edits
 from outbox.entry import Headers
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from outbox.store import Outbox
-from outbox.summary import LARGEST_ANSWER, Answers
+from outbox.summary import LARGEST_ANSWER
 from proxy.answers import credential_in
 from proxy.duckbrain import rpc
 from proxy.duckbrain.replies import Reply
@@ -68,7 +68,7 @@ class Handshake:
         credential_id = self._identify(headers)
         with suppress(OutboxError, TimeoutError):
             async with asyncio.timeout(_PATIENCE):
-                return await self._outbox.read(lambda queries: Answers(queries).given_to(credential_id))
+                return await self._outbox.read(lambda queries: queries.answers.given_to(credential_id))
         return {}
 
     async def _learn(
@@ -82,9 +82,9 @@ class Handshake:
 
         def keep(edits: Edits) -> None:
             if is_revoked:
-                Answers(edits).forget(credential_id)
+                edits.answers.forget(credential_id)
             for name, each in news.items():
-                Answers(edits).keep(credential_id, name, each)
+                edits.answers.keep(credential_id, name, each)
 
         if is_revoked or news:
             with suppress(OutboxError, TimeoutError):

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from outbox.entry import OPEN, Headers, Request
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from outbox.reader import read_only
 from proxy import answers
 from proxy.duckbrain import bypass, rpc

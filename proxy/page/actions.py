@@ -10,10 +10,11 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from outbox.database import Database
 from outbox.edits import Edits
 from outbox.entry import Entry, Headers, State
-from outbox.queries import Filter, Queries
+from outbox.queries import Queries
+from outbox.rows import Filter
+from outbox.store import Database
 from proxy import inputs
 from proxy.engine import actions
 from proxy.engine.actions import NEEDS_FORCE, NEEDS_KEY, Declined
@@ -177,7 +178,7 @@ class Mender:
                 if each.state is State.CONFIRMED and each.id not in left
             }
 
-        accepted = {each: edits.room_for(each)[2] for each in {e.credential_id for e in entries.values()}}
+        accepted = {each: edits.is_accepted(each) for each in {e.credential_id for e in entries.values()}}
         offers = [
             Offer(each, each.id in keyless, each.origin == "caller" and not accepted[each.credential_id])
             for each in entries.values()

@@ -23,7 +23,7 @@ from aiohttp.http import HttpProcessingError
 from multidict import MultiDict
 
 from outbox.entry import State
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from proxy.page import auth, links, rendering
 from proxy.page.actions import MOST, Mender, Notice
 from proxy.page.auth import COOKIE, Session, Sessions

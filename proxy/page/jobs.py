@@ -11,7 +11,7 @@ from typing import Generic, Self, TypeVar
 
 import structlog
 
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from proxy.tasks import cancel
 
 log = structlog.get_logger()

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from outbox.locks import beside
+from outbox.files import beside
 
 ROOT = "/_proxy/"
 LIFE = 600

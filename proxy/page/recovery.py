@@ -20,9 +20,8 @@ from multidict import MultiMapping
 from outbox.edits import Edits
 from outbox.queries import Queries
 from outbox.reader import read_only
-from outbox.records import GONE, Checks, Expected, Records, Verdict
+from outbox.records import GONE, Expected, Verdict
 from outbox.store import Outbox
-from outbox.summary import Troubles
 from proxy.engine import actions
 from proxy.page.jobs import BadInput, Job, Jobs, NotFound
 from proxy.page.views import Search, cursor
@@ -198,12 +197,12 @@ class Recoverer:
         if not any(each.unverified for each in outcome.surveys):
             await self._outbox.write(partial(Edits.keep_setting, name="checked_at", value=time.time()))
         # Only a round can end what an earlier round ran into.
-        if await self._outbox.read(lambda queries: any(each.code for each in Checks(queries).noteworthy())):
+        if await self._outbox.read(lambda queries: any(each.code for each in queries.checks.noteworthy())):
             self._rounds.begin_round()
 
     async def _restore(self, recovery: Recovery) -> None:
         # Naming undoes a write-off and outweighs a doubt, so it holds only for a record that is as shown.
-        now = await self._outbox.read(lambda it: Records(it).with_ids([each.id for each in recovery.named]))
+        now = await self._outbox.read(lambda it: it.records.with_ids([each.id for each in recovery.named]))
         named = {each.id for each in set(now) & set(recovery.named)}
         changed = {each.id for each in recovery.named} - named
         only = {row: remedy for row, remedy in recovery.chosen.items() if row not in changed}
@@ -236,7 +235,7 @@ class Recoverer:
     def _plan_write_off(self, recovery: Recovery) -> None:
         shown, (verdict, _, row) = Shown(), recovery.target
         with read_only(self._outbox.path) as queries:
-            records, (names, _) = Records(queries), _aim(recovery.target, queries)
+            records, (names, _) = queries.records, _aim(recovery.target, queries)
             of_finding = (each for name in names for each in records.having(str(verdict), name))
             for record in records.with_ids([row]) if row else of_finding:
                 if record.is_amiss:
@@ -261,12 +260,12 @@ class Recoverer:
 
     def _records(self, rows: Iterable[int]) -> list[Expected]:
         with read_only(self._outbox.path) as queries:
-            return Records(queries).with_ids(list(rows))
+            return queries.records.with_ids(list(rows))
 
 
 def _aim(target: Target, queries: Queries) -> tuple[list[str], list[Expected]]:
     """The target's namespaces, and its records that only the operator's word would restore."""
-    records = Records(queries)
+    records = queries.records
     if target.record is not None:
         if not (found := records.with_ids([target.record])):
             raise NotFound("record", "The outbox no longer holds that record.")
@@ -274,7 +273,7 @@ def _aim(target: Target, queries: Queries) -> tuple[list[str], list[Expected]]:
         return [found[0].namespace], found if needs_word else []
     names = sorted(
         each.subject
-        for each in Troubles(queries).groups(refused_since=time.time())
+        for each in queries.troubles.groups(refused_since=time.time())
         if each.code == f"records_{target.verdict}" and target.namespace in (None, each.subject)
     )
     if target.verdict != Verdict.UNCLEAR:
@@ -312,8 +311,8 @@ def _planned(recovery: Recovery, outcome: RecoveryResult, named: frozenset[int])
 
 
 def _doubts(rows: list[int], namespaces: list[str], queries: Queries) -> tuple[list[Expected], list[str]]:
-    checks = Checks(queries)
-    return Records(queries).with_ids(rows), [each for each in namespaces if checks.of(each).loss in GONE]
+    checks = queries.checks
+    return queries.records.with_ids(rows), [each for each in namespaces if checks.of(each).loss in GONE]
 
 
 def _findings(outcome: RecoveryResult) -> Iterable[Loss]:

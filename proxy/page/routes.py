@@ -17,9 +17,8 @@ from aiohttp import web
 from multidict import MultiMapping
 from yarl import URL
 
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from outbox.queries import Queries
-from outbox.reader import read_only
 from outbox.store import Outbox
 from proxy import answers
 from proxy.duckbrain.address import host_name, is_host, is_loopback
@@ -236,13 +235,12 @@ class Page:
         except BadInput as error:  # the form stays, with what was typed
             mistake = str(error)
 
-        def find() -> View:
-            with read_only(self._outbox.path) as queries, queries.snapshot():
+        def find(queries: Queries) -> View:
+            with queries.snapshot():
                 return views.entries(queries, wanted, before=before, after=after)
 
-        # On a connection of its own, so that no write waits for a long search.
         await self._outbox.check_in_place()
-        view = await asyncio.to_thread(find)
+        view = await self._outbox.scan(find)
         return view | {"search": search, "mistake": mistake, "status": 400 if mistake else 200}
 
     async def entry(self, visit: Visit) -> View:

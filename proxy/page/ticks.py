@@ -14,7 +14,6 @@ from multidict import MultiMapping
 
 from outbox.entry import Entry
 from outbox.queries import Queries
-from outbox.records import Records
 from outbox.store import Outbox
 from outbox.watched import Gap
 from proxy.duckbrain.failures import NoVerdict
@@ -226,4 +225,4 @@ def _named(queries: Queries, names: Iterable[str], namespace: str) -> tuple[list
         each.id: each for name in names for each in queries.named(name, namespace=namespace, limit=_ENTRIES)
     }
     latest = [found[entry_id] for entry_id in sorted(found, reverse=True)[:_ENTRIES]]
-    return latest, Records(queries).conditions(latest)
+    return latest, queries.records.conditions(latest)

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple, Self
 from multidict import MultiMapping
 
 from outbox.entry import OPEN, Code, Entry, Move, Request, State, states_named
-from outbox.queries import Filter, Queries
-from outbox.records import Records
-from outbox.summary import Activity, Period, Troubles
+from outbox.queries import Queries
+from outbox.rows import Filter
+from outbox.summary import Period
 from outbox.watched import Watched
 from proxy import inputs
 from proxy.duckbrain.parsed import dialect_of, readable_json
@@ -65,13 +65,13 @@ def overview(queries: Queries, *, by: Diagnose) -> View:
         "open": sorted(still_open, key=lambda entry: entry.id)[:_UNFINISHED_ROWS],
         "open_count": sum(counts[state] for state in OPEN),
         "finished": finished,
-        "conditions": Records(queries).conditions([*finished, *waiting]),
+        "conditions": queries.records.conditions([*finished, *waiting]),
     }
 
 
 def _needing_a_person(queries: Queries) -> Iterator[Entry]:
     """The entries that findings name: those whose record is amiss, then the parked, then the refused."""
-    troubles, since, most = Troubles(queries), time.time() - _DAY, _UNFINISHED_ROWS + 1
+    troubles, since, most = queries.troubles, time.time() - _DAY, _UNFINISHED_ROWS + 1
     for group in sorted(
         troubles.groups(refused_since=since),
         key=lambda each: (
@@ -81,7 +81,7 @@ def _needing_a_person(queries: Queries) -> Iterator[Entry]:
         ),
     )[:most]:
         if group.code.startswith("records_"):
-            records = Records(queries).having(group.code.removeprefix("records_"), group.subject, most)
+            records = queries.records.having(group.code.removeprefix("records_"), group.subject, most)
             ids = sorted(each.entry_id for each in records if each.entry_id)
         else:
             ids = troubles.members(group, most, refused_since=since)
@@ -112,7 +112,7 @@ def entries(queries: Queries, wanted: Filter | None, *, before: int | None, afte
     listed = sorted(found, key=lambda each: (each.id not in exact, -each.id))
     return {
         "entries": listed,
-        "conditions": Records(queries).conditions(listed),
+        "conditions": queries.records.conditions(listed),
         "newer": ids[-1] if ids and has_newer else None,
         "older": ids[0] if ids and has_older else None,
         "counts": queries.counts(),
@@ -130,7 +130,7 @@ def entry(queries: Queries, *, entry_id: int, with_content: bool) -> View:
     of_key = (
         queries.named(found.key, namespace=found.namespace or None, limit=_OTHER_WRITES) if found.key else []
     )
-    record = Records(queries).of_entry(found)
+    record = queries.records.of_entry(found)
     return {
         "entry": found,
         "method": dialect_of(request.target, found.operation).method,
@@ -140,7 +140,7 @@ def entry(queries: Queries, *, entry_id: int, with_content: bool) -> View:
         "sends": sum(each.action == Move.SEND for each in history),
         # For a removal, that is the record which it removed.
         "record": record if record and record.condition else None,
-        "conditions": Records(queries).conditions([found, *of_key]),
+        "conditions": queries.records.conditions([found, *of_key]),
         "others": [each for each in of_key if each.id != entry_id and each.key == found.key],
         "is_replaced": found.state in (State.PARKED, State.REJECTED) and queries.is_overtaken(found),
         "request": request if with_content else None,
@@ -177,7 +177,7 @@ class Chart(NamedTuple):
 
 
 def charts(queries: Queries) -> list[Chart]:
-    activity = Activity(queries)
+    activity = queries.activity
     return [
         _chart(span, minutes, activity.periods(count, minutes, now=time.time()))
         for span, count, minutes in (("hour", 60, 1), ("day", 48, 30))

@@ -22,8 +22,7 @@ from typing import NamedTuple
 from urllib.parse import urlencode
 
 from outbox.entry import OPEN, Code, Entry, Headers, Request, State
-from outbox.errors import unusable
-from outbox.locks import named_lock
+from outbox.files import named_lock, unusable
 from outbox.records import BACKFILL, Narrations
 from proxy.duckbrain.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.reads import Reads, Unreadable, common_prefix

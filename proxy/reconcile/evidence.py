@@ -98,7 +98,7 @@ class LocalOutbox:
                 bound = queries.setting("upstream")
                 if self.upstream and bound and not is_same_server(bound, str(self.upstream)):
                     return otherwise
-                return question(Narrations(queries))
+                return question(queries.narrations)
         except NoOutbox:
             return otherwise
 

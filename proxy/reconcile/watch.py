@@ -25,7 +25,7 @@ from prometheus_client import Counter, Gauge
 
 from outbox.edits import Edits
 from outbox.entry import Entry, Headers, Move, Operation, Update
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from outbox.watched import Lasting, Watched
 from proxy.duckbrain.failures import NoVerdict
 from proxy.duckbrain.reads import ReadFailed, Reads, emptied_in

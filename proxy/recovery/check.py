@@ -23,10 +23,10 @@ from typing import NamedTuple
 
 from outbox.edits import Edits
 from outbox.entry import Headers
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from outbox.queries import Queries
 from outbox.reader import read_only
-from outbox.records import AWAITS_COPY, UNREADABLE, Audit, Check, Checks, Expected, Records, StoreLoss
+from outbox.records import AWAITS_COPY, UNREADABLE, Check, Expected, Records, StoreLoss
 from outbox.retention import Bounds, copy_horizon, remembered
 from outbox.store import Outbox
 from proxy.duckbrain.address import IS_NOVEMBER, REBOUND_AT, REMEMBERED, SAME_STORE
@@ -112,7 +112,7 @@ class Checker:
         return self._stores
 
     async def _known_ids(self, namespace: str) -> set[str]:
-        return await self.outbox.read(lambda queries: Records(queries).some_ids(namespace, IDS_FOR_A_PROOF))
+        return await self.outbox.read(lambda queries: queries.records.some_ids(namespace, IDS_FOR_A_PROOF))
 
     async def check(self, namespace: str, scope: Scope, *, restored: Collection[int] = ()) -> Survey:
         """Never raises for trouble with one namespace. `restored` are the rows that were just put back."""
@@ -187,7 +187,7 @@ class Checker:
     def _begin(self, survey: Survey, _: Breathe) -> _Before:
         namespace = survey.namespace
         with read_only(self.outbox.path) as queries, queries.snapshot():
-            at, records, checks = self.now(), Records(queries), Checks(queries)
+            at, records, checks = self.now(), queries.records, queries.checks
             newest, confirmed_until = records.newest(namespace), checks.last_confirmed_at(namespace)
             survey.has_entries, survey.last_id = confirmed_until > 0, records.last_id()
             return _Before(
@@ -208,7 +208,7 @@ class Checker:
 
         def compare(keys: Collection[str] | None, breathe: Breathe) -> Comparison | None:
             with read_only(self.outbox.path) as queries:
-                records = Records(queries)
+                records = queries.records
                 comparison = Comparison(records, survey, evidence, scope, breathe)
                 comparison.sort_out(horizon=copy_horizon(records, before.bounds, now=before.at))
                 if keys is None and comparison.needs_keys():
@@ -230,7 +230,7 @@ class Checker:
         is_hit = survey.having(Fate.LOST) or not (survey.exists or survey.having(Fate.DELETED))
 
         def claim(edits: Edits) -> int:
-            checks = Checks(edits)
+            checks = edits.checks
             if (kept := checks.of(survey.namespace)).revision != before.check.revision:
                 raise _Overtaken
             vanished = max((kept.uncovered or 0) - survey.uncopied, 0) if is_hit and not scope.since else 0
@@ -254,7 +254,7 @@ class Checker:
 
 
 def _apply(change: _Change, ids: list[int], edits: Edits) -> None:
-    change(Records(edits), ids)
+    change(edits.records, ids)
 
 
 def _changes(survey: Survey, restored: Collection[int], *, at: float) -> Iterator[tuple[_Change, list[int]]]:
@@ -304,12 +304,12 @@ def _keep_upstream_facts(comparison: Comparison, before: _Before, edits: Edits, 
 def _keep_check(comparison: Comparison, before: _Before, revision: int, edits: Edits) -> None:
     """The namespace's row of `checks`, from which the next round learns what it may skip."""
     survey, evidence, scope = comparison.survey, comparison.evidence, comparison.scope
-    namespace, checks, index = survey.namespace, Checks(edits), evidence.index
+    namespace, checks, index = survey.namespace, edits.checks, evidence.index
     kept, update = checks.of(namespace), partial(checks.update, namespace)
     survey.uncopied_lost = kept.uncopied_lost
     if comparison.is_removal_void:
-        Audit(edits).withdraw_namespace_removal(namespace)
-    if not Records(edits).has_missing(namespace):
+        edits.audit.withdraw_namespace_removal(namespace)
+    if not edits.records.has_missing(namespace):
         update(loss=None)
     elif not (survey.exists or kept.loss):
         update(loss=StoreLoss.GONE)
@@ -333,7 +333,7 @@ def _keep_check(comparison: Comparison, before: _Before, revision: int, edits: E
 
 def _keep_readability(survey: Survey, edits: Edits) -> None:
     """That a namespace can't be checked does not show that it has become readable."""
-    checks, error = Checks(edits), survey.unverified
+    checks, error = edits.checks, survey.unverified
     if error is None:
         if checks.of(survey.namespace).code == UNREADABLE:
             checks.update(survey.namespace, code=None, cause=None)
@@ -341,5 +341,5 @@ def _keep_readability(survey: Survey, edits: Edits) -> None:
     # Every read gets 500 once a manifest is corrupt.
     is_unreadable = isinstance(error.__cause__, Unreadable) or error.status == 500
     # Without a known record, it may just as well be a namespace whose records were all deleted.
-    if is_unreadable and (survey.folder or Records(edits).newest(survey.namespace)):
+    if is_unreadable and (survey.folder or edits.records.newest(survey.namespace)):
         checks.update(survey.namespace, code=UNREADABLE, cause=well_formed(str(error)))

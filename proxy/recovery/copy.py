@@ -11,7 +11,7 @@ from pathlib import Path
 
 from outbox.edits import Edits
 from outbox.reader import read_only
-from outbox.records import REBUILT_BY, Checks, Copy, Records
+from outbox.records import REBUILT_BY, Copy
 from outbox.retention import Bounds, copy_horizon, prune_some, remembered
 from outbox.store import Outbox
 from proxy.duckbrain.files import Row, as_line, is_tombstone, row_of, time_of_row
@@ -38,7 +38,7 @@ async def take_in(outbox: Outbox, comparison: Comparison, pace: Pace, bounds: Bo
         return batch
 
     def keep(batch: list[Copy], edits: Edits) -> int:
-        added = Records(edits).take_in(comparison.survey.namespace, batch, at=now)
+        added = edits.records.take_in(comparison.survey.namespace, batch, at=now)
         # A store may be larger than the outbox's bound. Pruning by age is left to the sweeper.
         while edits.bytes_in_use() > bounds.max_size and prune_some(edits, bounds, now=0, line_of=line_of):
             pass
@@ -57,7 +57,7 @@ async def copy_ahead(outbox: Outbox, folder: Path, pace: Pace, *, now: float) ->
     def compare(breathe: Breathe) -> tuple[Comparison, Bounds]:
         evidence = Evidence(read_index(folder, breathe))
         with read_only(outbox.path) as queries:
-            records, bounds = Records(queries), remembered(queries)
+            records, bounds = queries.records, remembered(queries)
             comparison = Comparison(records, survey, evidence, Scope(), breathe)
             comparison.sort_out(horizon=copy_horizon(records, bounds, now=now))
         return comparison, bounds
@@ -65,14 +65,14 @@ async def copy_ahead(outbox: Outbox, folder: Path, pace: Pace, *, now: float) ->
     comparison, bounds = await pace.run(compare)
     if survey.records:  # a namespace that is not in this store is left to its check
         counts = {"records": survey.records, "uncovered": survey.uncopied}
-        await pace.write(outbox, lambda edits: Checks(edits).update(folder.name, **counts))
+        await pace.write(outbox, lambda edits: edits.checks.update(folder.name, **counts))
     await take_in(outbox, comparison, pace, bounds, now=now)
 
 
 def count_uncovered(outbox: Path, comparison: Comparison, breathe: Breathe) -> int:
     """After a copy. Another may have run beside it, and at --max-size it pushes other records out."""
     with read_only(outbox) as queries:
-        records, live, known = Records(queries), list(comparison.live), 0
+        records, live, known = queries.records, list(comparison.live), 0
         for start in range(0, len(live), _IDS_AT_ONCE):
             breathe()
             known += records.count_known(comparison.survey.namespace, live[start : start + _IDS_AT_ONCE])

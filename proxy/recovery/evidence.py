@@ -22,10 +22,9 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from outbox.edits import Edits
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from outbox.queries import Queries
 from outbox.reader import read_only
-from outbox.records import Records
 from outbox.store import Outbox
 from proxy.duckbrain import files
 from proxy.duckbrain.address import REMEMBERED
@@ -236,7 +235,7 @@ class Stores:
 
         async def known_ids(namespace: str) -> set[str]:
             return await asyncio.to_thread(
-                ask, lambda queries: Records(queries).some_ids(namespace, IDS_FOR_A_PROOF), set()
+                ask, lambda queries: queries.records.some_ids(namespace, IDS_FOR_A_PROOF), set()
             )
 
         return cls(ask(partial(Queries.setting, name=REMEMBERED), None), known_ids, reads)

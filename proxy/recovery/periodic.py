@@ -21,7 +21,7 @@ import structlog
 from outbox.clock import LEAST_STEP
 from outbox.edits import Edits
 from outbox.entry import Headers, Move, Update
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from outbox.queries import Queries
 from outbox.reader import read_only
 from outbox.records import (
@@ -30,12 +30,9 @@ from outbox.records import (
     UNCHECKED,
     UNREADABLE,
     Check,
-    Checks,
     Expected,
-    Records,
     Verdict,
 )
-from outbox.summary import Troubles
 from proxy.duckbrain.address import REMEMBERED
 from proxy.duckbrain.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.index import stamp_of
@@ -169,7 +166,7 @@ class Rounds:
         }
         if namespace in self._backfills:
             task, _ = self._backfills[namespace]
-        elif await self._outbox.read(lambda queries: Records(queries).newest(namespace)):
+        elif await self._outbox.read(lambda queries: queries.records.newest(namespace)):
             task = asyncio.create_task(
                 Checker(self._outbox, self._access, Pace(rest=1)).check(namespace, Scope())
             )
@@ -178,7 +175,7 @@ class Rounds:
         self._backfills[namespace] = task, monotonic()
         await asyncio.shield(task)
         self._backfills[namespace] = task, monotonic()
-        return await self._outbox.read(lambda queries: Records(queries).has_missing(namespace))
+        return await self._outbox.read(lambda queries: queries.records.has_missing(namespace))
 
     # The ways to DuckBrain
 
@@ -389,7 +386,7 @@ class Rounds:
 
         def ask(_: Breathe) -> tuple[Expected | None, float]:
             with read_only(self._outbox.path) as queries:
-                return Records(queries).newest(namespace), Checks(queries).last_confirmed_at(namespace)
+                return queries.records.newest(namespace), queries.checks.last_confirmed_at(namespace)
 
         newest, confirmed_until = await checker.pace.run(ask)
         with or_no_verdict():
@@ -428,7 +425,7 @@ class Rounds:
 
 def _standing(names: list[str], edits: Edits) -> tuple[list[Check], set[str]]:
     """Each namespace, the longest without a full check first, and those with something amiss."""
-    checks = Checks(edits)
+    checks = edits.checks
     checks.keep_only(names)
     edits.drop_setting(AWAITS_COPY)
     kept = sorted(checks.all(), key=lambda each: each.surveyed_at)
@@ -437,7 +434,7 @@ def _standing(names: list[str], edits: Edits) -> tuple[list[Check], set[str]]:
 
 def _amiss(queries: Queries) -> dict[str, str]:
     """A verdict of each namespace that has any."""
-    groups = Troubles(queries).groups(refused_since=math.inf)
+    groups = queries.troubles.groups(refused_since=math.inf)
     return {
         each.subject: each.code.removeprefix("records_")
         for each in groups
@@ -447,8 +444,8 @@ def _amiss(queries: Queries) -> dict[str, str]:
 
 def _missing_records(queries: Queries) -> list[Expected]:
     """For each namespace with a problem, a record that is served once the problem is over."""
-    records = Records(queries)
-    unreadable = [each.namespace for each in Checks(queries).noteworthy() if each.code == UNREADABLE]
+    records = queries.records
+    unreadable = [each.namespace for each in queries.checks.noteworthy() if each.code == UNREADABLE]
     missing = [records.newest(name) for name in unreadable]
     for name, verdict in _amiss(queries).items():
         if verdict in (Verdict.LOST, Verdict.UNCLEAR) and name not in unreadable:
@@ -458,14 +455,14 @@ def _missing_records(queries: Queries) -> list[Expected]:
 
 def _keep_failure(namespace: str, error: NoVerdict | None, edits: Edits) -> None:
     """That it can't be checked does not show that it has become readable."""
-    checks = Checks(edits)
+    checks = edits.checks
     if checks.of(namespace).code != UNREADABLE:
         code = UNCHECKED if error else None
         checks.update(namespace, code=code, cause=well_formed(str(error)) if error else None)
 
 
 def _forget_failures(edits: Edits) -> None:
-    checks = Checks(edits)
+    checks = edits.checks
     edits.drop_setting(AWAITS_COPY)
     checks.keep_only(each.namespace for each in checks.all() if each.evicted_bytes)
     for each in checks.all():

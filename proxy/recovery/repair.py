@@ -29,13 +29,11 @@ from typing import NamedTuple
 
 import orjson
 
-from outbox.database import Database
 from outbox.edits import Edits
 from outbox.entry import Cause, Code, Move, State
-from outbox.locks import beside
-from outbox.queries import Filter
-from outbox.records import Checks, Records
-from outbox.store import Outbox
+from outbox.files import beside
+from outbox.rows import Filter
+from outbox.store import Database, Outbox
 from proxy.duckbrain import damage
 from proxy.duckbrain.damage import Damage, Harm
 from proxy.duckbrain.failures import NoVerdict, or_no_verdict
@@ -394,7 +392,7 @@ class Repairer:
                 if apply:
                     repairs = await self._repair(namespace, folder, has_columns)
                     # Whether DuckBrain reads it now is for the next check to say.
-                    await self.outbox.write(lambda edits: Checks(edits).update(namespace, stamp=None))
+                    await self.outbox.write(lambda edits: edits.checks.update(namespace, stamp=None))
         except NoVerdict as error:
             return repairs._replace(obstacle=str(error))
         return repairs
@@ -434,7 +432,7 @@ def _is_in_use(root: Path) -> bool:
 
 def _note_set_aside(namespace: str, repairs: RepairPlan, kept_in: Path, edits: Edits) -> None:
     """Restoring such a record, or sending its entry again, would make the namespace unreadable again."""
-    records, at = Records(edits), time.time()
+    records, at = edits.records, time.time()
     cause = f"a repair has set it aside in {kept_in}, since DuckBrain could not read the namespace with it"
     for aside in (each for each in repairs.set_aside if each.memory_id and not each.is_deleted):
         record = records.with_memory_id(namespace, aside.memory_id)

@@ -15,9 +15,9 @@ from functools import partial
 from pathlib import Path
 
 from outbox.entry import Headers, State
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from outbox.reader import read_only
-from outbox.records import Body, Checks, Expected, Records
+from outbox.records import Body, Expected, Records
 from proxy.duckbrain.files import Row, as_line, partition_of, row_of, stored_time
 from proxy.duckbrain.lines import best_line, line_of, record_row, tombstone_row
 from proxy.duckbrain.write import Refusal
@@ -63,7 +63,7 @@ def put_back(
         return add(survey.folder, additions, has_columns=survey.has_columns, mode=mode, progress=progress)
 
     with read_only(outbox) as queries:
-        records, mode = Records(queries), Checks(queries).of(survey.namespace).mode
+        records, mode = queries.records, queries.checks.of(survey.namespace).mode
         # Another run may have begun to write an earlier value over HTTP, which would land on top.
         rewritten = records.rewritten_since(survey.namespace, survey.last_id)
         below = {

@@ -17,7 +17,7 @@ from functools import partial
 
 from outbox.edits import Edits
 from outbox.queries import Queries
-from outbox.records import GONE, WHOLE_LOSS, Checks, Records, StoreLoss
+from outbox.records import GONE, WHOLE_LOSS, StoreLoss
 from proxy.duckbrain import files
 from proxy.duckbrain.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.files import StoreError
@@ -107,12 +107,12 @@ class Recovery:
     async def name_loss(self, just_served: Sequence[str]) -> str | None:
         """Notes whether what is missing is a loss of the whole store, and gives that in words."""
         outbox = self.checker.outbox
-        if not await outbox.read(lambda queries: Records(queries).losses()):
+        if not await outbox.read(lambda queries: queries.records.losses()):
             return None
         return await outbox.write(partial(_name_loss, await self._in_duckbrain(asks=False), just_served))
 
     async def _plan(self, survey: Survey, scope: Scope) -> None:
-        check = await self.checker.outbox.read(lambda queries: Checks(queries).of(survey.namespace))
+        check = await self.checker.outbox.read(lambda queries: queries.checks.of(survey.namespace))
         folder = survey.folder if survey.losses else None
         is_writable = folder is not None and await asyncio.to_thread(restore.is_writable, folder)
         survey.losses = plan(survey, scope, is_gone=check.loss in GONE, is_writable=is_writable)
@@ -159,20 +159,20 @@ def _after_restore(loss: Loss, withheld: dict[str, str]) -> Loss:
 
 def _count_evicted(surveys: list[Survey], queries: Queries) -> None:
     """The copy of one namespace may have pushed another's out of the outbox."""
-    uncovered = {each.namespace: each.uncovered or 0 for each in Checks(queries).all()}
+    uncovered = {each.namespace: each.uncovered or 0 for each in queries.checks.all()}
     for survey in surveys:
         if survey.namespace in uncovered and not survey.unverified:
             survey.uncovered = min(max(survey.uncovered, uncovered[survey.namespace]), survey.records)
 
 
 def _known_namespaces(queries: Queries) -> set[str]:
-    checks = Checks(queries).noteworthy()
+    checks = queries.checks.noteworthy()
     uncopied = (each.namespace for each in checks if each.uncovered or each.uncopied_lost)
-    return {*Records(queries).namespaces(), *uncopied}
+    return {*queries.records.namespaces(), *uncopied}
 
 
 def _name_loss(in_store: Sequence[str], just_served: Sequence[str], edits: Edits) -> str | None:
-    records, checks = Records(edits), Checks(edits)
+    records, checks = edits.records, edits.checks
     missing = [each for each in records.losses() if checks.of(each[0]).loss != StoreLoss.ALONE]
     if not any(records.having("lost", name, 1) for name, *_ in missing):
         return None

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from outbox.retention import Full, is_nearly_full
 from proxy import answers
 from proxy.duckbrain.address import host_name, is_loopback, outbox_identity

@@ -17,10 +17,9 @@ from aiohttp import web
 
 from outbox.edits import Edits
 from outbox.entry import OPEN, State
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from outbox.queries import Queries
 from outbox.store import Outbox, open_outbox
-from outbox.summary import Troubles
 from proxy.duckbrain.address import is_loopback
 from proxy.duckbrain.client import LONGEST_HEAD, Client
 from proxy.engine.engine import Engine, run_engine
@@ -129,7 +128,7 @@ def keep_for_diagnosis(edits: Edits, settings: Settings) -> None:
     edits.keep_setting("invocation", invocation.to_json())
     keep_turned_off(edits, settings.turned_off())
     projects = [each.project for each in settings.watches]
-    Troubles(edits).keep_families(
+    edits.troubles.keep_families(
         [(each.namespace, one.head, one.tail) for each in projects for one in each.key_policy().accepted]
         + [(each.namespace, each.key_prefix, "") for each in projects if each.key_prefix]
     )
@@ -156,7 +155,7 @@ class RunningProxy(NamedTuple):
 async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIterator[RunningProxy]:
     """A proxy that serves until the block ends. Raises `CannotServe` or `OutboxError`."""
     async with AsyncExitStack() as stack:
-        outbox = await stack.enter_async_context(open_outbox(settings.outbox, secret=secret, drive=True))
+        outbox = await stack.enter_async_context(open_outbox(settings.outbox, secret=secret, lead=True))
         timeout, host = settings.policy.upstream_timeout, settings.upstream_host
         writes = Client(settings.upstream, timeout=timeout, host=host)
         stack.push_async_callback(writes.aclose)

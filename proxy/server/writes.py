@@ -14,7 +14,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from outbox.entry import Operation, Request
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from outbox.records import BACKFILL
 from proxy import answers
 from proxy.answers import credential_in, recorded_of

@@ -4,7 +4,7 @@ import pytest
 import structlog
 from click.testing import CliRunner
 
-from outbox.database import Database
+from outbox.store import Database
 from proxy.cli import main
 
 
@@ -16,7 +16,7 @@ def path(tmp_path):
 
 @pytest.fixture
 def edits(path):
-    with closing(Database(path, secret=None, drive=False, lock_wait=5)) as database:
+    with closing(Database(path, secret=None, lead=False, lock_wait=5)) as database:
         database.connection.execute("PRAGMA synchronous = OFF")
         yield database.edits
 

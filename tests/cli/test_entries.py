@@ -8,7 +8,7 @@ import time
 import pytest
 
 from outbox.entry import State
-from outbox.records import Records, Verdict
+from outbox.records import Verdict
 from tests.entries import REQUEST, add
 
 
@@ -144,7 +144,7 @@ def test_content_that_its_json_escapes_is_shown_as_text(run, edits):
 
 
 def test_an_entry_says_what_has_befallen_its_record(run, shown, edits):
-    records = Records(edits)
+    records = edits.records
     for number, verdict in enumerate(
         [Verdict.LOST, Verdict.UNCLEAR, Verdict.WRITTEN_OFF, None, None], start=1
     ):

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from outbox.database import Database
 from outbox.entry import State
+from outbox.store import Database
 from tests.entries import REQUEST, add
 from tests.harness import ROOT
 
@@ -34,7 +34,7 @@ def test_no_outbox_is_created(run, command, tmp_path):
 
 
 def test_a_stopped_outbox_is_read_and_not_changed(run, command, path):
-    database = Database(path, secret=None, drive=True, lock_wait=5)
+    database = Database(path, secret=None, lead=True, lock_wait=5)
     database.commit([lambda edits: add(edits, State.CONFIRMED)])
     database.close()
     before = path.read_bytes()
@@ -47,7 +47,7 @@ def test_a_stopped_outbox_is_read_and_not_changed(run, command, path):
 
 
 def test_a_damaged_outbox_gives_one_message_and_exits_3(run, command, path):
-    Database(path, secret=None, drive=False, lock_wait=5).close()
+    Database(path, secret=None, lead=False, lock_wait=5).close()
     path.write_bytes(path.read_bytes()[:5000])
     result = run(*command.split())
 

@@ -9,10 +9,9 @@ from importlib.metadata import version
 
 import pytest
 
-from outbox.database import Database
 from outbox.entry import State
-from outbox.errors import OutboxError
-from outbox.locks import beside
+from outbox.files import OutboxError, beside
+from outbox.store import Database
 from tests.cli.test_inspecting import as_process
 from tests.entries import add
 from tests.harness import ROOT

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from outbox.entry import State
-from outbox.locks import driver_lock
+from outbox.files import leader_lock
 from proxy.duckbrain.address import parse_address
 from proxy.health import diagnosis
 from tests import wire
@@ -62,7 +62,7 @@ def test_json_has_every_count_the_oldest_open_entry_and_the_last_confirmation(ru
 def test_the_advice_depends_on_whether_the_proxy_runs(run, edits, path):
     add(edits, State.UNKNOWN, at=ago(600), cause="an odd cause")
     stopped = run("status").stdout
-    with driver_lock(path):
+    with leader_lock(path):
         running = run("status").stdout
         assert json.loads(run("status", "--json").stdout)["running"]
 

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from outbox.entry import State
-from outbox.locks import WriteLock
+from outbox.files import WriteLock
 from proxy.duckbrain import reads as duckbrain_reads
 from proxy.engine import readback
 from proxy.testing import Fault, Grant

@@ -6,10 +6,11 @@ import os
 
 import pytest
 
-from outbox import locks
+from outbox import files
 from outbox.entry import Code, Operation, Request, State
-from outbox.locks import DriverBusy, has_driver, has_server, standby_lock
-from outbox.queries import Filter, Waiters
+from outbox.files import LeaderBusy, has_leader, has_server, yielding_lock
+from outbox.queries import Queries
+from outbox.rows import Filter
 from outbox.store import open_outbox
 from proxy.duckbrain.address import WrongUpstream, parse_address
 from proxy.engine.engine import open_engine
@@ -160,14 +161,14 @@ async def test_a_slow_read_does_not_put_off_giving_up_a_forget(alone, brain, vir
     made = await take(alone, post())
     delay(brain, 12)
     await take(alone, post(content="later"), within=0.5)
-    time_left, stalls = Waiters.time_left, [1.5]
+    time_left, stalls = Queries.time_left, [1.5]
 
     def slow_once(*arguments, **options):
         left = time_left(*arguments, **options)
         virtual_clock.leap(stalls.pop() if stalls else 0)
         return left
 
-    monkeypatch.setattr(Waiters, "time_left", slow_once)
+    monkeypatch.setattr(Queries, "time_left", slow_once)
     outcome = await forget(alone, made.entry.memory_id, within=8)
 
     assert (outcome.entry.cause_code, stalls) == (Code.NOT_CARRIED_OUT, [])
@@ -178,7 +179,7 @@ async def test_serve_starts_while_a_write_is_in_flight(alone, idle_rig, brain, p
     delay(brain, seconds)
     writing = asyncio.create_task(take(alone, post(), within=60))
     await asyncio.sleep(0.3)
-    assert (has_driver(path), has_server(path)) == (True, False)
+    assert (has_leader(path), has_server(path)) == (True, False)
     await idle_rig.start(settle=5)
     assert has_server(path)
     assert (await writing).answer.status == 201
@@ -187,8 +188,8 @@ async def test_serve_starts_while_a_write_is_in_flight(alone, idle_rig, brain, p
 
 async def test_it_takes_over_when_serve_goes_and_a_second_serve_is_refused(alone, idle_rig, brain, path):
     await idle_rig.start()
-    with pytest.raises(DriverBusy, match="in use by process"):
-        async with open_outbox(path, drive=True):
+    with pytest.raises(LeaderBusy, match="in use by process"):
+        async with open_outbox(path, lead=True):
             pass
     await brain.stop()
     await idle_rig.start(deadline=0.2)
@@ -203,9 +204,9 @@ async def test_it_takes_over_when_serve_goes_and_a_second_serve_is_refused(alone
 
 
 async def test_serve_gives_up_on_a_standby_that_does_not_yield(idle_rig, path, monkeypatch):
-    monkeypatch.setattr("outbox.locks._TIME_TO_YIELD", 0.1)
+    monkeypatch.setattr("outbox.files._TIME_TO_YIELD", 0.1)
     path.parent.mkdir()
-    with standby_lock(path), pytest.raises(DriverBusy, match="has not let go"):
+    with yielding_lock(path), pytest.raises(LeaderBusy, match="has not let go"):
         await idle_rig.start()
 
 
@@ -227,14 +228,14 @@ async def test_an_outbox_that_serve_has_rebound_takes_no_write(alone, idle_rig, 
 
 
 def test_a_forked_child_does_not_keep_a_standbys_lock(tmp_path, monkeypatch):
-    inherited, opener = [], locks._open
+    inherited, opener = [], files._open
 
     def open_and_copy(file):
         inherited.append(os.dup(descriptor := opener(file)))
         return descriptor
 
-    monkeypatch.setattr(locks, "_open", open_and_copy)
-    with standby_lock(tmp_path / "outbox.db"):
-        assert has_driver(tmp_path / "outbox.db")
-    assert not has_driver(tmp_path / "outbox.db")
+    monkeypatch.setattr(files, "_open", open_and_copy)
+    with yielding_lock(tmp_path / "outbox.db"):
+        assert has_leader(tmp_path / "outbox.db")
+    assert not has_leader(tmp_path / "outbox.db")
     os.close(*inherited)

@@ -5,8 +5,7 @@ import shutil
 
 import pytest
 
-from outbox.locks import beside
-from outbox.reader import noted_damage
+from outbox.files import beside, noted_damage
 from proxy.duckbrain.address import parse_address
 from proxy.health.doctor import SetUp, run_checks
 from proxy.reconcile.project import Project

@@ -11,9 +11,9 @@ from types import SimpleNamespace
 import pytest
 
 from outbox import retention
-from outbox.database import Database
 from outbox.entry import State
-from outbox.locks import beside
+from outbox.files import beside
+from outbox.store import Database
 from proxy.health import doctor as disk
 from tests.entries import add
 
@@ -21,7 +21,7 @@ from tests.entries import add
 @pytest.fixture
 def make_outbox(path, brain):
     def make_outbox(*states, upstream=None, change=lambda _: None):
-        with closing(Database(path, drive=True)) as database:
+        with closing(Database(path, lead=True)) as database:
             assert database.sealer
             database.edits.keep_setting("upstream", upstream or brain.url)
             for number, state in enumerate(states):

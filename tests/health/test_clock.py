@@ -8,7 +8,6 @@ import pytest
 
 from outbox import clock
 from outbox.entry import Code, State
-from outbox.queries import Waiters
 from outbox.store import open_outbox
 from proxy.engine.repeats import REPLAY_WAIT
 from proxy.health.findings import Notify
@@ -121,10 +120,10 @@ async def test_an_undated_send_is_found_after_the_clock_was_set_back(rig, brain,
 @either_way
 async def test_a_waiter_keeps_the_time_that_it_had_left(rig, virtual_clock, step):
     entry = await plant(rig.outbox, "/k")
-    await rig.outbox.write(lambda edits: Waiters(edits).add(entry, 1, at=time.time(), until=time.time() + 99))
+    await rig.outbox.write(lambda edits: edits.add_waiter(entry, 1, at=time.time(), until=time.time() + 99))
     virtual_clock.step(step)
 
-    assert 90 < await rig.outbox.read(lambda each: Waiters(each).time_left(entry.id, at=time.time())) <= 99
+    assert 90 < await rig.outbox.read(lambda each: each.time_left(entry.id, at=time.time())) <= 99
 
 
 async def test_a_warning_stands_for_its_day(rig, virtual_clock):

@@ -9,9 +9,8 @@ import pytest
 from click.testing import CliRunner
 
 from outbox.entry import State
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from outbox.reader import read_only
-from outbox.records import Records
 from outbox.summary import Troubles
 from proxy.cli import main
 from proxy.health.doctor import check_delivery
@@ -255,9 +254,7 @@ async def test_a_url_that_fails_is_named_by_its_place_after_a_reload(idle_rig, r
 @pytest.mark.parametrize("reader", ["status", "doctor"])
 async def test_a_finding_may_end_while_it_is_being_read(rig, monkeypatch, reader):
     await rig.post()
-    await rig.outbox.write(
-        lambda edits: Records(edits).keep_verdict([1], "lost", "key_unknown", "it is gone")
-    )
+    await rig.outbox.write(lambda edits: edits.records.keep_verdict([1], "lost", "key_unknown", "it is gone"))
     await rig.proxy.monitor.stop()
     groups, path = Troubles.groups, rig.settings.outbox
 

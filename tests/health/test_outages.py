@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from outbox.locks import beside, driver_lock
+from outbox.files import beside, leader_lock
 from outbox.retention import Bounds
 from proxy.health.findings import Notify
 from proxy.recovery.settings import Checking
@@ -63,7 +63,7 @@ async def test_status_knows_an_outage_at_once_and_only_while_that_proxy_runs(idl
 
     await rig.stop()
     assert operator.json("status")["findings"] == []
-    with driver_lock(rig.settings.outbox):
+    with leader_lock(rig.settings.outbox):
         beside(rig.settings.outbox, ".driver").write_text("4194305")  # as a command that drives it would
         assert operator.json("status")["findings"] == []
 

@@ -7,9 +7,9 @@ from contextlib import closing
 import pytest
 from aiohttp import web
 
-from outbox.locks import has_driver
-from outbox.queries import Filter
+from outbox.files import has_leader
 from outbox.reader import FORMAT, read_only
+from outbox.rows import Filter
 from proxy.inputs import Endpoint
 from proxy.mcp import relay
 from proxy.testing import Fault, StandIn
@@ -304,16 +304,16 @@ async def test_an_outbox_of_a_newer_format_is_left_alone(api, idle_rig, brain, b
     set_format(idle_rig, FORMAT + 1)
 
     assert "must be restarted" in refusal(await bridge.ask(remember("/after")))
-    assert not has_driver(idle_rig.settings.outbox)
+    assert not has_leader(idle_rig.settings.outbox)
     set_format(idle_rig, FORMAT)
     assert entries(idle_rig) == [("create", "confirmed")]
 
 
 async def test_an_idle_bridge_stops_delivering_from_an_outbox_of_a_newer_format(api, idle_rig, bridges):
     await bridges(api).ask(remember())
-    assert has_driver(idle_rig.settings.outbox)
+    assert has_leader(idle_rig.settings.outbox)
     set_format(idle_rig, FORMAT + 1)
 
     await asyncio.sleep(5)  # on the virtual clock
 
-    assert not has_driver(idle_rig.settings.outbox)
+    assert not has_leader(idle_rig.settings.outbox)

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from outbox.entry import State
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from proxy.engine.actions import Retry, retry_entry
 from proxy.testing import Fault
 from tests.delivery.helpers import (

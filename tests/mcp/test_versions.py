@@ -2,8 +2,8 @@
 
 import pytest
 
-from outbox.queries import Filter
 from outbox.reader import read_only
+from outbox.rows import Filter
 from proxy.testing import Fault
 from proxy.testing import mcp as stand_in
 from tests.delivery.helpers import contents

@@ -7,7 +7,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from outbox.entry import State
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from outbox.retention import Bounds, remembered
 from proxy.duckbrain.address import parse_address
 from tests.delivery.helpers import KEY_ONE, begin_outage, contents, eventually

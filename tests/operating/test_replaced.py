@@ -4,7 +4,7 @@ import re
 import shlex
 
 from outbox.entry import State
-from outbox.queries import Filter
+from outbox.rows import Filter
 from proxy.engine import actions
 from proxy.engine.actions import NEEDS_FORCE
 from tests.entries import add

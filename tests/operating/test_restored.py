@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from outbox.entry import Code, Move, State
-from outbox.locks import beside
+from outbox.files import beside
 from tests.delivery.helpers import abandon, begin_outage, both, contents, in_state, plant
 from tests.harness import Caller
 

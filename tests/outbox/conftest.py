@@ -2,8 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from outbox.database import Database
-from outbox.store import open_outbox
+from outbox.store import Database, open_outbox
 
 
 @pytest.fixture
@@ -13,7 +12,7 @@ def path(tmp_path):
 
 @pytest.fixture
 def database(path):
-    with closing(Database(path, secret=None, drive=False, lock_wait=5)) as opened:
+    with closing(Database(path, secret=None, lead=False, lock_wait=5)) as opened:
         yield opened
 
 

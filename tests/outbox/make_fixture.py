@@ -11,9 +11,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from outbox import reader
-from outbox.database import Database
 from outbox.entry import Move, Receipt, Request
-from outbox.queries import Filter
+from outbox.rows import Filter
+from outbox.store import Database
 from proxy.duckbrain.parsed import ParsedWrite
 from proxy.engine.interface import WriteOptions
 from proxy.engine.repeats import admit, draft_of
@@ -86,7 +86,7 @@ def _add(database, brain, key, content, moves, has_landed):
 def main():
     with TemporaryDirectory() as folder:
         path, brain = Path(folder, "outbox.db"), Brain(Path(folder, "namespaces"), clock=lambda: _AT)
-        with closing(Database(path, secret=SECRET, drive=True)) as database:
+        with closing(Database(path, secret=SECRET, lead=True)) as database:
             database.edits.keep_setting("upstream", "http://127.0.0.1:3000")
             for each in _ENTRIES:
                 _add(database, brain, *each)

@@ -6,10 +6,9 @@ from random import Random
 
 import pytest
 
-from outbox.entry import FINISHED, MOVES, Move, State
-from outbox.errors import Stale
-from outbox.queries import Filter
+from outbox.entry import FINISHED, MOVES, Move, Stale, State
 from outbox.retention import Bounds, Full, check_room, prune_some, remember
+from outbox.rows import Filter
 from proxy.duckbrain.lines import line_of
 from tests.entries import REQUEST, add, make_move
 
@@ -86,7 +85,7 @@ def test_a_strangers_first_write_fits_and_acceptance_frees_its_share(edits):
 
 
 def is_accepted(edits, credential_id):
-    return edits.room_for(credential_id)[-1]
+    return edits.is_accepted(credential_id)
 
 
 def test_a_replaced_credential_is_accepted_by_reading_back(edits):
@@ -123,7 +122,7 @@ def test_the_sums_equal_a_recount_whatever_is_done(edits, seed):
         strangers = [each for each in entries if not is_accepted(edits, each.credential_id)]
         assert +Counter(edits.counts()) == Counter(each.state for each in entries)
         assert edits.unfinished_bytes() == sum(each.size for each in entries if each.state not in FINISHED)
-        assert edits.strangers_bytes() == tuple(
+        assert edits.unverified_bytes() == tuple(
             sum(each.size for each in strangers if (each.state in FINISHED) == done) for done in (False, True)
         )
 
@@ -136,7 +135,7 @@ def test_accepted_credentials_go_with_their_entries_but_for_the_latest(edits):
     prune(edits, Bounds(retention=1))
 
     assert [number for number in range(100) if is_accepted(edits, b"%d" % number)] == list(range(68, 100))
-    assert (is_accepted(edits, b"in use"), edits.strangers_bytes()) == (True, (0, 0))
+    assert (is_accepted(edits, b"in use"), edits.unverified_bytes()) == (True, (0, 0))
 
 
 def test_a_history_keeps_the_first_and_the_latest_lines_of_each_action(edits):

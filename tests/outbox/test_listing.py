@@ -4,9 +4,9 @@ import asyncio
 from itertools import product
 from random import Random
 
-from outbox import queries
+from outbox import rows
 from outbox.entry import OPEN, Cause, Code, State
-from outbox.queries import Filter
+from outbox.rows import Filter
 from tests.entries import add
 
 FILTERS = [
@@ -35,7 +35,7 @@ def fits(entry, wanted):
 
 
 def test_every_filter_finds_its_entries_though_the_clock_was_set_back(edits, monkeypatch):
-    monkeypatch.setattr(queries, "_PAGE", 7)
+    monkeypatch.setattr(rows, "_PAGE", 7)
     random = Random(0)
     entries = [
         add(

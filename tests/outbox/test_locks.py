@@ -10,8 +10,7 @@ from contextlib import contextmanager
 import pytest
 
 from outbox.entry import State
-from outbox.errors import OutboxError
-from outbox.locks import DriverBusy, has_driver
+from outbox.files import LeaderBusy, OutboxError, has_leader
 from outbox.queries import Queries
 from outbox.reader import read_only
 from outbox.store import open_outbox
@@ -21,7 +20,7 @@ from tests.harness import ROOT
 
 HOLDER = """
 import pathlib, sys
-from outbox.locks import WriteLock, driver_lock, standby_lock
+from outbox.files import WriteLock, leader_lock, yielding_lock
 path = pathlib.Path(sys.argv[1])
 with {lock}:
     print("held", flush=True)
@@ -64,22 +63,22 @@ async def test_the_wait_for_the_write_lock_is_bounded(path):
 async def test_there_is_one_driver_under_any_name_and_others_may_still_write(outbox, path, tmp_path):
     link = tmp_path / "link.db"
     link.symlink_to(path)
-    assert not has_driver(path)
+    assert not has_leader(path)
 
-    with held_elsewhere("driver_lock(path)", path) as holder:
-        assert has_driver(link)
-        with pytest.raises(DriverBusy, match=f"in use by process {holder.pid};"):
-            async with open_outbox(link, drive=True):
+    with held_elsewhere("leader_lock(path)", path) as holder:
+        assert has_leader(link)
+        with pytest.raises(LeaderBusy, match=f"in use by process {holder.pid};"):
+            async with open_outbox(link, lead=True):
                 pass
         assert (await outbox.write(add)).id == 1
 
-    assert not has_driver(path)
-    async with open_outbox(path, drive=True):
-        assert has_driver(path)
+    assert not has_leader(path)
+    async with open_outbox(path, lead=True):
+        assert has_leader(path)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc")
-@pytest.mark.parametrize("lock", ["standby_lock(path)", "WriteLock(path, wait=5).held()"])
+@pytest.mark.parametrize("lock", ["yielding_lock(path)", "WriteLock(path, wait=5).held()"])
 async def test_a_stopped_process_that_holds_a_lock_is_named_with_the_way_out(outbox, path, lock):
     def problems():
         with read_only(path) as queries:
@@ -93,7 +92,7 @@ async def test_a_stopped_process_that_holds_a_lock_is_named_with_the_way_out(out
 
         assert [(each.code, way_out in each.advice) for each in problems()] == [("process_stopped", True)]
         with pytest.raises(OutboxError, match=way_out):
-            async with open_outbox(path, drive=True, lock_wait=0.01):
+            async with open_outbox(path, lead=True, lock_wait=0.01):
                 pass
     assert problems() == []
 

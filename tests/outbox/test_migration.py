@@ -9,11 +9,10 @@ import pytest
 
 from outbox import reader
 from outbox.backup import back_up
-from outbox.database import Database
 from outbox.entry import Code
-from outbox.errors import OutboxError
-from outbox.locks import beside, driver_lock
+from outbox.files import OutboxError, beside, leader_lock
 from outbox.reader import read_only
+from outbox.store import Database
 from tests.entries import add
 from tests.outbox.make_fixture import FOLDER, contents
 from tests.outbox.test_formats import about
@@ -82,7 +81,7 @@ def test_looking_at_an_older_outbox_or_copying_it_leaves_it_in_its_format(old, t
 
 
 def test_an_outbox_that_an_older_release_serves_is_not_migrated_under_it(old):
-    with driver_lock(old), pytest.raises(OutboxError, match="older release"):
+    with leader_lock(old), pytest.raises(OutboxError, match="older release"):
         Database(old)
 
     assert format_of(old) == 1

@@ -12,12 +12,12 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from outbox.database import Database
 from outbox.edits import Edits
-from outbox.entry import FINISHED, MOVES, OPEN, IllegalMove, Move, Request, State
-from outbox.errors import OutboxError, Stale
-from outbox.queries import Filter
+from outbox.entry import FINISHED, MOVES, OPEN, IllegalMove, Move, Request, Stale, State
+from outbox.files import OutboxError
 from outbox.retention import Bounds, prune_some
+from outbox.rows import Filter
+from outbox.store import Database
 from proxy.duckbrain.lines import line_of
 from tests.entries import REQUEST, draft, make_move
 

@@ -7,9 +7,8 @@ from random import Random
 
 import pytest
 
-from outbox.entry import FINISHED, INITIAL, MOVES, OPEN, IllegalMove, Move, State
-from outbox.errors import Stale
-from outbox.queries import Filter
+from outbox.entry import FINISHED, INITIAL, MOVES, OPEN, IllegalMove, Move, Stale, State
+from outbox.rows import Filter
 from tests.entries import REQUEST, add, draft, make_move
 
 

@@ -6,10 +6,9 @@ import pytest
 
 from outbox import reader
 from outbox.entry import State
-from outbox.errors import OutboxError
-from outbox.locks import beside
-from outbox.queries import Filter
+from outbox.files import OutboxError, beside
 from outbox.reader import read_only
+from outbox.rows import Filter
 from outbox.store import open_outbox
 from tests.entries import add
 

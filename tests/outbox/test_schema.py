@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from outbox.entry import State
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from outbox.reader import NoOutbox, read_only
 from outbox.store import open_outbox
 from tests.entries import REQUEST, add, draft
@@ -85,7 +85,7 @@ async def test_another_programs_database_is_left_as_it_was(tmp_path, journal):
     before = path.read_bytes()
 
     with pytest.raises(OutboxError, match="not an outbox"):
-        async with open_outbox(path, drive=True):
+        async with open_outbox(path, lead=True):
             pass
 
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == {path: before}

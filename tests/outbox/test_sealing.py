@@ -6,8 +6,7 @@ from functools import partial
 import pytest
 
 from outbox.entry import FINISHED, Move, State
-from outbox.errors import OutboxError
-from outbox.locks import beside
+from outbox.files import OutboxError, beside
 from outbox.sealing import Sealer, Unsealable
 from outbox.store import open_outbox
 from tests.entries import add, make_move
@@ -73,7 +72,7 @@ async def test_only_equal_credentials_in_one_outbox_have_equal_ids(tmp_path):
 
 
 async def test_only_the_owner_can_read_the_files(path):
-    async with open_outbox(path, drive=True) as outbox:
+    async with open_outbox(path, lead=True) as outbox:
         await outbox.write(add)
         modes = {file.name: stat.S_IMODE(file.stat().st_mode) for file in path.parent.iterdir()}
 

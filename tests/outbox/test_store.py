@@ -7,11 +7,11 @@ from functools import partial
 
 import pytest
 
-from outbox.database import Database
-from outbox.errors import OutboxError
-from outbox.queries import Filter, Queries
+from outbox.files import OutboxError
+from outbox.queries import Queries
 from outbox.reader import read_only
-from outbox.store import open_outbox
+from outbox.rows import Filter
+from outbox.store import Database, open_outbox
 from tests.entries import add
 
 

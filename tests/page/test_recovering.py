@@ -150,7 +150,7 @@ async def gone(rig, brain):
 )
 async def test_a_preview_is_nobodys_word_that_a_record_was_not_deleted(rig, brain, happen, name, warning):
     await happen(rig, brain)
-    before = await rig.outbox.read(lambda queries: Records(queries).amiss("h3"))
+    before = await rig.outbox.read(lambda queries: queries.records.amiss("h3"))
 
     job = await preview(rig, f"restore?{name}")
     unticked = await job.send()

@@ -10,7 +10,7 @@ import aiohttp
 import pytest
 import trustme
 
-from outbox.locks import beside
+from outbox.files import beside
 from proxy.testing import Fault, StandIn
 from tests import wire
 
@@ -132,7 +132,7 @@ async def test_silent_connections_past_the_limit_of_open_files_stop_no_write_and
     assert [line["event"] for line in served.log if line["level"] != "info"] == ["connections.crowded"]
 
 
-@pytest.mark.parametrize("step", ["outbox.database.Sealer", "proxy.server.run.Rounds.configure"])
+@pytest.mark.parametrize("step", ["outbox.store.Sealer", "proxy.server.run.Rounds.configure"])
 async def test_an_unforeseen_failure_at_the_first_or_last_step_of_the_start_ends_the_process(served, step):
     program = f"from unittest.mock import patch; patch({step!r}, None).start(); import proxy.__main__"
     process = await served.spawn(program=("-c", program))

@@ -10,7 +10,7 @@ from contextlib import closing
 
 import pytest
 
-from outbox.locks import beside
+from outbox.files import beside
 from outbox.store import open_outbox
 from proxy.testing import Fault
 
@@ -79,7 +79,7 @@ async def test_a_read_only_outbox_gives_one_message(served, bound_by_modes, exis
     folder = served.outbox.parent
     folder.mkdir()
     if exists:
-        async with open_outbox(served.outbox, drive=True):
+        async with open_outbox(served.outbox, lead=True):
             pass
     for path in (*folder.iterdir(), folder):
         path.chmod(0o500)

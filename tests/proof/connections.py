@@ -15,8 +15,8 @@ from tempfile import mkdtemp
 
 import pytest
 
-from outbox import database
-from outbox.locks import beside
+from outbox import store
+from outbox.files import beside
 
 MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 # To set one of these again, even to the value that it has, discards every compiled statement.
@@ -121,6 +121,6 @@ def recovered(main, wal):
 def opening(connection):
     """Within this, a `Database` takes this connection, and does not first ask whether it has an outbox."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(database, "_prepare", lambda _: None)
+        patch.setattr(store, "_prepare", lambda _: None)
         patch.setattr(sqlite3, "connect", lambda *_, **__: connection)
         yield

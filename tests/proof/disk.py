@@ -8,10 +8,9 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from outbox.database import Database
-from outbox.locks import beside
+from outbox.files import beside
 from outbox.sealing import Sealer
-from outbox.store import Outbox
+from outbox.store import Database, Outbox
 from tests.proof.connections import Kept, opening, recovered
 from tests.proof.weather import OF_A_COMMIT
 

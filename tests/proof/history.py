@@ -14,7 +14,7 @@ from typing import NamedTuple
 import aiohttp
 
 from outbox.entry import Entry, Event
-from outbox.queries import Filter
+from outbox.rows import Filter
 from tests.proof.writes import Write
 
 TAG = "X-Request-Id"

@@ -10,7 +10,7 @@ from dataclasses import replace
 from random import Random
 
 from outbox.entry import OPEN, Code, State
-from outbox.locks import beside
+from outbox.files import beside
 from outbox.reader import read_only
 from proxy.testing import Fault, StandIn
 from tests.harness import QUICK, new_session

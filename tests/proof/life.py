@@ -9,7 +9,7 @@ import async_solipsism
 
 from outbox import clock
 from outbox.entry import Operation, Request
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from proxy import answers
 from proxy.answers import credential_in, recorded_of
 from proxy.engine.engine import run_engine

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from outbox import edits
 from outbox.clock import Clock
-from outbox.database import Database
 from outbox.edits import Edits
 from outbox.entry import State
+from outbox.store import Database
 from proxy.duckbrain import replies
 from proxy.duckbrain.reads import Lookup, Reads
 from proxy.duckbrain.replies import Meaning, Record

@@ -7,7 +7,7 @@ from functools import partial
 from unittest.mock import patch
 
 from outbox.entry import FINISHED, OPEN, Move, State
-from outbox.queries import Filter
+from outbox.rows import Filter
 from proxy.engine import actions, sweeper
 from proxy.engine.interface import Policy
 from proxy.health.diagnosis import diagnose

@@ -9,8 +9,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from outbox.queries import Filter
 from outbox.reader import read_only
+from outbox.rows import Filter
 from proxy.reconcile.project import ledger_of
 
 both = pytest.mark.parametrize("generation", ["august", "november"])

@@ -107,7 +107,7 @@ async def test_a_run_after_kill_9_writes_nothing_twice(operator, brain, fault):
 
 
 async def test_a_run_takes_over_from_a_driver_that_goes(operator, brain):
-    async with open_outbox(operator.outbox, drive=True) as outbox:
+    async with open_outbox(operator.outbox, lead=True) as outbox:
         applying = asyncio.create_task(operator.apply())
         while not await outbox.read(lambda queries: queries.entry(1)):  # noqa: ASYNC110
             await asyncio.sleep(0.01)

@@ -20,7 +20,7 @@ PREFIXED = "/project/h3/tick/{}"
 @asynccontextmanager
 async def serving(brain, path):
     async with (
-        open_outbox(path, drive=True) as outbox,
+        open_outbox(path, lead=True) as outbox,
         aclosing(Client(parse_address(brain.url), timeout=30)) as client,
         run_engine(outbox, client, Policy()),
     ):

@@ -7,7 +7,6 @@ import shutil
 
 import pytest
 
-from outbox.records import Records
 from outbox.retention import Bounds
 from proxy.recovery import check
 from proxy.recovery.settings import Checking
@@ -59,7 +58,7 @@ async def test_a_copy_over_http_is_marked_until_the_store_replaces_it(rig, brain
     await write(behind(rig, brain), "/k", attributes={"day": "2026-08-07"})
     before = lines(brain)
     assert (await recover("--apply", "-n", "h3"))["copied"] == 1
-    record = await rig.outbox.read(lambda queries: Records(queries).newest("h3"))
+    record = await rig.outbox.read(lambda queries: queries.records.newest("h3"))
     assert not record.is_exact
 
     await recover("--apply", "--store", brain.root)

@@ -84,7 +84,7 @@ async def test_two_records_never_stand_in_for_each_other(rig, brain, recover):
     second = await written_again(brain, recover)
 
     def swap(edits):
-        records = Records(edits)
+        records = edits.records
         records.note_stand_in([records.with_memory_id("h3", second).id], memory_id=first)
         return [each.memory_id for each in records.standing_under("h3", "/lost")]
 

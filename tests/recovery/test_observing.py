@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from outbox.records import Audit
 from proxy.testing import Fault
 from tests.delivery.helpers import KEY_ONE, begin_outage, contents, history

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from outbox.records import Checks
 from proxy.duckbrain import reads
 from proxy.recovery import evidence, restore
 from proxy.testing import Fault
@@ -45,7 +44,8 @@ async def test_a_deleted_folder_comes_back_as_it_was(
     if state == "pruned":
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(
-                "outbox.queries.Room.expired", lambda self, *_, **__: [each for each, _ in self.prunable(99)]
+                "outbox.queries.Queries.expired",
+                lambda self, *_, **__: [each for each, _ in self.prunable(99)],
             )
             assert (await command("outbox prune"))["kept"] == 0
     shutil.rmtree(brain.root)
@@ -335,7 +335,7 @@ async def test_a_round_that_began_earlier_keeps_the_mark_of_a_missing_namespace(
     await write(rig, "/k", namespace="scratch")
     shutil.rmtree(brain.root / "scratch")
     await recover()
-    await rig.outbox.write(lambda edits: Checks(edits).keep_only(["h3"]))
+    await rig.outbox.write(lambda edits: edits.checks.keep_only(["h3"]))
 
     assert keys(await recover("--apply"), "lost") == ["/k"]
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from outbox import reader
-from outbox.locks import beside
-from outbox.queries import Filter
-from outbox.reader import noted_damage, read_only
+from outbox import files, reader
+from outbox.files import beside, noted_damage
+from outbox.reader import read_only
+from outbox.rows import Filter
 from proxy.health import scrubber
 from proxy.health.findings import Notify
 from tests.health.conftest import receiver
@@ -35,7 +35,7 @@ def told(monkeypatch):
     event = asyncio.Event()
 
     def note(path, damage):
-        reader.note_damage(path, damage)
+        files.note_damage(path, damage)
         if damage:
             event.set()
 

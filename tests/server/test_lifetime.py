@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from outbox.entry import State
-from outbox.locks import beside
+from outbox.files import beside
 from outbox.reader import read_only
 from proxy.duckbrain.address import WrongUpstream, parse_address
 from proxy.testing import Fault, StandIn

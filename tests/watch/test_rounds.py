@@ -13,7 +13,7 @@ from click.testing import CliRunner
 
 from outbox.edits import Edits
 from outbox.entry import State
-from outbox.errors import OutboxError
+from outbox.files import OutboxError
 from outbox.queries import Queries
 from proxy.cli import main
 from proxy.reconcile import child

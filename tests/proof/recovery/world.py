@@ -14,7 +14,6 @@ from unittest.mock import patch
 
 from outbox import reader
 from outbox.entry import OPEN
-from outbox.records import Checks
 from proxy.duckbrain import files, index
 from proxy.engine import engine as engines
 from proxy.engine import sweeper
@@ -126,7 +125,7 @@ class _Rounds(periodic.Rounds):
         world = self._world
         with world.checking("a round", self._store) as check:
             await super().round()
-            checks = Checks(world.life.disk.edits).all()
+            checks = world.life.disk.edits.checks.all()
             failed = {each.namespace for each in checks if each.code}
             world.truth.finish(check, read=set(NAMESPACES) - failed)
             world.ask_status()
