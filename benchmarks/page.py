@@ -94,7 +94,8 @@ async def signed_in(stack: AsyncExitStack, settings: Settings) -> aiohttp.Client
     assert signer
     jar = aiohttp.CookieJar(unsafe=True)  # for an address in place of a name
     session = await stack.enter_async_context(aiohttp.ClientSession(signer.url, cookie_jar=jar))
-    await session.get(signer.link().removeprefix(signer.url), raise_for_status=True)
+    ticket = signer.link().partition("?ticket=")[2]
+    await session.post("/_proxy/sign-in", data={"ticket": ticket}, raise_for_status=True)
     return session
 
 

@@ -20,7 +20,6 @@ from proxy.engine import actions
 from proxy.engine.actions import NEEDS_FORCE, NEEDS_KEY, Declined
 from proxy.engine.interface import Policy
 from proxy.page.jobs import BadInput
-from proxy.page.recovery import Recoverer as Recoverer
 from proxy.page.views import number
 from proxy.text import count_of
 
@@ -92,7 +91,7 @@ class Preview(NamedTuple):
     last: int | None = None
 
 
-class Mender:
+class EntryActions:
     def __init__(self, outbox: Path, policy: Policy, secret: bytes | None) -> None:
         self._outbox = outbox
         self._policy = policy

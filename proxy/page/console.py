@@ -24,14 +24,16 @@ from multidict import MultiDict
 
 from outbox.entry import State
 from outbox.files import OutboxError
+from proxy.engine.engine import Engine
 from proxy.page import auth, links, rendering
-from proxy.page.actions import MOST, Mender, Notice
+from proxy.page.actions import MOST, EntryActions, Notice
 from proxy.page.auth import COOKIE, Session, Sessions
 from proxy.page.jobs import Job, Jobs, PageError
 from proxy.page.links import ROOT, Signer
 from proxy.page.recovery import RESTORE, ROWS, WRITE_OFF, Recoverer, Target
 from proxy.page.routes import Page, Route, Visit
 from proxy.page.views import Search, View, cursor, number
+from proxy.recovery.periodic import Rounds
 
 log = structlog.get_logger()
 
@@ -50,11 +52,11 @@ _GOES_ON = Notice("Still at work. This goes on if you leave the page", "busy")
 
 
 class Console:
-    def __init__(self, page: Page, mender: Mender, recoverer: Recoverer) -> None:
+    def __init__(self, page: Page, engine: Engine, rounds: Rounds, secret: bytes | None) -> None:
         self.signer = Signer("", secrets.token_urlsafe())
         self._page = page
-        self._mender = mender
-        self._recoverer = recoverer
+        self._entries = EntryActions(engine.outbox.path, engine.policy, secret)
+        self._recoverer = Recoverer(engine.outbox, rounds, secret)
         self._sessions = Sessions(self.signer)
         self._actions = Jobs[Notice](_ACTIONS)
         # A browser keeps cookies by host and not by port, and one machine may run several proxies.
@@ -72,8 +74,11 @@ class Console:
     def make_app(self) -> web.Application:
         app = web.Application()
         app.router.add_route("*", r"/{rest:[\s\S]*}", self._handle)
-        app.on_cleanup.extend([lambda _: self._actions.stop(), lambda _: self._page.ticks.looks.stop()])
+        app.on_cleanup.append(self._stop)
         return app
+
+    async def _stop(self, _: web.Application) -> None:
+        await asyncio.gather(self._actions.stop(), self._recoverer.stop(), self._page.ticks.looks.stop())
 
     async def _handle(self, request: web.Request) -> web.Response:
         response = await self._answer(request)
@@ -158,7 +163,7 @@ class Console:
     async def _entry(self, visit: Visit) -> View:
         view = await self._page.entry(visit)
         if view["entry"].state not in (State.CONFIRMED, State.DISCARDED):
-            view["plans"] = await asyncio.to_thread(self._mender.plans_for, view["entry"].id)
+            view["plans"] = await asyncio.to_thread(self._entries.plans_for, view["entry"].id)
         return view
 
     async def _preview(self, visit: Visit) -> View:
@@ -166,7 +171,7 @@ class Console:
         picked = [number(each, "an entry's id") for each in query.getall("pick", [])]
         wanted, after = search.as_filter(now=time.time()), cursor(query, "after") or 0
         plan = await asyncio.to_thread(
-            self._mender.plan, query.get("action", ""), picked, wanted, after=after
+            self._entries.plan, query.get("action", ""), picked, wanted, after=after
         )
         return {"plan": plan, "search": search, "picked": picked, "most": MOST, "refreshes": False}
 
@@ -197,14 +202,14 @@ class Console:
         return rendering.redirect(f"{back}{'&' if '?' in back else '?'}done={mark}")
 
     async def _carry_out(self, verb: str, form: Form, job: Job[Notice]) -> None:
-        mender, ticks = self._mender, self._page.ticks
+        entries, ticks = self._entries, self._page.ticks
         if verb in ("pause", "resume"):
-            notice = await asyncio.to_thread(mender.set_paused, verb == "pause")
+            notice = await asyncio.to_thread(entries.set_paused, verb == "pause")
         elif verb in ("backfill", "census"):
             notice = await (ticks.backfill(form) if verb == "backfill" else ticks.census(form))
         else:
             shown, reason, key = form.getall("entry", []), form.get("reason", ""), form.get("key", "").strip()
-            notice = await asyncio.to_thread(mender.carry_out, verb, shown, reason=reason, key=key)
+            notice = await asyncio.to_thread(entries.carry_out, verb, shown, reason=reason, key=key)
         log.info("console.acted", action=verb, outcome=f"{notice.text}.")
         job.value = notice._replace(more=form.get("more") and _own_path(form["more"]))
 

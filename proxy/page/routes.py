@@ -19,10 +19,9 @@ from yarl import URL
 
 from outbox.files import OutboxError
 from outbox.queries import Queries
-from outbox.store import Outbox
 from proxy import answers
 from proxy.duckbrain.address import host_name, is_host, is_loopback
-from proxy.engine.upstream import Upstream
+from proxy.engine.engine import Engine
 from proxy.health.monitor import Monitor
 from proxy.page import rendering, views
 from proxy.page.actions import Notice
@@ -89,15 +88,13 @@ class Urls(NamedTuple):
 
 
 class Page:
-    def __init__(
-        self, outbox: Outbox, gate: Gate, monitor: Monitor, watchers: Watchers, upstream: Upstream
-    ) -> None:
-        self.urls = Urls()
-        self.gate = gate
-        self.ticks = ticks = Ticks(outbox, watchers)
-        self._upstream = upstream
+    def __init__(self, engine: Engine, monitor: Monitor, watchers: Watchers, admin_token: str | None) -> None:
+        self._outbox = outbox = engine.outbox
+        self._upstream = engine.upstream
         self._monitor = monitor
-        self._outbox = outbox
+        self.urls = Urls()
+        self.gate = Gate(admin_token, engine.upstream.is_keyless)
+        self.ticks = ticks = Ticks(outbox, watchers)
         self.routes: dict[str, Route] = {
             "": ("overview", self._overview),
             "activity": ("activity", lambda _: outbox.read(lambda it: {"charts": views.charts(it)})),

@@ -25,7 +25,6 @@ from proxy.reconcile.child import Inspection
 from proxy.reconcile.tally import TickNote
 from proxy.reconcile.watch import Watcher, Watchers
 from proxy.tasks import cancel
-from proxy.text import counted
 from proxy.text import counted, well_formed
 
 _TICKS = 200

@@ -29,11 +29,8 @@ from proxy.health.monitor import Monitor
 from proxy.health.scrubber import scrubbing
 from proxy.inputs import Endpoint
 from proxy.logs import log
-from proxy.page.actions import Mender
-from proxy.page.auth import Gate
 from proxy.page.console import Console
 from proxy.page.links import published
-from proxy.page.recovery import Recoverer
 from proxy.page.routes import Page, Urls
 from proxy.reconcile.watch import Watchers, make_watchers
 from proxy.recovery.periodic import Rounds
@@ -172,12 +169,8 @@ async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIt
         await outbox.write(partial(keep_for_diagnosis, settings=settings))
         monitor = Monitor(engine)
 
-        gate = Gate(settings.admin_token, engine.upstream.is_keyless)
-        page = Page(outbox, gate, monitor, watchers, engine.upstream)
-        recoverer = Recoverer(outbox, rounds, secret)
-        stack.push_async_callback(recoverer.stop)
-        console = Console(page, Mender(settings.outbox, settings.policy, secret), recoverer)
-        console_url = await _serve_console(stack, console, settings)
+        page = Page(engine, monitor, watchers, settings.admin_token)
+        console_url = await _serve_console(stack, Console(page, engine, rounds, secret), settings)
 
         app = Routes(settings, engine, streams, watchers, rounds, monitor, page).make_app()
         # First, as what a stop leaves undone is no news.

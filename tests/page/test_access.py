@@ -10,7 +10,6 @@ from aiohttp.test_utils import make_mocked_request
 from outbox.entry import State
 from proxy.health.diagnosis import diagnose
 from proxy.page import views
-from proxy.page.auth import Gate
 from proxy.page.routes import Page
 from proxy.reconcile.project import Project, Watch
 from tests.entries import add
@@ -38,9 +37,7 @@ async def test_without_a_token_a_peer_beyond_loopback_is_refused(rig, target):
     transport = Mock(get_extra_info=lambda name, *_: ("192.0.2.7", 4000) if name == "peername" else None)
     request = make_mocked_request("GET", target, transport=transport)
 
-    assert (
-        await Page(rig.outbox, Gate(None, None), None, rig.proxy.watchers, None)(request, request.path)
-    ).status == 403
+    assert (await Page(rig.proxy.engine, None, rig.proxy.watchers, None)(request, request.path)).status == 403
 
 
 @pytest.mark.parametrize("headers", [{"X-Forwarded-For": "192.0.2.7"}, {"Host": "rebound.example"}], ids=str)

@@ -7,7 +7,6 @@ import shutil
 
 import pytest
 
-from outbox.records import Records
 from proxy.page import jobs, recovery
 from proxy.recovery.survey import Scope
 from tests.page.helpers import signed_in
@@ -157,7 +156,7 @@ async def test_a_preview_is_nobodys_word_that_a_record_was_not_deleted(rig, brai
     unasked = await rig.proxy.rounds.recover(Scope(), apply=True)
 
     assert (warning in job.text, unticked.status) == (True, 400)
-    assert await rig.outbox.read(lambda queries: Records(queries).amiss("h3")) == before
+    assert await rig.outbox.read(lambda queries: queries.records.amiss("h3")) == before
     assert not any(each.remedy for survey in unasked.surveys for each in survey.losses)
     assert (await job.carry_out(word="yes")).heading == "Restored: 1 record."
 
