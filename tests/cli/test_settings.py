@@ -52,7 +52,7 @@ def the_error(result):
 
 def test_the_defaults_are_the_documented_ones(settings, path):
     given = settings()
-    assert given == Settings(path)
+    assert given._replace(invocation=given.invocation._replace(implied={})) == Settings(path)
     assert (str(given.upstream), str(given.listen)) == ("http://127.0.0.1:3000", "127.0.0.1:8765")
     assert given.policy == Policy(
         deadline=8, upstream_timeout=120, settle=10, max_attempts=12, max_body=102400

@@ -131,7 +131,7 @@ async def test_where_the_limit_binds_status_names_one_that_does(rig, brain, sess
     [finding] = [each for each in (await status(rig))["findings"] if each["code"] == "rate_limited"]
     assert "limit of 100 requests a minute is too low; --rate-limit=400 would do" in finding["what"]
 
-    brain._rate_limit = RateLimit(400, None)
+    brain.limiter = RateLimit(400, None)
     assert await load(rig, [(4 + caller, at) for caller, at in writes], []) == {("write", 201): 140}
     assert (await status(rig))["findings"] == []
 
