@@ -111,7 +111,7 @@ class Edits(Queries):
         if after.state is State.CONFIRMED or (before.state, after.state) == (State.UNKNOWN, State.POSTED):
             self._accept_credential(after.credential_id)
         if after.state is State.CONFIRMED:
-            if after.removes:
+            if after.is_change:
                 self.records.note_target_removed(after)
             if after.operation is not Operation.REMOVE:
                 self.records.note_confirmed(after)

@@ -280,7 +280,7 @@ class Entry(NamedTuple):
         return code_of(self.cause)
 
     @property
-    def removes(self) -> bool:
+    def is_change(self) -> bool:
         """Whether its target is yet to go. Otherwise all that it sends is a new record."""
         return self.operation is not Operation.CREATE and not self.halfway
 

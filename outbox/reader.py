@@ -23,7 +23,7 @@ from outbox.files import (
 from outbox.queries import Queries
 
 APPLICATION_ID = int.from_bytes(b"DBPX")
-FORMAT = 5
+FORMAT = 6
 _OLDEST_SQLITE = (3, 37)  # STRICT tables
 # An outbox of this size is read through in a few hundredths of a second.
 _SMALL = 16 * 2**20

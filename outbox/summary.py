@@ -136,7 +136,7 @@ class Troubles(Rows):
 
     def _of_parked(self, entry: Entry, label: str | None) -> tuple[str, str, str | None]:
         """Its code, its subject, and the key whose next confirmed write replaces it."""
-        is_unsent = entry.parked_from is State.PENDING and not entry.removes
+        is_unsent = entry.parked_from is State.PENDING and not entry.is_change
         if entry.cause_code is Code.OVERTAKEN or (is_unsent and self.is_replaced(entry)):
             subject = "overtaken"
         else:

@@ -163,7 +163,7 @@ def _about_entry(outcome: Outcome) -> Reply:
     if outcome.looped:
         return proxy_loop(entry)
     onward = "it will wait" if entry.cause_code is Code.PAUSED else "the proxy goes on delivering it"
-    if entry.removes:
+    if entry.is_change:
         onward = "it may or may not take effect; send it again to learn which"
     fate = onward if entry.is_open else f"it is {entry.state}"
     return error(

@@ -79,7 +79,7 @@ def retry_entry(edits: Edits, entry: Entry, how: Retry, *, at: float) -> Entry:
     """Put an entry back on its way, with fresh attempts. Without `force` it is never resent blind."""
     if entry.state in (State.CONFIRMED, State.DISCARDED):
         raise Declined(f"it is {entry.state}")
-    if entry.removes and (entry.state is State.REJECTED or how.force):
+    if entry.is_change and (entry.state is State.REJECTED or how.force):
         raise Declined("a PUT or DELETE is sent only while its caller waits; send the request again")
     if entry.state is State.REJECTED and entry.credential_id and not how.credential:
         raise Declined(NEEDS_KEY)
@@ -92,7 +92,7 @@ def retry_entry(edits: Edits, entry: Entry, how: Retry, *, at: float) -> Entry:
         since = entry.updated_at if edits.is_in_doubt(entry) else None
         entry = edits.revise(entry, named._replace(first_sent_at=since))
     # One that may be upstream is only looked for. Should it prove absent, the worker asks this again.
-    if not (entry.may_be_upstream or entry.removes or how.force) and edits.is_overtaken(entry):
+    if not (entry.may_be_upstream or entry.is_change or how.force) and edits.is_overtaken(entry):
         raise Declined(NEEDS_FORCE)
     if how.guard and (harm := harm_of_retry(edits, entry, how.layouts, at=at)):
         raise Declined(harm)
@@ -158,7 +158,7 @@ def discard_entry(edits: Edits, entry: Entry, reason: str, *, at: float) -> Entr
     if entry.may_be_upstream:
         reason += (
             " (it had been sent, so its record may be in DuckBrain)"
-            if not entry.removes
+            if not entry.is_change
             else " (it had been sent, so it may have taken effect)"
         )
     return edits.move(entry, Move.DISCARD, at=at, cause=Cause(Code.DISCARDED, reason))

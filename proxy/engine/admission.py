@@ -30,7 +30,7 @@ from proxy.duckbrain.address import IS_NOVEMBER
 from proxy.duckbrain.parsed import ParsedWrite
 from proxy.duckbrain.replies import Record
 from proxy.duckbrain.write import DEFAULT_NAMESPACE, Refusal, query_namespaces
-from proxy.engine import protocol
+from proxy.engine import protocol, repeats
 from proxy.engine.active import Active, may_follow
 from proxy.engine.guard import Check, Guard
 from proxy.engine.interface import (
@@ -44,7 +44,7 @@ from proxy.engine.interface import (
 )
 from proxy.engine.ratelimit import Key, Permit
 from proxy.engine.readback import Denied, Readers
-from proxy.engine.repeats import Admitted, Checked, Doubt, admit, draft_of, enter, join_change
+from proxy.engine.repeats import Admitted, Checked, Doubt, draft_of, enter, join_change
 from proxy.engine.upstream import Upstream
 from proxy.logs import log
 from proxy.tasks import Detached, RetryLater, monotonic
@@ -70,7 +70,7 @@ class Recorded(NamedTuple):
     admitted: Admitted
     parsed: ParsedWrite
     credential: Headers
-    # For an entry that was recorded as sent: leave to make that send. Whoever gets it must release it.
+    # For an entry that was recorded as sent: the limiter's permit for that send, which must be released.
     permit: Permit | None = None
     # For a change: until when it may be sent, on the event loop's clock.
     start_by: float | None = None
@@ -137,7 +137,8 @@ class Admission:
         except (OutboxError, TimeoutError) as error:
             stalled = unusable(self._outbox.path, "it did not take the write in time; the disk is stalling")
             failure = error if isinstance(error, OutboxError) else Stalled(*stalled.args)
-            self._upstream.metrics.writes.labels("unrecorded").inc()
+            if not options.is_own:
+                self._upstream.metrics.writes.labels("unrecorded").inc()
             about = {"namespace": write.namespace or None, "key": write.key[:200], "cause": str(failure)}
             log.error("write.unrecorded", **about)
             raise failure from None
@@ -149,7 +150,8 @@ class Admission:
     @asynccontextmanager
     async def _in_order(self, key: Key | None, *, until: float) -> AsyncIterator[None]:
         """Wait for the key's earlier writes to be recorded. Past `until`, go on without them."""
-        lock, is_held = self._key_locks.setdefault(key, asyncio.Lock()) if key else asyncio.Lock(), False
+        lock = self._key_locks.setdefault(key, asyncio.Lock()) if key else asyncio.Lock()
+        is_held = False
         with suppress(TimeoutError):
             async with asyncio.timeout_at(until):
                 is_held = await lock.acquire()
@@ -159,11 +161,13 @@ class Admission:
             if is_held:
                 lock.release()
 
-    def _commit(self, arrival: _Arrival, record: Callable[[Edits], T], check: Check) -> "asyncio.Future[T]":
+    def _transact(
+        self, arrival: _Arrival, record: Callable[[Edits], T], guard_check: Check
+    ) -> "asyncio.Future[T]":
         """One transaction has the guard's check, the entry, and the note that its caller waits."""
 
         def change(edits: Edits) -> T:
-            with check(edits):
+            with guard_check(edits):
                 result = record(edits)
             if arrival.waits_until and isinstance(result, Admitted):
                 edits.add_waiter(result.entry, result.retry_token, at=self._now(), until=arrival.waits_until)
@@ -176,7 +180,8 @@ class Admission:
     async def _record_create(self, arrival: _Arrival) -> Recorded:
         parsed, credential, deadline = arrival.parsed, arrival.options.credential, arrival.deadline
         halfway, checked = (monotonic() + deadline) / 2, None
-        async with self._finding_key:  # each holder has a time limit of its own
+        # Wait for any PUT or DELETE that came first and is finding its key. Each has a time limit of its own.
+        async with self._finding_key:
             pass
         key = (parsed.write.namespace, parsed.write.key)
         async with self._in_order(key, until=deadline), _time_to_record(deadline):
@@ -185,9 +190,12 @@ class Admission:
                 result = await self.guard.admit(parsed, credential, attempt, deadline)
                 if isinstance(result, Recorded):
                     return result
+                # It may repeat a confirmed entry, which only a read of DuckBrain can settle.
                 checked = await self._check_repeat(result.entry, arrival, until=halfway)
 
-    async def _try_create(self, arrival: _Arrival, checked: Checked | None, check: Check) -> Recorded | Doubt:
+    async def _try_create(
+        self, arrival: _Arrival, checked: Checked | None, guard_check: Check
+    ) -> Recorded | Doubt:
         """If it can be sent at once it is recorded as sent, which saves a commit."""
         upstream, parsed, options = self._upstream, arrival.parsed, arrival.options
         draft = draft_of(parsed, options, self._outbox.sealer, at=self._now())
@@ -197,7 +205,7 @@ class Admission:
         )
         permit = None if needs_active else upstream.send_now(draft.credential_id, draft.namespace)
         record = partial(
-            admit,
+            repeats.admit,
             draft=draft._replace(sent_date=upstream.date_at(monotonic())) if permit else draft,
             request=parsed.request,
             may_send=bool(permit),
@@ -205,7 +213,7 @@ class Admission:
             is_down=bool(upstream.outage or upstream.paused),
         )
         try:
-            result = await self._commit(arrival, record, check)
+            result = await self._transact(arrival, record, guard_check)
             if isinstance(result, Doubt):
                 return result
             if needs_active and not (result.is_head or result.is_repeat):
@@ -258,7 +266,7 @@ class Admission:
         start_by, namespace = last_start(deadline), None
 
         async def commit(record: Callable[[Edits], Admitted | None]) -> Recorded | None:
-            attempt = partial(self._commit, arrival, record)
+            attempt = partial(self._transact, arrival, record)
             async with _time_to_record(deadline):
                 admitted = await self.guard.admit(parsed, credential, attempt, deadline, namespace)
             return admitted and Recorded(admitted, parsed, credential, start_by=start_by)
@@ -351,7 +359,7 @@ class Admission:
         self, refusal: Refusal, request: Request | None, options: WriteOptions, deadline: float
     ) -> Refused:
         message, entry = well_formed(str(refusal)), None
-        if request and len(request.body) <= LARGEST_KEPT and options.keeps_refused:
+        if request and len(request.body) <= LARGEST_KEPT and not options.is_own:
             namespace = refusal.namespace
             if namespace is None:
                 namespace = well_formed(next(iter(query_namespaces(harmless(request.target))), ""))

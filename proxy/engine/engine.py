@@ -2,7 +2,8 @@
 
 A write takes four steps, and each has a file:
 
-1. `admission.py` checks the request, and records it in the outbox as an *entry*.
+1. `admission.py` checks the request, and records it in the outbox as an *entry*. If nothing stands in the
+   way, the same commit marks it as sent.
 2. `worker.py` gives the entry a task, which sends it to DuckBrain and reads its *record* back.
 3. `protocol.py` decides each step of that task, up to the one that confirms the entry.
 4. This file waits for the entry to end, and hands its caller the outcome.
@@ -15,6 +16,8 @@ What always holds:
   (`leader.py`). The others watch the entry in the outbox, and a wait outlasts a change of leader.
 - Each request leaves a *retry token* with its entry, which is dropped once the caller has had its success. A
   token that remains marks the next identical request as a retry, and not as a new write (`repeats.py`).
+
+"August" and "November" are the two releases of DuckBrain in use, which differ in many ways.
 """
 
 import asyncio
@@ -137,8 +140,8 @@ class Engine:
             recorded = await asyncio.shield(recording)
             admitted = recorded.admitted
             self._held_tokens[admitted.retry_token] = options.call_id
-            if options.left:
-                options.left.add_done_callback(release := partial(self._release_token, admitted))
+            if options.caller_gone:
+                options.caller_gone.add_done_callback(release := partial(self._release_token, admitted))
             try:
                 outcome = await self._outcome(admitted.entry, options, deadline)
                 yield outcome._replace(warning=recorded.warning)
@@ -146,8 +149,8 @@ class Engine:
                     self._note_success(admitted, options.call_id)
             finally:
                 self._release_token(admitted)
-                if options.left:
-                    options.left.remove_done_callback(release)
+                if options.caller_gone:
+                    options.caller_gone.remove_done_callback(release)
         finally:
             if recording.done():
                 self._leave(recording, has_succeeded=has_succeeded)
@@ -206,7 +209,7 @@ class Engine:
             while True:
                 leader = self.leader
                 if leader and (self._role is Role.SERVER or not leader.workers.is_stopped):
-                    with leader.workers.awaited(entry, options.left) as delivery:
+                    with leader.workers.awaited(entry, options.caller_gone) as delivery:
                         await self._wait_for_worker(leader.workers, delivery, options, deadline)
                         entry = delivery.entry or entry
                         has_yielded = leader.workers.is_stopped and self._role is not Role.SERVER
@@ -229,7 +232,7 @@ class Engine:
         assert entry
         is_hopeless = upstream.down_for() > self.policy.deadline or upstream.looped or upstream.paused
         # A PUT or DELETE is sent only while its caller waits.
-        may_yet_start = entry.removes and entry.state is State.PENDING
+        may_yet_start = entry.is_change and entry.state is State.PENDING
         if workers.is_stopped or (is_hopeless and not (may_yet_start or options.is_patient)):
             return
         is_caller = entry.origin != BACKFILL
@@ -248,10 +251,10 @@ class Engine:
         if delivery.refusal:
             # The deadline can fall while a refusal is being saved, and `rejected` means that it was told.
             return Outcome(entry._replace(state=State.REJECTED), delivery.refusal)
-        if entry.state is State.PARKED and options.left and options.left.done():
+        if entry.state is State.PARKED and options.caller_gone and options.caller_gone.done():
             return Outcome(entry, delivery.unheard_refusal)
         if not entry.is_open:
-            is_throttled = entry.removes and bool(limiter.throttle(entry.credential_id))
+            is_throttled = entry.is_change and bool(limiter.throttle(entry.credential_id))
             return Outcome(
                 entry, await self.outbox.read(partial(_answer, entry=entry)), throttled=is_throttled
             )
@@ -268,7 +271,7 @@ class Engine:
 
     async def _outcome_elsewhere(self, entry: Entry) -> Outcome:
         """For an entry that another process delivers, or none."""
-        if entry.removes and entry.state is State.PENDING:
+        if entry.is_change and entry.state is State.PENDING:
             entry = await self.outbox.write(partial(_give_up_change, entry=entry, at=self._now()))
 
         def as_saved(queries: Queries) -> Outcome:
@@ -324,6 +327,7 @@ class Engine:
         self._write_lazily(change)
 
     def _leave(self, recording: "asyncio.Future[Recorded]", *, has_succeeded: bool) -> None:
+        """The caller has gone. Without a success its token stays, added to the count of the earlier tries."""
         if recording.cancelled() or recording.exception():
             return
         token = recording.result().admitted.retry_token
@@ -412,7 +416,7 @@ def _plain_wait(entry: Entry, delivery: Delivery) -> Cause:
 def _give_up_change(edits: Edits, entry: Entry, at: float) -> Entry:
     """The leader would reject it too, but only in its turn, and its caller is to learn of that now."""
     entry = edits.entry(entry.id) or entry
-    is_unsent = entry.removes and entry.state is State.PENDING and entry.first_sent_at is None
+    is_unsent = entry.is_change and entry.state is State.PENDING and entry.first_sent_at is None
     if not is_unsent or edits.time_left(entry.id, at=at):
         return entry
     return edits.move(
@@ -479,7 +483,7 @@ class _BesideServer(Engine):
             self._connect(client, policy)
         # Only a leader has the sweeper and the probe that keep these up to date.
         self.upstream.set_paused(is_paused)
-        self.upstream.outage = None
+        self.upstream.forget_outage()
 
     async def aclose(self) -> None:
         async with self._clients:

@@ -72,12 +72,12 @@ class WriteOptions:
     call_id: str | None = None
     # A further check of the parsed write. It raises `Refusal`, or gives a warning for the outcome.
     vet: Callable[[Write], Awaitable[str | None]] | None = None
-    # Whether a refused body is kept. The proxy's own writes can be made again, so theirs need not be.
-    keeps_refused: bool = True
+    # The proxy's own write, which it can make again. If that is refused or not recorded, nothing is lost.
+    is_own: bool = False
     # Wait until the deadline even in a pause, or in an outage that has outlasted it already.
     is_patient: bool = False
     # Done once the caller may have gone. It still gets its outcome, but no longer counts as waiting.
-    left: "Future[None] | None" = None
+    caller_gone: "Future[None] | None" = None
 
 
 class Outcome(NamedTuple):

@@ -302,7 +302,7 @@ def harm_of_retry(
     edits: Edits, entry: Entry, learnt: dict[str, Layout | None] | None, *, at: float
 ) -> str | None:
     """Why a rejected or parked entry must not be sent. A retry asks nobody, so only the store can tell."""
-    if entry.is_open or entry.removes or edits.setting(IS_NOVEMBER):
+    if entry.is_open or entry.is_change or edits.setting(IS_NOVEMBER):
         return None
     try:
         learnt, parsed = {} if learnt is None else learnt, ParsedWrite.stored(edits, entry)

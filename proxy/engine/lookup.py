@@ -127,7 +127,7 @@ class Search:
             entry.key,
             since=protocol.lookup_since(entry),
             after=protocol.lookup_after(entry, original),
-            about=entry.target_id if entry.removes else None,
+            about=entry.target_id if entry.is_change else None,
         )
         recent = [record.id for record in protocol.since_send(entry, lookup)]
         owned, overtaken, in_doubt, after = await self._outbox.read(
@@ -149,7 +149,7 @@ class Search:
 
     async def _has_tombstone(self, entry: Entry, write: Write, namespace: str, lookup: Lookup) -> bool:
         """Whether the store shows its record as deleted. An operator's retry overrules that."""
-        if entry.removes or not (entry.attempts and entry.first_sent_at and is_namespace(namespace)):
+        if entry.is_change or not (entry.attempts and entry.first_sent_at and is_namespace(namespace)):
             return False
         if not (store := await self._outbox.read(partial(Queries.setting, name=REMEMBERED))):
             return False
@@ -213,8 +213,8 @@ def _looked_up(entry: Entry, write: Write, found: Found, queries: Queries) -> Lo
         is_target_old=target is not None
         and not lookup.is_november
         and is_of_earlier_month(target.time, lookup.date),
-        is_removed=audit.is_target_taken(entry) if entry.removes else audit.removal(entry) is not None,
-        is_deleted=audit.removal(entry) is not None if entry.removes else is_deleted,
+        is_removed=audit.is_target_taken(entry) if entry.is_change else audit.removal(entry) is not None,
+        is_deleted=audit.removal(entry) is not None if entry.is_change else is_deleted,
         may_have_landed=may_have_landed,
         may_be_blind=lookup.is_blank and not lookup.is_november,
     )

@@ -3,9 +3,20 @@
     decide(view, event) -> (view, action)
 
 The worker carries the action out, and comes back with the event that it led to. After a commit or a wait,
-that event is `Due`. `outbox/entry.py` has the states and the moves between them. The usual way is:
+that event is `Due`. These are the usual way, and the way when the reply is lost:
 
     Due -> Send -> Replied -> Commit(accept) -> Due -> ReadBack -> Served -> Commit(confirm) -> Due -> Done
+    Due -> Send -> Unanswered -> Due -> LookUp -> LookedUp -> Commit(adopt) -> Due -> Done
+
+A *read-back* asks for the id that DuckBrain gave, and can only confirm. A *lookup* lists the whole key, so it
+needs no id, and its miss is evidence. A commit makes *moves* between states (`outbox/entry.py` has them all):
+
+    PENDING  -send->       UNKNOWN     it may have gone out, and nothing more is known
+    UNKNOWN  -accept->     POSTED      DuckBrain has given an id, which is yet to be read back
+    POSTED   -confirm->    CONFIRMED
+    UNKNOWN  -adopt->      CONFIRMED   a lookup has found its record
+    UNKNOWN  -turn_back->  PENDING     it certainly stored nothing
+    either   -miss->       PENDING     from UNKNOWN or POSTED: its record is proved absent
 
 What always holds:
 
@@ -102,7 +113,7 @@ class Unanswered(NamedTuple):
 
 
 class Served(NamedTuple):
-    """A read-back. It can only confirm: no record proves nothing."""
+    """A read-back. It can only confirm: finding no record does not prove absence."""
 
     record: Record | None
     write: Write
@@ -174,7 +185,7 @@ class LookUp(NamedTuple):
 
 
 class Wait(NamedTuple):
-    """Save the cause and wait, at most until some trouble ends."""
+    """Save the cause and wait, at most until some trouble ends. With no seconds, it is due again at once."""
 
     seconds: float = 0.0
     cause: str | None = None
@@ -224,7 +235,7 @@ class Progress:
     answered: bool = False
     # A read-back did not show the record.
     unseen: bool = False
-    # A lookup missed, and the time to settle has passed since.
+    # A lookup has missed. The next one comes only after the time to settle.
     missed: bool = False
     # A lookup has just found no reason not to send.
     cleared: bool = False
@@ -238,8 +249,8 @@ class View(NamedTuple):
     was_gone: bool = False
     # A refusal that counts once a lookup has shown the target untouched.
     refusal: Replied | None = None
-    # The last lookup found the target of a sent change, in an earlier month. August lists a tombstone's
-    # folder only at the month's first POST, so the target may yet go.
+    # The last lookup found the target of a sent change, in an earlier month's folder. The August release
+    # lists a tombstone's folder only at the month's first POST, so the target may yet go.
     may_yet_go: bool = False
 
     @classmethod
@@ -262,9 +273,9 @@ def decide(view: View, event: Event) -> tuple[View, Action]:
         case Replied():
             return _replied(View.of(view.entry, view.policy), event)
         case Unanswered(cause, was_sent=True):
-            return View.of(view.entry, view.policy), Wait(cause=cause)
+            return View.of(view.entry, view.policy), Wait(cause=cause)  # the next step looks it up
         case Unanswered(cause):
-            return _commit(view, Commit((Move.TURN_BACK,), cause))
+            return _propose(view, Commit((Move.TURN_BACK,), cause))
         case Served(None):
             return view.having(unseen=True), Wait()
         case Served(record, write):
@@ -280,17 +291,19 @@ def decide(view: View, event: Event) -> tuple[View, Action]:
             # Two misses with a failed read between them are no proof, and the record may be there by now.
             return view.having(unseen=False, missed=False, cleared=False), Wait(seconds, cause)
         case PermanentFailure(cause) if cause.code is Code.OBSOLETE:
-            return _commit(view, Commit((Move.REJECT,), cause, 412))
+            return _propose(view, Commit((Move.REJECT,), cause, 412))
         case PermanentFailure(cause):
-            return _commit(view, Commit((Move.PARK,), cause))
+            return _propose(view, Commit((Move.PARK,), cause))
 
 
-def _commit(view: View, commit: Commit) -> tuple[View, Action]:
+def _propose(view: View, commit: Commit) -> tuple[View, Action]:
+    """What was learnt ends with a move."""
     entry, cause = view.entry, commit.cause
     if cause and Move.REJECT in commit.moves:
         # A refusal speaks only for the send that it answers, and nobody can call an earlier one back.
         is_refusal = commit.answer is not None
-        if entry.attempts > 1 if is_refusal else entry.first_sent_at is not None:
+        may_land = (entry.attempts > 1) if is_refusal else (entry.first_sent_at is not None)
+        if may_land:
             commit = commit._replace(cause=Cause(code_of(cause) or Code.OTHER, f"{cause}; {_MAY_LAND}"))
     return View.of(entry, view.policy), commit
 
@@ -311,21 +324,21 @@ def _due(view: View, due: Due) -> tuple[View, Action]:
     if due.has_permit:
         return view, Send()
     step, is_pending = next_step(entry, view.progress), entry.state is State.PENDING
-    if entry.removes and step is Step.SEND and due.time_to_start <= 0:
+    if entry.is_change and step is Step.SEND and due.time_to_start <= 0:
         why = (
             (entry.cause or "it did not get its turn")
             if due.is_head
             else "an earlier write to its key is open"
         )
-        return _commit(view, _give_up(view, (), why))
+        return _propose(view, _give_up(view, (), why))
     if is_pending and not due.is_head:
         return view, Done()
     if wait := time_until_due(entry, due.now):
         return decide(view, Blocked(entry.cause or Cause(Code.WAITING, "backing off"), wait))
     if step is Step.SEND:
-        return view, Send(due.time_to_start if entry.removes else None)
+        return view, Send(due.time_to_start if entry.is_change else None)
     # A read-back shows a record, and so cannot show that a target has gone.
-    return view, ReadBack() if step is Step.READ_BACK and not entry.removes else LookUp()
+    return view, ReadBack() if step is Step.READ_BACK and not entry.is_change else LookUp()
 
 
 def _give_up(view: View, moves: tuple[Move, ...], why: str) -> Commit:
@@ -356,7 +369,7 @@ def _replied(view: View, reply: Replied) -> tuple[View, Action]:
             )
         case Meaning.UNWRITTEN:
             return view, Commit((Move.TURN_BACK,), reply.cause, reply.status)
-        case Meaning.REFUSED if entry.removes and (reply.may_be_late or entry.attempts > 1):
+        case Meaning.REFUSED if entry.is_change and (reply.may_be_late or entry.attempts > 1):
             # "Not found" may also be the work of an earlier attempt that landed late.
             return view._replace(refusal=reply).having(answered=True), Wait(0, reply.cause, reply.status)
         case Meaning.REFUSED:
@@ -368,13 +381,13 @@ def _replied(view: View, reply: Replied) -> tuple[View, Action]:
 def _refused(view: View, reply: Replied) -> tuple[View, Action]:
     """`rejected` needs no operator. So it is for a write whose caller learns of it, or that loses nothing."""
     entry = view.entry
-    if entry.removes:
-        return _commit(
+    if entry.is_change:
+        return _propose(
             view, Commit((Move.TURN_BACK, Move.REJECT), reply.cause, reply.status, answer=reply.answer)
         )
     if reply.is_heard and not entry.halfway:
-        return _commit(view, Commit((Move.REJECT,), reply.cause, reply.status, answer=reply.answer))
-    return _commit(view, Commit((Move.TURN_BACK, Move.PARK), reply.cause, reply.status))
+        return _propose(view, Commit((Move.REJECT,), reply.cause, reply.status, answer=reply.answer))
+    return _propose(view, Commit((Move.TURN_BACK, Move.PARK), reply.cause, reply.status))
 
 
 def _confirm(view: View, record: Record, write: Write, namespace: str | None = None) -> tuple[View, Action]:
@@ -382,7 +395,7 @@ def _confirm(view: View, record: Record, write: Write, namespace: str | None = N
     cause = None if record.holds(write) else altered
     # The caller of a replace must not get the answer to the create that finished it.
     answer = record if view.entry.halfway else None
-    return _commit(
+    return _propose(
         view, Commit((Move.CONFIRM,), cause, namespace=namespace, stored_at=record.time, answer=answer)
     )
 
@@ -393,33 +406,35 @@ def _confirm(view: View, record: Record, write: Write, namespace: str | None = N
 def _looked_up(view: View, found: LookedUp) -> tuple[View, Action]:
     entry, namespace = view.entry, found.namespace
     record = found.own or (found.repeated if entry.state is State.PENDING else None)
-    if entry.operation is Operation.REMOVE and not found.target:
+    if entry.operation is Operation.REMOVE and not found.target:  # a DELETE has had its effect
         if entry.state is State.POSTED:
-            return _commit(view, Commit((Move.CONFIRM,)))
+            return _propose(view, Commit((Move.CONFIRM,)))
         if found.may_be_blind and not found.is_removed:
             # Parked, since the write that would settle this may be the next one of its key.
             return decide(view, PermanentFailure(_UNSEEN))
         target = Record(entry.target_id or "", entry.key, {})
-        return _commit(view, Commit((Move.ADOPT,), memory_id=target.id, answer=target))
-    if record and not (entry.removes and found.target):
+        return _propose(view, Commit((Move.ADOPT,), memory_id=target.id, answer=target))
+    if record and not (entry.is_change and found.target):  # so has a POST, or both steps of a PUT
         if entry.state is State.POSTED:
             return _confirm(view, record, found.write, namespace)
         adoption = Commit((Move.ADOPT,), None, None, record.id, namespace, record.time, answer=record)
-        return _commit(view, adoption)
+        return _propose(view, adoption)
+    # From here on, it has not had its whole effect.
     view = view._replace(may_yet_go=found.is_target_old and entry.first_sent_at is not None)
     if view.refusal and found.target:
         if view.may_yet_go and (view.refusal.status >= 500 or entry.attempts > 1):
-            return _commit(view, _give_up(view, (Move.MISS,), view.refusal.cause))
+            return _propose(view, _give_up(view, (Move.MISS,), view.refusal.cause))
         return _refused(view, view.refusal)
-    is_gone = entry.removes and not found.target
+    is_gone = entry.is_change and not found.target
     if entry.state is not State.PENDING or is_gone or record:
         return _missed(view, found, is_gone=is_gone)
+    # This was the lookup before a send.
     if found.is_deleted:
         return decide(view, PermanentFailure(_DELETED))
     if found.obsolete:
         return decide(view, PermanentFailure(Cause(Code.OBSOLETE, found.obsolete)))
     if entry.if_absent and found.taken_by:
-        return _commit(
+        return _propose(
             view,
             Commit(
                 (Move.REJECT,),
@@ -427,7 +442,7 @@ def _looked_up(view: View, found: LookedUp) -> tuple[View, Action]:
                 412,
             ),
         )
-    if found.may_have_landed and not entry.removes:
+    if found.may_have_landed and not entry.is_change:
         return decide(view, PermanentFailure(_FROM_BACKUP))
     return view.having(cleared=True), Wait()
 
@@ -438,13 +453,13 @@ def _missed(view: View, found: LookedUp, *, is_gone: bool) -> tuple[View, Action
     if not view.progress.missed or is_gone != view.was_gone:
         answered = view.progress.answered or entry.state is State.POSTED
         seconds = settle_time(answered=answered, settle=view.policy.settle)
-        what = "its effect" if entry.removes else "its record"
+        what = "its effect" if entry.is_change else "its record"
         settling = Cause(Code.SETTLING, f"{what} was not found; looking again before a resend")
         cause = settling if entry.cause_code in _BEFORE_A_LOOKUP else entry.cause
         return view._replace(was_gone=is_gone).having(missed=True), Wait(seconds, cause, in_full=True)
-    if not entry.removes:
-        return _commit(view, _absent(view, found))
-    return _commit(view, _halfway(entry, found) if is_gone else _without_effect(view, found))
+    if not entry.is_change:
+        return _propose(view, _absent(view, found))
+    return _propose(view, _halfway(entry, found) if is_gone else _without_effect(view, found))
 
 
 def _absent(view: View, found: LookedUp) -> Commit:

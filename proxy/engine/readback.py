@@ -39,6 +39,9 @@ from proxy.tasks import Breaker, RetryLater, Signal, monotonic
 _FEW_ROWS = 500
 _SECONDS_A_ROW = 40e-6  # on August
 _MOST_PREFIXES = 256
+# DuckBrain scans off its main thread, so a read that takes fewer seconds can hide behind other callers'
+# POSTs. Where one read can't serve all who wait, such reads follow each other without a pause.
+_SLOW_READ = 0.25
 # While tokens are scarce, a read lingers for at most so many entries, and so long.
 _LINGER_ENTRIES = 32
 _LINGER_SECONDS = 15.0
@@ -102,8 +105,11 @@ class Costs:
             groups = [[key] for key in keys]
         parts = [self._best(group, token, depth + 1) for group in groups]
         apart, together = sum(cost for cost, _ in parts), self._wide.get(prefix, self._scan) + token
-        if together > apart:
-            return apart, [read for _, reads in parts for read in reads]
+        reads = [read for _, each in parts for read in each]
+        # A wide listing's rows are made on DuckBrain's main thread, where they hold up the POSTs.
+        can_hide = prefix in self._wide and len(reads) <= 2 and not token and self._scan < _SLOW_READ
+        if together > apart or can_hide:
+            return apart, reads
         # A prefix that has not been listed is taken for narrow, and this bounds what that can cost.
         most_rows = max(math.ceil(max(apart - narrow, 1.5 * (together - narrow)) / _SECONDS_A_ROW), _FEW_ROWS)
         return together, [Read(len(keys), prefix, most_rows)]
@@ -266,11 +272,13 @@ class Reader:
 
     async def _answer_asks(self) -> None:
         try:
-            expected = 0
+            expected, served_all = 0, True
             while self._asks:
-                await self._gather(expected)
+                if served_all or self._read_seconds >= _SLOW_READ:
+                    await self._gather(expected)
                 await self._linger()
                 read, batch = self._next_read()
+                served_all = len(batch) == len(self._asks)
                 started = monotonic() + self._upstream.limiter.bucket(self._credential_id).wait(monotonic())
                 try:
                     await self._answer(read, batch)
@@ -397,5 +405,5 @@ class Readers:
         self._used.clear()
 
     async def close(self) -> None:
-        for reader in self._readers.values():
+        for reader in list(self._readers.values()):
             await reader.close()

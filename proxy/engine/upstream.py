@@ -297,11 +297,15 @@ class Upstream:
             log.warning("upstream.down", cause=cause)
         self.outage = cause
 
+    def forget_outage(self) -> None:
+        """Where nothing probes, each request has to find out for itself."""
+        self.outage = None
+        self._went_down.clear()
+
     def _note_up(self) -> None:
         if self.outage:
             log.info("upstream.up", after_seconds=round(self.down_for(), 1))
-            self.outage = None
-            self._went_down.clear()
+            self.forget_outage()
             self.changed.fire()
             self.recovered()
 
@@ -359,7 +363,7 @@ class Api:
 
     async def get(self, target: str, max_bytes: int) -> Reply:
         """Raises `RetryLater`, `NoReply` or `TooLarge`."""
-        self._upstream.outage = None  # nothing probes here, so each read finds out for itself
+        self._upstream.forget_outage()
         try:
             # A little longer than the client's own time-out, which has the better message.
             async with asyncio.timeout(self._patience + 1):

@@ -5,8 +5,8 @@ What always holds:
 - An entry has one worker at most, and only that one sends it. An operator may change the entry meanwhile.
   The worker's next commit then raises `Stale`, and it starts over from what the outbox says.
 - An entry is marked as sent, and that is synced, before its request goes out. After a crash it is therefore
-  looked for, and not sent again blindly.
-- What DuckBrain answered is saved however long the disk refuses, since nothing else holds it.
+  looked for, and not sent again blindly. Usually admission has marked it, and hands over the permit to send.
+- Saving DuckBrain's answer is retried until the disk takes it, since nothing else holds that answer.
 - A key's entries go one at a time. When one ends, its worker starts the next.
 
 `Workers` decides which entries have a worker at the moment. A `Delivery` is what waiting callers can see of
@@ -242,36 +242,46 @@ class Worker:
     async def _due(self) -> Due | None:
         """The entry as it stands, read again only if it may have changed. None if it has been pruned."""
         delivery, version = self._delivery, self._version
-        if (fresh := delivery.fresh) and delivery.entry:
-            delivery.fresh, self._parsed, self._permit, self._is_head = None, fresh.parsed, fresh.permit, True
-            if sealed := fresh.admitted.entry.sealed:
-                target = fresh.parsed.request.target
-                self._sealed, self._unsealed = (
-                    sealed,
-                    (fresh.credential, "" if harmless(target) == target else target),
-                )
-            self._see(delivery.entry)
-        elif delivery.is_outdated or not self._is_head:
-            delivery.is_outdated, self._is_head = False, None
-            entry, is_head = await self._outbox.read(self._load)
-            if entry is None:
+        while True:
+            if delivery.fresh:
+                self._take_fresh(delivery.fresh)
+            elif (delivery.is_outdated or not self._is_head) and not await self._reload():
                 return None
-            asked = monotonic()  # or a slow read would move `start_by` past the timer that is set for it
-            if entry.removes and (left := await self._outbox.read(partial(self._time_left, at=self._now()))):
-                delivery.start_by = max(delivery.start_by, asked + left)
-            self._is_head = is_head
-            self._see(entry)
-        # During that read it may have been handed its permit. Or the clock was set, and so its due time.
-        if delivery.fresh or abs(clock.offset() - self._clock_offset) >= clock.LEAST_STEP:
-            self._clock_offset, delivery.is_outdated = clock.offset(), True
-            self._version = version  # or a change that has just been read would pass for none
-            return await self._due()
+            # If the system's clock has been set, the entry's due time must be read again.
+            if abs(clock.offset() - self._clock_offset) >= clock.LEAST_STEP:
+                self._clock_offset, delivery.is_outdated = clock.offset(), True
+            elif not delivery.fresh:  # which admission may have handed over during the read
+                break
         if is_changed := version != self._version:
             self._reading = None
         time_to_start = delivery.start_by - monotonic()
         return Due(
             self.entry, self._now(), bool(self._is_head), is_changed, bool(self._permit), time_to_start
         )
+
+    def _take_fresh(self, fresh: Recorded) -> None:
+        """What admission has at hand need not be read from the outbox, parsed or unsealed again."""
+        entry, target = fresh.admitted.entry, fresh.parsed.request.target
+        self._delivery.fresh, self._is_head = None, True
+        self._parsed, self._permit = fresh.parsed, fresh.permit
+        if entry.sealed:
+            self._sealed = entry.sealed
+            self._unsealed = fresh.credential, "" if harmless(target) == target else target
+        self._see(self._delivery.entry or entry)
+
+    async def _reload(self) -> bool:
+        """Gives whether the entry still exists."""
+        delivery = self._delivery
+        delivery.is_outdated, self._is_head = False, None
+        entry, is_head = await self._outbox.read(self._load)
+        if entry is None:
+            return False
+        asked = monotonic()  # or a slow read would move `start_by` past the timer that is set for it
+        if entry.is_change and (seconds := await self._outbox.read(partial(self._time_left, at=self._now()))):
+            delivery.start_by = max(delivery.start_by, asked + seconds)
+        self._is_head = is_head
+        self._see(entry)
+        return True
 
     def _load(self, queries: Queries) -> tuple[Entry | None, bool]:
         entry = queries.entry(self._delivery.entry_id)
@@ -333,7 +343,7 @@ class Worker:
                     await self._mark_sent()
                 if entry.active_namespace and not active.may_go_as_it_came(entry):
                     parsed = parsed.in_namespace(entry.active_namespace)
-                start_by = delivery.start_by if entry.removes else None
+                start_by = delivery.start_by if entry.is_change else None
                 if start_by is not None and monotonic() > start_by:  # that commit has stalled
                     return protocol.Unanswered(Cause(Code.WAITING, "the disk was slow"), was_sent=False)
                 if self.entry.first_sent_at == self.entry.updated_at and self.entry.attempts == 1:
@@ -444,6 +454,15 @@ class Worker:
     def _reader(self, namespace: str) -> Reader:
         return self._workers.readers.get(namespace, self.entry.credential_id, self._credential())
 
+    def _begin_read_back(self, namespace: str, memory_id: str | None, answer: Receipt | None) -> Reading:
+        """It runs while the record's id is being saved, before the protocol asks for it."""
+        is_november = answer and header(answer.headers, "x-durability")
+        domain = self._parsed.write.domain if is_november and self._parsed else ""
+        reading = self._reader(namespace).read_back(self.entry._replace(memory_id=memory_id), domain)
+        # Its failure is of no interest if the id can't be saved.
+        reading.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return reading
+
     async def _read_back(self) -> Event:
         reading, self._reading = self._reading, None
         if reading is None:
@@ -482,12 +501,8 @@ class Worker:
         if isinstance(answer, Record):  # DuckBrain's own answer never arrived
             parsed = await self._load_request()
             answer = _receipt_of(parsed.dialect.adopted(answer, parsed.write, namespace))
-        if commit.moves == (Move.ACCEPT,) and not entry.removes:  # begun while the id is being saved
-            is_november = answer and header(answer.headers, "x-durability")
-            domain = self._parsed.write.domain if is_november and self._parsed else ""
-            reading = self._reader(namespace).read_back(entry._replace(memory_id=commit.memory_id), domain)
-            # Its failure is of no interest if the move fails.
-            reading.add_done_callback(lambda done: done.cancelled() or done.exception())
+        if commit.moves == (Move.ACCEPT,) and not entry.is_change:
+            reading = self._begin_read_back(namespace, commit.memory_id, answer)
         # Before the commit, since the deadline can fall during it, and `rejected` means that it was told.
         if Move.REJECT in commit.moves:
             delivery.refusal = answer
@@ -497,8 +512,11 @@ class Worker:
             protocol.pause_before_resend(entry.attempts, self._workers.random) if commit.backs_off else None
         )
         save = partial(self._save, commit, answer, None if pause is None else self._now() + pause)
+        synced = self._must_sync(commit)
+        # The replies to other POSTs are about to come, and their ids can be saved in the same commit.
+        lazily = bool(reading and not synced and self._upstream.limiter.posts_in_flight)
         try:
-            saved, self._next = await self._insist(save, synced=self._must_sync(commit))
+            saved, self._next = await self._insist(save, synced=synced, lazily=lazily)
         except Stale:
             # An operator got in between, and the history must still show what DuckBrain did.
             if commit.memory_id:
@@ -517,7 +535,7 @@ class Worker:
         DELETE sent again if the same power cut took its effect from DuckBrain.
         """
         is_usual = commit.moves in ((Move.ACCEPT,), (Move.CONFIRM,)) and not commit.cause
-        can_be_found = is_usual and self.entry.names_namespace and not self.entry.removes
+        can_be_found = is_usual and self.entry.names_namespace and not self.entry.is_change
         return not (can_be_found and self._delivery.callers)
 
     def _save(
@@ -573,10 +591,10 @@ class Worker:
             entry, "late_reply", at=self._now(), status=status, cause=f"DuckBrain gave the id {memory_id}"
         )
 
-    async def _insist(self, change: Callable[[Edits], T], *, synced: bool = True) -> T:
+    async def _insist(self, change: Callable[[Edits], T], *, synced: bool = True, lazily: bool = False) -> T:
         while True:
             try:
-                return await self._outbox.write(change, by=_BY_WORKER, synced=synced)
+                return await self._outbox.write(change, by=_BY_WORKER, synced=synced, lazily=lazily)
             except OutboxError as error:
                 await self._wait_for_disk(error)
 
@@ -722,8 +740,8 @@ class Workers:
     # Waiting callers
 
     @contextmanager
-    def awaited(self, entry: Entry, left: "asyncio.Future[None] | None") -> Iterator[Delivery]:
-        """Count a caller as waiting on the entry, until the block ends or `left` is done."""
+    def awaited(self, entry: Entry, caller_gone: "asyncio.Future[None] | None") -> Iterator[Delivery]:
+        """Count a caller as waiting on the entry, until the block ends or `caller_gone` is done."""
         delivery = self._delivery_of(entry.id, _partition_of(entry))
         delivery.see(entry)
         if entry.is_open and delivery.task is None:
@@ -736,9 +754,9 @@ class Workers:
             delivery.owed += 1
             owing.callback(self._end_owing, delivery)
             counting.enter_context(self._counted(delivery, entry))
-            if left:
-                left.add_done_callback(stop_counting)
-                owing.callback(left.remove_done_callback, stop_counting)
+            if caller_gone:
+                caller_gone.add_done_callback(stop_counting)
+                owing.callback(caller_gone.remove_done_callback, stop_counting)
             yield delivery
 
     @contextmanager

@@ -545,7 +545,7 @@ class _Selection:
         code, subject, count = self.group
         writes, were, ack = counted(count, "write"), "was" if count == 1 else "were", self._command("ack")
         if code == FindingCode.CREDENTIAL_REFUSED:
-            repeat = " The caller itself must repeat a PUT or DELETE." if self._first.removes else ""
+            repeat = " The caller itself must repeat a PUT or DELETE." if self._first.is_change else ""
             return (
                 f"DuckBrain has refused {writes} from {_callers(subject)}, whose writes it used to accept",
                 "Give the caller an API key that DuckBrain accepts. To send the refused writes, "
@@ -561,7 +561,7 @@ class _Selection:
         if code == FindingCode.NARRATION_REFUSED:
             what = f"{counted(count, 'narration')} of {subject} {were} refused"
         advice = f"{self._show()} shows what the caller sent. Fix the caller, and have it write again."
-        if self._first.cause_code is Code.REFUSED and not self._first.removes:
+        if self._first.cause_code is Code.REFUSED and not self._first.is_change:
             retry = self._retry_with_key() if self._first.credential_id else f"run {self._command('retry')}"
             advice += f" If DuckBrain was at fault, {retry}."
         return what, f"{advice} To give the writes up, run {ack}."
@@ -584,7 +584,7 @@ class _Selection:
                 f"To give up instead, run {alike._discard()}."
             )
         retry = f"To send the write all the same, run {alike._command('retry', '--force')}."
-        if self._first.removes:
+        if self._first.is_change:
             retry = f"To look again once the namespace serves a record, run {alike._command('retry')}."
         return (
             f"Compare what {self._show()} prints with what DuckBrain has under that key. "
@@ -614,7 +614,9 @@ class _Selection:
     def _parked_like_first(self) -> Self:
         """The finding can have entries that parked for other causes, which the same advice must not send."""
         first = self._first
-        alike = self._only(lambda each: (each.cause_code, each.removes) == (first.cause_code, first.removes))
+        alike = self._only(
+            lambda each: (each.cause_code, each.is_change) == (first.cause_code, first.is_change)
+        )
         needs_care = first.cause_code in (Code.FROM_BACKUP, Code.NOWHERE, Code.REMOVED)
         return alike if needs_care or alike.entries != self.entries else self
 

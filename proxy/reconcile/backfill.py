@@ -98,7 +98,7 @@ class Sender:
             origin=origin,
             max_attempts=self.attempts,
             tick_keys=tick_keys,
-            keeps_refused=False,
+            is_own=True,
         )
         if self.proxy:
             return await self._post(self.proxy, request, options)

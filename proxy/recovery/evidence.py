@@ -12,6 +12,7 @@ because nothing could prove it once its files are gone.
 """
 
 import asyncio
+import os
 import threading
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -275,8 +276,8 @@ class Stores:
         if self.remembered and store.absolute() in (self.remembered, self.remembered.parent):
             return self.remembered
         root = files.root_of(store)
-        if not (root.parent.is_dir() and (store.is_dir() or store.name == root.name)):
-            raise StoreError(f"there is no folder {store}; check --store")
+        if not (os.path.isdir(root.parent) and (os.path.isdir(store) or store.name == root.name)):  # noqa: PTH112
+            raise StoreError(f"there is no folder {store} that this user may enter; check --store")
         return root
 
     async def registered(self) -> Namespaces | None:

@@ -236,7 +236,7 @@ class Rounds:
             await confirmed.wait()
         finally:
             unsubscribe()
-        with suppress(NoVerdict), or_no_verdict():
+        with suppress(NoVerdict, OSError), or_no_verdict():  # the checks meet that too, and report it
             stores = await self._checker.stores(asks=False)
             root = None if stores.remembered else await stores.first(self._settings.store)
             if root and await stores.is_proven(root):

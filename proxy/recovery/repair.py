@@ -439,7 +439,7 @@ def _note_set_aside(namespace: str, repairs: RepairPlan, kept_in: Path, edits: E
         if record and record.is_standing:
             records.write_off(record, cause)
         for entry in list(edits.matching(Filter((State.POSTED, State.UNKNOWN), namespace, aside.key))):
-            if entry.key == aside.key and entry.memory_id in (None, aside.memory_id) and not entry.removes:
+            if entry.key == aside.key and entry.memory_id in (None, aside.memory_id) and not entry.is_change:
                 edits.move(entry, Move.PARK, at=at, cause=Cause(Code.GUARD, cause))
 
 

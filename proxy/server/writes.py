@@ -173,7 +173,7 @@ class Writes:
             max_attempts=self._max_attempts(headers.get("Outbox-Max-Attempts", "")),
             tick_keys=None if tick_keys is None else [well_formed(each) for _, each in parse_qsl(tick_keys)],
             vet=partial(self._vet, is_backfill=origin == BACKFILL, deadline=deadline),
-            left=leaving(request),
+            caller_gone=leaving(request),
         )
 
     async def _vet(self, write: Write, *, is_backfill: bool, deadline: float) -> str | None:

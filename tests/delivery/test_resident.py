@@ -220,6 +220,19 @@ async def test_a_write_waits_for_an_upstream_and_then_serves_settings_hold(idle_
         assert [each.attempts for each in await entries(engine)] == [1, 1]
 
 
+async def test_it_leads_again_after_yielding_in_an_outage(alone, idle_rig, brain):
+    await idle_rig.start()
+    await idle_rig.stop()
+    await brain.stop()
+    await take(alone, post(), within=1)
+    await idle_rig.start()
+    await alone.refresh()
+    await idle_rig.stop()
+    await brain.start()
+
+    assert (await take(alone, post("/tick/2"))).entry.state is State.CONFIRMED
+
+
 async def test_an_outbox_that_serve_has_rebound_takes_no_write(alone, idle_rig, brain):
     await idle_rig.start(upstream=parse_address(brain.url + "/other"))
     with pytest.raises(WrongUpstream):

@@ -170,7 +170,7 @@ async def test_one_that_cannot_be_recorded_is_a_tool_error_and_is_not_sent(rig, 
     def full(*_, **__):
         raise OutboxError("the disk is full")
 
-    monkeypatch.setattr("proxy.engine.admission.admit", full)
+    monkeypatch.setattr("proxy.engine.repeats.admit", full)
 
     said = failed(await send(rig, remember()))
 

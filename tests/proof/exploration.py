@@ -76,9 +76,9 @@ class World(NamedTuple):
     def land(self, entry, *, halfway=False):
         """With the id that DuckBrain would answer, or None if it does not find the target."""
         lines, content = self.lines, self.slots[entry.id - 1].content
-        if entry.removes and _OLD not in self.live():
+        if entry.is_change and _OLD not in self.live():
             return self, None
-        lines += (Line(_OLD, "", entry.id),) * entry.removes
+        lines += (Line(_OLD, "", entry.id),) * entry.is_change
         lines += (Line(f"m{len(lines)}", content, entry.id),) * bool(content and not halfway)
         return self._replace(lines=lines), lines[-1].id
 
@@ -124,7 +124,7 @@ def _broken(world, *, is_end):
             yield "false success"
         if entry.state is State.REJECTED and made:
             yield "false failure"
-        if action and isinstance(action[1], protocol.Send) and entry.removes and not is_waiting:
+        if action and isinstance(action[1], protocol.Send) and entry.is_change and not is_waiting:
             yield "too late"
         if is_end and entry.is_open:
             yield "stuck"
@@ -137,12 +137,12 @@ def _steps(world, pair):
     if (count := len(world.slots)) < len(pair):
         operation, content = WRITES[pair[count]]
         entry = Entry(State.PENDING, "h3", "/k", _NOW, _NOW, id=count + 1, operation=operation)
-        entry = entry._replace(target_id=_OLD if entry.removes else None)
+        entry = entry._replace(target_id=_OLD if entry.is_change else None)
         yield f"{pair[count]} is recorded", world.put(Slot(entry, content))
     for entry in world.on_the_way:
         arrived = world._replace(on_the_way=tuple(each for each in world.on_the_way if each is not entry))
         yield f"{entry.id} lands", arrived.land(entry)[0]
-        if entry.removes and entry.operation is Operation.REPLACE:
+        if entry.is_change and entry.operation is Operation.REPLACE:
             yield f"{entry.id} lands halfway", _faulty(arrived.land(entry, halfway=True)[0])
     if any(slot.entry.is_open for slot in world.slots):
         forgotten = tuple(Slot(slot.entry, slot.content, is_waiting=False) for slot in world.slots)
@@ -186,7 +186,7 @@ def _come_due(world, slot):
     entry = slot.entry
     if slot.is_waiting:
         yield "its caller's deadline passes", world.put(slot._replace(is_waiting=False))
-    elif entry.removes:
+    elif entry.is_change:
         yield "its caller repeats it", _faulty(world.put(slot._replace(is_waiting=True)))
     after = _tell(world, slot, Due(entry, _NOW, _is_head(world, entry), time_to_start=float(slot.is_waiting)))
     if after.slots[entry.id - 1].action:
@@ -240,7 +240,7 @@ def _send(world, slot):
         "the reply is lost": _tell(delayed, slot, Unanswered(_CAUSE, was_sent=True)),
         "a gateway gives up": reply(delayed, Meaning.UNKNOWN, is_final=False),
     }
-    if entry.removes and entry.operation is Operation.REPLACE:
+    if entry.is_change and entry.operation is Operation.REPLACE:
         half, _ = world.land(entry, halfway=True)
         faults["an error, halfway"] = reply(half, Meaning.UNKNOWN)
         faults["a refusal, halfway"] = reply(half, Meaning.REFUSED, may_be_late=True)
@@ -269,7 +269,7 @@ def _read(world, slot):
         protocol.own_record(entry, write, look, owned=owned, overtaken=is_overtaken),
         is_overtaken=is_overtaken,
         target=records.get(entry.target_id),
-        is_removed=entry.removes
+        is_removed=entry.is_change
         and any(each.target_id and (each.halfway or each.state is State.CONFIRMED) for each in others),
     )
     yield "it looks", _tell(world, slot, looked)

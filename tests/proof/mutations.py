@@ -11,7 +11,7 @@ from outbox.store import Database
 from proxy.duckbrain import replies
 from proxy.duckbrain.reads import Lookup, Reads
 from proxy.duckbrain.replies import Meaning, Record
-from proxy.engine import admission, protocol, ratelimit, repeats
+from proxy.engine import protocol, ratelimit, repeats
 from proxy.engine.protocol import LookedUp, Replied
 from proxy.engine.readback import Reader
 from proxy.engine.sweeper import Sweeper
@@ -67,11 +67,11 @@ def _taken_on_trust(_, entry, _domain=""):
     return reading
 
 
-def _joined_on_trust(edits, draft, request, **options):
+def _joined_on_trust(edits, draft, request, admit=repeats.admit, **options):
     earlier = repeats._earlier(edits, draft)
     if earlier and earlier.state is State.CONFIRMED:
         return repeats._join(edits, earlier, at=draft.created_at)
-    return repeats.admit(edits, draft, request, **options)
+    return admit(edits, draft, request, **options)
 
 
 def _deaf_to_others(workers, update, follow=Workers._follow):
@@ -170,7 +170,7 @@ WITHOUT = {
         ),
         (
             "the check that a repeat is the newest",
-            (admission, "admit", _joined_on_trust),
+            (repeats, "admit", _joined_on_trust),
             "stale success",
             _SPOOL,
         ),
