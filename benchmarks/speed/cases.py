@@ -56,7 +56,8 @@ class Layout(NamedTuple):
             lines = b"".join(file.read_bytes() for file in files)
             for file in files:
                 file.unlink()
-            files[0].with_name("current.jsonl").write_bytes(lines)
+            # Not as `current.jsonl`, which DuckBrain rereads at each POST. That would slow the baseline.
+            files[0].with_name("0001.jsonl").write_bytes(lines)
 
 
 @dataclass
