@@ -1,21 +1,17 @@
 """The manual says what the code does."""
 
 import re
-from pathlib import Path
 
 import click
 import pytest
 
 from outbox.entry import INITIAL, MOVES, Code, State
 from proxy.cli import main
-from proxy.cli.serve import serve
+from proxy.settings import SETTINGS, flag_of
+from tests.harness import ROOT
+from tests.manual import page, section
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def page(name):
-    return (ROOT / "docs" / name).read_text()
 
 
 def source():
@@ -39,20 +35,17 @@ def test_the_diagram_is_the_table_of_moves():
 
 
 def test_every_state_is_explained():
-    rows = re.findall(r"^\| `(\w+)` \|", page("how-it-works.md"), re.MULTILINE)
+    rows = re.findall(r"^\| `(\w+)` \|", section("how-it-works.md", "### States"), re.MULTILINE)
 
-    assert rows[: len(State)] == list(State)
+    assert rows == list(State)
 
 
-def test_the_settings_page_has_the_flags_of_serve_with_their_defaults():
-    section = page("settings.md").split("\n## ")[0]
-    documented = dict(re.findall(r"^\| `(--[\w-]+)` \| (?:`(.*?)` )?\|", section, re.MULTILINE))
-    actual = {
-        option.opts[0]: str(option.default) if type(option.default) in (str, int) else ""
-        for option in serve.params
-    }
+def test_every_setting_is_listed_with_its_default():
+    rows = re.findall(
+        r"^\| `(--[\w-]+)` \| (?:`(.*?)` )?\|", section("commands.md", "## Settings"), re.MULTILINE
+    )
 
-    assert documented == actual
+    assert sorted(rows) == sorted((flag_of(name), each.default or "") for name, each in SETTINGS.items())
 
 
 @pytest.mark.parametrize(
@@ -70,13 +63,13 @@ def test_every_log_event_is_documented():
     events = set(re.findall(r'\.(?:info|warning|error|exception|critical)\(\s*"([a-z]+\.[a-z_]+)"', source()))
 
     assert len(events) > 10
-    assert {event for event in events if f"`{event}`" not in page("commands.md")} == set()
+    assert {event for event in events if f"`{event}`" not in page("monitoring.md")} == set()
 
 
 def test_every_cause_is_documented():
-    causes = page("how-it-works.md").split("## Causes")[1].split("\n## ")[0]
+    causes = section("commands.md", "### Causes")
 
-    assert set(re.findall(r"`(\w+)`", causes)) == {"cause_code", *Code}
+    assert set(re.findall(r"`(\w+)`", causes)) == {"cause", "cause_code", *Code}
 
 
 def test_the_http_reference_has_the_error_codes_and_headers_of_the_code():
@@ -97,7 +90,7 @@ def test_every_flag_in_an_example_is_one_of_its_command():
         assert set(re.findall(r" (--?[a-z][\w-]*)", rest)) <= known[name], (name, rest)
 
 
-@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda path: path.name)
 def test_links_lead_somewhere(path):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", path.read_text()):
         linked = path.parent / target if target else path

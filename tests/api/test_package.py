@@ -64,11 +64,11 @@ async def test_the_log_goes_to_the_standard_librarys_logger(brain, path, caplog)
 
 async def test_the_manuals_examples_print_what_they_say(brain, ledger, monkeypatch, capsys):
     monkeypatch.chdir(ledger.parent)
-    program, *snippets = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
-    program, replaced = re.subn(r'upstream="[^"]*"', f'upstream="{brain.url}"', program)
-    assert replaced == 1
-    await asyncio.to_thread(exec, program, {})
-    async with duckbrain_proxy.open_proxy(outbox="outbox.db") as proxy:
+    monkeypatch.setenv("DUCKBRAIN_PROXY_UPSTREAM", brain.url)
+    script, program, *snippets = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
+    for each in (script, program):
+        await asyncio.to_thread(exec, each, {})
+    async with duckbrain_proxy.open_proxy() as proxy:
         for snippet in snippets:
             code = compile(snippet, "python.md", "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
             await eval(code, {"duckbrain_proxy": duckbrain_proxy, "proxy": proxy})

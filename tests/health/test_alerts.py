@@ -10,6 +10,7 @@ from outbox.entry import State
 from proxy.health.findings import ONLY_WARNINGS, FindingCode
 from tests.entries import add
 from tests.harness import ROOT
+from tests.manual import section
 from tests.operating.test_metrics import scrape
 
 CASES = ROOT / "docker/alerts.test.yml"
@@ -31,7 +32,7 @@ def test_its_cases_have_every_problem_and_every_rule():
 
 
 def test_every_code_is_documented():
-    listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/health.md").read_text(), re.MULTILINE)
+    listed = re.findall(r"^\| `(\w+)` \|", section("monitoring.md", "## Findings"), re.MULTILINE)
 
     assert listed == list(FindingCode)
 

@@ -19,6 +19,7 @@ from proxy.cli.serve import bridge_api, mcp
 from proxy.testing import Fault
 from tests.delivery.helpers import contents
 from tests.harness import ROOT
+from tests.manual import section
 from tests.mcp.calls import everywhere, initialize, output, remember, sends, tool_call
 
 pytestmark = pytest.mark.real_time
@@ -125,7 +126,7 @@ async def test_the_manual_s_examples(rig, brain, tmp_path, monkeypatch):
     command.chmod(0o700)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
 
-    printing, piping = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "mcp.md").read_text(), re.DOTALL)
+    printing, piping = re.findall(r"```sh\n(.*?)```", section("http.md", "## The bridge"), re.DOTALL)
     settings = {"DUCKBRAIN_PROXY_API": rig.url, "DUCKBRAIN_PROXY_OUTBOX": str(rig.settings.outbox)}
     (config, _), (piped, timing) = await asyncio.gather(
         run("sh", "-c", printing, **settings),

@@ -11,10 +11,11 @@ from proxy.server.run import is_exposed
 from proxy.testing import Fault
 from tests.delivery.helpers import abandon, begin_outage, held_for
 from tests.harness import ROOT
+from tests.manual import section
 
 PREFIX = "duckbrain_proxy_"
 RULES = (ROOT / "docker" / "alerts.yml").read_text()
-PAGE = (ROOT / "docs" / "metrics.md").read_text()
+PAGE = section("monitoring.md", "## Metrics")
 
 
 async def scrape(rig):
@@ -126,8 +127,9 @@ def test_every_alert_has_a_summary_and_an_action_and_is_documented():
 
 async def test_the_page_lists_exactly_the_metrics_that_are_served(rig):
     served = {re.sub(r"_(bucket|count|sum)$", "", name.split()[0]) for name in await scrape(rig)}
+    without_projects = PAGE.split("### Metrics of the watch")[0]
 
-    assert set(re.findall(r"^\| `([a-z_]+)`", PAGE, re.MULTILINE)) == served
+    assert set(re.findall(r"^\| `([a-z_]+)`", without_projects, re.MULTILINE)) == served
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ _MOST_ROWS = 20
 
 
 class Violation(NamedTuple):
-    # One of those that docs/reliability.md lists.
+    # One of those that docs/development.md lists.
     kind: str
     detail: str
 
