@@ -83,7 +83,10 @@ def _about(record: Expected) -> dict[str, object]:
 def _unverified(result: RecoveryResult, *, is_empty: bool) -> Iterator[dict[str, object]]:
     failed = [each for each in result.surveys if each.unverified and not each.is_closed_to_key]
     for each in failed:
-        yield {"namespace": each.namespace or None, "cause": str(each.unverified)}
+        # A repair that could be planned has rows of its own, which tell of its obstacle.
+        obstacle = None if each.repairs.repairs else each.repairs.obstacle
+        cause = f"{each.unverified}; no repair could be planned: {obstacle}" if obstacle else each.unverified
+        yield {"namespace": each.namespace or None, "cause": str(cause)}
     if is_empty and not failed:
         only = result.surveys[0].namespace if len(result.surveys) == 1 else None
         yield {"namespace": only, "cause": f"{NOTHING_TO_CHECK}; see -n, --since and --outbox"}

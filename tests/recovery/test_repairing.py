@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from outbox.entry import State
+from proxy.duckbrain.files import StoreError
 from proxy.recovery import repair
 from tests.delivery.helpers import contents, held_for, in_state
 from tests.health.helpers import findings
@@ -79,3 +80,15 @@ async def test_the_proxy_is_paused_for_a_repair_and_left_as_it_was_even_after_a_
 
     assert (await recover("--apply"))["repairs"][0]["done"]
     assert (await command("status"))["paused"] == was_paused
+
+
+async def test_why_no_repair_could_be_planned_is_told(rig, brain, recover, monkeypatch):
+    def refuse(*_, **__):
+        raise StoreError("no arrangement would be readable")
+
+    await write(rig, "/kept")
+    brain.tear("h3")
+    monkeypatch.setattr(repair, "plan_repairs", refuse)
+
+    [unverified] = (await recover())["unverified"]
+    assert unverified["cause"].endswith("no repair could be planned: no arrangement would be readable")
