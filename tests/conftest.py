@@ -15,7 +15,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 _SETTINGS = ("DUCKBRAIN_PROXY_", "DUCKBRAIN_API", "DUCKBRAIN_NAMESPACE", "DUCKBRAIN_STORE", "H3_EVENTS")
-_ON_THE_VIRTUAL_CLOCK = ("delivery", "mcp", "operating", "reconcile", "recovery")
+_ON_THE_VIRTUAL_CLOCK = ("engine", "mcp", "operating", "reconcile", "recovery")
 
 gc.set_threshold(50_000)
 
@@ -64,6 +64,8 @@ def virtual_clock(monkeypatch):
     # At ten looks a second each for what other processes have done, a skipped wait would not be cheap.
     monkeypatch.setattr("proxy.health.scrubber._FILES_EVERY", 5)
     monkeypatch.setattr("proxy.engine.sweeper._POLL", 0.5)
+    # Or a test that runs as a month ends in some time zone would find its records to be last month's.
+    monkeypatch.setattr("proxy.duckbrain.reads._ZONES", (0,))
     with skipping_waits() as clock:
         yield clock
 

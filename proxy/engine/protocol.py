@@ -26,6 +26,7 @@ What always holds:
   could be read, with time for a late POST to land between them and no failed read. The resend looks up once
   more.
 - If the reply was lost and a lookup shows a record with the write's content, the entry *adopts* that record.
+  It goes by content and time, since a marker attribute of ours could make an August namespace unreadable.
 - An entry that cannot go on is *parked* for an operator. It is *rejected* only if its caller is told so, or
   if nothing is lost by it.
 

@@ -205,14 +205,14 @@ def _order(trace):
 def _has_passed(trace, call, line, other):
     """Whether the call's record stands before `other`, and a record of another value shows that.
 
-    An earlier call's record is the newest again once those that followed it have been removed.
+    A record that the call only adopted is the newest again once those that followed it have been removed.
     """
     start, end = trace.rank[line], trace.rank[other]
-    is_earlier = line.at < call.began or (line.send and trace.calls[line.send.tag].began < call.began)
+    is_adopted = not (line.send and line.send.tag == call.tag)
     return any(
         start < trace.rank[each] <= end
         and each.content not in (line.content, None)
-        and not (is_earlier and each.id in trace.removals)
+        and not (is_adopted and each.id in trace.removals)
         for each in trace.lines_at[line.place]
     )
 

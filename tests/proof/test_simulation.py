@@ -33,7 +33,7 @@ def test_the_promises_hold():
         170244106,
         149527399,
         174302542,
-        174304603,
+        174304603, 4195088,
     ],
 )
 def test_the_promises_hold_for_seeds_that_have_broken_them(seed):
