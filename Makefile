@@ -29,7 +29,7 @@ test: $(DEV)/installed
 
 # With bytecode, or every worker and every process that a test starts compiles the project again.
 pytest: $(DEV)/installed
-	PYTHONDONTWRITEBYTECODE= $(DEV)/bin/pytest -n 3 --dist worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(DEV)/bin/pytest -n 4 --dist worksteal $(ARGS)
 
 # The tests and what they import, once. Without this, each worker of a first run compiles them all.
 compiled: $(DEV)/installed

@@ -402,6 +402,8 @@ class Outbox:
         try:
             results = await self._run(commit)
         except Exception as error:
+            # After a failed sync, SQLite may still find the commit when it recovers from a crash. Such a
+            # write is delivered after all, and its caller's retry joins it.
             self._has_failed = True
             results = [error] * len(batch)
         else:

@@ -20,9 +20,9 @@ from click.testing import CliRunner
 from proxy.cli import main
 from proxy.settings import default_config
 from proxy.testing import StandIn
+from tests.behaviour.reconcile.helpers import repo
 from tests.harness import ROOT
 from tests.manual import page
-from tests.reconcile.helpers import repo
 
 pytestmark = pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
 

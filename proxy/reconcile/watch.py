@@ -123,6 +123,7 @@ class KeyCheck:
             return None
         known = (self._from_census, await self._from_tail())
         highest_tick = max((each.highest_tick for each in known if each.highest_tick), default=filing.tick)
+        # A number beyond the ledger's highest tick is probably no tick at all.
         if filing.tick > highest_tick or any(key in each.named for each in known):
             return None
         return filing.tick, self._policy.key_to_write(filing.tick, self._highest)

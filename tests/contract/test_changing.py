@@ -5,7 +5,7 @@ import uuid
 
 import pytest
 
-from tests.mcp.calls import HEADERS, output, tool_call
+from tests.behaviour.mcp.calls import HEADERS, output, tool_call
 
 NOBODY = str(uuid.UUID(int=1, version=4))
 

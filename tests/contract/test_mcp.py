@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.mcp.calls import HEADERS, output, remember
+from tests.behaviour.mcp.calls import HEADERS, output, remember
 
 
 async def call(duckbrain, message, target="/mcp", **headers):

@@ -33,11 +33,12 @@ def test_the_promises_hold():
         170244106,
         149527399,
         174302542,
-        174304603, 4195088,
+        174304603,
+        4195088,
     ],
 )
 def test_the_promises_hold_for_seeds_that_have_broken_them(seed):
-    """A change to the simulation changes a seed's run, so each cause also has a test in `tests/delivery`."""
+    """A change to the simulation changes a seed's run, so each cause also has a test of its own."""
     run = simulate(seed)
 
     assert not run.violations, str(run)
