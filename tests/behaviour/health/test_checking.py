@@ -206,7 +206,7 @@ async def test_restore_leaves_a_namespace_that_is_gone_while_it_lacks_the_store(
 
     assert (await check(rig), len(brain.posts)) == (["problem records_lost"], 1)
     await follow((await status(rig))["problems"][0], "--apply")
-    assert (await findings(rig), contents(brain)) == ([], ["a narration"])
+    assert (await check(rig), contents(brain)) == ([], ["a narration"])
 
 
 async def test_restore_leaves_what_is_unclear(idle_rig, brain):

@@ -6,7 +6,12 @@ from tests.proof.recovery.mutations import WITHOUT
 from tests.proof.recovery.simulation import simulate, simulate_all
 
 # Where the search begins, for those that the first seed misses. It goes on from there if the runs change.
-FIRST_SEED = {"the memory of a deletion": 2, "the evidence for a deletion": 1}
+FIRST_SEED = {
+    "the memory of a deletion": 2,
+    "the order of a key's rewrites": 2,
+    "the search for a stand-in": 10,
+    "the evidence for a deletion": 1,
+}
 ONCE_FAILED = {
     376010198: "a copy over HTTP replaced the exact text of an entry that was confirmed during the listing",
     154237865: "a deleted record counted toward the copy's coverage",
