@@ -63,13 +63,14 @@ async def open_proxy(
         "upstream": _optional(inputs.ADDRESS, "upstream", upstream),
         "upstream_host": _optional(inputs.HOST, "upstream_host", upstream_host),
     }
-    config = load({name: value for name, value in given.items() if value})
+    config = load({name: value for name, value in given.items() if value}, "outbox")
     path, host = config["outbox"].absolute(), config["upstream_host"]
     credential = config.credential() if api_key is None else _credential(api_key)
     served = await asyncio.to_thread(config.served)
     address = config.upstream(served)
     # Left to the outbox, the address also follows a `serve` that is moved to another DuckBrain.
-    fixed = None if upstream is None and address == served.upstream else address
+    is_left = address == served.upstream and not (config.given("upstream") or config.top.get("api_key_file"))
+    fixed = None if is_left else address
     stack = AsyncExitStack()
     try:
         with _translated():
@@ -222,7 +223,8 @@ class Proxy:
 
     def _command(self, *words: str) -> str:
         flags, client = self._config.flags_to_repeat("outbox"), self._engine.client
-        if words == ("serve",) and client and client.address != replace(self._config, flags={})["upstream"]:
+        usual = None if self._config.left_out else replace(self._config, flags={})["upstream"]
+        if words == ("serve",) and client and client.address != usual:
             flags += ["--upstream", str(client.address)]
         return f"`{shlex.join(['duckbrain-proxy', *words, *flags])}`"
 

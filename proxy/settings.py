@@ -8,6 +8,8 @@ What always holds:
 
 - A flag outranks a project's table, which outranks a variable, which outranks the top of the file. The table
   stands above the variable because H3_EVENTS may be set for another project.
+- Nobody asked for the default config file, so what it says of its DuckBrain counts only in a run that is
+  about that DuckBrain. `load` leaves it out of any other. A file that is named counts whole.
 - Whatever is wrong raises `BadSettings`, whose message says where the value stands and repeats no secret.
 - This module is light to import, as `status` needs it.
 """
@@ -16,18 +18,18 @@ import json
 import os
 import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from outbox.entry import Headers
+from outbox.entry import Code, Headers
 from outbox.files import OutboxError, has_server
 from outbox.reader import read_only
 from outbox.retention import Bounds
 from proxy import inputs
-from proxy.duckbrain.address import Address, is_same_server, parse_address
+from proxy.duckbrain.address import Address, is_same_server, outbox_identity, parse_address
 from proxy.engine.interface import Policy, served_with
 from proxy.health.findings import Invocation, Notify, Protection
 from proxy.inputs import Endpoint, Kind
@@ -38,6 +40,8 @@ from proxy.recovery.settings import Checking
 LARGEST_CONFIG = 4 * 2**20
 KEY_VARIABLE = "DUCKBRAIN_API_KEY"
 _USUAL_EVENTS = "~/h3/events.jsonl"
+# Seconds that `api` has to say whose proxy it is.
+_PATIENCE = 10.0
 
 
 class BadSettings(ValueError):
@@ -284,6 +288,12 @@ SETTINGS = {
 }
 OF_DELIVERY = ("deadline", "upstream_timeout", "settle", "max_attempts", "max_body", "no_guard")
 OF_WATCH = ("interval", "grace", "backfill", "max_writes", "wrong_key")
+# What a config file says of its DuckBrain, and of the proxy in front of that.
+_OF_DUCKBRAIN = {
+    *("upstream", "upstream_host", "api", "no_guard", "rebind", "restore", "notify", "heartbeat", "project"),
+    *(name for name, each in SETTINGS.items() if each.per_project),
+}
+_OF_PROXY = {"outbox", "listen", "console_listen"}
 
 _AT_THE_TOP = {name: each for name, each in SETTINGS.items() if name != "config"}
 _IN_A_TABLE = {name: each for name, each in SETTINGS.items() if each.per_project} | {
@@ -303,6 +313,12 @@ def variable_of(name: str) -> str:
 
 def default_config() -> Path:
     return Path(os.path.expanduser(_in_xdg_folder("XDG_CONFIG_HOME", "~/.config", "config.toml")))  # noqa: PTH111
+
+
+def _usual_outbox() -> Path:
+    text = _in_xdg_folder("XDG_STATE_HOME", "~/.local/state", "outbox.db")
+    outbox: Path = _parsed(SETTINGS["outbox"], text, "the default of --outbox")
+    return outbox
 
 
 def _in_xdg_folder(variable: str, usual: str, file: str) -> str:
@@ -346,13 +362,17 @@ class Config:
     tables: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     # Of the project that these settings are for.
     table: Mapping[str, Any] = field(default_factory=dict)
+    # The keys of the default config file that do not count, as it is about another DuckBrain, and a sentence
+    # that says so.
+    left_out: tuple[str, ...] = ()
+    why_left_out: str = ""
 
     def __getitem__(self, name: str) -> Any:
         if (value := self.given(name)) is not None:
             return value
         setting, default = SETTINGS[name], SETTINGS[name].default
         if name == "outbox":
-            default = _in_xdg_folder("XDG_STATE_HOME", "~/.local/state", "outbox.db")
+            return _usual_outbox()
         if default:
             return _parsed(setting, default, f"the default of {flag_of(name)}")
         return () if setting.is_list else False if setting.kind is inputs.SWITCH else None
@@ -372,7 +392,9 @@ class Config:
     def flags_to_repeat(self, *names: str) -> list[str]:
         """What the next command needs of this run's flags, to work on the same things."""
         given = {name: self.flags.get(name) for name in names if not self.is_in_file(name)}
-        given["config"] = None if self.path == default_config() else self.path
+        if "outbox" in given and "outbox" in self.left_out:
+            given["outbox"] = self["outbox"]
+        given["config"] = self.given("config")
         return [word for name, value in given.items() if value for word in (flag_of(name), str(value))]
 
     def key_file(self) -> Path | None:
@@ -398,31 +420,32 @@ class Config:
     # Addresses
 
     def served(self) -> "LastServe":
-        """Empty if there is no outbox. If it can't be read, whoever uses it next says why."""
-        with suppress(OutboxError), read_only(self["outbox"]) as queries:
-            upstream, host, _ = served_with(queries)
-            listen = json.loads(queries.setting("invocation") or "{}").get("listen")
-            is_running = has_server(self["outbox"])
-            proxy = on_loopback(inputs.ENDPOINT.parse(listen)) if listen and is_running else None
-            return LastServe(parse_address(upstream) if upstream else None, host, is_running, proxy)
-        return LastServe()
+        return _last_serve(self["outbox"])
+
+    def names_address(self) -> bool:
+        """Whether a flag or a variable says where a command is to go."""
+        return any(map(Config(self.flags).given, ("api", "upstream")))
 
     def upstream(self, served: "LastServe") -> Address:
-        """DuckBrain's address, for all but `serve`.
-
-        The outbox knows it better than the config file while a `serve` runs, or if it was named for this run.
-        """
-        knows_better = served.is_running or "outbox" in self.flags or not self.given("upstream")
-        if served.upstream and knows_better and "upstream" not in self.flags:
-            return served.upstream
-        address: Address = self["upstream"]
+        """DuckBrain's address, for all but `serve`."""
+        address: Address = self.given("upstream") or served.upstream or self["upstream"]
         return address
+
+    def check_upstream(self, served: "LastServe") -> None:
+        """Before the outbox or its proxy is left to reach DuckBrain, with this run's key and store."""
+        if served.upstream and not _is_same(served.upstream, named := self.upstream(served)):
+            raise BadSettings(
+                f"the outbox {self['outbox']} belongs to {served.upstream}, but `upstream` is {named}; "
+                "give that DuckBrain an outbox of its own, or start `serve` anew if DuckBrain has moved"
+            )
 
     def access(self) -> Access:
         """Without `api`, it leads to the running proxy, or else to DuckBrain."""
         api, host = self.flags.get("api") or self.flags.get("upstream") or self["api"], self["upstream_host"]
         if not api:
             served = self.served()
+            if served.is_running:
+                self.check_upstream(served)
             api = served.proxy or self.upstream(served)
             # The proxy would refuse DuckBrain's name, and sets that itself.
             host = (
@@ -463,6 +486,8 @@ class Config:
             if "events" in flags:
                 raise BadSettings("give --events or --repo, not both")
             flags["events"] = ledger_of(flags["repo"])
+        if "project" in self.left_out and ("project" in flags or "namespace" not in flags):
+            raise BadSettings(f"give -n NAMESPACE, or a --config file with projects. {self.why_left_out}")
         if not (names := _chosen_names(tables, flags)):
             names = [flags["namespace"]]
             if names[0] in tables:
@@ -556,9 +581,10 @@ class Config:
 
         keyed = (each for each in reversed(list(self.tables.values())) if "api_key_file" in each)
         key_files = {each["namespace"]: str(each["api_key_file"].absolute()) for each in keyed}
-        implied = {"--config": str(default_config())}
+        implied = {} if self.given("config") else {"--config": str(default_config())}
         for name in ("outbox", "upstream", "upstream_host", "listen", "api_key_file", "store"):
-            if (value := self[name]) and (self.is_in_file(name) or self.given(name) is None):
+            is_usual = self.given(name) is None and name not in self.left_out
+            if (value := self[name]) and (self.is_in_file(name) or is_usual):
                 implied[flag_of(name)] = str(value.absolute() if isinstance(value, Path) else value)
         if "--upstream" in implied:
             implied["--api"] = implied["--upstream"]
@@ -575,8 +601,11 @@ class Config:
             with suppress(OSError):  # reading it says why
                 if Path(name).is_fifo():  # it would wait for a writer, or else pass for an empty file
                     raise BadSettings(f"{name} is a pipe, which cannot be read again; restart the proxy")
-        # By its name, so that a default file that has gone is an error and not an empty config.
-        return load({**self.flags, "config": self.path} if self.path else self.flags).for_server()
+        # A default file that has gone is an error, and not an empty config.
+        config = _load_file(self.flags, self.path, "serve") if self.path else load(self.flags, "serve")
+        if config.left_out and not self.left_out:
+            raise BadSettings(f"{self.path} is now about another DuckBrain than {self['upstream']}")
+        return config.for_server()
 
 
 class LastServe(NamedTuple):
@@ -587,6 +616,20 @@ class LastServe(NamedTuple):
     is_running: bool = False
     # Where this machine reaches it while it runs.
     proxy: Address | None = None
+    # What its proxy answers at /_proxy/outbox.
+    identity: str | None = None
+
+
+def _last_serve(outbox: Path) -> LastServe:
+    """Empty if there is no outbox. If it can't be read, whoever uses it next says why."""
+    with suppress(OutboxError), read_only(outbox) as queries:
+        upstream, host, _ = served_with(queries)
+        listen = json.loads(queries.setting("invocation") or "{}").get("listen")
+        is_running = has_server(outbox)
+        proxy = on_loopback(inputs.ENDPOINT.parse(listen)) if listen and is_running else None
+        identity = outbox_identity(queries) if is_running else None
+        return LastServe(parse_address(upstream) if upstream else None, host, is_running, proxy, identity)
+    return LastServe()
 
 
 def on_loopback(listen: Endpoint) -> Address | None:
@@ -625,22 +668,114 @@ def _chosen_names(tables: Mapping[str, Mapping[str, Any]], flags: dict[str, Any]
     return [each for each in names if each in owners] or names
 
 
+# Which DuckBrain a run is about.
+
+# How a run finds DuckBrain. `serve` goes by `upstream` alone. The Python API, and a command without --api,
+# also ask the outbox. The other commands go by `api` first.
+Reach = Literal["serve", "outbox", "api"]
+
+
+def _is_same(one: Address | None, other: Address | None) -> bool:
+    return bool(one and other) and is_same_server(str(one), str(other))
+
+
+def _for_this_duckbrain(config: Config, reach: Reach) -> Config:
+    """Leaves out what the default config file says of its DuckBrain, if the run is about another."""
+    top = config.top
+    described: Address = top.get("upstream", _SERVER.upstream)
+    if _is_same(about := _duckbrain_of(config, described, reach), described):
+        return config
+    unfit, outbox = set(_OF_DUCKBRAIN), _outbox_of_file(config)
+    if config.given("outbox") == top.get("outbox"):
+        # The file's outbox is still the one if it has followed DuckBrain to this address, or is about to.
+        owner = _last_serve(outbox).upstream or top.get("upstream", about)
+        is_moving = reach == "serve" and Config(config.flags)["rebind"]
+        is_files_proxy = "outbox" not in top or is_moving or _is_same(owner, about)
+    else:
+        is_files_proxy = os.path.realpath(config["outbox"]) == os.path.realpath(outbox)
+    if not is_files_proxy:
+        unfit |= _OF_PROXY
+    left_out = tuple(name for name in (*top, *["project"] * bool(config.tables)) if name in unfit)
+    why = f"{config.path} is about {described}, not {about}, so these are left out: {', '.join(left_out)}."
+    kept = {name: value for name, value in top.items() if name not in unfit}
+    return replace(config, top=kept, tables={}, left_out=left_out, why_left_out=why if left_out else "")
+
+
+def _outbox_of_file(config: Config) -> Path:
+    outbox: Path = config.top.get("outbox") or _usual_outbox()
+    return outbox
+
+
+def _duckbrain_of(config: Config, described: Address, reach: Reach) -> Address:
+    """The first of: the address that the run names, its outbox's, and the default config file's."""
+    named = Config(config.flags)
+    upstream: Address | None = named.given("upstream")
+    if reach == "api":
+        api = config.flags.get("api") or (None if "upstream" in config.flags else named["api"])
+        if api := api or (None if upstream else config.top.get("api")):
+            return _behind(api, config, described)
+    if upstream or reach == "serve":
+        return upstream or described
+    served = config.served()
+    # An idle outbox may only be behind an edit of the file, which the next `serve` takes up.
+    knows_better = served.is_running or named.given("outbox") or "upstream" not in config.top
+    return served.upstream if served.upstream and knows_better else described
+
+
+def _behind(api: Address, config: Config, described: Address) -> Address:
+    """The DuckBrain behind `api` if that is the proxy of the run's outbox or the file's, or else `api`."""
+    if _is_same(api, described):
+        return described
+    serves = [_last_serve(each) for each in dict.fromkeys([config["outbox"], _outbox_of_file(config)])]
+    for each in serves:
+        if each.upstream and _is_same(api, each.proxy):
+            return each.upstream
+    if _is_same(api, config.top.get("api")):
+        return described
+    is_usual_place = _is_same(api, on_loopback(config["listen"]))
+    if is_usual_place or any(each.is_running for each in serves):
+        identity = _ask_identity(api, config.flags.get("upstream_host"))
+        for each in serves:
+            if each.upstream and identity and identity == each.identity:
+                return each.upstream
+        if identity is None and is_usual_place:  # the proxy is stopped, which `mcp` outlasts
+            return serves[0].upstream or described
+    return api
+
+
+def _ask_identity(api: Address, host: str | None) -> str | None:
+    """Sends no key. None if nothing takes a connection there, and empty if no proxy answers."""
+    import asyncio
+
+    from proxy.duckbrain.client import Client
+    from proxy.duckbrain.replies import NoReply, TooLarge
+
+    async def ask() -> str | None:
+        async with aclosing(Client(api, timeout=_PATIENCE, host=host)) as client:
+            return (await client.request("GET", "/_proxy/outbox", max_bytes=2**16)).text("id")
+
+    try:
+        return asyncio.run(ask())
+    except TooLarge:
+        return ""
+    except NoReply as error:
+        return None if error.code == Code.UNREACHABLE else ""
+
+
 # Reading the variables and the file.
 
 
-def load(flags: Mapping[str, Any]) -> Config:
+def load(flags: Mapping[str, Any], reach: Reach = "api") -> Config:
     """The whole file is checked, since one serves every command. A variable is checked when it is used."""
     path = Config(flags)["config"]
     if path is None and not os.path.lexists(path := default_config()):
         return Config(flags)
+    return _load_file(flags, path, reach)
+
+
+def _load_file(flags: Mapping[str, Any], path: Path, reach: Reach) -> Config:
     config = from_document(flags, path, _read(path))
-    top = config.top
-    if path == default_config() and {"store", "upstream"} <= top.keys():
-        # Nobody asked for this file. `recover` must not fill its store with another DuckBrain's records.
-        is_for_this_one = is_same_server(str(top["upstream"]), str(config.upstream(config.served())))
-        if not is_for_this_one:
-            return replace(config, top={name: value for name, value in top.items() if name != "store"})
-    return config
+    return config if config.given("config") else _for_this_duckbrain(config, reach)
 
 
 def from_document(flags: Mapping[str, Any], path: Path, document: Mapping[str, Any]) -> Config:

@@ -20,7 +20,7 @@ from proxy.cli.options import command, option
 from proxy.cli.output import CannotTell, run_with_progress, table
 from proxy.reconcile.keys import Template
 from proxy.reconcile.project import BOARD, Project, ledger_of
-from proxy.settings import Access, Config, default_config, from_document
+from proxy.settings import SETTINGS, Access, Config, default_config, from_document
 from proxy.text import counted, printable
 
 if TYPE_CHECKING:
@@ -61,6 +61,8 @@ def init(config: Config, folders: Sequence[Path], save: bool, force: bool, outpu
         raise click.UsageError(f"there is no folder {output.parent} to write {output.name} in")
     if save and config.path and not force:
         raise click.UsageError(f"{config.path} exists; edit it, or add --force to have it updated")
+    if save and not config.names_address():
+        _check_file_is_in_use(config)
     access, credential = config.access(), config.credential()
     found = run_with_progress("init", lambda tell: _discover(config, access, credential, folders, tell))
     for each in found.projects:
@@ -138,6 +140,19 @@ async def _try_key(session: "ApiSession") -> None:
 # Saving
 
 
+def _check_file_is_in_use(config: Config) -> None:
+    """Or an `upstream` that was edited while `serve` runs would be set back."""
+    served = config.served()
+    if served.upstream and config.left_out:
+        written = config.document.get("upstream", SETTINGS["upstream"].default)
+        raise click.UsageError(
+            f"{config.path} is about {written}, but the outbox {config['outbox']} belongs to "
+            f"{served.upstream}; start `serve` anew with that file, or say which to save with --upstream"
+        )
+    if served.is_running:
+        config.check_upstream(served)
+
+
 def _save(
     config: Config,
     top: dict[str, Any],
@@ -154,11 +169,10 @@ def _save(
     top |= {name: config.given(name) for name in _PASSED_ON}
     # What the file has said so far stays as it was written, unless this run knows better.
     kept = {name.replace("-", "_"): value for name, value in config.document.items()}
+    kept = {name: value for name, value in kept.items() if name not in config.left_out}
     tables = kept.pop("project", [])
     if {"api", "upstream"} & config.flags.keys():
         kept.pop("api", None)
-    if "store" not in config.top:  # it was that of the former upstream
-        kept.pop("store", None)
     new = {name: value for name, value in top.items() if value and value != config.top.get(name)}
     key_file, own_key = top["api_key_file"], path.with_name("api.key")
     # A variable or a pipe will not be there for the next command.
@@ -180,6 +194,13 @@ def _save(
     if needs_copy:
         _replace(own_key, f"{credential[0][1]}\n".encode())
     _replace(path, text.encode())
+    if config.left_out:
+        dropped = ", ".join(name for name in config.left_out if name != "upstream") or "its address"
+        said = (
+            f"The file was about another DuckBrain than {top['upstream']}, so what it said of that one was "
+            f"dropped: {dropped}. If DuckBrain has only moved, put {path.name}.old back and edit `upstream`."
+        )
+        click.echo(printable(said))
     _tell_what_is_protected(saved)
 
 
@@ -297,6 +318,7 @@ def _project_settings(project: Project) -> Iterator[str]:
     if project.accept:
         yield _setting("accept", [_accepted(each, project.namespace) for each in project.accept])
     if project.from_tick > 1:
+        yield "# No tick before this one counts as a gap. It is the first tick in the ledger."
         yield _setting("from_tick", project.from_tick)
     if project.key_prefix:
         yield from (_setting("match", "time"), _setting("key_prefix", project.key_prefix))

@@ -11,7 +11,7 @@ import click
 from click.core import ParameterSource
 
 from proxy import inputs
-from proxy.settings import OF_DELIVERY, SETTINGS, BadSettings, flag_of, load
+from proxy.settings import OF_DELIVERY, SETTINGS, BadSettings, Reach, flag_of, load
 
 # Where the context's `meta` keeps the command line as it was typed, to suggest the next command.
 ARGUMENTS = "duckbrain-proxy.arguments"
@@ -99,8 +99,9 @@ class Command(click.Command):
         names = [str(each.name) for each in self.params if isinstance(each, Option) and each.in_config]
         values = {name: ctx.params.pop(name) for name in names}
         typed = [name for name in names if ctx.get_parameter_source(name) is ParameterSource.COMMANDLINE]
+        reach: Reach = "api" if "api" in names else "serve" if "upstream" in names else "outbox"
         try:
-            config = ctx.params["config"] = load({name: values[name] for name in typed})
+            config = ctx.params["config"] = load({name: values[name] for name in typed}, reach)
             for name in SETTINGS.keys() & names:  # so that a bad variable is told before any work
                 config.given(name)
         except BadSettings as error:

@@ -1,6 +1,7 @@
 """`serve`, and `mcp`: the two commands that run until they are stopped."""
 
 import json
+import os
 import signal
 import sys
 import sysconfig
@@ -45,10 +46,14 @@ def serve(config: Config) -> None:
     import asyncio
 
     from proxy.cli.logs import configure_logs, flush_logs
+    from proxy.logs import log
     from proxy.server import run
 
     settings = config.for_server()
     configure_logs()
+    if config.left_out:
+        advice = "If that DuckBrain has moved here, set `upstream` in the file and restart."
+        log.warning("config.left_out", cause=config.why_left_out, advice=advice)
     # At the usual pace, walking the requests in flight again and again takes a tenth of a busy proxy's time.
     collect_every(WHILE_SERVING)
     try:
@@ -101,6 +106,7 @@ def bridge_api(config: Config) -> Address:
     if api := config["api"]:
         return cast(Address, api)
     served = config.served()
+    config.check_upstream(served)
     can_wait = served.upstream or not config.given("upstream")
     return served.proxy or (on_loopback(config["listen"]) if can_wait else None) or config.upstream(served)
 
@@ -118,8 +124,9 @@ def _client_entry(config: Config, namespace: str | None) -> dict[str, object]:
     program, *arguments = [str(script)] if script.exists() else [sys.executable, "-P", "-m", "proxy"]
     arguments.append("mcp")
     names = ("api", "outbox", "api_key_file", "upstream_host")
-    chosen = {name: config[name] for name in names if not config.is_in_file(name)}
-    for name, value in {"config": config.path, **chosen, "namespace": namespace}.items():
+    chosen = {name: config[name] for name in names if config.left_out or not config.is_in_file(name)}
+    file = os.devnull if config.left_out else config.path  # named, it would count whole
+    for name, value in {"config": file, **chosen, "namespace": namespace}.items():
         if value:
             arguments += [flag_of(name), str(value.absolute() if isinstance(value, Path) else value)]
     return {"command": program, "args": arguments}

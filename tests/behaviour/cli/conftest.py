@@ -1,3 +1,4 @@
+import asyncio
 from contextlib import closing
 
 import pytest
@@ -33,3 +34,13 @@ def run():
 
     yield run
     structlog.configure(**logging)
+
+
+@pytest.fixture
+def command(run):
+    async def command(*arguments, exits=0, env=None):
+        result = await asyncio.to_thread(run, *arguments, env=env)
+        assert result.exit_code == exits, result.output
+        return result.output
+
+    return command

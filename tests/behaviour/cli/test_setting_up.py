@@ -30,16 +30,6 @@ async def brain(tmp_path):
 
 
 @pytest.fixture
-def command(run):
-    async def command(*arguments, exits=0, env=None):
-        result = await asyncio.to_thread(run, *arguments, env=env)
-        assert result.exit_code == exits, result.output
-        return result.output
-
-    return command
-
-
-@pytest.fixture
 def save(command, brain):
     return lambda *more, **options: command("init", "--save", "--upstream", brain.url, *more, **options)
 
@@ -103,13 +93,13 @@ async def test_nothing_is_saved_that_does_not_work(save, brain, tmp_path):
     assert not default_config().parent.exists()
 
 
-async def test_it_replaces_nothing_unasked_and_force_keeps_what_was_edited(save, tmp_path):
+async def test_it_replaces_nothing_unasked_and_force_keeps_what_was_edited(save, brain, tmp_path):
     repo(tmp_path / "h3", *range(1, 6))
     default_config().parent.mkdir(parents=True)
     default_config().with_name("api.key").write_text("older")
     assert "api.key exists" in await save(exits=2, env=KEY)
-    before = (
-        f'''max-size = "2GiB"\n[[project]]\nnamespace = "h3"\nrepo = "{tmp_path}/h3"\nbackfill = true\n'''
+    before = f'upstream = "{brain.url}"\nmax-size = "2GiB"\n' + (
+        f'''[[project]]\nnamespace = "h3"\nrepo = "{tmp_path}/h3"\nbackfill = true\n'''
     )
     default_config().write_text(before)
     assert "add --force" in await save(exits=2, env=KEY)
@@ -137,10 +127,11 @@ async def test_a_link_stays_a_link_and_a_pipe_is_not_replaced(save, brain, tmp_p
     assert brain.url in target.read_text()
 
 
-async def test_projects_that_clash_with_the_files_own_are_not_saved(save, tmp_path):
+async def test_projects_that_clash_with_the_files_own_are_not_saved(save, brain, tmp_path):
     repo(tmp_path / "h3", *range(1, 6))
     default_config().parent.mkdir(parents=True)
-    default_config().write_text(before := '[[project]]\nnamespace = "h3"\nname = "first"\n')
+    before = f'upstream = "{brain.url}"\n[[project]]\nnamespace = "h3"\nname = "first"\n'
+    default_config().write_text(before)
 
     assert "'first'" in await save("--force", tmp_path / "h3", exits=2, env=KEY)
     assert [each.read_text() for each in default_config().parent.iterdir()] == [before]

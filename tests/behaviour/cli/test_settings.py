@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+from structlog.testing import capture_logs
 
 from proxy.cli import logs, main
 from proxy.engine.interface import Policy
@@ -215,6 +216,21 @@ def test_the_default_configs_store_is_not_taken_for_another_duckbrains(settings,
     edits.keep_setting("upstream", "http://127.0.0.1:2")
     assert settings("--upstream", "http://127.0.0.1:2").checking.store is None
     assert load({"outbox": path})["store"] is None
+
+
+def test_a_serve_that_follows_duckbrain_keeps_its_outbox_and_says_what_it_leaves_out(settings):
+    default_config().parent.mkdir(parents=True)
+    default_config().write_text(
+        'upstream = "http://127.0.0.1:1"\noutbox = "/one.db"\nlisten = "127.0.0.1:9"\nstore = "/one"'
+    )
+    with capture_logs() as logged:
+        moved = settings("--upstream", "http://127.0.0.1:2", "--rebind")
+
+    assert (moved.outbox, moved.listen.port, moved.checking.store) == (Path("/one.db"), 9, None)
+    assert [each["cause"] for each in logged] == [
+        f"{default_config()} is about http://127.0.0.1:1, not http://127.0.0.1:2, "
+        "so these are left out: upstream, store."
+    ]
 
 
 def test_help_is_short_and_help_all_has_every_setting(run):

@@ -1,0 +1,177 @@
+"""The default config file describes one DuckBrain, `ours`. None of that may reach the `other`."""
+
+import asyncio
+import json
+import shutil
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import duckbrain_proxy
+from proxy.cli.serve import bridge_api
+from proxy.duckbrain.address import parse_address
+from proxy.inputs import Endpoint
+from proxy.server.run import running
+from proxy.settings import BadSettings, default_config, load
+from proxy.testing import StandIn
+from tests.behaviour.reconcile.helpers import repo
+
+pytestmark = pytest.mark.usefixtures("virtual_clock")
+OUR_KEY = (("X-API-Key", "ours"),)
+
+
+@pytest.fixture
+async def other(tmp_path):
+    async with StandIn(tmp_path / "other" / "namespaces") as brain:
+        yield brain
+
+
+@pytest.fixture
+async def ours(tmp_path, unused_tcp_port):
+    async with StandIn(tmp_path / "ours" / "namespaces") as brain:
+        brain.seed("h3", "/tick/1", "a narration")
+        repo(tmp_path / "h3", 1, 2)
+        default_config().parent.mkdir(parents=True)
+        default_config().with_name("key").write_text("ours")
+        default_config().write_text(f"""
+            upstream = "{brain.url}"
+            listen = "127.0.0.1:{unused_tcp_port}"
+            api_key_file = "key"
+            store = "{brain.root}"
+            max_size = "2GiB"
+            [[project]]
+            namespace = "h3"
+            repo = "{tmp_path}/h3"
+            store = "{brain.root}"
+        """)
+        yield brain
+
+
+def edit(old, new):
+    default_config().write_text(default_config().read_text().replace(old, new, 1))
+
+
+def add(line):
+    edit("max_size", f"{line}\nmax_size")
+
+
+def serving(**changes):
+    return running(load({}, "serve").for_server()._replace(watches=(), **changes))
+
+
+def keys_seen_by(brain):
+    return {each.headers.get("X-API-Key") for each in brain.requests}
+
+
+def write(**more):
+    return asyncio.to_thread(duckbrain_proxy.write, namespace="notes", key="/a", content="text", **more)
+
+
+async def test_a_named_duckbrain_is_not_swapped_for_the_running_proxys(
+    command, ours, other, tmp_path, monkeypatch
+):
+    named = tmp_path / "other.toml"
+    named.write_text(f'upstream = "{other.url}"\nstore = "{other.root}"')
+    async with serving():
+        await write()
+        shutil.rmtree(ours.root / "notes")
+        for words in (
+            ("reconcile", "-n", "h3", "--repo", tmp_path / "h3", "--apply"),
+            ("recover", "-n", "notes", "--apply"),
+            ("mcp",),
+        ):
+            said = await command(*words, "--config", named, exits=2)
+            assert f"belongs to {ours.url}, but `upstream` is {other.url}" in said
+        monkeypatch.setenv("DUCKBRAIN_PROXY_UPSTREAM", other.url)
+        with pytest.raises(duckbrain_proxy.OutboxUnavailable, match=f"{ours.url}, not to {other.url}"):
+            await write()
+    assert (len(ours.posts), other.posts, list(other.root.glob("notes"))) == (1, [], [])
+
+
+async def test_another_duckbrain_is_judged_without_our_key_store_and_projects(command, ours, other, tmp_path):
+    ours.seed("h3", "/tick/2", "a narration")
+    other.seed("h3", "/tick/1", "a narration")
+    said = await command("check", "--api", other.url, "-n", "h3", "--repo", tmp_path / "h3", exits=1)
+
+    assert (str(ours.root) in said, keys_seen_by(other)) == (False, {None})
+    assert f"about {ours.url}, not {other.url}" in await command("check", "--api", other.url, exits=2)
+
+
+async def test_a_program_for_another_duckbrain_runs_as_without_the_file(ours, other, tmp_path, path):
+    add('outbox = "ours.db"\nupstream_host = "ours.example"')
+    await write(upstream=other.url)
+
+    assert keys_seen_by(other) == {None}
+    assert (path.exists(), default_config().with_name("ours.db").exists()) == (True, False)
+
+
+async def test_a_second_serve_has_nothing_of_the_first_unless_the_file_is_named(ours, other, tmp_path):
+    add('heartbeat = "http://127.0.0.1:1/"\nnotify = ["http://127.0.0.1:1/"]\nrestore = true')
+    flags = {"upstream": parse_address(other.url), "outbox": tmp_path / "other.db"}
+    second = load(flags, "serve").for_server()
+    bare = load(flags | {"config": Path("/dev/null")}, "serve").for_server()
+    assert second._replace(invocation=bare.invocation, bounds=bare.bounds) == bare
+    assert second.source.read() == second
+
+    named = load(flags | {"config": default_config()}, "serve").for_server()
+    assert (named.checking.credential, len(named.watches)) == (OUR_KEY, 1)
+
+
+async def test_a_reload_does_not_take_a_file_that_is_now_about_another(ours, other):
+    settings = load({"upstream": parse_address(ours.url)}, "serve").for_server()
+    edit(ours.url, other.url)
+    with pytest.raises(BadSettings, match="now about another DuckBrain"):
+        settings.source.read()
+
+
+async def test_a_file_without_upstream_is_about_the_default_address(ours, other):
+    edit(f'upstream = "{ours.url}"', "")
+    assert load({})["store"] == ours.root
+    assert load({"api": parse_address(other.url)}).of_namespace("h3")["store"] is None
+
+
+async def test_our_own_proxy_is_known_at_any_address_and_a_stranger_is_asked_without_a_key(
+    ours, other, tmp_path
+):
+    async def key_for(url):
+        return (await asyncio.to_thread(load, {"api": parse_address(url)})).credential()
+
+    usual = f"http://{load({})['listen']}"
+    assert await key_for(usual) == OUR_KEY  # it is stopped
+    async with serving() as proxy:
+        assert await key_for(proxy.url) == OUR_KEY
+        assert (await key_for(other.url), keys_seen_by(other)) == ((), {None})
+    async with serving(listen=Endpoint("127.0.0.2", 0)) as proxy:
+        assert await key_for(proxy.url) == OUR_KEY
+    async with serving(upstream=parse_address(other.url), outbox=tmp_path / "other.db"):
+        assert await key_for(usual) == ()
+
+
+async def test_a_bridge_for_another_duckbrain_is_not_given_the_file(command, ours, other):
+    said = await command("mcp", "--print-config", "--api", other.url)
+    arguments = json.JSONDecoder().raw_decode(said)[0]["mcpServers"]["duckbrain"]["args"]
+    assert arguments[arguments.index("--config") + 1] == "/dev/null"
+
+
+async def test_a_bridge_does_not_write_through_the_outbox_of_another(ours, other, monkeypatch):
+    await write()
+    monkeypatch.setenv("DUCKBRAIN_PROXY_UPSTREAM", other.url)
+    with pytest.raises(BadSettings, match=f"belongs to {ours.url}"):
+        bridge_api(load({}))
+
+
+async def test_init_keeps_an_edit_and_says_what_a_new_address_drops(command, ours, other):
+    async with serving():
+        edit(ours.url, other.url)
+        edited = default_config().read_text()
+        said = await command("init", "--save", "--force", exits=2)
+        assert (ours.url in said, other.url in said, default_config().read_text()) == (True, True, edited)
+
+    edit(other.url, ours.url)
+    assert "dropped: api_key_file, store, project." in await command(
+        "init", "--save", "--force", "--api", other.url
+    )
+    saved = tomllib.loads(default_config().read_text())
+    assert (saved["upstream"], saved.keys()) == (other.url, {"upstream", "listen", "max_size"})
+    assert keys_seen_by(other) == {None}
