@@ -145,15 +145,15 @@ class Ticks:
             done = await self._watcher(form).backfill(digests)
         except NoVerdict as error:
             return Notice(f"Nothing was written: {error}", "warn")
-        good = [each.tick for each in done if each.memory_id and not each.error]
+        written = [each.tick for each in done if each.memory_id]
         notes = [
             f"Tick {each.tick}: {each.error or 'another writer got there first'}."
             for each in done
-            if each.tick not in good
+            if each.error or not each.memory_id
         ]
-        if len(done) == 1 and good:
-            return Notice(f"The backfill of tick {good[0]} was written and read back", "good")
-        of_all = f"{len(good)} of {counted(len(done), 'backfill')}"
+        if len(done) == 1 and not notes:
+            return Notice(f"The backfill of tick {written[0]} was written and read back", "good")
+        of_all = f"{len(written)} of {counted(len(done), 'backfill')}"
         return Notice(f"Written and read back: {of_all}", "warn" if notes else "good", notes)
 
     async def census(self, form: Query) -> Notice:

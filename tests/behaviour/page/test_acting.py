@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from outbox.entry import State
 from proxy.cli import main
 from proxy.page import actions, auth, links
+from proxy.testing import Fault
 from tests.behaviour.page.helpers import Operator, park, plant, sign_in_link, signed_in
 from tests.harness import Caller, Rig
 
@@ -212,6 +213,24 @@ async def test_a_backfill_is_written_only_as_it_was_shown(h3, brain):
 
     assert "its backfill has changed since it was shown" in said
     assert h3.posted == []
+
+
+async def test_a_backfill_that_is_doubled_counts_as_written_and_is_warned_of(h3, brain):
+    h3.narrated(1)
+    h3.append(2)
+    await (await h3.start()).rounds()
+    operator = await signed_in(h3.rig)
+    [shown] = await operator.field("tick", "tick?namespace=h3&number=2")
+    held = brain.inject(Fault.hold(), on=lambda seen: seen.method == "POST")
+    acting = asyncio.create_task(operator.outcome("backfill", namespace="h3", tick=shown))
+    await held.reached.wait()
+    brain.seed("h3", "/project/h3/tick/2", "another writer's")
+    held.release()
+    said = await acting
+
+    assert "Written and read back: 1 of 1 backfill." in said
+    assert "Tick 2: another writer narrated tick 2 at the same time" in said
+    assert "card health warn" in said
 
 
 async def test_a_tick_shows_no_content_without_signing_in_and_its_events_in_an_outage(h3, brain):
