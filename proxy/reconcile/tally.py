@@ -1,21 +1,24 @@
 """What the proxy keeps of a project's census until the next one. No I/O.
 
 A census holds the whole ledger and listing. A *tally* has nine bytes for each tick, and a note for each tick
-that is out of the ordinary. The watch tells it of every confirmed write, so it is never behind the outbox.
+that is out of the ordinary. The watch tells it of every finished entry. It takes in a narration that closes a
+gap, and says when only a new census can tell what an entry has changed.
 """
 
 from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
+from enum import Enum, auto
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
 from outbox.clock import LEAST_STEP
-from outbox.entry import Entry
+from outbox.entry import Entry, Operation, State
 from outbox.watched import Cell, Gap, Lasting, Watched
 from proxy.reconcile.census import GAPS, WORST_FIRST, Census, Tick, TickStatus
 from proxy.reconcile.evidence import Moment
-from proxy.reconcile.keys import Fit
+from proxy.reconcile.keys import Fit, KeyPolicy
 from proxy.reconcile.plan import why_left
 from proxy.reconcile.project import Filling
 from proxy.reconcile.report import arguments_for, spans
@@ -29,6 +32,16 @@ _RANKS = {status: rank for rank, status in enumerate(WORST_FIRST)}
 # A confirmed narration makes such a tick `present`.
 _UNNARRATED = (*GAPS, TickStatus.QUEUED, TickStatus.IN_FLIGHT, TickStatus.DELETED)
 _NOTED = (*_UNNARRATED, TickStatus.DUPLICATED, TickStatus.STORE_ONLY, TickStatus.ORPHAN)
+
+
+class Effect(Enum):
+    """What a finished entry means for a tally."""
+
+    NONE = auto()
+    ABSORBED = auto()
+    OUTDATES = auto()
+    # It outdates the tally, unless an event that is newer than the census names its key.
+    MAY_BE_MISFILED = auto()
 
 
 class TickNote(NamedTuple):
@@ -105,10 +118,15 @@ class Tally:
         self.doubt = census.doubt.message if census.doubt else None
         self._blind_spot = blind_spot(census)
         self._project = census.project
+        self._run_ids = census.evidence.ledger.run_ids if census.project.counts_runs else None
         self._timeline = census.by_time.timeline if census.by_time else None
         self._tick_of = {
             key: tick.number for tick in census.having(*_UNNARRATED) for key in census.keys_of(tick.number)
         }
+        # The keys that the ledger's events name, which count whatever the policy says.
+        self._named = {key: tick for tick, keys in census.evidence.ledger.named_keys.items() for key in keys}
+        # The keys under which ticks that the census lacks have been narrated since.
+        self._newer: set[str] = set()
         self._offset, lasting = _on_todays_clock(earlier.offset, lasting, began)
         self.gaps = self._aged(census.having(*GAPS), lasting, earlier.grace, began)
         # By tick, the entry with its real narration, which DuckBrain refused or lost, or has yet to get.
@@ -125,15 +143,46 @@ class Tally:
             gaps[tick] = Gap(tick, status.value, key, since, is_overdue)
         return gaps
 
-    def note_confirmed(self, entry: Entry) -> bool:
-        """Gives whether the entry changes what is known of a tick."""
+    @cached_property
+    def _policy(self) -> KeyPolicy:
+        return self._project.key_policy(self._run_ids)
+
+    def note_finished(self, entry: Entry) -> Effect:
+        is_confirmed, is_removal = entry.state is State.CONFIRMED, entry.operation is Operation.REMOVE
+        if is_confirmed and not is_removal and self._absorb(entry):
+            return Effect.ABSORBED
+        filing, named = self._policy.locate(entry.key), self._named.get(entry.key)
+        tick = named or (filing.tick if filing and filing.fit is not Fit.WRONG else None)
+        if tick is None:
+            is_news = (is_removal or not is_confirmed) and self._project.is_timed(entry.key, self._policy)
+            return Effect.OUTDATES if is_news else Effect.NONE
+        if not self._project.covers(tick):
+            return Effect.NONE
+        status, counts = self.strip[tick], named or (filing and filing.fit is Fit.ACCEPTED)
+        if is_removal:
+            is_news = True
+        elif not is_confirmed:
+            is_news = status is not TickStatus.PRESENT and entry.key not in self._newer
+        elif entry.operation is Operation.REPLACE:
+            is_news = False
+        elif not counts:
+            return Effect.NONE if status is TickStatus.PRESENT else Effect.MAY_BE_MISFILED
+        elif status in (None, TickStatus.NEVER_RAN):  # a first narration of a new tick is what should happen
+            is_news = entry.key in self._newer
+            self._newer.add(entry.key)
+        else:
+            is_news = status is not TickStatus.DUPLICATED
+        return Effect.OUTDATES if is_news else Effect.NONE
+
+    def _absorb(self, entry: Entry) -> bool:
+        """Gives whether the confirmed write changes what is known of a tick."""
         note = self.notes.get(self._tick_of.get(entry.key) or self._tick_by_time(entry) or 0)
         if note and note.status in _UNNARRATED:
             self.strip[note.tick] = TickStatus.PRESENT
             self.gaps.pop(note.tick, None)
             del self.notes[note.tick]
             return True
-        filing = self._project.key_policy().locate(entry.key) if self.notes else None
+        filing = self._policy.locate(entry.key) if self.notes else None
         if not filing or filing.fit is Fit.ACCEPTED or not (note := self.notes.get(filing.tick)):
             return False
         note = note._replace(other_keys=tuple(sorted({*note.other_keys, entry.key})))
@@ -147,7 +196,7 @@ class Tally:
         return True
 
     def _tick_by_time(self, entry: Entry) -> int | None:
-        if not self._timeline or not self._project.is_timed(entry.key, self._project.key_policy()):
+        if not self._timeline or not self._project.is_timed(entry.key, self._policy):
             return None
         restored = (tick for tick, each in self.kept.items() if each.id == entry.restores)
         return next(restored, None) if entry.restores else self._timeline.tick_at(entry.created_at)

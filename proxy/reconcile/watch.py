@@ -1,22 +1,24 @@
 """The watch: `serve` takes each project's census in rounds, fills overdue gaps, and checks writes' keys.
 
 A round takes the census in a child process (`child.py`), keeps its tally (`tally.py`), logs what is new, and
-writes the backfills that are due.
+writes the backfills that are due. Between rounds, an entry that outdates the tally brings an early census.
 
 What always holds:
 
 - A round that cannot look has no verdict and writes nothing. The last census stands, and so does each grace.
 - Nobody reads the watch's plan, so it writes only what two censuses in a row have planned, and only while the
   ledger is unchanged. A backfill from the page is written only if a new census plans what the operator read.
+- An early census writes nothing and puts off no round. They take a tenth of the time at most.
 - The key check judges a key as a census would judge it afterwards.
 """
 
 import asyncio
 import stat
 import time
-from collections.abc import Awaitable, Callable, Container, Hashable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Container, Hashable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,7 +26,7 @@ import structlog
 from prometheus_client import Counter, Gauge
 
 from outbox.edits import Edits
-from outbox.entry import Entry, Headers, Move, Operation, Update
+from outbox.entry import Entry, Headers, Move, State, Update
 from outbox.files import OutboxError
 from outbox.watched import Lasting, Watched
 from proxy.duckbrain.failures import NoVerdict
@@ -41,9 +43,9 @@ from proxy.reconcile.keys import Family, Fit
 from proxy.reconcile.ledger import LedgerError, parse_ledger
 from proxy.reconcile.plan import Narration
 from proxy.reconcile.project import Filling, Project, Watch
-from proxy.reconcile.tally import Tally
+from proxy.reconcile.tally import Effect, Tally
 from proxy.recovery.check import Checker, NamespaceAccess
-from proxy.tasks import Detached, cancel, monotonic
+from proxy.tasks import Detached, backoff, cancel, monotonic
 from proxy.text import well_formed
 
 log = structlog.get_logger()
@@ -51,6 +53,11 @@ log = structlog.get_logger()
 WAIT_FOR_BACKFILL = 60.0
 _CENSUSES_AT_ONCE = 2
 _RETRY = 60
+# A project's first early census after a round waits so many seconds, and each further one five times as long.
+_DEBOUNCE = 2.0
+# After an early census, no project gets one for so many seconds, or for nine times as long as it took.
+_LEAST_REST = 10.0
+_FINISHING = (Move.CONFIRM, Move.ADOPT, Move.REJECT, Move.DISCARD)
 _LONGEST_READ = 900
 _GAPS_LOGGED = 100
 _HOUR = 3600
@@ -181,27 +188,48 @@ class Watcher:
         self._planned_before: set[Narration] = set()
         # The ticks whose backfill failed, the latest last. They wait, so that one cannot hold up the rest.
         self._failed: dict[int, None] = {}
-        # While a census is taken, the entries that are confirmed. Its listing may be older than they are.
+        # While a census is taken, the entries that finish. Its listing may be older than they are.
         self._meanwhile: list[Entry] | None = None
         self._logged_cause: str | None = None
-        self._saving = Detached()
+        self._outdated = asyncio.Event()
+        self._detached = Detached()
         fleet.metrics.show(watched)
 
     async def run(self) -> None:
         while True:
             # Sooner after a blind round, so that it is soon known whether that lasts, and when it ends.
             blind_rounds = (await self.round()).blind_rounds
-            await asyncio.sleep(min(self.watch.interval, _RETRY * blind_rounds or self.watch.interval))
+            pause = min(self.watch.interval, _RETRY * blind_rounds or self.watch.interval)
+            if not blind_rounds:
+                due = monotonic() + pause
+                with suppress(TimeoutError):
+                    async with asyncio.timeout_at(due):
+                        await self._keep_up()
+                pause = min(due - monotonic(), _RETRY)
+            await asyncio.sleep(pause)
 
-    async def round(self) -> Watched:
+    async def _keep_up(self) -> None:
+        """Takes early censuses until one is blind."""
+        for number in count(1):
+            await self._outdated.wait()
+            await asyncio.sleep(backoff(number, first=_DEBOUNCE, longest=self.watch.interval, factor=5))
+            async with self._fleet.early_turn():
+                if self._outdated.is_set() and (await self.round(is_early=True)).blind_rounds:
+                    return
+
+    async def round(self, *, is_early: bool = False) -> Watched:
         """Never raises: whatever goes wrong is this round's lack of a verdict."""
         async with self._in_round:
             try:
                 began = Moment.now()
-                tried, not_filled = await self._fill(await self._census(), began)
-                self.watched = self.watched._replace(not_filled=not_filled)
-                if tried:  # a backfill may have met a narration that did not pass the proxy
-                    await self._census()
+                census = await self._census()
+                if is_early:
+                    self._planned_before &= set(census.planned)
+                else:
+                    tried, not_filled = await self._fill(census, began)
+                    self.watched = self.watched._replace(not_filled=not_filled)
+                    if tried:  # a backfill may have met a narration that did not pass the proxy
+                        await self._census()
             except NoVerdict as error:
                 self._note_no_verdict(well_formed(str(error)))
             except Exception as error:
@@ -213,11 +241,24 @@ class Watcher:
             await self._save(partial(Edits.keep_watched, watched=self.watched))
             return self.watched
 
-    def note_confirmed(self, entry: Entry) -> None:
+    def note_finished(self, entry: Entry) -> None:
         if self._meanwhile is not None:
             self._meanwhile.append(entry)
-        if self.tally and self.tally.note_confirmed(entry):
-            self._keep(self.tally)
+        if self.tally:
+            effect = self.tally.note_finished(entry)
+            if effect is Effect.ABSORBED:
+                self._keep(self.tally)
+            self._wake_for(entry, effect)
+
+    def _wake_for(self, entry: Entry, effect: Effect) -> None:
+        async def wake_if_misfiled() -> None:
+            if await self.keys.misfiled(entry.key):
+                self._outdated.set()
+
+        if effect is Effect.OUTDATES:
+            self._outdated.set()
+        elif effect is Effect.MAY_BE_MISFILED and not self._outdated.is_set():
+            self._detached.add(wake_if_misfiled())
 
     # The census
 
@@ -228,13 +269,17 @@ class Watcher:
         async with self._fleet.slots:
             earlier = self.watched, self.lasting, Moment.now()
             self._meanwhile = meanwhile = list[Entry]()
+            self._outdated.clear()
             try:
                 work = partial(child.take, await self._inputs(), *earlier, plans, [*self._failed])
                 census = await child.run(work, self._get)
             finally:
                 self._meanwhile = None
         for entry in meanwhile:
-            census.tally.note_confirmed(entry)
+            effect = census.tally.note_finished(entry)
+            # The former tally judges better: to this one, a record that it has counted looks like a second.
+            if not self.tally:
+                self._wake_for(entry, effect)
         self._log_news(census.tally)
         self.keys.learn(census)
         self.tally, now = census.tally, time.time()
@@ -293,7 +338,7 @@ class Watcher:
                 log.error("watch.unsaved", **self.watch.about, cause=str(error))
 
         self._fleet.metrics.show(self.watched)
-        return self._saving.add(save())
+        return self._detached.add(save())
 
     # Backfills
 
@@ -379,6 +424,7 @@ class Watchers:
         # These bound the child processes: those that take a census, and those that read only a ledger.
         self.slots, self.reading = asyncio.Semaphore(_CENSUSES_AT_ONCE), asyncio.Lock()
         self.turns = asyncio.Lock()
+        self._early, self._rested_at = asyncio.Lock(), monotonic()
         self.by_name: dict[str, Watcher] = {}
         self._by_namespace: dict[str, list[Watcher]] = {}
         self._tasks: dict[Watcher, asyncio.Task[None]] = {}
@@ -423,6 +469,19 @@ class Watchers:
             if self._is_started:
                 self.start()
 
+    @asynccontextmanager
+    async def early_turn(self) -> AsyncIterator[None]:
+        """A census is slow while callers use up the rate limit, so the rest after it is then long too."""
+        async with self._early:
+            await asyncio.sleep(self._rested_at - monotonic())
+            while self.engine.upstream.paused:
+                await self.engine.upstream.changed.wait(_LEAST_REST)
+            began = monotonic()
+            try:
+                yield
+            finally:
+                self._rested_at = monotonic() + max(_LEAST_REST, 9 * (monotonic() - began))
+
     def of_namespace(self, namespace: str) -> Sequence[Watcher]:
         return self._by_namespace.get(namespace, ())
 
@@ -441,9 +500,12 @@ class Watchers:
 
     def _note(self, update: Update) -> None:
         entry = update.entry
-        if entry and update.action in (Move.CONFIRM, Move.ADOPT) and entry.operation is not Operation.REMOVE:
+        # A write that the proxy itself refuses is recorded as rejected, and makes no move.
+        if entry and (
+            update.action in _FINISHING or (update.action, entry.state) == ("record", State.REJECTED)
+        ):
             for watcher in self.of_namespace(entry.namespace):
-                watcher.note_confirmed(entry)
+                watcher.note_finished(entry)
 
     async def stores_for(self, watch: Watch) -> list[Path]:
         """The folders that may be DuckBrain's store. One search serves all the projects.

@@ -63,7 +63,7 @@ async def test_a_gap_that_closes_during_a_reload_brings_no_removed_project_back(
     await watchers.by_name["shim"].round()
     confirmed = (await h3.rig.entry(1))._replace(key="/shim/2")
 
-    asyncio.get_running_loop().call_soon(watchers.by_name["shim"].note_confirmed, confirmed)
+    asyncio.get_running_loop().call_soon(watchers.by_name["shim"].note_finished, confirmed)
     await watchers.replace(watches[:1])
     await h3.rounds()
 
