@@ -88,6 +88,21 @@ async def refresh(tab):
     await tab.evaluate("() => refresh()")
 
 
+async def refresh_until(tab, selector, text):
+    """For what a job brings. The test's time limit ends it."""
+    while text not in "".join(await tab.locator(selector).all_text_contents()):
+        await refresh(tab)
+
+
+async def words_of(tab, url):
+    """The text of another page's `main`, at a fraction of the cost of opening it."""
+    script = """async (url) => {
+        const page = new DOMParser().parseFromString(await (await fetch(url)).text(), "text/html");
+        return page.querySelector("main").textContent;
+    }"""
+    return " ".join((await tab.evaluate(script, url)).split())
+
+
 async def tab_to(tab, target):
     """Reach `target` with the Tab key, from the stop before it."""
     await target.press("Shift+Tab")

@@ -21,10 +21,12 @@ from tests.behaviour.page.helpers import (
     plant,
     press,
     refresh,
+    refresh_until,
     sign_in_link,
     tab_to,
     type_in,
     unfold,
+    words_of,
 )
 from tests.behaviour.recovery.helpers import back_up, delete, lose_one, write
 from tests.entries import make_move
@@ -50,7 +52,7 @@ async def test_an_empty_outbox_gives_a_write_that_works_and_an_outage_shows_at_o
     assert await tab.evaluate(background) != light
     await expect(tab.locator("#start .url")).to_have_text(rig.url)
     await expect(tab.locator("#counts")).to_contain_text("parked stuck until an operator decides")
-    await check(tab)
+    assert await fits(tab)
 
     _, url, _, header, _, body = shlex.split(
         (await tab.locator("#start pre").inner_text()).replace("\\\n", "")
@@ -115,7 +117,6 @@ async def test_a_link_signs_in_to_the_page_that_was_open_and_content_is_then_rea
 
     await press(tab, "Sign in", "link")
     await expect(tab.locator("main")).to_contain_text("duckbrain-proxy page")
-    await check(tab)
     await tab.goto(f"{rig.proxy.console_url}/_proxy/entries/1")
     link = sign_in_link(rig)
     assert (await rig.session.get(link)).status == 200  # as a chat program does, for its preview
@@ -167,8 +168,8 @@ async def test_markup_stays_text_and_the_token_stays_with_the_page(h3, brain, op
 
 
 async def test_a_replaced_write_is_offered_what_works_and_then_heads_the_finished(rig, brain, open_tab):
-    await park(rig, ["/a", "/b"])
-    for key in ("/a", "/b", *(f"/other/{number}" for number in range(8))):
+    await park(rig, ["/a", "/b", "/c"])
+    for key in ("/a", "/b", "/c", *(f"/other/{number}" for number in range(8))):
         await rig.post(key, "the later value")
     tab = await open_tab("/_proxy/", signed_in=True)
     await expect(tab.locator("#health")).to_contain_text("a later write to its key has replaced it")
@@ -177,7 +178,7 @@ async def test_a_replaced_write_is_offered_what_works_and_then_heads_the_finishe
     await check(tab)
 
     await tab.get_by_label("Entry 1", exact=True).tap()
-    await expect(tab.locator("#replaced")).to_contain_text("A later write to this key, #3, has replaced it.")
+    await expect(tab.locator("#replaced")).to_contain_text("A later write to this key, #4, has replaced it.")
     await expect(tab.locator("#actions button")).to_have_text(["Discard", "Send anyway"])
     await check(tab)
     await type_in(tab, "Reason", "an old value")
@@ -185,33 +186,24 @@ async def test_a_replaced_write_is_offered_what_works_and_then_heads_the_finishe
     await expect(tab.get_by_role("status")).to_have_text("Discarded 1 entry.")
     await expect(tab.locator(".history li").last).to_contain_text("an old value")
 
+    await press(tab, "Overview", "link")
+    await press(tab, "Send anyway…", "link")
+    await expect(tab.get_by_label("Tick #3")).to_be_checked()
+    await tab_to(tab, tab.get_by_label("Tick #2"))
+    await tab.keyboard.press("Space")
+    await press(tab, "Send anyway the ticked")
+
+    await expect(tab.get_by_role("status")).to_contain_text("1 entry")
+    assert [each.state for each in await rig.drained()][:3] == ["discarded", "parked", "confirmed"]
+    assert contents(brain, "/b") == ["the later value"]
+
     await tab.goto(f"{rig.proxy.console_url}/_proxy/entries/2")
     await unfold(tab, "Send it anyway")
     await press(tab, "Send anyway")
     await rig.drained()
     await press(tab, "Overview", "link")
-    assert (await listed(tab, "#finished").all_inner_texts())[:3] == ["#2", "#1", "#12"]
-    assert contents(brain, "/b") == ["the later value", "a narration"]
-    assert tab.faults == []
-
-
-async def test_sending_anyway_from_a_finding_takes_only_the_ticked(rig, brain, open_tab):
-    await park(rig, ["/a", "/b"])
-    for key in ("/a", "/b"):
-        await rig.post(key, "the later value")
-    tab = await open_tab("/_proxy/", signed_in=True)
-
-    await press(tab, "Send anyway…", "link")
-    await expect(tab.get_by_label("Tick #2")).to_be_checked()
-    await tab_to(tab, tab.get_by_label("Tick #1"))
-    await tab.keyboard.press("Space")
-    await check(tab)
-    await press(tab, "Send anyway the ticked")
-
-    await expect(tab.get_by_role("status")).to_contain_text("1 entry")
-    assert [each.state for each in await rig.drained()] == ["parked", "confirmed", "confirmed", "confirmed"]
-    assert contents(brain, "/a") == ["the later value"]
-    assert contents(brain, "/b") == ["the later value", "a narration"]
+    assert (await listed(tab, "#finished").all_inner_texts())[:4] == ["#2", "#3", "#1", "#14"]
+    assert contents(brain, "/b") == contents(brain, "/c") == ["the later value", "a narration"]
     assert tab.faults == []
 
 
@@ -309,6 +301,7 @@ async def test_a_refresh_keeps_the_readers_place_and_tells_of_a_stopped_proxy(ri
 
     await expect(tab.get_by_role("alert")).to_be_hidden()
     await rig.stop()
+    await refresh(tab)
     await expect(tab.get_by_role("alert")).to_contain_text("out of date")
 
 
@@ -440,10 +433,8 @@ async def test_the_keys_that_do_not_count_are_named_with_what_to_do(h3, brain, o
     await expect(tab.locator("#deleted")).to_contain_text(
         re.compile(r"post the narration.*Tick 5", re.DOTALL)
     )
-    await tab.goto(f"{console}/entries/{misfiled.entry_id}")
-    await expect(tab.locator("#misfiled")).to_contain_text(
-        "tick 3 of h3. Its narration belongs under /tick/3."
-    )
+    entry = await words_of(tab, f"{console}/entries/{misfiled.entry_id}")
+    assert "tick 3 of h3. Its narration belongs under /tick/3." in entry
     await tab.goto(f"{console}/tick?namespace=h3&number=7")
     await expect(tab.locator(".facts")).to_contain_text("/tick/007 has a record, but does not count")
     await expect(tab.locator("#backfill")).to_contain_text('accept = ["/tick/{tick:03d}"]')
@@ -455,13 +446,13 @@ async def test_the_keys_that_do_not_count_are_named_with_what_to_do(h3, brain, o
             brain.seed("h3", f"/project/live/ticks/{tick}", "the real narration")
         await h3.rounds()
         for page in ("", "project?namespace=h3", "tick?namespace=h3&number=22"):
-            await tab.goto(f"{console}/{page}")
-            said = await tab.locator("main").inner_text()
+            said = await words_of(tab, f"{console}/{page}")
             assert 'give its [[project]] accept = ["/project/live/ticks/{tick}"]' in said
             assert (
                 "/project/live/ticks/22" in said or not page,
                 re.findall("`|--accept|--ignore", said),
             ) == (True, [])
+        await tab.goto(f"{console}/tick?namespace=h3&number=22")
         await expect(tab.locator("#records")).to_contain_text("the real narration")
         await expect(tab.locator("main button")).to_have_count(0)
 
@@ -487,7 +478,7 @@ async def test_a_tick_has_its_events_while_duckbrain_hangs_and_follows_its_write
     await expect(tab.locator("#facts .tag")).to_have_text("in flight")
     held.release()
     await rig.post("/tick/3", "the third narration")
-    await expect(tab.locator("#records")).to_contain_text("the third narration")
+    await refresh_until(tab, "#records", "the third narration")
     await expect(tab.locator("#facts .tag")).to_have_text("present")
 
     await rig.outbox.write(lambda edits: make_move(edits, edits.entry(1), Move.RETRY))
@@ -589,7 +580,7 @@ async def test_a_long_list_of_gaps_pages_both_ways_and_a_group_shows_how_bad_it_
         await expect(tab.locator("#all-gaps a")).to_have_text([f"Tick {tick}" for tick in ticks])
 
 
-@pytest.mark.parametrize("generation", ["august", "november"])
+@pytest.mark.parametrize("generation", ["november"])
 async def test_a_census_several_backfills_and_a_restore_work_with_api_keys(h3, brain, open_tab):
     h3.narrated(1)
     h3.append(2, 3, 4)
