@@ -122,6 +122,8 @@ async def test_the_guide_protects_a_fleet_and_gets_its_lost_store_back(home, bra
         for kind, block in blocks:
             if kind == "text":
                 assert [line for line in block.splitlines() if line not in printed] == [], printed
+            elif kind == "python":
+                await asyncio.to_thread(exec, block, {})
             elif block == "duckbrain-proxy serve\n":
                 await terminals.enter_async_context(serving())
             else:
@@ -133,5 +135,5 @@ async def test_the_guide_protects_a_fleet_and_gets_its_lost_store_back(home, bra
                     printed += await run(line, variables)
 
     assert before_losses == [records(brain)] * 2
-    assert len(records(brain)) == 12
+    assert len(records(brain)) == 13
     assert receiver.events == ["test"]

@@ -52,8 +52,9 @@ def for_a_terminal(
     is_fleet: bool,
     next_commands: Mapping[str, str],
     fill_commands: Sequence[str],
+    restore: str | None = None,
 ) -> str:
-    """`next_commands` are by project. `fill_commands` fill the gaps that a dry run has found."""
+    """`next_commands` are by project. `fill_commands` fill a dry run's gaps, and `restore` ends a loss."""
     parts = [
         render(report, mode, next_command=next_commands.get(report["project"]))
         for report in reports
@@ -61,10 +62,17 @@ def for_a_terminal(
         if not is_fleet or report["verdict"] != "VERIFIED" or any(map(report.get, _WORTH_SHOWING))
     ]
     parts += [_summary(reports, mode) + "\n"] if is_fleet else []
-    return "\n".join([*parts, *_conclusion(reports, mode, fill_commands)]).rstrip()
+    return "\n".join([*parts, *_conclusion(reports, mode, fill_commands, restore)]).rstrip()
 
 
-def for_a_log(reports: Sequence[Report], mode: Mode, *, is_fleet: bool, fill_commands: Sequence[str]) -> str:
+def for_a_log(
+    reports: Sequence[Report],
+    mode: Mode,
+    *,
+    is_fleet: bool,
+    fill_commands: Sequence[str],
+    restore: str | None,
+) -> str:
     """What goes to standard error beside the JSON, in which nobody would find the cause of a failure."""
     lines = []
     for report in reports:
@@ -80,11 +88,17 @@ def for_a_log(reports: Sequence[Report], mode: Mode, *, is_fleet: bool, fill_com
         ):
             lines.append(_in_a_line(report))
     lines += [_summary(reports, mode)] if is_fleet else []
-    return "\n".join([*lines, *_conclusion(reports, mode, fill_commands)])
+    return "\n".join([*lines, *_conclusion(reports, mode, fill_commands, restore)])
 
 
-def _conclusion(reports: Sequence[Report], mode: Mode, fill_commands: Sequence[str]) -> Iterator[str]:
-    """How a dry run ends if it has found gaps."""
+def _conclusion(
+    reports: Sequence[Report], mode: Mode, fill_commands: Sequence[str], restore: str | None
+) -> Iterator[str]:
+    """How a run ends if it has met a loss, and a dry run if it has found gaps."""
+    if restore:
+        yield "DuckBrain has lost records, and the outbox has a copy. Restore them before any backfill:"
+        yield f"  {printable(restore)}"
+        return
     gaps, planned = sum(len(each["gaps"]) for each in reports), sum(map(gaps_planned, reports))
     if mode != "dry run" or not gaps:
         return
@@ -225,7 +239,7 @@ def _families(report: Report) -> Iterator[str]:
         [each["family"], f"{each['count']:,}", _range(each), _standing(each, report["coverage"])]
         for each in report["key_families"]
     ]
-    return _section("Key families", rows)
+    return _section("Patterns of keys", rows)
 
 
 def _standing(family: Report, coverage: Report) -> str:

@@ -53,8 +53,10 @@ def render(result: RecoveryResult, flags: Sequence[str], *, narrowing: Sequence[
 
 def _section(title: str, rows: list[_Json], count: int) -> list[str]:
     part = f"; the last {len(rows)} follow, and --json has all" if len(rows) < count else ""
-    cells = [[_name(each), each["namespace"], each["key"], each["cause"]] for each in rows]
-    heading = ["ID", "NAMESPACE", "KEY", "CAUSE"]
+    cells = [
+        [it["memory_id"], str(it["entry"] or "-"), it["namespace"], it["key"], it["cause"]] for it in rows
+    ]
+    heading = ["ID", "ENTRY", "NAMESPACE", "KEY", "CAUSE"]
     return [f"{title} ({count:,}{part})", table([heading, *cells], indent="  "), ""] if rows else []
 
 
@@ -98,13 +100,16 @@ def _doubts(report: _Json) -> Iterator[str]:
 
 def _sums(report: _Json, counts: Counter[Fate]) -> Iterator[str]:
     if report["checked"]:
-        parts = [f"{report['served']:,} served"]
+        parts = [f"{report['served']:,} intact"] * bool(report["served"])
         parts += [f"{report['in_store']:,} in the store and not read back"] * bool(report["in_store"])
         parts += (f"{counts[fate]:,} {fate.replace('_', ' ')}" for fate in SECTIONS if counts[fate])
-        yield f"Checked {counted(report['checked'], 'record')}: {', '.join(parts)}."
+        yield f"Checked {counted(report['checked'], 'record')}{': ' if parts else ''}{', '.join(parts)}."
     copied = f" It has just copied {report['copied']:,}." if report["copied"] else ""
     records = counted(report["records"], "record")
-    yield f"The outbox's copy covers {report['covered']:,} of DuckBrain's {records}.{copied}"
+    if lost := counts[Fate.LOST]:
+        yield f"The outbox has a copy of the {counted(lost, 'lost record')}."
+    if report["records"]:
+        yield f"The outbox's copy covers {report['covered']:,} of DuckBrain's {records}.{copied}"
     yield f"Store: {', '.join(report['stores']) or 'not found; --store names it'}"
 
 

@@ -111,18 +111,28 @@ def _report(ctx: click.Context, runs: list["Run"], mode: "Mode") -> str:
     next_commands = {run.project.name: line for run in runs if (line := _next_command(ctx, run))}
     # A dry run ends with the commands that fill its gaps. One does, unless a project needs more flags.
     fillable = [each["project"] for each in reports if mode == "dry run" and gaps_planned(each)]
-    fill_commands = list(map(next_commands.pop, fillable))
+    fill_commands = [next_commands.pop(name) for name in fillable if name in next_commands]
     if is_fleet and not any(_flags_to_apply(ctx, run) for run in runs):
         fill_commands = [shlex.join(["duckbrain-proxy", "reconcile", *ctx.meta[ARGUMENTS], "--apply"])]
+    restore = None
+    if any(run.has_loss for run in runs):
+        # Without -n, so that a namespace which was deleted on purpose stays deleted.
+        access = config.flags_to_repeat("outbox", "api", "api_key_file", "upstream_host", "store")
+        restore = shlex.join(["duckbrain-proxy", "recover", "--apply", *access])
     if not _wants_json(ctx):
         click.echo(
             for_a_terminal(
-                reports, mode, is_fleet=is_fleet, next_commands=next_commands, fill_commands=fill_commands
+                reports,
+                mode,
+                is_fleet=is_fleet,
+                next_commands=next_commands,
+                fill_commands=fill_commands,
+                restore=restore,
             )
         )
         return verdict
     click.echo(_as_json({"verdict": verdict, "projects": reports} if is_fleet else reports[0]))
-    if text := for_a_log(reports, mode, is_fleet=is_fleet, fill_commands=fill_commands):
+    if text := for_a_log(reports, mode, is_fleet=is_fleet, fill_commands=fill_commands, restore=restore):
         click.echo(text, err=True)
     return verdict
 
@@ -143,13 +153,17 @@ def _next_command(ctx: click.Context, run: "Run") -> str | None:
         arguments += [] if "project" in config.flags else ["--project", run.project.name]
     if run.advice:
         return shlex.join(["duckbrain-proxy", ctx.command.name or "", *arguments, *run.advice])
+    if run.has_loss:  # the whole report ends with one command for that
+        return None
     if run.written and not run.failed:
         return shlex.join(
             ["duckbrain-proxy", "check", *(each for each in arguments if each != "--create-namespace")]
         )
-    if not (run.plan.backfills or run.plan.resumed):
+    flags = _flags_to_apply(ctx, run)
+    has_just_failed = ctx.params.get("apply") and not flags
+    if has_just_failed or not (run.plan.backfills or run.plan.resumed):
         return None
-    return shlex.join(["duckbrain-proxy", "reconcile", *arguments, *_flags_to_apply(ctx, run), "--apply"])
+    return shlex.join(["duckbrain-proxy", "reconcile", *arguments, *flags, "--apply"])
 
 
 def _flags_to_apply(ctx: click.Context, run: "Run") -> list[str]:

@@ -79,7 +79,12 @@ def _standing(project: Watched) -> str:
     when = f", {age(project.census_at)} ago" if project.census_at else ""
     census = f"{project.reason}{when}"
     if project.no_verdict:
-        return f"no verdict; the last census found {census}" if project.census_at else "no verdict"
+        return f"no verdict; the last comparison found {census}" if project.census_at else "no verdict"
+    if not project.census_at:
+        return "its ledger has not been compared with DuckBrain yet"
+    if project.gaps > project.overdue:
+        rule = f"a gap is overdue {duration(project.grace)} after the proxy first sees it"
+        return f"{census}; {project.overdue:,} overdue ({rule})"
     return f"{census}; {project.overdue:,} overdue" if project.gaps else census
 
 

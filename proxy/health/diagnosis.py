@@ -6,8 +6,8 @@ What always holds:
 
 - No problem means that nothing known is wrong, and that the proxy was able to look. So a check or a watch
   that keeps failing is itself a problem.
-- A diagnosis reads only the outbox and its locks, never DuckBrain, and its cost does not grow with the
-  outbox.
+- A diagnosis asks DuckBrain nothing, and its cost does not grow with the outbox. It reads the outbox and its
+  locks, and lists the store's folder only to explain a namespace that a check has found missing.
 - A command in the advice acts on the entries or records of its finding, and on no others.
 """
 
@@ -28,6 +28,7 @@ from outbox.retention import is_nearly_full, is_nearly_full_for_unverified, reme
 from outbox.rows import Filter
 from outbox.summary import Group
 from outbox.watched import Watched
+from proxy.duckbrain.address import REMEMBERED
 from proxy.health.findings import (
     KEY_FILE,
     Commands,
@@ -136,6 +137,18 @@ def _entries_are(count: int) -> str:
 def _out_of_reach(namespace: str) -> tuple[str, ...]:
     """The findings under which nothing can be read of it."""
     return FindingCode.UPSTREAM_DOWN, finding_id(FindingCode.NAMESPACE_UNREADABLE, namespace)
+
+
+def _is_emptied(store: str | None) -> bool:
+    """False where this process can't tell, as under another user or in a container without the store."""
+    if not store:
+        return False
+    try:
+        return not any(each.is_dir() for each in Path(store).iterdir() if not each.name.startswith("."))
+    except FileNotFoundError:
+        return Path(store).parent.is_dir()
+    except OSError:
+        return False
 
 
 class _Examiner:
@@ -301,11 +314,12 @@ class _Examiner:
     def _records_amiss(self) -> Iterator[Finding]:
         losses = {each.namespace: each.loss for each in self._checks}
         groups = [each for each in self._groups if each.code in CODES]
-        whole = [
-            each for each in groups if losses.get(each.subject) in (StoreLoss.EMPTIED, StoreLoss.ROLLED_BACK)
-        ]
+        # Namespaces are checked one by one, and until the last is done each seems to have gone alone.
+        is_early = StoreLoss.GONE in losses.values() and _is_emptied(self._queries.setting(REMEMBERED))
+        kinds = (StoreLoss.EMPTIED, StoreLoss.ROLLED_BACK, *[StoreLoss.GONE] * is_early)
+        whole = [each for each in groups if losses.get(each.subject) in kinds]
         if any(each.code == FindingCode.RECORDS_LOST for each in whole):
-            yield self._whole_loss(whole)
+            yield self._whole_loss(whole, is_early=is_early)
             groups = [each for each in groups if each not in whole]
         for code in CODES:
             alike = [each for each in groups if each.code == code]
@@ -320,15 +334,17 @@ class _Examiner:
                     code,
                 )
 
-    def _whole_loss(self, groups: list[Group]) -> Finding:
-        """What befell the whole store is one finding, however many namespaces it has."""
+    def _whole_loss(self, groups: list[Group], *, is_early: bool) -> Finding:
+        """What befell the whole store is one finding. With `is_early`, not all of it has been checked."""
         names = {each.subject for each in groups}
         missing = sum(each.entries for each in groups if each.code in _MISSING)
         only = min(names) if len(names) == 1 else None
+        lost = f"{counted(missing, 'record')} of {only or counted(len(names), 'namespace')}"
         return Finding(
-            f"DuckBrain has lost {counted(missing, 'record')} of {only or counted(len(names), 'namespace')}",
-            str(self._queries.setting(WHOLE_LOSS)),
-            f"First make sure that DuckBrain was started in its usual folder. {self._plan_and_restore(only)}",
+            f"DuckBrain has lost {lost}{', and perhaps more' if is_early else ''}",
+            "DuckBrain's store is empty" if is_early else str(self._queries.setting(WHOLE_LOSS)),
+            "First make sure that DuckBrain was started in its usual folder. "
+            + self._plan_and_restore(None if is_early else only),
             FindingCode.RECORDS_LOST,
             only or "",
         )
@@ -364,6 +380,7 @@ class _Examiner:
             )
         elif is_gone:
             what = f"the namespace {namespace} no longer exists, and had {records}"
+            accept = self._recover(namespace, "--write-off")
             advice = f"If nobody deleted it on purpose, run {apply}. Otherwise run {accept}."
         else:
             what = f"DuckBrain has lost {records} of {namespace}"

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, Self, TypeVar
 
@@ -71,6 +72,22 @@ class TickEvidence:
     warnings: list[str] = field(default_factory=list)
     # The live keys, less those of the other projects in the namespace. None for all.
     own_keys: Collection[str] | None = None
+    outbox: "LocalOutbox | None" = None
+
+    def shows_loss(self, namespace: str, unserved: Iterable[str]) -> bool:
+        """Whether the outbox knows of a loss, or has a record of a missing namespace or under these keys."""
+        before = self.began.earliest()
+
+        def ask(narrations: Narrations) -> bool:
+            records = narrations.records
+            newest = None if self.served.exists else records.newest(namespace)
+            held = (each for key in unserved for each in records.standing_under(namespace, key))
+            # The listing need not have a record that came after it began.
+            return records.has_missing(namespace) or any(
+                each and each.known_at < before for each in chain([newest], held)
+            )
+
+        return self.outbox is not None and self.outbox.ask(ask, False)
 
     @property
     def on_disk(self) -> dict[str, list[Record]]:
@@ -142,7 +159,7 @@ class NamespaceReader:
                 finished = await asyncio.to_thread(self._finished, outbox, served, began)
                 columns = cache(partial(Columns, served))
                 self._first = TickEvidence(
-                    ledger, served, columns, began, stored, unfinished, finished, unused
+                    ledger, served, columns, began, stored, unfinished, finished, unused, outbox=outbox
                 )
             evidence = replace(self._first, ledger=ledger)
             if project.store:

@@ -282,7 +282,7 @@ def doubt_about(
 
     `narrated` has the ticks that the policy has found, and `elsewhere` the gaps that other keys may hold.
     """
-    others = [each for each in families if not (each.is_accepted or project.ignores(each.family.head))]
+    others = [each for each in families if not (each.is_accepted or project.ignores(_lead(each.family)))]
     names = {*names_of(ledger, project.events, project.namespace)}
     # A host's ledger may speak of its guest's ticks.
     names |= {project.name, *(() if project.namespace in names else _names_in_keys(families))}
@@ -377,7 +377,7 @@ def _doubt(
     # Keys with a guest's name replace the default ones, which are its host's.
     is_own = has_name(family, names - {project.namespace}) and not project.states_its_keys
     flags = _flags_for(family, "--accept" if narrated and not is_own else "--key-template")
-    return KeyDoubt(f"{said}; {advice(family, flags)}", flags)
+    return KeyDoubt(f"{said}; {advice(project, family, flags)}", flags)
 
 
 def find_elsewhere(
@@ -487,11 +487,23 @@ def _flags_for(family: Family, flag: str) -> tuple[str, ...]:
     )
 
 
-def advice(family: Family, flags: tuple[str, ...] = ()) -> str:
-    """How an operator settles whether a family holds the project's narrations."""
+def advice(project: Project, family: Family, flags: tuple[str, ...] = (), *, otherwise: str = "") -> str:
+    """How an operator settles whether a family holds the project's narrations.
+
+    `otherwise` is the way out if no prefix tells its keys from those that count.
+    """
     counting = shlex.join(flags or _flags_for(family, "--accept"))
-    ignoring = shlex.join(["--ignore-prefix", _start(family)])
-    return f"if such keys hold this project's narrations, give {counting}, and if not, give {ignoring}"
+    prefix = _lead(family).partition(ANY)[0]
+    own = [*map(_lead, project.key_policy().accepted), project.key_prefix or ""]
+    if not any(each.startswith(prefix) for each in own):
+        otherwise = f"give {shlex.join(['--ignore-prefix', prefix])}"
+    if_not = f", and if not, {otherwise}" if otherwise else ""
+    return f"if such keys hold this project's narrations, give {counting}{if_not}"
+
+
+def _lead(family: Family) -> str:
+    """How its keys begin. The zero tells /tick/007 from /tick/7."""
+    return f"{family.head}0" if family.width else family.head
 
 
 def _start(family: Family) -> str:

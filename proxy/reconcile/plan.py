@@ -74,6 +74,7 @@ class Left(StrEnum):
     """Why a tick is not written. Each completes "tick 7 is not backfilled: …"."""
 
     KEPT = "the outbox has its real narration"
+    LOST = "its namespace has lost records, which must be restored first"
     NO_KEY = "it has no key to be written under; give a --key-template such as /tick/{tick}"
     FOREIGN_KEY = "its key belongs to another project"
     UNSURE = (
@@ -141,7 +142,8 @@ def why_left(tick: Tick, census: Census, filling: Filling) -> str | None:
     if census.policy.is_foreign(tick.key):
         return Left.FOREIGN_KEY
     if (family := census.elsewhere.get(tick.number)) and not filling.force:
-        return f"a key like {family} may hold its narration; {advice(family)}"
+        way_out = advice(census.project, family, otherwise="add --force")
+        return f"a key like {family} may hold its narration; {way_out}"
     if census.by_time and tick.number in census.by_time.unsure and not filling.force:
         return Left.UNSURE
     return None

@@ -4,17 +4,18 @@ What always holds: the verdict is VERIFIED only if every tick could be judged, a
 waits in the outbox. When we could not look, it is UNVERIFIED.
 """
 
+import asyncio
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from proxy.duckbrain.failures import NoVerdict
+from proxy.duckbrain.failures import NoVerdict, or_no_verdict
 from proxy.engine.rewrites import UNSETTLED
 from proxy.reconcile.backfill import TickGuard, Written, fill
 from proxy.reconcile.census import GAPS, Census, KeysInDoubt, TickStatus, take_census
 from proxy.reconcile.evidence import Progress, TickEvidence
 from proxy.reconcile.families import Coverage
-from proxy.reconcile.plan import Plan, make_plan, refusal
+from proxy.reconcile.plan import Left, Plan, make_plan, refusal
 from proxy.reconcile.project import Filling, Project
 from proxy.text import counted
 
@@ -46,6 +47,8 @@ class Run:
     # What was learnt of the keys, if they are why there is no verdict, and the flags that would count them.
     families: list[Coverage] = field(default_factory=list)
     advice: tuple[str, ...] = ()
+    # Whether the namespace has lost records, which `recover` must bring back before any backfill.
+    has_loss: bool = False
 
     @property
     def failed(self) -> list[Written]:
@@ -66,7 +69,8 @@ class Run:
             rest = f", which stopped the run with {gaps_in(gaps, len(census.ticks))}" if gaps else ""
             return RunVerdict.FAILED, f"tick {doubled.tick} was narrated twice{rest}"
         if gaps:
-            return RunVerdict.FAILED, gaps_in(gaps, len(census.ticks))
+            loss = ", and DuckBrain has lost records of this namespace" if self.has_loss else ""
+            return RunVerdict.FAILED, gaps_in(gaps, len(census.ticks)) + loss
         if strict and (flawed := left(TickStatus.DUPLICATED, TickStatus.STORE_ONLY)):
             return RunVerdict.FAILED, f"{counted(flawed, 'tick')} duplicated or only in the store (--strict)"
         if queued := left(TickStatus.QUEUED):
@@ -103,15 +107,31 @@ async def reconcile(
     try:
         census = take_census(project, await evidence)
         plan = make_plan(census, filling)
+        has_loss = await _shows_loss(census, plan)
     except KeysInDoubt as error:
         return Run(project, no_verdict=str(error), families=error.families, advice=error.doubt.flags)
     except NoVerdict as error:
         return Run(project, no_verdict=str(error))
-    run = Run(project, census, plan=plan)
-    if guard:
+    run = Run(project, census, plan=plan, has_loss=has_loss)
+    if guard and plan.backfills and not has_loss:
         run.refused = refusal(census, plan, filling)
-        if plan.backfills and not run.refused and not await guard.is_whole(census.evidence.began):
-            run.refused = UNSETTLED
-        if not run.refused:
-            run.written = await fill(census, plan, guard, force=filling.force, progress=progress)
+        run.has_loss = not (run.refused or await guard.is_whole(census.evidence.began))
+    if run.has_loss and plan.backfills:
+        held_back = dict.fromkeys((each.tick for each in plan.backfills), Left.LOST)
+        run.plan = plan._replace(backfills=[], left={**plan.left, **held_back})
+        run.refused = UNSETTLED if guard else None
+    if guard and not run.refused:
+        run.written = await fill(census, run.plan, guard, force=filling.force, progress=progress)
+        # A running proxy checks for itself, and may find a loss that nobody knew of.
+        run.has_loss |= any(each.stop == UNSETTLED for each in run.written)
     return run
+
+
+async def _shows_loss(census: Census, plan: Plan) -> bool:
+    """Raises `NoVerdict`. A loss matters only where there is something to fill."""
+    gaps = census.having(*GAPS)
+    if not (gaps or plan.backfills):
+        return False
+    keys = (key for tick in gaps for key in census.keys_of(tick.number))
+    with or_no_verdict():
+        return await asyncio.to_thread(census.evidence.shows_loss, census.project.namespace, keys)

@@ -64,8 +64,8 @@ REMOVED = Reason("removed", Fate.DELETED, "a caller removed it through the proxy
 NAMESPACE_REMOVED = Reason(
     "namespace_removed", Fate.DELETED, "a caller removed its namespace through the proxy"
 )
-TOMBSTONED = Reason("tombstoned", Fate.DELETED, "the store has had its tombstone")
-DELETED_AGAIN = Reason("deleted_again", Fate.DELETED, "its tombstone is back in the store")
+TOMBSTONED = Reason("tombstoned", Fate.DELETED, "the store has marked it as deleted")
+DELETED_AGAIN = Reason("deleted_again", Fate.DELETED, "the store marks it as deleted again")
 WRITTEN_OFF = Reason("written_off", Fate.WRITTEN_OFF, "its loss was accepted")
 PUT_BACK = Reason("put_back", Fate.RESTORED, "it is back in the store, as it was")
 STOOD_IN = Reason("stood_in", Fate.RESTORED, "another record stands in for it")
@@ -75,7 +75,9 @@ ORIGINAL_RETURNED = Reason(
 )
 OVERTAKEN = Reason("overtaken", Fate.STALE, "an earlier write to its key landed late, on top of it")
 COPY_LANDED = Reason("copy_landed", Fate.STALE, "it was deleted, and a copy of it landed late")
-NOT_IN_STORE = Reason("not_in_store", Fate.LOST, "the store has neither the record nor a tombstone")
+NOT_IN_STORE = Reason(
+    "not_in_store", Fate.LOST, "it is not in the store, and nothing there says that it was deleted"
+)
 KEY_UNKNOWN = Reason("key_unknown", Fate.LOST, "DuckBrain has no trace of its key")
 STILL_LOST = Reason("still_lost", Fate.LOST, "it was lost before its key's later record was written")
 NAMED = Reason("named", Fate.LOST, "an operator has said that it is lost")

@@ -11,7 +11,7 @@ from proxy.recovery import judge
 from proxy.recovery.judge import Fate
 from proxy.recovery.survey import Loss, Remedy, Scope, Survey, Value
 
-NEEDS_NAMING = "its namespace no longer exists, which somebody may have meant"
+NEEDS_NAMING = "its namespace no longer exists, and was perhaps deleted on purpose"
 NEEDS_STORE = "over HTTP it would bury a later value of its key, so it needs DuckBrain's store, writable"
 NEEDS_EITHER = "DuckBrain can't be reached, and its store can't be written"
 NOT_AS_SHOWN = "it can no longer be restored in the way that the preview showed"

@@ -7,6 +7,8 @@ import pytest
 
 from outbox.entry import State
 from outbox.files import leader_lock
+from outbox.queries import Queries
+from outbox.watched import Watched
 from proxy.duckbrain.address import parse_address
 from proxy.health import diagnosis
 from tests import wire
@@ -114,3 +116,16 @@ async def test_the_advice_fits_the_causes_that_a_proxy_records(
         await rig.until(lambda entries: entries and entries[0].cause)
 
         assert advice in run("status", "--outbox", rig.settings.outbox).stdout
+
+
+@pytest.mark.parametrize(
+    ("project", "words"),
+    [
+        (Watched("h3", 300, 600, False), "has not been compared with DuckBrain yet"),
+        (Watched("h3", 300, 600, False, census_at=1, gaps=2), "0 overdue (a gap is overdue 10m"),
+    ],
+)
+def test_a_watch_is_described_in_plain_words(run, edits, monkeypatch, project, words):
+    monkeypatch.setattr(Queries, "watched", lambda _: [project])
+
+    assert words in run("status").stdout

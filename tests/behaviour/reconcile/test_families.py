@@ -182,3 +182,16 @@ async def test_dates_and_digits_in_names_are_no_ticks(operator, brain):
     report = await operator.apply()
 
     assert (report["key_families"], ticks_of(report, "backfilled")) == ([], [1, 2, 3])
+
+
+@pytest.mark.parametrize(("keys", "prefix"), [("/tick/{:03d}", "/tick/0"), ("/tick/{}-done", None)])
+async def test_no_prefix_is_advised_that_covers_keys_which_count(operator, brain, keys, prefix):
+    operator.ledger(*TICKS)
+    narrate(brain, *TICKS[:4], family=keys)
+    narrate(brain, *TICKS[4:])
+
+    reason = (await operator.run("check", status=3))["reason"]
+
+    assert (reason.partition("--ignore-prefix ")[2] or None) == prefix
+    if prefix:
+        assert len((await operator.run("check", "--ignore-prefix", prefix, status=1))["gaps"]) == 4

@@ -1,12 +1,14 @@
 """The real text comes first: what the outbox holds of a tick is never rebuilt over."""
 
 import shlex
+import shutil
+import sys
 from datetime import UTC, datetime
 
 import pytest
 
 from proxy.testing import Fault
-from tests.behaviour.reconcile.helpers import event, statuses, ticks_of
+from tests.behaviour.reconcile.helpers import entries, event, narrate, statuses, ticks_of
 from tests.behaviour.recovery.helpers import lose
 
 
@@ -161,3 +163,40 @@ async def test_the_command_leaves_out_what_the_config_file_gives(operator, brain
     [kept] = (await operator.run("reconcile", "--config", config))["in_outbox"]
 
     assert kept["command"] == f"duckbrain-proxy recover --apply -n h3 --config {config}"
+
+
+@pytest.mark.parametrize("loss", ["the store", "a copied narration", "another record"])
+async def test_after_a_loss_the_advice_is_to_recover_and_no_backfill_is_offered_or_tried(
+    operator, brain, proxy, loss
+):
+    operator.api, brain.reported_root = proxy.url, str(brain.root)
+    [narration], other = narrate(brain, 2), brain.seed("h3", "/other", "text")
+    access = ("--outbox", operator.outbox, "--api", proxy.url)
+    await operator.bare("recover", "--apply", *access)
+    if loss == "the store":
+        shutil.rmtree(brain.root)
+    elif loss == "a copied narration":
+        lose(brain, narration["id"])
+    else:
+        lose(brain, other["id"])
+        await operator.bare("recover", *access)
+
+    for command, status in {"check": 1, "reconcile": 0, "reconcile --apply --create-namespace": 2}.items():
+        result = await operator.bare(*operator.arguments(*command.split()))
+        assert (result.exit_code, result.report["planned"]) == (status, [])
+        assert "DuckBrain has lost records" in result.report["reason"]
+        [advice] = (line for line in result.stderr.splitlines() if line.startswith("  duckbrain-proxy"))
+        assert advice.split()[1:] == ["recover", "--apply", *map(str, access)]
+
+    assert len(entries(operator.outbox)) == 1
+    assert (await operator.bare(*advice.split()[1:])).exit_code == 0
+    assert (ticks_of(await operator.apply(), "backfilled"), texts(brain)) == ([3], ["narration 2"])
+
+
+async def test_a_backfill_that_has_just_failed_is_not_the_next_command(operator, brain, proxy, monkeypatch):
+    monkeypatch.setattr(sys.modules["proxy.cli.reconcile"], "_wants_json", lambda _: False)
+    brain.inject(Fault.reply(400, {"error": "no"}), on="post")
+
+    result = await operator.bare(*operator.arguments("reconcile", "--apply"))
+
+    assert (result.exit_code, "Failed" in result.stdout, "Next" in result.stdout) == (1, True, False)

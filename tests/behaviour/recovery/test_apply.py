@@ -353,7 +353,7 @@ async def test_the_sum_accounts_for_a_restored_entry(rig, brain, verify):
     await lose_one(rig, brain)
     await verify("--apply")
 
-    assert "Checked 3 records: 2 served, 1 restored." in (await verify(as_json=False))["text"]
+    assert "Checked 3 records: 2 intact, 1 restored." in (await verify(as_json=False))["text"]
 
 
 async def test_each_project_is_read_and_restored_with_its_own_key(rig, brain, verify, tmp_path):

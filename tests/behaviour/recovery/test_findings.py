@@ -242,3 +242,35 @@ async def test_a_store_that_is_not_duckbrains_has_no_verdict(rig, brain, verify,
 
     assert (report["exit"], "check --store" in report["unverified"][0]["cause"]) == (3, True)
     assert len(brain.posts) == 3
+
+
+async def test_a_whole_loss_is_told_in_plain_words(rig, brain, store, recover):
+    [memory_id] = await write(rig, "/one")
+    await recover()
+    shutil.rmtree(brain.root)
+
+    text = (await recover(as_json=False))["text"]
+
+    assert [memory_id, "1", "h3", "/one"] in [line.split()[:4] for line in text.splitlines()]
+    assert ("copy of the 1 lost record" in text, "covers" in text, "tombstone" in text) == (
+        True,
+        False,
+        False,
+    )
+
+
+@pytest.mark.parametrize("gone", ["the store", "one namespace"])
+async def test_the_first_namespace_found_missing_is_not_blamed_for_an_empty_store(
+    rig, brain, store, recover, command, gone
+):
+    await write(rig, "/one")
+    await write(rig, "/two", namespace="other")
+    await recover()
+    shutil.rmtree(brain.root if gone == "the store" else brain.root / "h3")
+    assert await rig.proxy.rounds.has_loss("h3")
+
+    [problem] = (await command("status"))["problems"]
+
+    is_whole, advice = gone == "the store", problem["advice"]
+    assert (problem["cause"] == "DuckBrain's store is empty") == is_whole
+    assert ("recover --apply" in advice, "recover -n h3 --write-off" in advice) == (is_whole, not is_whole)
