@@ -5,6 +5,8 @@ DEV := .venv/dev
 FUZZ := .venv/fuzz
 OLDEST := .venv/oldest
 LOCK := .venv/lock
+# A benchmark must not read the config file of whoever runs it.
+ISOLATED := XDG_CONFIG_HOME=/dev/null
 
 # UV=uv installs in a tenth of pip's time. It reads none of pip's settings, so it is not the default.
 ifdef UV
@@ -69,28 +71,28 @@ lint: $(DEV)/installed
 	$(DEV)/bin/lint-imports
 
 bench: $(RUN)/installed
-	$(RUN)/bin/python -m benchmarks.speed $(ARGS)
+	$(ISOLATED) $(RUN)/bin/python -m benchmarks.speed $(ARGS)
 
 bench-reconcile: $(RUN)/installed
-	$(RUN)/bin/python benchmarks/reconcile.py $(ARGS)
+	$(ISOLATED) $(RUN)/bin/python benchmarks/reconcile.py $(ARGS)
 
 bench-checking: $(RUN)/installed
-	$(RUN)/bin/python -m benchmarks.checking $(ARGS)
+	$(ISOLATED) $(RUN)/bin/python -m benchmarks.checking $(ARGS)
 
 bench-recovery: $(RUN)/installed
-	$(RUN)/bin/python -m benchmarks.recovery $(ARGS)
+	$(ISOLATED) $(RUN)/bin/python -m benchmarks.recovery $(ARGS)
 
 bench-bridge: $(DEV)/installed
-	$(DEV)/bin/python -m benchmarks.bridge $(ARGS)
+	$(ISOLATED) $(DEV)/bin/python -m benchmarks.bridge $(ARGS)
 
 bench-page: $(RUN)/installed
-	$(RUN)/bin/python -m benchmarks.page $(ARGS)
+	$(ISOLATED) $(RUN)/bin/python -m benchmarks.page $(ARGS)
 
 bench-fleet: $(RUN)/installed
-	$(RUN)/bin/python -m benchmarks.fleet $(ARGS)
+	$(ISOLATED) $(RUN)/bin/python -m benchmarks.fleet $(ARGS)
 
 bench-inspection: $(RUN)/installed
-	$(RUN)/bin/python benchmarks/inspection.py $(ARGS)
+	$(ISOLATED) $(RUN)/bin/python benchmarks/inspection.py $(ARGS)
 
 clean:
 	rm -rf .venv
