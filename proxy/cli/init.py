@@ -18,6 +18,7 @@ from outbox.entry import Headers
 from proxy import inputs
 from proxy.cli.options import command, option
 from proxy.cli.output import CannotTell, run_with_progress, table
+from proxy.duckbrain.files import root_of
 from proxy.reconcile.keys import Template
 from proxy.reconcile.project import BOARD, Project, ledger_of
 from proxy.settings import SETTINGS, Access, Config, default_config, from_document
@@ -228,6 +229,7 @@ def _write_privately(path: Path, content: bytes) -> None:
 
 def _tell_what_is_protected(config: Config) -> None:
     key_file, flags = config["api_key_file"], config.flags_to_repeat()
+    store = config["store"] and root_of(config["store"])
     again = shlex.join(["duckbrain-proxy", "init", "--save", "--force", *flags])
     protected = [
         ["Writes", f"recorded, sent to {config['upstream']} and read back before a caller hears of success"],
@@ -245,8 +247,8 @@ def _tell_what_is_protected(config: Config) -> None:
     )
     say(
         "Store",
-        config["store"],
-        f"{config['store']}, so lost records come back with their own ids and times",
+        store,
+        f"{store}, so lost records come back with their own ids and times",
         "not found yet; until `serve` finds it or --store names it, restored records get new ids and times",
     )
     say(
@@ -319,6 +321,7 @@ def _project_settings(project: Project) -> Iterator[str]:
         yield _setting("accept", [_accepted(each, project.namespace) for each in project.accept])
     if project.from_tick > 1:
         yield "# No tick before this one counts as a gap. It is the first tick in the ledger."
+        yield "# Its ledger begins at this tick, so earlier ones are not judged."
         yield _setting("from_tick", project.from_tick)
     if project.key_prefix:
         yield from (_setting("match", "time"), _setting("key_prefix", project.key_prefix))

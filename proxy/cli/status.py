@@ -72,6 +72,8 @@ def status(config: Config, as_json: bool) -> None:
 
 
 def _file_in_use(config: Config) -> str:
+    if config.left_out:
+        return config.why_left_out
     return str(config.path or f"none; `duckbrain-proxy init --save` writes {default_config()}")
 
 

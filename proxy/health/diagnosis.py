@@ -178,8 +178,8 @@ class _Examiner:
             if not (damage and finding.code == FindingCode.OUTBOX_UNUSABLE):
                 yield finding
         yield from overdue
-        yield from self._refused_and_parked()
         yield from self._records_amiss()
+        yield from self._refused_and_parked()
         yield from self._unreadable()
         yield from self._unchecked()
         yield from self._copy()

@@ -94,7 +94,7 @@ class Console:
             if path in ("/", ROOT[:-1]) and not is_post:
                 return rendering.redirect(ROOT)
             text = "This is the console's port. Requests for DuckBrain go to the proxy's."
-            return rendering.html(404, "notice", {"title": "There is no such page", "text": text})
+            return self._page.html(404, "notice", {"title": "There is no such page", "text": text})
         cookie = request.cookies.get(self._cookie, "")
         session = self._sessions.find(cookie)
         visit = Visit(request, sees_content=True, session=session, outcome=self._outcome(request))
@@ -103,7 +103,7 @@ class Console:
         try:
             form = Form(parse_qsl((await request.read()).decode(errors="replace")) if is_post else ())
         except (ConnectionError, HttpProcessingError, web.RequestPayloadError):
-            return rendering.html(400, "notice", _CUT_SHORT)
+            return self._page.html(400, "notice", _CUT_SHORT)
         if visit.name == "sign-in":
             return self._sign_in(visit, form)
         came_from = _own_path(form.get("here")) if is_post else visit.here
@@ -114,7 +114,7 @@ class Console:
             )
             return response
         if is_post and not _is_ours(request, form, session):
-            return rendering.html(403, "notice", _FORGED | {"back": came_from})
+            return self._page.html(403, "notice", _FORGED | {"back": came_from})
         if is_post and visit.name == "sign-out":
             self._sessions.end(cookie)
             response = rendering.redirect(ROOT)
@@ -156,7 +156,7 @@ class Console:
 
     def _asking(self, back: str, *, mistake: str = "", ticket: str = "") -> web.Response:
         view = {"back": back, "mistake": mistake, "ticket": ticket, "has_token": self._page.gate.has_token}
-        return rendering.html(200 if ticket else 401, "sign-in", view)
+        return self._page.html(200 if ticket else 401, "sign-in", view)
 
     # The views that only the console has
 

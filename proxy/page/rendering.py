@@ -5,7 +5,7 @@ import re
 import time
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 
 import jinja2
@@ -30,11 +30,10 @@ HEADERS = {
 }
 _FOR_A_STRANGER = {"is_admitted": False, "refreshes": False, "outcome": None, "back": None}
 _FOR_A_TERMINAL = re.compile(
-    r"`(?P<command>[a-z\[][^`]*)`"
+    r"`(?P<command>[A-Za-z\[][^`]*)(?:`|(?<=\N{HORIZONTAL ELLIPSIS})$)"
     r"|(?:add|use) (?P<of_apply>--force|--create-namespace)\b"
-    r"|(?P<verb>(?:give|set) (?:a )?)?(?<![\w/-])--"
-    r"(?P<setting>accept|ignore-prefix|key-template|key-prefix|match|timezone|from-tick)\b"
-    r"(?: (?:(?P<value>'[^']*'|/[^\s,;]*|time\b)|(?P<number>[0-9]+)))?"
+    r"|(?P<verb>(?:give|set) (?:a )?)?(?<![\w/-])--(?P<flag>[a-z-]+)(?![\w=-])"
+    r"(?: (?:(?P<value>'[^']*'|/[^\s,;]*|(?:time|localhost)\b)|(?P<number>[0-9]+\b)))?"
 )
 # Each status of a tick: its sign, which is enough without the colour, and its meaning.
 LEGEND = {
@@ -67,14 +66,26 @@ _MEANINGS = {
 }
 
 
+class ConfigKey(NamedTuple):
+    """A key of the config file, which the page shows in place of the flag of that name."""
+
+    name: str
+    is_list: bool
+    # Whether advice to set it is about one project.
+    is_of_project: bool
+
+
+ConfigKeys = tuple[ConfigKey, ...]
+
+
 def static(name: str) -> web.Response | None:
     if name not in _STATIC:
         return None
     return web.Response(body=_file(name), content_type=_STATIC[name], charset="utf-8")
 
 
-def html(status: int, template: str, view: dict[str, Any]) -> web.Response:
-    text = _templates().get_template(f"{template}.html").render(_FOR_A_STRANGER | view, now=time.time())
+def html(keys: ConfigKeys, status: int, template: str, view: dict[str, Any]) -> web.Response:
+    text = _templates(keys).get_template(f"{template}.html").render(_FOR_A_STRANGER | view, now=time.time())
     return web.Response(status=status, text=text, content_type="text/html")
 
 
@@ -94,26 +105,29 @@ def _shown(text: str, most: int = 300, keep: str = "") -> str:
     return words.printable(text[:most], keep=keep) + "\N{HORIZONTAL ELLIPSIS}" * (len(text) > most)
 
 
-def _prose(text: str, most: int = 4000) -> Markup:
+def _prose(keys: ConfigKeys, text: str, most: int = 4000) -> Markup:
     """The proxy's own words. They were written for a terminal, where backquotes mark a command."""
     pieces, at, text = list[str](), 0, _shown(text, most)
     for found in _FOR_A_TERMINAL.finditer(text):
-        pieces += [text[at : found.start()], _for_a_page(found)]
+        pieces += [text[at : found.start()], _for_a_page(keys, found)]
         at = found.end()
     return Markup().join([*pieces, text[at:]])
 
 
-def _for_a_page(found: re.Match[str]) -> Markup:
-    """A reader of the page can give no flag. They can edit a project's table, or run a command."""
+def _for_a_page(keys: ConfigKeys, found: re.Match[str]) -> str:
+    """A reader of the page can give no flag. They can edit the config file, or run a command."""
     if found["of_apply"]:
         return Markup("run <code>duckbrain-proxy reconcile --apply {}</code>").format(found["of_apply"])
-    if not (flag := found["setting"]):
+    if found["command"]:
         return Markup("<code>{}</code>").format(found["command"])
-    name, value = flag.replace("-", "_"), (found["value"] or found["number"] or "").strip("'")
+    name = found["flag"].replace("-", "_")
+    if not (key := next((each for each in keys if each.name == name), None)):
+        return found[0]  # such as one of DuckBrain's
+    value = (found["value"] or found["number"] or "").strip("'")
     if value and not found["number"]:
-        value = json.dumps([value] if name in ("accept", "ignore_prefix") else value, ensure_ascii=False)
-    code = Markup("<code>{}</code>").format(f"{name} = {value}" if value else name)
-    return Markup("{}{}").format("give its [[project]] " * bool(found["verb"]), code)
+        value = json.dumps([value] if key.is_list else value, ensure_ascii=False)
+    verb = "give its [[project]] " if found["verb"] and key.is_of_project else found["verb"] or ""
+    return Markup("{}<code>{}</code>").format(verb, f"{name} = {value}" if value else name)
 
 
 def _sentence(text: str) -> str:
@@ -136,7 +150,7 @@ def _url(path: str, **query: Any) -> str:
 
 
 @cache
-def _templates() -> jinja2.Environment:
+def _templates(keys: ConfigKeys) -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_HERE / "templates"),
         autoescape=True,
@@ -153,7 +167,7 @@ def _templates() -> jinja2.Environment:
         "duration": words.duration,
         "lapse": _lapse,
         "number": "{:,.0f}".format,
-        "prose": _prose,
+        "prose": partial(_prose, keys),
         "quoted": partial(quote, safe=""),
         "sentence": _sentence,
         "shown": _shown,

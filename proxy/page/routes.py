@@ -88,7 +88,15 @@ class Urls(NamedTuple):
 
 
 class Page:
-    def __init__(self, engine: Engine, monitor: Monitor, watchers: Watchers, admin_token: str | None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        monitor: Monitor,
+        watchers: Watchers,
+        admin_token: str | None,
+        keys: rendering.ConfigKeys,
+    ) -> None:
+        self.html = partial(rendering.html, keys)
         self._outbox = outbox = engine.outbox
         self._upstream = engine.upstream
         self._monitor = monitor
@@ -132,9 +140,7 @@ class Page:
     def _refusal(self, *, as_json: bool) -> web.Response:
         status, code, title, text = _NEEDS_TOKEN if self.gate.has_token else _NOT_LOCAL
         view = {"title": title, "text": text}
-        response = (
-            _json(answers.error(status, code, text)) if as_json else rendering.html(status, "notice", view)
-        )
+        response = _json(answers.error(status, code, text)) if as_json else self.html(status, "notice", view)
         if self.gate.has_token:
             response.headers["WWW-Authenticate"] = CHALLENGE
         return response
@@ -149,7 +155,7 @@ class Page:
         if visit.name == "status":
             return web.json_response(report)
         view = await self._frame(visit) | {"report": report, "refreshes": not visit.name}
-        return rendering.html(403 if visit.name else 200, "counts", view)
+        return self.html(403 if visit.name else 200, "counts", view)
 
     async def show(self, visit: Visit, route: Route | None) -> web.Response:
         """For whoever has been admitted."""
@@ -164,9 +170,7 @@ class Page:
                 return _json(answers.outbox_unavailable(str(error)))
             return await self.notice(visit, error)
         status = view.get("status", 200)
-        return rendering.html(
-            status, template, await self._frame(visit) | {"refreshes": status == 200} | view
-        )
+        return self.html(status, template, await self._frame(visit) | {"refreshes": status == 200} | view)
 
     async def notice(
         self, visit: Visit, error: PageError | OutboxError, form_at: str | None = None
@@ -179,7 +183,7 @@ class Page:
             "back": form_at,
             "refreshes": status == 503 and not form_at,
         }
-        return rendering.html(status, "notice", await self._frame(visit) | view)
+        return self.html(status, "notice", await self._frame(visit) | view)
 
     async def _frame(self, visit: Visit) -> View:
         """What `base.html` shows around every view."""

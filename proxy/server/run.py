@@ -27,18 +27,26 @@ from proxy.engine.interface import PAUSED, keep_served
 from proxy.health.findings import Finding, FindingCode, keep_turned_off
 from proxy.health.monitor import Monitor
 from proxy.health.scrubber import scrubbing
-from proxy.inputs import Endpoint
+from proxy.inputs import PATH, Endpoint
 from proxy.logs import log
 from proxy.page.console import Console
 from proxy.page.links import published
+from proxy.page.rendering import ConfigKey
 from proxy.page.routes import Page, Urls
 from proxy.reconcile.watch import Watchers, make_watchers
 from proxy.recovery.periodic import Rounds
 from proxy.server.app import Routes
 from proxy.server.connections import Listener, follow_answer, raise_file_limit
 from proxy.server.passthrough import drop_added_headers
-from proxy.settings import BadSettings, Settings
+from proxy.settings import SETTINGS, BadSettings, Settings
 from proxy.tasks import cancel
+
+# A path is as often the whole proxy's as one project's.
+CONFIG_KEYS = tuple(
+    ConfigKey(name, each.is_list, each.per_project and each.kind is not PATH)
+    for name, each in SETTINGS.items()
+    if name != "config"
+)
 
 _RELOADED = ("watches", "notify", "checking", "invocation")
 _EXPOSED = (
@@ -169,7 +177,7 @@ async def running(settings: Settings, *, secret: bytes | None = None) -> AsyncIt
         await outbox.write(partial(keep_for_diagnosis, settings=settings))
         monitor = Monitor(engine)
 
-        page = Page(engine, monitor, watchers, settings.admin_token)
+        page = Page(engine, monitor, watchers, settings.admin_token, CONFIG_KEYS)
         console_url = await _serve_console(stack, Console(page, engine, rounds, secret), settings)
 
         app = Routes(settings, engine, streams, watchers, rounds, monitor, page).make_app()

@@ -4,14 +4,17 @@ import asyncio
 
 import pytest
 
+from outbox.entry import State
 from outbox.watched import Watched
 from proxy.health.findings import ONLY_WARNINGS, Finding, FindingCode, Notify, arranged
 from proxy.health.notify import ENDED, review
 from proxy.recovery.settings import Checking
+from proxy.recovery.survey import Scope
 from tests.behaviour.engine.helpers import begin_outage
 from tests.behaviour.health.helpers import findings, status, until_findings
 from tests.behaviour.recovery.helpers import lose, write
 from tests.behaviour.watch.conftest import h3
+from tests.entries import add
 
 __all__ = ["h3"]
 
@@ -130,6 +133,15 @@ async def test_the_project_with_the_most_gaps_comes_first(rig):
     await rig.outbox.write(lambda edits: list(map(edits.keep_watched, projects)))
 
     assert [each["id"] for each in (await status(rig))["problems"]] == ["gaps_overdue:b", "gaps_overdue:a"]
+
+
+async def test_a_lost_record_comes_before_a_parked_entry(rig, brain):
+    _, lost = await write(rig, "/kept", "/lost")
+    lose(brain, lost)
+    await rig.proxy.rounds.recover(Scope(), apply=False)
+    await rig.outbox.write(lambda edits: add(edits, State.PARKED))
+
+    assert [each["code"] for each in (await status(rig))["problems"]] == ["records_lost", "entries_parked"]
 
 
 async def test_a_write_that_finds_its_namespace_unreadable_is_no_ok(idle_rig, brain, operator):

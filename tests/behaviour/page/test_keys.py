@@ -20,7 +20,7 @@ async def write(rig):
 
 async def routes_with_names(rig, **options):
     found = set()
-    views = Page(rig.proxy.engine, None, rig.proxy.watchers, None).routes
+    views = Page(rig.proxy.engine, None, rig.proxy.watchers, None, ()).routes
     for route in (
         *views,
         "entries/1",
@@ -64,7 +64,7 @@ async def test_the_console_asks_everyone_to_sign_in(rig, session):
     console = Caller(session, rig.proxy.console_url)
 
     for route in (
-        *Page(rig.proxy.engine, None, rig.proxy.watchers, None).routes,
+        *Page(rig.proxy.engine, None, rig.proxy.watchers, None, ()).routes,
         "entries/1",
         *OF_THE_CONSOLE,
         "status",
