@@ -48,7 +48,7 @@ class Watched(NamedTuple):
     # The rest is from the last round that had a census, which may be an earlier one.
     census_at: float | None = None
     verdict: str = "UNVERIFIED"
-    reason: str = "the first census has not been taken yet"
+    reason: str = "the ledger has not been compared with DuckBrain yet"
     # Each status that occurs, with its number of ticks.
     statuses: tuple[tuple[str, int], ...] = ()
     gaps: int = 0

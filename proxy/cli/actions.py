@@ -25,7 +25,7 @@ from proxy.settings import Config, outbox_secret, read_key
 from proxy.text import count_of, printable
 
 if TYPE_CHECKING:
-    from proxy.engine.actions import Done
+    from proxy.engine.actions import Applied
 
 _ROWS_SHOWN = 20
 _BODIES_KEPT = "`duckbrain-proxy outbox show ID` still has each body."
@@ -123,7 +123,7 @@ def ack(config: Config, as_json: bool, **chosen: Any) -> None:
     _report(done, action.past, _BODIES_KEPT, as_json=as_json)
 
 
-def _report(done: "Done", verb: str, next_up: str, *, as_json: bool) -> None:
+def _report(done: "Applied", verb: str, next_up: str, *, as_json: bool) -> None:
     if as_json:
         left = [{"id": entry_id, "why": why} for entry_id, why in done.left]
         click.echo(as_json_text({verb: [describe(entry) for entry in done.changed], "left": left}))

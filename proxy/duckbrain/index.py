@@ -52,7 +52,7 @@ class Place(Enum):
     ABSENT = auto()
 
 
-class Seen(NamedTuple):
+class Sighting(NamedTuple):
     """A record without its text."""
 
     key: str
@@ -69,11 +69,11 @@ def likeness(domain: object, content: object) -> int | None:
     return hash((domain, content)) if isinstance(content, str) and isinstance(domain, str) else None
 
 
-def seen_of(record: Record) -> Seen:
+def seen_of(record: Record) -> Sighting:
     """Of a record that DuckBrain has served."""
     domain, content = record.fields.get("domain"), record.fields.get("content")
     size = len(content) if isinstance(content, str) else 0
-    return Seen(record.key, record.time or 0.0, Place.LIVE, likeness(domain, content), size)
+    return Sighting(record.key, record.time or 0.0, Place.LIVE, likeness(domain, content), size)
 
 
 @dataclass
@@ -81,7 +81,7 @@ class Index:
     folder: Path
     exists: bool
     stamp: bytes = b""
-    records: dict[str, Seen] = field(default_factory=dict)
+    records: dict[str, Sighting] = field(default_factory=dict)
     # The file of each id's latest tombstone.
     tombstones: dict[str, str] = field(default_factory=dict)
     has_flaws: bool = False
@@ -111,7 +111,7 @@ def read_index(folder: Path, breathe: Callable[[], None] = lambda: None) -> Inde
     with reading(folder):
         index = Index(folder, folder.is_dir(), stamp_of(folder, breathe))
         index.mode = folder.stat().st_mode & 0o777 if index.exists else None
-        listed, records, removals = set(damage.partitions(folder).read), index.records, dict[str, Seen]()
+        listed, records, removals = set(damage.partitions(folder).read), index.records, dict[str, Sighting]()
         for name in data_files(folder) if index.exists else ():
             for row, size, place in _rows(index, name, listed, breathe):
                 memory_id, key = row.get("id"), row.get("key")
@@ -120,11 +120,11 @@ def read_index(folder: Path, breathe: Callable[[], None] = lambda: None) -> Inde
                 memory_id, at = well_formed(memory_id), time_of_row(row)
                 if is_tombstone(row):
                     if memory_id not in removals or at > removals[memory_id].time:
-                        removals[memory_id] = Seen(well_formed(key), at, Place.DELETED, None, size)
+                        removals[memory_id] = Sighting(well_formed(key), at, Place.DELETED, None, size)
                         index.tombstones[memory_id] = name
                 elif (other := records.get(memory_id)) is None or _outranks(place, at, other):
                     like = likeness(row.get("domain"), row.get("embedding_text"))
-                    records[memory_id] = Seen(well_formed(key), at, place, like, size, name)
+                    records[memory_id] = Sighting(well_formed(key), at, place, like, size, name)
     for memory_id, removal in removals.items():
         record = records.get(memory_id, removal)
         if record.time <= removal.time:
@@ -132,7 +132,7 @@ def read_index(folder: Path, breathe: Callable[[], None] = lambda: None) -> Inde
     return index
 
 
-def _outranks(place: Place, at: float, other: Seen) -> bool:
+def _outranks(place: Place, at: float, other: Sighting) -> bool:
     return (-place.value, at) > (-other.place.value, other.time)
 
 

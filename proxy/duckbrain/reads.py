@@ -56,7 +56,7 @@ class Unreadable(ReadFailed):
     """The namespace holds records and serves none."""
 
 
-class Page(NamedTuple):
+class ListingPage(NamedTuple):
     records: list[Record]
     rows: int
     # None if the upstream does not say, which DuckBrain always does.
@@ -146,7 +146,7 @@ class Reads:
             return [], True
         return page.records, bool(page.has_more) and page.rows >= limit
 
-    async def sample(self, rows: int | None = None, max_bytes: int = _LOOK_BYTES) -> Page:
+    async def sample(self, rows: int | None = None, max_bytes: int = _LOOK_BYTES) -> ListingPage:
         """Some of the namespace's records, or all if it has few, in one read of either generation."""
         return await self._page(max_bytes, limit=rows or SAMPLE_ROWS)
 
@@ -238,7 +238,7 @@ class Reads:
                 break
         return Lookup(list(found.values()), skew, date, is_november), readable
 
-    async def pages(self, prefix: str) -> AsyncGenerator[Page, None]:
+    async def pages(self, prefix: str) -> AsyncGenerator[ListingPage, None]:
         """A listing to its end. Pages may overlap."""
         offset, expected, last = 0, set[str](), None
         while True:
@@ -319,11 +319,11 @@ class Reads:
     def _unreadable(self, detail: str) -> str:
         return f"namespace {self._namespace!r} is unreadable in DuckBrain: {detail}"
 
-    async def _page(self, max_bytes: int, **query: str | int) -> Page:
+    async def _page(self, max_bytes: int, **query: str | int) -> ListingPage:
         # `historical`, or November hides records that have expired or are not valid yet.
         reply = await self._ask("/api/memories", max_bytes, historical="true", **query)
         if reply.lacks_namespace:
-            return Page([], 0, False, reply)
+            return ListingPage([], 0, False, reply)
         self._require_ok(reply)
         listing = parse_listing(reply.json, offset=int(query.get("offset", 0)))
         if listing is None:
@@ -331,7 +331,9 @@ class Reads:
                 "the upstream's listing is not in DuckBrain's shape; check --upstream or --api", reply
             )
         items, has_more = listing
-        return Page([record for record in map(parse_record, items) if record], len(items), has_more, reply)
+        return ListingPage(
+            [record for record in map(parse_record, items) if record], len(items), has_more, reply
+        )
 
     async def _ask(self, path: str, max_bytes: int = _BATCH_BYTES, /, **query: str | int) -> Reply:
         given = {name: value for name, value in query.items() if value}

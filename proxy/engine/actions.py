@@ -174,7 +174,7 @@ def note_paused(edits: Edits, paused: bool) -> bool:
 # Many entries at a time
 
 
-class Done(NamedTuple):
+class Applied(NamedTuple):
     changed: list[Entry]
     # Entry ids, each with the reason why it was left.
     left: list[tuple[int, str]]
@@ -269,7 +269,7 @@ def acknowledge() -> Action:
 
 def apply(
     database: Database, action: Action, *, ids: Sequence[int] | None = None, wanted: Filter | None = None
-) -> Done:
+) -> Applied:
     """Act on the entries with these `ids`, or on those that match `wanted`.
 
     With both, `ids` are some of the matches of `wanted`, and no other is touched.
@@ -279,7 +279,7 @@ def apply(
 
 def preview(
     database: Database, action: Action, *, ids: Sequence[int] | None = None, wanted: Filter | None = None
-) -> Done:
+) -> Applied:
     """What `apply` would give. It does the same, and undoes it."""
 
     def rehearse(changes: Sequence[Change], edits: Edits) -> NoReturn:
@@ -310,12 +310,12 @@ def _carry_out(
     ids: Sequence[int] | None,
     wanted: Filter | None,
     commit: Callable[[Sequence[Change]], list[object]],
-) -> Done:
+) -> Applied:
     if ids is None and wanted is None:
         raise ValueError("say which entries: their ids, or a filter")
     wanted = None if wanted is None else action.narrow(wanted)
     chosen = _in_order(database.edits, ids, wanted)
-    done = Done([], [])
+    done = Applied([], [])
     for start in range(0, len(chosen), _BATCH):
         batch = chosen[start : start + _BATCH]
         if start:

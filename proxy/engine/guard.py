@@ -30,7 +30,7 @@ from outbox.store import Outbox
 from proxy.duckbrain.address import IS_NOVEMBER, REMEMBERED
 from proxy.duckbrain.inference import Breakage, Layout, Line
 from proxy.duckbrain.parsed import ParsedWrite
-from proxy.duckbrain.reads import Page, ReadFailed, Reads
+from proxy.duckbrain.reads import ListingPage, ReadFailed, Reads
 from proxy.duckbrain.replies import NoReply, Reply, TooLarge
 from proxy.duckbrain.write import DEFAULT_NAMESPACE, Refusal
 from proxy.engine import layouts
@@ -280,7 +280,7 @@ class Learner:
 
         return Reads(get, namespace)
 
-    async def _list(self, namespace: str, asker: Asker, rows: int) -> Page:
+    async def _list(self, namespace: str, asker: Asker, rows: int) -> ListingPage:
         reads = self._reads(namespace, asker)
         try:
             page = await reads.sample(rows, _LISTED_BYTES)
@@ -290,7 +290,7 @@ class Learner:
         self._generation_at = monotonic()
         return page
 
-    async def _replay(self, draft: Draft, namespace: str, page: Page | None) -> None:
+    async def _replay(self, draft: Draft, namespace: str, page: ListingPage | None) -> None:
         """Writes the copy's records, and those that only the read shows, in the order of their times."""
         ids = await self._outbox.read(lambda queries: queries.record_ids(namespace, MOST_ROWS))
         served = page.records if page else []

@@ -51,7 +51,7 @@ class _Sought(NamedTuple):
     credential: Headers
 
 
-class Search:
+class Lookups:
     def __init__(self, outbox: Outbox, readers: Readers) -> None:
         self._outbox = outbox
         self._readers = readers

@@ -222,7 +222,7 @@ Action = Send | ReadBack | LookUp | Wait | Commit | Done
 # The decision
 
 
-class Step(Enum):
+class NextStep(Enum):
     SEND = auto()
     READ_BACK = auto()
     LOOK = auto()
@@ -309,12 +309,12 @@ def _propose(view: View, commit: Commit) -> tuple[View, Action]:
     return View.of(entry, view.policy), commit
 
 
-def next_step(entry: Entry, progress: Progress) -> Step:
+def next_step(entry: Entry, progress: Progress) -> NextStep:
     if entry.state is State.PENDING:
         # A resend looks once more, since its back-off gave the earlier POST more time to land.
         must_look = entry.if_absent or entry.repeat_of is not None or entry.first_sent_at is not None
-        return Step.LOOK if must_look and not progress.cleared else Step.SEND
-    return Step.READ_BACK if entry.state is State.POSTED and not progress.unseen else Step.LOOK
+        return NextStep.LOOK if must_look and not progress.cleared else NextStep.SEND
+    return NextStep.READ_BACK if entry.state is State.POSTED and not progress.unseen else NextStep.LOOK
 
 
 def _due(view: View, due: Due) -> tuple[View, Action]:
@@ -325,7 +325,7 @@ def _due(view: View, due: Due) -> tuple[View, Action]:
     if due.has_permit:
         return view, Send()
     step, is_pending = next_step(entry, view.progress), entry.state is State.PENDING
-    if entry.is_change and step is Step.SEND and due.time_to_start <= 0:
+    if entry.is_change and step is NextStep.SEND and due.time_to_start <= 0:
         why = (
             (entry.cause or "it did not get its turn")
             if due.is_head
@@ -336,10 +336,10 @@ def _due(view: View, due: Due) -> tuple[View, Action]:
         return view, Done()
     if wait := time_until_due(entry, due.now):
         return decide(view, Blocked(entry.cause or Cause(Code.WAITING, "backing off"), wait))
-    if step is Step.SEND:
+    if step is NextStep.SEND:
         return view, Send(due.time_to_start if entry.is_change else None)
     # A read-back shows a record, and so cannot show that a target has gone.
-    return view, ReadBack() if step is Step.READ_BACK and not entry.is_change else LookUp()
+    return view, ReadBack() if step is NextStep.READ_BACK and not entry.is_change else LookUp()
 
 
 def _give_up(view: View, moves: tuple[Move, ...], why: str) -> Commit:

@@ -14,7 +14,7 @@ from outbox.entry import Entry, State
 from outbox.queries import Queries
 from outbox.records import BACKFILL, Expected, Records, Verdict
 from proxy.duckbrain.files import has_expired, loads
-from proxy.duckbrain.index import Seen, likeness, seen_of
+from proxy.duckbrain.index import Sighting, likeness, seen_of
 from proxy.duckbrain.parsed import ParsedWrite
 from proxy.duckbrain.reads import Lookup
 from proxy.duckbrain.replies import CLOCK_SLACK, time_of
@@ -29,7 +29,7 @@ from proxy.duckbrain.write import Refusal
 _LATEST = 3600.0
 
 
-def sender(records: Records, given_up: Iterable[Entry], memory_id: str, seen: Seen) -> Entry | None:
+def sender(records: Records, given_up: Iterable[Entry], memory_id: str, seen: Sighting) -> Entry | None:
     """The latest of its key's entries, each with a send that was given up, which this record is a copy of."""
     for entry in sorted(given_up, key=lambda each: -each.position):
         # DuckBrain's late reply may have named it.
@@ -43,7 +43,7 @@ def sender(records: Records, given_up: Iterable[Entry], memory_id: str, seen: Se
     return None
 
 
-def stale_record(records: Records, given_up: list[Entry], live: dict[str, Seen]) -> Expected | None:
+def stale_record(records: Records, given_up: list[Entry], live: dict[str, Sighting]) -> Expected | None:
     """The record of a key's last write, if only late copies lie above it. `live` is what the key serves."""
     namespace, below = given_up[0].namespace, sorted(live, key=lambda each: live[each].time)
     if not below or not (late := sender(records, given_up, below[-1], top := live[below[-1]])):

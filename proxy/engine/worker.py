@@ -51,7 +51,7 @@ from proxy.engine import protocol, repeats, rewrites
 from proxy.engine.active import Active
 from proxy.engine.admission import BY_ADMISSION, Recorded
 from proxy.engine.interface import PAUSED, THROTTLED, Policy
-from proxy.engine.lookup import Nowhere, Search
+from proxy.engine.lookup import Lookups, Nowhere
 from proxy.engine.protocol import Action, Blocked, Commit, Due, Event, PermanentFailure, View, Wait
 from proxy.engine.ratelimit import Key, Permit, key_of
 from proxy.engine.readback import Denied, Reader, Readers, Reading
@@ -646,7 +646,7 @@ class Workers:
         self.outbox = outbox
         self.upstream = upstream
         self.readers = readers
-        self.search = Search(outbox, readers)
+        self.search = Lookups(outbox, readers)
         self.active = active
         self.policy = policy
         self.now = now

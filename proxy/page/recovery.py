@@ -93,7 +93,7 @@ class Shown:
 
 
 @dataclass
-class Recovery:
+class RecoveryJob:
     """A restore or a write-off, from its preview to its result."""
 
     verb: str
@@ -121,25 +121,25 @@ class Recoverer:
         self._outbox = outbox
         self._rounds = rounds
         self._secret = secret
-        self._jobs = Jobs[Recovery](_JOBS)
+        self._jobs = Jobs[RecoveryJob](_JOBS)
 
     async def stop(self) -> None:
         """Each step of a restore can be repeated, so the next one completes it."""
         await self._jobs.stop()
 
-    def job(self, token: str) -> Job[Recovery]:
+    def job(self, token: str) -> Job[RecoveryJob]:
         """Raises `NotFound`."""
         if token not in self._jobs:
             why = f"Only the last {_JOBS} are kept, and none outlasts a restart. Start from the overview."
             raise NotFound("preview", why)
         return self._jobs[token]
 
-    def preview(self, verb: str, target: Target) -> Job[Recovery]:
+    def preview(self, verb: str, target: Target) -> Job[RecoveryJob]:
         """Raises `BadInput`."""
         for job in self._jobs.values():
             if job.is_running and (job.value.verb, job.value.target) == (verb, target):
                 return job
-        new = Recovery(verb, target)
+        new = RecoveryJob(verb, target)
         work = (
             partial(self._plan, new)
             if verb == RESTORE
@@ -147,7 +147,7 @@ class Recoverer:
         )
         return self._jobs.start(new.token, new, lambda _: work())
 
-    def carry_out(self, token: str, *, has_word: bool) -> Job[Recovery]:
+    def carry_out(self, token: str, *, has_word: bool) -> Job[RecoveryJob]:
         """Raises `BadInput` or `NotFound`."""
         recovery = self.job(token).value
         if recovery.is_begun:
@@ -159,7 +159,7 @@ class Recoverer:
         recovery.is_begun = True
         return self._jobs.start(token, recovery, lambda _: self._carry_out(recovery))
 
-    async def _carry_out(self, recovery: Recovery) -> None:
+    async def _carry_out(self, recovery: RecoveryJob) -> None:
         try:
             await (
                 self._restore(recovery)
@@ -172,7 +172,7 @@ class Recoverer:
 
     # Restoring
 
-    async def _plan(self, recovery: Recovery) -> None:
+    async def _plan(self, recovery: RecoveryJob) -> None:
         target = recovery.target
         recovery.namespaces, named = await self._outbox.read(partial(_aim, target))
         recovery.has_more, named = len(named) > ROWS, named[:ROWS]
@@ -200,7 +200,7 @@ class Recoverer:
         if await self._outbox.read(lambda queries: any(each.code for each in queries.checks.noteworthy())):
             self._rounds.begin_round()
 
-    async def _restore(self, recovery: Recovery) -> None:
+    async def _restore(self, recovery: RecoveryJob) -> None:
         # Naming undoes a write-off and outweighs a doubt, so it holds only for a record that is as shown.
         now = await self._outbox.read(lambda it: it.records.with_ids([each.id for each in recovery.named]))
         named = {each.id for each in set(now) & set(recovery.named)}
@@ -217,7 +217,7 @@ class Recoverer:
                 surveys += (await self._rounds.recover(scope, apply=True, namespaces=names)).surveys
         recovery.result = await asyncio.to_thread(self._restored, recovery, RecoveryResult(surveys))
 
-    def _restored(self, recovery: Recovery, outcome: RecoveryResult) -> Shown:
+    def _restored(self, recovery: RecoveryJob, outcome: RecoveryResult) -> Shown:
         shown, rest = Shown(summary=report.summary(outcome)), set(recovery.chosen)
         for finding in _findings(outcome):
             if finding.record.id in rest:
@@ -232,7 +232,7 @@ class Recoverer:
 
     # Writing off. Blocking code.
 
-    def _plan_write_off(self, recovery: Recovery) -> None:
+    def _plan_write_off(self, recovery: RecoveryJob) -> None:
         shown, (verdict, _, row) = Shown(), recovery.target
         with read_only(self._outbox.path) as queries:
             records, (names, _) = queries.records, _aim(recovery.target, queries)
@@ -244,7 +244,7 @@ class Recoverer:
                     shown.add(name, record, str(record.condition), record.cause)
         recovery.preview = shown
 
-    def _write_off(self, recovery: Recovery) -> None:
+    def _write_off(self, recovery: RecoveryJob) -> None:
         shown, records = Shown(), self._records(recovery.chosen)
         with actions.editing(self._outbox.path, secret=self._secret) as database:
             as_shown = [each for each in records if each.verdict == recovery.chosen[each.id]]
@@ -282,7 +282,7 @@ def _aim(target: Target, queries: Queries) -> tuple[list[str], list[Expected]]:
     return names, list(islice(unclear, ROWS + 1))
 
 
-def _planned(recovery: Recovery, outcome: RecoveryResult, named: frozenset[int]) -> tuple[Shown, set[str]]:
+def _planned(recovery: RecoveryJob, outcome: RecoveryResult, named: frozenset[int]) -> tuple[Shown, set[str]]:
     """Chooses the recovery's records. Gives their namespaces too."""
     shown, names, (verdict, _, row) = Shown(summary=report.summary(outcome)), set(), recovery.target
     for finding in _findings(outcome):

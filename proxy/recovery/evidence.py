@@ -31,8 +31,8 @@ from proxy.duckbrain import files
 from proxy.duckbrain.address import REMEMBERED
 from proxy.duckbrain.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.files import StoreError, data_files, has_expired, partition_of
-from proxy.duckbrain.index import Index, Place, Seen, blocks, read_index, seen_of
-from proxy.duckbrain.reads import Namespaces, Page, ReadFailed, Reads
+from proxy.duckbrain.index import Index, Place, Sighting, blocks, read_index, seen_of
+from proxy.duckbrain.reads import ListingPage, Namespaces, ReadFailed, Reads
 from proxy.duckbrain.replies import Record
 from proxy.tasks import monotonic
 
@@ -94,7 +94,7 @@ class Pace:
 class Evidence:
     index: Index | None = None
     # The live records that DuckBrain has listed. None if its files stand for them.
-    listed: dict[str, Seen] | None = None
+    listed: dict[str, Sighting] | None = None
     # Why DuckBrain itself could not be read. Only with a store is there any evidence then.
     unread: NoVerdict | None = None
     exists: bool = True
@@ -106,12 +106,12 @@ class Evidence:
     records: list[Record] = field(default_factory=list)
     partitions: dict[str, float] = field(default_factory=dict)
 
-    def live(self) -> dict[str, Seen]:
+    def live(self) -> dict[str, Sighting]:
         if self.listed is not None or self.index is None:
             return self.listed or {}
         return {name: seen for name, seen in self.index.records.items() if seen.place is Place.LIVE}
 
-    def note(self, page: Page, breathe: Breathe) -> None:
+    def note(self, page: ListingPage, breathe: Breathe) -> None:
         self.exists, self.listed = not page.reply.lacks_namespace, self.listed or {}
         self.is_november = page.is_november if self.exists else page.reply.status == 404
         for record in page.records:

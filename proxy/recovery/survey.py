@@ -22,7 +22,7 @@ from outbox.retention import ROW_BYTES
 from proxy.duckbrain.address import REBOUND_AT, SAME_STORE
 from proxy.duckbrain.failures import NoVerdict
 from proxy.duckbrain.files import partition_of
-from proxy.duckbrain.index import Place, Seen
+from proxy.duckbrain.index import Place, Sighting
 from proxy.duckbrain.lines import record_row
 from proxy.duckbrain.replies import CLOCK_SLACK
 from proxy.engine import rewrites
@@ -65,7 +65,7 @@ class Loss(NamedTuple):
     record: Expected
     reason: Reason
     # As the store has it.
-    seen: Seen | None = None
+    seen: Sighting | None = None
     stand_in: str | None = None
     remedy: Remedy | None = None
     # Why there is no remedy, or why it failed.
