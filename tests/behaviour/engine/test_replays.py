@@ -7,6 +7,7 @@ import pytest
 
 from outbox.entry import Code
 from proxy.engine.repeats import REPLAY_WAIT
+from proxy.recovery.settings import Checking
 from proxy.testing import Fault
 from tests.behaviour.engine.helpers import KEY_TWO, begin_outage, both, contents, waiting_caller
 from tests.behaviour.recovery.helpers import behind, delete
@@ -16,7 +17,8 @@ CLOSE = {"Connection": "close"}  # an idle connection would not outlast a leap o
 
 @pytest.fixture
 async def down(idle_rig, brain):
-    rig = await idle_rig.start(deadline=0.5)
+    # No checks: a read of theirs that is in flight when the clock leaps would time out, and so be an outage.
+    rig = await idle_rig.start(deadline=0.5, checking=Checking(interval=0))
     await begin_outage(rig, brain)
     return rig
 

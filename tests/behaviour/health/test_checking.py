@@ -358,6 +358,6 @@ async def test_a_parked_rewrite_is_left_to_the_operator(idle_rig, brain):
     await lose(rig, brain, 1)
     brain.inject(Fault.reply(403, {"error": "may not write"}), times=None)
     for _ in range(2):
-        assert await check(rig) == ["problem entries_parked", "problem records_lost"]
+        assert await check(rig) == ["problem records_lost", "problem entries_parked"]
 
     assert len(brain.posts) == 3
