@@ -31,7 +31,7 @@ test: $(DEV)/installed
 
 # With bytecode, or every worker and every process that a test starts compiles the project again.
 pytest: $(DEV)/installed
-	PYTHONDONTWRITEBYTECODE= $(DEV)/bin/pytest -n 4 --dist worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(DEV)/bin/pytest -n 4 --dist worksteal -m "not slow" $(ARGS)
 
 # The tests and what they import, once. Without this, each worker of a first run compiles them all.
 compiled: $(DEV)/installed
@@ -45,6 +45,7 @@ test-oldest:
 	$(OLDEST)/bin/python -m tests.oldest
 
 soak: $(DEV)/installed
+	$(DEV)/bin/pytest -n 2 -m slow
 	$(DEV)/bin/python -W error -m tests.proof.soak $(ARGS)
 
 # Three minutes each. The corpus, and any input that breaks a check, stay in $(FUZZ)/work.

@@ -97,6 +97,7 @@ def until_loss(lines):
 
 
 @pytest.mark.parametrize("blocking", [True, False])
+@pytest.mark.slow
 async def test_a_stuck_log_holds_up_no_write_and_no_stop_and_its_losses_are_counted(served, blocking):
     log, theirs = os.pipe()
     os.set_blocking(theirs, blocking)

@@ -10,6 +10,7 @@ from tests.proof.mutations import deciding_as_if
 
 
 @pytest.mark.parametrize("pair", PAIRS, ids=" then ".join)
+@pytest.mark.slow
 def test_no_state_breaks_a_promise(pair):
     _, moves = explore(pair, faults=3)
 

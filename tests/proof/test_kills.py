@@ -1,6 +1,9 @@
+import pytest
+
 from tests.proof.kills import kill_under_load
 
 
+@pytest.mark.slow
 async def test_the_promises_hold_when_a_real_process_is_killed_under_load(tmp_path):
     violations, tally = await kill_under_load(tmp_path, kills=3, generation="august")
 

@@ -53,6 +53,7 @@ def test_the_promises_hold_for_a_long_backlog_which_leaves_no_trace_in_the_next_
     assert simulate(1) == before
 
 
+@pytest.mark.slow
 def test_every_common_fault_and_every_move_occurs():
     """The soak asks for the rare faults too, and for each limit."""
     tally = Counter(("copies", limit) for limit in LIMITS)

@@ -63,6 +63,7 @@ async def load(rig, writes, reads):
     return Counter(await asyncio.gather(*(write(*e) for e in writes), *(read(*e) for e in reads)))
 
 
+@pytest.mark.slow
 async def test_80_writes_and_6_reads_a_minute_all_succeed_from_an_empty_bucket(rig, brain, session):
     random = Random(1)
     await rig.post("/first")
@@ -121,6 +122,7 @@ async def test_writes_to_one_key_are_each_read_back_in_time(rig, brain, session)
     assert ([each.status for each in answers], await others) == ([201] * 3, {("write", 201): 6})
 
 
+@pytest.mark.slow
 async def test_where_the_limit_binds_status_names_one_that_does(rig, brain, session):
     writes = arrivals(Random(1), callers=4, each_a_minute=35, minutes=1)
     await empty_the_bucket(session, brain.url)
@@ -136,6 +138,7 @@ async def test_where_the_limit_binds_status_names_one_that_does(rig, brain, sess
     assert (await status(rig))["findings"] == []
 
 
+@pytest.mark.slow
 async def test_calls_without_a_namespace_succeed_at_that_rate_too(rig, brain, session):
     async def call(at):
         await asyncio.sleep(at)

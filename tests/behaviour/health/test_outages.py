@@ -98,6 +98,7 @@ async def test_a_write_that_could_not_be_recorded_warns_for_a_day(idle_rig, virt
     await until_findings(rig)
 
 
+@pytest.mark.slow
 async def test_a_healthy_day_sends_nothing(idle_rig, brain, receiver, virtual_clock, logged):
     """With all that is ordinary: repeats, 412s, removals, lost replies, a stranger and a quick restart."""
     checking = Checking(credential=(("X-API-Key", "operator"),), restore=True)

@@ -88,6 +88,7 @@ async def test_a_record_that_lands_after_the_census_is_left_alone(operator, brai
     assert report["warnings"] == ["tick 3 needed no backfill after all: another writer got there first"]
 
 
+@pytest.mark.slow
 async def test_concurrent_runs_write_nothing_twice(operator, brain, route):
     held = brain.inject(Fault.hold(), on="post")
     runs = [await operator.spawn("reconcile", "--apply") for _ in range(2)]

@@ -50,6 +50,7 @@ def test_the_id_of_a_pruned_entry_is_not_used_again_after_a_migration(old):
         assert database.connection.execute("PRAGMA foreign_key_check").fetchall() == []
 
 
+@pytest.mark.slow
 def test_a_crash_at_any_point_leaves_a_whole_outbox(old, tmp_path):
     """The files are copied at each statement, and then the WAL is cut at each frame of the commit."""
     crashes = []
