@@ -483,6 +483,10 @@ def _absent(view: View, found: LookedUp) -> Commit:
 def _halfway(entry: Entry, found: LookedUp) -> Commit:
     """The target of a replace is gone, and there is no new record."""
     miss = () if entry.state is State.PENDING else (Move.MISS,)
+    if found.is_deleted:  # it has been carried out, so it can be neither rejected nor finished
+        return Commit(
+            (*miss, Move.PARK), Cause(Code.REMOVED, "a caller has removed the record that it wrote")
+        )
     if found.is_removed:
         return Commit((*miss, Move.REJECT), Cause(Code.OBSOLETE, "another request has removed its record"))
     gone = "DuckBrain removed the old record and wrote no new one"

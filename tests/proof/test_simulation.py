@@ -35,6 +35,7 @@ def test_the_promises_hold():
         174302542,
         174304603,
         4195088,
+        4217233,
     ],
 )
 def test_the_promises_hold_for_seeds_that_have_broken_them(seed):

@@ -453,6 +453,20 @@ async def test_a_half_put_that_august_does_not_show_is_parked_and_can_be_finishe
     assert ((await put(rig, old)).status, contents(brain, "/k")) == (200, ["v2"])
 
 
+@november
+async def test_a_put_whose_record_was_removed_since_is_not_called_rejected(rig, brain):
+    old = await v1(rig)
+    brain.tear("h3")  # so that its tombstone is glued to the torn line, and skipped
+    assert (await put(rig, old)).headers["Outbox-Cause-Code"] == "still_served"
+    [new] = (each["id"] for each in brain.records("h3", "/k") if each["id"] != old)
+    assert [(await delete(rig, each)).status for each in (new, old)] == [204, 204]
+
+    repeat = await put(rig, old)
+
+    assert (repeat.headers["Outbox-State"], repeat.headers["Outbox-Cause-Code"]) == ("parked", "removed")
+    assert contents(brain, "/k") == []
+
+
 @both
 @pytest.mark.parametrize("has_live_one", [False, True])
 async def test_a_record_deleted_in_a_later_month_does_not_take_its_key(rig, brain, has_live_one):
