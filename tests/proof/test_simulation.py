@@ -36,6 +36,7 @@ def test_the_promises_hold():
         174304603,
         4195088,
         4217233,
+        4222694,
     ],
 )
 def test_the_promises_hold_for_seeds_that_have_broken_them(seed):

@@ -453,6 +453,19 @@ async def test_a_half_put_that_august_does_not_show_is_parked_and_can_be_finishe
     assert ((await put(rig, old)).status, contents(brain, "/k")) == (200, ["v2"])
 
 
+async def test_a_parked_put_that_is_repeated_takes_its_place_behind_later_writes(idle_rig, brain):
+    rig = await idle_rig.start(max_attempts=1)
+    old = brain.seed("h3", "/k", "v1", timestamp=LONG_AGO)["id"]
+    brain.inject(Fault.reset(), on="put")
+    await put(rig, old)
+    await in_state(rig, State.PARKED)
+    await rig.post("/k", "between")
+
+    assert (await put(rig, old)).status == 200
+    repeated, between = await rig.entry(1), await rig.entry(2)
+    assert (contents(brain, "/k"), repeated.position > between.position) == (["between", "v2"], True)
+
+
 @november
 async def test_a_put_whose_record_was_removed_since_is_not_called_rejected(rig, brain):
     old = await v1(rig)
