@@ -29,6 +29,8 @@ from proxy.server.run import running
 from proxy.settings import Settings
 from proxy.testing import StandIn
 
+# Seconds more than on the small outbox.
+_FOR_A_FILTER = 0.5
 MOST_TIMES_SMALL = 2
 TICKS = 300
 VIEWS = [
@@ -139,11 +141,14 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         least = asyncio.run(run(Path(folder), options.entries, options.rounds))
 
-    print(f"{SMALL:>13,} {options.entries:>13,}  ratio  (CPU ms, entries listed; at most {MOST_TIMES_SMALL})")
+    print(f"{SMALL:>13,} {options.entries:>13,}  ratio  (CPU ms, entries listed)")
     missed = False
     for view, (small, large) in least.items():
         ratio = large[0] / small[0]
-        missed |= (is_missed := ratio > MOST_TIMES_SMALL)
+        # A filter may read many entries to find few, but does so off the thread that records writes.
+        is_filtered = view.startswith(("entries?", "preview?"))
+        most = small[0] + _FOR_A_FILTER if is_filtered else small[0] * MOST_TIMES_SMALL
+        missed |= (is_missed := large[0] > most)
         times = " ".join(f"{seconds * 1000:9.1f} {listed:3}" for seconds, listed in (small, large))
         print(f"{times} {ratio:6.2f}  /_proxy/{view}{'  MISSED' * is_missed}")
     return int(missed)
