@@ -34,6 +34,7 @@ FIRST_SEED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("safeguard", WITHOUT)
 def test_without_a_safeguard_a_seed_fails_and_fails_again(monkeypatch, safeguard):
     patch, kind, faults = WITHOUT[safeguard]

@@ -34,6 +34,7 @@ def test_a_seed_gives_the_same_run_again():
     assert simulate(9) == simulate(9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("safeguard", WITHOUT)
 def test_without_a_safeguard_a_seed_fails(monkeypatch, safeguard):
     patches, kind, faults = WITHOUT[safeguard]
