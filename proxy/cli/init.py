@@ -86,7 +86,7 @@ def init(config: Config, folders: Sequence[Path], save: bool, force: bool, outpu
         else:
             click.echo(_config_text(top, found.projects).encode(), nl=False)
     except OSError as error:
-        if not (save or output):
+        if isinstance(error, BrokenPipeError) or not (save or output):  # standard output, and not the file
             raise
         raise click.UsageError(f"cannot write {error.filename or 'the config'}: {error.strerror}") from None
     if folders and not settled:

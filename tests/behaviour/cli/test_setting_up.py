@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import shutil
+import sys
 import tomllib
 
 import pytest
@@ -144,3 +145,16 @@ async def test_a_command_does_not_send_duckbrains_host_to_the_proxy(idle_rig, un
 
     await idle_rig.stop()
     assert (config.access().api, config.access().upstream_host) == (idle_rig.settings.upstream, "localhost")
+
+
+async def test_a_closed_pipe_is_not_taken_for_a_failure_to_save(brain):
+    reading, writing = os.pipe()
+    os.close(reading)
+    arguments = "-m", "proxy", "init", "--save", "--upstream", brain.url
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, *arguments, stdout=writing, stderr=asyncio.subprocess.PIPE, env=os.environ | KEY
+    )
+    os.close(writing)
+
+    assert (await process.communicate())[1] == b""
+    assert (process.returncode, saved()["upstream"]) == (1, brain.url)
