@@ -8,8 +8,9 @@ import sqlite3
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from outbox.audit import Audit, Narrations
 from outbox.entry import Entry, State
-from outbox.records import STANDING, Audit, Checks, Narrations, Records
+from outbox.records import STANDING, Checks, Records
 from outbox.rows import IS_FINISHED, IS_OPEN, Rows
 from outbox.summary import Activity, Answers, Troubles
 from outbox.watched import Cell, Lasting, Watched

@@ -13,10 +13,10 @@ from itertools import chain, groupby
 from operator import itemgetter
 from pathlib import Path
 
+from outbox.audit import Narrations
 from outbox.entry import Code, Headers
 from outbox.files import OutboxError, explained, has_server, unusable
 from outbox.queries import Queries
-from outbox.records import Narrations
 from outbox.store import Outbox, open_outbox
 from proxy.duckbrain.address import is_same_server, outbox_identity, parse_address
 from proxy.duckbrain.client import Client

@@ -20,11 +20,11 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
+from outbox.audit import Remnant
 from outbox.edits import Edits
 from outbox.entry import Cause, Code, Entry, Headers, Operation, Request, State, harmless
 from outbox.files import OutboxError, unusable
 from outbox.queries import Queries
-from outbox.records import Remnant
 from outbox.store import Outbox
 from proxy.duckbrain.address import IS_NOVEMBER
 from proxy.duckbrain.parsed import ParsedWrite

@@ -18,8 +18,8 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
+from outbox.audit import Remnant
 from outbox.entry import Cause, Code, Entry, Headers
-from outbox.records import Remnant
 from outbox.store import Outbox
 from proxy.duckbrain.reads import (
     Emptied,

@@ -21,9 +21,10 @@ from functools import partial
 from typing import NamedTuple
 from urllib.parse import urlencode
 
+from outbox.audit import Narrations
 from outbox.entry import OPEN, Code, Entry, Headers, Request, State
 from outbox.files import named_lock, unusable
-from outbox.records import BACKFILL, Narrations
+from outbox.records import BACKFILL
 from proxy.duckbrain.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.reads import Reads, Unreadable, common_prefix
 from proxy.duckbrain.replies import NoReply, Record, TooLarge, as_id, secrets_in

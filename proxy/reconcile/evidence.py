@@ -18,9 +18,9 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, Self, TypeVar
 
+from outbox.audit import Finished, Narrations
 from outbox.entry import Entry
 from outbox.reader import NoOutbox, read_only
-from outbox.records import Finished, Narrations
 from proxy.duckbrain.address import Address, is_same_server
 from proxy.duckbrain.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.files import StoreError, root_of

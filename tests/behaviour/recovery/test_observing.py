@@ -7,8 +7,8 @@ import shutil
 
 import pytest
 
+from outbox.audit import Audit
 from outbox.files import OutboxError
-from outbox.records import Audit
 from proxy.testing import Fault
 from tests.behaviour.engine.helpers import KEY_ONE, begin_outage, contents, history
 from tests.behaviour.mcp.calls import remember, send, tool_reply
