@@ -286,7 +286,7 @@ async def test_a_watch_that_stays_unable_to_look_is_blind_until_it_is_mended(h3,
 
 async def test_a_pause_makes_no_watch_blind(h3):
     await h3.start()
-    h3.rig.proxy.engine.upstream.set_paused(True)
+    await h3.rig.outbox.write(lambda edits: edits.set_paused(True))
 
     watched = await h3.rounds(3)
 
