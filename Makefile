@@ -61,7 +61,7 @@ test-image: $(RUN)/installed
 lock:
 	$(PYTHON) -m venv $(LOCK)
 	$(LOCK)/bin/pip install --quiet --disable-pip-version-check uv
-	$(LOCK)/bin/uv pip compile --quiet --upgrade --universal --python-version 3.11 --extra notify --extra parquet \
+	$(LOCK)/bin/uv pip compile --quiet --upgrade --universal --python-version 3.11 \
 	  --annotation-style line --custom-compile-command 'make lock' --output-file docker/requirements.txt pyproject.toml
 
 lint: $(DEV)/installed

@@ -17,11 +17,7 @@ COMMAND = Path(sys.executable).with_name("duckbrain-proxy")
 
 def pins():
     project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
-    extras = project["optional-dependencies"]
-    shipped = [each for name in extras.keys() - {"dev", "fuzz"} for each in extras[name]]
-    return [
-        "==".join(re.match(r"(.+?)>=([^,]+)", each).groups()) for each in project["dependencies"] + shipped
-    ]
+    return ["==".join(re.match(r"(.+?)>=([^,]+)", each).groups()) for each in project["dependencies"]]
 
 
 async def use(url):

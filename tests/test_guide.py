@@ -115,7 +115,7 @@ async def test_the_guide_protects_a_fleet_and_gets_its_lost_store_back(home, bra
         assert written in guide
         guide = guide.replace(written, ours)
     install, *blocks = re.findall(r"```(\w*)\n(.*?)```", guide, re.DOTALL)
-    assert install == ("sh", "pipx install '.[notify]'\n")  # the one command that needs a network
+    assert install == ("sh", "pipx install .\n")  # the one command that needs a network
 
     variables, printed, before_losses = {}, "", []
     async with AsyncExitStack() as terminals:

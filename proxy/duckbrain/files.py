@@ -237,10 +237,8 @@ def compacted(path: Path) -> Iterator[Row]:
     No read of DuckBrain's serves these records. Compaction drops tombstones and keeps the records that they
     cancelled, so a row shows that a record was written, and not that it is still wanted.
     """
-    try:
-        import pyarrow.parquet
-    except ImportError:
-        raise StoreError(f"cannot read the Parquet file {path} without duckbrain-proxy[parquet]") from None
+    import pyarrow.parquet  # slow to load, and few stores have such a file
+
     try:
         with path.open("rb") as file:
             table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)

@@ -349,10 +349,8 @@ def _proxy_for(url: URL) -> str | None:
 
 
 def _apprise_for(url: str, name: str) -> "Apprise":
-    try:
-        from apprise import Apprise, AppriseAsset
-    except ImportError:
-        raise ValueError(f"{name} needs Apprise: pip install 'duckbrain-proxy[notify]'") from None
+    from apprise import Apprise, AppriseAsset  # slow to load, and a plain webhook does without it
+
     # Its log quotes URLs and replies.
     logging.getLogger("apprise").setLevel(logging.CRITICAL + 1)
     asset = AppriseAsset(app_id="duckbrain-proxy", app_desc="duckbrain-proxy", async_mode=False)

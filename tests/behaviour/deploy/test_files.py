@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import subprocess
+import sys
 import textwrap
 import tomllib
 from pathlib import Path
@@ -176,10 +177,19 @@ def test_either_generation_can_be_deployed():
     assert all("DUCKBRAIN_API_KEY:" in service(name) for name in ("proxy", "proxy-on-host"))
 
 
+def test_a_plain_install_has_every_library_that_the_package_imports():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    packages = project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
+    source = "".join(file.read_text() for each in packages for file in (ROOT / each).rglob("*.py"))
+    imported = set(re.findall(r"^ *(?:from|import) (\w+)[\w.]*(?: import |$|  #)", source, re.MULTILINE))
+    declared = {Requirement(each).name.replace("-", "_") for each in project["project"]["dependencies"]}
+
+    assert imported - sys.stdlib_module_names - {*packages, "_typeshed"} == declared
+
+
 def test_the_lock_file_pins_what_pyproject_asks_for_and_names_no_host():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = project["optional-dependencies"]
-    wanted = [*map(Requirement, project["dependencies"] + extras["notify"] + extras["parquet"])]
+    wanted = [*map(Requirement, project["dependencies"])]
     lock = (ROOT / "docker/requirements.txt").read_text()
     lines = [line for line in lock.splitlines() if not line.startswith("#")]
     direct = dict(re.findall(r"^([\w-]+)==(\S+) .*\(pyproject.toml\)", lock, re.MULTILINE))

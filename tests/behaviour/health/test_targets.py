@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import sys
 
 import pytest
 import requests
@@ -47,14 +46,6 @@ async def test_a_pasted_chat_webhook_gets_its_services_json(posted, pasted, url,
 
     [(to, document)] = posted
     assert (to, "a summary" in str(document[member])) == (url, True)
-
-
-def test_without_apprise_a_chat_webhook_is_refused_at_the_start(operator, monkeypatch):
-    monkeypatch.setitem(sys.modules, "apprise", None)
-
-    for url in (SLACK, DISCORD, "json://127.0.0.1:1"):
-        said = operator.run("doctor --notify-test --notify", url, exits=2).output
-        assert ("duckbrain-proxy[notify]" in said, url in said) == (True, False)
 
 
 async def test_a_message_fits_the_service_and_no_command_is_cut(posted):

@@ -1,7 +1,5 @@
 """Incomplete evidence gives exit 3, the cause, and no write."""
 
-import sys
-
 import pytest
 
 from proxy.testing import Fault
@@ -120,13 +118,6 @@ async def test_a_gap_could_be_in_a_parquet_file(no_verdict, operator, brain, tmp
 
     narrate(brain, 2)
     assert (await operator.run("check", "--store", tmp_path))["verdict"] == "VERIFIED"
-
-
-async def test_without_a_reader_of_parquet_the_extra_is_named(no_verdict, brain, tmp_path, monkeypatch):
-    (brain.root / "h3" / "event" / "data-1.parquet").touch()
-    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
-
-    await no_verdict("duckbrain-proxy[parquet]", "--store", tmp_path)
 
 
 async def test_an_unreadable_line_spoils_the_verdict_but_not_the_backfills(operator, brain):

@@ -239,19 +239,19 @@ async def test_a_record_written_after_the_files_were_read_is_left_to_the_next_co
 
 
 async def test_compacted_records_count_as_present(rig, brain, recover, store):
-    parquet, pyarrow = pytest.importorskip("pyarrow.parquet"), pytest.importorskip("pyarrow")
+    import pyarrow.parquet  # here, so that only the worker that runs this test pays for it
+
     await write(rig, "/compacted")
     [file] = brain.root.rglob("*.jsonl")
     row = json.loads(file.read_text()) | {"attributes": "{}"}
-    parquet.write_table(pyarrow.Table.from_pylist([row]), file.with_name("data-1.parquet"))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), file.with_name("data-1.parquet"))
     file.unlink()
     await write(rig, "/later")
 
     report = await recover("--apply")
     assert (report["exit"], report["in_store"], contents(brain)) == (0, 1, ["about /later"])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, "pyarrow.parquet", None)
-        assert "[parquet]" in (await recover("--apply"))["unclear"][0]["cause"]
+    file.with_name("data-1.parquet").write_text("cut short")
+    assert "data-1.parquet" in (await recover("--apply"))["unclear"][0]["cause"]
 
 
 # Finding the store
