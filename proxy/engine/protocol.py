@@ -483,10 +483,13 @@ def _absent(view: View, found: LookedUp) -> Commit:
 def _halfway(entry: Entry, found: LookedUp) -> Commit:
     """The target of a replace is gone, and there is no new record."""
     miss = () if entry.state is State.PENDING else (Move.MISS,)
-    if found.is_deleted:  # it has been carried out, so it can be neither rejected nor finished
-        return Commit(
-            (*miss, Move.PARK), Cause(Code.REMOVED, "a caller has removed the record that it wrote")
-        )
+    # One that has been carried out can be neither rejected nor finished. It keeps its record's id, which is
+    # what tells a retry so.
+    if found.is_deleted:
+        return Commit((Move.PARK,), Cause(Code.REMOVED, "a caller has removed the record that it wrote"))
+    if found.is_removed and entry.state is State.POSTED:
+        neither = "DuckBrain took it but serves no new record, and another request has removed the old one"
+        return Commit((Move.PARK,), Cause(Code.REMOVED, neither))
     if found.is_removed:
         return Commit((*miss, Move.REJECT), Cause(Code.OBSOLETE, "another request has removed its record"))
     gone = "DuckBrain removed the old record and wrote no new one"

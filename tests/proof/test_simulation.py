@@ -37,6 +37,7 @@ def test_the_promises_hold():
         4195088,
         4217233,
         4222694,
+        739138613,
     ],
 )
 def test_the_promises_hold_for_seeds_that_have_broken_them(seed):

@@ -474,10 +474,25 @@ async def test_a_put_whose_record_was_removed_since_is_not_called_rejected(rig, 
     [new] = (each["id"] for each in brain.records("h3", "/k") if each["id"] != old)
     assert [(await delete(rig, each)).status for each in (new, old)] == [204, 204]
 
+    for _ in range(2):
+        repeat = await put(rig, old)
+
+        assert (repeat.headers["Outbox-State"], repeat.headers["Outbox-Cause-Code"]) == ("parked", "removed")
+    assert contents(brain, "/k") == []
+
+
+@november
+async def test_a_put_whose_record_was_deleted_directly_is_not_called_rejected(rig, brain):
+    old = await v1(rig)
+    brain.tear("h3")
+    assert (await put(rig, old)).headers["Outbox-Cause-Code"] == "still_served"
+    [new] = (each["id"] for each in brain.records("h3", "/k") if each["id"] != old)
+    assert (await delete(behind(rig, brain), new)).status == 204
+    assert (await delete(rig, old)).status == 204
+
     repeat = await put(rig, old)
 
     assert (repeat.headers["Outbox-State"], repeat.headers["Outbox-Cause-Code"]) == ("parked", "removed")
-    assert contents(brain, "/k") == []
 
 
 @both
