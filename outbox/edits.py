@@ -138,9 +138,11 @@ class Edits(Queries):
 
     def requeue(self, entry: Entry, *, at: float) -> Entry:
         """Put a pending entry at the back of its key's queue."""
-        # Its earlier sends are forgotten: a record of theirs would stand before the entries it lets pass.
+        # A create's earlier sends are forgotten: a record of theirs would stand before the entries it lets
+        # pass. Those of a change still count, since one of them may yet remove its target.
+        sent_at = entry.first_sent_at if entry.is_change else None
         behind = self._save(
-            entry, entry, position=self.count_up("position"), first_sent_at=None, updated_at=at
+            entry, entry, position=self.count_up("position"), first_sent_at=sent_at, updated_at=at
         )
         self.note(behind, "requeue", at=at)
         return behind

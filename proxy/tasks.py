@@ -82,6 +82,12 @@ async def cancel(*tasks: "asyncio.Task[Any] | None") -> None:
     await asyncio.gather(*running, return_exceptions=True)
 
 
+async def shielded(work: "asyncio.Future[T]") -> T:
+    """As `asyncio.shield`, which from Python 3.14 on logs a traceback if the work fails after a cancel."""
+    await asyncio.wait([work])
+    return work.result()
+
+
 class Supervisor:
     """Owns the background loops. If one fails they all end, so a process never runs with a part missing."""
 

@@ -47,7 +47,7 @@ from proxy.engine.readback import Denied, Readers
 from proxy.engine.repeats import Admitted, Checked, Doubt, draft_of, enter, join_change
 from proxy.engine.upstream import Upstream
 from proxy.logs import log
-from proxy.tasks import Detached, RetryLater, monotonic
+from proxy.tasks import Detached, RetryLater, monotonic, shielded
 from proxy.text import well_formed
 
 T = TypeVar("T")
@@ -396,7 +396,7 @@ class Admission:
             target_id=target_id or None,
         )
         recording = self._outbox.write(partial(Edits.record, draft=draft, request=request), by=BY_ADMISSION)
-        entry = await asyncio.shield(self._detached.add(recording))
+        entry = await shielded(self._detached.add(recording))
         self._upstream.metrics.tell_outcome(entry)
         return entry
 

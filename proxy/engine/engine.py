@@ -61,7 +61,7 @@ from proxy.engine.repeats import RETRY_TOKEN_LIFE, Admitted
 from proxy.engine.upstream import Upstream
 from proxy.engine.worker import Delivery, Workers
 from proxy.metrics import Metrics
-from proxy.tasks import Detached, Supervisor, monotonic
+from proxy.tasks import Detached, Supervisor, monotonic, shielded
 
 _POLL = 0.02
 _MOST_UNHEARD = 1000
@@ -137,7 +137,7 @@ class Engine:
         recording = self._detached.add(self._record(request, options, deadline))
         has_succeeded = False
         try:
-            recorded = await asyncio.shield(recording)
+            recorded = await shielded(recording)
             admitted = recorded.admitted
             self._held_tokens[admitted.retry_token] = options.call_id
             if options.caller_gone:

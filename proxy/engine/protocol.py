@@ -210,6 +210,8 @@ class Commit(NamedTuple):
     # The next send is due only after a pause.
     backs_off: bool = False
     is_halfway: bool = False
+    # It goes to the back of its key's queue.
+    requeues: bool = False
 
 
 class Done(NamedTuple):
@@ -240,6 +242,8 @@ class Progress:
     missed: bool = False
     # A lookup has just found no reason not to send.
     cleared: bool = False
+    # That lookup has found that later writes passed this replace while it was parked.
+    passed: bool = False
 
 
 class View(NamedTuple):
@@ -336,6 +340,8 @@ def _due(view: View, due: Due) -> tuple[View, Action]:
         return view, Done()
     if wait := time_until_due(entry, due.now):
         return decide(view, Blocked(entry.cause or Cause(Code.WAITING, "backing off"), wait))
+    if step is NextStep.SEND and view.progress.passed:  # its caller has asked again, and after those writes
+        return view.having(passed=False), Commit((), requeues=True)
     if step is NextStep.SEND:
         return view, Send(due.time_to_start if entry.is_change else None)
     # A read-back shows a record, and so cannot show that a target has gone.
@@ -405,21 +411,12 @@ def _confirm(view: View, record: Record, write: Write, namespace: str | None = N
 
 
 def _looked_up(view: View, found: LookedUp) -> tuple[View, Action]:
-    entry, namespace = view.entry, found.namespace
+    entry = view.entry
     record = found.own or (found.repeated if entry.state is State.PENDING else None)
-    if entry.operation is Operation.REMOVE and not found.target:  # a DELETE has had its effect
-        if entry.state is State.POSTED:
-            return _propose(view, Commit((Move.CONFIRM,)))
-        if found.may_be_blind and not found.is_removed:
-            # Parked, since the write that would settle this may be the next one of its key.
-            return decide(view, PermanentFailure(_UNSEEN))
-        target = Record(entry.target_id or "", entry.key, {})
-        return _propose(view, Commit((Move.ADOPT,), memory_id=target.id, answer=target))
-    if record and not (entry.is_change and found.target):  # so has a POST, or both steps of a PUT
-        if entry.state is State.POSTED:
-            return _confirm(view, record, found.write, namespace)
-        adoption = Commit((Move.ADOPT,), None, None, record.id, namespace, record.time, answer=record)
-        return _propose(view, adoption)
+    if entry.operation is Operation.REMOVE and not found.target:
+        return _target_gone(view, found)
+    if record and not (entry.is_change and found.target):
+        return _record_found(view, found, record)
     # From here on, it has not had its whole effect.
     view = view._replace(may_yet_go=found.is_target_old and entry.first_sent_at is not None)
     if view.refusal and found.target:
@@ -429,23 +426,43 @@ def _looked_up(view: View, found: LookedUp) -> tuple[View, Action]:
     is_gone = entry.is_change and not found.target
     if entry.state is not State.PENDING or is_gone or record:
         return _missed(view, found, is_gone=is_gone)
-    # This was the lookup before a send.
+    return _before_send(view, found)
+
+
+def _target_gone(view: View, found: LookedUp) -> tuple[View, Action]:
+    """A remove has had its effect."""
+    entry = view.entry
+    if entry.state is State.POSTED:
+        return _propose(view, Commit((Move.CONFIRM,)))
+    if found.may_be_blind and not found.is_removed:
+        # Parked, since the write that would settle this may be the next one of its key.
+        return decide(view, PermanentFailure(_UNSEEN))
+    target = Record(entry.target_id or "", entry.key, {})
+    return _propose(view, Commit((Move.ADOPT,), memory_id=target.id, answer=target))
+
+
+def _record_found(view: View, found: LookedUp, record: Record) -> tuple[View, Action]:
+    """A create has had its effect, or a replace both of its steps."""
+    if view.entry.state is State.POSTED:
+        return _confirm(view, record, found.write, found.namespace)
+    adoption = Commit((Move.ADOPT,), None, None, record.id, found.namespace, record.time, answer=record)
+    return _propose(view, adoption)
+
+
+def _before_send(view: View, found: LookedUp) -> tuple[View, Action]:
+    """A pending entry is cleared to be sent, unless this last lookup shows a reason against it."""
+    entry = view.entry
     if found.is_deleted:
         return decide(view, PermanentFailure(_DELETED))
     if found.obsolete:
         return decide(view, PermanentFailure(Cause(Code.OBSOLETE, found.obsolete)))
     if entry.if_absent and found.taken_by:
-        return _propose(
-            view,
-            Commit(
-                (Move.REJECT,),
-                Cause(Code.KEY_TAKEN, f"the key already has a record ({found.taken_by})"),
-                412,
-            ),
-        )
+        taken = Cause(Code.KEY_TAKEN, f"the key already has a record ({found.taken_by})")
+        return _propose(view, Commit((Move.REJECT,), taken, 412))
     if found.may_have_landed and not entry.is_change:
         return decide(view, PermanentFailure(_FROM_BACKUP))
-    return view.having(cleared=True), Wait()
+    is_resent_replace = entry.is_change and entry.operation is Operation.REPLACE and entry.first_sent_at
+    return view.having(cleared=True, passed=bool(is_resent_replace) and found.is_overtaken), Wait()
 
 
 def _missed(view: View, found: LookedUp, *, is_gone: bool) -> tuple[View, Action]:

@@ -31,7 +31,6 @@ from outbox.entry import (
     Entry,
     Headers,
     Move,
-    Operation,
     Receipt,
     Stale,
     State,
@@ -332,7 +331,7 @@ class Worker:
         delivery.is_sending = True
         try:
             with permit:
-                if await active.withdraw_presumption(entry) or await self._requeue_if_overtaken():
+                if await active.withdraw_presumption(entry):
                     delivery.is_outdated = True
                     self._end_send()
                     return None
@@ -363,23 +362,6 @@ class Worker:
             self._end_send()
             raise
         return await self._replied(parsed, reply)
-
-    async def _requeue_if_overtaken(self) -> bool:
-        """Later writes pass a parked PUT. If its caller then repeats it, its place is behind them."""
-        entry = self.entry
-        is_resend = entry.state is State.PENDING and entry.first_sent_at is not None
-        if not (is_resend and entry.is_change and entry.operation is Operation.REPLACE):
-            return False
-        if not await self._outbox.read(lambda queries: queries.is_overtaken(entry)):
-            return False
-
-        def change(edits: Edits) -> Entry:
-            behind = edits.requeue(entry, at=self._now())
-            # Its earlier sends still count, since one of them may yet remove the old record.
-            return edits.revise(behind, behind._replace(first_sent_at=entry.first_sent_at))
-
-        self._see(await self._outbox.write(change, by=_BY_WORKER))
-        return True
 
     async def _mark_sent(self) -> None:
         """Unlike other moves it is not tried again, since its permit is worth more to another entry.
@@ -542,6 +524,7 @@ class Worker:
             raise
         self._see(saved)
         self._reading = reading
+        delivery.is_outdated |= commit.requeues  # it may no longer be its turn
         if self._upstream.looped:
             delivery.ended.set()  # no wait can help
 
@@ -561,6 +544,8 @@ class Worker:
     ) -> tuple[Entry, list[Entry] | None]:
         """In the outbox's thread. For a confirmed entry it also gives those whose turn it is now."""
         at, entry, is_refusal = self._now(), self.entry, Move.REJECT in commit.moves
+        if commit.requeues:
+            entry = edits.requeue(entry, at=at)
         if commit.is_halfway:
             entry = edits.revise(entry, entry._replace(halfway=True))
             if commit.cause and not commit.moves:

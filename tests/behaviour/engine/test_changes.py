@@ -483,6 +483,7 @@ async def test_a_put_whose_record_was_removed_since_is_not_called_rejected(rig, 
 
 @november
 async def test_a_put_whose_record_was_deleted_directly_is_not_called_rejected(rig, brain):
+    await rig.post("/other")
     old = await v1(rig)
     brain.tear("h3")
     assert (await put(rig, old)).headers["Outbox-Cause-Code"] == "still_served"
