@@ -118,7 +118,7 @@ class Database:
         if db.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
             raise unusable(self._path, "its file system cannot hold a SQLite WAL; use a local disk")
         db.execute("PRAGMA synchronous = FULL")
-        db.execute("PRAGMA fullfsync = ON")  # on macOS a plain fsync stops at the lead's cache
+        db.execute("PRAGMA fullfsync = ON")  # on macOS a plain fsync stops at the drive's cache
         db.execute("PRAGMA temp_store = MEMORY")
         db.execute("PRAGMA journal_size_limit = 16777216")
         if is_blank:

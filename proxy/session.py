@@ -23,8 +23,8 @@ from proxy.duckbrain.client import Client
 from proxy.duckbrain.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.reads import Reads
 from proxy.duckbrain.replies import NoReply, TooLarge
+from proxy.engine.api import Api
 from proxy.engine.engine import Engine, Role, open_engine
-from proxy.engine.upstream import Api
 from proxy.reconcile.backfill import Sender, TickGuard
 from proxy.reconcile.evidence import LocalOutbox, NamespaceReader, Progress
 from proxy.reconcile.project import Filling, Project

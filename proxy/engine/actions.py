@@ -43,7 +43,7 @@ from proxy.duckbrain.parsed import ParsedWrite
 from proxy.duckbrain.write import BODY_LIMIT, JSON_TYPE, Refusal, write_target
 from proxy.engine import rewrites
 from proxy.engine.active import WHICHEVER, follows_active
-from proxy.engine.interface import PAUSED, WriteOptions
+from proxy.engine.interface import PAUSED, Obsolete, WriteOptions
 from proxy.engine.layouts import harm_of_retry
 from proxy.engine.protocol import OVERTAKEN
 from proxy.engine.repeats import draft_of
@@ -407,7 +407,7 @@ def record_rewrite(
     rewrites.check(edits, lost if lost.is_amiss else None)
     row = record_row(records, lost, records.bodies([lost.id])[lost.id])
     if not (body := row and as_post(row)):
-        raise rewrites.Obsolete("it has no text, so only DuckBrain's store can take it")
+        raise Obsolete("it has no text, so only DuckBrain's store can take it")
     request = Request(write_target(lost.namespace), (JSON_TYPE,), body)
     options = WriteOptions(
         credential=credential, if_absent=True, origin=rewrites.ORIGIN, max_attempts=attempts

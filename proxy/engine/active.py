@@ -119,7 +119,7 @@ class Active:
         return _is_unasked(entry) and await self._outbox.read(partial(follows_active, entry=entry))
 
     async def learn(self, credential_id: bytes, credential: Headers) -> None:
-        """Ask DuckBrain, and settle the entries made so far. Raises `Held` or `OutboxError`."""
+        """Ask DuckBrain, and settle the entries made so far. Raises `RetryLater` or `OutboxError`."""
         until_id = await self._outbox.read(lambda queries: queries.last_id())
         if self._limiter.is_scarce(credential_id) and monotonic() - self._learnt_at <= _FRESH_IF_SCARCE:
             presume = partial(

@@ -435,7 +435,7 @@ async def run_engine(
     now: Callable[[], float] = time.time,
     random: Random | None = None,
 ) -> AsyncIterator[Engine]:
-    """The server's engine. `outbox` must have been opened with `drive=True`, which takes its lock."""
+    """The server's engine. `outbox` must have been opened with `lead=True`, which takes its lock."""
     await outbox.write(partial(bind_for_serve, upstream=str(client.address), rebind=rebind))
     if bounds:  # only now, so that a start that is refused leaves the bounds as they were
         await outbox.write(partial(remember, bounds=bounds))

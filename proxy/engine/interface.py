@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 PAUSED = Cause(Code.PAUSED, "delivery is paused; `duckbrain-proxy outbox resume` ends that")
 THROTTLED = Cause(Code.THROTTLED, "waiting for DuckBrain's rate limit")
 UNKNOWN_UPSTREAM = "it is not known where DuckBrain is; start `duckbrain-proxy serve`"
+UNSETTLED = "its namespace has lost records; run `duckbrain-proxy recover` to restore or write off those"
 # The largest body that is kept of a refused write.
 LARGEST_KEPT = 2**20
 
@@ -93,6 +94,16 @@ class Outcome(NamedTuple):
     retry_after: float = 5.0
 
 
+class Shortage(NamedTuple):
+    """Callers have been turned away for want of tokens."""
+
+    callers: int
+    # Requests a minute: DuckBrain's limit, and one that would have done.
+    limit: int
+    needed: int
+    last_at: float
+
+
 def standing(entry: Entry) -> str:
     """For an entry that is not confirmed."""
     fate = "is not confirmed yet, and stays in the outbox" if entry.is_open else f"is {entry.state}"
@@ -107,6 +118,10 @@ class Refused(Exception):
         self.status = status
         self.code = code
         self.entry = entry
+
+
+class Obsolete(Exception):
+    """A write that the proxy was to make on its own account must not be made. The message says why."""
 
 
 class NotStarted(Exception):

@@ -21,6 +21,7 @@ from proxy.duckbrain.reads import Lookup, is_of_earlier_month
 from proxy.duckbrain.replies import Record
 from proxy.duckbrain.write import DEFAULT_NAMESPACE, Write
 from proxy.engine import protocol, rewrites
+from proxy.engine.interface import Obsolete
 from proxy.engine.protocol import LookedUp, Unseen
 from proxy.engine.readback import Denied, Reader, Readers
 from proxy.engine.repeats import REPLAY
@@ -190,7 +191,7 @@ def _looked_up(entry: Entry, write: Write, found: Found, queries: Queries) -> Lo
     if rewrites.is_rewrite(entry):
         try:
             rewrites.check(queries, queries.records.rewritten_by(entry.id), lookup)
-        except rewrites.Obsolete as reason:
+        except Obsolete as reason:
             obsolete = str(reason)
     elif (
         entry.origin == REPLAY

@@ -18,11 +18,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple, Self
+from typing import Self
 
 from outbox.entry import Cause, Code, Entry
 from proxy.duckbrain.replies import Reply
-from proxy.engine.interface import THROTTLED
+from proxy.engine.interface import THROTTLED, Shortage
 from proxy.tasks import RetryLater, monotonic
 
 MAX_POSTS_IN_FLIGHT = 32
@@ -152,16 +152,6 @@ class Priority(IntEnum):
     SEND = 2
     # The reads of a check, a census or a backfill.
     BACKGROUND = 3
-
-
-class Shortage(NamedTuple):
-    """Callers have been turned away for want of tokens."""
-
-    callers: int
-    # Requests a minute: DuckBrain's limit, and one that would have done.
-    limit: int
-    needed: int
-    last_at: float
 
 
 @dataclass(eq=False)

@@ -18,10 +18,9 @@ from itertools import count
 
 from outbox.entry import Cause, Code, Headers, Request
 from proxy.duckbrain.client import Client
-from proxy.duckbrain.reads import Emptied, Reads
-from proxy.duckbrain.replies import NoReply, Reply, TooLarge, secrets_in
+from proxy.duckbrain.replies import NoReply, Reply, TooLarge
 from proxy.duckbrain.write import header
-from proxy.engine.interface import PAUSED, THROTTLED, UNKNOWN_UPSTREAM
+from proxy.engine.interface import PAUSED, UNKNOWN_UPSTREAM
 from proxy.engine.ratelimit import Key, Limiter, Permit, Priority
 from proxy.logs import log
 from proxy.metrics import Metrics
@@ -347,34 +346,3 @@ class Upstream:
                 self._note_unanswered(cause_of(error))
         except TooLarge:
             self._heard_at = monotonic()
-
-
-class Api:
-    """A command's reads at `--api`, with the operator's key and within the rate limit."""
-
-    def __init__(self, client: Client, credential: Headers, *, patience: float) -> None:
-        self.client = client
-        self.credential = credential
-        self._patience = patience
-        self._upstream = Upstream(client)
-
-    def reads(self, namespace: str, emptied: Emptied | None = None) -> Reads:
-        return Reads(self.get, namespace, hide=secrets_in(self.credential), emptied=emptied)
-
-    async def get(self, target: str, max_bytes: int) -> Reply:
-        """Raises `RetryLater`, `NoReply` or `TooLarge`."""
-        self._upstream.forget_outage()
-        try:
-            # A little longer than the client's own time-out, which has the better message.
-            async with asyncio.timeout(self._patience + 1):
-                return await self._upstream.get(b"", self.credential, target, max_bytes)
-        except TimeoutError:
-            raise RetryLater(f"a read was still {THROTTLED} after {self._patience:g} s", 0) from None
-
-    async def is_proxy(self) -> bool:
-        """Raises `RetryLater` or `NoReply`."""
-        try:
-            reply = await self.get("/_proxy/health", 2**20)
-        except TooLarge:
-            return False
-        return reply.text("service") == "duckbrain-proxy"

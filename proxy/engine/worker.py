@@ -50,7 +50,7 @@ from proxy.duckbrain.write import DEFAULT_NAMESPACE, header
 from proxy.engine import protocol, repeats, rewrites
 from proxy.engine.active import Active
 from proxy.engine.admission import BY_ADMISSION, Recorded
-from proxy.engine.interface import PAUSED, THROTTLED, Policy
+from proxy.engine.interface import PAUSED, THROTTLED, Obsolete, Policy
 from proxy.engine.lookup import Lookups, Nowhere
 from proxy.engine.protocol import Action, Blocked, Commit, Due, Event, PermanentFailure, View, Wait
 from proxy.engine.ratelimit import Key, Permit, key_of
@@ -220,7 +220,7 @@ class Worker:
             return PermanentFailure(Cause(Code.READ_DENIED, why))
         except Nowhere as nowhere:
             return PermanentFailure(Cause(Code.NOWHERE, str(nowhere)))
-        except rewrites.Obsolete as reason:
+        except Obsolete as reason:
             return PermanentFailure(Cause(Code.OBSOLETE, str(reason)))
         except Unsealable:
             return PermanentFailure(_SECRET_LOST)

@@ -40,7 +40,7 @@ from proxy.duckbrain.inference import Misfit
 from proxy.duckbrain.reads import ReadFailed, Reads, Unreadable
 from proxy.duckbrain.replies import NoReply, Reply, TooLarge
 from proxy.duckbrain.write import DEFAULT_NAMESPACE
-from proxy.engine.upstream import Api
+from proxy.engine.api import Api
 from proxy.health.diagnosis import diagnose
 from proxy.health.findings import Commands, FindingCode, Invocation, Protection, turned_off
 from proxy.health.notify import Notification, Undelivered, targets_of

@@ -20,7 +20,7 @@ from outbox.files import OutboxError, unusable
 from outbox.queries import Queries
 from outbox.records import BACKFILL
 from proxy.engine.engine import Engine
-from proxy.engine.ratelimit import Shortage
+from proxy.engine.interface import Shortage
 from proxy.health.diagnosis import DAY, Diagnosis, about_repairs, diagnose, unusable_outbox
 from proxy.health.findings import NOTICES, Commands, Finding, FindingCode, Live, Notify, Outage
 from proxy.health.notify import Mirror, Notifier, Undelivered, request, targets_of

@@ -29,10 +29,9 @@ from proxy.duckbrain.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.reads import Reads, Unreadable, common_prefix
 from proxy.duckbrain.replies import NoReply, Record, TooLarge, as_id, secrets_in
 from proxy.duckbrain.write import JSON_TYPE, header, write_target
+from proxy.engine.api import Api
 from proxy.engine.engine import Engine
-from proxy.engine.interface import Refused, WriteOptions, standing
-from proxy.engine.rewrites import UNSETTLED
-from proxy.engine.upstream import Api
+from proxy.engine.interface import UNSETTLED, Refused, WriteOptions, standing
 from proxy.reconcile.census import Census, is_backfill
 from proxy.reconcile.evidence import LocalOutbox, Moment, Progress
 from proxy.reconcile.keys import KeyPolicy, highest_narrated

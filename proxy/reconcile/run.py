@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from proxy.duckbrain.failures import NoVerdict, or_no_verdict
-from proxy.engine.rewrites import UNSETTLED
+from proxy.engine.interface import UNSETTLED
 from proxy.reconcile.backfill import TickGuard, Written, fill
 from proxy.reconcile.census import GAPS, Census, KeysInDoubt, TickStatus, take_census
 from proxy.reconcile.evidence import Progress, TickEvidence

@@ -21,9 +21,9 @@ from outbox.records import Body, Expected, Records
 from proxy.duckbrain.files import Row, as_line, partition_of, row_of, stored_time
 from proxy.duckbrain.lines import best_line, line_of, record_row, tombstone_row
 from proxy.duckbrain.write import Refusal
-from proxy.engine import actions, rewrites
+from proxy.engine import actions
 from proxy.engine.engine import Engine
-from proxy.engine.interface import standing
+from proxy.engine.interface import Obsolete, standing
 from proxy.recovery import judge
 from proxy.recovery.evidence import Breathe
 from proxy.recovery.judge import Fate
@@ -166,7 +166,7 @@ class Rewriter:
             return loss._replace(obstacle=f"not tried: {why}")
         try:
             return await self._rewrite(loss)
-        except (rewrites.Obsolete, Refusal) as reason:
+        except (Obsolete, Refusal) as reason:
             return loss._replace(remedy=None, obstacle=f"not written again: {reason}")
         except actions.Declined as reason:
             return loss._replace(obstacle=f"not written again: {reason}")
@@ -190,7 +190,7 @@ class Rewriter:
             reason = judge.STOOD_IN._replace(cause=f"written again as entry {entry.id}")
             return Loss(loss.record, reason, stand_in=entry.memory_id)
         if entry.state is State.REJECTED:
-            raise rewrites.Obsolete(entry.cause)
+            raise Obsolete(entry.cause)
         if entry.is_open:
             self._trouble = standing(entry)
         return loss._replace(obstacle=f"not restored: {standing(entry)}")

@@ -19,13 +19,13 @@ from typing import NamedTuple
 from outbox.entry import Move
 from outbox.records import Expected, Records
 from outbox.retention import ROW_BYTES
+from proxy.duckbrain import late
 from proxy.duckbrain.address import REBOUND_AT, SAME_STORE
 from proxy.duckbrain.failures import NoVerdict
 from proxy.duckbrain.files import partition_of
 from proxy.duckbrain.index import Place, Sighting
 from proxy.duckbrain.lines import record_row
 from proxy.duckbrain.replies import CLOCK_SLACK
-from proxy.engine import rewrites
 from proxy.recovery import judge
 from proxy.recovery.evidence import Breathe, Evidence
 from proxy.recovery.judge import Facts, Fate, Reason
@@ -179,7 +179,7 @@ class Comparison:
         for key, ids in self._live_under(given_up).items():
             self._breathe()
             live = {each: self.live[each] for each in ids if each not in expired}
-            if record := rewrites.stale_record(self._records, given_up[key], live):
+            if record := late.stale_record(self._records, given_up[key], live):
                 yield record.id
 
     def sort_out(self, *, horizon: float) -> None:

@@ -1,6 +1,6 @@
 """Every run of the pure protocol for one key, two callers and a few faults.
 
-The simulation samples the whole courier. This leaves the courier out, and follows from each state every step
+The simulation samples the whole engine. This leaves the worker out, and follows from each state every step
 that an entry, a caller, DuckBrain or a fault can take. DuckBrain is a list of lines. All of its records are
 equally recent, so that no decision gets help from a clock. The limit of late landings is left out: a request
 lands before the time to settle is over and before its entry is parked, or never.
@@ -44,7 +44,7 @@ class Line(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """One caller's entry, and what the courier holds for it."""
+    """One caller's entry, and what its worker holds for it."""
 
     entry: Entry
     content: str

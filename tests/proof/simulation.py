@@ -1,4 +1,4 @@
-"""Seeded runs of the real store, courier and sweeper on a virtual clock. A seed decides all of its run."""
+"""Seeded runs of the real outbox and engine on a virtual clock. A seed decides all of its run."""
 
 import shlex
 from collections import Counter

@@ -164,6 +164,6 @@ async def test_at_most_32_posts_are_in_flight_and_every_turn_comes_back(rig, bra
     assert sum(entry.state is State.UNKNOWN for entry in entries) == len(brain.posts) == 32
     posts.release()
     assert {answer.status for answer in await asyncio.gather(*postings)} == {201}
-    courier = rig.proxy.engine
-    await eventually(lambda: not courier.leader.workers.deliveries)
-    assert (courier.upstream.limiter.posts_in_flight, courier.upstream.limiter.wanted) == (0, {})
+    engine = rig.proxy.engine
+    await eventually(lambda: not engine.leader.workers.deliveries)
+    assert (engine.upstream.limiter.posts_in_flight, engine.upstream.limiter.wanted) == (0, {})

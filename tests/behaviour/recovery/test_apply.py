@@ -29,7 +29,7 @@ from tests.harness import narration
 
 
 def is_look(seen):
-    """The courier's, for the lost key. The listings of `verify` itself are wider."""
+    """The worker's, for the lost key. The listings of `verify` itself are wider."""
     return seen.query.get("prefix") == "/lost"
 
 
@@ -233,7 +233,7 @@ async def test_a_write_before_the_rewrite_is_recorded_wins(rig, brain, verify, m
 
 
 @both
-async def test_a_record_that_lands_before_the_couriers_look_wins(rig, brain, verify):
+async def test_a_record_that_lands_before_the_workers_lookup_wins(rig, brain, verify):
     await lose_one(rig, brain)
     look = brain.inject(Fault.hold(), on=is_look)
     running = asyncio.create_task(verify("--apply"))
