@@ -4,10 +4,10 @@ import asyncio
 import json
 import os
 import shlex
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
-from dataclasses import replace
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
@@ -20,6 +20,7 @@ from duckbrain_proxy._errors import (
     WriteUnconfirmed,
 )
 from duckbrain_proxy._results import Check, Entry, Finding, Record, State, Status, T, made_from
+from duckbrain_proxy._thread import EngineThread
 from outbox import entry as stored
 from outbox.entry import Code, states_named
 from outbox.files import OutboxError, has_server, stopped_holder, ways_out
@@ -27,7 +28,7 @@ from outbox.reader import read_only
 from outbox.rows import Filter
 from outbox.store import Database
 from proxy import inputs
-from proxy.duckbrain.address import WrongUpstream
+from proxy.duckbrain.address import Address, WrongUpstream
 from proxy.duckbrain.rpc import as_body
 from proxy.duckbrain.write import JSON_TYPE, MAX_NESTING, write_target
 from proxy.engine import actions
@@ -35,6 +36,7 @@ from proxy.engine.engine import Engine, open_engine
 from proxy.engine.interface import Outcome, Refused, WriteOptions, served_with
 from proxy.health.report import describe, read_status
 from proxy.logs import as_library
+from proxy.reconcile.misfiled import vet_alone
 from proxy.reconcile.project import Filling
 from proxy.reconcile.report import make_report
 from proxy.session import reconcile_fleet
@@ -45,41 +47,55 @@ from proxy.text import printable
 AnyPath = str | os.PathLike[str]
 
 
-@asynccontextmanager
-async def open_proxy(
+def open_proxy(
     *,
     outbox: AnyPath | None = None,
     upstream: str | None = None,
     api_key: str | None = None,
     upstream_host: str | None = None,
-) -> AsyncIterator["Proxy"]:
+) -> AbstractAsyncContextManager["Proxy"]:
     """Open the outbox, or make it. Until the block ends, deliver its entries whenever no `serve` does.
 
     What is not given is as the commands have it: from the variables, the config file or the outbox.
     `upstream` is DuckBrain's URL. Raises `OutboxUnavailable`.
     """
-    given = {
-        "outbox": None if outbox is None else _path("outbox", outbox),
-        "upstream": _optional(inputs.ADDRESS, "upstream", upstream),
-        "upstream_host": _optional(inputs.HOST, "upstream_host", upstream_host),
-    }
-    config = load({name: value for name, value in given.items() if value}, "outbox")
-    path, host = config["outbox"].absolute(), config["upstream_host"]
-    credential = config.credential() if api_key is None else _credential(api_key)
-    served = await asyncio.to_thread(config.served)
-    address = config.upstream(served)
-    # Left to the outbox, the address also follows a `serve` that is moved to another DuckBrain.
-    is_left = address == served.upstream and not (config.given("upstream") or config.top.get("api_key_file"))
-    fixed = None if is_left else address
-    stack = AsyncExitStack()
-    try:
+    return _Opening(outbox, upstream, api_key, upstream_host)
+
+
+@dataclass(repr=False)
+class _Opening:
+    """No generator, since Python would close one that the program has dropped, and the `Proxy` with it."""
+
+    outbox: AnyPath | None
+    upstream: str | None
+    api_key: str | None
+    upstream_host: str | None
+
+    async def __aenter__(self) -> "Proxy":
+        given = {
+            "outbox": None if self.outbox is None else _path("outbox", self.outbox),
+            "upstream": _optional(inputs.ADDRESS, "upstream", self.upstream),
+            "upstream_host": _optional(inputs.HOST, "upstream_host", self.upstream_host),
+        }
+        config = load({name: value for name, value in given.items() if value}, "outbox")
+        key = None if self.api_key is None else _credential(self.api_key)
+        path, credential = config["outbox"].absolute(), key or config.credential()
+        options = WriteOptions(credential=credential, vet=vet_alone(config.watches(with_keys=False)))
+        upstream = config.fixed_upstream(await asyncio.to_thread(config.served))
         with _translated():
-            opening = open_engine(path, fixed, upstream_host=host, secret=outbox_secret())
-            engine = await stack.enter_async_context(opening)
-        yield Proxy(engine=engine, path=path, config=config, credential=credential)
-    finally:
+            self._engine = EngineThread(
+                open_engine(path, upstream, upstream_host=config["upstream_host"], secret=outbox_secret())
+            )
+            try:
+                await self._engine.wait_until_open()
+            except BaseException:
+                await self._engine.close()
+                raise
+        return Proxy(self._engine, path, config, options, has_own_key=bool(key))
+
+    async def __aexit__(self, *_: object) -> None:
         with _translated():
-            await stack.aclose()
+            await self._engine.close()
 
 
 def write(
@@ -134,11 +150,15 @@ def write(
 class Proxy:
     """Made by `open_proxy`. Its methods can run side by side, and each can raise `OutboxUnavailable`."""
 
-    def __init__(self, *, engine: Engine, path: Path, config: Config, credential: stored.Headers) -> None:
+    def __init__(
+        self, engine: EngineThread, path: Path, config: Config, options: WriteOptions, *, has_own_key: bool
+    ) -> None:
         self._engine = engine
         self._path = path
         self._config = config
-        self._credential = credential
+        self._options = options
+        self._credential = options.credential
+        self._has_own_key = has_own_key
 
     async def write(
         self,
@@ -167,20 +187,21 @@ class Proxy:
             raise ValueError(f"attributes: they are nested over {MAX_NESTING} levels deep") from None
         if wait is not None and not 0 < wait < 1e10:
             raise ValueError("wait: give a number of seconds, more than zero and less than 300 years")
-        options = WriteOptions(
-            credential=self._credential,
+        options = replace(
+            self._options,
             idempotency_key=_optional(inputs.TOKEN, "idempotency_key", idempotency_key),
             if_absent=_of_type(bool, "if_absent", if_absent),
             is_patient=wait is not None,
         )
+
+        async def submit(engine: Engine) -> Record:
+            request, deadline = stored.Request(target, (JSON_TYPE,), body), wait and monotonic() + float(wait)
+            async with engine.submit(request, options, deadline) as outcome:
+                return await self._record(outcome, engine)
+
         with _translated():
             try:
-                request, deadline = (
-                    stored.Request(target, (JSON_TYPE,), body),
-                    wait and monotonic() + float(wait),
-                )
-                async with self._engine.submit(request, options, deadline) as outcome:
-                    return await self._record(outcome)
+                return await self._engine.call(submit)
             except Refused as refusal:
                 if refusal.entry is None:
                     message = f"the proxy refused the write, and has not kept it: {printable(str(refusal))}"
@@ -188,18 +209,26 @@ class Proxy:
                 entry = _entry(refusal.entry)
                 raise WriteRefused(_standing(entry), entry=entry, status=refusal.status) from None
 
-    async def _record(self, outcome: Outcome) -> Record:
+    async def _record(self, outcome: Outcome, engine: Engine) -> Record:
         written, entry = outcome.entry, _entry(outcome.entry)
         if entry.state == "confirmed" and written.memory_id:
-            return Record(id=written.memory_id, namespace=written.namespace, key=written.key, entry=entry)
+            return Record(
+                id=written.memory_id,
+                namespace=written.namespace,
+                key=written.key,
+                entry=entry,
+                warning=outcome.warning,
+            )
         if entry.state == "rejected":
             unanswered = 412 if entry.cause_code == Code.KEY_TAKEN else None
             status = outcome.answer.status if outcome.answer else unanswered
             raise WriteRefused(_standing(entry), entry=entry, status=status)
-        outlook = await asyncio.to_thread(self._what_delivers, entry)
+        outlook = await asyncio.to_thread(
+            self._what_delivers, entry, engine.client.address if engine.client else None
+        )
         raise WriteUnconfirmed(printable(f"{_standing(entry)}. {outlook}"), entry=entry)
 
-    def _what_delivers(self, entry: Entry) -> str:
+    def _what_delivers(self, entry: Entry, upstream: Address | None) -> str:
         """A script usually ends after this error, so only a `serve` that is at work counts."""
         is_running, is_paused, stopped = False, False, None
         with suppress(OutboxError), read_only(self._path) as queries:
@@ -213,7 +242,9 @@ class Proxy:
             return f"Nothing is delivered while process {stopped} is stopped; {ways_out(stopped)}."
         steps = [self._command("outbox", "retry", str(entry.id))] * (entry.state == "parked")
         steps += [self._command("outbox", "resume")] * is_paused
-        steps += [self._command("serve")] * (not is_running)
+        usual = None if self._config.left_out else replace(self._config, flags={})["upstream"]
+        elsewhere = ["--upstream", str(upstream)] if upstream and upstream != usual else []
+        steps += [self._command("serve", last=elsewhere)] * (not is_running)
         if not steps:
             return "`serve` is running, so its delivery goes on."
         meanwhile = (
@@ -221,12 +252,8 @@ class Proxy:
         )
         return f"{meanwhile}It waits in the outbox until you run {' and '.join(steps)}."
 
-    def _command(self, *words: str) -> str:
-        flags, client = self._config.flags_to_repeat("outbox"), self._engine.client
-        usual = None if self._config.left_out else replace(self._config, flags={})["upstream"]
-        if words == ("serve",) and client and client.address != usual:
-            flags += ["--upstream", str(client.address)]
-        return f"`{shlex.join(['duckbrain-proxy', *words, *flags])}`"
+    def _command(self, *words: str, last: Sequence[str] = ()) -> str:
+        return f"`{shlex.join(['duckbrain-proxy', *words, *self._config.flags_to_repeat('outbox'), *last])}`"
 
     async def status(self) -> Status:
         """Whether all is well, as `duckbrain-proxy status` judges it."""
@@ -320,50 +347,57 @@ class Proxy:
         self,
         *,
         namespace: str,
-        events: AnyPath,
+        events: AnyPath | None = None,
         store: AnyPath | None = None,
         key_template: str | None = None,
         accept: Sequence[str] = (),
         ignore_prefix: Sequence[str] = (),
         key_prefix: str | None = None,
         timezone: str | None = None,
-        from_tick: int = 1,
+        from_tick: int | None = None,
         ticks: str | None = None,
         strict: bool = False,
     ) -> Check:
         """Whether every tick of the ledger `events` has its narration, as `duckbrain-proxy check` judges it.
 
-        The arguments are that command's flags, and `key_prefix` stands for `--match time` too.
+        The arguments are that command's flags, and `key_prefix` stands for `--match time` too. What is not
+        given comes from the namespace's project in the config file.
         """
         _of_type(bool, "strict", strict)
         templates = [accept] if isinstance(accept, str) else accept
         ignored = [ignore_prefix] if isinstance(ignore_prefix, str) else ignore_prefix
         settings = {
-            "events": _path("events", events),
-            "store": self._config["store"] if store is None else _path("store", store),
+            "namespace": _text(inputs.NAMESPACE, "namespace", namespace),
+            "events": None if events is None else _path("events", events),
+            "store": None if store is None else _path("store", store),
             "key_template": _optional(inputs.TEMPLATE, "key_template", key_template),
             "accept": tuple(_text(inputs.ACCEPTED, "accept", each) for each in templates),
             "ignore_prefix": tuple(_text(inputs.PREFIX, "ignore_prefix", each) for each in ignored),
-            "match": "key" if key_prefix is None else "time",
+            "match": None if key_prefix is None else "time",
             "key_prefix": _optional(inputs.PREFIX, "key_prefix", key_prefix),
             "timezone": _optional(inputs.ZONE, "timezone", timezone),
-            "from_tick": _parsed(inputs.COUNT, "from_tick", from_tick),
+            "from_tick": None if from_tick is None else _parsed(inputs.COUNT, "from_tick", from_tick),
             "ticks": _optional(inputs.TICKS, "ticks", ticks),
         }
-        with _translated():
-            project = Config(settings).project(_text(inputs.NAMESPACE, "namespace", namespace))
-            await self._engine.refresh()
-            served, client = await self._engine.outbox.read(served_with), self._engine.client
+        given = {name: value for name, value in settings.items() if value}
+        config = replace(self._config, flags={**self._config.flags, **given})
+        (project, credential), *others = config.chosen_projects(with_keys=not self._has_own_key)
+        if others:
+            raise ValueError("several projects share that namespace; choose one by its `events`")
+
+        async def reach(engine: Engine) -> Access:
+            await engine.refresh()
+            served, client = await engine.outbox.read(served_with), engine.client
             assert client
-            access = Access(
-                client.address,
-                self._path,
-                served.policy,
-                self._config["upstream_host"] or served.upstream_host,
-            )
-            filling = Filling(max_body=served.policy.max_body)
-            [run] = await reconcile_fleet([(project, self._credential)], access, filling, apply=False)
-        return made_from(Check, _plain(make_report(run, flags=("--outbox", str(self._path)), strict=strict)))
+            host = config["upstream_host"] or served.upstream_host
+            return Access(client.address, self._path, served.policy, host)
+
+        with _translated():
+            access, key = await self._engine.call(reach), credential or self._credential
+            filling = Filling(max_body=access.policy.max_body)
+            [run] = await reconcile_fleet([(project, key)], access, filling, apply=False)
+        report = make_report(run, flags=("--outbox", str(self._path)), strict=strict or config["strict"])
+        return made_from(Check, _plain(report))
 
 
 @contextmanager

@@ -42,6 +42,8 @@ class Record:
     namespace: str
     key: str
     entry: Entry
+    # For a misfiled narration, this names the key that would count.
+    warning: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -428,12 +428,35 @@ class Config:
 
     def upstream(self, served: "LastServe") -> Address:
         """DuckBrain's address, for all but `serve`."""
-        address: Address = self.given("upstream") or served.upstream or self["upstream"]
-        return address
+        address: Address = self["upstream"]
+        if self.given("upstream") or not served.upstream:
+            return address
+        if not (is_same(served.upstream, address) or self._may_follow(served)):
+            raise BadSettings(
+                f"{self.path} has no `upstream`, so it is not known to be about {served.upstream}, which the "
+                f'outbox {self["outbox"]} belongs to; add `upstream = "{served.upstream}"` to it if it is, '
+                "or else its own `upstream` and `outbox`"
+            )
+        return served.upstream
+
+    def _may_follow(self, served: "LastServe") -> bool:
+        """Whether the outbox's DuckBrain may be given the key, the store and the projects of this file."""
+        is_about_one = self.tables or self.top.keys() & _OF_DUCKBRAIN
+        if not (self.path and self.given("config") and is_about_one):
+            return True  # `load` has left out what a default file says of another
+        # `mcp --print-config` spells out the usual outbox, so a flag for that one shows no choice.
+        is_chosen = self.is_in_file("outbox") or self.flags.get("outbox") not in (None, _usual_outbox())
+        return is_chosen or served.config == os.path.realpath(self.path)
+
+    def fixed_upstream(self, served: "LastServe") -> Address | None:
+        """For a process that runs on. None if it may follow a `serve` that is moved to another DuckBrain."""
+        address = self.upstream(served)
+        is_left = address == served.upstream and not (self.given("upstream") or self.top.get("api_key_file"))
+        return None if is_left else address
 
     def check_upstream(self, served: "LastServe") -> None:
         """Before the outbox or its proxy is left to reach DuckBrain, with this run's key and store."""
-        if served.upstream and not _is_same(served.upstream, named := self.upstream(served)):
+        if served.upstream and not is_same(served.upstream, named := self.upstream(served)):
             raise BadSettings(
                 f"the outbox {self['outbox']} belongs to {served.upstream}, but `upstream` is {named}; "
                 "give that DuckBrain an outbox of its own, or start `serve` anew if DuckBrain has moved"
@@ -479,7 +502,9 @@ class Config:
             ignored=self["ignore_prefix"],
         )
 
-    def chosen_projects(self, *, needs_ledger: bool = True) -> list[tuple[Project, Headers]]:
+    def chosen_projects(
+        self, *, needs_ledger: bool = True, with_keys: bool = True
+    ) -> list[tuple[Project, Headers]]:
         """What `--project` or `-n` picks, or else all projects in the file, each with its credential."""
         tables, flags = dict(self.tables), dict(self.flags)
         if "repo" in flags:
@@ -507,13 +532,14 @@ class Config:
                 if needs_ledger:
                     raise BadSettings(f"the [[project]] {name!r} needs `events` or `repo`, for its ledger")
                 project = project._replace(events=None)
-            chosen.append((project, own[name].credential()))
+            chosen.append((project, own[name].credential() if with_keys else ()))
         return chosen
 
     def check_projects(self) -> None:
         _fleet({name: replace(self, table=table) for name, table in self.tables.items()})
 
-    def _watches(self) -> tuple[Watch, ...]:
+    def watches(self, *, with_keys: bool = True) -> tuple[Watch, ...]:
+        """A process that only checks the keys of its own writes may be unable to read the key files."""
         if not self.tables:
             # --max-writes bounds --restore too.
             for name in (each for each in OF_WATCH if each != "max_writes" or not self["restore"]):
@@ -528,7 +554,7 @@ class Config:
             Watch(
                 # Only the table can name the ledger. A guessed one could fill the keys with foreign ticks.
                 project._replace(events=self.tables[name].get("events")),
-                own[name].credential(),
+                own[name].credential() if with_keys else (),
                 **{each: own[name][each] for each in OF_WATCH},
             )
             for name, project in _fleet(own).items()
@@ -559,7 +585,7 @@ class Config:
             upstream_host=self["upstream_host"],
             allowed_hosts=self["allowed_host"],
             rebind=self["rebind"],
-            watches=self._watches(),
+            watches=self.watches(),
             admin_token=self["admin_token"],
             console_listen=self["console_listen"],
             notify=Notify(self.notify_urls(), self["notify_after"], self["heartbeat"]),
@@ -618,17 +644,28 @@ class LastServe(NamedTuple):
     proxy: Address | None = None
     # What its proxy answers at /_proxy/outbox.
     identity: str | None = None
+    listen: Endpoint | None = None
+    # The real path of the config file that it was given by name.
+    config: str | None = None
 
 
 def _last_serve(outbox: Path) -> LastServe:
     """Empty if there is no outbox. If it can't be read, whoever uses it next says why."""
     with suppress(OutboxError), read_only(outbox) as queries:
         upstream, host, _ = served_with(queries)
-        listen = json.loads(queries.setting("invocation") or "{}").get("listen")
+        invocation = Invocation(**json.loads(queries.setting("invocation") or "{}"))
+        listen = inputs.ENDPOINT.parse(invocation.listen) if invocation.listen else None
+        named = None if "--config" in invocation.implied else invocation.config
         is_running = has_server(outbox)
-        proxy = on_loopback(inputs.ENDPOINT.parse(listen)) if listen and is_running else None
-        identity = outbox_identity(queries) if is_running else None
-        return LastServe(parse_address(upstream) if upstream else None, host, is_running, proxy, identity)
+        return LastServe(
+            parse_address(upstream) if upstream else None,
+            host,
+            is_running,
+            on_loopback(listen) if listen and is_running else None,
+            outbox_identity(queries) if is_running else None,
+            listen,
+            named and os.path.realpath(named),
+        )
     return LastServe()
 
 
@@ -675,7 +712,7 @@ def _chosen_names(tables: Mapping[str, Mapping[str, Any]], flags: dict[str, Any]
 Reach = Literal["serve", "outbox", "api"]
 
 
-def _is_same(one: Address | None, other: Address | None) -> bool:
+def is_same(one: Address | None, other: Address | None) -> bool:
     return bool(one and other) and is_same_server(str(one), str(other))
 
 
@@ -683,14 +720,14 @@ def _for_this_duckbrain(config: Config, reach: Reach) -> Config:
     """Leaves out what the default config file says of its DuckBrain, if the run is about another."""
     top = config.top
     described: Address = top.get("upstream", _SERVER.upstream)
-    if _is_same(about := _duckbrain_of(config, described, reach), described):
+    if is_same(about := _duckbrain_of(config, described, reach), described):
         return config
     unfit, outbox = set(_OF_DUCKBRAIN), _outbox_of_file(config)
     if config.given("outbox") == top.get("outbox"):
         # The file's outbox is still the one if it has followed DuckBrain to this address, or is about to.
         owner = _last_serve(outbox).upstream or top.get("upstream", about)
         is_moving = reach == "serve" and Config(config.flags)["rebind"]
-        is_files_proxy = "outbox" not in top or is_moving or _is_same(owner, about)
+        is_files_proxy = "outbox" not in top or is_moving or is_same(owner, about)
     else:
         is_files_proxy = os.path.realpath(config["outbox"]) == os.path.realpath(outbox)
     if not is_files_proxy:
@@ -724,15 +761,15 @@ def _duckbrain_of(config: Config, described: Address, reach: Reach) -> Address:
 
 def _behind(api: Address, config: Config, described: Address) -> Address:
     """The DuckBrain behind `api` if that is the proxy of the run's outbox or the file's, or else `api`."""
-    if _is_same(api, described):
+    if is_same(api, described):
         return described
     serves = [_last_serve(each) for each in dict.fromkeys([config["outbox"], _outbox_of_file(config)])]
     for each in serves:
-        if each.upstream and _is_same(api, each.proxy):
+        if each.upstream and is_same(api, each.proxy):
             return each.upstream
-    if _is_same(api, config.top.get("api")):
+    if is_same(api, config.top.get("api")):
         return described
-    is_usual_place = _is_same(api, on_loopback(config["listen"]))
+    is_usual_place = is_same(api, on_loopback(config["listen"]))
     if is_usual_place or any(each.is_running for each in serves):
         identity = _ask_identity(api, config.flags.get("upstream_host"))
         for each in serves:

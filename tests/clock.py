@@ -17,6 +17,8 @@ import aiosqlite
 import pytest
 import time_machine
 
+from duckbrain_proxy._thread import EngineThread
+
 # Real seconds of silence before each leap, for what the kernel has yet to deliver.
 _SILENCE = 0.001
 _LONGEST_LEAP = 1
@@ -102,6 +104,7 @@ class VirtualClock:
         patch.setattr(selectors.DefaultSelector, "select", wait)
         patch.setattr(loop, "subprocess_exec", spawn_for_good)
         patch.setattr(loop, "run_in_executor", self._counted(loop.run_in_executor))
+        patch.setattr(EngineThread, "_hold", self._awaited(EngineThread._hold))
         for name in ("_connect", "_execute", "close"):
             patch.setattr(aiosqlite.Connection, name, self._awaited(getattr(aiosqlite.Connection, name)))
 

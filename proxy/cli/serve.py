@@ -7,7 +7,7 @@ import sys
 import sysconfig
 from functools import cache, partial
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING
 
 import click
 
@@ -16,7 +16,10 @@ from proxy import inputs
 from proxy.cli.options import command, option
 from proxy.cli.output import WHILE_SERVING, Failure, collect_every
 from proxy.duckbrain.address import Address
-from proxy.settings import OF_DELIVERY, OF_WATCH, Config, flag_of, on_loopback, outbox_secret
+from proxy.settings import OF_DELIVERY, OF_WATCH, Config, flag_of, is_same, on_loopback, outbox_secret
+
+if TYPE_CHECKING:
+    from proxy.mcp.relay import Route
 
 # DuckBrain takes 100 KiB. A longer `remember` is read, so that its refusal can be a tool error.
 _LONGEST_LINE = 2**20
@@ -77,8 +80,8 @@ def mcp(config: Config, namespace: str | None, print_config: bool) -> None:
 
     Every tool is relayed to the proxy. While that is stopped, writes go through its outbox.
     """
-    credential = config.credential()
     if print_config:
+        config.credential()  # so that a bad key file is told now
         click.echo(json.dumps({"mcpServers": {"duckbrain": _client_entry(config, namespace)}}, indent=2))
         click.echo(_NO_SECRETS, err=True)
         return
@@ -87,10 +90,10 @@ def mcp(config: Config, namespace: str | None, print_config: bool) -> None:
     from contextlib import aclosing
 
     from proxy.mcp import stdio
-    from proxy.mcp.relay import Relay, Route
+    from proxy.mcp.relay import Relay
     from proxy.mcp.session import McpSession
 
-    route = Route(bridge_api(config), config["outbox"], credential, config["upstream_host"], outbox_secret())
+    route = bridge_route(config)
 
     async def serve() -> None:
         with stdio.outgoing() as send:
@@ -101,14 +104,34 @@ def mcp(config: Config, namespace: str | None, print_config: bool) -> None:
     asyncio.run(serve())
 
 
-def bridge_api(config: Config) -> Address:
-    """A bridge outlasts a stop of the proxy. So it goes where the proxy will be, if it can do without it."""
-    if api := config["api"]:
-        return cast(Address, api)
-    served = config.served()
+def bridge_route(config: Config) -> "Route":
+    from proxy.mcp.relay import Route
+
+    api, served = config["api"], config.served()
+    route = Route(
+        api,
+        config["outbox"],
+        config.credential(),
+        config["upstream_host"],
+        outbox_secret(),
+        config.watches(with_keys=False),
+    )
+    listen = served.listen or config["listen"]
+    # The default file's key is lent to this address only on the guess that its own proxy will be there.
+    is_lent = config.path and not (config.given("config") or config.left_out or config.is_in_file("api"))
+    if api and not (
+        is_lent and is_same(api, on_loopback(config["listen"])) and not is_same(api, config["upstream"])
+    ):
+        places = (served.upstream, on_loopback(listen), Address("http", str(listen)))
+        is_elsewhere = listen.port and not any(is_same(api, each) for each in places)
+        return route._replace(is_foreign=bool(served.upstream and is_elsewhere))
     config.check_upstream(served)
+    # A bridge outlasts a stop of the proxy. So it goes where the proxy will be, if it can do without it.
     can_wait = served.upstream or not config.given("upstream")
-    return served.proxy or (on_loopback(config["listen"]) if can_wait else None) or config.upstream(served)
+    if proxy := served.proxy or (on_loopback(config["listen"]) if can_wait else None):
+        upstream = config.fixed_upstream(served) if served.upstream else None
+        return route._replace(api=proxy, is_guess=True, upstream=upstream)
+    return route._replace(api=config.upstream(served))
 
 
 @cache

@@ -3,6 +3,8 @@
 What always holds:
 
 - No write goes unprotected. If the proxy is stopped, or `--api` is DuckBrain itself, it is recorded here.
+- An address that the bridge has only guessed gets no key and no call until the outbox's own proxy shows
+  that it is there. Any program can take a port that is free.
 - The engine is imported only then, since that takes longer than all that a session with the proxy needs.
 - A client can keep a bridge running for weeks. After an upgrade the bridge loads no new module beside its old
   ones, and leaves an outbox of a newer format alone. It goes on relaying, and asks to be restarted.
@@ -16,16 +18,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from outbox.entry import OPEN, Headers, Request
-from outbox.files import OutboxError
+from outbox.files import OutboxError, has_server
 from outbox.reader import read_only
 from proxy import answers
 from proxy.duckbrain import bypass, rpc
-from proxy.duckbrain.address import Address, outbox_identity
+from proxy.duckbrain.address import Address, is_same_server, outbox_identity
 from proxy.duckbrain.client import Client
 from proxy.duckbrain.replies import NoReply, Reply, TooLarge
 from proxy.engine.interface import Policy, WriteOptions
 from proxy.mcp import messages
 from proxy.mcp.messages import Json
+from proxy.reconcile.project import Watch
 from proxy.tasks import monotonic
 
 if TYPE_CHECKING:
@@ -52,6 +55,14 @@ class Route(NamedTuple):
     credential: Headers = ()
     upstream_host: str | None = None
     secret: bytes | None = None
+    # The projects whose keys are checked while no proxy does that.
+    watches: tuple[Watch, ...] = ()
+    # `api` is only where the outbox's proxy is expected. Nobody has said to trust whatever answers there.
+    is_guess: bool = False
+    # Then, the one DuckBrain that the credential is for, if that is known.
+    upstream: Address | None = None
+    # `api` is not where the outbox's proxy listens, so only its answer can show that it is that proxy.
+    is_foreign: bool = False
 
 
 class Failed(Exception):
@@ -77,13 +88,18 @@ class Relay:
         self._is_duckbrain = False
         self._is_proxy = False
         # Whether `--outbox` is known not to be that proxy's, and whether writes are stranded in it.
-        self._is_foreign = False
+        self._is_foreign = route.is_foreign
         self._strands = False
+        # For the proxy's own routes. They need no key, but a gateway in front of them may.
+        self._at_api = () if route.is_guess else route.credential
+        # What the outbox's proxy answers, and whether that has gone over to another DuckBrain.
+        self._identity, self._is_moved = "", False
         self._sources = _sources()
         self._proxy_version = ""
         self._is_outdated = False
         # By the address that each engine was given. With None, DuckBrain is where the outbox says.
         self._calls: dict[Address | None, Calls] = {}
+        self._vet = WriteOptions().vet
         self._engines = AsyncExitStack()
         self._opening = asyncio.Lock()
         self._looking: asyncio.Task[None] | None = None
@@ -123,7 +139,7 @@ class Relay:
 
     async def _about_call(self, method: str, target: str, call_id: str) -> Reply | None:
         if self._is_proxy:
-            headers = (*self._route.credential, ("Outbox-Call-Id", call_id))
+            headers = (*self._at_api, ("Outbox-Call-Id", call_id))
             with suppress(NoReply, TooLarge):
                 return await self._client.request(method, target, headers, within=_SHORT_TIMEOUT)
         return None
@@ -132,16 +148,21 @@ class Relay:
         """DuckBrain's listing. Raises `Failed`."""
         try:
             try:
-                client = (await self._open()).engine.client if self._is_duckbrain else None
-                reply = await self._get("/api/namespaces", client)
+                await self._identify()
+                client = (await self._open()).engine.client if self._is_duckbrain else self._client
+                reply = await self._listing(client)
             except NoReply as error:
                 calls = await self._instead_of_proxy(error, is_write=False)
-                reply = await self._get("/api/namespaces", calls.engine.client)
+                reply = await self._listing(calls.engine.client)
         except (NoReply, OutboxError, TooLarge) as error:
             raise Down("UPSTREAM_UNAVAILABLE", str(error) or "the listing is too large") from None
         if reply.status != 200:
             raise self._failure(reply)
         return reply
+
+    async def _listing(self, client: Client | None) -> Reply:
+        assert client
+        return await client.request("GET", "/api/namespaces", self._route.credential, within=_SHORT_TIMEOUT)
 
     async def _reply(self, call: rpc.Message, request: Request, call_id: str) -> Reply:
         is_write = messages.is_write(call)
@@ -150,7 +171,7 @@ class Relay:
         try:
             try:
                 # Before every change, since DuckBrain can take the proxy's port at any time.
-                if not self._is_duckbrain and (changes or not self._is_proxy):
+                if changes or not self._is_proxy or self._route.is_guess:
                     await self._identify()
                 if not self._is_duckbrain:
                     return await self._post(call, request, call_id)
@@ -184,7 +205,7 @@ class Relay:
             exchange = Exchange(
                 request,
                 (*request.headers, *credential),
-                WriteOptions(credential=credential, call_id=call_id),
+                WriteOptions(credential=credential, call_id=call_id, vet=self._vet),
                 monotonic() + (engine.policy.deadline if engine.client else _JUST_TO_RECORD),
                 until_answered,
                 handshake_timeout=_SHORT_TIMEOUT,
@@ -209,24 +230,44 @@ class Relay:
 
     async def _identify(self) -> None:
         """Raises `NoReply`."""
+        route = self._route
+        if self._is_duckbrain:
+            return
         try:
             reply = await self._get("/_proxy/health")
             if reply.text("service") != "duckbrain-proxy":
                 if reply.status in messages.DOWN:
-                    raise NoReply(f"a gateway at {self._route.api} answered {reply.status}", sent=False)
+                    raise NoReply(f"a gateway at {route.api} answered {reply.status}", sent=False)
+                if route.is_guess:
+                    raise NoReply(f"another program than the proxy answers at {route.api}", sent=False)
                 self._is_duckbrain, self._is_foreign = True, False
-            elif not self._is_proxy or reply.text("version") != self._proxy_version:
-                identity = (await self._get("/_proxy/outbox")).text("id")
-                if identity and not self._check_for_upgrade():
-                    self._compare_outbox(identity)
-                self._is_proxy, self._proxy_version = True, reply.text("version")
-        except (NoReply, TooLarge) as error:  # the call itself has not been sent
-            raise NoReply(str(error) or f"{self._route.api} is no proxy or DuckBrain", sent=False) from None
+                return
+            is_new = not self._is_proxy or reply.text("version") != self._proxy_version
+            identity = (await self._get("/_proxy/outbox")).text("id") if is_new or route.is_guess else ""
+            if route.is_guess:
+                self._check_own(identity)
+            if is_new and identity and not self._check_for_upgrade():
+                self._compare_outbox(identity)
+            self._is_proxy, self._proxy_version = True, reply.text("version")
+        except (NoReply, TooLarge, OutboxError) as error:  # the call itself has not been sent
+            raise NoReply(str(error) or f"{route.api} is no proxy or DuckBrain", sent=False) from None
 
-    async def _get(self, target: str, client: Client | None = None) -> Reply:
-        return await (client or self._client).request(
-            "GET", target, self._route.credential, within=_SHORT_TIMEOUT
-        )
+    async def _get(self, target: str) -> Reply:
+        return await self._client.request("GET", target, self._at_api, within=_SHORT_TIMEOUT)
+
+    def _check_own(self, identity: str) -> None:
+        """Raises `NoReply` unless it is the outbox's proxy, or the outbox knows no DuckBrain to go by."""
+        route = self._route
+        if identity != self._identity or not identity:
+            with suppress(OutboxError), read_only(route.outbox) as queries:
+                if bound := queries.setting("upstream"):
+                    self._identity = outbox_identity(queries)
+                    self._is_moved = not is_same_server(bound, str(route.upstream or bound))
+        if not (self._identity or route.upstream):
+            return
+        # Anybody can ask a proxy for its identity and repeat it later, but only `serve` holds the lock.
+        if self._is_moved or not (identity and identity == self._identity and has_server(route.outbox)):
+            raise NoReply(f"another proxy than that of {route.outbox} answers at {route.api}", sent=False)
 
     def _compare_outbox(self, identity: str) -> None:
         """While the proxy can be asked. A write left in another outbox would never be delivered."""
@@ -261,7 +302,7 @@ class Relay:
     async def _open(self) -> "Calls":
         """Raises `OutboxError`."""
         route = self._route
-        upstream = route.api if self._is_duckbrain else None
+        upstream = route.api if self._is_duckbrain else route.upstream
         async with self._opening:
             if self._check_for_upgrade():
                 self._calls.clear()
@@ -271,6 +312,7 @@ class Relay:
                 from proxy.engine.engine import open_engine
                 from proxy.forward import Forwarder
                 from proxy.mcp.calls import Calls
+                from proxy.reconcile.misfiled import vet_alone
 
                 self._on_direct()
                 engine = await self._engines.enter_async_context(
@@ -279,6 +321,7 @@ class Relay:
                     )
                 )
                 self._calls[upstream] = Calls(engine, Forwarder(engine))
+                self._vet = vet_alone(route.watches)
                 self._looking = self._looking or asyncio.create_task(self._keep_looking())
             await self._calls[upstream].engine.refresh()
             return self._calls[upstream]

@@ -15,6 +15,7 @@ from duckbrain_proxy import (
     open_proxy,
 )
 from proxy.cli import main
+from proxy.settings import default_config
 from proxy.testing import Fault
 
 pytestmark = pytest.mark.usefixtures("virtual_clock")
@@ -165,6 +166,52 @@ async def test_check_is_the_commands(proxy, brain, path, ledger):
     assert (await proxy.check(namespace="h3", events=ledger.with_name("none"))).verdict == "UNVERIFIED"
     await brain.stop()
     assert (await proxy.check(namespace="h3", events=ledger, ticks="1")).verdict == "UNVERIFIED"
+
+
+def describe_project(ledger, upstream, action):
+    default_config().parent.mkdir(parents=True)
+    default_config().write_text(f"""
+        upstream = "{upstream}"
+        [[project]]
+        namespace = "h3"
+        events = "{ledger}"
+        key_template = "/project/h3/tick/{{tick}}"
+        api_key_file = "not for this program"
+        wrong_key = "{action}"
+    """)
+
+
+@pytest.mark.parametrize("action", ["warn", "refuse", "allow"])
+async def test_a_misfiled_narration_is_treated_as_the_project_says(brain, path, ledger, action):
+    named = {"tick_number": 2, "event_type": "audit", "key": "/tick/2"}
+    later = {"tick_number": 1, "event_type": "audit", "detail": "x" * 2**18}
+    ledger.write_text(f"{ledger.read_text()}{json.dumps(named)}\n{json.dumps(later)}\n")
+    describe_project(ledger, brain.url, action)
+    advice = "this key does not count for tick 1; write it under /project/h3/tick/1"
+    async with open_proxy(outbox=path, api_key="its own") as proxy:
+        if action == "refuse":
+            with pytest.raises(WriteRefused, match=advice) as raised:
+                await proxy.write(**TICK)
+            assert (raised.value.status, raised.value.entry.cause_code, brain.posts) == (400, "wrong_key", [])
+        else:
+            assert (await proxy.write(**TICK)).warning == (advice if action == "warn" else None)
+        for change in ({"key": "/tick/2"}, {"key": "/project/h3/tick/3"}, {"namespace": "other"}):
+            assert (await proxy.write(**TICK | change)).warning is None
+        check = await proxy.check(namespace="h3", ticks="1-2")
+        assert (check.verdict, check.reason[:5]) == ("FAILED", "1 gap")
+
+
+async def test_delivery_goes_on_while_the_programs_loop_is_blocked(brain, path):
+    loop = asyncio.get_running_loop()
+
+    async def program():
+        async with open_proxy(outbox=path, upstream=brain.url) as proxy:
+            writing = asyncio.create_task(proxy.write(**TICK))
+            await asyncio.sleep(0)
+            asyncio.run_coroutine_threadsafe(brain.until(lambda: brain.posts), loop).result(45)
+            return await writing
+
+    assert (await asyncio.to_thread(asyncio.run, program())).id == brain.records("h3")[0]["id"]
 
 
 async def test_a_bad_argument_is_named(path, brain):

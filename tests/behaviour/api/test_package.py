@@ -37,11 +37,19 @@ async def main():
 
 asyncio.run(main())
 
-# One that is never closed must let the program end.
+# One that is never closed must let the program end, and where its loop ends, quietly.
 import duckbrain_proxy
+
+async def forget():
+    proxy = await duckbrain_proxy.open_proxy(outbox=sys.argv[2]).__aenter__()
+    gc.collect()
+    await proxy.write(namespace="h3", key="/again", content="the same words")
+
+asyncio.run(forget())
+asyncio.run(forget())  # the first has been heard, so this is no retry of it
 forgotten = duckbrain_proxy.open_proxy(outbox=sys.argv[2])
 asyncio.new_event_loop().run_until_complete(forgotten.__aenter__())
-sys.stderr = None  # Python warns of what was left open
+sys.stderr = None  # Python warns of the loop that was left open
 """
 
 
@@ -51,7 +59,7 @@ async def test_the_host_program_is_left_alone(brain, path, ledger):
         sys.executable, "-W", "error", "-c", HOST, brain.url, path, ledger, stdout=pipe, stderr=pipe, cwd=ROOT
     )
     assert (await host.communicate(), host.returncode) == ((b"", b""), 0)
-    assert len(brain.records("h3")) == 1
+    assert len(brain.records("h3")) == 3
 
 
 async def test_the_log_goes_to_the_standard_librarys_logger(brain, path, caplog):

@@ -10,7 +10,7 @@ import tomllib
 import pytest
 
 import duckbrain_proxy
-from proxy.cli.serve import bridge_api
+from proxy.cli.serve import bridge_route
 from proxy.inputs import Endpoint
 from proxy.server.run import running
 from proxy.settings import default_config, load
@@ -60,12 +60,12 @@ async def test_after_it_plain_commands_have_the_key_the_store_and_the_projects(
     settings = load({}).for_server()
     assert settings.checking.credential == settings.watches[0].credential == (("X-API-Key", "sesame"),)
     async with running(settings) as proxy:
-        assert str(load({}).access().api) == str(bridge_api(load({}))) == proxy.url
+        assert str(load({}).access().api) == str(bridge_route(load({})).api) == proxy.url
         record = await asyncio.to_thread(duckbrain_proxy.write, namespace="h3", key="/note", content="text")
         await proxy.rounds.round()
         assert "VERDICT: VERIFIED" in await command("check")
         assert f"Config: {default_config()}" in (await asyncio.to_thread(run, "doctor")).stdout
-    assert (str(load({}).access().api), str(bridge_api(load({})))) == (brain.url, proxy.url)
+    assert (str(load({}).access().api), str(bridge_route(load({})).api)) == (brain.url, proxy.url)
 
     shutil.rmtree(brain.root / "h3")
     assert "`duckbrain-proxy recover --apply`" in await command("recover", exits=1)
@@ -81,7 +81,7 @@ async def test_it_needs_no_project_and_names_a_key_file_that_others_can_read(sav
 
     assert saved() == {"upstream": brain.url, "api_key_file": str(key), "store": str(brain.root.parent)}
     assert all(each in exposed for each in (f"chmod 600 {key}", "no project's ledger is watched"))
-    assert str(bridge_api(load({}))) == brain.url
+    assert str(bridge_route(load({})).api) == brain.url
 
 
 async def test_nothing_is_saved_that_does_not_work(save, brain, tmp_path):

@@ -4,17 +4,22 @@ import asyncio
 import json
 import shutil
 import tomllib
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import pytest
+from aiohttp import web
 
 import duckbrain_proxy
-from proxy.cli.serve import bridge_api
+from proxy.cli.serve import bridge_route
 from proxy.duckbrain.address import parse_address
 from proxy.inputs import Endpoint
+from proxy.recovery.settings import Checking
 from proxy.server.run import running
 from proxy.settings import BadSettings, default_config, load
 from proxy.testing import StandIn
+from tests.behaviour.mcp.calls import output, refusal, remember, tool_call
+from tests.behaviour.mcp.conftest import Bridge
 from tests.behaviour.reconcile.helpers import repo
 
 pytestmark = pytest.mark.usefixtures("virtual_clock")
@@ -158,7 +163,95 @@ async def test_a_bridge_does_not_write_through_the_outbox_of_another(ours, other
     await write()
     monkeypatch.setenv("DUCKBRAIN_PROXY_UPSTREAM", other.url)
     with pytest.raises(BadSettings, match=f"belongs to {ours.url}"):
-        bridge_api(load({}))
+        bridge_route(load({}))
+
+
+async def test_a_named_file_without_upstream_is_only_for_the_proxy_that_was_given_it(
+    command, ours, tmp_path, monkeypatch
+):
+    (tmp_path / "key").write_text("another's")
+    named = tmp_path / "named.toml"
+    named.write_text(f'api_key_file = "key"\n[[project]]\nnamespace = "h3"\nrepo = "{tmp_path}/h3"')
+
+    async def is_refused():
+        for words in (("reconcile", "--apply"), ("recover", "--apply"), ("mcp",)):
+            assert f'add `upstream = "{ours.url}"`' in await command(*words, "--config", named, exits=2)
+        with monkeypatch.context() as patch:
+            patch.setenv("DUCKBRAIN_PROXY_CONFIG", str(named))
+            with pytest.raises(ValueError, match="has no `upstream`"):
+                await write()
+
+    async with serving():
+        await is_refused()
+    await is_refused()
+    assert "another's" not in keys_seen_by(ours)
+
+    flags = {"config": named, "upstream": parse_address(ours.url), "listen": load({})["listen"]}
+    async with running(load(flags, "serve").for_server()._replace(watches=())) as proxy:
+        assert str(load({"config": named}).access().api) == proxy.url
+
+
+@asynccontextmanager
+async def bridging(**flags):
+    bridge = Bridge(await asyncio.to_thread(lambda: bridge_route(load(flags))), "h3")
+    try:
+        yield bridge
+    finally:
+        await bridge.end()
+
+
+async def reaches_ours(bridge, ours):
+    assert output(await bridge.ask(tool_call("recall", {"key": "/tick/1"})))["count"] == 1
+    assert output(await bridge.ask(tool_call("switch_namespace", {"name": "default"})))["success"]
+    assert output(await bridge.ask(remember()))["id"] == ours.records("h3")[-1]["id"]
+
+
+@pytest.mark.parametrize("names_port", [False, True])
+@pytest.mark.parametrize("taker", ["a program", "an impostor", "another proxy"])
+async def test_what_takes_the_stopped_proxys_port_gets_no_key_and_no_call(
+    ours, other, tmp_path, session, aiohttp_raw_server, taker, names_port
+):
+    seen, port = set(), load({})["listen"].port
+
+    async def answer(request):
+        seen.add((request.method, request.headers.get("X-API-Key")))
+        return web.json_response(said if taker == "an impostor" else {})
+
+    async with serving() as proxy:
+        said = {}
+        for route in ("health", "outbox"):
+            async with session.get(f"{proxy.url}/_proxy/{route}") as response:
+                said |= await response.json()
+    async with bridging(**{"api": parse_address(proxy.url)} if names_port else {}) as bridge:
+        async with serving():
+            await bridge.ask(tool_call("recall", {"key": "/tick/1"}))
+        if taker == "another proxy":
+            async with serving(
+                upstream=parse_address(other.url), outbox=tmp_path / "other.db", checking=Checking()
+            ):
+                await reaches_ours(bridge, ours)
+            assert "ours" not in keys_seen_by(other)
+        else:
+            await aiohttp_raw_server(answer, port=port)
+            await reaches_ours(bridge, ours)
+            assert seen == {("GET", None)}
+
+
+async def test_a_bridge_does_not_follow_its_proxy_to_another_duckbrain(ours, other):
+    async with serving():
+        pass
+    async with bridging() as bridge, serving(upstream=parse_address(other.url), checking=Checking()):
+        assert f"belongs to {other.url}" in refusal(await bridge.ask(remember()))
+    assert "ours" not in keys_seen_by(other)
+
+
+async def test_a_write_for_a_duckbrain_that_is_down_is_not_queued_for_another(ours, other):
+    async with serving():
+        pass
+    await other.stop()
+    async with bridging(api=parse_address(other.url)) as bridge:
+        assert refusal(await bridge.ask(remember())).startswith("The memory is not stored.")
+    assert len(ours.records("h3")) == 1
 
 
 async def test_init_keeps_an_edit_and_says_what_a_new_address_drops(command, ours, other):

@@ -57,10 +57,10 @@ async def bridges(idle_rig):
     """Starts sessions, by default with the rig's address and outbox."""
     async with AsyncExitStack() as stack:
 
-        def start(api=None, *, outbox=None, key=None, namespace=None):
+        def start(api=None, *, outbox=None, key=None, namespace=None, **more):
             credential = (("X-API-Key", key),) if key else ()
             route = Route(parse_address(api or idle_rig.url), outbox or idle_rig.settings.outbox, credential)
-            bridge = Bridge(route, namespace)
+            bridge = Bridge(route._replace(**more), namespace)
             stack.push_async_callback(bridge.end)
             return bridge
 

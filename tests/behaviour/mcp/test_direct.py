@@ -12,6 +12,8 @@ from outbox.reader import FORMAT, read_only
 from outbox.rows import Filter
 from proxy.inputs import Endpoint
 from proxy.mcp import relay
+from proxy.reconcile.keys import parse_template
+from proxy.reconcile.project import Project, Watch
 from proxy.testing import Fault, StandIn
 from tests.behaviour.engine.helpers import contents
 from tests.behaviour.mcp.calls import (
@@ -75,6 +77,15 @@ async def test_writes_go_through_the_outbox_and_reads_work(api, idle_rig, brain,
     assert output(await bridge.ask(tool_call("switch_namespace", {"name": "default"})))["success"]
     assert entries(idle_rig) == [("create", "confirmed"), ("create", "rejected"), ("remove", "confirmed")]
     assert not any("Outbox-Call-Id" in seen.headers for seen in brain.requests)
+
+
+@pytest.mark.parametrize("action", ["warn", "refuse"])
+async def test_a_misfiled_narration_is_noticed(api, brain, bridges, action):
+    watch = Watch(Project("h3", key_template=parse_template("/project/h3/tick/{tick}")), wrong_key=action)
+    response = await bridges(api, watches=(watch,)).ask(remember("/tick/1"))
+
+    assert "write it under /project/h3/tick/1" in response["result"]["content"][-1]["text"]
+    assert len(brain.records("h3")) == (action == "warn")
 
 
 async def test_a_session_begins_in_an_outage_and_its_memory_is_delivered(api, brain, bridges):

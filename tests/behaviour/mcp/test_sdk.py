@@ -15,7 +15,7 @@ import pytest
 from click.testing import CliRunner
 
 from proxy.cli import main
-from proxy.cli.serve import bridge_api, mcp
+from proxy.cli.serve import bridge_route, mcp
 from proxy.testing import Fault
 from tests.behaviour.engine.helpers import contents
 from tests.behaviour.mcp.calls import everywhere, initialize, output, remember, sends, tool_call
@@ -159,4 +159,4 @@ def test_the_printed_entry_works_in_any_folder_and_holds_no_key(tmp_path, monkey
         mcp.make_context("mcp", arguments[arguments.index("mcp") + 1 :]).params
     )
     assert (config["outbox"], config["api_key_file"]) == (tmp_path / "o.db", tmp_path / "key")
-    assert (namespace, str(bridge_api(config))) == ("h3", "http://127.0.0.1:8765")
+    assert (namespace, str(bridge_route(config).api)) == ("h3", "http://127.0.0.1:8765")

@@ -1,0 +1,82 @@
+"""Keeps the engine on a thread and an event loop of its own, out of reach of what the program does to its.
+
+A program may block its loop, and `asyncio.run` ends by cancelling every task and closing every generator at
+once. The engine must neither stall in the first case, nor be taken apart out of order in the second.
+"""
+
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager
+from contextvars import copy_context
+from functools import partial
+from typing import Any, TypeVar
+
+from duckbrain_proxy._errors import OutboxUnavailable
+from proxy.engine.engine import Engine
+from proxy.tasks import Detached
+
+T = TypeVar("T")
+
+
+class EngineThread:
+    """If the program's loop ends before `close` is called, that closes it."""
+
+    def __init__(self, opening: AbstractAsyncContextManager[Engine]) -> None:
+        self._opened: Future[Engine] = Future()
+        self._may_close: Future[None] = Future()
+        self._closed: Future[None] = Future()
+        self._calls = Detached()
+        for each in (self._opened, self._closed):  # so that a waiter's cancellation leaves them be
+            each.set_running_or_notify_cancel()
+        # A daemon, or a program that abandons its loop would never end. What is recorded is on the disk.
+        run = partial(copy_context().run, self._run, opening)  # the context says where to log
+        self._thread = threading.Thread(target=run, name="duckbrain_proxy", daemon=True)
+        self._thread.start()
+        self._closer = asyncio.create_task(self._close_when_cancelled())
+
+    async def wait_until_open(self) -> None:
+        await asyncio.sleep(0)  # a task that is cancelled before its first step runs no `finally`
+        await asyncio.wrap_future(self._opened)
+
+    async def call(self, work: Callable[[Engine], Coroutine[Any, Any, T]]) -> T:
+        """Calls begin in the order in which they are made."""
+        if self._may_close.done():
+            raise OutboxUnavailable("the outbox cannot be used through this Proxy: it is closed")
+
+        async def call() -> T:
+            return await self._calls.add(work(self._opened.result()))
+
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call(), self._loop))
+
+    async def close(self) -> None:
+        self._closer.cancel()
+        await asyncio.wait([self._closer])
+        if self._closed.done():
+            self._closed.result()
+
+    async def _close_when_cancelled(self) -> None:
+        try:
+            await asyncio.Future()
+        except asyncio.CancelledError:
+            self._may_close.set_result(None)
+            await asyncio.gather(asyncio.wrap_future(self._closed), return_exceptions=True)
+            self._thread.join()
+
+    def _run(self, opening: AbstractAsyncContextManager[Engine]) -> None:
+        try:
+            self._closed.set_result(asyncio.run(self._hold(opening)))
+        except BaseException as error:
+            if self._opened.done():
+                self._closed.set_exception(error)
+            else:
+                self._closed.set_result(None)
+                self._opened.set_exception(error)
+
+    async def _hold(self, opening: AbstractAsyncContextManager[Engine]) -> None:
+        self._loop = asyncio.get_running_loop()
+        async with opening as engine:
+            self._opened.set_result(engine)
+            await asyncio.wrap_future(self._may_close)
+        await self._calls.finish()  # each is told by now that the outbox is closed
