@@ -283,12 +283,14 @@ class Records(Rows):
             GROUP BY namespace"""
         )
 
-    def has_sound(self, since: float = -1e308, until: float = 1e308, *, outside: Sequence[str] = ()) -> bool:
+    def has_sound(
+        self, since: float = -1e308, until: float = 1e308, *, but: Sequence[int], outside: Sequence[str] = ()
+    ) -> bool:
         """Whether DuckBrain is thought to serve any record that it stored between these times."""
-        sql = f"""SELECT 1 FROM records WHERE stored_at > ? AND stored_at < ?
+        sql = f"""SELECT 1 FROM records WHERE stored_at > ? AND stored_at < ? AND NOT {_AMONG}
             AND namespace NOT IN (SELECT value FROM json_each(?))
             AND verdict IS NULL AND {STANDING} LIMIT 1"""
-        return bool(self._value(sql, [since, until, json.dumps(outside)]))
+        return bool(self._value(sql, [since, until, json.dumps(but), json.dumps(outside)]))
 
     def keys_in_doubt(self, namespace: str) -> set[str]:
         """Those with an unfinished entry that has been sent, and so may yet own a record."""

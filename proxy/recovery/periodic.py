@@ -283,6 +283,7 @@ class Rounds:
         # So many full checks a round get through all namespaces in a day, and spread their cost over it.
         share = math.ceil(len(checks) * max(self._settings.interval, self._round_took) / _DAY)
         looked_at, amiss, is_copied = began, list[Survey](), not self._settings.copy
+        lacking = list[Survey]()
         for place, check in enumerate(checks):
             if monotonic() - looked_at > _SOON:  # a round can take hours
                 await self._look_around()
@@ -296,6 +297,8 @@ class Rounds:
             survey = await self._check(check, in_full=in_full)
             if check.checked_until > now:  # as above, until the clock has passed that time again
                 self._checked.discard(check.namespace)
+            if survey and (survey.unjudged or not survey.exists):
+                lacking.append(survey)
             if survey and survey.having(*judge.AMISS):
                 amiss.append(survey)
                 self._amiss.add(check.namespace)
@@ -304,7 +307,8 @@ class Rounds:
             if not is_copied and survey and survey.folder and survey.records and not survey.unverified:
                 is_copied = True
                 await self._copy_ahead(survey, checks[place + 1 :])
-        await self._recovery.name_loss(())
+        await self._recovery.name_loss(lacking)
+        lacking.clear()
         await self._restore(amiss)
         self._round_took = monotonic() - began
         await self._outbox.write(partial(Edits.keep_setting, name="checked_at", value=time.time()))

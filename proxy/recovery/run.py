@@ -74,9 +74,8 @@ class Recovery:
         names = namespaces or scope.namespaces or await self.namespaces()
         scope = scope._replace(is_trial=not apply and bool(scope.named or scope.force))
         surveys = [await self._check(name, scope) for name in names]
-        result = RecoveryResult(
-            [], await self.name_loss([each.namespace for each in surveys if each.records])
-        )
+        just_served = [each.namespace for each in surveys if each.records]
+        result = RecoveryResult([], await self.name_loss(surveys, just_served))
         while surveys:
             survey = surveys.pop(0)  # so that its memory is free once a later check has replaced it
             if self.repairer:
@@ -104,12 +103,13 @@ class Recovery:
         survey.repairs, survey.copied = earlier.repairs, survey.copied + earlier.copied
         return survey
 
-    async def name_loss(self, just_served: Sequence[str]) -> str | None:
+    async def name_loss(self, surveys: Sequence[Survey], just_served: Sequence[str] = ()) -> str | None:
         """Notes whether what is missing is a loss of the whole store, and gives that in words."""
         outbox = self.checker.outbox
         if not await outbox.read(lambda queries: queries.records.losses()):
             return None
-        return await outbox.write(partial(_name_loss, await self._in_duckbrain(asks=False), just_served))
+        in_store = await self._in_duckbrain(asks=False)
+        return await outbox.write(partial(_name_loss, surveys, in_store, just_served))
 
     async def _plan(self, survey: Survey, scope: Scope) -> None:
         check = await self.checker.outbox.read(lambda queries: queries.checks.of(survey.namespace))
@@ -171,7 +171,10 @@ def _known_namespaces(queries: Queries) -> set[str]:
     return {*queries.records.namespaces(), *uncopied}
 
 
-def _name_loss(in_store: Sequence[str], just_served: Sequence[str], edits: Edits) -> str | None:
+def _name_loss(
+    surveys: Sequence[Survey], in_store: Sequence[str], just_served: Sequence[str], edits: Edits
+) -> str | None:
+    """A whole loss has missing namespaces restored unasked, so only what a check has seen speaks for one."""
     records, checks = edits.records, edits.checks
     missing = [each for each in records.losses() if checks.of(each[0]).loss != StoreLoss.ALONE]
     if not any(records.having("lost", name, 1) for name, *_ in missing):
@@ -186,19 +189,19 @@ def _name_loss(in_store: Sequence[str], just_served: Sequence[str], edits: Edits
     has_others = bool(set(in_store).difference(records.namespaces())) or any(
         each.uncovered for each in checks.all() if each.namespace not in names
     )
-    # In a namespace with a loss, a record that is being removed has no verdict, but may be gone too.
-    if not (has_others or records.has_sound(outside=names) or any(each.records for each in hit)):
+    has_sound = partial(records.has_sound, but=[row for each in surveys for row in each.unjudged])
+    # A namespace that is still there has survived, even if all its records were deleted.
+    may_stand = set(records.namespaces()) - {*names, *(each.namespace for each in surveys if not each.exists)}
+    if not (has_others or may_stand or has_sound(outside=names) or any(each.records for each in hit)):
         kind, words = StoreLoss.EMPTIED, "is empty"
-    elif (
-        sum(counts) == 1 or records.has_sound(first, last) or all(each.loss == StoreLoss.GONE for each in hit)
-    ):
+    elif sum(counts) == 1 or has_sound(first, last) or all(each.loss == StoreLoss.GONE for each in hit):
         # Only a part is missing. Once all the rest is seen to stand, no later loss explains what is gone.
         gone = {each.namespace for each in checks.noteworthy() if each.loss in GONE}
         rest = {name for name in records.namespaces() if name not in gone and records.newest(name)}
         for name in gone if rest and rest <= {*in_store, *just_served} else ():
             checks.update(name, loss=StoreLoss.ALONE)
         return None
-    elif has_others or records.has_sound(until=first):
+    elif has_others or has_sound(until=first):
         times = f"from {timestamp(first)} to {timestamp(last)}"
         kind, words = StoreLoss.ROLLED_BACK, f"looks rolled back: it lacks every record {times}"
     else:

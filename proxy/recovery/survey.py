@@ -93,6 +93,8 @@ class Survey:
     losses: list[Loss] = field(default_factory=list)
     # Records that had a verdict or a stand-in, or were deleted with their namespace, and are there after all.
     back: list[Expected] = field(default_factory=list)
+    # The rows of the records that are missing, and have no verdict since a caller is removing them.
+    unjudged: list[int] = field(default_factory=list)
     # Second copies: the id of each, and the record that it repeats.
     extras: dict[str, Expected] = field(default_factory=dict)
     # DuckBrain's live records, those of them that the outbox has no copy of, and how many it has just taken.
@@ -287,6 +289,8 @@ class Comparison:
                 survey.losses.append(Loss(record, reason, seen, record.restored_as or stand_in))
                 if reason is judge.TOMBSTONED and record.deleted_at is None:
                     self.wanted.add(memory_id)
+            elif not (is_live or seen):
+                survey.unjudged.append(record.id)
         self._note_values(by_key)
         survey.extras = dict(self._extras())
 

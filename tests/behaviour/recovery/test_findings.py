@@ -10,7 +10,7 @@ from proxy.duckbrain.address import parse_address
 from proxy.recovery import survey
 from proxy.testing import Fault, StandIn
 from tests.behaviour.engine.helpers import both, contents, november, reads, waiting_caller
-from tests.behaviour.recovery.helpers import keys, lose, lose_one, write
+from tests.behaviour.recovery.helpers import delete, keys, lose, lose_one, write
 from tests.harness import Rig
 
 
@@ -274,3 +274,20 @@ async def test_the_first_namespace_found_missing_is_not_blamed_for_an_empty_stor
     is_whole, advice = gone == "the store", problem["advice"]
     assert (problem["cause"] == "DuckBrain's store is empty") == is_whole
     assert ("recover --apply" in advice, "recover -n h3 --write-off" in advice) == (is_whole, not is_whole)
+
+
+@pytest.mark.parametrize("has_store", [False, True])
+@pytest.mark.parametrize("narrowing", [(), ("-n", "other")])
+async def test_a_namespace_whose_records_were_all_deleted_is_no_sign_of_an_emptied_store(
+    rig, brain, recover, has_store, narrowing
+):
+    brain.reported_root = str(brain.root) if has_store else "elsewhere"
+    await write(rig, "/unwanted", namespace="other")
+    await delete(rig, *await write(rig, "/one"))
+    await recover()
+    shutil.rmtree(brain.root / "other")
+    await recover(*narrowing)
+
+    report = await recover("--apply")
+
+    assert (report["whole_loss"], keys(report, "lost"), brain.records("other")) == (None, ["/unwanted"], [])
