@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
-from outbox.entry import OPEN, Entry
+from outbox.entry import OPEN, Entry, State
 from outbox.rows import IS_OPEN, Rows, as_id
 
 # The origin of an entry whose text was rebuilt.
@@ -152,6 +152,11 @@ class Records(Rows):
 
     def rewritten_by(self, entry_id: int) -> Expected | None:
         return self._record("WHERE rewrite_id = ?", [entry_id])
+
+    def failed_rewrite(self, record: Expected) -> Entry | None:
+        """The entry that was to write it again, if that is parked and is known to have stored nothing."""
+        entry = self.entry(record.rewrite_id or 0)
+        return entry if entry and entry.state is State.PARKED and not entry.may_be_upstream else None
 
     def standing_under(self, namespace: str, key: str) -> list[Expected]:
         return self._records(f"WHERE namespace = ? AND key = ? AND {STANDING}", [namespace, key])

@@ -9,11 +9,13 @@ A caller or an operator may have had a say since the plan, so both ask the outbo
 import asyncio
 import math
 import os
+import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from outbox.edits import Edits
 from outbox.entry import Headers, State
 from outbox.files import OutboxError
 from outbox.reader import read_only
@@ -46,6 +48,12 @@ def is_writable(folder: Path) -> bool:
         return may_write and all(can_hand_over(each.stat()) for each in (there, model))
     except OSError:
         return False
+
+
+def discard_rewrites(records: Sequence[Expected], edits: Edits) -> None:
+    """A retry of a parked rewrite could double a record that goes into the store."""
+    for entry in filter(None, map(edits.records.failed_rewrite, records)):
+        actions.discard_entry(edits, entry, "its record is restored into the store instead", at=time.time())
 
 
 def put_back(

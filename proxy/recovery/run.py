@@ -130,6 +130,8 @@ class Recovery:
         checker = self.checker
         try:
             with or_no_verdict():
+                if parked := [each.record for each in due if each.record.id in planned.not_rewritten]:
+                    await checker.outbox.write(partial(restore.discard_rewrites, parked))
                 work = partial(restore.put_back, checker.outbox.path, planned, due, checker.progress)
                 withheld = await checker.pace.run(work)
         except NoVerdict as error:

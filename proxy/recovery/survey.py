@@ -114,8 +114,9 @@ class Survey:
     has_columns: bool = True
     # The live records of each key that has a missing one.
     values: dict[str, list[Value]] = field(default_factory=dict)
-    # The lost records that an unfinished entry is writing again.
+    # The lost records that an unfinished entry is writing again, and those whose entry has given that up.
     being_rewritten: set[int] = field(default_factory=set)
+    not_rewritten: set[int] = field(default_factory=set)
     # The outbox's last row of records when the check began.
     last_id: int = 0
     repairs: RepairPlan = field(default_factory=lambda: RepairPlan([], []))
@@ -377,8 +378,10 @@ class Comparison:
                 if each not in self.evidence.expired
             )
             survey.values[key] = [Value(rewrite.written_at if rewrite else at, at) for rewrite, at in times]
-        linked = [each.record.id for each in survey.losses if each.record.rewrite_id]
-        survey.being_rewritten = self._records.no_longer_standing(linked)
+        linked = [each.record for each in survey.losses if each.record.rewrite_id]
+        survey.not_rewritten = {each.id for each in linked if self._records.failed_rewrite(each)}
+        survey.being_rewritten = self._records.no_longer_standing([each.id for each in linked])
+        survey.being_rewritten -= survey.not_rewritten
         # Such a rewrite is about to land on top of all that the store holds of its key.
         for each in (each.record for each in survey.losses if each.record.id in survey.being_rewritten):
             if each.is_standing:

@@ -216,6 +216,18 @@ async def test_a_parked_rewrite_is_resumed(rig, brain, verify):
     assert (len(await rig.entries()), contents(brain, "/lost")) == (3, ["about /lost"])
 
 
+async def test_the_store_takes_a_record_whose_rewrite_is_parked(rig, brain, verify):
+    lost = await lose_one(rig, brain)
+    brain.inject(Fault.reply(403, {"error": "Forbidden", "code": "FORBIDDEN"}), times=None)
+    await verify("--apply")
+    brain.clear_faults()
+    [later] = await write(rig, "/lost", content="later")
+
+    assert (await verify("--apply", "--store", brain.root))["exit"] == 0
+    assert {each["id"] for each in brain.records("h3", "/lost")} == {lost, later}
+    assert (await rig.entry(3)).state == "discarded"
+
+
 @both
 async def test_a_write_before_the_rewrite_is_recorded_wins(rig, brain, verify, monkeypatch):
     await lose_one(rig, brain)
