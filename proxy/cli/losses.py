@@ -10,6 +10,7 @@ from typing import Any
 from proxy.cli.output import table
 from proxy.recovery import judge, plan
 from proxy.recovery.judge import Fate
+from proxy.recovery.registration import CONFIG
 from proxy.recovery.repair import SET_ASIDE
 from proxy.recovery.report import SECTIONS, describe, losses, make_report
 from proxy.recovery.run import RecoveryResult
@@ -47,7 +48,7 @@ def render(result: RecoveryResult, flags: Sequence[str], *, narrowing: Sequence[
             [*repairs], [each for each in report["set_aside"] if each["namespace"] == namespace]
         )
     advice = _advice(result, flags, narrowing, applied=applied)
-    sentences = [*_doubts(report), *_sums(report, counts), *advice]
+    sentences = [*_doubts(report), *_sums(report, counts), *_registrations(report), *advice]
     return "\n".join([*lines, *map(printable, sentences), f"VERDICT: {report['verdict']}"])
 
 
@@ -111,6 +112,16 @@ def _sums(report: _Json, counts: Counter[Fate]) -> Iterator[str]:
     if report["records"]:
         yield f"The outbox's copy covers {report['covered']:,} of DuckBrain's {records}.{copied}"
     yield f"Store: {', '.join(report['stores']) or 'not found; --store names it'}"
+
+
+def _registrations(report: _Json) -> Iterator[str]:
+    if done := [each["namespace"] for each in report["registrations"] if not each["obstacle"]]:
+        yield f"Registered again in {CONFIG}: {', '.join(done)}."
+    for each in (each for each in report["registrations"] if each["obstacle"]):
+        yield (
+            f"{each['namespace']} could not be registered again: {each['obstacle']}. "
+            f"Add it to namespaceMappings in {CONFIG}, or DuckBrain may not list it."
+        )
 
 
 def _advice(

@@ -55,7 +55,7 @@ from proxy.text import well_formed
 log = structlog.get_logger()
 
 _DAY = 86400.0
-# After a start or a new key, the next round is at most this far off. So is a look at what may have changed.
+# After a reload or a new key, the next round is at most this far off. So is a look at what may have changed.
 _SOON = 30.0
 _LOOKS = 2
 _RETRY = 5.0
@@ -73,7 +73,11 @@ _LONGEST_REST = 60.0
 
 
 class Throttle:
-    """Spaces requests out, so that they take only their share of DuckBrain's rate limit and of its time."""
+    """Spaces requests out, so that they take only their share of DuckBrain's rate limit and of its time.
+
+    The limiter can't do that. It spends every token that the proxy's callers leave, which would starve those
+    who go to DuckBrain directly, and it holds nothing back from a DuckBrain without a limit.
+    """
 
     def __init__(self) -> None:
         # Seconds between two requests, from the rate limit that DuckBrain last announced.
@@ -138,13 +142,13 @@ class Rounds:
     # For the rest of the proxy
 
     async def begin_first_round(self) -> None:
-        """A new outbox protects nothing until it has its copy. Raises `OutboxError`."""
+        """At a start, since a record is safe only once it is copied. Raises `OutboxError`."""
         if self._settings.interval and not await self._outbox.read(
             partial(Queries.setting, name="checked_at")
         ):
             with suppress(OutboxError):  # the diagnosis reports a failing disk, and it must not end `serve`
                 await self._outbox.write(partial(Edits.keep_setting, name=AWAITS_COPY, value=True))
-            self.begin_round()
+        self.begin_round()
 
     def begin_round(self) -> None:
         """Check every namespace in full, now."""
@@ -261,9 +265,10 @@ class Rounds:
                     await self._learn_active()
                     await self.round()
             except OutboxError:
-                pass  # the diagnosis reports a failing outbox
+                await asyncio.sleep(_RETRY)  # the diagnosis reports a failing outbox
             except Exception:  # a defect must not end the checks
                 log.exception("verify.failed")
+                await asyncio.sleep(_RETRY)
 
     async def _learn_active(self) -> None:
         """A write without a namespace that comes in an outage can be placed only if this was known before."""
@@ -310,6 +315,9 @@ class Rounds:
         await self._recovery.name_loss(lacking)
         lacking.clear()
         await self._restore(amiss)
+        if self._settings.copy:
+            await self._recovery.copy_registration()
+        await self._recovery.prune_repairs()
         self._round_took = monotonic() - began
         await self._outbox.write(partial(Edits.keep_setting, name="checked_at", value=time.time()))
 

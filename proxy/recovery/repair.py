@@ -17,8 +17,8 @@ import os
 import time
 from array import array
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -59,6 +59,8 @@ _OWN_PAUSE = "paused_for_repair"
 MANY_FILES = "many_files"
 # Below `keep_in`.
 KEPT, SET_ASIDE, FRAGMENTS = "files", "set-aside.jsonl", "fragments.txt"
+# The folder beside the outbox has one for each repair, and in that one for its namespace.
+_REPAIRS, _MOMENT = ".repairs", "%Y%m%dT%H%M%S.%fZ"
 
 # August makes a file for each write once a partition has 1,000 lines. A merge is offered this many before.
 _MARGIN = 8
@@ -158,8 +160,7 @@ class Repairer:
         return repairs
 
     async def _repair(self, namespace: str, folder: Path, has_columns: bool) -> RepairPlan:
-        moment = datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
-        keep_in = beside(self.outbox.path, ".repairs") / moment / namespace
+        keep_in = beside(self.outbox.path, _REPAIRS) / datetime.now(UTC).strftime(_MOMENT) / namespace
 
         def before_change(repairs: RepairPlan) -> None:
             with closing(Database(self.outbox.path)) as database:
@@ -488,6 +489,26 @@ def _keep(plan: _Plan, old: list[str], keep_in: Path, progress: Callable[[str], 
         keep(FRAGMENTS, (b"# %s\n%s\n" % (os.fsencode(str(at)), text) for at, text in salvage.fragments))
     for folder in folders:
         store.sync(folder)
+
+
+def prune_kept(outbox: Path, *, before: float, but: Collection[str]) -> None:
+    """Removes the copies of files that earlier repairs kept, except for the namespaces in `but`.
+
+    Each of their lines went into the repaired files, `SET_ASIDE` or `FRAGMENTS`, and those two stay for good.
+    """
+    for kept in list(beside(outbox, _REPAIRS).glob(f"*/*/{KEPT}")):
+        with suppress(OSError, ValueError):  # another user's, or not a repair's at all
+            moment = datetime.strptime(kept.parent.parent.name, _MOMENT).replace(tzinfo=UTC)
+            if moment.timestamp() >= before or kept.parent.name in but or kept.is_symlink():
+                continue
+            # Nothing was salvaged of a corrupt manifest.
+            is_corrupt = any(each.cause is Harm.BAD_MANIFEST for each in damage.partitions(kept).damage)
+            for path in (*sorted(kept.rglob("*"), reverse=True), kept, *kept.parents[:2]):
+                if path.is_dir():
+                    with suppress(OSError):  # it holds something that stays
+                        path.rmdir()
+                elif path.suffix == ".jsonl" or (path.name == MANIFEST and not is_corrupt):
+                    path.unlink()
 
 
 def _put_in_place(plan: _Plan, staging: Path, new: list[str], old: list[str]) -> None:

@@ -42,6 +42,11 @@ def summary(result: RecoveryResult) -> dict[str, Any]:
             for each in surveys
             for aside in each.repairs.set_aside
         ],
+        "registrations": [
+            {"namespace": each.namespace, "obstacle": each.not_registered}
+            for each in surveys
+            if each.is_registered_again or each.not_registered
+        ],
         "unverified": unverified,
     }
 

@@ -20,13 +20,13 @@ from outbox.entry import Headers, State
 from outbox.files import OutboxError
 from outbox.reader import read_only
 from outbox.records import Body, Expected, Records
-from proxy.duckbrain.files import Row, as_line, partition_of, row_of, stored_time
+from proxy.duckbrain.files import Row, StoreError, as_line, partition_of, row_of, stored_time
 from proxy.duckbrain.lines import best_line, line_of, record_row, tombstone_row
 from proxy.duckbrain.write import Refusal
 from proxy.engine import actions
 from proxy.engine.engine import Engine
 from proxy.engine.interface import Obsolete, standing
-from proxy.recovery import judge
+from proxy.recovery import judge, registration
 from proxy.recovery.evidence import Breathe
 from proxy.recovery.judge import Fate
 from proxy.recovery.store import Addition, add, can_hand_over, model_for, nearest
@@ -68,10 +68,18 @@ def put_back(
     def put(due: list[Loss], *, is_bare: bool) -> dict[str, str]:
         assert survey.folder
         additions = _additions(records, due, progress, is_bare=is_bare)
-        return add(survey.folder, additions, has_columns=survey.has_columns, mode=mode, progress=progress)
+        return add(
+            survey.folder, additions, has_columns=survey.has_columns, mode=check.mode, progress=progress
+        )
 
     with read_only(outbox) as queries:
-        records, mode = queries.records, queries.checks.of(survey.namespace).mode
+        records, check = queries.records, queries.checks.of(survey.namespace)
+        # First, since nothing would show that it is owed once the records are back.
+        if survey.folder and check.loss and (kept := queries.setting(registration.REGISTRATION)):
+            try:
+                survey.is_registered_again = registration.put_back(survey.folder, kept)
+            except StoreError as error:
+                survey.not_registered = str(error)
         # Another run may have begun to write an earlier value over HTTP, which would land on top.
         rewritten = records.rewritten_since(survey.namespace, survey.last_id)
         below = {

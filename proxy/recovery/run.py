@@ -10,22 +10,26 @@ Each step can be repeated, so a crash or a second run at any point leaves the sa
 """
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from outbox.edits import Edits
 from outbox.queries import Queries
 from outbox.records import GONE, WHOLE_LOSS, StoreLoss
+from outbox.retention import remembered
 from proxy.duckbrain import files
+from proxy.duckbrain.address import REMEMBERED
 from proxy.duckbrain.failures import NoVerdict, or_no_verdict
 from proxy.duckbrain.files import StoreError
-from proxy.recovery import judge, restore
+from proxy.recovery import judge, registration, restore
 from proxy.recovery.check import Checker
 from proxy.recovery.judge import Fate
 from proxy.recovery.plan import oldest_first, plan
-from proxy.recovery.repair import Repairer
+from proxy.recovery.repair import Repairer, prune_kept
 from proxy.recovery.restore import Rewriter
 from proxy.recovery.survey import Loss, Remedy, Scope, Survey
 from proxy.text import timestamp
@@ -88,7 +92,34 @@ class Recovery:
             result.surveys.append(await self._apply(survey, scope) if apply else survey)
         if scope.copy:
             await self.checker.outbox.read(partial(_count_evicted, result.surveys))
+            await self.copy_registration()
+        if apply and self.repairer:
+            await self.prune_repairs()
         return result
+
+    async def copy_registration(self) -> None:
+        """After the checks, which tell a namespace that was lost from one that somebody has unregistered."""
+        outbox, name = self.checker.outbox, registration.REGISTRATION
+
+        def ask(queries: Queries) -> tuple[str | None, str | None, set[str]]:
+            lost = {each.namespace for each in queries.checks.noteworthy() if each.loss}
+            return queries.setting(REMEMBERED), queries.setting(name), lost
+
+        root, kept, lost = await outbox.read(ask)
+        copy = root and await asyncio.to_thread(registration.copy_of, Path(root), kept, lost)
+        if copy and copy != kept:
+            await outbox.write(partial(Edits.keep_setting, name=name, value=copy))
+
+    async def prune_repairs(self) -> None:
+        """While a namespace lacks anything, the files from before its repair may yet be of use."""
+
+        def ask(queries: Queries) -> tuple[float, set[str]]:
+            checks = (each for each in queries.checks.noteworthy() if each.code or each.uncopied_lost)
+            needed = {each.namespace for each in checks} | {name for name, *_ in queries.records.losses()}
+            return queries.clock().earliest(remembered(queries).history, time.time()), needed
+
+        before, needed = await self.checker.outbox.read(ask)
+        await asyncio.to_thread(prune_kept, self.checker.outbox.path, before=before, but=needed)
 
     async def _check(self, namespace: str, scope: Scope) -> Survey:
         survey = await self.checker.check(namespace, scope)
@@ -101,6 +132,10 @@ class Recovery:
         earlier.losses.clear()
         survey = await self.checker.check(earlier.namespace, scope, restored=restored)
         survey.repairs, survey.copied = earlier.repairs, survey.copied + earlier.copied
+        survey.is_registered_again, survey.not_registered = (
+            earlier.is_registered_again,
+            earlier.not_registered,
+        )
         return survey
 
     async def name_loss(self, surveys: Sequence[Survey], just_served: Sequence[str] = ()) -> str | None:

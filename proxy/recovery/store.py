@@ -106,7 +106,8 @@ def locked(folder: Path) -> Iterator[Path]:
             shutil.rmtree(staging, ignore_errors=True)
 
 
-def _make_namespace(folder: Path, mode: int | None) -> None:
+def make_folders(folder: Path, mode: int | None) -> None:
+    """The folder and its parents, each no more open than `mode`."""
     while (parent := nearest(folder)) != folder:
         with locked(parent) as staging:
             child = parent / folder.absolute().relative_to(parent.absolute()).parts[0]
@@ -204,7 +205,7 @@ def add(
                 progress(f"restoring: {count:,} records")
             new.take(addition)
         if new.partitions:
-            _make_namespace(folder, mode)
+            make_folders(folder, mode)
             with locked(folder) as staging:
                 _add(folder, new, staging, progress)
         return {name: new.withheld[owner] for name, owner in new.ids.items() if owner in new.withheld}

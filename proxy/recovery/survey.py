@@ -119,6 +119,9 @@ class Survey:
     not_rewritten: set[int] = field(default_factory=set)
     # The outbox's last row of records when the check began.
     last_id: int = 0
+    # Whether a restore has registered it in DuckBrain's config again, or why it could not.
+    is_registered_again: bool = False
+    not_registered: str | None = None
     repairs: RepairPlan = field(default_factory=lambda: RepairPlan([], []))
 
     @property

@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+from outbox.files import OutboxError
 from outbox.retention import Bounds
 from proxy.recovery import check
 from proxy.recovery.settings import Checking
@@ -236,6 +237,32 @@ async def test_a_new_outbox_says_that_it_has_no_copy_before_duckbrain_has_answer
 
     held_up.release()
     await until_findings(rig)
+
+
+async def test_a_restart_copies_at_once(rig, brain, store, monkeypatch):
+    await rig.proxy.rounds.round()
+    brain.seed("h3", "/k", "written meanwhile")
+    monkeypatch.setattr("proxy.recovery.periodic._SOON", 900)
+    await rig.start()
+
+    await rig.proxy.rounds.begin_first_round()
+    await asyncio.sleep(5)
+
+    assert await held(rig) == ["written meanwhile"]
+
+
+async def test_a_failing_outbox_does_not_make_the_checks_spin(rig, monkeypatch):
+    tries = []
+
+    async def fail():
+        tries.append(await asyncio.sleep(0))
+        raise OutboxError("the disk fails")
+
+    monkeypatch.setattr(rig.proxy.rounds, "_look_around", fail)
+    rig.proxy.rounds.begin_round()
+    await asyncio.sleep(1)
+
+    assert len(tries) == 1
 
 
 @pytest.mark.parametrize("number", [1, 2, 3, 4])

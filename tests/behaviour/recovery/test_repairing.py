@@ -92,3 +92,39 @@ async def test_why_no_repair_could_be_planned_is_told(rig, brain, recover, monke
 
     [unverified] = (await recover())["unverified"]
     assert unverified["cause"].endswith("no repair could be planned: no arrangement would be readable")
+
+
+@pytest.mark.parametrize("by_serve", [False, True])
+async def test_after_the_retention_only_what_could_not_be_salvaged_is_kept(rig, brain, recover, by_serve):
+    [memory_id] = await write(rig, "/k")
+    await recover()
+    brain.tear("h3")
+    (brain.root / "h3" / "manifest.json").write_text('{"partitions": [')
+    await brain.stop()
+    folder = Path((await recover("--apply"))["repairs"][0]["kept_in"]).parent
+    await brain.start()
+
+    async def left():
+        await (rig.proxy.rounds.round() if by_serve else recover("--apply", "-n", "other"))
+        return sorted(each.name for each in folder.rglob("*") if each.is_file())
+
+    everything = ["current.jsonl", "fragments.txt", "manifest.json"]
+    assert await left() == everything
+    folder = folder.rename(folder.with_name("20200101T000000.000000Z"))
+    lose(brain, memory_id)
+    await recover()
+    assert await left() == everything
+    await recover("--write-off", memory_id)
+    await recover()
+    assert await left() == ["fragments.txt", "manifest.json"]
+
+
+def test_a_repair_that_salvaged_everything_leaves_no_folder(tmp_path):
+    kept = tmp_path / "outbox.db.repairs" / "20200101T000000.000000Z" / "h3" / "files"
+    (kept / "event" / "2020-01").mkdir(parents=True)
+    (kept / "event" / "2020-01" / "current.jsonl").write_text("{}")
+    (kept / "manifest.json").write_text('{"partitions": ["event/2020-01/"]}')
+
+    repair.prune_kept(tmp_path / "outbox.db", before=1.7e9, but=())
+
+    assert list((tmp_path / "outbox.db.repairs").iterdir()) == []

@@ -131,6 +131,10 @@ class _Rounds(periodic.Rounds):
             world.ask_status()
 
 
+async def _nothing(_):
+    pass
+
+
 def _stamp(folder, _=None):
     """The files' times are real ones, and would decide whether a round sees a change."""
     return str([each.read_bytes() for each in sorted(folder.rglob("*.jsonl"))]).encode()
@@ -181,6 +185,9 @@ class World:
             (files, "candidates", lambda *_: []),
             (restore, "is_writable", lambda folder: _CHECK.get()[1] == WRITABLE and is_writable(folder)),
             (restore, "add", partial(self._add_to_store, restore.add)),
+            # These runs have no config of DuckBrain's, and make no repair.
+            (Recovery, "copy_registration", _nothing),
+            (Recovery, "prune_repairs", _nothing),
             # Polls would be most of a run's cost.
             (sweeper, "_POLL", 5),
             (engines, "_POLL", 0.3),

@@ -1,0 +1,99 @@
+"""Copies the registration of namespaces out of DuckBrain's config, and puts it back with a lost namespace.
+
+Without it August serves a namespace, but neither lists it nor switches to it, and a call that names no
+namespace goes to another. Its own route can't mend that: it refuses a namespace whose folder exists, as after
+any write. It reads its config anew for each request, so a change to the file holds at once.
+
+Nothing else is copied, since the rest can hold secrets, and may have been changed on purpose. Blocking code.
+"""
+
+import json
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from proxy.duckbrain.files import StoreError
+from proxy.duckbrain.rpc import as_object
+from proxy.duckbrain.write import DEFAULT_NAMESPACE
+from proxy.recovery import store
+
+# The outbox's setting that holds the copy.
+REGISTRATION = "registration"
+CONFIG = "duckbrain.config.json"
+_PATHS, _ACTIVE, _ROOT = "namespaceMappings", "defaultNamespace", "namespacesPath"
+
+
+def copy_of(root: Path, kept: str | None, lost: Collection[str]) -> str | None:
+    """The copy, brought up to date. A namespace that is lost, or not in the store, keeps what it had."""
+    with suppress(OSError, StoreError):
+        if (config := _read(root.parent / CONFIG)) is not None and _describes(config, root):
+            earlier, paths = json.loads(kept or "{}"), as_object(config.get(_PATHS))
+            owed = {
+                name: path
+                for name, path in earlier.get(_PATHS, {}).items()
+                if name not in paths and (name in lost or not (root / name).is_dir())
+            }
+            active = earlier[_ACTIVE] if earlier.get(_ACTIVE) in owed else config.get(_ACTIVE)
+            return json.dumps(
+                {
+                    _PATHS: paths | owed,
+                    _ACTIVE: active if isinstance(active, str) else DEFAULT_NAMESPACE,
+                    _ROOT: config.get(_ROOT, "./namespaces"),
+                }
+            )
+    return kept
+
+
+def put_back(folder: Path, kept: str) -> bool:
+    """Gives whether it has registered the namespace. Raises `StoreError`."""
+    copy, name, root = json.loads(kept), folder.name, folder.parent
+    if not _describes(copy, root) or name not in (*copy[_PATHS], copy[_ACTIVE]):
+        return False
+    with store.explained(root.parent):
+        path = (root.parent / CONFIG).resolve()
+        if _restored(_read(path), copy, folder) is None:  # which needs no leave to write
+            return False
+        store.make_folders(path.parent, None)
+        with store.locked(path.parent) as staging:
+            if (config := _restored(_read(path), copy, folder)) is None:
+                return False
+            staging.mkdir()
+            text = json.dumps(config, indent=2) + "\n"
+            store.write(staging / CONFIG, [text.encode()], store.nearest(path))
+            store.move(staging / CONFIG, path)
+    return True
+
+
+def _restored(config: dict[str, Any] | None, copy: dict[str, Any], folder: Path) -> dict[str, Any] | None:
+    """None if the config lacks nothing of this namespace's."""
+    name, root = folder.name, folder.parent
+    own = {name: copy[_PATHS][name]} if name in copy[_PATHS] else {}
+    if config is None:
+        is_as_without = not own and name == DEFAULT_NAMESPACE and root.name == "namespaces"
+        return None if is_as_without else copy | {_PATHS: own}
+    paths, active = as_object(config.get(_PATHS)), str(config.get(_ACTIVE, DEFAULT_NAMESPACE))
+    if not own or name in paths or not _describes(config, root):
+        return None
+    # DuckBrain never unregisters its active namespace, so this is a new config. Somebody may be using it.
+    is_chosen = active != DEFAULT_NAMESPACE and (root / active).is_dir()
+    return (
+        config | {_PATHS: paths | own} | ({_ACTIVE: name} if name == copy[_ACTIVE] and not is_chosen else {})
+    )
+
+
+def _describes(config: dict[str, Any], root: Path) -> bool:
+    """By the folder's name alone, since a container sees the store under another path."""
+    return Path(str(config.get(_ROOT, "namespaces"))).name == root.name
+
+
+def _read(path: Path) -> dict[str, Any] | None:
+    try:
+        config = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except (ValueError, RecursionError):
+        config = None
+    if not isinstance(config, dict):
+        raise StoreError(f"{path} is not a JSON object")
+    return config

@@ -1,0 +1,71 @@
+"""What `recover` puts back into DuckBrain's config."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.behaviour.recovery.helpers import keys, lose, write
+
+REGISTERED = {"defaultNamespace": "h3", "namespaceMappings": {"h3": "namespaces/h3"}}
+
+
+@pytest.fixture
+async def config(rig, brain, store):
+    """It registers h3 and not `plain`, and `serve` has seen it."""
+    path = brain.root.parent / "duckbrain.config.json"
+    path.write_text(json.dumps(REGISTERED | {"embedding": {"apiKey": "a secret"}}))
+    for name in ("h3", "plain"):
+        await write(rig, "/k", namespace=name)
+    await rig.proxy.rounds.round()
+    return path
+
+
+async def test_a_lost_config_gets_its_namespaces_back_and_nothing_else(rig, brain, recover, config):
+    config.unlink()
+    shutil.rmtree(brain.root)
+    await rig.proxy.rounds.round()
+    assert ((await recover())["registrations"], config.exists()) == ([], False)
+
+    report = await recover("--apply", as_json=False)
+
+    assert (report["exit"], "Registered again in duckbrain.config.json: h3." in report["text"]) == (0, True)
+    assert json.loads(config.read_text()) == REGISTERED | {"namespacesPath": "./namespaces"}
+
+
+@pytest.mark.parametrize(("active", "then"), [("default", "h3"), ("unused", "h3"), ("plain", "plain")])
+async def test_a_new_config_keeps_what_it_says(rig, brain, recover, config, active, then):
+    new = {"defaultNamespace": active, "namespaceMappings": {active: "there"}, "authorEmail": "a@example.com"}
+    config.write_text(json.dumps(new))
+    config.chmod(0o600)
+    shutil.rmtree(brain.root)
+    await write(rig, "/since", namespace="plain")
+    await rig.proxy.rounds.round()
+
+    await recover("--apply")
+
+    paths = {active: "there", "h3": "namespaces/h3"}
+    assert json.loads(config.read_text()) == new | {"defaultNamespace": then, "namespaceMappings": paths}
+    assert config.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("loses_all", [False, True])
+async def test_a_namespace_that_somebody_unregistered_stays_so(rig, brain, recover, config, loses_all):
+    config.write_text("{}")
+    if loses_all:
+        await rig.proxy.rounds.round()
+        shutil.rmtree(brain.root)
+    else:
+        lose(brain, *await write(rig, "/k"))
+
+    assert ("/k" in keys(await recover("--apply"), "restored"), config.read_text()) == (True, "{}")
+
+
+async def test_a_corrupt_config_is_left_and_holds_up_no_record(brain, recover, config):
+    config.write_text("{torn")
+    shutil.rmtree(brain.root)
+
+    report = await recover("--apply", as_json=False)
+
+    assert (report["exit"], config.read_text()) == (0, "{torn")
+    assert f"h3 could not be registered again: {config} is not a JSON object." in report["text"]
