@@ -263,8 +263,8 @@ def _changes(survey: Survey, restored: Collection[int], *, at: float) -> Iterato
     for loss in survey.losses:
         record, reason, verdict = loss.record, loss.reason, loss.fate.verdict
         is_known = (record.verdict, record.reason) == (verdict, verdict and reason.code)
-        if reason is judge.STOOD_IN and not record.restored_as:
-            yield partial(Records.note_stand_in, memory_id=str(loss.stand_in)), [record.id]
+        if reason is judge.STOOD_IN and loss.stand_in and not record.restored_as:
+            yield partial(Records.note_stand_in, memory_id=loss.stand_in), [record.id]
         elif reason is judge.TOMBSTONED and record.deleted_at is None:
             by_reason[reason].append(record.id)
         elif not is_known and reason.fate is not Fate.WRITTEN_OFF:

@@ -268,6 +268,10 @@ class Comparison:
             is_open = not is_live and record.deleted_at is None
             twins = self._twins(record) if is_open else ()
             stand_in = self._stand_in(record, twins, by_key, real) if is_open else None
+            resent = self._earlier_send((record, *twins), by_key) if is_open and not stand_in else None
+            # A stand-in is stored for good, so it must be a record that the outbox answers for.
+            if resent and self._records.with_memory_id(survey.namespace, resent):
+                stand_in = resent
             has_later = any(live[each].time > record.stored_at for each in by_key.get(record.key, ()))
             is_under_way = memory_id in doubts.under_way and (record.deleted_at or began) >= began
             facts = Facts(
@@ -275,7 +279,7 @@ class Comparison:
                 place=(seen.place if seen else Place.ABSENT) if has_store else None,
                 key_is_known=record.key in known_keys,
                 key_has_later=has_later and record.key not in restored_keys,
-                stand_in=stand_in,
+                stand_in=stand_in or resent,
                 twin_is_deleted=self._is_deleted(record.restored_as)
                 if is_live and record.restored_as
                 else any(map(self._is_unwanted, twins)),
@@ -337,6 +341,16 @@ class Comparison:
                 return by_key[key][0]
             if key in real and real[key].stored_at < record.stored_at:
                 return real[key].memory_id
+        return None
+
+    def _earlier_send(self, records: Sequence[Expected], by_key: dict[str, list[str]]) -> str | None:
+        """A rewrite that DuckBrain loses before its read-back is sent again. A backup may hold the first."""
+        for record in (each for each in records if each.first_id and each.key in self._given_up):
+            own = [each for each in self._given_up[record.key] if each.id == record.entry_id]
+            for memory_id in by_key.get(record.key, ()):
+                seen = self.live[memory_id]
+                if late.sender(self._records, own, memory_id, seen) and seen.time >= self._first_send(record):
+                    return memory_id
         return None
 
     def _is_deleted(self, memory_id: str) -> bool:

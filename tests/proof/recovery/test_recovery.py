@@ -22,6 +22,7 @@ ONCE_FAILED = {
     154238510: "a rewrite was restored above a later value from a backup",
     294166317: "a missing record that a caller was changing passed for a survivor of an emptied store",
     635648256: "a parked rewrite that a later write had overtaken kept its record out of the store",
+    635650074: "a backup brought back the first send of a rewrite, and the record was restored beside it",
 }
 
 
