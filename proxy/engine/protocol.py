@@ -523,8 +523,11 @@ def _without_effect(view: View, found: LookedUp) -> Commit:
     entry = view.entry
     # Sending it again would add a second new record, or a second tombstone where no read sees it.
     if found.own or (entry.state is State.POSTED and (found.is_target_old or found.is_deleted)):
-        cause = "DuckBrain has taken it, but still serves the old record"
-        return Commit((Move.PARK,), Cause(Code.STILL_SERVED, cause))
+        cause = Cause(Code.STILL_SERVED, "DuckBrain has taken it, but still serves the old record")
+        if found.own and entry.state is State.UNKNOWN:  # the record may be gone by the time of a retry
+            own = found.own
+            return Commit((Move.ACCEPT, Move.PARK), cause, None, own.id, found.namespace, answer=own)
+        return Commit((Move.PARK,), cause)
     untouched = f"the record is unchanged after attempt {entry.attempts}"
     if found.is_overtaken or view.has_spent_attempts:
         return _give_up(view, (Move.MISS,), untouched)

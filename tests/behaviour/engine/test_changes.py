@@ -467,8 +467,11 @@ async def test_a_parked_put_that_is_repeated_takes_its_place_behind_later_writes
 
 
 @november
-async def test_a_put_whose_record_was_removed_since_is_not_called_rejected(rig, brain):
+@pytest.mark.parametrize("lost_replies", [0, 1])
+async def test_a_put_whose_record_was_removed_since_is_not_called_rejected(rig, brain, lost_replies):
     old = await v1(rig)
+    if lost_replies:
+        brain.inject(Fault.lost_reply(), on="put")
     brain.tear("h3")  # so that its tombstone is glued to the torn line, and skipped
     assert (await put(rig, old)).headers["Outbox-Cause-Code"] == "still_served"
     [new] = (each["id"] for each in brain.records("h3", "/k") if each["id"] != old)
