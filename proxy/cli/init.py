@@ -320,7 +320,6 @@ def _project_settings(project: Project) -> Iterator[str]:
     if project.accept:
         yield _setting("accept", [_accepted(each, project.namespace) for each in project.accept])
     if project.from_tick > 1:
-        yield "# No tick before this one counts as a gap. It is the first tick in the ledger."
         yield "# Its ledger begins at this tick, so earlier ones are not judged."
         yield _setting("from_tick", project.from_tick)
     if project.key_prefix:

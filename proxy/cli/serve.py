@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import click
 
 from outbox.files import OutboxError
-from proxy import inputs
+from proxy import inputs, streams
 from proxy.cli.options import command, option
 from proxy.cli.output import WHILE_SERVING, Failure, collect_every
 from proxy.duckbrain.address import Address
@@ -89,16 +89,15 @@ def mcp(config: Config, namespace: str | None, print_config: bool) -> None:
     import asyncio
     from contextlib import aclosing
 
-    from proxy.mcp import stdio
     from proxy.mcp.relay import Relay
     from proxy.mcp.session import McpSession
 
     route = bridge_route(config)
 
     async def serve() -> None:
-        with stdio.outgoing() as send:
+        with streams.outgoing() as send:
             async with aclosing(Relay(route, on_direct=_configure_logs)) as relay:
-                lines = stdio.incoming(_LONGEST_LINE)
+                lines = streams.incoming(_LONGEST_LINE)
                 await McpSession(relay, send, namespace).run(lines)
 
     asyncio.run(serve())

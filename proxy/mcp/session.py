@@ -27,7 +27,7 @@ from proxy.duckbrain.write import DOMAINS, JSON_TYPE, Refusal
 from proxy.mcp import messages
 from proxy.mcp.messages import Json
 from proxy.mcp.relay import Down, Failed, Relay
-from proxy.mcp.stdio import Oversized, Send, ends_of
+from proxy.streams import Oversized, Send, ends_of
 
 # Sends a call with these headers added, and gives its response.
 Ask = Callable[[rpc.Message, Headers], Awaitable[Json]]

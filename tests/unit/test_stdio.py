@@ -9,8 +9,7 @@ from threading import Event
 
 import pytest
 
-from proxy.mcp.stdio import read_lines
-from proxy.streams import Blocking, make_standard_streams_wait
+from proxy.streams import Blocking, make_standard_streams_wait, read_lines
 
 
 @pytest.fixture

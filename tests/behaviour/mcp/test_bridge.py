@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from proxy.mcp.stdio import read_lines
+from proxy.streams import read_lines
 from proxy.testing import Fault
 from tests.behaviour.engine.helpers import contents
 from tests.behaviour.mcp.calls import (
