@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import sysconfig
+from contextlib import aclosing, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,7 +17,17 @@ from proxy import inputs, streams
 from proxy.cli.options import command, option
 from proxy.cli.output import WHILE_SERVING, Failure, collect_every
 from proxy.duckbrain.address import Address
-from proxy.settings import OF_DELIVERY, OF_WATCH, Config, flag_of, is_same, on_loopback, outbox_secret
+from proxy.settings import (
+    OF_DELIVERY,
+    OF_WATCH,
+    BadSettings,
+    Config,
+    flag_of,
+    is_same,
+    load,
+    on_loopback,
+    outbox_secret,
+)
 
 if TYPE_CHECKING:
     from proxy.mcp.relay import Route
@@ -87,7 +98,6 @@ def mcp(config: Config, namespace: str | None, print_config: bool) -> None:
         return
 
     import asyncio
-    from contextlib import aclosing
 
     from proxy.mcp.relay import Relay
     from proxy.mcp.session import McpSession
@@ -125,11 +135,18 @@ def bridge_route(config: Config) -> "Route":
         is_elsewhere = listen.port and not any(is_same(api, each) for each in places)
         return route._replace(is_foreign=bool(served.upstream and is_elsewhere))
     config.check_upstream(served)
+
+    def has_moved_to(address: Address) -> bool:
+        with suppress(BadSettings):
+            edited = load(config.flags, "serve")
+            return is_same(edited["upstream"], address) and edited.credential() == route.credential
+        return False
+
     # A bridge outlasts a stop of the proxy. So it goes where the proxy will be, if it can do without it.
     can_wait = served.upstream or not config.given("upstream")
     if proxy := served.proxy or (on_loopback(config["listen"]) if can_wait else None):
         upstream = config.fixed_upstream(served) if served.upstream else None
-        return route._replace(api=proxy, is_guess=True, upstream=upstream)
+        return route._replace(api=proxy, is_guess=True, upstream=upstream, has_moved_to=has_moved_to)
     return route._replace(api=config.upstream(served))
 
 

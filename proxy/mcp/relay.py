@@ -22,7 +22,7 @@ from outbox.files import OutboxError, has_server
 from outbox.reader import read_only
 from proxy import answers
 from proxy.duckbrain import bypass, rpc
-from proxy.duckbrain.address import Address, is_same_server, outbox_identity
+from proxy.duckbrain.address import Address, is_same_server, outbox_identity, parse_address
 from proxy.duckbrain.client import Client
 from proxy.duckbrain.replies import NoReply, Reply, TooLarge
 from proxy.engine.interface import Policy, WriteOptions
@@ -61,6 +61,8 @@ class Route(NamedTuple):
     is_guess: bool = False
     # Then, the one DuckBrain that the credential is for, if that is known.
     upstream: Address | None = None
+    # Whether the config has since been changed to give this credential to this other address. It blocks.
+    has_moved_to: Callable[[Address], bool] = lambda _: False
     # `api` is not where the outbox's proxy listens, so only its answer can show that it is that proxy.
     is_foreign: bool = False
 
@@ -92,8 +94,9 @@ class Relay:
         self._strands = False
         # For the proxy's own routes. They need no key, but a gateway in front of them may.
         self._at_api = () if route.is_guess else route.credential
-        # What the outbox's proxy answers, and whether that has gone over to another DuckBrain.
-        self._identity, self._is_moved = "", False
+        # What the outbox's proxy answers, and the DuckBrain that it is in front of.
+        self._identity: str | None = None
+        self._bound = route.upstream
         self._sources = _sources()
         self._proxy_version = ""
         self._is_outdated = False
@@ -245,7 +248,7 @@ class Relay:
             is_new = not self._is_proxy or reply.text("version") != self._proxy_version
             identity = (await self._get("/_proxy/outbox")).text("id") if is_new or route.is_guess else ""
             if route.is_guess:
-                self._check_own(identity)
+                await self._check_own(identity)
             if is_new and identity and not self._check_for_upgrade():
                 self._compare_outbox(identity)
             self._is_proxy, self._proxy_version = True, reply.text("version")
@@ -255,19 +258,29 @@ class Relay:
     async def _get(self, target: str) -> Reply:
         return await self._client.request("GET", target, self._at_api, within=_SHORT_TIMEOUT)
 
-    def _check_own(self, identity: str) -> None:
+    async def _check_own(self, identity: str) -> None:
         """Raises `NoReply` unless it is the outbox's proxy, or the outbox knows no DuckBrain to go by."""
+        if identity != self._identity or self._has_moved():
+            await self._read_binding()
         route = self._route
-        if identity != self._identity or not identity:
-            with suppress(OutboxError), read_only(route.outbox) as queries:
-                if bound := queries.setting("upstream"):
-                    self._identity = outbox_identity(queries)
-                    self._is_moved = not is_same_server(bound, str(route.upstream or bound))
-        if not (self._identity or route.upstream):
-            return
         # Anybody can ask a proxy for its identity and repeat it later, but only `serve` holds the lock.
-        if self._is_moved or not (identity and identity == self._identity and has_server(route.outbox)):
+        if self._bound and (self._has_moved() or identity != self._identity or not has_server(route.outbox)):
             raise NoReply(f"another proxy than that of {route.outbox} answers at {route.api}", sent=False)
+
+    async def _read_binding(self) -> None:
+        """The bridge follows its outbox to another address only if the config has gone there too."""
+        with suppress(OutboxError), read_only(self._route.outbox) as queries:
+            if bound := queries.setting("upstream"):
+                self._identity, self._bound = outbox_identity(queries), parse_address(bound)
+        if (
+            self._bound
+            and self._has_moved()
+            and await asyncio.to_thread(self._route.has_moved_to, self._bound)
+        ):
+            self._route = self._route._replace(upstream=self._bound)
+
+    def _has_moved(self) -> bool:
+        return not is_same_server(str(self._bound), str(self._route.upstream or self._bound))
 
     def _compare_outbox(self, identity: str) -> None:
         """While the proxy can be asked. A write left in another outbox would never be delivered."""
@@ -301,6 +314,8 @@ class Relay:
 
     async def _open(self) -> "Calls":
         """Raises `OutboxError`."""
+        if self._route.upstream:
+            await self._read_binding()
         route = self._route
         upstream = route.api if self._is_duckbrain else route.upstream
         async with self._opening:

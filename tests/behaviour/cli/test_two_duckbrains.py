@@ -4,7 +4,7 @@ import asyncio
 import json
 import shutil
 import tomllib
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 import pytest
@@ -237,12 +237,19 @@ async def test_what_takes_the_stopped_proxys_port_gets_no_key_and_no_call(
             assert seen == {("GET", None)}
 
 
-async def test_a_bridge_does_not_follow_its_proxy_to_another_duckbrain(ours, other):
+@pytest.mark.parametrize("is_served", [False, True])
+async def test_a_bridge_follows_its_outbox_to_another_duckbrain_only_with_the_file(ours, other, is_served):
     async with serving():
         pass
-    async with bridging() as bridge, serving(upstream=parse_address(other.url), checking=Checking()):
+    async with bridging() as bridge, AsyncExitStack() as moved:
+        await moved.enter_async_context(serving(upstream=parse_address(other.url), checking=Checking()))
+        if not is_served:
+            await moved.aclose()
         assert f"belongs to {other.url}" in refusal(await bridge.ask(remember()))
-    assert "ours" not in keys_seen_by(other)
+        assert "ours" not in keys_seen_by(other)
+
+        edit(ours.url, other.url)
+        assert output(await bridge.ask(remember()))["id"] == other.records("h3")[0]["id"]
 
 
 async def test_a_write_for_a_duckbrain_that_is_down_is_not_queued_for_another(ours, other):
