@@ -70,6 +70,8 @@ _FOR_A_DELAY: dict[str | None, str] = {
     Code.THROTTLED: "Wait, or raise DuckBrain's --rate-limit.",
     Code.UNREADABLE: "Repair the unreadable namespace. The proxy then confirms the entries by itself.",
 }
+# To send an entry that parked for one of these may undo a deletion, or write to the wrong namespace.
+_NEED_A_LOOK = (Code.REMOVED, Code.FROM_BACKUP, Code.NOWHERE)
 _BEFORE_A_RETRY: dict[Code | None, str] = {
     Code.STILL_SERVED: "Write any record to the same domain, which makes DuckBrain notice the deletion",
     Code.REMOVED: "A caller has deleted this record, so make sure that you want it back",
@@ -253,7 +255,7 @@ class _Examiner:
             for group in groups[:_MOST_ALIKE]:
                 ids = self._troubles.members(group, _MOST_IDS, refused_since=self._day_ago)
                 entries = list(self._queries.among(ids, Filter()))
-                yield _Selection(self._commands, group, entries).finding()
+                yield _Selection(self._queries, self._commands, group, entries).finding()
             if rest := groups[_MOST_ALIKE:]:
                 yield Finding(
                     f"{counted(len(rest), 'more finding')} of this kind, with "
@@ -533,6 +535,7 @@ def _callers(subject: str) -> str:
 class _Selection:
     """The refused or parked entries of one finding, or some of them, and the commands that act on them."""
 
+    queries: Queries
     commands: Commands
     group: Group
     # The earliest of them, by id. There are `group.entries` in all.
@@ -634,8 +637,11 @@ class _Selection:
         alike = self._only(
             lambda each: (each.cause_code, each.is_change) == (first.cause_code, first.is_change)
         )
-        needs_care = first.cause_code in (Code.FROM_BACKUP, Code.NOWHERE, Code.REMOVED)
-        return alike if needs_care or alike.entries != self.entries else self
+        # A command for the whole finding would also reach those beyond the earliest.
+        delicate = (each for code in _NEED_A_LOOK for each in self.queries.matching(Filter(cause_code=code)))
+        if alike.entries != self.entries or any(each.state is State.PARKED for each in delicate):
+            return alike
+        return self
 
     def _command(self, verb: str, *flags: str) -> str:
         if self.group.entries > len(self.entries):

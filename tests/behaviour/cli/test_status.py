@@ -1,11 +1,12 @@
 """`status`."""
 
 import json
+import shlex
 import time
 
 import pytest
 
-from outbox.entry import State
+from outbox.entry import Cause, Code, State
 from outbox.files import leader_lock
 from outbox.queries import Queries
 from outbox.watched import Watched
@@ -129,3 +130,16 @@ def test_a_watch_is_described_in_plain_words(run, edits, monkeypatch, project, w
     monkeypatch.setattr(Queries, "watched", lambda _: [project])
 
     assert words in run("status").stdout
+
+
+@pytest.mark.parametrize("last", [Code.ATTEMPTS_SPENT, Code.REMOVED, Code.FROM_BACKUP, Code.NOWHERE])
+def test_advice_for_many_parked_entries_sends_none_that_needs_a_look_first(run, edits, last):
+    for number, code in enumerate([Code.ATTEMPTS_SPENT] * 20 + [last]):
+        add(edits, State.PARKED, f"/tick/{number}", cause=Cause(code, "a cause"))
+    [problem] = json.loads(run("status", "--json").stdout)["problems"]
+    retry = next(each for each in problem["advice"].split("`") if "outbox retry" in each)
+
+    assert run(*shlex.split(retry)[1:]).exit_code == 0
+
+    assert edits.entry(20).is_open
+    assert edits.entry(21).is_open is (last is Code.ATTEMPTS_SPENT)
