@@ -1,7 +1,7 @@
 """`doctor`: checks a set-up, and gives a fix for whatever is wrong with it.
 
 It looks where the diagnosis can't: at what answers at `--api`, at DuckBrain's files, at the ledgers, and at
-the place where the outbox lies. What the outbox itself knows, it takes from the diagnosis.
+the place where the outbox lies (`disk.py`). What the outbox itself knows, it takes from the diagnosis.
 
 What always holds:
 
@@ -13,22 +13,18 @@ What always holds:
 
 import asyncio
 import os
-import re
-import shlex
-import shutil
-import stat
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
-from enum import Enum, StrEnum, auto
+from enum import Enum, auto
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from outbox.entry import UNFINISHED, Headers
-from outbox.files import OutboxError, beside, has_leader, has_room, has_server, noted_damage
+from outbox.entry import UNFINISHED, Code, Headers
+from outbox.files import OutboxError, beside, has_leader, has_server, noted_damage
 from outbox.queries import Queries
 from outbox.reader import NoOutbox, read_only
 from outbox.retention import Bounds, remembered
@@ -42,14 +38,18 @@ from proxy.duckbrain.replies import NoReply, Reply, TooLarge
 from proxy.duckbrain.write import DEFAULT_NAMESPACE
 from proxy.engine.api import Api
 from proxy.health.diagnosis import diagnose
+from proxy.health.disk import GIVE_STORE, NO_STORE, check_disk
 from proxy.health.findings import Commands, FindingCode, Invocation, Protection, turned_off
 from proxy.health.notify import Notification, Undelivered, targets_of
+from proxy.health.report import CheckResult, CheckStatus, fault, ok, skipped, warning
 from proxy.logs import as_library
 from proxy.reconcile.ledger import LedgerError, read_ledger
 from proxy.reconcile.project import Project
 from proxy.recovery.evidence import Stores, holds
 from proxy.tasks import RetryLater
 from proxy.text import Counted, count_of, timestamp, well_formed
+
+__all__ = ["CheckResult", "CheckStatus", "Checkup", "SetUp", "check_targets", "run_checks"]
 
 
 class SetUp(NamedTuple):
@@ -64,48 +64,11 @@ class SetUp(NamedTuple):
     others: tuple[Project, Headers] | None = None
 
 
-class CheckStatus(StrEnum):
-    OK = "ok"
-    WARNING = "warning"
-    FAULT = "fault"
-    SKIPPED = "skipped"
-
-
-class CheckResult(NamedTuple):
-    check: str
-    status: CheckStatus
-    what: str
-    # Every warning and fault has one.
-    fix: str | None = None
-    namespace: str | None = None
-    # A code: of the damage in the store, or of the diagnosis's finding.
-    cause: str | None = None
-    # For damage in the store or the ledger.
-    file: str | None = None
-    line: int | None = None
-
-
 class Checkup(NamedTuple):
     # In the order in which they are shown.
     findings: list[CheckResult]
     generation: str | None
     through_proxy: bool | None
-
-
-def ok(check: str, what: str) -> CheckResult:
-    return CheckResult(check, CheckStatus.OK, what)
-
-
-def warning(check: str, what: str, fix: str) -> CheckResult:
-    return CheckResult(check, CheckStatus.WARNING, what, fix)
-
-
-def fault(check: str, what: str, fix: str) -> CheckResult:
-    return CheckResult(check, CheckStatus.FAULT, what, fix)
-
-
-def skipped(check: str, why: str) -> CheckResult:
-    return CheckResult(check, CheckStatus.SKIPPED, why)
 
 
 def run_checks(set_up: SetUp, progress: Callable[[str], None]) -> Checkup:
@@ -134,13 +97,9 @@ def run_checks(set_up: SetUp, progress: Callable[[str], None]) -> Checkup:
             ]
         results += (each._replace(namespace=name) for each in own)
 
-    results += [
-        *outbox.results,
-        *_check_permissions(set_up.outbox, set_up.api_key_files),
-        _check_space(set_up.outbox, may_grow_by=outbox.may_grow_by),
-        _check_file_system(set_up.outbox),
-        check_apart(set_up.outbox, (root_of(each.project.store) for each in visits if each.project.store)),
-    ]
+    stores = (root_of(each.project.store) for each in visits if each.project.store)
+    results += outbox.results
+    results += check_disk(set_up.outbox, set_up.api_key_files, stores, may_grow_by=outbox.may_grow_by)
     return Checkup(
         results, {True: "november", False: "august", None: None}[server.is_november], server.is_proxy
     )
@@ -180,7 +139,6 @@ _RAISE_LIMIT = (
     "Raise DuckBrain's --rate-limit, or have the callers write less often. "
     "The proxy delivers later the writes that the limit holds back."
 )
-_GIVE_STORE = "give --store the folder that holds DuckBrain's namespaces/"
 _SEE_LOG = "DuckBrain's log has the cause."
 
 
@@ -227,22 +185,22 @@ class _NotingClient(Client):
     """Shows what `Api` hides as it waits out the rate limit."""
 
     was_throttled = False
-    last_reply = Reply(0, (), b"")
 
     async def request(self, *arguments: Any, **options: Any) -> Reply:
-        self.last_reply = await super().request(*arguments, **options)
-        self.was_throttled |= self.last_reply.status == 429
-        return self.last_reply
+        reply = await super().request(*arguments, **options)
+        self.was_throttled |= reply.status == 429
+        return reply
 
 
 class _Server:
-    """Whatever answers at `--api`. Each of its public attributes is None until it has been found out."""
+    """Whatever answers at `--api`. What has yet to be found out about it is None."""
 
     def __init__(self, client: _NotingClient, set_up: SetUp) -> None:
         self.is_proxy: bool | None = None
         self.is_november: bool | None = None
         # Which outbox the proxy serves.
         self.outbox_id: str | None = None
+        self.last_reply = Reply(0, (), b"")
         self._client = client
         self._set_up = set_up
         self._api_for = cache(partial(Api, client, patience=set_up.timeout))
@@ -269,7 +227,7 @@ class _Server:
     async def visit_briefly(self, project: Project, credential: Headers) -> _Visit:
         """For a namespace that nobody has named. Its only result is that of `namespace`."""
         visit = await self.visit(project, credential)
-        result, reply = visit.results["namespace"], self._client.last_reply
+        result, reply = visit.results["namespace"], self.last_reply
         if failed := visit.failure:
             # The key may be meant for other namespaces.
             level = warning if failed.check == "key" else fault
@@ -337,7 +295,7 @@ class _Server:
         self, visit: _Visit, reply: Reply, credential: Headers
     ) -> tuple[_Serves | None, CheckResult]:
         namespace = visit.project.namespace
-        name, for_the_cause = f"namespace {namespace!r}", f"To see the cause, {_GIVE_STORE}."
+        name, for_the_cause = f"namespace {namespace!r}", f"To see the cause, {GIVE_STORE}."
         if reply.lacks_namespace:
             fix = "Check its spelling. If it is new, the first write makes it."
             return _Serves.MISSING, warning("namespace", f"{name} does not exist", fix)
@@ -367,12 +325,12 @@ class _Server:
         except ReadFailed as error:
             return None, fault("namespace", f"DuckBrain answered a read with {error.status}", _SEE_LOG)
         what = f"{name} serves no record: it is empty, or has lost its manifest"
-        return _Serves.NOTHING, warning("namespace", what, f"To see which, {_GIVE_STORE}.")
+        return _Serves.NOTHING, warning("namespace", what, f"To see which, {GIVE_STORE}.")
 
     async def _get(self, check: str, target: str, credential: Headers = ()) -> Reply:
         """A read for `check`. Raises `_Failed` unless it got as far as the server's routes."""
         try:
-            reply = await self._api_for(credential).get(target, _LARGEST_REPLY)
+            reply = self.last_reply = await self._api_for(credential).get(target, _LARGEST_REPLY)
         except RetryLater:
             raise _Failed("rate-limit", "the rate limit is used up: reads get 429", _RAISE_LIMIT) from None
         except TooLarge:
@@ -398,7 +356,7 @@ class _Server:
 def _no_reply(check: str, error: NoReply) -> _Failed:
     # It may not be known yet that this is DuckBrain.
     what = str(error).replace("DuckBrain at", "the server at", 1)
-    if "certificate" in what:
+    if error.code == Code.UNTRUSTED:
         fix = "Name DuckBrain's certificate authority in SSL_CERT_FILE."
     elif not error.sent:
         fix = f"Start DuckBrain or the proxy, if it is down. {_RIGHT_PORT}"
@@ -476,7 +434,7 @@ async def _visit_all(set_up: SetUp, progress: Callable[[str], None]) -> tuple[_S
                 visits.append(_Visit(project, {"namespace": skipped("namespace", "an earlier check failed")}))
             else:
                 visits.append(await server.visit_briefly(project, other_key))
-                is_over = visits[-1].ends_the_round or client.last_reply.status == 401
+                is_over = visits[-1].ends_the_round or server.last_reply.status == 401
 
     # A folder that lacks a record that DuckBrain has just served is a stale copy.
     served = [(each.project.namespace, each.ids) for each in visits if each.ids]
@@ -507,7 +465,6 @@ def _known_here(set_up: SetUp) -> set[str]:
 # DuckBrain's files, and the ledgers
 
 _LINES_SHOWN = 10
-_NOT_FOUND = f"DuckBrain's store was not found; {_GIVE_STORE}"
 _MANIFEST_HARMS = {Harm.NO_MANIFEST, Harm.BAD_MANIFEST, Harm.UNLISTED}
 _HARMLESS = {Harm.NO_NEWLINE, Harm.PARQUET}
 _WRONG_STORE = "Give --store the folder that holds this DuckBrain's namespaces/."
@@ -520,7 +477,7 @@ def _check_store(
     """It also corrects the visit's `namespace` result, in the light of the files."""
     project = visit.project
     if project.store is None:
-        return [skipped("store", _NOT_FOUND)]
+        return [skipped("store", NO_STORE)]
     try:
         folder = root_of(project.store) / project.namespace
         if not folder.is_dir():
@@ -732,140 +689,3 @@ def _check_protections(queries: Queries) -> list[CheckResult]:
         warning("protection", what, fix) if fix else skipped("protection", what) for what, fix in lacking
     ]
     return results or [ok("protection", "all are on")]
-
-
-# Where the outbox lies, or will
-
-MOUNTS = Path("/proc/self/mountinfo")
-DEVICES = Path("/sys/dev/block")
-_IN_MEMORY = {"tmpfs", "ramfs", "devtmpfs"}
-_ON_THE_NETWORK = {
-    *("nfs", "nfs4", "cifs", "smb3", "smbfs", "9p", "afs", "ceph", "lustre", "vboxsf", "davfs"),
-    *("glusterfs", "sshfs", "s3fs", "rclone", "gcsfuse", "ceph-fuse", "juicefs"),
-}
-_PRIVATE = ("", "-wal", "-shm", ".key")
-_LOCKS = (".lock", ".driver")
-_MOVE = "Stop the proxy, move the outbox's whole folder to a local disk, and correct the outbox setting."
-
-
-def _nearest_folder(outbox: Path) -> Path:
-    """The outbox's folder or, if that is yet to be made, the one that it will be made in."""
-    return next(folder for folder in beside(outbox, "").parents if os.path.exists(folder))  # noqa: PTH110
-
-
-def _check_permissions(outbox: Path, api_key_files: Iterable[Path]) -> list[CheckResult]:
-    results = list(_outbox_permissions(outbox))
-    for path in api_key_files:
-        if (mode := _file_mode(path)) and mode & 0o077:
-            what = f"the API key file {path} is open to other users (mode {mode:03o})"
-            results.append(warning("permissions", what, _chmod("600", path)))
-    return results or [ok("permissions", "this user can write the outbox, and no other can read it")]
-
-
-def _outbox_permissions(outbox: Path) -> Iterator[CheckResult]:
-    folder = _nearest_folder(outbox)
-    fix = "Run this as the proxy's user. If you already do, chown it to that user, and mount it writable."
-    if not os.path.isdir(folder):  # noqa: PTH112
-        yield fault("permissions", f"{folder} is not a folder", "Give --outbox another path.")
-    elif not os.access(folder, os.W_OK | os.X_OK):
-        yield fault("permissions", f"this user cannot write to {folder}", fix)
-    elif folder.stat().st_mode & (stat.S_IWOTH | stat.S_ISVTX) == stat.S_IWOTH:
-        yield warning("permissions", f"any user can replace the files in {folder}", _chmod("o-w", folder))
-    for suffix in (*_PRIVATE, *_LOCKS):
-        path = beside(outbox, suffix)
-        if (mode := _file_mode(path)) is None:
-            continue
-        if not os.access(path, os.R_OK if suffix == ".key" else os.R_OK | os.W_OK):
-            yield fault("permissions", f"this user cannot use {path}", fix)
-        elif mode & 0o077 and suffix in _PRIVATE:
-            what = f"{path} is open to other users (mode {mode:03o})"
-            yield fault("permissions", what, _chmod("600", path))
-
-
-def _file_mode(path: Path) -> int | None:
-    try:
-        mode = path.stat().st_mode
-    except OSError:  # it is not there, or its folder has a result of its own
-        return None
-    return stat.S_IMODE(mode) if stat.S_ISREG(mode) else None
-
-
-def _chmod(mode: str, path: Path) -> str:
-    return f"Run `chmod {mode} {shlex.quote(str(path))}`."
-
-
-def _check_space(outbox: Path, *, may_grow_by: int) -> CheckResult:
-    folder = _nearest_folder(outbox)
-    try:
-        disk = shutil.disk_usage(folder)
-    except OSError as error:
-        return skipped("space", f"{folder}: {error.strerror}")
-    free = f"{disk.free / 2**20:,.0f} MiB are free"
-    if not disk.total:
-        return skipped("space", "the file system does not tell its size")
-    if not has_room(folder / outbox.name):
-        fix = "Free some space, but delete none of the outbox's files. The proxy then carries on."
-        return fault("space", f"the disk of {folder} is full, so new writes are refused", fix)
-    if disk.free < may_grow_by:
-        what = f"{free}, and the outbox may grow by {may_grow_by / 2**20:,.0f} MiB"
-        return warning("space", what, "Free some space, or lower the proxy's max_size setting.")
-    return ok("space", free)
-
-
-def _check_file_system(outbox: Path) -> CheckResult:
-    try:
-        kind = _file_system(_nearest_folder(outbox), os.fsdecode(MOUNTS.read_bytes()))
-    except OSError:
-        kind = None
-    if kind is None:
-        return skipped("file-system", f"{MOUNTS} does not tell")
-    if kind in _IN_MEMORY:
-        return fault("file-system", f"{kind} is in memory, so a reboot loses every undelivered write", _MOVE)
-    if kind.removeprefix("fuse.") in _ON_THE_NETWORK:
-        return fault(
-            "file-system", f"{kind} is a network file system, on which SQLite can corrupt the outbox", _MOVE
-        )
-    if kind == "overlay":
-        what = "overlay is a container's own layer, which is removed with the container"
-        return warning("file-system", what, "Keep the outbox on a volume.")
-    if kind.startswith("fuse") or kind == "virtiofs":
-        return warning(
-            "file-system", f"{kind} may ignore the syncs and locks that keep the outbox safe", _MOVE
-        )
-    return ok("file-system", kind)
-
-
-def check_apart(outbox: Path, stores: Iterable[Path]) -> CheckResult:
-    """The outbox and the store are each other's copy, which one disk's failure must not take together."""
-    found = sorted({store for store in stores if os.path.isdir(store)})  # noqa: PTH112
-    if not found:
-        return skipped("disk", _NOT_FOUND)
-    own = _disks(_nearest_folder(outbox).stat().st_dev)
-    for store in found:
-        if own & _disks(store.stat().st_dev):
-            what = f"the outbox and DuckBrain's store {store} are on one disk, so its failure loses both"
-            return warning("disk", what, _MOVE.replace("a local disk", "another local disk"))
-    return ok("disk", "the outbox and DuckBrain's store are on different devices")
-
-
-def _disks(device: int) -> set[Path]:
-    return _beneath(DEVICES / f"{os.major(device)}:{os.minor(device)}")
-
-
-def _beneath(device: Path) -> set[Path]:
-    """The whole disks under a partition, logical volume or array. Any other device stands for itself."""
-    device = device.resolve()
-    if os.path.exists(device / "partition"):  # noqa: PTH110
-        device = device.parent
-    return {disk for part in device.glob("slaves/*") for disk in _beneath(part)} or {device}
-
-
-def _file_system(folder: Path, mounts: str) -> str | None:
-    """The last mount that covers `folder` wins, unless an earlier one lies deeper."""
-    deepest, kind = 0, None
-    for line in mounts.split("\n"):
-        if mount := re.match(r"(?:\S+ ){4}(\S+) .*? - (\S+)", line, re.ASCII):
-            point = Path(re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), mount[1]))
-            if folder.is_relative_to(point) and len(point.parts) >= deepest:
-                deepest, kind = len(point.parts), mount[2]
-    return kind

@@ -1,12 +1,13 @@
-"""The diagnosis and an entry as plain values: what `--json` prints and `GET /_proxy/status` serves.
+"""The diagnosis, an entry and a result of `doctor` as plain values, which `--json` prints.
 
-Scripts read these members, so none is renamed or dropped. `status` must start at once, so nothing here
-imports aiohttp, asyncio or structlog.
+`GET /_proxy/status` serves the same. Scripts read these members, so none is renamed or dropped. `status` must
+start at once, so nothing here imports aiohttp, asyncio or structlog.
 """
 
 from contextlib import suppress
+from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from outbox.entry import Entry, Request, State
 from outbox.files import has_server, noted_damage
@@ -100,3 +101,40 @@ def _project(project: Watched) -> dict[str, object]:
         ],
         "not_filled": project.not_filled,
     }
+
+
+class CheckStatus(StrEnum):
+    OK = "ok"
+    WARNING = "warning"
+    FAULT = "fault"
+    SKIPPED = "skipped"
+
+
+class CheckResult(NamedTuple):
+    check: str
+    status: CheckStatus
+    what: str
+    # Every warning and fault has one.
+    fix: str | None = None
+    namespace: str | None = None
+    # A code: of the damage in the store, or of the diagnosis's finding.
+    cause: str | None = None
+    # For damage in the store or the ledger.
+    file: str | None = None
+    line: int | None = None
+
+
+def ok(check: str, what: str) -> CheckResult:
+    return CheckResult(check, CheckStatus.OK, what)
+
+
+def warning(check: str, what: str, fix: str) -> CheckResult:
+    return CheckResult(check, CheckStatus.WARNING, what, fix)
+
+
+def fault(check: str, what: str, fix: str) -> CheckResult:
+    return CheckResult(check, CheckStatus.FAULT, what, fix)
+
+
+def skipped(check: str, why: str) -> CheckResult:
+    return CheckResult(check, CheckStatus.SKIPPED, why)

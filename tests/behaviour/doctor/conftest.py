@@ -6,7 +6,7 @@ from click.testing import CliRunner
 from structlog.testing import capture_logs
 
 from proxy.cli import main
-from proxy.health import doctor as disk
+from proxy.health import disk
 
 
 class Report:

@@ -14,7 +14,7 @@ from outbox import retention
 from outbox.entry import State
 from outbox.files import beside
 from outbox.store import Database
-from proxy.health import doctor as disk
+from proxy.health import disk
 from tests.entries import add
 
 
