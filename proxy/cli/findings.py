@@ -13,7 +13,8 @@ from typing import Literal
 import click
 
 from proxy.cli.output import table
-from proxy.reconcile.report import Report, spans
+from proxy.reconcile.keys import spans
+from proxy.reconcile.report import Report
 from proxy.text import counted, printable
 
 Mode = Literal["check", "dry run", "apply"]

@@ -95,8 +95,8 @@ def _wants_json(ctx: click.Context) -> bool:
 def _report(ctx: click.Context, runs: list["Run"], mode: "Mode") -> str:
     """Prints the runs, and gives the worst of their verdicts."""
     from proxy.cli.findings import for_a_log, for_a_terminal, gaps_planned
+    from proxy.reconcile.census import RunVerdict
     from proxy.reconcile.report import make_report
-    from proxy.reconcile.run import RunVerdict
 
     config: Config = ctx.params["config"]
     flags, reports = config.flags_to_repeat("outbox"), []

@@ -1,12 +1,14 @@
-"""Gives each tick of a ledger its status, from the evidence. No I/O.
+"""Gives each tick of a ledger its status, and the whole its verdict. No I/O.
 
 What always holds:
 
 - A tick is narrated only if DuckBrain or its store has the record. What the ledger claims is never enough.
 - A tick is a gap only if its record cannot be anywhere that we failed to look. Otherwise there is no verdict.
 - A narration that was deleted, or is still in the outbox, leaves no gap. So no backfill undoes a deletion.
+- The verdict is VERIFIED only if every tick could be judged, and none is a gap or still waits in the outbox.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -20,23 +22,12 @@ from proxy.duckbrain.failures import NoVerdict
 from proxy.duckbrain.replies import Record
 from proxy.duckbrain.rpc import as_object
 from proxy.reconcile.evidence import TickEvidence
-from proxy.reconcile.families import (
-    Coverage,
-    KeyDoubt,
-    doubt_about,
-    find_elsewhere,
-    learn,
-)
-from proxy.reconcile.keys import (
-    Family,
-    Filing,
-    Fit,
-    KeyPolicy,
-    highest_narrated,
-)
+from proxy.reconcile.families import Coverage, KeyDoubt, doubt_about, find_elsewhere, learn
+from proxy.reconcile.keys import Family, Filing, Fit, KeyPolicy, highest_narrated
 from proxy.reconcile.ledger import LONGEST_JUMP, Claim, Ledger
 from proxy.reconcile.project import Project
 from proxy.reconcile.timeline import ByTime, match_by_time
+from proxy.text import counted
 
 
 class TickStatus(StrEnum):
@@ -57,17 +48,30 @@ class TickStatus(StrEnum):
 GAPS = (TickStatus.MISFILED, TickStatus.MISSING)
 # A mark for several ticks, in a terminal or on the page, shows the first of these that any of them has.
 WORST_FIRST = (
-    *(
-        TickStatus.MISSING,
-        TickStatus.MISFILED,
-        TickStatus.STORE_ONLY,
-        TickStatus.DUPLICATED,
-        TickStatus.QUEUED,
-    ),
-    *(TickStatus.DELETED, TickStatus.ORPHAN, TickStatus.IN_FLIGHT, TickStatus.NEVER_RAN, TickStatus.PRESENT),
+    *(TickStatus.MISSING, TickStatus.MISFILED, TickStatus.STORE_ONLY, TickStatus.DUPLICATED),
+    *(TickStatus.QUEUED, TickStatus.DELETED, TickStatus.ORPHAN, TickStatus.IN_FLIGHT),
+    *(TickStatus.NEVER_RAN, TickStatus.PRESENT),
 )
 # How the text of a rebuilt narration begins.
 MARK = "[backfill]"
+
+
+class RunVerdict(StrEnum):
+    """From best to worst."""
+
+    VERIFIED = "VERIFIED"
+    UNVERIFIED = "UNVERIFIED"
+    FAILED = "FAILED"
+
+
+def verdict_on(counts: Counter[TickStatus], unsure: str | None) -> tuple[RunVerdict, str]:
+    """With its reason. `unsure` says why the counts may not tell all."""
+    ticks = counted(counts.total(), "tick")
+    if gaps := sum(counts[status] for status in GAPS):
+        return RunVerdict.FAILED, f"{counted(gaps, 'gap')} in {ticks}"
+    if queued := counts[TickStatus.QUEUED]:
+        return RunVerdict.UNVERIFIED, f"{counted(queued, 'tick')} still in the outbox"
+    return (RunVerdict.UNVERIFIED, unsure) if unsure else (RunVerdict.VERIFIED, f"no gap in {ticks}")
 
 
 class Tick(NamedTuple):
@@ -108,6 +112,20 @@ class Census:
 
     def having(self, *statuses: TickStatus) -> list[Tick]:
         return sorted(tick for status in statuses for tick in self._by_status[status])
+
+    @property
+    def blind_spot(self) -> str | None:
+        """Why the ledger may have ticks that the census could not judge."""
+        ledger = self.evidence.ledger
+        if ledger.unreadable:
+            return f"{counted(len(ledger.unreadable), 'ledger line')} could not be read, and may hide a tick"
+        if ledger.later_runs and not (ledger.run_ids or self.project.ticks):
+            runs = counted(len({row.run_id for row in ledger.later_runs}), "later run")
+            reason = f"the numbers stop at tick {ledger.last_number}, which leaves {runs} not judged"
+            return f"{reason}; to judge them by their run ids, give a --key-template with {{run}}"
+        if not any(ledger.ticks.values()):
+            return "no row of the ledger is an event of the task board, so no tick could be checked"
+        return None
 
     @cached_property
     def _by_status(self) -> dict[TickStatus, list[Tick]]:

@@ -29,11 +29,10 @@ from proxy.duckbrain.reads import Get, Reads
 from proxy.duckbrain.replies import Record, Reply
 from proxy.reconcile.census import Census, KeysInDoubt, Tick, TickStatus, take_census
 from proxy.reconcile.evidence import LocalOutbox, Moment, NamespaceReader, TickEvidence, ledger_for
-from proxy.reconcile.keys import Family, highest_narrated
+from proxy.reconcile.keys import Family, highest_narrated, spans
 from proxy.reconcile.ledger import LONGEST_JUMP, STANDARD_INPUT, Ledger, detail_of
 from proxy.reconcile.plan import Backfill, Left, Narration, make_plan, refusal, why_left
 from proxy.reconcile.project import Filling, Project
-from proxy.reconcile.report import spans
 from proxy.reconcile.tally import Tally, note_of
 
 T = TypeVar("T")

@@ -4,7 +4,7 @@ What always holds:
 
 - They are read in that order. A narration moves from the ledger through the outbox to DuckBrain, so it is
   found somewhere, wherever it is on its way.
-- TickEvidence is complete, or there is none: whatever cannot be read raises `NoVerdict`.
+- The evidence is complete, or there is none: whatever cannot be read raises `NoVerdict`.
 - A namespace is listed once, however many projects share it.
 - Nothing is written, and no outbox is made.
 """

@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from enum import Enum, auto
 from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple
 
 _DEFAULT_TEMPLATES = ("{prefix}{tick}/chain", "{prefix}{tick}", "/tick/{tick}")
@@ -28,6 +29,7 @@ _DEFAULT_TEMPLATES = ("{prefix}{tick}/chain", "{prefix}{tick}", "/tick/{tick}")
 _ALL_TICKS = range(1, 2**63 - 1)
 _TICK = re.compile(r"\{(?:tick(?::0([1-9])d?)?|(run))\}")
 _SPAN = re.compile(r"(\d{1,18})?(-)?(\d{1,18})?", re.ASCII)
+_MOST_SPANS = 12
 _NUMBER = "([0-9]{1,18})"
 _PROJECT = re.compile(r"/projects?/([^/]+)/")
 
@@ -158,6 +160,17 @@ def parse_accepted(text: str) -> Template:
 def parse_ticks(text: str) -> tuple[range, ...]:
     """A list such as `400,405-409`. Raises `ValueError`."""
     return tuple(_span(part.replace(" ", "")) for part in text.split(","))
+
+
+def spans(numbers: Iterable[int]) -> str:
+    """Rising numbers as `1, 4-6`, cut short if that is long."""
+    runs = [
+        [number for _, number in run]
+        for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    ]
+    shown = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs[:_MOST_SPANS])
+    more = sum(map(len, runs[_MOST_SPANS:]))
+    return f"{shown} and {more:,} more" if more else shown
 
 
 def parse_prefix(text: str) -> str:

@@ -14,12 +14,12 @@ What always holds:
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum
 from itertools import chain
 from typing import Any, NamedTuple
 
-from outbox.entry import Entry
+from outbox.entry import Code, Entry, State
 from outbox.records import BACKFILL, REBUILT_BY
 from proxy.duckbrain.failures import NoVerdict
 from proxy.duckbrain.files import Row
@@ -29,6 +29,8 @@ from proxy.reconcile.families import advice
 from proxy.reconcile.ledger import detail_of, levels_of
 from proxy.reconcile.project import Filling
 from proxy.text import counted, well_formed
+
+WITH_A_KEY = ("--api-key-file", "FILE")
 
 _HEADING = (("timestamp", "ts"), ("event_type", "event", "action", "kind", "type"), ("task_id",))
 _GIVEN = ("content", "embedding_text")
@@ -59,7 +61,7 @@ class Backfill(NamedTuple):
     # The attributes that are not sent, each with the reason.
     left_out: dict[str, str]
     # The tick's other accepted keys.
-    rivals: frozenset[str] = frozenset()
+    rivals: frozenset[str]
 
     @property
     def body(self) -> bytes:
@@ -85,9 +87,9 @@ class Left(StrEnum):
 
 class Plan(NamedTuple):
     # Oldest first.
-    backfills: list[Backfill]
+    backfills: Sequence[Backfill] = ()
     # The entries that an earlier run left unfinished, by tick.
-    resumed: dict[int, Entry]
+    resumed: Mapping[int, Entry] = {}
     # The ticks that want a backfill and get none, each with the reason.
     left: Mapping[int, str] = {}
 
@@ -147,6 +149,21 @@ def why_left(tick: Tick, census: Census, filling: Filling) -> str | None:
     if census.by_time and tick.number in census.by_time.unsure and not filling.force:
         return Left.UNSURE
     return None
+
+
+def arguments_for(entries: list[Entry]) -> tuple[str, ...]:
+    """Of the command that sends the first of these entries, and those like it. They leave out `--outbox`."""
+    if entries[0].state is State.CONFIRMED:
+        return ("recover", "--apply", "-n", entries[0].namespace)
+    alike = [entry for entry in entries if entry.state is not State.CONFIRMED]
+    key = WITH_A_KEY if any(map(_needs_a_key, alike)) else ()
+    return ("outbox", "retry", *(str(each.id) for each in alike), *key)
+
+
+def _needs_a_key(entry: Entry) -> bool:
+    """A rejected entry's credential is erased."""
+    is_refused = entry.cause_code in (Code.CREDENTIAL_REFUSED, Code.READ_DENIED, Code.SECRET_LOST)
+    return is_refused or (entry.state is State.REJECTED and bool(entry.credential_id))
 
 
 def _is_wanted(tick: Tick, census: Census, filling: Filling) -> bool:

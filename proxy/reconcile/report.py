@@ -7,17 +7,16 @@ contradictory is among its warnings, so that a VERIFIED hides nothing.
 
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from outbox.entry import Code, Entry, State
+from outbox.entry import Entry, State
 from proxy.duckbrain.files import loads
 from proxy.reconcile.census import GAPS, Census, TickStatus, false_claims
 from proxy.reconcile.families import Coverage
-from proxy.reconcile.keys import identity, run_number
+from proxy.reconcile.keys import identity, run_number, spans
 from proxy.reconcile.ledger import Ledger, seconds, time_of
-from proxy.reconcile.plan import Left
+from proxy.reconcile.plan import WITH_A_KEY, Left, arguments_for
 from proxy.reconcile.run import Run
 from proxy.text import counted
 
@@ -25,10 +24,8 @@ Report = dict[str, Any]
 
 _PREVIEW = 200
 _MOST_TORN = 20
-_MOST_SPANS = 12
 # Times in one ledger can differ by most of a day through their zones alone.
 _DAY = 86400
-_KEY = ("--api-key-file", "FILE")
 _BY_TICK = ("ticks", "gaps", "planned", "backfilled", "failed", "in_outbox")
 _LISTS = (
     *("events_ticks", "present_ticks", "never_ran", "gaps", "wrong_key_records_preserved"),
@@ -155,25 +152,10 @@ def _in_outbox(run: Run, census: Census, flags: Sequence[str], has_key: bool) ->
     ]
 
 
-def arguments_for(entries: list[Entry]) -> tuple[str, ...]:
-    """Of the command that sends the first of these entries, and those like it. They leave out `--outbox`."""
-    if entries[0].state is State.CONFIRMED:
-        return ("recover", "--apply", "-n", entries[0].namespace)
-    alike = [entry for entry in entries if entry.state is not State.CONFIRMED]
-    key = _KEY if any(map(_needs_a_key, alike)) else ()
-    return ("outbox", "retry", *(str(each.id) for each in alike), *key)
-
-
 def _sending(entry: Entry, has_key: bool) -> tuple[str, ...]:
     """Only `recover` takes its key from the config file. `outbox retry` lends none unless it is told to."""
     needs_a_key = entry.state is State.CONFIRMED and entry.credential_id and not has_key
-    return arguments_for([entry]) + (_KEY if needs_a_key else ())
-
-
-def _needs_a_key(entry: Entry) -> bool:
-    """A rejected entry's credential is erased."""
-    is_refused = entry.cause_code in (Code.CREDENTIAL_REFUSED, Code.READ_DENIED, Code.SECRET_LOST)
-    return is_refused or (entry.state is State.REJECTED and bool(entry.credential_id))
+    return arguments_for([entry]) + (WITH_A_KEY if needs_a_key else ())
 
 
 def _warnings(run: Run, census: Census) -> Iterator[str]:
@@ -301,14 +283,3 @@ def _contradictions(census: Census, ledger: Ledger) -> Iterator[str]:
 
 def _times(ledger: Ledger, tick: int) -> list[float]:
     return [seconds(at) for at in map(time_of, ledger.events(tick)) if at]
-
-
-def spans(numbers: Iterable[int]) -> str:
-    """Rising numbers as `1, 4-6`, cut short if that is long."""
-    runs = [
-        [number for _, number in run]
-        for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
-    ]
-    shown = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs[:_MOST_SPANS])
-    more = sum(map(len, runs[_MOST_SPANS:]))
-    return f"{shown} and {more:,} more" if more else shown

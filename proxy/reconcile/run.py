@@ -1,35 +1,19 @@
-"""Takes one project from its evidence to its verdict: census, plan and, if asked for, backfills.
-
-What always holds: the verdict is VERIFIED only if every tick could be judged, and none is a gap or still
-waits in the outbox. When we could not look, it is UNVERIFIED.
-"""
+"""Takes one project from its evidence to its verdict: census, plan and, if asked for, backfills."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
-from enum import StrEnum
 
 from proxy.duckbrain.failures import NoVerdict, or_no_verdict
 from proxy.engine.interface import UNSETTLED
 from proxy.reconcile.backfill import TickGuard, Written, fill
-from proxy.reconcile.census import GAPS, Census, KeysInDoubt, TickStatus, take_census
+from proxy.reconcile.census import GAPS, Census, KeysInDoubt, RunVerdict, TickStatus, take_census, verdict_on
 from proxy.reconcile.evidence import Progress, TickEvidence
 from proxy.reconcile.families import Coverage
 from proxy.reconcile.plan import Left, Plan, make_plan, refusal
 from proxy.reconcile.project import Filling, Project
 from proxy.text import counted
-
-
-class RunVerdict(StrEnum):
-    """From best to worst."""
-
-    VERIFIED = "VERIFIED"
-    UNVERIFIED = "UNVERIFIED"
-    FAILED = "FAILED"
-
-
-def gaps_in(gaps: int, ticks: int) -> str:
-    return f"{counted(gaps, 'gap')} in {counted(ticks, 'tick')}"
 
 
 @dataclass
@@ -40,7 +24,7 @@ class Run:
     # None if there is no verdict. Not in the repr, which `asyncio.run` takes of its result.
     census: Census | None = field(default=None, repr=False)
     no_verdict: str | None = None
-    plan: Plan = field(default_factory=lambda: Plan([], {}))
+    plan: Plan = field(default_factory=Plan)
     # Why the plan was not carried out, though that was asked for.
     refused: str | None = None
     written: list[Written] = field(default_factory=list)
@@ -60,40 +44,21 @@ class Run:
         if census is None:
             return RunVerdict.UNVERIFIED, self.no_verdict or ""
         filled = {each.tick for each in self.written if each.memory_id or not each.error}
-
-        def left(*statuses: TickStatus) -> int:
-            return sum(tick.number not in filled for tick in census.having(*statuses))
-
-        gaps = left(*GAPS)
+        amiss = census.having(*GAPS, TickStatus.QUEUED, TickStatus.DUPLICATED, TickStatus.STORE_ONLY)
+        counts = Counter(tick.status for tick in amiss if tick.number not in filled)
+        counts[TickStatus.PRESENT] = len(census.ticks) - counts.total()  # and all that are as good
+        unconfirmed = f"{counted(len(self.failed), 'backfill')} not confirmed" if self.failed else None
+        verdict, reason = verdict_on(counts, unconfirmed or census.blind_spot)
+        has_gaps = verdict is RunVerdict.FAILED
         if doubled := next((each for each in self.written if each.is_doubled), None):
-            rest = f", which stopped the run with {gaps_in(gaps, len(census.ticks))}" if gaps else ""
+            rest = f", which stopped the run with {reason}" if has_gaps else ""
             return RunVerdict.FAILED, f"tick {doubled.tick} was narrated twice{rest}"
-        if gaps:
-            loss = ", and DuckBrain has lost records of this namespace" if self.has_loss else ""
-            return RunVerdict.FAILED, gaps_in(gaps, len(census.ticks)) + loss
-        if strict and (flawed := left(TickStatus.DUPLICATED, TickStatus.STORE_ONLY)):
+        if has_gaps and self.has_loss:
+            return verdict, f"{reason}, and DuckBrain has lost records of this namespace"
+        flawed = counts[TickStatus.DUPLICATED] + counts[TickStatus.STORE_ONLY]
+        if strict and flawed and not has_gaps:
             return RunVerdict.FAILED, f"{counted(flawed, 'tick')} duplicated or only in the store (--strict)"
-        if queued := left(TickStatus.QUEUED):
-            return RunVerdict.UNVERIFIED, f"{counted(queued, 'tick')} still in the outbox"
-        if self.failed:
-            return RunVerdict.UNVERIFIED, f"{counted(len(self.failed), 'backfill')} not confirmed"
-        if unseen := blind_spot(census):
-            return RunVerdict.UNVERIFIED, unseen
-        return RunVerdict.VERIFIED, f"no gap in {counted(len(census.ticks), 'tick')}"
-
-
-def blind_spot(census: Census) -> str | None:
-    """Why the ledger may have ticks that the census could not judge."""
-    ledger = census.evidence.ledger
-    if ledger.unreadable:
-        return f"{counted(len(ledger.unreadable), 'ledger line')} could not be read, and may hide a tick"
-    if ledger.later_runs and not (ledger.run_ids or census.project.ticks):
-        runs = counted(len({row.run_id for row in ledger.later_runs}), "later run")
-        reason = f"the numbers stop at tick {ledger.last_number}, which leaves {runs} not judged"
-        return f"{reason}; to judge them by their run ids, give a --key-template with {{run}}"
-    if not any(ledger.ticks.values()):
-        return "no row of the ledger is an event of the task board, so no tick could be checked"
-    return None
+        return verdict, reason
 
 
 async def reconcile(

@@ -7,6 +7,7 @@ gap, and says when only a new census can tell what an entry has changed.
 
 from array import array
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Sequence
 from enum import Enum, auto
 from functools import cached_property
@@ -16,14 +17,11 @@ from typing import NamedTuple
 from outbox.clock import LEAST_STEP
 from outbox.entry import Entry, Operation, State
 from outbox.watched import Cell, Gap, Lasting, Watched
-from proxy.reconcile.census import GAPS, WORST_FIRST, Census, Tick, TickStatus
+from proxy.reconcile.census import GAPS, WORST_FIRST, Census, Tick, TickStatus, verdict_on
 from proxy.reconcile.evidence import Moment
-from proxy.reconcile.keys import Fit, KeyPolicy
-from proxy.reconcile.plan import why_left
+from proxy.reconcile.keys import Fit, KeyPolicy, spans
+from proxy.reconcile.plan import arguments_for, why_left
 from proxy.reconcile.project import Filling
-from proxy.reconcile.report import arguments_for, spans
-from proxy.reconcile.run import RunVerdict, blind_spot, gaps_in
-from proxy.text import counted
 
 _FIRST_GAPS = 5
 _CELLS = 100
@@ -80,8 +78,8 @@ class Strip:
     def __setitem__(self, tick: int, status: TickStatus) -> None:
         self._ranks[bisect_left(self._numbers, tick)] = _RANKS[status]
 
-    def counts(self) -> dict[TickStatus, int]:
-        return {status: count for status in TickStatus if (count := self._ranks.count(_RANKS[status]))}
+    def counts(self) -> Counter[TickStatus]:
+        return +Counter({status: self._ranks.count(_RANKS[status]) for status in TickStatus})
 
     def whole(self) -> list[Cell]:
         """The latest ticks one by one, after the earlier ones in groups, so that any ledger fits a page."""
@@ -116,7 +114,7 @@ class Tally:
         self.notes = {tick.number: note_of(census, tick) for tick in census.having(*_NOTED)}
         # Why the project's key policy looks wrong.
         self.doubt = census.doubt.message if census.doubt else None
-        self._blind_spot = blind_spot(census)
+        self._blind_spot = census.blind_spot
         self._project = census.project
         self._run_ids = census.evidence.ledger.run_ids if census.project.counts_runs else None
         self._timeline = census.by_time.timeline if census.by_time else None
@@ -206,14 +204,7 @@ class Tally:
         gaps, counts = self.gaps.values(), self.strip.counts()
         overdue = [gap.tick for gap in gaps if gap.is_overdue]
         kept = [self.kept[tick] for tick in overdue if tick in self.kept and not self.kept[tick].is_open]
-        if gaps:
-            verdict, reason = RunVerdict.FAILED, gaps_in(len(gaps), sum(counts.values()))
-        elif queued := counts.get(TickStatus.QUEUED):
-            verdict, reason = RunVerdict.UNVERIFIED, f"{counted(queued, 'tick')} still in the outbox"
-        elif self._blind_spot:
-            verdict, reason = RunVerdict.UNVERIFIED, self._blind_spot
-        else:
-            verdict, reason = RunVerdict.VERIFIED, f"no gap in {counted(sum(counts.values()), 'tick')}"
+        verdict, reason = verdict_on(counts, self._blind_spot)
         return watched._replace(
             verdict=verdict.value,
             reason=reason,
