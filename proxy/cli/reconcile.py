@@ -57,9 +57,9 @@ def reconcile(ctx: click.Context, /, *, apply: bool, **_: Any) -> None:
     """
     runs = _run(ctx, apply=apply)
     _report(ctx, runs, "apply" if apply else "dry run")
-    if any(run.failed for run in runs):
-        ctx.exit(1)
-    ctx.exit(2 if any(run.refused for run in runs) else 3 if any(run.no_verdict for run in runs) else 0)
+    statuses = [1 if run.failed else 2 if run.refused else 3 if run.no_verdict else 0 for run in runs]
+    del runs  # or the garbage collector walks through every census once more as the command ends
+    ctx.exit(min(filter(None, statuses), default=0))
 
 
 @_census_command

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, filterfalse
 from typing import NamedTuple
 
@@ -151,10 +151,9 @@ def take_census(project: Project, evidence: TickEvidence) -> Census:
     census, right_keys = _sort_by_tick(project, evidence)
     ledger, found = evidence.ledger, census.narrated.union(census.deleted)
     if gaps := set(filter(project.covers, ledger.ran - found)):
-        # A backfill shows nothing of where the project itself narrates.
-        real = found - _only_backfilled(right_keys, evidence)
+        is_real = partial(_has_real_narration, right_keys, evidence)
         census.elsewhere = find_elsewhere(
-            project, evidence, census.policy, census.filings, gaps=gaps, narrated=real
+            project, evidence, census.policy, census.filings, gaps=gaps, narrated=found, is_real=is_real
         )
     census.doubt = doubt_about(
         project, ledger, census.families, narrated=found, elsewhere=census.elsewhere.keys()
@@ -285,13 +284,11 @@ def _narrated(number: int, keys: list[str], evidence: TickEvidence) -> Tick:
     return Tick(number, TickStatus.PRESENT, found) if found else Tick(number, TickStatus.STORE_ONLY, keys[0])
 
 
-def _only_backfilled(right_keys: dict[int, list[str]], evidence: TickEvidence) -> set[int]:
-    served, stored = evidence.served.live, evidence.on_disk
-    return {
-        tick
-        for tick, keys in right_keys.items()
-        if all(is_backfill(each) for key in keys for each in served.get(key) or stored[key])
-    }
+def _has_real_narration(right_keys: dict[int, list[str]], evidence: TickEvidence, tick: int) -> bool:
+    """For a narrated tick. One whose record was deleted, or counts by its time, is taken to have."""
+    keys = right_keys.get(tick, ())
+    records = (each for key in keys for each in evidence.served.live.get(key) or evidence.on_disk[key])
+    return not (keys and all(map(is_backfill, records)))
 
 
 def is_backfill(record: Record) -> bool:

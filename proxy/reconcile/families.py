@@ -388,13 +388,20 @@ def find_elsewhere(
     *,
     gaps: Set[int],
     narrated: Set[int],
+    is_real: Callable[[int], bool],
 ) -> dict[int, Family]:
-    """By gap, the family that may hold its narration. `narrated` leaves out ticks that were backfilled."""
+    """By gap, the family that may hold its narration.
+
+    `is_real` is false for a tick of `narrated` that has only a backfill, which shows nothing of where the
+    project itself narrates. It reads the tick's records, so it is asked only about the ticks that matter.
+    """
     ledger = evidence.ledger.with_runs
     # A narration that was deleted, or is still in the outbox, must not be rebuilt either.
     entries = (*evidence.unfinished, *evidence.finished.standing)
     keys, below = [], dict[Family, set[int]]()
-    for key in {*evidence.keys, *evidence.served.deleted, *(entry.key for entry in entries)}:
+    unfiled = filterfalse(filings.__contains__, evidence.keys)
+    wrong = (key for key, filing in filings.items() if filing.fit is Fit.WRONG)
+    for key in {*unfiled, *wrong, *evidence.served.deleted, *(entry.key for entry in entries)}:
         filing = filings.get(key) or policy.locate(key)
         if filing and filing.fit is not Fit.WRONG:
             continue
@@ -407,6 +414,10 @@ def find_elsewhere(
 
     found = dict(_by_name(ledger, sorted(keys), gaps))
     held = _by_time(project, evidence, policy, keys) | Shapes(keys).families(ledger.run_ids)
+    # The ticks that matter are the first, the last, and the ticks that another family has too.
+    in_order = sorted(narrated)
+    ends = (tick for each in (in_order, reversed(in_order)) for tick in islice(filter(is_real, each), 1))
+    narrated = {*ends, *filter(is_real, narrated & set[int]().union(*held.values(), *below.values()))}
     # What stands below a tick's key, such as /tick/4/summary, is a narration only if that is a habit.
     held |= {family: ticks for family, ticks in below.items() if len(ticks - narrated) >= FEWEST}
     is_own, last = _own_families(project, ledger, policy), max(narrated, default=0)
