@@ -47,33 +47,19 @@ def _style(text: str, colour: str | None = None, *, bold: bool = False) -> str:
 
 
 def for_a_terminal(
-    reports: Sequence[Report],
-    mode: Mode,
-    *,
-    is_fleet: bool,
-    next_commands: Mapping[str, str],
-    fill_commands: Sequence[str],
-    restore: str | None = None,
-) -> str:
-    """`next_commands` are by project. `fill_commands` fill a dry run's gaps, and `restore` ends a loss."""
+    reports: Sequence[Report], mode: Mode, *, is_fleet: bool, next_commands: Mapping[str, str]
+) -> list[str]:
+    """`next_commands` are by project."""
     parts = [
         render(report, mode, next_command=next_commands.get(report["project"]))
         for report in reports
         # In a fleet, the table says all that there is to say of a project where all is well.
         if not is_fleet or report["verdict"] != "VERIFIED" or any(map(report.get, _WORTH_SHOWING))
     ]
-    parts += [_summary(reports, mode) + "\n"] if is_fleet else []
-    return "\n".join([*parts, *_conclusion(reports, mode, fill_commands, restore)]).rstrip()
+    return [*parts, _summary(reports, mode) + "\n"] if is_fleet else parts
 
 
-def for_a_log(
-    reports: Sequence[Report],
-    mode: Mode,
-    *,
-    is_fleet: bool,
-    fill_commands: Sequence[str],
-    restore: str | None,
-) -> str:
+def for_a_log(reports: Sequence[Report], mode: Mode, *, is_fleet: bool) -> list[str]:
     """What goes to standard error beside the JSON, in which nobody would find the cause of a failure."""
     lines = []
     for report in reports:
@@ -88,14 +74,13 @@ def for_a_log(
             or (mode == "check" and report["verdict"] != "VERIFIED")
         ):
             lines.append(_in_a_line(report))
-    lines += [_summary(reports, mode)] if is_fleet else []
-    return "\n".join([*lines, *_conclusion(reports, mode, fill_commands, restore)])
+    return [*lines, _summary(reports, mode)] if is_fleet else lines
 
 
-def _conclusion(
+def conclusion(
     reports: Sequence[Report], mode: Mode, fill_commands: Sequence[str], restore: str | None
 ) -> Iterator[str]:
-    """How a run ends if it has met a loss, and a dry run if it has found gaps."""
+    """How a run ends if it has met a loss, which `restore` ends, and a dry run if it has found gaps."""
     if restore:
         yield "DuckBrain has lost records, and the outbox has a copy. Restore them before any backfill:"
         yield f"  {printable(restore)}"

@@ -94,7 +94,7 @@ def _wants_json(ctx: click.Context) -> bool:
 
 def _report(ctx: click.Context, runs: list["Run"], mode: "Mode") -> str:
     """Prints the runs, and gives the worst of their verdicts."""
-    from proxy.cli.findings import for_a_log, for_a_terminal, gaps_planned
+    from proxy.cli.findings import conclusion, for_a_log, for_a_terminal, gaps_planned
     from proxy.reconcile.census import RunVerdict
     from proxy.reconcile.report import make_report
 
@@ -119,21 +119,14 @@ def _report(ctx: click.Context, runs: list["Run"], mode: "Mode") -> str:
         # Without -n, so that a namespace which was deleted on purpose stays deleted.
         access = config.flags_to_repeat("outbox", "api", "api_key_file", "upstream_host", "store")
         restore = shlex.join(["duckbrain-proxy", "recover", "--apply", *access])
-    if not _wants_json(ctx):
-        click.echo(
-            for_a_terminal(
-                reports,
-                mode,
-                is_fleet=is_fleet,
-                next_commands=next_commands,
-                fill_commands=fill_commands,
-                restore=restore,
-            )
-        )
-        return verdict
-    click.echo(_as_json({"verdict": verdict, "projects": reports} if is_fleet else reports[0]))
-    if text := for_a_log(reports, mode, is_fleet=is_fleet, fill_commands=fill_commands, restore=restore):
-        click.echo(text, err=True)
+    ending = list(conclusion(reports, mode, fill_commands, restore))
+    if _wants_json(ctx):
+        click.echo(_as_json({"verdict": verdict, "projects": reports} if is_fleet else reports[0]))
+        for line in for_a_log(reports, mode, is_fleet=is_fleet) + ending:
+            click.echo(line, err=True)
+    else:
+        parts = for_a_terminal(reports, mode, is_fleet=is_fleet, next_commands=next_commands)
+        click.echo("\n".join(parts + ending).rstrip())
     return verdict
 
 

@@ -175,16 +175,9 @@ def _record_of(entry: Entry) -> str | None:
 class TickGuard:
     """The one way to write a backfill into a namespace.
 
-    The watch makes one for each project, and calls it for each backfill that a census has planned:
-
-        sender = Sender(engine.opened, policy.max_attempts, wait, credential)
-        guard = TickGuard(namespace, sender, reads, LocalOutbox(outbox.path), has_loss, turns)
-        written = await guard.backfill(planned.narration, began)
-
-    `began` is the `Moment` before that census read the outbox. `backfill` checks for losses, rivals and a
-    narration that came meanwhile, writes, and looks for a second record. It reports every failure in
-    `written.error`, and raises none. To the watch, an error with `is_overtaken` is no failure: a caller's own
-    narration is on its way, and the next census will see it.
+    `backfill` checks for losses, rivals and a narration that came meanwhile, writes, and looks for a second
+    record. It reports every failure in `Written.error`, and raises none. Its `began` is the `Moment` before
+    the census read the outbox.
     """
 
     namespace: str
@@ -313,14 +306,19 @@ def _stopping(done: Written, cause: str) -> Written:
 
 async def _served_under(keys: Collection[str], reads: Reads) -> list[Record]:
     """The live records. A namespace that wrongly lists nothing is caught by the engine's own lookup."""
+    return [record for record in await _listed(keys, keys, reads) if record.key in keys]
+
+
+async def _listed(heads: Collection[str], keys: Collection[str], reads: Reads) -> list[Record]:
+    """At least the records whose keys begin with one of `heads`. Those under `keys` are not deleted."""
     asked: tuple[str, ...] = ()
     found: dict[str, Record] = {}
-    for prefix in sorted(common_prefix([key]) for key in keys):
+    for prefix in sorted(common_prefix([head]) for head in heads):
         if not prefix.startswith(asked):
             asked += (prefix,)
             async for page in reads.pages(prefix):
                 for record in page.records:
-                    if record.key in keys and not await reads.is_deleted(record, page.reply.date):
+                    if not (record.key in keys and await reads.is_deleted(record, page.reply.date)):
                         found[record.id] = record
     return list(found.values())
 
@@ -400,9 +398,12 @@ async def narrate(tick: int, content: str, policy: KeyPolicy, guard: TickGuard) 
     Raises `NotRecorded`, `OutboxError`, or `NoVerdict` if DuckBrain cannot tell what it has.
     """
     keys, reads = policy.keys(tick), guard.reads
+    # Unless the family is fixed, the records of all other ticks choose it.
+    heads = keys if policy.fixed else [family.head for family in policy.accepted]
     try:
         with or_no_verdict():
-            records = await _existing(keys, policy, reads)
+            if not (records := await _listed(heads, keys, reads)):
+                await reads.check_readable()
     except NoVerdict as error:
         # With one possible key there is nothing to decide, so the outbox can keep the write for later.
         if len(keys) > 1 or error.is_denied:
@@ -437,22 +438,6 @@ def _earlier_try(namespace: str, bodies: dict[str, bytes], outbox: Narrations) -
     """The unfinished entry of an earlier `record` with the same content."""
     own = (each for each in outbox.unfinished(namespace) if each.origin == _RECORD)
     return next((each for each in own if outbox.request(each.id).body == bodies.get(each.key)), None)
-
-
-async def _existing(keys: list[str], policy: KeyPolicy, reads: Reads) -> list[Record]:
-    """At least the records under `keys`, and if they are to choose the family, those of every tick."""
-    heads = keys if policy.fixed else [family.head for family in policy.accepted]
-    records = []
-    for prefix in dict.fromkeys(common_prefix([head]) for head in heads):
-        async for page in reads.pages(prefix):
-            records += [
-                record
-                for record in page.records
-                if not (record.key in keys and await reads.is_deleted(record, page.reply.date))
-            ]
-    if not records:
-        await reads.check_readable()
-    return records
 
 
 def _holding(content: str, records: list[Record]) -> Record:

@@ -194,7 +194,8 @@ def names_of(ledger: Ledger, events: Path | None, namespace: str | None = None) 
     A guest puts its host's name before its own, as the folder shim is h3-shim in the namespace h3.
     """
     is_in_a_repo = events and events.parent.match(str(BOARD))
-    names = [ledger.title, events.absolute().parents[2].resolve().name if events and is_in_a_repo else None]
+    names = [ledger.header.title if ledger.header else None]
+    names += [events.absolute().parents[2].resolve().name] if events and is_in_a_repo else []
     names += [re.split(STAMP, row.run_id)[0] for row in ledger.run_rows[-1:]]
     own = [each for each in dict.fromkeys(map(slug, filter(None, names))) if each]
     host = slug(namespace or (ledger.header and ledger.header.namespace) or "")

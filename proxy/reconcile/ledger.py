@@ -222,6 +222,9 @@ class Header(NamedTuple):
     namespace: str | None
     # The ticks that have ended, or 0 if the header does not say.
     ticks_total: int
+    # The project's name, and when its latest tick ran.
+    title: str | None
+    last_tick_at: datetime | None
 
 
 class RunRow(NamedTuple):
@@ -246,9 +249,6 @@ class Ledger:
     # Lines that may hide a tick.
     unreadable: list[Flaw] = field(default_factory=list)
     header: Header | None = None
-    # What else the header says: the project's name, and when its latest tick ran.
-    title: str | None = None
-    last_tick_at: datetime | None = None
     # The rows that have a run id.
     run_rows: list[RunRow] = field(default_factory=list)
     # The tick of each run id. Empty unless run ids are ticks, as in `with_runs`.
@@ -381,6 +381,7 @@ def read_ledger(path: Path) -> Ledger:
     try:
         header = None if path == STANDARD_INPUT else _read_header(path.parent / "board.jsonl")
         ledger = parse_ledger(_snapshot(path))
+        ledger.header = header
         ledger.changed_at = path.stat().st_mtime if path != STANDARD_INPUT and path.is_file() else None
     except OSError as error:
         raise LedgerError(f"cannot read the ledger {error.filename or path}: {error.strerror}") from None
@@ -388,10 +389,6 @@ def read_ledger(path: Path) -> Ledger:
         raise LedgerError(
             f"the ledger {'on standard input' if path == STANDARD_INPUT else path} {error}"
         ) from None
-    if header is not None:
-        namespace, title = (each if isinstance(each, str) else None for each in map(header.get, _NAMES))
-        ledger.header = Header(namespace, _as_tick(header.get("ticks_total")) or 0)
-        ledger.title, ledger.last_tick_at = title, _as_time(header.get("last_tick"))
     return ledger
 
 
@@ -411,15 +408,16 @@ def _snapshot(path: Path) -> bytes:
     raise LedgerError("kept changing while it was read; try again")
 
 
-def _read_header(path: Path) -> Row | None:
+def _read_header(path: Path) -> Header | None:
     if not path.is_file():
         return None
     with path.open("rb") as file:
         data = as_utf8(file.read(_HEADER_BYTES))
-    with suppress(TooManyFlaws):
-        for _, _, row in objects(data, [], is_row=lambda _: False, most_flaws=MOST_JUNK):
-            return row
-    return {}
+    row: Row = {}
+    with suppress(TooManyFlaws, StopIteration):
+        _, _, row = next(objects(data, [], is_row=lambda _: False, most_flaws=MOST_JUNK))
+    namespace, title = (each if isinstance(each, str) else None for each in map(row.get, _NAMES))
+    return Header(namespace, _as_tick(row.get("ticks_total")) or 0, title, _as_time(row.get("last_tick")))
 
 
 def parse_ledger(data: bytes) -> Ledger:

@@ -202,7 +202,7 @@ def _warnings(run: Run, census: Census) -> Iterator[str]:
 def _about_the_header(census: Census, ledger: Ledger) -> Iterator[str]:
     if ledger.header is None:
         return
-    (namespace, total), last = ledger.header, ledger.last_number
+    (namespace, total, _, last_tick_at), last = ledger.header, ledger.last_number
     if namespace not in (None, census.project.namespace):
         yield f"the ledger's board.jsonl names another namespace, {namespace!r}"
     if (
@@ -221,10 +221,10 @@ def _about_the_header(census: Census, ledger: Ledger) -> Iterator[str]:
     first = ledger.numbered[0][0] if ledger.numbered else 0
     if total and first > census.project.from_tick and not census.project.ticks:
         yield f"not judged: ticks before {first}, which the ledger lacks; --from-tick {first} skips them"
-    if ledger.last_tick_at and (times := _times(ledger, max(ledger.ticks))):
+    if last_tick_at and (times := _times(ledger, max(ledger.ticks))):
         times += [seconds(at) for row in ledger.later_runs if (at := time_of(loads(row.raw)))]
-        if seconds(ledger.last_tick_at) > max(times) + _DAY:
-            yield f"board.jsonl has a tick on {ledger.last_tick_at:%Y-%m-%d}, later than any in the ledger"
+        if seconds(last_tick_at) > max(times) + _DAY:
+            yield f"board.jsonl has a tick on {last_tick_at:%Y-%m-%d}, later than any in the ledger"
 
 
 def _not_covered(census: Census, ledger: Ledger) -> Iterator[str]:

@@ -163,7 +163,7 @@ def test_the_header_is_read_however_it_was_saved(tmp_path, encoding):
         json.dumps({"namespace": "h3", "ticks_total": "4"}, indent=2), encoding
     )
 
-    assert read_ledger(tmp_path / "events.jsonl").header == ("h3", 4)
+    assert read_ledger(tmp_path / "events.jsonl").header[:2] == ("h3", 4)
 
 
 def test_a_ledger_that_is_rewritten_during_the_read_is_read_again(tmp_path, monkeypatch):

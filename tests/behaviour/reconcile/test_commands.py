@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import pytest
 
-from proxy.cli.findings import for_a_terminal, render
+from proxy.cli.findings import render
 from tests.behaviour.reconcile.helpers import event, narrate, statuses, ticks_of
 from tests.harness import ROOT
 
@@ -213,7 +213,7 @@ async def test_a_path_that_the_locale_cannot_spell_gets_a_message(operator, tmp_
     assert b"this locale cannot spell" in (await process.communicate())[1]
 
 
-async def test_a_dry_run_ends_with_the_count_and_a_command_that_fills_the_gaps(operator, brain):
+async def test_a_dry_run_ends_with_the_count_and_a_command_that_fills_the_gaps(operator, brain, monkeypatch):
     operator.ledger(1, 2, 3)
     narrate(brain, 1)
 
@@ -222,8 +222,10 @@ async def test_a_dry_run_ends_with_the_count_and_a_command_that_fills_the_gaps(o
     said, command = result.stderr.splitlines()
     assert (result.exit_code, result.report["verdict"]) == (0, "FAILED")
     assert said == "Found 2 gaps. Nothing was written. To fill them, run:"
-    text = for_a_terminal([result.report], "dry run", is_fleet=True, next_commands={}, fill_commands=["it"])
-    assert ("FAILED" in text, text.splitlines()[-2:]) == (False, [said, "  it"])
+    with monkeypatch.context() as terminal:
+        terminal.setattr(sys.modules["proxy.cli.reconcile"], "_wants_json", lambda _: False)
+        text = (await operator.bare(*operator.arguments("reconcile", "--max-writes", "1"))).stdout
+    assert ("FAILED" in text, text.splitlines()[-2:]) == (False, [said, command])
     assert ticks_of((await operator.bare(*shlex.split(command)[1:])).report, "backfilled") == [2, 3]
 
 
