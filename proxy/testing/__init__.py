@@ -5,8 +5,7 @@ tests. `StandIn` serves it over HTTP and injects faults; `Brain` is the same log
 """
 
 from proxy.testing.brain import Brain
-from proxy.testing.faults import Fault, Seen
 from proxy.testing.messages import Grant, Request, Response
-from proxy.testing.server import StandIn
+from proxy.testing.server import Fault, Seen, StandIn
 
 __all__ = ["Brain", "Fault", "Grant", "Request", "Response", "Seen", "StandIn"]
