@@ -95,6 +95,26 @@ async def test_requests_that_pass_through_wait_for_a_token(rig, brain, session, 
     assert await load(rig, [], [(0, 0)] * 4) == {("read", 200): 4}
 
 
+async def test_the_copy_at_a_start_leaves_scarce_tokens_to_the_backlog(rig, brain, session):
+    for number in range(20):
+        brain.seed(f"old{number}", "/k", "from before")
+    brain.reported_root = str(brain.root)
+    await rig.start(deadline=0.01)
+    await brain.stop()
+    for number in range(20):
+        await rig.post(f"/k/{number}")
+    await rig.stop()
+    await brain.start()
+    await empty_the_bucket(session, brain.url)
+    brain.requests.clear()
+
+    await (await rig.start()).proxy.rounds.begin_first_round()
+    await rig.drained()
+
+    of_checks = [each for each in brain.requests if each.query.get("namespace") != "h3"]
+    assert (len(brain.records("h3")), 0 < len(of_checks) <= 3) == (20, True)
+
+
 async def test_reads_in_an_outage_use_no_tokens(rig, brain):
     await rig.post("/first")
     await brain.stop()
