@@ -14,10 +14,12 @@ COPY duckbrain_proxy duckbrain_proxy
 COPY outbox outbox
 COPY proxy proxy
 COPY docker/healthcheck.py /opt/duckbrain-proxy/healthcheck.py
+COPY docker/launch.py ./
 # chmod, as the checkout's umask may have kept files from other users.
 RUN /opt/duckbrain-proxy/bin/pip install --no-cache-dir --no-deps . \
  && /opt/duckbrain-proxy/bin/pip check \
  && /opt/duckbrain-proxy/bin/pip uninstall --yes pip setuptools \
+ && install -m 0755 launch.py /opt/duckbrain-proxy/bin/duckbrain-proxy \
  && chmod -R a+rX /opt/duckbrain-proxy
 
 FROM ${BASE_IMAGE}

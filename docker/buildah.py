@@ -15,6 +15,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
+# Those that Docker gives a container. Buildah's are among them.
+_CAPABILITIES = {
+    *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "MKNOD", "NET_BIND_SERVICE"),
+    *("NET_RAW", "SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
+}
 _PIP_SETTINGS = ("index-url", "trusted-host", "proxy", "cert")
 
 
@@ -41,6 +46,11 @@ async def run(*command: object) -> str:
     if status:
         raise Failed(f"{shlex.join(map(str, command))} exited {status}:\n{output}")
     return output
+
+
+def keeping(*capabilities: str) -> str:
+    """The flag that drops all others. After `--cap-drop=ALL`, buildah 1.28 adds none back."""
+    return "--cap-drop=" + ",".join(f"CAP_{each}" for each in sorted(_CAPABILITIES.difference(capabilities)))
 
 
 async def make_base(tarball: Path) -> None:
@@ -100,8 +110,8 @@ class Image(NamedTuple):
         return cls(buildah, "duckbrain-proxy", about["Docker"]["config"])
 
     @asynccontextmanager
-    async def container(self, volume: Path, **variables: str) -> AsyncIterator["Container"]:
-        """A new container, with `volume` where the image wants one."""
+    async def container(self, volume: Path, *flags: str, **variables: str) -> AsyncIterator["Container"]:
+        """A new container, with `volume` where the image wants one. `flags` are for `buildah run`."""
         name = await run(*self.buildah, "from", "--pull-never", self.name)
         root = Path(await run(*self.buildah, "mount", name))
         [target] = self.config["Volumes"]
@@ -109,7 +119,7 @@ class Image(NamedTuple):
             # As an engine fills a new named volume, owner and mode included.
             await run("cp", "--archive", f"{root}{target}", volume)
         options = [f"--volume={volume}:{target}", *(f"--env={k}={v}" for k, v in variables.items())]
-        prefix = [*self.buildah, "run", "--isolation=chroot", "--cap-drop=ALL", *options, name, "--"]
+        prefix = [*self.buildah, "run", "--isolation=chroot", *flags, *options, name, "--"]
         container = Container(self.config, prefix, root)
         try:
             yield container

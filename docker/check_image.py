@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -13,11 +14,12 @@ from typing import Any
 import aiohttp
 import click
 
-from docker.buildah import Container, Failed, Image, make_base, run
+from docker.buildah import ROOT, Container, Failed, Image, keeping, make_base, run
 from proxy.testing import StandIn
 
 _API_KEY, _OPERATORS_KEY = "key-of-the-image-check", "key-of-its-operator"
 _PATIENCE = 180
+_DUCKBRAINS_USER = "1234"
 
 
 def check(claim: str, holds: bool, seen: object) -> None:
@@ -92,6 +94,28 @@ async def second_life(container: Container, brain: StandIn) -> None:
     await check_health("the health check fails when the proxy hangs", container, says="no answer")
 
 
+async def as_under_compose(container: Container, brain: StandIn) -> None:
+    """It starts as root, with another user's store and with the volume of the lives before."""
+    ids = {record["id"] for record in brain.records("h3")}
+    await run("chown", "--recursive", f"{_DUCKBRAINS_USER}:{_DUCKBRAINS_USER}", brain.root.parent)
+    await container.start()
+    await container.logged("proxy.listening")
+    status = await run("grep", "-E", "^(Uid|Gid|CapPrm):", f"/proc/{container.processes()[0]}/status")
+    expected = ["Uid:", *[_DUCKBRAINS_USER] * 4, "Gid:", *[_DUCKBRAINS_USER] * 4, "CapPrm:", "0" * 16]
+    check("it becomes the store's owner, with no capability", status.split() == expected, status)
+    await check_health("the health check passes when it is started as root", container)
+    await check_status("it has kept its outbox", container, confirmed=2)
+
+    await asyncio.to_thread(shutil.rmtree, brain.root)
+    result = await container.exec("duckbrain-proxy", "recover", "--apply")
+    back = {record["id"] for record in brain.records("h3")}
+    check(
+        "`recover --apply` brings a lost store back with its ids", (result.status, back) == (0, ids), result
+    )
+    foreign = await run("find", brain.root, "!", "-uid", _DUCKBRAINS_USER)
+    check("all that it wrote is DuckBrain's", not foreign, foreign)
+
+
 async def check_image(base: Path | None, folder: Path) -> None:
     if base is None:
         click.echo("making the base")
@@ -100,15 +124,21 @@ async def check_image(base: Path | None, folder: Path) -> None:
     image = await Image.build(base, folder)
     async with (
         asyncio.timeout(_PATIENCE),
-        StandIn(folder / "brain", api_keys=[_API_KEY, _OPERATORS_KEY]) as brain,
+        StandIn(folder / "duckbrain/namespaces", api_keys=[_API_KEY, _OPERATORS_KEY]) as brain,
     ):
-        for life in (first_life, second_life):
-            async with image.container(
-                folder / "volume",
-                DUCKBRAIN_API_KEY=_OPERATORS_KEY,
-                DUCKBRAIN_PROXY_UPSTREAM=brain.url,
-                DUCKBRAIN_PROXY_LISTEN="127.0.0.1:0",
-            ) as container:
+        variables = {
+            "DUCKBRAIN_API_KEY": _OPERATORS_KEY,
+            "DUCKBRAIN_PROXY_UPSTREAM": brain.url,
+            "DUCKBRAIN_PROXY_LISTEN": "127.0.0.1:0",
+        }
+        [capabilities] = re.findall(r"cap_add: \[(.*)\]", (ROOT / "docker/compose.yaml").read_text())
+        of_compose = [
+            *("--user=0:0", keeping(*capabilities.split(", "))),
+            *(f"--volume={brain.root.parent}:/duckbrain", "--env=DUCKBRAIN_PROXY_STORE=/duckbrain"),
+        ]
+        plain = ["--cap-drop=ALL"]
+        for life, flags in ((first_life, plain), (second_life, plain), (as_under_compose, of_compose)):
+            async with image.container(folder / "volume", *flags, **variables) as container:
                 await life(container, brain)
 
 

@@ -1,6 +1,6 @@
 # Choose one layout; docs/deployment.md explains both.
 #
-#   --profile host     DuckBrain on the host's loopback
+#   --profile host     DuckBrain on the host's loopback; set DUCKBRAIN_STORE unless it is in ~/duckbrain
 #   --profile sibling  DuckBrain as a service here; set DUCKBRAIN_IMAGE and DUCKBRAIN_API_KEY
 
 name: duckbrain-proxy
@@ -11,16 +11,16 @@ x-proxy: &proxy
     dockerfile: docker/Dockerfile
   # The same in both layouts, so `docker exec` is too, and so that they can't run together.
   container_name: duckbrain-proxy
-  volumes:
-    - outbox:/var/lib/duckbrain-proxy
   restart: unless-stopped
-  # As process 1 the proxy would miss a SIGTERM that came while it was still starting.
-  init: true
   # The proxy gives POSTs in flight 5 s, and then closes its outbox.
   stop_grace_period: 20s
   read_only: true
   tmpfs: [/tmp]
+  # No process stays root. Each command first becomes the store's owner and loses these (docker/launch.py).
+  # KILL lets `docker exec` signal the proxy.
+  user: "0:0"
   cap_drop: [ALL]
+  cap_add: [CHOWN, DAC_OVERRIDE, SETGID, SETUID, KILL]
   security_opt: ["no-new-privileges:true"]
   logging:
     driver: local
@@ -31,9 +31,18 @@ services:
     profiles: [host]
     # The host's loopback can't be reached from a bridge network, not through host.docker.internal either.
     network_mode: host
+    volumes:
+      - outbox:/var/lib/duckbrain-proxy
+      # The folder that holds namespaces/. A mount of that itself would go on showing the one that was lost.
+      - type: bind
+        source: ${DUCKBRAIN_STORE:-~/duckbrain}
+        target: /duckbrain
+        # A wrong path is an error, and does not become an empty folder of root's.
+        bind: {create_host_path: false}
     environment:
       DUCKBRAIN_PROXY_LISTEN: 127.0.0.1:${PROXY_PORT:-8765}
       DUCKBRAIN_PROXY_UPSTREAM: http://127.0.0.1:${DUCKBRAIN_PORT:-3000}
+      DUCKBRAIN_PROXY_STORE: /duckbrain
       DUCKBRAIN_API_KEY: ${DUCKBRAIN_API_KEY:-}
 
   proxy:
@@ -44,38 +53,22 @@ services:
     networks: [default, upstream]
     volumes:
       - outbox:/var/lib/duckbrain-proxy
-      # Reading is enough to tell a loss from a deletion, and for an exact copy. `recover` below may write.
-      - duckbrain:/duckbrain:ro
+      # DuckBrain's keys are not on it.
+      - duckbrain:/duckbrain
     ports:
       - 127.0.0.1:${PROXY_PORT:-8765}:8765
+      # The same number on both sides, so that the link from `page` works on the host.
+      - 127.0.0.1:${CONSOLE_PORT:-8766}:${CONSOLE_PORT:-8766}
     environment:
       # A published port arrives on the container's own interface, not on its loopback.
       DUCKBRAIN_PROXY_LISTEN: 0.0.0.0:8765
+      DUCKBRAIN_PROXY_CONSOLE_LISTEN: 0.0.0.0:${CONSOLE_PORT:-8766}
       DUCKBRAIN_PROXY_UPSTREAM: http://duckbrain:3000
       # A name that DuckBrain accepts whether or not it checks Host.
       DUCKBRAIN_PROXY_UPSTREAM_HOST: localhost
       DUCKBRAIN_PROXY_STORE: /duckbrain
       # The names by which other containers call the proxy.
       DUCKBRAIN_PROXY_ALLOWED_HOST: proxy,duckbrain-proxy
-      DUCKBRAIN_API_KEY: ${DUCKBRAIN_API_KEY:-}
-
-  # For the sibling layout: docker compose run --rm recover --apply
-  recover:
-    <<: *proxy
-    profiles: [recover]
-    restart: "no"
-    entrypoint: [duckbrain-proxy, recover]
-    # The outbox and the store belong to two users. Root can write both, and hands each new file to its owner.
-    user: "0:0"
-    cap_add: [CHOWN, DAC_OVERRIDE, FOWNER]
-    networks: [upstream]
-    volumes:
-      - outbox:/var/lib/duckbrain-proxy
-      - duckbrain:/duckbrain
-    environment:
-      DUCKBRAIN_PROXY_STORE: /duckbrain
-      DUCKBRAIN_PROXY_UPSTREAM_HOST: localhost
-      DUCKBRAIN_API: http://duckbrain:3000
       DUCKBRAIN_API_KEY: ${DUCKBRAIN_API_KEY:-}
 
   duckbrain:
@@ -118,6 +111,11 @@ services:
 networks:
   upstream:
 
+# External, so that `docker compose down -v` leaves them. Make each once, with `docker volume create`.
 volumes:
   outbox:
+    name: ${COMPOSE_PROJECT_NAME}_outbox
+    external: true
   duckbrain:
+    name: ${COMPOSE_PROJECT_NAME}_duckbrain
+    external: true

@@ -72,4 +72,8 @@ def fault(processes: Iterable[Path]) -> str | None:
 
 
 if __name__ == "__main__":
+    if os.geteuid() == 0:  # as under Compose. The kernel shows a process's sockets only to its own user.
+        outbox = Path("/var/lib/duckbrain-proxy").stat()
+        os.setgid(outbox.st_gid)
+        os.setuid(outbox.st_uid)
     sys.exit(fault(servers()))

@@ -43,7 +43,8 @@ _NOT_LOCAL = (
     403,
     "LOOPBACK_ONLY",
     "This page is for loopback only",
-    "Without an admin token, only this machine may see the page. Set `DUCKBRAIN_PROXY_ADMIN_TOKEN`.",
+    "Run `duckbrain-proxy page` where the proxy runs, such as in its container, for a link that signs you "
+    "in. To see this page from elsewhere, set `DUCKBRAIN_PROXY_ADMIN_TOKEN`.",
 )
 
 

@@ -11,13 +11,16 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import yaml
 from packaging.requirements import Requirement
 
+from docker import launch
 from proxy.cli import main
 from proxy.cli.recover import recover
 from proxy.cli.serve import serve
 from proxy.cli.status import status
 from proxy.duckbrain.address import is_loopback
+from proxy.duckbrain.files import USUAL_STORE
 from proxy.settings import Settings, on_loopback, variable_of
 
 ROOT = Path(__file__).parents[3]
@@ -25,6 +28,7 @@ DOCKERFILE = (ROOT / "docker/Dockerfile").read_text()
 UNIT = (ROOT / "docker/duckbrain-proxy.service").read_text()
 MANUAL = (ROOT / "docs/deployment.md").read_text()
 COMPOSE = re.sub(r"\$\{\w+:-(.*?)\}", r"\1", (ROOT / "docker/compose.yaml").read_text())
+SERVICES = yaml.safe_load(COMPOSE)["services"]
 
 
 def one(pattern, text):
@@ -33,7 +37,7 @@ def one(pattern, text):
 
 
 def service(name):
-    return one(rf"^  {name}:\n((?:    .*\n)+)", COMPOSE)
+    return one(rf"^  {name}:\n((?:    .*\n)+)", COMPOSE.partition("\nnetworks:")[0])
 
 
 @pytest.fixture
@@ -92,12 +96,15 @@ def test_on_the_hosts_network_the_proxy_listens_on_loopback(settings_of):
     assert is_loopback(settings_of(serve, "proxy-on-host")["listen"].host)
 
 
-def test_the_only_published_port_is_the_proxys_and_on_loopback(settings_of):
-    listen = settings_of(serve, "proxy")["listen"]
-    [published] = one(r"^ *ports:(.*\n(?: +- .*\n)*)", COMPOSE).replace("- ", "").split()
+def test_only_the_proxy_and_its_console_are_published_and_on_loopback(settings_of):
+    settings = settings_of(serve, "proxy")
+    listen, console = settings["listen"], settings["console_listen"]
 
-    assert listen.host == "0.0.0.0"
-    assert re.fullmatch(rf"127\.0\.0\.1:\d+:{listen.port}", published)
+    assert (listen.host, console.host) == ("0.0.0.0", "0.0.0.0")
+    # The link from `page` has the container's port, so the host's must be the same.
+    assert [port for each in SERVICES.values() for port in each.get("ports", ())] == [
+        f"127.0.0.1:{each.port}:{each.port}" for each in (listen, console)
+    ]
 
 
 def test_siblings_accept_the_names_that_they_are_called_by(settings_of):
@@ -108,13 +115,40 @@ def test_siblings_accept_the_names_that_they_are_called_by(settings_of):
     assert {"proxy", one(r"container_name: (.*)", COMPOSE)} <= set(settings["allowed_host"])
 
 
-@pytest.mark.parametrize(("command", "name", "mode"), [(serve, "proxy", ":ro"), (recover, "recover", "")])
-def test_siblings_have_duckbrains_store_and_only_recover_may_write_it(settings_of, command, name, mode):
-    store, data = settings_of(command, name)["store"], one(r"- duckbrain:(.*)", service("duckbrain"))
+def test_the_sibling_may_write_the_folder_that_holds_the_store(settings_of):
+    [data] = SERVICES["duckbrain"]["volumes"]
+    volume, folder = data.split(":")
 
-    assert one(r"- duckbrain:(.*)", service(name)) == f"{store}{mode}"
-    assert one(r"DUCKBRAIN_NAMESPACES_PATH: (.*)", service("duckbrain")) == f"{data}/namespaces"
-    assert "- outbox:/var/lib/duckbrain-proxy\n" in service(name)
+    assert f"{volume}:{settings_of(recover, 'proxy')['store']}" in SERVICES["proxy"]["volumes"]
+    assert SERVICES["duckbrain"]["environment"]["DUCKBRAIN_NAMESPACES_PATH"] == f"{folder}/namespaces"
+
+
+def test_on_the_host_the_usual_store_is_mounted_writable_and_is_never_created(settings_of):
+    assert {
+        "type": "bind",
+        "source": USUAL_STORE,
+        "target": str(settings_of(recover, "proxy-on-host")["store"]),
+        "bind": {"create_host_path": False},
+    } in SERVICES["proxy-on-host"]["volumes"]
+
+
+def test_compose_deletes_no_volume_and_finds_those_that_it_once_made():
+    assert yaml.safe_load(COMPOSE)["volumes"] == {
+        name: {"external": True, "name": f"${{COMPOSE_PROJECT_NAME}}_{name}"}
+        for name in ("outbox", "duckbrain")
+    }
+
+
+@pytest.mark.parametrize("name", ["proxy", "proxy-on-host"])
+def test_nothing_runs_before_the_launcher_has_left_root(name):
+    assert {"init", "entrypoint", "privileged"}.isdisjoint(SERVICES[name])
+    assert f"launch.py {one(r'^ENV PATH=(.*):', DOCKERFILE)}/duckbrain-proxy " in DOCKERFILE
+    assert str(launch.VOLUME) == one(r"^VOLUME (.*)", DOCKERFILE)
+
+
+def test_the_unit_has_no_settings_that_the_commands_lack():
+    assert re.findall(r"^Environment.*", UNIT, re.MULTILINE) == []
+    assert shlex.split(one(r"^ExecStart=(.*)", UNIT))[1:] == ["serve"]
 
 
 @pytest.mark.parametrize(

@@ -37,9 +37,9 @@ async def test_without_a_token_a_peer_beyond_loopback_is_refused(rig, target):
     transport = Mock(get_extra_info=lambda name, *_: ("192.0.2.7", 4000) if name == "peername" else None)
     request = make_mocked_request("GET", target, transport=transport)
 
-    assert (
-        await Page(rig.proxy.engine, None, rig.proxy.watchers, None, ())(request, request.path)
-    ).status == 403
+    answer = await Page(rig.proxy.engine, None, rig.proxy.watchers, None, ())(request, request.path)
+
+    assert (answer.status, "<code>duckbrain-proxy page</code>" in answer.text) == (403, True)
 
 
 @pytest.mark.parametrize("headers", [{"X-Forwarded-For": "192.0.2.7"}, {"Host": "rebound.example"}], ids=str)
