@@ -118,6 +118,8 @@ class Image(NamedTuple):
         if not await asyncio.to_thread(volume.exists):
             # As an engine fills a new named volume, owner and mode included.
             await run("cp", "--archive", f"{root}{target}", volume)
+        # Otherwise buildah mounts an empty volume of its own there, and either of the two may win.
+        await run(*self.buildah, "config", f"--volume={target}-", name)
         options = [f"--volume={volume}:{target}", *(f"--env={k}={v}" for k, v in variables.items())]
         prefix = [*self.buildah, "run", "--isolation=chroot", *flags, *options, name, "--"]
         container = Container(self.config, prefix, root)
