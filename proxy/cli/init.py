@@ -7,7 +7,6 @@ their owner can read, and replaces nothing without --force.
 import json
 import os
 import shlex
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -18,7 +17,6 @@ from outbox.entry import Headers
 from proxy import inputs
 from proxy.cli.options import command, option
 from proxy.cli.output import CannotTell, run_with_progress, table
-from proxy.duckbrain.files import root_of
 from proxy.reconcile.keys import Template
 from proxy.reconcile.project import BOARD, Project, ledger_of
 from proxy.settings import SETTINGS, Access, Config, default_config, from_document
@@ -216,6 +214,8 @@ def _replace(path: Path, content: bytes) -> None:
 
 def _write_privately(path: Path, content: bytes) -> None:
     """Whole or not at all, since a `serve` may read it at any moment."""
+    import tempfile
+
     descriptor, draft = tempfile.mkstemp(dir=path.parent)
     try:
         with os.fdopen(descriptor, "wb") as file:
@@ -228,6 +228,8 @@ def _write_privately(path: Path, content: bytes) -> None:
 
 
 def _tell_what_is_protected(config: Config) -> None:
+    from proxy.duckbrain.files import root_of
+
     key_file, flags = config["api_key_file"], config.flags_to_repeat()
     store = config["store"] and root_of(config["store"])
     again = shlex.join(["duckbrain-proxy", "init", "--save", "--force", *flags])

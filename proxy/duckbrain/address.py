@@ -1,6 +1,5 @@
 """Where DuckBrain is, and which DuckBrain an outbox belongs to. Only `serve` may move it to another."""
 
-import hashlib
 import ipaddress
 import os
 import re
@@ -128,4 +127,6 @@ def check_bound(bound: str | None, *, upstream: str, outbox: Path) -> None:
 
 def outbox_identity(queries: Queries) -> str:
     """Equal for one outbox with one upstream, and reveals neither."""
+    import hashlib  # it loads OpenSSL, which `status` can do without
+
     return hashlib.sha256(queries.setting("salt") + str(queries.setting("upstream")).encode()).hexdigest()

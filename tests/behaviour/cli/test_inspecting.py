@@ -76,6 +76,8 @@ def test_the_slow_libraries_are_not_imported(edits, command):
     assert result.returncode == 0
     assert "sqlite3" in imported
     assert not imported & {"aiohttp", "aiosqlite", "asyncio", "cryptography", "rich", "structlog"}
+    if command == "status":
+        assert not imported & {"email", "hashlib", "orjson", "tempfile"}
 
 
 def test_what_the_locale_cannot_show_is_escaped(edits, command):
