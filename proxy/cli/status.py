@@ -14,13 +14,13 @@ from proxy import inputs
 from proxy.cli import options
 from proxy.cli.options import command, json_option, option
 from proxy.cli.output import CannotTell, Failure, as_json_text, inspecting, progress_line, table
-from proxy.health.report import read_status
+from proxy.health.report import CheckResult, CheckStatus, read_status
 from proxy.reconcile.project import Project
 from proxy.settings import Config, default_config
 from proxy.text import age, counted, duration, printable
 
 if TYPE_CHECKING:
-    from proxy.health.doctor import CheckResult, SetUp
+    from proxy.health.doctor import SetUp
 
 
 @command()
@@ -133,7 +133,7 @@ def doctor(config: Config, timeout: float, notify_test: bool, as_json: bool) -> 
         raise click.UsageError("--notify-test needs a URL, in --notify, its variable or the --config file")
     urls = config.notify_urls() if notify_test else ()
 
-    from proxy.health.doctor import CheckStatus, Checkup, check_targets, run_checks
+    from proxy.health.doctor import Checkup, check_targets, run_checks
 
     checkup = Checkup([], None, None)
     if "namespace" in config.flags or not notify_test:
@@ -166,13 +166,13 @@ def _set_up(config: Config, timeout: float) -> "SetUp":
     return SetUp(access.api, access.upstream_host, timeout, access.outbox, projects, key_files, others)
 
 
-def _heading(finding: "CheckResult") -> str:
+def _heading(finding: CheckResult) -> str:
     if finding.namespace:
         return f"Namespace {finding.namespace}"
     return "Messages" if finding.check == "notify" else "Outbox"
 
 
-def _show(findings: "list[CheckResult]") -> None:
+def _show(findings: list[CheckResult]) -> None:
     for heading, group in groupby(findings, key=_heading):
         click.echo(printable(heading))
         for finding in group:

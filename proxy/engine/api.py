@@ -20,6 +20,10 @@ class Api:
         self._patience = patience
         self._upstream = Upstream(client)
 
+    @property
+    def was_throttled(self) -> bool:
+        return self._upstream.was_throttled
+
     def reads(self, namespace: str, emptied: Emptied | None = None) -> Reads:
         return Reads(self.get, namespace, hide=secrets_in(self.credential), emptied=emptied)
 

@@ -71,6 +71,8 @@ class Upstream:
         # Whether the upstream has turned out to be this proxy.
         self.looped = False
         self.paused = False
+        # Whether `get` has had to wait out a 429.
+        self.was_throttled = False
         # Fires when `silence` begins or ends.
         self.changed = Signal()
         # Why a probe had no answer. It holds no delivery back: a slow DuckBrain may yet take a write.
@@ -202,6 +204,7 @@ class Upstream:
                 reply = await self._exchange(permit, "GET", request, max_bytes, trips_breaker=not background)
             if reply.status != 429:
                 return reply
+            self.was_throttled = True
 
     def note_busy(self, namespace: str, cause: str, retry_after: float | None) -> None:
         self._busy.setdefault(namespace, Breaker(cause, longest=30)).prolong(cause, retry_after)

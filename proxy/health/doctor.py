@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import quote
 
 from outbox.entry import UNFINISHED, Code, Headers
@@ -48,8 +48,6 @@ from proxy.reconcile.project import Project
 from proxy.recovery.evidence import Stores, holds
 from proxy.tasks import RetryLater
 from proxy.text import Counted, count_of, timestamp, well_formed
-
-__all__ = ["CheckResult", "CheckStatus", "Checkup", "SetUp", "check_targets", "run_checks"]
 
 
 class SetUp(NamedTuple):
@@ -181,21 +179,10 @@ class _Visit:
         return self.failure is not None and self.failure.check not in ("key", "namespace")
 
 
-class _NotingClient(Client):
-    """Shows what `Api` hides as it waits out the rate limit."""
-
-    was_throttled = False
-
-    async def request(self, *arguments: Any, **options: Any) -> Reply:
-        reply = await super().request(*arguments, **options)
-        self.was_throttled |= reply.status == 429
-        return reply
-
-
 class _Server:
     """Whatever answers at `--api`. What has yet to be found out about it is None."""
 
-    def __init__(self, client: _NotingClient, set_up: SetUp) -> None:
+    def __init__(self, client: Client, set_up: SetUp) -> None:
         self.is_proxy: bool | None = None
         self.is_november: bool | None = None
         # Which outbox the proxy serves.
@@ -252,7 +239,8 @@ class _Server:
         _check_key(reply, credential)
         key = "the key is accepted for reading" if self._asks_for_key else "DuckBrain asks for no key"
         visit.note(ok("key", key))
-        visit.note(_check_rate_limit(reply, was_throttled=self._client.was_throttled))
+        was_throttled = any(self._api_for(each).was_throttled for each in ((), credential))
+        visit.note(_check_rate_limit(reply, was_throttled=was_throttled))
         if _is_listing(reply):
             self.is_november = reply.member("memories") is not None
         elif reply.lacks_namespace:
@@ -408,9 +396,7 @@ async def _visit_all(set_up: SetUp, progress: Callable[[str], None]) -> tuple[_S
     def tell() -> None:
         progress(Counted(len(visits), len(projects) + len(names - named), "namespaces"))
 
-    async with aclosing(
-        _NotingClient(set_up.api, timeout=set_up.timeout, host=set_up.upstream_host)
-    ) as client:
+    async with aclosing(Client(set_up.api, timeout=set_up.timeout, host=set_up.upstream_host)) as client:
         server = _Server(client, set_up)
         for project, credential in projects:
             tell()
