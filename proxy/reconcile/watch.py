@@ -9,18 +9,15 @@ What always holds:
 - Nobody reads the watch's plan, so it writes only what two censuses in a row have planned, and only while the
   ledger is unchanged. A backfill from the page is written only if a new census plans what the operator read.
 - An early census writes nothing and puts off no round. They take a tenth of the time at most.
-- The key check judges a key as a census would judge it afterwards.
 """
 
 import asyncio
-import stat
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Container, Hashable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import NamedTuple
 
 import structlog
 from prometheus_client import Counter, Gauge
@@ -32,17 +29,16 @@ from outbox.watched import Lasting, Watched
 from proxy.duckbrain.failures import NoVerdict
 from proxy.duckbrain.reads import ReadFailed, Reads, emptied_in
 from proxy.duckbrain.replies import Reply, secrets_in
-from proxy.duckbrain.write import Refusal, Write
+from proxy.duckbrain.write import Write
 from proxy.engine.engine import Engine
 from proxy.metrics import Metrics
 from proxy.reconcile import child
 from proxy.reconcile.backfill import Sender, TickGuard, Written
-from proxy.reconcile.child import CensusInputs, Inspection, LedgerKeys, RoundCensus
+from proxy.reconcile.child import CensusInputs, Inspection, RoundCensus
 from proxy.reconcile.evidence import LocalOutbox, Moment
-from proxy.reconcile.keys import Family, Fit
-from proxy.reconcile.ledger import LedgerError, parse_ledger
+from proxy.reconcile.misfiled import KeyCheck, vet
 from proxy.reconcile.plan import Narration
-from proxy.reconcile.project import Filling, Project, Watch
+from proxy.reconcile.project import Filling, Watch
 from proxy.reconcile.tally import Effect, Tally
 from proxy.recovery.check import Checker, NamespaceAccess
 from proxy.tasks import Detached, backoff, cancel, monotonic
@@ -61,9 +57,6 @@ _FINISHING = (Move.CONFIRM, Move.ADOPT, Move.REJECT, Move.DISCARD)
 _LONGEST_READ = 900
 _GAPS_LOGGED = 100
 _HOUR = 3600
-# The key check reads so much of the ledger's end, and waits so long for it.
-_TAIL = 128 * 1024
-_PATIENCE = 1.0
 
 
 class WatchMetrics:
@@ -103,62 +96,6 @@ class WatchMetrics:
                     metric.remove(*labels)
 
 
-class WrongKey(NamedTuple):
-    # Printable ASCII of a bounded length, and so fit for a header.
-    advice: str
-    is_refused: bool
-
-    def refusal(self) -> Refusal:
-        return Refusal(400, "WRONG_KEY", self.advice)
-
-
-class KeyCheck:
-    def __init__(self, project: Project) -> None:
-        self._project = project
-        self._policy = project.key_policy()
-        self._from_census = LedgerKeys()
-        self._highest: dict[Family, int] = {}
-        self._reading: asyncio.Task[LedgerKeys] | None = None
-
-    def learn(self, census: RoundCensus) -> None:
-        self._from_census, self._highest = census.ledger_keys, census.highest
-
-    async def misfiled(self, key: str) -> tuple[int, str] | None:
-        """The tick that a misfiled key is meant for, and the right key. No other key ever waits."""
-        filing = self._policy.locate(key)
-        if not filing or filing.fit is not Fit.MISFILED or not self._project.covers(filing.tick):
-            return None
-        known = (self._from_census, await self._from_tail())
-        highest_tick = max((each.highest_tick for each in known if each.highest_tick), default=filing.tick)
-        # A number beyond the ledger's highest tick is probably no tick at all.
-        if filing.tick > highest_tick or any(key in each.named for each in known):
-            return None
-        return filing.tick, self._policy.key_to_write(filing.tick, self._highest)
-
-    async def _from_tail(self) -> LedgerKeys:
-        """An event can name its own key, and is usually appended just before the write."""
-        if self._project.events is None:
-            return LedgerKeys()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_PATIENCE):
-                if self._reading:  # one that is under way may have begun before the event was appended
-                    await asyncio.wait([self._reading])
-                if self._reading is None or self._reading.done():  # one thread at most, should the disk hang
-                    self._reading = asyncio.create_task(asyncio.to_thread(_read_tail, self._project.events))
-                return await asyncio.shield(self._reading)
-        return LedgerKeys()
-
-
-def _read_tail(path: Path) -> LedgerKeys:
-    with suppress(OSError, LedgerError):
-        file = path.stat()
-        if stat.S_ISREG(file.st_mode):
-            with path.open("rb") as ledger:
-                ledger.seek(max(file.st_size - _TAIL, 0))
-                return LedgerKeys.of(parse_ledger(ledger.read(_TAIL)))
-    return LedgerKeys()
-
-
 class Watcher:
     """One project's watch."""
 
@@ -168,7 +105,7 @@ class Watcher:
         self.watched, self.lasting = watched, lasting
         # None until this process has taken a census.
         self.tally: Tally | None = None
-        self.keys = KeyCheck(watch.project)
+        self.keys = KeyCheck(watch)
         self._fleet, engine, namespace = fleet, fleet.engine, watch.project.namespace
         self._background_get = engine.background_get(watch.credential)
         self._guard = TickGuard(
@@ -485,18 +422,13 @@ class Watchers:
     def of_namespace(self, namespace: str) -> Sequence[Watcher]:
         return self._by_namespace.get(namespace, ())
 
-    async def check_key(self, write: Write) -> WrongKey | None:
-        for watcher in self.of_namespace(write.namespace):
-            watch, action = watcher.watch, watcher.watch.wrong_key
-            if action != "allow" and (misfiled := await watcher.keys.misfiled(write.key)):
-                tick, right = misfiled
-                self.metrics.wrong_keys.labels(watch.project.name, action).inc()
-                log.warning(
-                    "key.misfiled", **watch.about, key=write.key[:200], right_key=right[:200], action=action
-                )
-                advice = f"this key does not count for tick {tick}; write it under {ascii(right[:300])[1:-1]}"
-                return WrongKey(advice, is_refused=action == "refuse")
-        return None
+    async def vet(self, write: Write) -> str | None:
+        """See `misfiled.vet`."""
+
+        def count_it(watch: Watch) -> None:
+            self.metrics.wrong_keys.labels(watch.project.name, watch.wrong_key).inc()
+
+        return await vet([each.keys for each in self.of_namespace(write.namespace)], write, count_it)
 
     def _note(self, update: Update) -> None:
         entry = update.entry

@@ -185,10 +185,7 @@ class Writes:
                     await self._rounds.has_loss(write.namespace)
             except (TimeoutError, OutboxError):
                 raise answers.Postponed(_UNCHECKED) from None
-        wrong_key = await self._watchers.check_key(write) if write.operation == Operation.CREATE else None
-        if wrong_key and wrong_key.is_refused:
-            raise wrong_key.refusal()
-        return wrong_key.advice if wrong_key else None
+        return await self._watchers.vet(write)
 
     def _max_attempts(self, asked: str) -> int | None:
         """A caller may ask for fewer attempts than the proxy makes, never for more."""

@@ -8,7 +8,7 @@ import pytest
 
 from outbox.entry import State
 from outbox.queries import Queries
-from proxy.reconcile import watch
+from proxy.reconcile import misfiled
 from proxy.reconcile.keys import parse_accepted
 from tests import wire
 from tests.behaviour.mcp.calls import failed, remember, send
@@ -90,7 +90,7 @@ async def test_a_key_that_an_old_event_names_is_known_from_the_census(h3):
 
 
 async def test_a_key_is_not_judged_by_a_reading_of_the_ledger_that_began_before_its_event(h3, monkeypatch):
-    read_tail, has_read, may_end = watch._read_tail, threading.Event(), threading.Event()
+    read_tail, has_read, may_end = misfiled._read_tail, threading.Event(), threading.Event()
 
     def slowly(path):
         keys = read_tail(path)
@@ -98,8 +98,8 @@ async def test_a_key_is_not_judged_by_a_reading_of_the_ledger_that_began_before_
         may_end.wait(30)
         return keys
 
-    monkeypatch.setattr(watch, "_read_tail", slowly)
-    monkeypatch.setattr(watch, "_PATIENCE", 30)
+    monkeypatch.setattr(misfiled, "_read_tail", slowly)
+    monkeypatch.setattr(misfiled, "_PATIENCE", 30)
     await h3.start(wrong_key="refuse")
     check_key = h3.rig.proxy.watchers.by_name["h3"].keys.misfiled
     earlier = asyncio.create_task(check_key("/project/h3/other/tick/1"))
