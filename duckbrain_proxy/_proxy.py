@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import secrets
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -187,8 +188,10 @@ class Proxy:
             raise ValueError(f"attributes: they are nested over {MAX_NESTING} levels deep") from None
         if wait is not None and not 0 < wait < 1e10:
             raise ValueError("wait: give a number of seconds, more than zero and less than 300 years")
+        call_id = secrets.token_hex(16)
         options = replace(
             self._options,
+            call_id=call_id,
             idempotency_key=_optional(inputs.TOKEN, "idempotency_key", idempotency_key),
             if_absent=_of_type(bool, "if_absent", if_absent),
             is_patient=wait is not None,
@@ -201,13 +204,15 @@ class Proxy:
 
         with _translated():
             try:
-                return await self._engine.call(submit)
+                record = await self._engine.call(submit)
             except Refused as refusal:
                 if refusal.entry is None:
                     message = f"the proxy refused the write, and has not kept it: {printable(str(refusal))}"
                     raise WriteRefused(message, status=refusal.status) from None
                 entry = _entry(refusal.entry)
                 raise WriteRefused(_standing(entry), entry=entry, status=refusal.status) from None
+            self._engine.heard(call_id)
+        return record
 
     async def _record(self, outcome: Outcome, engine: Engine) -> Record:
         written, entry = outcome.entry, _entry(outcome.entry)

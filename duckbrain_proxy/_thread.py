@@ -8,7 +8,7 @@ import asyncio
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
@@ -49,6 +49,11 @@ class EngineThread:
             return await self._calls.add(work(self._opened.result()))
 
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call(), self._loop))
+
+    def heard(self, call_id: str) -> None:
+        """The program has this write's success, so the same call again is no retry of it."""
+        with suppress(RuntimeError):  # it has closed meanwhile
+            self._loop.call_soon_threadsafe(self._opened.result().heard, call_id)
 
     async def close(self) -> None:
         self._closer.cancel()

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import pickle
+import threading
 from functools import reduce
 
 import pytest
@@ -15,6 +16,7 @@ from duckbrain_proxy import (
     open_proxy,
 )
 from proxy.cli import main
+from proxy.engine.engine import Engine
 from proxy.settings import default_config
 from proxy.testing import Fault
 
@@ -84,6 +86,21 @@ async def test_a_cancelled_write_is_delivered(proxy, brain):
     held.release()
     await drained(proxy)
     assert len(brain.records("h3")) == 1
+
+
+async def test_a_call_that_is_cancelled_before_it_has_its_success_is_joined(brain, path, monkeypatch):
+    has_left, leave = threading.Event(), Engine._leave
+    monkeypatch.setattr(Engine, "_leave", lambda *some, **more: (leave(*some, **more), has_left.set()))
+
+    async def program():
+        async with open_proxy(upstream=brain.url, outbox=path) as proxy:
+            writing = asyncio.create_task(proxy.write(**TICK))
+            await asyncio.sleep(0)
+            has_left.wait()
+            writing.cancel()
+            return [(await proxy.write(**TICK)).entry.id for _ in range(2)]
+
+    assert await asyncio.to_thread(asyncio.run, program()) == [1, 2]
 
 
 async def test_writes_made_side_by_side_keep_their_order(proxy, brain):
