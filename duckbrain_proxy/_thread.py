@@ -6,7 +6,7 @@ once. The engine must neither stall in the first case, nor be taken apart out of
 
 import asyncio
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, suppress
 from contextvars import copy_context
@@ -34,10 +34,10 @@ class EngineThread:
         run = partial(copy_context().run, self._run, opening)  # the context says where to log
         self._thread = threading.Thread(target=run, name="duckbrain_proxy", daemon=True)
         self._thread.start()
-        self._closer = asyncio.create_task(self._close_when_cancelled())
+        self._closer = self._close_with_loop()
 
     async def wait_until_open(self) -> None:
-        await asyncio.sleep(0)  # a task that is cancelled before its first step runs no `finally`
+        await anext(self._closer)
         await asyncio.wrap_future(self._opened)
 
     async def call(self, work: Callable[[Engine], Coroutine[Any, Any, T]]) -> T:
@@ -56,18 +56,21 @@ class EngineThread:
             self._loop.call_soon_threadsafe(self._opened.result().heard, call_id)
 
     async def close(self) -> None:
-        self._closer.cancel()
-        await asyncio.wait([self._closer])
-        if self._closed.done():
-            self._closed.result()
-
-    async def _close_when_cancelled(self) -> None:
+        self._may_close.cancel()
         try:
-            await asyncio.Future()
-        except asyncio.CancelledError:
-            self._may_close.set_result(None)
-            await asyncio.gather(asyncio.wrap_future(self._closed), return_exceptions=True)
+            await asyncio.wrap_future(self._closed)
             self._thread.join()
+        finally:
+            with suppress(RuntimeError):  # it is being closed already
+                await self._closer.aclose()
+
+    async def _close_with_loop(self) -> AsyncGenerator[None, None]:
+        """`asyncio.run` closes a generator only after the last task has ended, which may yet write."""
+        try:
+            yield
+        finally:
+            if not self._may_close.done():
+                await self.close()
 
     def _run(self, opening: AbstractAsyncContextManager[Engine]) -> None:
         try:
@@ -83,5 +86,5 @@ class EngineThread:
         self._loop = asyncio.get_running_loop()
         async with opening as engine:
             self._opened.set_result(engine)
-            await asyncio.wrap_future(self._may_close)
+            await asyncio.wait([asyncio.wrap_future(self._may_close)])
         await self._calls.finish()  # each is told by now that the outbox is closed

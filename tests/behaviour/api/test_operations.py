@@ -103,6 +103,25 @@ async def test_a_call_that_is_cancelled_before_it_has_its_success_is_joined(brai
     assert await asyncio.to_thread(asyncio.run, program()) == [1, 2]
 
 
+async def test_a_task_that_is_cancelled_as_its_loop_ends_can_still_write(brain, path):
+    async def background(is_open):
+        async with open_proxy(upstream=brain.url, outbox=path) as proxy:
+            try:
+                is_open.set()
+                await asyncio.Future()
+            finally:
+                await proxy.status()
+                await proxy.write(**TICK)
+
+    async def program():
+        task = asyncio.create_task(background(is_open := asyncio.Event()))
+        await is_open.wait()
+        return task
+
+    assert (await asyncio.to_thread(asyncio.run, program())).cancelled()
+    assert len(brain.records("h3")) == 1
+
+
 async def test_writes_made_side_by_side_keep_their_order(proxy, brain):
     await asyncio.gather(*(proxy.write(**TICK | {"content": each}) for each in "abcde"))
     assert [each["embedding_text"] for each in brain.records("h3")] == list("abcde")
