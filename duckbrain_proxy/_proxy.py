@@ -6,7 +6,7 @@ import os
 import secrets
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -21,7 +21,7 @@ from duckbrain_proxy._errors import (
     WriteUnconfirmed,
 )
 from duckbrain_proxy._results import Check, Entry, Finding, Record, State, Status, T, made_from
-from duckbrain_proxy._thread import EngineThread
+from duckbrain_proxy._thread import EngineThread, Threads
 from outbox import entry as stored
 from outbox.entry import Code, states_named
 from outbox.files import OutboxError, has_server, stopped_holder, ways_out
@@ -82,7 +82,7 @@ class _Opening:
         key = None if self.api_key is None else _credential(self.api_key)
         path, credential = config["outbox"].absolute(), key or config.credential()
         options = WriteOptions(credential=credential, vet=vet_alone(config.watches(with_keys=False)))
-        upstream = config.fixed_upstream(await asyncio.to_thread(config.served))
+        upstream = config.fixed_upstream(config.served())
         with _translated():
             self._engine = EngineThread(
                 open_engine(path, upstream, upstream_host=config["upstream_host"], secret=outbox_secret())
@@ -141,9 +141,9 @@ def write(
             return await writing
 
     # On a thread of its own, as this one may have a running loop already.
-    with ThreadPoolExecutor(1, "duckbrain_proxy") as thread:
+    with Threads(1, "duckbrain_proxy") as thread:
         try:
-            return thread.submit(asyncio.run, run()).result()
+            return thread.submit(lambda: asyncio.run(run())).result()
         finally:
             has_left.cancel()  # or Ctrl-C would have to wait for the deadline
 

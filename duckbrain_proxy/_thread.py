@@ -7,7 +7,7 @@ once. The engine must neither stall in the first case, nor be taken apart out of
 import asyncio
 import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, suppress
 from contextvars import copy_context
 from functools import partial
@@ -18,6 +18,25 @@ from proxy.engine.engine import Engine
 from proxy.tasks import Detached
 
 T = TypeVar("T")
+
+
+class Threads(ThreadPoolExecutor):
+    """Python's own pool takes no work once the main thread has ended, although other threads run on."""
+
+    def submit(self, work: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
+        with suppress(RuntimeError):
+            return super().submit(work, *arguments, **keywords)
+        done: Future[T] = Future()
+        done.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                done.set_result(work(*arguments, **keywords))
+            except BaseException as error:
+                done.set_exception(error)
+
+        threading.Thread(target=run).start()
+        return done
 
 
 class EngineThread:
@@ -84,6 +103,7 @@ class EngineThread:
 
     async def _hold(self, opening: AbstractAsyncContextManager[Engine]) -> None:
         self._loop = asyncio.get_running_loop()
+        self._loop.set_default_executor(Threads())
         async with opening as engine:
             self._opened.set_result(engine)
             await asyncio.wait([asyncio.wrap_future(self._may_close)])

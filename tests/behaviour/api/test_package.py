@@ -51,15 +51,33 @@ forgotten = duckbrain_proxy.open_proxy(outbox=sys.argv[2])
 asyncio.new_event_loop().run_until_complete(forgotten.__aenter__())
 sys.stderr = None  # Python warns of the loop that was left open
 """
+LATE = """
+import sys, threading, duckbrain_proxy
+
+def late():
+    threading.main_thread().join()
+    duckbrain_proxy.write(namespace="h3", key="/late", content="x", upstream=sys.argv[1], outbox=sys.argv[2])
+
+threading.Thread(target=late).start()
+"""
+
+
+async def run_quietly(program, *arguments):
+    pipe = asyncio.subprocess.PIPE
+    host = await asyncio.create_subprocess_exec(
+        sys.executable, "-W", "error", "-c", program, *arguments, stdout=pipe, stderr=pipe, cwd=ROOT
+    )
+    assert (await host.communicate(), host.returncode) == ((b"", b""), 0)
 
 
 async def test_the_host_program_is_left_alone(brain, path, ledger):
-    pipe = asyncio.subprocess.PIPE
-    host = await asyncio.create_subprocess_exec(
-        sys.executable, "-W", "error", "-c", HOST, brain.url, path, ledger, stdout=pipe, stderr=pipe, cwd=ROOT
-    )
-    assert (await host.communicate(), host.returncode) == ((b"", b""), 0)
+    await run_quietly(HOST, brain.url, path, ledger)
     assert len(brain.records("h3")) == 3
+
+
+async def test_a_thread_writes_after_the_main_one_has_ended(brain, path):
+    await run_quietly(LATE, brain.url, path)
+    assert len(brain.records("h3")) == 1
 
 
 async def test_the_log_goes_to_the_standard_librarys_logger(brain, path, caplog):
