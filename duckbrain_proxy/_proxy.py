@@ -21,7 +21,7 @@ from duckbrain_proxy._errors import (
     WriteUnconfirmed,
 )
 from duckbrain_proxy._results import Check, Entry, Finding, Record, State, Status, T, made_from
-from duckbrain_proxy._thread import EngineThread, Threads
+from duckbrain_proxy._thread import EngineThread, Threads, using_outbox
 from outbox import entry as stored
 from outbox.entry import Code, states_named
 from outbox.files import OutboxError, has_server, stopped_holder, ways_out
@@ -78,12 +78,12 @@ class _Opening:
             "upstream": _optional(inputs.ADDRESS, "upstream", self.upstream),
             "upstream_host": _optional(inputs.HOST, "upstream_host", self.upstream_host),
         }
-        config = load({name: value for name, value in given.items() if value}, "outbox")
-        key = None if self.api_key is None else _credential(self.api_key)
-        path, credential = config["outbox"].absolute(), key or config.credential()
-        options = WriteOptions(credential=credential, vet=vet_alone(config.watches(with_keys=False)))
-        upstream = config.fixed_upstream(config.served())
         with _translated():
+            config = load({name: value for name, value in given.items() if value}, "outbox")
+            key = None if self.api_key is None else _credential(self.api_key)
+            path, credential = config["outbox"].absolute(), key or config.credential()
+            options = WriteOptions(credential=credential, vet=vet_alone(config.watches(with_keys=False)))
+            upstream = config.fixed_upstream(config.served())
             self._engine = EngineThread(
                 open_engine(path, upstream, upstream_host=config["upstream_host"], secret=outbox_secret())
             )
@@ -409,7 +409,7 @@ class Proxy:
 def _translated() -> Iterator[None]:
     """Around all that calls the proxy's own code: its log and its errors become a library's."""
     try:
-        with as_library():
+        with using_outbox(), as_library():
             yield
     except WrongUpstream as error:
         raise OutboxUnavailable(str(error).rpartition("; ")[0]) from None  # its advice is for a command

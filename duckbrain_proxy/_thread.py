@@ -5,10 +5,11 @@ once. The engine must neither stall in the first case, nor be taken apart out of
 """
 
 import asyncio
+import os
 import threading
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
@@ -18,6 +19,24 @@ from proxy.engine.engine import Engine
 from proxy.tasks import Detached
 
 T = TypeVar("T")
+
+# A process id for each use of an outbox that is under way. A fork copies it, and never ends those uses.
+_users: list[int] = []
+
+
+@contextmanager
+def using_outbox() -> Iterator[None]:
+    """A fork inherits SQLite's belief that it holds locks, but not the locks, and would lose its commits."""
+    if _users[:1] not in ([], [pid := os.getpid()]):
+        raise OutboxUnavailable(
+            "this process cannot use an outbox, as it was forked while one was open; "
+            "fork before opening it, or give multiprocessing the start method 'spawn'"
+        )
+    _users.append(pid)
+    try:
+        yield
+    finally:
+        _users.pop()
 
 
 class Threads(ThreadPoolExecutor):
@@ -93,7 +112,9 @@ class EngineThread:
 
     def _run(self, opening: AbstractAsyncContextManager[Engine]) -> None:
         try:
-            self._closed.set_result(asyncio.run(self._hold(opening)))
+            with using_outbox():
+                asyncio.run(self._hold(opening))
+            self._closed.set_result(None)
         except BaseException as error:
             if self._opened.done():
                 self._closed.set_exception(error)

@@ -60,6 +60,34 @@ def late():
 
 threading.Thread(target=late).start()
 """
+FORKING = """
+import asyncio, multiprocessing, sys, warnings, duckbrain_proxy
+
+warnings.filterwarnings("ignore", ".*multi-threaded")
+where = {"upstream": sys.argv[1], "outbox": sys.argv[2]}
+memory = {"namespace": "h3", "key": "/k", "content": "x"}
+Pool = multiprocessing.get_context("fork").Pool
+
+def write():
+    duckbrain_proxy.write(**memory, **where)
+
+def write_through_the_parents():
+    asyncio.run(proxy.write(**memory))
+
+async def main():
+    global proxy
+    async with duckbrain_proxy.open_proxy(**where) as proxy:
+        with Pool(1) as pool:
+            for work in (write, write_through_the_parents):
+                try:
+                    sys.exit(f"not refused: {pool.apply(work)}")
+                except duckbrain_proxy.OutboxUnavailable as error:
+                    assert "forked" in str(error)
+
+asyncio.run(main())
+with Pool(1) as pool:
+    pool.apply(write)
+"""
 
 
 async def run_quietly(program, *arguments):
@@ -77,6 +105,11 @@ async def test_the_host_program_is_left_alone(brain, path, ledger):
 
 async def test_a_thread_writes_after_the_main_one_has_ended(brain, path):
     await run_quietly(LATE, brain.url, path)
+    assert len(brain.records("h3")) == 1
+
+
+async def test_a_process_that_was_forked_while_the_outbox_was_open_is_refused(brain, path):
+    await run_quietly(FORKING, brain.url, path)
     assert len(brain.records("h3")) == 1
 
 
