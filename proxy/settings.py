@@ -448,11 +448,14 @@ class Config:
         is_chosen = self.is_in_file("outbox") or self.flags.get("outbox") not in (None, _usual_outbox())
         return is_chosen or served.config == os.path.realpath(self.path)
 
+    def is_for_one_duckbrain(self) -> bool:
+        has_key = any("api_key_file" in each for each in (self.top, *self.tables.values()))
+        return has_key or bool(self.given("upstream"))
+
     def fixed_upstream(self, served: "LastServe") -> Address | None:
         """For a process that runs on. None if it may follow a `serve` that is moved to another DuckBrain."""
         address = self.upstream(served)
-        is_left = address == served.upstream and not (self.given("upstream") or self.top.get("api_key_file"))
-        return None if is_left else address
+        return address if address != served.upstream or self.is_for_one_duckbrain() else None
 
     def check_upstream(self, served: "LastServe") -> None:
         """Before the outbox or its proxy is left to reach DuckBrain, with this run's key and store."""

@@ -142,11 +142,12 @@ def bridge_route(config: Config) -> "Route":
             return is_same(edited["upstream"], address) and edited.credential() == route.credential
         return False
 
+    upstream = config.fixed_upstream(served) if served.upstream or config.is_for_one_duckbrain() else None
+    route = route._replace(upstream=upstream, has_moved_to=has_moved_to)
     # A bridge outlasts a stop of the proxy. So it goes where the proxy will be, if it can do without it.
-    can_wait = served.upstream or not config.given("upstream")
+    can_wait = served.upstream or not upstream
     if proxy := served.proxy or (on_loopback(config["listen"]) if can_wait else None):
-        upstream = config.fixed_upstream(served) if served.upstream else None
-        return route._replace(api=proxy, is_guess=True, upstream=upstream, has_moved_to=has_moved_to)
+        return route._replace(api=proxy, is_guess=True)
     return route._replace(api=config.upstream(served))
 
 

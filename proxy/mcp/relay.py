@@ -59,7 +59,7 @@ class Route(NamedTuple):
     watches: tuple[Watch, ...] = ()
     # `api` is only where the outbox's proxy is expected. Nobody has said to trust whatever answers there.
     is_guess: bool = False
-    # Then, the one DuckBrain that the credential is for, if that is known.
+    # The one DuckBrain that the credential is for, if that is known.
     upstream: Address | None = None
     # Whether the config has since been changed to give this credential to this other address. It blocks.
     has_moved_to: Callable[[Address], bool] = lambda _: False

@@ -252,6 +252,20 @@ async def test_a_bridge_follows_its_outbox_to_another_duckbrain_only_with_the_fi
         assert output(await bridge.ask(remember()))["id"] == other.records("h3")[0]["id"]
 
 
+async def test_a_bridge_that_is_older_than_the_outbox_keeps_to_the_files_duckbrain(ours, other):
+    await ours.stop()
+    async with bridging() as bridge, serving(upstream=parse_address(other.url), checking=Checking()):
+        assert f"belongs to {other.url}" in refusal(await bridge.ask(remember()))
+    assert "ours" not in keys_seen_by(other)
+
+
+@pytest.mark.parametrize("table", ["", '[[project]]\nnamespace = "h3"'])
+def test_a_file_with_a_key_and_no_upstream_is_for_the_default_address(ours, table):
+    default_config().write_text(f'{table}\napi_key_file = "key"')
+    config = load({})
+    assert bridge_route(config).upstream == config["upstream"]
+
+
 async def test_a_write_for_a_duckbrain_that_is_down_is_not_queued_for_another(ours, other):
     async with serving():
         pass
