@@ -29,7 +29,9 @@ class KeyCheck:
 
     def __init__(self, watch: Watch, *, has_census: bool = True) -> None:
         self.watch = watch
-        self._has_census = has_census
+        # Without a census, only the whole ledger tells which keys its events name.
+        self._size = _TAIL if has_census else LARGEST_LEDGER
+        self._patience = _PATIENCE if has_census else None
         self._project = watch.project
         self._policy = watch.project.key_policy()
         self._from_census = LedgerKeys()
@@ -49,27 +51,27 @@ class KeyCheck:
         # A number beyond the ledger's highest tick is probably no tick at all.
         if filing.tick > highest_tick or any(key in each.named for each in known):
             return None
-        if not self._has_census and (events := self._project.events):
-            whole = await asyncio.to_thread(_read_tail, events, LARGEST_LEDGER)
-            if key in whole.named:
-                return None
         return filing.tick, self._policy.key_to_write(filing.tick, self._highest)
 
     async def _from_tail(self) -> LedgerKeys:
-        """An event can name its own key, and is usually appended just before the write."""
+        """An event can name its own key, and is usually appended just before the write.
+
+        Writes that wait share a reading, and so go on in the order in which they came.
+        """
         if self._project.events is None:
             return LedgerKeys()
         with suppress(TimeoutError):
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(self._patience):
                 if self._reading:  # one that is under way may have begun before the event was appended
                     await asyncio.wait([self._reading])
                 if self._reading is None or self._reading.done():  # one thread at most, should the disk hang
-                    self._reading = asyncio.create_task(asyncio.to_thread(_read_tail, self._project.events))
+                    reading = asyncio.to_thread(_read_tail, self._project.events, self._size)
+                    self._reading = asyncio.create_task(reading)
                 return await asyncio.shield(self._reading)
         return LedgerKeys()
 
 
-def _read_tail(path: Path, size: int = _TAIL) -> LedgerKeys:
+def _read_tail(path: Path, size: int) -> LedgerKeys:
     with suppress(OSError, LedgerError):
         file = path.stat()
         if stat.S_ISREG(file.st_mode):

@@ -127,6 +127,20 @@ async def test_writes_made_side_by_side_keep_their_order(proxy, brain):
     assert [each["embedding_text"] for each in brain.records("h3")] == list("abcde")
 
 
+async def test_so_do_writes_to_a_misfiled_key(brain, path, ledger):
+    default_config().parent.mkdir(parents=True)
+    default_config().write_text(
+        f'upstream = "{brain.url}"\n'
+        f'[[project]]\nnamespace = "h3"\nevents = "{ledger}"\nkey_template = "/project/h3/tick/{{tick}}"'
+    )
+    ledger.write_text(ledger.read_text() * 500)
+    texts = list(map(str, range(30)))
+    async with open_proxy(outbox=path) as proxy:
+        records = await asyncio.gather(*(proxy.write(**TICK | {"content": each}, wait=60) for each in texts))
+    assert all(each.warning for each in records)
+    assert [each["embedding_text"] for each in brain.records("h3")] == texts
+
+
 async def test_conditions(proxy, brain):
     first = await proxy.write(**TICK, idempotency_key="one")
     assert (await proxy.write(**TICK, idempotency_key="one")).id == first.id

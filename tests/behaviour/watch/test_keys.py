@@ -92,8 +92,8 @@ async def test_a_key_that_an_old_event_names_is_known_from_the_census(h3):
 async def test_a_key_is_not_judged_by_a_reading_of_the_ledger_that_began_before_its_event(h3, monkeypatch):
     read_tail, has_read, may_end = misfiled._read_tail, threading.Event(), threading.Event()
 
-    def slowly(path):
-        keys = read_tail(path)
+    def slowly(path, size):
+        keys = read_tail(path, size)
         has_read.set()
         may_end.wait(30)
         return keys
