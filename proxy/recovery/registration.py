@@ -8,10 +8,13 @@ Nothing else is copied, since the rest can hold secrets, and may have been chang
 """
 
 import json
+import os
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import orjson
 
 from proxy.duckbrain.files import StoreError
 from proxy.duckbrain.rpc import as_object
@@ -51,7 +54,7 @@ def put_back(folder: Path, kept: str) -> bool:
     if not _describes(copy, root) or name not in (*copy[_PATHS], copy[_ACTIVE]):
         return False
     with store.explained(root.parent):
-        path = (root.parent / CONFIG).resolve()
+        path = Path(os.path.realpath(root.parent / CONFIG))  # `resolve` raises a RuntimeError for a loop
         if _restored(_read(path), copy, folder) is None:  # which needs no leave to write
             return False
         store.make_folders(path.parent, None)
@@ -89,10 +92,10 @@ def _describes(config: dict[str, Any], root: Path) -> bool:
 
 def _read(path: Path) -> dict[str, Any] | None:
     try:
-        config = json.loads(path.read_bytes())
+        config = orjson.loads(path.read_bytes())  # as strict as DuckBrain, which ignores a file with a BOM
     except FileNotFoundError:
         return None
-    except (ValueError, RecursionError):
+    except ValueError:
         config = None
     if not isinstance(config, dict):
         raise StoreError(f"{path} is not a JSON object")

@@ -61,11 +61,22 @@ async def test_a_namespace_that_somebody_unregistered_stays_so(rig, brain, recov
     assert ("/k" in keys(await recover("--apply"), "restored"), config.read_text()) == (True, "{}")
 
 
-async def test_a_corrupt_config_is_left_and_holds_up_no_record(brain, recover, config):
-    config.write_text("{torn")
+@pytest.mark.parametrize("text", ["{torn", "\ufeff{}"], ids=["torn", "with a BOM"])
+async def test_a_config_that_duckbrain_ignores_is_left_and_holds_up_no_record(brain, recover, config, text):
+    config.write_text(text)
     shutil.rmtree(brain.root)
 
     report = await recover("--apply", as_json=False)
 
-    assert (report["exit"], config.read_text()) == (0, "{torn")
+    assert (report["exit"], config.read_text()) == (0, text)
     assert f"h3 could not be registered again: {config} is not a JSON object." in report["text"]
+
+
+async def test_a_config_that_is_a_link_to_itself_holds_up_no_record(brain, recover, config):
+    config.unlink()
+    config.symlink_to(config.name)
+    shutil.rmtree(brain.root)
+
+    report = await recover("--apply")
+
+    assert (report["exit"], [bool(each["obstacle"]) for each in report["registrations"]]) == (0, [True])
