@@ -4,7 +4,8 @@ Without it August serves a namespace, but neither lists it nor switches to it, a
 namespace goes to another. Its own route can't mend that: it refuses a namespace whose folder exists, as after
 any write. It reads its config anew for each request, so a change to the file holds at once.
 
-Nothing else is copied, since the rest can hold secrets, and may have been changed on purpose. Blocking code.
+Only names are copied. Paths would lead astray once the store has moved, and the rest can hold secrets, and
+may have been changed on purpose. Blocking code.
 """
 
 import json
@@ -32,17 +33,17 @@ def copy_of(root: Path, kept: str | None, lost: Collection[str]) -> str | None:
     with suppress(OSError, StoreError):
         if (config := _read(root.parent / CONFIG)) is not None and _describes(config, root):
             earlier, paths = json.loads(kept or "{}"), as_object(config.get(_PATHS))
-            owed = {
-                name: path
-                for name, path in earlier.get(_PATHS, {}).items()
+            owed = [
+                name
+                for name in earlier.get(_PATHS, ())
                 if name not in paths and (name in lost or not (root / name).is_dir())
-            }
+            ]
             active = earlier[_ACTIVE] if earlier.get(_ACTIVE) in owed else config.get(_ACTIVE)
             return json.dumps(
                 {
-                    _PATHS: paths | owed,
+                    _PATHS: [*paths, *owed],
                     _ACTIVE: active if isinstance(active, str) else DEFAULT_NAMESPACE,
-                    _ROOT: config.get(_ROOT, "./namespaces"),
+                    _ROOT: root.name,
                 }
             )
     return kept
@@ -71,10 +72,11 @@ def put_back(folder: Path, kept: str) -> bool:
 def _restored(config: dict[str, Any] | None, copy: dict[str, Any], folder: Path) -> dict[str, Any] | None:
     """None if the config lacks nothing of this namespace's."""
     name, root = folder.name, folder.parent
-    own = {name: copy[_PATHS][name]} if name in copy[_PATHS] else {}
+    place = str((config or {}).get(_ROOT, f"./{root.name}"))
+    own = {name: str(Path(place, name))} if name in copy[_PATHS] else {}
     if config is None:
         is_as_without = not own and name == DEFAULT_NAMESPACE and root.name == "namespaces"
-        return None if is_as_without else copy | {_PATHS: own}
+        return None if is_as_without else copy | {_PATHS: own, _ROOT: place}
     paths, active = as_object(config.get(_PATHS)), str(config.get(_ACTIVE, DEFAULT_NAMESPACE))
     if not own or name in paths or not _describes(config, root):
         return None

@@ -80,3 +80,15 @@ async def test_a_config_that_is_a_link_to_itself_holds_up_no_record(brain, recov
     report = await recover("--apply")
 
     assert (report["exit"], [bool(each["obstacle"]) for each in report["registrations"]]) == (0, [True])
+
+
+async def test_a_config_points_at_the_restored_store_and_not_where_it_once_was(rig, brain, recover, config):
+    once = {"namespacesPath": "/old/namespaces", "namespaceMappings": {"h3": "/old/namespaces/h3"}}
+    config.write_text(json.dumps(REGISTERED | once))
+    await rig.proxy.rounds.round()
+    config.unlink()
+    shutil.rmtree(brain.root)
+
+    await recover("--apply")
+
+    assert json.loads(config.read_text()) == REGISTERED | {"namespacesPath": "./namespaces"}
