@@ -10,13 +10,14 @@ may have been changed on purpose. Blocking code.
 
 import json
 import os
-from collections.abc import Collection
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import orjson
 
+from outbox.records import StoreLoss
 from proxy.duckbrain.files import StoreError
 from proxy.duckbrain.rpc import as_object
 from proxy.duckbrain.write import DEFAULT_NAMESPACE
@@ -28,24 +29,24 @@ CONFIG = "duckbrain.config.json"
 _PATHS, _ACTIVE, _ROOT = "namespaceMappings", "defaultNamespace", "namespacesPath"
 
 
-def copy_of(root: Path, kept: str | None, lost: Collection[str]) -> str | None:
-    """The copy, brought up to date. A namespace that is lost, or not in the store, keeps what it had."""
+def copy_of(root: Path, kept: str | None, losses: Mapping[str, str | None]) -> str | None:
+    """The copy, brought up to date. A namespace that is lost, or not in the store, stays registered in it.
+
+    `losses` has each namespace that should hold records, with its `StoreLoss` if it has one.
+    """
     with suppress(OSError, StoreError):
         if (config := _read(root.parent / CONFIG)) is not None and _describes(config, root):
             earlier, paths = json.loads(kept or "{}"), as_object(config.get(_PATHS))
             owed = [
                 name
                 for name in earlier.get(_PATHS, ())
-                if name not in paths and (name in lost or not (root / name).is_dir())
+                if name not in paths and name in losses and (losses[name] or not (root / name).is_dir())
             ]
-            active = earlier[_ACTIVE] if earlier.get(_ACTIVE) in owed else config.get(_ACTIVE)
-            return json.dumps(
-                {
-                    _PATHS: [*paths, *owed],
-                    _ACTIVE: active if isinstance(active, str) else DEFAULT_NAMESPACE,
-                    _ROOT: root.name,
-                }
-            )
+            # One that has vanished alone was more likely given up than lost along with the config.
+            is_owed = (active := earlier.get(_ACTIVE)) in owed and losses[active] != StoreLoss.ALONE
+            if not is_owed or _is_chosen(config, root):
+                active = _active(config)
+            return json.dumps({_PATHS: [*paths, *owed], _ACTIVE: active, _ROOT: root.name})
     return kept
 
 
@@ -77,14 +78,20 @@ def _restored(config: dict[str, Any] | None, copy: dict[str, Any], folder: Path)
     if config is None:
         is_as_without = not own and name == DEFAULT_NAMESPACE and root.name == "namespaces"
         return None if is_as_without else copy | {_PATHS: own, _ROOT: place}
-    paths, active = as_object(config.get(_PATHS)), str(config.get(_ACTIVE, DEFAULT_NAMESPACE))
+    paths = as_object(config.get(_PATHS))
     if not own or name in paths or not _describes(config, root):
         return None
-    # DuckBrain never unregisters its active namespace, so this is a new config. Somebody may be using it.
-    is_chosen = active != DEFAULT_NAMESPACE and (root / active).is_dir()
-    return (
-        config | {_PATHS: paths | own} | ({_ACTIVE: name} if name == copy[_ACTIVE] and not is_chosen else {})
-    )
+    is_active = name == copy[_ACTIVE] and not _is_chosen(config, root)
+    return config | {_PATHS: paths | own} | ({_ACTIVE: name} if is_active else {})
+
+
+def _active(config: dict[str, Any]) -> str:
+    return active if isinstance(active := config.get(_ACTIVE), str) else DEFAULT_NAMESPACE
+
+
+def _is_chosen(config: dict[str, Any], root: Path) -> bool:
+    """Whether somebody may be using the config's active namespace."""
+    return _active(config) != DEFAULT_NAMESPACE and (root / _active(config)).is_dir()
 
 
 def _describes(config: dict[str, Any], root: Path) -> bool:

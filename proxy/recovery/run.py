@@ -101,12 +101,13 @@ class Recovery:
         """After the checks, which tell a namespace that was lost from one that somebody has unregistered."""
         outbox, name = self.checker.outbox, registration.REGISTRATION
 
-        def ask(queries: Queries) -> tuple[str | None, str | None, set[str]]:
-            lost = {each.namespace for each in queries.checks.noteworthy() if each.loss}
-            return queries.setting(REMEMBERED), queries.setting(name), lost
+        def ask(queries: Queries) -> tuple[str | None, str | None, dict[str, str | None]]:
+            standing = filter(queries.records.newest, queries.records.namespaces())
+            losses = {each: queries.checks.of(each).loss for each in standing}
+            return queries.setting(REMEMBERED), queries.setting(name), losses
 
-        root, kept, lost = await outbox.read(ask)
-        copy = root and await asyncio.to_thread(registration.copy_of, Path(root), kept, lost)
+        root, kept, losses = await outbox.read(ask)
+        copy = root and await asyncio.to_thread(registration.copy_of, Path(root), kept, losses)
         if copy and copy != kept:
             await outbox.write(partial(Edits.keep_setting, name=name, value=copy))
 

@@ -92,3 +92,23 @@ async def test_a_config_points_at_the_restored_store_and_not_where_it_once_was(r
     await recover("--apply")
 
     assert json.loads(config.read_text()) == REGISTERED | {"namespacesPath": "./namespaces"}
+
+
+@pytest.mark.parametrize("is_written_off", [False, True])
+@pytest.mark.parametrize("active", ["default", "plain"])
+async def test_a_purged_namespace_does_not_come_back_as_the_default(
+    rig, brain, recover, config, active, is_written_off
+):
+    new = {"defaultNamespace": active, "namespaceMappings": {"plain": "namespaces/plain"}}
+    config.write_text(json.dumps(new))
+    shutil.rmtree(brain.root / "h3")
+    await rig.proxy.rounds.round()
+    if is_written_off:
+        await recover("--write-off", "-n", "h3", as_json=False)
+        await rig.proxy.rounds.round()
+    config.unlink()
+    shutil.rmtree(brain.root)
+
+    await recover("--apply")
+
+    assert json.loads(config.read_text()) == new | {"namespacesPath": "./namespaces"}
