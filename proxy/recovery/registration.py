@@ -27,6 +27,7 @@ from proxy.recovery import store
 REGISTRATION = "registration"
 CONFIG = "duckbrain.config.json"
 _PATHS, _ACTIVE, _ROOT = "namespaceMappings", "defaultNamespace", "namespacesPath"
+_TRIES = 10
 
 
 def copy_of(root: Path, kept: str | None, losses: Mapping[str, str | None]) -> str | None:
@@ -61,13 +62,17 @@ def put_back(folder: Path, kept: str) -> bool:
             return False
         store.make_folders(path.parent, None)
         with store.locked(path.parent) as staging:
-            if (config := _restored(_read(path), copy, folder)) is None:
-                return False
             staging.mkdir()
-            text = json.dumps(config, indent=2) + "\n"
-            store.write(staging / CONFIG, [text.encode()], store.nearest(path))
-            store.move(staging / CONFIG, path)
-    return True
+            for _ in range(_TRIES):
+                if (config := _restored(before := _read(path), copy, folder)) is None:
+                    return False
+                text = json.dumps(config, indent=2) + "\n"
+                store.write(staging / CONFIG, [text.encode()], store.nearest(path))
+                if _read(path) == before:  # DuckBrain takes no lock, and the sync may have been slow
+                    store.move(staging / CONFIG, path)
+                    return True
+                (staging / CONFIG).unlink()
+    raise StoreError(f"another process keeps rewriting {path}")
 
 
 def _restored(config: dict[str, Any] | None, copy: dict[str, Any], folder: Path) -> dict[str, Any] | None:

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from proxy.recovery import store as store_files
 from tests.behaviour.recovery.helpers import keys, lose, write
 
 REGISTERED = {"defaultNamespace": "h3", "namespaceMappings": {"h3": "namespaces/h3"}}
@@ -112,3 +113,19 @@ async def test_a_purged_namespace_does_not_come_back_as_the_default(
     await recover("--apply")
 
     assert json.loads(config.read_text()) == new | {"namespacesPath": "./namespaces"}
+
+
+async def test_what_duckbrain_writes_to_its_config_meanwhile_stays(brain, recover, config, monkeypatch):
+    config.write_text("{}")
+    shutil.rmtree(brain.root)
+    write_file, theirs = store_files.write, {"namespaceMappings": {"new": "namespaces/new"}}
+
+    def write_beside_duckbrain(path, *rest):
+        if path.name == config.name:
+            config.write_text(json.dumps(theirs))
+        return write_file(path, *rest)
+
+    monkeypatch.setattr(store_files, "write", write_beside_duckbrain)
+    await recover("--apply")
+
+    assert json.loads(config.read_text())["namespaceMappings"].keys() == {"new", "h3"}
