@@ -51,8 +51,8 @@ def copy_of(root: Path, kept: str | None, losses: Mapping[str, str | None]) -> s
     return kept
 
 
-def put_back(folder: Path, kept: str) -> bool:
-    """Gives whether it has registered the namespace. Raises `StoreError`."""
+def put_back(folder: Path, kept: str, mode: int | None) -> bool:
+    """Gives whether it has registered the namespace, whose folder had `mode`. Raises `StoreError`."""
     copy, name, root = json.loads(kept), folder.name, folder.parent
     if not _describes(copy, root) or name not in (*copy[_PATHS], copy[_ACTIVE]):
         return False
@@ -60,7 +60,7 @@ def put_back(folder: Path, kept: str) -> bool:
         path = Path(os.path.realpath(root.parent / CONFIG))  # `resolve` raises a RuntimeError for a loop
         if _restored(_read(path), copy, folder) is None:  # which needs no leave to write
             return False
-        store.make_folders(path.parent, None)
+        store.make_folders(path.parent, mode)
         with store.locked(path.parent) as staging:
             staging.mkdir()
             for _ in range(_TRIES):

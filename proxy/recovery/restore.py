@@ -77,7 +77,7 @@ def put_back(
         # First, since nothing would show that it is owed once the records are back.
         if survey.folder and check.loss and (kept := queries.setting(registration.REGISTRATION)):
             try:
-                survey.is_registered_again = registration.put_back(survey.folder, kept)
+                survey.is_registered_again = registration.put_back(survey.folder, kept, check.mode)
             except StoreError as error:
                 survey.not_registered = str(error)
         # Another run may have begun to write an earlier value over HTTP, which would land on top.

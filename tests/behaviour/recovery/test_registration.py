@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from proxy.recovery import registration
 from proxy.recovery import store as store_files
 from tests.behaviour.recovery.helpers import keys, lose, write
 
@@ -129,3 +130,13 @@ async def test_what_duckbrain_writes_to_its_config_meanwhile_stays(brain, recove
     await recover("--apply")
 
     assert json.loads(config.read_text())["namespaceMappings"].keys() == {"new", "h3"}
+
+
+def test_the_configs_folder_is_no_more_open_than_the_namespace_was(tmp_path):
+    tmp_path.chmod(0o755)
+    root = tmp_path / "duckbrain/namespaces"
+    kept = json.dumps(REGISTERED)
+
+    registration.put_back(root / "h3", kept, 0o700)
+
+    assert root.parent.stat().st_mode & 0o777 == 0o700
