@@ -11,6 +11,7 @@ itself. No route shows a tombstone, so only the files tell of a deletion. There 
 
 import hashlib
 import os
+import stat
 from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -106,11 +107,21 @@ def stamp_of(folder: Path, breathe: Callable[[], None] = lambda: None) -> bytes:
     return digest.digest()
 
 
+def _mode(folder: Path) -> int:
+    """Less those whom its owner has shut out of the store's folders around it, which may be lost with it."""
+    own = folder.stat()
+    mode = own.st_mode & 0o777
+    for around in (each.stat() for each in folder.parents[:2]):
+        if around.st_uid == own.st_uid and not around.st_mode & stat.S_IXOTH:
+            mode &= 0o770 if around.st_mode & stat.S_IXGRP else 0o700
+    return mode
+
+
 def read_index(folder: Path, breathe: Callable[[], None] = lambda: None) -> Index:
     """Calls `breathe` often. Raises `StoreError`."""
     with reading(folder):
         index = Index(folder, folder.is_dir(), stamp_of(folder, breathe))
-        index.mode = folder.stat().st_mode & 0o777 if index.exists else None
+        index.mode = _mode(folder) if index.exists else None
         listed, records, removals = set(damage.partitions(folder).read), index.records, dict[str, Sighting]()
         for name in data_files(folder) if index.exists else ():
             for row, size, place in _rows(index, name, listed, breathe):

@@ -350,12 +350,14 @@ async def test_a_round_that_began_earlier_keeps_the_mark_of_a_missing_namespace(
     assert keys(await recover("--apply"), "lost") == ["/k"]
 
 
-async def test_a_private_store_stays_private_when_all_of_it_is_made_anew(rig, brain, recover, store):
+@pytest.mark.parametrize("private", ["h3", ".", ".."])
+async def test_a_private_store_stays_private_when_all_of_it_is_made_anew(rig, brain, recover, store, private):
     await write(rig, "/k")
     brain.root.parent.chmod(0o755)
-    (brain.root / "h3").chmod(0o700)
+    (brain.root / private).chmod(0o700)
     await recover()
     shutil.rmtree(brain.root)
+    brain.root.parent.chmod(0o755)  # as if it had been made anew too
 
     assert (await recover("--apply"))["exit"] == 0
     assert {each.stat().st_mode & 0o077 for each in (brain.root, *brain.root.rglob("*"))} == {0}
