@@ -26,7 +26,9 @@ class Audit(Rows):
         """Whether the outbox knows this record, or else this namespace."""
         column = "memory_id" if memory_id else "namespace"
         sql = f"SELECT 1 FROM entries WHERE {column} = ?1 UNION ALL SELECT 1 FROM records WHERE {column} = ?1"
-        return bool(self._value(f"{sql} LIMIT 1", [memory_id or namespace]))
+        if self._value(f"{sql} LIMIT 1", [memory_id or namespace]):
+            return True
+        return not memory_id and namespace in Records(self._db).empty_namespaces()
 
     def begin_removal(
         self, request: bytes, memory_id: str | None, namespace: str | None, *, how: str, at: float

@@ -456,6 +456,14 @@ class Records(Rows):
             self._set_deleted("memory_id = ?", [memory_id], by="request", at=at)
         else:
             self._set_deleted(f"namespace = ? AND {STANDING}", [namespace], by="namespace", at=at)
+            self.keep_empty_namespaces(self.empty_namespaces() - {namespace})
+
+    def empty_namespaces(self) -> set[str]:
+        """Those that DuckBrain should have although no record says so."""
+        return set(json.loads(self.setting(EMPTY) or "[]"))
+
+    def keep_empty_namespaces(self, names: Iterable[str]) -> None:
+        self._db.execute("REPLACE INTO settings VALUES (?, ?)", (EMPTY, json.dumps(sorted(names))))
 
     def reinstate(self, ids: Sequence[int]) -> None:
         """From now on DuckBrain should hold these records. One without its text is left to be copied anew."""
@@ -500,11 +508,12 @@ class StoreLoss(StrEnum):
 
 
 GONE = (StoreLoss.GONE, StoreLoss.ALONE)
+WHOLE = (StoreLoss.EMPTIED, StoreLoss.ROLLED_BACK)
 # What a check's `code` can be.
 UNREADABLE, UNCHECKED = "namespace_unreadable", "cannot_check"
 # The outbox's settings: whether `serve` copies the records that didn't pass it, whether it has yet to learn
-# DuckBrain's namespaces, and what has happened to the store as a whole, in words.
-COPIES, AWAITS_COPY, WHOLE_LOSS = "copies", "awaits_copy", "whole_loss"
+# DuckBrain's namespaces, what has happened to the store as a whole, in words, and its empty namespaces.
+COPIES, AWAITS_COPY, WHOLE_LOSS, EMPTY = "copies", "awaits_copy", "whole_loss", "empty_namespaces"
 
 
 class Check(NamedTuple):

@@ -116,7 +116,7 @@ def _sums(report: _Json, counts: Counter[Fate]) -> Iterator[str]:
 
 def _registrations(report: _Json) -> Iterator[str]:
     if done := [each["namespace"] for each in report["registrations"] if not each["obstacle"]]:
-        yield f"Registered again in {CONFIG}: {', '.join(done)}."
+        yield f"Registered with DuckBrain again: {', '.join(done)}."
     for each in (each for each in report["registrations"] if each["obstacle"]):
         yield (
             f"{each['namespace']} could not be registered again: {each['obstacle']}. "

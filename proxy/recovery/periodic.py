@@ -316,7 +316,7 @@ class Rounds:
         lacking.clear()
         await self._restore(amiss)
         if self._settings.copy:
-            await self._recovery.copy_registration()
+            await self._recovery.copy_namespaces()
         await self._recovery.prune_repairs()
         self._round_took = monotonic() - began
         await self._outbox.write(partial(Edits.keep_setting, name="checked_at", value=time.time()))
@@ -433,6 +433,9 @@ class Rounds:
                 log.warning("verify.mended", namespace=namespace, records=restored)
             if left := [each.obstacle for each in survey.having(Fate.LOST) if each.obstacle]:
                 log.error("verify.not_restored", namespace=namespace, records=len(left), cause=left[0])
+            for name, obstacle in survey.registrations.items():
+                if obstacle:
+                    log.error("verify.not_restored", namespace=name, records=0, cause=obstacle)
 
 
 def _standing(names: list[str], edits: Edits) -> tuple[list[Check], set[str]]:

@@ -43,9 +43,9 @@ def summary(result: RecoveryResult) -> dict[str, Any]:
             for aside in each.repairs.set_aside
         ],
         "registrations": [
-            {"namespace": each.namespace, "obstacle": each.not_registered}
+            {"namespace": name, "obstacle": obstacle}
             for each in surveys
-            if each.is_registered_again or each.not_registered
+            for name, obstacle in each.registrations.items()
         ],
         "unverified": unverified,
     }

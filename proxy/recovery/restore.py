@@ -19,7 +19,7 @@ from outbox.edits import Edits
 from outbox.entry import Headers, State
 from outbox.files import OutboxError
 from outbox.reader import read_only
-from outbox.records import Body, Expected, Records
+from outbox.records import WHOLE, Body, Check, Expected, Records
 from proxy.duckbrain.files import Row, StoreError, as_line, partition_of, row_of, stored_time
 from proxy.duckbrain.lines import best_line, line_of, record_row, tombstone_row
 from proxy.duckbrain.write import Refusal
@@ -29,7 +29,7 @@ from proxy.engine.interface import Obsolete, standing
 from proxy.recovery import judge, registration
 from proxy.recovery.evidence import Breathe
 from proxy.recovery.judge import Fate
-from proxy.recovery.store import Addition, add, can_hand_over, model_for, nearest
+from proxy.recovery.store import Addition, add, can_hand_over, make_empty_namespace, model_for, nearest
 from proxy.recovery.survey import Loss, Survey
 from proxy.tasks import monotonic
 from proxy.text import Counted
@@ -75,11 +75,8 @@ def put_back(
     with read_only(outbox) as queries:
         records, check = queries.records, queries.checks.of(survey.namespace)
         # First, since nothing would show that it is owed once the records are back.
-        if survey.folder and check.loss and (kept := queries.setting(registration.REGISTRATION)):
-            try:
-                survey.is_registered_again = registration.put_back(survey.folder, kept, check.mode)
-            except StoreError as error:
-                survey.not_registered = str(error)
+        if survey.folder and check.loss:
+            survey.registrations = dict(_put_back_namespaces(records, survey.folder, check))
         # Another run may have begun to write an earlier value over HTTP, which would land on top.
         rewritten = records.rewritten_since(survey.namespace, survey.last_id)
         below = {
@@ -93,6 +90,20 @@ def put_back(
         for each in again:
             del withheld[each.record.memory_id]
         return withheld | (put(again, is_bare=True) if again else {}) | below
+
+
+def _put_back_namespaces(records: Records, folder: Path, check: Check) -> Iterator[tuple[str, str | None]]:
+    """Registers this one. After a loss of the whole store it also makes the empty ones, as no record will."""
+    kept = records.setting(registration.REGISTRATION)
+    empty = records.empty_namespaces() - {folder.name} if check.loss in WHOLE else set()
+    for each in (folder, *(folder.parent / name for name in sorted(empty))):
+        try:
+            if is_made := each != folder and not os.path.lexists(each):
+                make_empty_namespace(each, check.mode)
+            if (kept and registration.put_back(each, kept, check.mode)) or is_made:
+                yield each.name, None
+        except StoreError as error:
+            yield each.name, str(error)
 
 
 def _additions(

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from outbox.edits import Edits
 from outbox.queries import Queries
-from outbox.records import GONE, WHOLE_LOSS, StoreLoss
+from outbox.records import GONE, WHOLE, WHOLE_LOSS, StoreLoss
 from outbox.retention import remembered
 from proxy.duckbrain import files
 from proxy.duckbrain.address import REMEMBERED
@@ -29,6 +29,7 @@ from proxy.recovery import judge, registration, restore
 from proxy.recovery.check import Checker
 from proxy.recovery.judge import Fate
 from proxy.recovery.plan import oldest_first, plan
+from proxy.recovery.registration import REGISTRATION
 from proxy.recovery.repair import Repairer, prune_kept
 from proxy.recovery.restore import Rewriter
 from proxy.recovery.survey import Loss, Remedy, Scope, Survey
@@ -92,24 +93,32 @@ class Recovery:
             result.surveys.append(await self._apply(survey, scope) if apply else survey)
         if scope.copy:
             await self.checker.outbox.read(partial(_count_evicted, result.surveys))
-            await self.copy_registration()
+            await self.copy_namespaces()
         if apply and self.repairer:
             await self.prune_repairs()
         return result
 
-    async def copy_registration(self) -> None:
-        """After the checks, which tell a namespace that was lost from one that somebody has unregistered."""
-        outbox, name = self.checker.outbox, registration.REGISTRATION
+    async def copy_namespaces(self) -> None:
+        """Which are empty, and which registered. After the checks, which tell a loss from a removal."""
+        outbox = self.checker.outbox
 
-        def ask(queries: Queries) -> tuple[str | None, str | None, dict[str, str | None]]:
-            standing = filter(queries.records.newest, queries.records.namespaces())
+        def ask(queries: Queries) -> tuple[str | None, str | None, dict[str, str | None], set[str]]:
+            records, setting = queries.records, queries.setting
+            standing = filter(records.newest, records.namespaces())
             losses = {each: queries.checks.of(each).loss for each in standing}
-            return queries.setting(REMEMBERED), queries.setting(name), losses
+            return setting(REMEMBERED), setting(REGISTRATION), losses, records.empty_namespaces()
 
-        root, kept, losses = await outbox.read(ask)
-        copy = root and await asyncio.to_thread(registration.copy_of, Path(root), kept, losses)
+        root, kept, losses, were_empty = await outbox.read(ask)
+        if not root:
+            return
+        in_store = await asyncio.to_thread(files.namespaces_in, Path(root))
+        is_store_lost = not in_store or any(each in WHOLE for each in losses.values())
+        empty = {*in_store, *(were_empty if is_store_lost else ())} - losses.keys()
+        copy = await asyncio.to_thread(registration.copy_of, Path(root), kept, losses | dict.fromkeys(empty))
         if copy and copy != kept:
-            await outbox.write(partial(Edits.keep_setting, name=name, value=copy))
+            await outbox.write(partial(Edits.keep_setting, name=REGISTRATION, value=copy))
+        if empty != were_empty:
+            await outbox.write(lambda edits: edits.records.keep_empty_namespaces(empty))
 
     async def prune_repairs(self) -> None:
         """While a namespace lacks anything, the files from before its repair may yet be of use."""
@@ -133,10 +142,7 @@ class Recovery:
         earlier.losses.clear()
         survey = await self.checker.check(earlier.namespace, scope, restored=restored)
         survey.repairs, survey.copied = earlier.repairs, survey.copied + earlier.copied
-        survey.is_registered_again, survey.not_registered = (
-            earlier.is_registered_again,
-            earlier.not_registered,
-        )
+        survey.registrations = earlier.registrations
         return survey
 
     async def name_loss(self, surveys: Sequence[Survey], just_served: Sequence[str] = ()) -> str | None:
@@ -220,7 +226,7 @@ def _name_loss(
     names, counts, firsts, lasts = zip(*missing, strict=True)
     hit = [checks.of(name) for name in names]
     # Once a restore has begun, what is left no longer shows what happened.
-    if all(each.loss in (StoreLoss.EMPTIED, StoreLoss.ROLLED_BACK) for each in hit):
+    if all(each.loss in WHOLE for each in hit):
         return str(edits.setting(WHOLE_LOSS))
 
     first, last = min(firsts), max(lasts)

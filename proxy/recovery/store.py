@@ -114,7 +114,15 @@ def make_folders(folder: Path, mode: int | None) -> None:
             _make_folder(child, staging, mode)
 
 
-def _make_folder(folder: Path, staging: Path, mode: int | None = None) -> None:
+def make_empty_namespace(folder: Path, mode: int | None) -> None:
+    """Its manifest comes with it, and so never replaces one that DuckBrain has just written."""
+    with explained(folder):
+        make_folders(folder.parent, mode)
+        with locked(folder.parent) as staging:
+            _make_folder(folder, staging, mode, manifest=manifest_text(folder, []))
+
+
+def _make_folder(folder: Path, staging: Path, mode: int | None = None, *, manifest: bytes = b"") -> None:
     """With its parents. `staging` is a free name on the same disk. It is no more open than `mode`."""
     if folder.is_dir():
         return
@@ -124,12 +132,14 @@ def _make_folder(folder: Path, staging: Path, mode: int | None = None) -> None:
         _take_after(descriptor, folder.parent)
         if mode is not None:
             os.fchmod(descriptor, os.fstat(descriptor).st_mode & (mode | 0o2700))
+    if manifest:
+        write(staging / MANIFEST, [manifest], staging)
     try:
         staging.rename(folder)
     except OSError as error:
         if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # DuckBrain has just made it
             raise
-        staging.rmdir()
+        shutil.rmtree(staging)
     sync(folder.parent)
 
 

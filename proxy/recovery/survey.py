@@ -119,9 +119,8 @@ class Survey:
     not_rewritten: set[int] = field(default_factory=set)
     # The outbox's last row of records when the check began.
     last_id: int = 0
-    # Whether a restore has registered it in DuckBrain's config again, or why it could not.
-    is_registered_again: bool = False
-    not_registered: str | None = None
+    # The namespaces that its restore has made known to DuckBrain again, or else why it could not.
+    registrations: dict[str, str | None] = field(default_factory=dict)
     repairs: RepairPlan = field(default_factory=lambda: RepairPlan([], []))
 
     @property

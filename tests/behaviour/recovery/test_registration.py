@@ -7,6 +7,7 @@ import pytest
 
 from proxy.recovery import registration
 from proxy.recovery import store as store_files
+from proxy.testing import Fault
 from tests.behaviour.recovery.helpers import keys, lose, write
 
 REGISTERED = {"defaultNamespace": "h3", "namespaceMappings": {"h3": "namespaces/h3"}}
@@ -31,7 +32,7 @@ async def test_a_lost_config_gets_its_namespaces_back_and_nothing_else(rig, brai
 
     report = await recover("--apply", as_json=False)
 
-    assert (report["exit"], "Registered again in duckbrain.config.json: h3." in report["text"]) == (0, True)
+    assert (report["exit"], "Registered with DuckBrain again: h3." in report["text"]) == (0, True)
     assert json.loads(config.read_text()) == REGISTERED | {"namespacesPath": "./namespaces"}
 
 
@@ -140,3 +141,43 @@ def test_the_configs_folder_is_no_more_open_than_the_namespace_was(tmp_path):
     registration.put_back(root / "h3", kept, 0o700)
 
     assert root.parent.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.fixture
+async def empty(rig, brain, config):
+    """A registered namespace without a record, which `serve` has seen."""
+    await rig.request("POST", "/api/namespaces", json={"name": "empty"})
+    config.write_text(json.dumps({"namespaceMappings": {"h3": "namespaces/h3", "empty": "namespaces/empty"}}))
+    await rig.proxy.rounds.round()
+    return brain.root / "empty"
+
+
+@pytest.mark.parametrize("loses_config", [False, True])
+async def test_an_empty_namespace_comes_back_with_the_store(rig, brain, recover, config, empty, loses_config):
+    if loses_config:
+        config.write_text("{}")
+    shutil.rmtree(brain.root)
+    await write(rig, "/since", namespace="plain")
+    await rig.proxy.rounds.round()
+
+    report = await recover("--apply")
+
+    assert (await rig.request("GET", "/api/memories?namespace=empty")).json["items"] == []
+    assert json.loads(config.read_text())["namespaceMappings"].keys() == {"h3", "empty"}
+    assert {"namespace": "empty", "obstacle": None} in report["registrations"]
+
+
+@pytest.mark.parametrize("how", ["directly", "through the proxy"])
+async def test_an_empty_namespace_that_was_deleted_stays_so(rig, brain, recover, config, empty, how):
+    shutil.rmtree(empty)
+    if how == "directly":
+        await rig.proxy.rounds.round()
+    else:
+        brain.inject(Fault.reply(200, {"success": True}), on=lambda seen: seen.method == "DELETE")
+        await rig.request("DELETE", "/api/namespaces/empty")
+    config.unlink()
+    shutil.rmtree(brain.root)
+
+    await recover("--apply")
+
+    assert (empty.exists(), list(json.loads(config.read_text())["namespaceMappings"])) == (False, ["h3"])

@@ -185,8 +185,8 @@ class World:
             (files, "candidates", lambda *_: []),
             (restore, "is_writable", lambda folder: _CHECK.get()[1] == WRITABLE and is_writable(folder)),
             (restore, "add", partial(self._add_to_store, restore.add)),
-            # These runs have no config of DuckBrain's, and make no repair.
-            (Recovery, "copy_registration", _nothing),
+            # These runs have no config of DuckBrain's and no empty namespace to restore, and make no repair.
+            (Recovery, "copy_namespaces", _nothing),
             (Recovery, "prune_repairs", _nothing),
             # Polls would be most of a run's cost.
             (sweeper, "_POLL", 5),
