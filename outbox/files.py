@@ -109,7 +109,24 @@ def beside(path: Path, suffix: str) -> Path:
 
 
 def _open(path: Path) -> int:
-    return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    _lock_files.add(descriptor := os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
+    return descriptor
+
+
+def _close(descriptor: int) -> None:
+    _lock_files.discard(descriptor)
+    os.close(descriptor)
+
+
+def _let_go_in_child() -> None:
+    """A forked child shares its parent's locks, and would hold them after the parent's death."""
+    with open(os.devnull, "rb") as nothing:  # noqa: PTH123
+        for descriptor in _lock_files:
+            os.dup2(nothing.fileno(), descriptor, inheritable=False)
+
+
+_lock_files: set[int] = set()
+os.register_at_fork(after_in_child=_let_go_in_child)
 
 
 def _acquire(descriptor: int, mode: int, *, wait: float) -> bool:
@@ -166,7 +183,7 @@ class WriteLock:
             fcntl.flock(self._descriptor, fcntl.LOCK_UN)
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        _close(self._descriptor)
 
 
 @contextmanager
@@ -175,7 +192,7 @@ def _opened(path: Path) -> Iterator[int]:
     try:
         yield descriptor
     finally:
-        os.close(descriptor)
+        _close(descriptor)
 
 
 def _sign(descriptor: int, role: bytes = b"") -> None:
@@ -228,7 +245,7 @@ def yielding_lock(path: Path) -> Iterator[None]:
         _sign(descriptor, _YIELDS)
         try:
             yield
-        finally:  # closing is not enough if the program has forked meanwhile
+        finally:  # closing is not enough if the program has only just forked
             fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
@@ -249,7 +266,7 @@ def named_lock(path: Path, name: str) -> Iterator[Callable[[], bool]]:
     try:
         yield take
     finally:
-        os.close(descriptor)
+        _close(descriptor)
 
 
 def _is_held(path: Path, suffix: str, *, even_if_it_yields: bool = True) -> bool:

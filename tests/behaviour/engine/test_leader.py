@@ -3,6 +3,8 @@
 import asyncio
 import json
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -252,3 +254,22 @@ def test_a_forked_child_does_not_keep_a_standbys_lock(tmp_path, monkeypatch):
         assert has_leader(tmp_path / "outbox.db")
     assert not has_leader(tmp_path / "outbox.db")
     os.close(*inherited)
+
+
+def test_a_forked_child_does_not_keep_the_lock_of_a_parent_that_was_killed(tmp_path):
+    path = tmp_path / "outbox.db"
+    program = """if True:
+        import os, sys
+        from pathlib import Path
+        from outbox.files import yielding_lock
+        with yielding_lock(Path(sys.argv[1])):
+            if os.fork() == 0:
+                print("forked", flush=True)
+                sys.stdin.read()
+            os._exit(0)
+    """
+    with subprocess.Popen(
+        [sys.executable, "-c", program, path], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as parent:
+        assert (parent.stdout.readline(), parent.wait()) == (b"forked\n", 0)
+        assert not has_leader(path)
