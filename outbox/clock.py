@@ -6,6 +6,7 @@ was suspended. *Steady time* is the time of day less all steps so far, and so pa
 Dates are stored as the wall clock gave them. Timers (an entry's due time, a retry token, a waiter) are stored
 in steady time, and queries take and give them as times of day by the clock of the moment. Each commit begins
 by noting a step that is new. A reader sees the same step without that, so nothing depends on a running proxy.
+A time that meets a timer must be taken in the same transaction, since a step may come while that waits.
 
 The monotonic clock starts anew with the host, so a step across the host's own restart cannot be seen.
 """

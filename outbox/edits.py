@@ -297,12 +297,9 @@ class Edits(Queries):
         self._db.execute("REPLACE INTO settings VALUES ('touch', randomblob(?))", (size,))
 
     def add_retry_token(self, entry: Entry, *, at: float) -> int:
-        clock = self.clock()
-        # Its request may have been dated before a step that came while the commit was waiting.
-        steady = max([clock.steady(at), *(step.at for step in clock.steps[-1:])])
         added = self._db.execute(
             "INSERT INTO credits (entry_id, fingerprint, at, is_waiting) VALUES (?, ?, ?, 1)",
-            (entry.id, entry.fingerprint, steady),
+            (entry.id, entry.fingerprint, self._steady(at)),
         )
         return added.lastrowid or 0
 

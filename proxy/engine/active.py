@@ -48,20 +48,22 @@ def follows_active(queries: Queries, entry: Entry) -> bool:
     )
 
 
-def note_active(edits: Edits, name: str, *, until_id: int, waiting_since: float = math.inf) -> None:
+def note_active(
+    edits: Edits, name: str, *, until_id: int, since: Callable[[], float] = lambda: math.inf
+) -> None:
     """`name` was active after the entries up to `until_id` were made. It is "" if that is not known."""
     name = name if is_namespace(name) else ""
     is_unchanged = edits.setting(_LAST_ACTIVE) == name
     for entry in _unsettled(edits, until_id):
-        is_now = entry.active_namespace == WHICHEVER or edits.is_awaited(entry, since=waiting_since)
+        is_now = entry.active_namespace == WHICHEVER or edits.is_awaited(entry, since=since())
         edits.revise(entry, entry._replace(active_namespace=name if is_unchanged or is_now else ""))
     if not is_unchanged:
         edits.keep_setting(_LAST_ACTIVE, name)
 
 
-def _presume(edits: Edits, name: str, *, until_id: int, since: float) -> list[int]:
+def _presume(edits: Edits, name: str, *, until_id: int, since: Callable[[], float]) -> list[int]:
     """Settles the entries whose callers still wait, unless a switch has passed through. Gives their ids."""
-    waiting = [each for each in _unsettled(edits, until_id) if edits.is_awaited(each, since=since)]
+    waiting = [each for each in _unsettled(edits, until_id) if edits.is_awaited(each, since=since())]
     if edits.setting(_LAST_ACTIVE) != name:
         return []
     return [edits.revise(each, each._replace(active_namespace=name)).id for each in waiting]
@@ -115,6 +117,10 @@ class Active:
         self._presumed.remove(entry.id)
         return True
 
+    def _waiting_since(self) -> float:
+        """No caller from before this time still waits."""
+        return self._now() - self._deadline
+
     async def is_unsettled(self, entry: Entry) -> bool:
         return _is_unasked(entry) and await self._outbox.read(partial(follows_active, entry=entry))
 
@@ -122,17 +128,14 @@ class Active:
         """Ask DuckBrain, and settle the entries made so far. Raises `RetryLater` or `OutboxError`."""
         until_id = await self._outbox.read(lambda queries: queries.last_id())
         if self._limiter.is_scarce(credential_id) and monotonic() - self._learnt_at <= _FRESH_IF_SCARCE:
-            presume = partial(
-                _presume, name=self._name, until_id=until_id, since=self._now() - self._deadline
-            )
+            presume = partial(_presume, name=self._name, until_id=until_id, since=self._waiting_since)
             self._presumed.extend(await self._outbox.write(presume, synced=False))
             if not await self._outbox.read(partial(_unsettled, until_id=until_id)):
                 return
         known = await self._readers.namespaces(credential_id, credential)
         if known:
             self._name, self._learnt_at = known.active, monotonic()
-            since = self._now() - self._deadline
-            note = partial(note_active, name=known.active, until_id=until_id, waiting_since=since)
+            note = partial(note_active, name=known.active, until_id=until_id, since=self._waiting_since)
         else:
             note = partial(_note_untold, credential_id=credential_id, until_id=until_id)
         await self._outbox.write(note, synced=False)  # the send that follows is synced

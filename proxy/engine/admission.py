@@ -162,15 +162,16 @@ class Admission:
                 lock.release()
 
     def _transact(
-        self, arrival: _Arrival, record: Callable[[Edits], T], guard_check: Check
+        self, arrival: _Arrival, draft: Entry, record: Callable[[Edits, Entry], T], guard_check: Check
     ) -> "asyncio.Future[T]":
         """One transaction has the guard's check, the entry, and the note that its caller waits."""
 
         def change(edits: Edits) -> T:
+            at = self._now()  # only now, since the clock may be set while a change waits for the disk
             with guard_check(edits):
-                result = record(edits)
+                result = record(edits, draft._replace(created_at=at, updated_at=at))
             if arrival.waits_until and isinstance(result, Admitted):
-                edits.add_waiter(result.entry, result.retry_token, at=self._now(), until=arrival.waits_until)
+                edits.add_waiter(result.entry, result.retry_token, at=at, until=arrival.waits_until)
             return result
 
         return self._outbox.write(change, by=BY_ADMISSION)
@@ -206,14 +207,15 @@ class Admission:
         permit = None if needs_active else upstream.send_now(draft.credential_id, draft.namespace)
         record = partial(
             repeats.admit,
-            draft=draft._replace(sent_date=upstream.date_at(monotonic())) if permit else draft,
             request=parsed.request,
             may_send=bool(permit),
             checked=checked,
             is_down=bool(upstream.outage or upstream.paused),
         )
+        if permit:
+            draft = draft._replace(sent_date=upstream.date_at(monotonic()))
         try:
-            result = await self._transact(arrival, record, guard_check)
+            result = await self._transact(arrival, draft, record, guard_check)
             if isinstance(result, Doubt):
                 return result
             if needs_active and not (result.is_head or result.is_repeat):
@@ -265,18 +267,18 @@ class Admission:
         draft = draft_of(parsed, arrival.options, self._outbox.sealer, at=self._now())
         start_by, namespace = last_start(deadline), None
 
-        async def commit(record: Callable[[Edits], Admitted | None]) -> Recorded | None:
-            attempt = partial(self._transact, arrival, record)
+        async def commit(record: Callable[[Edits, Entry], Admitted | None]) -> Recorded | None:
+            attempt = partial(self._transact, arrival, draft, record)
             async with _time_to_record(deadline):
                 admitted = await self.guard.admit(parsed, credential, attempt, deadline, namespace)
             return admitted and Recorded(admitted, parsed, credential, start_by=start_by)
 
-        if joined := await commit(partial(join_change, draft=draft, even_confirmed=False)):
+        if joined := await commit(partial(join_change, even_confirmed=False)):
             return joined
         try:
             namespace, original, remnant = await self._read_original(arrival, draft, key, until=start_by)
         except (NotStarted, Unprotected):
-            if joined := await commit(partial(join_change, draft=draft, even_confirmed=True)):
+            if joined := await commit(partial(join_change, even_confirmed=True)):
                 return joined
             raise
         try:
@@ -284,17 +286,11 @@ class Admission:
         except Refusal as refusal:
             refusal.key, refusal.namespace = original.key, namespace
             raise
-        at = self._now()
         draft = draft._replace(
-            namespace=namespace,
-            body_namespace=None,
-            key=original.key,
-            target_id=original.id,
-            created_at=at,
-            updated_at=at,
+            namespace=namespace, body_namespace=None, key=original.key, target_id=original.id
         )
 
-        def record(edits: Edits) -> Admitted:
+        def record(edits: Edits, draft: Entry) -> Admitted:
             if joined := join_change(edits, draft, even_confirmed=False):
                 return joined
             entered = enter(edits, draft, parsed.request, original=json.dumps(original.fields).encode())

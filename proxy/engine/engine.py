@@ -317,12 +317,11 @@ class Engine:
                 del self._unheard[next(iter(self._unheard))]
             return
         spare = frozenset(self._held_tokens if admitted.is_repeat else ())
-        since = self._now() - RETRY_TOKEN_LIFE
 
         def change(edits: Edits) -> None:
             edits.drop_retry_token(admitted.retry_token)
             if admitted.is_repeat:  # the failed request that it repeats is settled too
-                edits.spend_retry_token(admitted.entry, since=since, spare=spare)
+                edits.spend_retry_token(admitted.entry, since=self._now() - RETRY_TOKEN_LIFE, spare=spare)
 
         self._write_lazily(change)
 

@@ -61,14 +61,16 @@ class Sweeper:
                     next_round = monotonic() + _ROUND
                     self._workers.readers.forget_idle()
                     self._workers.upstream.limiter.forget_idle()
-                    before = self._pruner.believed_time() - RETRY_TOKEN_LIFE
-                    await self._outbox.write(partial(Edits.expire_retry_tokens, before=before))
+                    await self._outbox.write(partial(self._expire_tokens, self._pruner.believed_time()))
                 failing = False
             except OutboxError as error:
                 if not failing:
                     log.error("sweeper.held", cause=str(error))
                 failing = True
             await asyncio.sleep(_POLL)
+
+    def _expire_tokens(self, believed: float, edits: Edits) -> None:
+        edits.expire_retry_tokens(before=min(believed, self._workers.now()) - RETRY_TOKEN_LIFE)
 
     async def _sweep(self) -> None:
         # Sent entries first: they cost only reads, and hold up their keys.

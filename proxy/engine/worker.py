@@ -277,7 +277,7 @@ class Worker:
         if entry is None:
             return False
         asked = monotonic()  # or a slow read would move `start_by` past the timer that is set for it
-        if entry.is_change and (seconds := await self._outbox.read(partial(self._time_left, at=self._now()))):
+        if entry.is_change and (seconds := await self._outbox.read(self._time_left)):
             delivery.start_by = max(delivery.start_by, asked + seconds)
         self._is_head = is_head
         self._see(entry)
@@ -292,9 +292,9 @@ class Worker:
             self._parsed = await self._outbox.read(partial(ParsedWrite.stored, entry=self.entry))
         return self._parsed
 
-    def _time_left(self, queries: Queries, at: float | None = None) -> float:
+    def _time_left(self, queries: Queries) -> float:
         """For how long a caller in another process will wait."""
-        return queries.time_left(self._delivery.entry_id, at=at or self._now())
+        return queries.time_left(self._delivery.entry_id, at=self._now())
 
     async def _is_awaited(self) -> bool:
         """Whether a caller waits for the entry, in this process or in another."""

@@ -38,6 +38,7 @@ def test_the_promises_hold():
         4217233,
         4222694,
         739138613,
+        219581310,
     ],
 )
 def test_the_promises_hold_for_seeds_that_have_broken_them(seed):

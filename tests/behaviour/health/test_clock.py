@@ -147,3 +147,30 @@ async def test_a_record_that_is_dated_before_the_last_check_is_checked(rig, brai
     restore()
 
     assert await check(rig) == ["problem records_lost"]
+
+
+@pytest.mark.parametrize("step", [-2 * DAY, 2 * DAY])
+@pytest.mark.parametrize("during", ["the write", "a sweep", "the retry"])
+async def test_a_step_while_a_commit_waits_makes_no_retry_a_new_write(
+    idle_rig, brain, virtual_clock, step, during
+):
+    rig = await idle_rig.start(deadline=0.5)
+    await begin_outage(rig, brain)
+    write, steps = rig.outbox.write, 0
+
+    def step_and_write(change, **options):
+        nonlocal steps
+        if phase == during:
+            steps += 1
+            virtual_clock.step(step)
+        return write(change, **options)
+
+    rig.outbox.write, phase = step_and_write, "the write"
+    first = await rig.post()
+    phase = "a sweep"
+    await asyncio.sleep(31)
+    phase = "the retry"
+    second = await rig.post()
+
+    assert (steps > 0, second.entry_id) == (True, first.entry_id)
+    assert await rig.outbox.read(lambda each: each.clock().age(each.entry(first.entry_id), time.time())) < 60
