@@ -76,7 +76,8 @@ services:
     # Your own image of DuckBrain, with its code in /app. Not marked as required, which would bind the host layout too.
     image: ${DUCKBRAIN_IMAGE:-}
     # DuckBrain rewrites its config in its working directory whenever a namespace is created. The image's own
-    # is root's, so it gets one on the volume. Its keys are an auth.json that you mount, or else the one key.
+    # is root's, so it works in /data, where the proxy finds that config too. Its keys are an auth.json that
+    # you mount, or else the one key.
     entrypoint:
       - sh
       - -euc
@@ -88,8 +89,7 @@ services:
           mkdir -p ~/.duckbrain
           (umask 077; printf '{"apiKeys": [{"name": "operator", "key": "%s"}]}' "$$key" > "$$keys")
         fi
-        mkdir -p /data/config
-        cd /data/config
+        cd /data
         exec node /app/bin/duckbrain.js "$$@" --auth="$$DUCKBRAIN_AUTH"
       - duckbrain
     command: [http, --port=3000, --bind-all]
@@ -97,13 +97,16 @@ services:
     # off DuckBrain's check of Host.
     networks: [upstream]
     environment:
-      # Otherwise the records go to its working directory, and are lost with the container.
+      # Whatever its config says: anywhere else, the records would be lost with the container.
       DUCKBRAIN_NAMESPACES_PATH: /data/namespaces
       # Left to itself, August would let anybody read and write.
       DUCKBRAIN_AUTH: ${DUCKBRAIN_AUTH:-apikey}
       DUCKBRAIN_API_KEY: ${DUCKBRAIN_API_KEY:-}
       # The image's own entry point makes /data a repository, whose user.email DuckBrain refuses as an author.
-      GIT_CEILING_DIRECTORIES: /data
+      # This one is the author that DuckBrain takes outside a repository.
+      GIT_CONFIG_COUNT: "1"
+      GIT_CONFIG_KEY_0: user.email
+      GIT_CONFIG_VALUE_0: duckbrain@localhost.localdomain
     volumes:
       - duckbrain:/data
     restart: unless-stopped

@@ -178,6 +178,7 @@ def start_sibling(tmp_path):
     script = textwrap.dedent(one(r"- \|\n((?: {8}.*\n)+)", service("duckbrain")))
     (tmp_path / "node").write_text('#!/bin/sh\necho "$PWD" "$@"\n')
     (tmp_path / "node").chmod(0o700)
+    (tmp_path / "data").mkdir()
     script = script.replace("$$", "$").replace("/data", f"{tmp_path}/data")
     usual = dict(re.findall(r"^ {6}(DUCKBRAIN_\w+): ?(.*)", service("duckbrain"), re.MULTILINE))
 
@@ -188,7 +189,7 @@ def start_sibling(tmp_path):
     return start
 
 
-def test_the_sibling_asks_for_a_key_and_has_its_config_on_the_volume(start_sibling, tmp_path):
+def test_the_sibling_asks_for_a_key_and_has_its_config_beside_the_store(start_sibling, tmp_path):
     keys = tmp_path / "home/.duckbrain/auth.json"
     refused = start_sibling()
     assert (refused.returncode != 0, refused.stdout, "DUCKBRAIN_API_KEY" in refused.stderr) == (
@@ -199,7 +200,7 @@ def test_the_sibling_asks_for_a_key_and_has_its_config_on_the_volume(start_sibli
     assert start_sibling(DUCKBRAIN_AUTH="none").stdout.endswith(" --auth=none\n")
 
     folder, _, *arguments = start_sibling(DUCKBRAIN_API_KEY='a"b\\c').stdout.split()
-    assert (folder, arguments) == (f"{tmp_path}/data/config", ["http", "--auth=apikey"])
+    assert (folder, arguments) == (f"{tmp_path}/data", ["http", "--auth=apikey"])
     assert keys.stat().st_mode & 0o077 == 0
 
     assert start_sibling(DUCKBRAIN_API_KEY="beside a file of keys").returncode == 0
