@@ -894,6 +894,14 @@ def _tables(tables: object, path: Path) -> dict[str, dict[str, Any]]:
 def _read(path: Path) -> dict[str, Any]:
     import tomllib
 
+    text = config_text(path)
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise BadSettings(f"the config file {path} is not valid TOML: {error}") from None
+
+
+def config_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(LARGEST_CONFIG + 1)
@@ -902,9 +910,6 @@ def _read(path: Path) -> dict[str, Any]:
     if len(data) > LARGEST_CONFIG:
         raise BadSettings(f"the config file {path} is over the limit of {LARGEST_CONFIG // 2**20} MiB")
     try:
-        text = data.decode(json.detect_encoding(data))
-        return tomllib.loads(re.sub(r"\r\n?", "\n", text))
+        return re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError:
         raise BadSettings(f"the config file {path} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
-    except (ValueError, RecursionError) as error:
-        raise BadSettings(f"the config file {path} is not valid TOML: {error}") from None

@@ -7,7 +7,7 @@ their owner can read, and replaces nothing without --force.
 import json
 import os
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -19,7 +19,7 @@ from proxy.cli.options import command, option
 from proxy.cli.output import CannotTell, run_with_progress, table
 from proxy.reconcile.keys import Template
 from proxy.reconcile.project import BOARD, Project, ledger_of
-from proxy.settings import SETTINGS, Access, Config, default_config, from_document
+from proxy.settings import SETTINGS, Access, Config, config_text, default_config, from_document
 from proxy.text import counted, printable
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 # With --save, these go into the file if a flag or a variable gives them.
 _PASSED_ON = ("listen", "outbox", "notify", "heartbeat")
+_HEADING = "# Made by `duckbrain-proxy init`. Each key is the name of a flag.\n"
 
 
 class Discovery(NamedTuple):
@@ -166,12 +167,7 @@ def _save(
     if not top["upstream"]:
         raise click.UsageError("that proxy does not say where DuckBrain is; give --upstream")
     top |= {name: config.given(name) for name in _PASSED_ON}
-    # What the file has said so far stays as it was written, unless this run knows better.
-    kept = {name.replace("-", "_"): value for name, value in config.document.items()}
-    kept = {name: value for name, value in kept.items() if name not in config.left_out}
-    tables = kept.pop("project", [])
-    if {"api", "upstream"} & config.flags.keys():
-        kept.pop("api", None)
+    dropped = {*config.left_out, *(["api"] if {"api", "upstream"} & config.flags.keys() else [])}
     new = {name: value for name, value in top.items() if value and value != config.top.get(name)}
     key_file, own_key = top["api_key_file"], path.with_name("api.key")
     # A variable or a pipe will not be there for the next command.
@@ -185,7 +181,7 @@ def _save(
     # A table that is there already may have been edited, so only new projects are added.
     ledgers = {os.path.realpath(each["events"]) for each in config.tables.values() if "events" in each}
     added = [each for each in projects if os.path.realpath(ledger_of(each.folder)) not in ledgers]
-    text = _config_text(kept | new, added, tables)
+    text = _updated(config_text(path) if config.path else "", dropped, new, added)
 
     saved = from_document({}, path, tomllib.loads(text))
     saved.check_projects()  # the new ones can clash with the old, and `serve` would then refuse the file
@@ -194,10 +190,10 @@ def _save(
         _replace(own_key, f"{credential[0][1]}\n".encode())
     _replace(path, text.encode())
     if config.left_out:
-        dropped = ", ".join(name for name in config.left_out if name != "upstream") or "its address"
+        names = ", ".join(name for name in config.left_out if name != "upstream") or "its address"
         said = (
             f"The file was about another DuckBrain than {top['upstream']}, so what it said of that one was "
-            f"dropped: {dropped}. If DuckBrain has only moved, put {path.name}.old back and edit `upstream`."
+            f"dropped: {names}. If DuckBrain has only moved, put {path.name}.old back and edit `upstream`."
         )
         click.echo(printable(said))
     _tell_what_is_protected(saved)
@@ -290,25 +286,42 @@ def _tell_what_is_protected(config: Config) -> None:
 # The file's text
 
 
-def _config_text(
-    top: Mapping[str, Any], projects: Sequence["FoundProject"], tables: Sequence[Mapping[str, Any]] = ()
-) -> str:
-    """A file that every command takes as it is. `tables` are those of the file that it replaces."""
-    lines = ["# Made by `duckbrain-proxy init`. Each key is the name of a flag."]
-    lines += (_setting(name, value) for name, value in top.items() if value is not None)
+def _config_text(top: Mapping[str, Any], projects: Sequence["FoundProject"]) -> str:
+    """A file that every command takes as it is."""
+    lines = [_setting(name, value) for name, value in top.items() if value is not None]
     if not top["upstream"]:
         lines.append("# That proxy does not say where DuckBrain is. For `serve`, add `upstream`.")
-    for kept in tables:
-        lines += ["", "[[project]]", *(_setting(name, value) for name, value in kept.items())]
-    for each in projects:
-        own = ["[[project]]", _setting("name", each.name), _setting("repo", each.folder)]
-        if each.setup:
-            own += _project_settings(each.setup.project)
-        else:
-            own.append(_setting("namespace", each.namespace or "NAMESPACE"))
-            own = [f"# {printable(line)}" for line in own]
-        lines += ["", f"# {printable(_evidence(each))}", *own]
-    return "\n".join(lines) + "\n"
+    return _HEADING + "".join(f"{line}\n" for line in lines) + "".join(map(_table, projects))
+
+
+def _updated(
+    text: str, dropped: Container[str], new: Mapping[str, Any], added: Sequence["FoundProject"]
+) -> str:
+    """All else in the file stays as it was written, with its comments."""
+    import tomlkit
+
+    document, missing = tomlkit.parse(text.removeprefix(_HEADING)), dict(new)
+    for key in list(document):
+        if (name := key.replace("-", "_")) in new:
+            document[key] = tomlkit.value(_as_toml(missing.pop(name)))
+        elif name in dropped:
+            del document[key]
+    if added and isinstance(inline := document.get("project"), tomlkit.items.Array):
+        del document["project"]  # TOML lets no table be added to an inline array
+        document.update({"project": inline.unwrap()} if inline else {})
+    # New keys go first, where no project that is only a comment so far can come to own them.
+    text = "".join(f"{_setting(name, value)}\n" for name, value in missing.items()) + document.as_string()
+    return _HEADING + text.rstrip() + "\n" + "".join(each for each in map(_table, added) if each not in text)
+
+
+def _table(found: "FoundProject") -> str:
+    lines = ["[[project]]", _setting("name", found.name), _setting("repo", found.folder)]
+    if found.setup:
+        lines += _project_settings(found.setup.project)
+    else:
+        lines.append(_setting("namespace", found.namespace or "NAMESPACE"))
+        lines = [f"# {printable(line)}" for line in lines]
+    return "\n".join(["", f"# {printable(_evidence(found))}", *lines, ""])
 
 
 def _evidence(found: "FoundProject") -> str:

@@ -108,11 +108,40 @@ async def test_it_replaces_nothing_unasked_and_force_keeps_what_was_edited(save,
 
     said = await save("--force", tmp_path / "h3", "--notify", "http://127.0.0.1:1/s3cret", env=KEY)
 
-    assert (saved()["max_size"], saved()["notify"]) == ("2GiB", ["http://127.0.0.1:1/s3cret"])
+    assert (saved()["max-size"], saved()["notify"]) == ("2GiB", ["http://127.0.0.1:1/s3cret"])
     assert saved()["project"] == tomllib.loads(before)["project"]
     assert "s3cret" not in said
     old = {each.name: each.read_text() for each in default_config().parent.glob("*.old")}
     assert old == {"config.toml.old": before, "api.key.old": "older"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+async def test_force_keeps_comments_and_the_projects_that_are_not_settled(save, brain, tmp_path, encoding):
+    repo(tmp_path / "unheard-of", *range(1, 6))
+    await save(tmp_path / "unheard-of", exits=3, env=KEY)
+    head, blank, unsettled = default_config().read_text().partition("\n\n")
+    own = f'# by night\nnotify = ["http://127.0.0.1:1/old"]  # the pager{blank}{unsettled}'
+    default_config().write_text(f"{head}\n{own}", encoding=encoding)
+
+    urls = ("--notify", "http://127.0.0.1:1/new", "--heartbeat", "http://127.0.0.1:1/beat")
+    await save("--force", tmp_path / "unheard-of", *urls, exits=3, env=KEY)
+
+    assert "# [[project]]" in unsettled
+    assert default_config().read_text().endswith(own.replace("/old", "/new"))
+    assert saved()["heartbeat"] == "http://127.0.0.1:1/beat"
+
+
+@pytest.mark.parametrize("others", [[], ["other"]])
+async def test_force_adds_a_project_to_an_inline_array(save, brain, tmp_path, others):
+    repo(tmp_path / "h3", *range(1, 6))
+    inline = ", ".join(f'{{namespace = "{name}"}}' for name in others)
+    default_config().parent.mkdir(parents=True)
+    default_config().write_text(f'project = [{inline}]\nupstream = "{brain.url}"')
+
+    await save("--force", tmp_path / "h3", env=KEY)
+
+    assert [each["namespace"] for each in saved()["project"]] == [*others, "h3"]
+    assert saved()["upstream"] == brain.url
 
 
 async def test_a_link_stays_a_link_and_a_pipe_is_not_replaced(save, brain, tmp_path):
