@@ -145,7 +145,8 @@ def show(config: Config, name: str, namespace: str | None, as_json: bool) -> Non
     if (memory := readable_json(body)) and memory.content not in body:  # JSON's escapes hide it
         click.echo("\nContent\n" + printable(memory.content, keep="\n\t"))
     click.echo("\nBody\n" + printable(body, keep="\n\t"))
-    click.echo("\nHistory\n" + table([_history_row(event) for event in history], indent="  "))
+    heading = ["TIME", "STEP", "STATE AFTERWARDS", "STATUS", "CAUSE"]
+    click.echo("\nHistory\n" + table([heading, *map(_history_row, history)], indent="  "))
     if others:
         named = ", ".join(f"{other.id} ({other.state}, {other.namespace or '-'})" for other in others)
         click.echo(f"\nEarlier entries: {printable(named)}{', ...' if has_more else ''}")

@@ -225,15 +225,15 @@ def _families(report: Report) -> Iterator[str]:
         [each["family"], f"{each['count']:,}", _range(each), _standing(each, report["coverage"])]
         for each in report["key_families"]
     ]
-    return _section("Patterns of keys", rows)
+    return _section("Patterns of keys, each with its number of records", rows)
 
 
 def _standing(family: Report, coverage: Report) -> str:
     covers = family.get("covers", coverage["families"][family["family"]])
     share = f"covers {covers:,} of {counted(coverage['ticks'], 'tick')}"
-    share += f", and the ledger names it in {family['named']:,}" if family.get("named") else ""
+    share += f", and the ledger mentions such a key in {family['named']:,}" if family.get("named") else ""
     if not family["accepted"]:
-        return f"does not count; {share}"
+        return f"not taken for narrations; {share}"
     return "" if 0 < covers == family["count"] else share
 
 

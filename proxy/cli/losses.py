@@ -29,6 +29,7 @@ _STEPS = {
     Remedy.RESTORE: "puts {} back into the store, unchanged",
     Remedy.REWRITE: "writes {} again over HTTP, with a new id and time",
 }
+_GONE_BEFORE = "deleted or replaced earlier"
 _ROWS = 20
 _Json = dict[str, Any]
 # Doubts that the store would settle.
@@ -57,7 +58,7 @@ def _section(title: str, rows: list[_Json], count: int) -> list[str]:
     cells = [
         [it["memory_id"], str(it["entry"] or "-"), it["namespace"], it["key"], it["cause"]] for it in rows
     ]
-    heading = ["ID", "ENTRY", "NAMESPACE", "KEY", "CAUSE"]
+    heading = ["ID", "ENTRY", "NAMESPACE", "KEY", "DETAIL"]
     return [f"{title} ({count:,}{part})", table([heading, *cells], indent="  "), ""] if rows else []
 
 
@@ -103,7 +104,8 @@ def _sums(report: _Json, counts: Counter[Fate]) -> Iterator[str]:
     if report["checked"]:
         parts = [f"{report['served']:,} intact"] * bool(report["served"])
         parts += [f"{report['in_store']:,} in the store and not read back"] * bool(report["in_store"])
-        parts += (f"{counts[fate]:,} {fate.replace('_', ' ')}" for fate in SECTIONS if counts[fate])
+        words = {fate: fate.replace("_", " ") for fate in SECTIONS} | {Fate.DELETED: _GONE_BEFORE}
+        parts += (f"{counts[fate]:,} {words[fate]}" for fate in SECTIONS if counts[fate])
         yield f"Checked {counted(report['checked'], 'record')}{': ' if parts else ''}{', '.join(parts)}."
     copied = f" It has just copied {report['copied']:,}." if report["copied"] else ""
     records = counted(report["records"], "record")

@@ -35,8 +35,8 @@ if TYPE_CHECKING:
 # DuckBrain takes 100 KiB. A longer `remember` is read, so that its refusal can be a tool error.
 _LONGEST_LINE = 2**20
 _NO_SECRETS = (
-    "The entry holds no secret. Add DUCKBRAIN_API_KEY to its `env` if DuckBrain needs a key and there is no "
-    "key file, and DUCKBRAIN_PROXY_SECRET if `serve` has one."
+    "The entry holds no secret, and the bridge uses the config's API key. If you start `serve` with the "
+    "variable DUCKBRAIN_API_KEY or DUCKBRAIN_PROXY_SECRET, add that to the entry's `env` too."
 )
 
 

@@ -61,7 +61,7 @@ def status(config: Config, as_json: bool) -> None:
             ["Last confirmed", f"{age(confirmed_at)} ago" if confirmed_at else "never"],
         ]
         if checked_at:
-            rows.append(["Last checked", f"{age(checked_at)} ago"])
+            rows.append(["Last checked", f"{age(checked_at)} ago, when `serve` looked for lost records"])
         if oldest:
             why = f": {oldest.cause}" if oldest.cause and not problems else ""
             open_for = duration(clock.age(oldest, time.time()))

@@ -258,7 +258,7 @@ class NotifyTarget:
         """Raises `ValueError` if nothing can be sent to `url`."""
         scheme = url.partition("://")[0].lower()
         self.url = url
-        self.name = f"--notify URL {number} ({scheme}://)"
+        self.name = f"--notify URL {number} ({scheme}://...)"
         is_plain = scheme in ("http", "https") and not _CHAT_WEBHOOK.match(url)
         self._apprise = None if is_plain else _apprise_for(url, self.name)
 

@@ -247,7 +247,7 @@ async def test_a_url_that_fails_is_named_by_its_place_after_a_reload(idle_rig, r
     await receiver.until(lambda: receiver.refused > 3)
 
     assert sorted((await status(rig))["warnings"]) == [
-        f"the proxy cannot send to --notify URL {number} (http://)" for number in (1, 2)
+        f"the proxy cannot send to --notify URL {number} (http://...)" for number in (1, 2)
     ]
 
 

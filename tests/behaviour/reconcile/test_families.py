@@ -34,7 +34,7 @@ async def test_another_family_is_named_with_its_flag_and_nothing_is_written(oper
 
     assert (report["verdict"], report["gaps"], brain.posts) == ("UNVERIFIED", [], [])
     assert (family(report, template)["covers"], report["coverage"]["ticks"]) == (9, 10)
-    assert "does not count; covers 9 of 10 ticks" in render(report, "check")
+    assert "not taken for narrations; covers 9 of 10 ticks" in render(report, "check")
     flags = shlex.split(report["reason"].partition(", give ")[2].partition(", and if not")[0])
     assert flags == ["--key-template", template]
     assert [each["key"] for each in (await operator.apply(*flags))["backfilled"]] == [keys.format(31)]
