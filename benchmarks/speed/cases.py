@@ -226,13 +226,13 @@ def _drain(ours: Process, entries: int, meanwhile: Callable[[], object] = lambda
 
 
 def throttled(bench: Bench) -> list[Finding]:
-    # Low enough that the limit binds, and not the processor. The bucket is DuckBrain's default one.
-    entries, per_minute, burst = 8000, 6000, 100
+    # Low enough that the limit binds, and not the processor. DuckBrain's bucket holds a minute's tokens.
+    entries, per_minute = 20_000, 6000
 
     def measure() -> tuple[float, ...]:
         outbox, live = _with_backlog(bench, entries), list[float]()
         with (
-            peer("stand_in", outbox.with_suffix(".store"), per_minute, burst) as upstream,
+            peer("stand_in", outbox.with_suffix(".store"), per_minute) as upstream,
             proxy(upstream.url, outbox) as ours,
         ):
 
@@ -242,13 +242,13 @@ def throttled(bench: Bench) -> list[Finding]:
 
             started = time.monotonic()
             _drain(ours, entries, live_write)
-            allowed = burst + (time.monotonic() - started) * per_minute / 60
+            allowed = per_minute * (1 + (time.monotonic() - started) / 60)
         return (entries + len(live)) / allowed, max(live)
 
     [(share, slowest)] = bench.medians(measure)
     return [
         Finding(
-            f"draining 8,000 at {per_minute:,} a minute",
+            f"draining {entries:,} at {per_minute:,} a minute",
             f"{share:.0%} of the limit on POSTs",
             "90%",
             share >= 0.9,

@@ -103,8 +103,8 @@ async def minimal(upstream: str) -> None:
         await _announce(f"http://127.0.0.1:{runner.addresses[0][1]}")
 
 
-async def stand_in(root: str, rate_limit: str = "0", burst: str = "0") -> None:
-    async with StandIn(Path(root), rate_limit=int(rate_limit) or None, burst=int(burst) or None) as brain:
+async def stand_in(root: str, rate_limit: str = "0") -> None:
+    async with StandIn(Path(root), rate_limit=int(rate_limit) or None) as brain:
         await _announce(brain.url)
 
 
