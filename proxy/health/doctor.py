@@ -575,7 +575,7 @@ _WHEN_OFF: dict[str, tuple[str, str | None]] = {
     # No warnings: many set-ups have no ledger, and many operators want to see a plan before a restore.
     Protection.WATCH: ("the watch is off, since the config file has no [[project]]", None),
     Protection.RESTORE: (
-        "lost records wait for `duckbrain-proxy recover --apply`, since the optional `restore` is off",
+        "the optional `restore` is off, so lost records wait for `duckbrain-proxy recover --apply`",
         None,
     ),
 }

@@ -79,7 +79,7 @@ async def test_each_protection_that_serve_runs_without_is_named(doctor, idle_rig
     named = [each["what"].partition(" off")[0] for each in (await doctor()).all("protection")]
     assert named == [
         *("the guard is", "the checks are", "the copy is", "messages are", "the heartbeat is"),
-        *("the watch is", "`serve --restore` is"),
+        *("the watch is", "the optional `restore` is"),
     ]
 
     await idle_rig.start(guard=True, checking=Checking(restore=True))
