@@ -1,7 +1,9 @@
 """A real proxy in this process, in front of the stand-in, and a caller to drive it."""
 
 import asyncio
-from contextlib import AsyncExitStack
+import socket
+import weakref
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -85,7 +87,14 @@ class Rig(Caller):
         return self
 
     async def stop(self):
+        """Its port stays reserved, or another test's server could take it and answer in its place."""
         await self._stack.aclose()
+        if self.url:
+            reserved = socket.socket()
+            weakref.finalize(self, reserved.close)
+            reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            with suppress(OSError):  # the test itself may be listening there
+                reserved.bind(("127.0.0.1", URL(self.url).port))
 
     def _tell(self):
         self._committed.set()
