@@ -138,6 +138,8 @@ async def test_a_warning_stands_for_its_day(rig, virtual_clock):
 
 async def test_a_record_that_is_dated_before_the_last_check_is_checked(rig, brain, virtual_clock):
     brain.reported_root = "elsewhere"
+    # Both records must be of one month. If nothing of a month is served, its records are only unclear.
+    virtual_clock.step((15 - time.gmtime().tm_mday) % 28 * DAY)
     await rig.post("/old")
     await check(rig)
     virtual_clock.step(-3600)
