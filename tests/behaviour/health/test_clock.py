@@ -136,7 +136,10 @@ async def test_a_warning_stands_for_its_day(rig, virtual_clock):
     assert await findings(rig) == []
 
 
-async def test_a_record_that_is_dated_before_the_last_check_is_checked(rig, brain, virtual_clock):
+async def test_a_record_that_is_dated_before_the_last_check_is_checked(
+    rig, brain, virtual_clock, monkeypatch
+):
+    monkeypatch.setattr("proxy.recovery.periodic.SAMPLE_ROWS", 0)  # a small namespace is always read in full
     brain.reported_root = "elsewhere"
     # Both records must be of one month. If nothing of a month is served, its records are only unclear.
     virtual_clock.step((15 - time.gmtime().tm_mday) % 28 * DAY)
@@ -147,6 +150,7 @@ async def test_a_record_that_is_dated_before_the_last_check_is_checked(rig, brai
     restore = back_up(brain)
     await rig.post("/new")
     restore()
+    await rig.post("/newest")  # or the look at the newest record would find the loss
 
     assert await check(rig) == ["problem records_lost"]
 
