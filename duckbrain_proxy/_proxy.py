@@ -39,7 +39,7 @@ from proxy.health.report import describe, read_status
 from proxy.logs import as_library
 from proxy.reconcile.misfiled import vet_alone
 from proxy.reconcile.project import Filling
-from proxy.reconcile.run import make_report
+from proxy.reconcile.report import make_report
 from proxy.session import reconcile_fleet
 from proxy.settings import Access, Config, load, outbox_secret
 from proxy.tasks import monotonic

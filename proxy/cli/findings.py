@@ -14,7 +14,7 @@ import click
 
 from proxy.cli.output import table
 from proxy.reconcile.keys import spans
-from proxy.reconcile.run import Report
+from proxy.reconcile.report import Report
 from proxy.text import counted, printable
 
 Mode = Literal["check", "dry run", "apply"]

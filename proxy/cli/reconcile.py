@@ -96,7 +96,7 @@ def _report(ctx: click.Context, runs: list["Run"], mode: "Mode") -> str:
     """Prints the runs, and gives the worst of their verdicts."""
     from proxy.cli.findings import conclusion, for_a_log, for_a_terminal, gaps_planned
     from proxy.reconcile.census import RunVerdict
-    from proxy.reconcile.run import make_report
+    from proxy.reconcile.report import make_report
 
     config: Config = ctx.params["config"]
     flags, reports = config.flags_to_repeat("outbox"), []

@@ -15,7 +15,7 @@ from proxy.duckbrain.address import parse_address
 from proxy.engine.interface import Policy
 from proxy.inputs import Endpoint
 from proxy.reconcile.project import Filling, Project
-from proxy.reconcile.run import make_report
+from proxy.reconcile.report import make_report
 from proxy.recovery.survey import Scope
 from proxy.server.run import RunningProxy, running
 from proxy.session import connect, recovering

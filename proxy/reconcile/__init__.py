@@ -11,7 +11,7 @@ writes in its place is a *backfill*.
    (`timeline.py`), and asks `families.py` whether the project narrates under keys that we were not told of.
 3. `plan.py` decides which gaps get a backfill, and with what text.
 4. `backfill.py` writes them. Nothing else here writes to DuckBrain.
-5. It makes the JSON report, from which the commands make their text.
+5. `report.py` makes the JSON report, from which the commands make their text.
 
 `watch.py` repeats this inside `serve`, and `init.py` works out a project's settings from the same evidence.
 """
