@@ -47,7 +47,10 @@ async def after_the_wait(rig, virtual_clock):
     return await rig.drained()
 
 
-@pytest.mark.parametrize(("cycles", "keys"), [(1, 20), (2, 3), (3, 3), (11, 3)])
+@pytest.mark.parametrize(
+    ("cycles", "keys"),
+    [(1, 20), (2, 3), (3, 3), (11, 3), *(pytest.param(n, 20, marks=pytest.mark.slow) for n in (2, 3, 11))],
+)
 async def test_a_spooling_caller_stores_what_it_would_without_the_proxy(
     down, brain, virtual_clock, cycles, keys
 ):
